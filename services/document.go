@@ -1,0 +1,31 @@
+package services
+
+import "net/netip"
+
+// Limits on all sources together.
+const (
+	MaxServices  = 100_000
+	MaxEndpoints = 1_000_000
+)
+
+// MaxNesting bounds the depth of lists, tables and dotted keys in any format.
+const MaxNesting = 100
+
+// Document is what a service file holds.
+type Document struct {
+	Services []*Service
+	Cluster  Cluster
+	Warnings []Problem
+}
+
+// Cluster is what a source records beside its services.
+type Cluster struct {
+	ServiceCIDRs []netip.Prefix
+	Nodes        []Node
+}
+
+// Node is a host of the cluster. Name may be empty.
+type Node struct {
+	Name    string
+	Address netip.Addr
+}

@@ -1,0 +1,60 @@
+package services
+
+import (
+	"net/netip"
+	"slices"
+	"time"
+)
+
+// HealthCheck says how each node probes a service's endpoints. Equal checks
+// compare equal, so services can share a probe.
+type HealthCheck struct {
+	Type     ProbeType
+	Port     uint16 // zero means the first target port that suits Type
+	Path     string // for HTTP and HTTPS; empty means "/"
+	Interval time.Duration
+	Timeout  time.Duration
+	Fall     int // failures in a row that take an endpoint out
+	Rise     int // successes in a row that bring it back
+}
+
+// DefaultHealthCheck returns a check of the type with every default filled in.
+func DefaultHealthCheck(t ProbeType) HealthCheck {
+	return HealthCheck{Type: t, Interval: time.Second, Timeout: time.Second, Fall: 3, Rise: 2}
+}
+
+func (h *HealthCheck) suits(p Port) bool {
+	if h.Type == ProbeDNS {
+		return p.Protocol == UDP
+	}
+	return p.Protocol == TCP
+}
+
+func (h *HealthCheck) canProbe(ports []Port) bool {
+	return h.Port != 0 || slices.ContainsFunc(ports, h.suits)
+}
+
+// ProbeAddress returns where the service's health check asks an endpoint. It
+// is false without a check, or when the endpoint serves no port that suits it.
+func (s *Service) ProbeAddress(e *Endpoint) (netip.AddrPort, bool) {
+	check := s.HealthCheck
+	if check == nil {
+		return netip.AddrPort{}, false
+	}
+	if check.Port != 0 {
+		return netip.AddrPortFrom(e.Address, check.Port), true
+	}
+	for _, p := range s.Ports {
+		if number, ok := e.Serves(p); ok && check.suits(p) {
+			return netip.AddrPortFrom(e.Address, number), true
+		}
+	}
+	return netip.AddrPort{}, false
+}
+
+// ProbeSet is a set of one service's probe addresses.
+type ProbeSet map[netip.AddrPort]bool
+
+// Failing holds, by service, the probe addresses that must get no new flows.
+// It is never changed once it has been handed on.
+type Failing map[Name]ProbeSet

@@ -1,0 +1,127 @@
+package services
+
+import (
+	"net/netip"
+	"slices"
+	"strings"
+)
+
+// Usable returns the endpoints that take new flows, out of those for which
+// among is true: the ready ones, else the backups, else the draining ones.
+//
+// Endpoints in failing are left out, unless every endpoint of the service is
+// in it: the probe may then be what is broken.
+func (s *Service) Usable(failing ProbeSet, among func(*Endpoint) bool) []*Endpoint {
+	if s.AllFail(failing) {
+		failing = nil
+	}
+	var best []*Endpoint
+	for i := range s.Endpoints {
+		e := &s.Endpoints[i]
+		if e.State == Down || !among(e) || s.fails(e, failing) {
+			continue
+		}
+		switch {
+		case best == nil:
+			best = append(make([]*Endpoint, 0, len(s.Endpoints)-i), e)
+		case e.rank() < best[0].rank():
+			best = append(best[:0], e)
+		case e.rank() == best[0].rank():
+			best = append(best, e)
+		}
+	}
+	return best
+}
+
+// AllFail reports whether the service has endpoints that could serve, and
+// every one of them is in failing.
+func (s *Service) AllFail(failing ProbeSet) bool {
+	if len(failing) == 0 {
+		return false
+	}
+	some := false
+	for i := range s.Endpoints {
+		if e := &s.Endpoints[i]; e.State != Down {
+			if !s.fails(e, failing) {
+				return false
+			}
+			some = true
+		}
+	}
+	return some
+}
+
+func (s *Service) fails(e *Endpoint, failing ProbeSet) bool {
+	if len(failing) == 0 {
+		return false
+	}
+	address, probed := s.ProbeAddress(e)
+	return probed && failing[address]
+}
+
+func (e *Endpoint) rank() int {
+	switch {
+	case e.State == Draining:
+		return 2
+	case e.Backup:
+		return 1
+	}
+	return 0
+}
+
+// Target is where a flow to one service port can be sent. For a range of
+// ports, Address holds the first.
+type Target struct {
+	Address  netip.AddrPort
+	Endpoint *Endpoint
+}
+
+// Targets returns the usable endpoints of one port in one family, sorted and
+// without repeats. With a Locality it looks only at that node's endpoints.
+func (s *Service) Targets(port Port, family Family, failing ProbeSet, only *Locality) []Target {
+	usable := s.Usable(failing, func(e *Endpoint) bool {
+		_, serves := e.Serves(port)
+		return serves && family.Has(e.Address) && (only == nil || only.IsLocal(e))
+	})
+	targets := make([]Target, len(usable))
+	for i, e := range usable {
+		number, _ := e.Serves(port)
+		targets[i] = Target{netip.AddrPortFrom(e.Address, number), e}
+	}
+	slices.SortFunc(targets, func(a, b Target) int { return a.Address.Compare(b.Address) })
+	return slices.CompactFunc(targets, func(a, b Target) bool { return a.Address == b.Address })
+}
+
+// Locality is what decides whether an endpoint is on this node.
+type Locality struct {
+	NodeName      string
+	Addresses     []netip.Addr   // the host's own
+	BridgeSubnets []netip.Prefix // where its pods are
+}
+
+// IsLocal goes by the endpoint's node name, or by its address if it has none.
+func (l *Locality) IsLocal(e *Endpoint) bool {
+	if e.Node != "" {
+		return SameNode(e.Node, l.NodeName)
+	}
+	return slices.Contains(l.Addresses, e.Address) || InRanges(l.BridgeSubnets, e.Address)
+}
+
+// SameNode compares two node names, ignoring letter case and domain.
+func SameNode(a, b string) bool { return strings.EqualFold(shortName(a), shortName(b)) }
+
+func shortName(name string) string {
+	short, _, dotted := strings.Cut(name, ".")
+	if dotted {
+		// Some clusters name nodes by address, and "10" is no host name.
+		if _, err := netip.ParseAddr(name); err == nil {
+			return name
+		}
+	}
+	return short
+}
+
+// InRanges reports whether one of the ranges contains the address.
+func InRanges(ranges []netip.Prefix, addr netip.Addr) bool {
+	return slices.ContainsFunc(ranges, func(r netip.Prefix) bool { return r.Contains(addr) })
+}
