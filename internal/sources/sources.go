@@ -1,0 +1,53 @@
+// Package sources turns files into a catalog: it lists, watches and reads
+// them, and decides what is in force when some are invalid, in conflict or gone.
+package sources
+
+import (
+	"net/netip"
+	"time"
+
+	"stillproxy/internal/settings"
+	"stillproxy/internal/status"
+	"stillproxy/services"
+)
+
+// Options says what to read.
+type Options struct {
+	ConfigPath string // empty means settings.DefaultPath
+	// ConfigRequired makes a missing settings file a problem.
+	ConfigRequired bool
+	// Sources replaces the configured sources and the settings file's services.
+	Sources []string
+	Flags   settings.Flags
+	// AsFile is read as if it stood at AsDest.
+	AsDest, AsFile string
+	// NoOverrides leaves the services as their sources define them.
+	NoOverrides bool
+	// LastGood makes Load fall back on the state directory as a starting daemon
+	// does, the brake included. Nothing is written.
+	LastGood bool
+	// Progress is told how far the read of an export has come. Calls never overlap.
+	Progress func(file string, done, total int64)
+}
+
+// Result is what is in force after a read. It never changes.
+type Result struct {
+	Settings *settings.Settings // never nil
+	// Catalog is never nil, and has the overrides applied. An unchanged service
+	// keeps its pointer from one Result to the next.
+	Catalog *services.Catalog
+	// ServiceCIDRs is the setting, or else what the sources record.
+	ServiceCIDRs       []netip.Prefix
+	Problems, Warnings []services.Problem
+	Sources            []status.Source
+	// Skipped lists the entries of source directories that are not read.
+	Skipped []string
+	// Held means that the brake holds a change.
+	Held bool
+	// Nothing means that there are problems, and nothing valid or remembered:
+	// the kernel must be left as it is.
+	Nothing bool
+	// Noticed is when the change was first seen, Took the time spent reading.
+	Noticed time.Time
+	Took    time.Duration
+}

@@ -1,0 +1,56 @@
+package state
+
+import (
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+)
+
+const temporaryPrefix = ".new-"
+
+// writeFile replaces a file in one step, after its bytes have reached the disk.
+// The new name is durable only once the directory has been synced.
+func writeFile(path string, data []byte) error {
+	f, err := os.CreateTemp(filepath.Dir(path), temporaryPrefix+filepath.Base(path)+"-")
+	if err != nil {
+		return err
+	}
+	_, err = f.Write(data)
+	if err = errors.Join(err, f.Sync(), f.Close()); err == nil {
+		err = os.Rename(f.Name(), path)
+	}
+	if err != nil {
+		_ = os.Remove(f.Name())
+	}
+	return err
+}
+
+func syncDirectory(path string) error {
+	d, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	return errors.Join(d.Sync(), d.Close())
+}
+
+// replace writes one file of the directory for good, and clears away what a
+// killed writer of that file left.
+func replace(dir, name string, data []byte) error {
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return err
+	}
+	entries, _ := os.ReadDir(dir)
+	for _, e := range entries {
+		if strings.HasPrefix(e.Name(), temporaryPrefix+name+"-") {
+			_ = os.Remove(filepath.Join(dir, e.Name()))
+		}
+	}
+	if err := writeFile(filepath.Join(dir, name), data); err != nil {
+		return err
+	}
+	return syncDirectory(dir)
+}
+
+func absent(err error) bool { return errors.Is(err, fs.ErrNotExist) }
