@@ -1,0 +1,116 @@
+package lab
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"syscall"
+)
+
+// Backend is the kernel interface that a host's iptables programs use.
+type Backend string
+
+// The two back ends of iptables 1.8.
+const (
+	Legacy Backend = "legacy"
+	NFT    Backend = "nft"
+)
+
+// Backends lists every back end.
+var Backends = []Backend{Legacy, NFT}
+
+var toolNames = []string{
+	"iptables", "iptables-save", "iptables-restore",
+	"ip6tables", "ip6tables-save", "ip6tables-restore",
+}
+
+// Program returns the path of the program behind all of the back end's tools.
+func (b Backend) Program() (string, error) {
+	if b != Legacy && b != NFT {
+		return "", fmt.Errorf("unknown iptables back end %q", b)
+	}
+	path, err := LookPath("xtables-" + string(b) + "-multi")
+	if err != nil && b == Legacy {
+		// Its name before iptables 1.8.
+		if old, oldErr := LookPath("xtables-multi"); oldErr == nil {
+			return old, nil
+		}
+	}
+	return path, err
+}
+
+// LookPath finds a program on PATH or in the sbin directories, which sudo may leave out of it.
+func LookPath(name string) (string, error) { return lookPath(name, searchPath()) }
+
+func searchPath() string { return os.Getenv("PATH") + ":/usr/sbin:/sbin" }
+
+func lookPath(name, dirs string) (string, error) {
+	if strings.Contains(name, "/") {
+		return filepath.Abs(name)
+	}
+	for _, dir := range filepath.SplitList(dirs) {
+		if path, err := exec.LookPath(filepath.Join(dir, name)); err == nil && filepath.IsAbs(path) {
+			return path, nil
+		}
+	}
+	return "", fmt.Errorf("%s is not installed", name)
+}
+
+// linkTools fills "bin", which leads the host's PATH, and "real", which ReplaceTool leaves alone.
+func (h *Host) linkTools() error {
+	program, err := h.Backend.Program()
+	if err != nil {
+		return err
+	}
+	for _, dir := range []string{"bin", "real"} {
+		if err := os.Mkdir(h.Path(dir), 0o755); err != nil {
+			return err
+		}
+		for _, name := range toolNames {
+			if err := os.Symlink(program, h.Path(dir, name)); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// RealTool returns the path of an iptables tool that no ReplaceTool affects.
+func (h *Host) RealTool(name string) string { return h.Path("real", name) }
+
+// ReplaceTool puts a shell script in the place of one iptables tool on this host, at once, also
+// for a running daemon. In the script, $REAL is the tool that it replaces:
+//
+//	h.ReplaceTool("iptables-restore", `sleep 1; exec "$REAL" "$@"`)
+func (h *Host) ReplaceTool(name, script string) error {
+	text := fmt.Sprintf("#!/bin/sh\nREAL='%s'\n%s\n", h.RealTool(name), script)
+	return WriteProgram(h.Path("bin", name), []byte(text))
+}
+
+// RestoreTool undoes ReplaceTool.
+func (h *Host) RestoreTool(name string) error {
+	link := h.Path("bin", "."+name)
+	if err := os.Symlink(h.RealTool(name), link); err != nil {
+		return err
+	}
+	return os.Rename(link, h.Path("bin", name))
+}
+
+// WriteProgram writes an executable file that can be run at once.
+func WriteProgram(path string, content []byte) error {
+	// A child forked meanwhile would hold the file open for writing, and exec would give ETXTBSY.
+	syscall.ForkLock.RLock()
+	defer syscall.ForkLock.RUnlock()
+	return replaceFile(path, content, 0o755)
+}
+
+// replaceFile renames a whole file into place, from a dot file that the daemon does not read.
+func replaceFile(path string, content []byte, mode os.FileMode) error {
+	draft := filepath.Join(filepath.Dir(path), "."+filepath.Base(path)+".tmp")
+	if err := os.WriteFile(draft, content, mode); err != nil {
+		return err
+	}
+	return os.Rename(draft, path)
+}
