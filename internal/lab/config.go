@@ -5,6 +5,7 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"strings"
 )
 
 // Ranges are the settings that describe the cluster. A new host's settings file holds them.
@@ -57,4 +58,19 @@ func (h *Host) CopySource(path string) error {
 // RemoveSource deletes a file from services.d.
 func (h *Host) RemoveSource(name string) error {
 	return os.Remove(filepath.Join(h.SourceDir(), name))
+}
+
+// CopyConfig gives the host the settings file and the services.d of a directory such as an example.
+// Where the settings spell out a default path, the host's own stands in for it.
+func (h *Host) CopyConfig(dir string) error {
+	settings, err := os.ReadFile(filepath.Join(dir, "stillproxy.toml"))
+	if err != nil {
+		return err
+	}
+	own := strings.NewReplacer(
+		"/run/flannel/subnet.env", h.FlannelEnv(), "/var/lib/stillproxy", h.StateDir(), "/run/stillproxy", h.RunDir())
+	if err := h.WriteSettings(own.Replace(string(settings))); err != nil {
+		return err
+	}
+	return os.CopyFS(h.SourceDir(), os.DirFS(filepath.Join(dir, "services.d")))
 }
