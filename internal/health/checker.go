@@ -1,0 +1,186 @@
+// Package health probes the endpoints of services that have a health check,
+// and says which of them must get no new flows.
+//
+// A target is one address under one check, shared by all the services that
+// list it. A roster ties one service's endpoints to their targets.
+package health
+
+import (
+	"context"
+	"maps"
+	"sync"
+	"time"
+
+	"stillproxy/services"
+)
+
+// settleDelay folds the verdicts of one batch of probes into one change.
+const settleDelay = 5 * time.Millisecond
+
+// Checker keeps a verdict on every checked endpoint. It is safe for concurrent use.
+type Checker struct {
+	onChange func()
+	probe    func(context.Context, plan, *sourcePort) error
+	ctx      context.Context
+	cancel   context.CancelFunc
+	working  sync.WaitGroup
+
+	mu               sync.Mutex
+	catalog          *services.Catalog
+	rosters          map[services.Name]*roster
+	targets          map[plan]*target
+	memory           memory
+	failing          services.Failing
+	unsettled        map[*roster]bool // their part of failing may be out of date
+	probes, failures uint64
+	schedule
+}
+
+// New returns a checker with nothing to probe. onChange is called when probes
+// have changed what Failing returns, and must not block.
+func New(onChange func()) *Checker {
+	c := &Checker{
+		onChange:  onChange,
+		probe:     probe,
+		rosters:   map[services.Name]*roster{},
+		targets:   map[plan]*target{},
+		memory:    memory{},
+		unsettled: map[*roster]bool{},
+		schedule:  schedule{epoch: time.Now(), limit: probeLimit()},
+	}
+	c.ctx, c.cancel = context.WithCancel(context.Background())
+	c.alarm = time.AfterFunc(time.Hour, c.tick)
+	c.alarm.Stop()
+	return c
+}
+
+// Set makes the checker follow the catalog. Failing reflects it on return.
+func (c *Checker) Set(catalog *services.Catalog) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if catalog == c.catalog || c.ctx.Err() != nil {
+		return
+	}
+	now := time.Now()
+	var made, replaced []*roster
+	checked := 0
+	for _, s := range catalog.Services() {
+		if s.HealthCheck == nil {
+			continue
+		}
+		checked++
+		old := c.rosters[s.Name]
+		if old != nil && old.service == s {
+			continue
+		}
+		if old != nil {
+			replaced = append(replaced, old)
+		}
+		c.rosters[s.Name] = c.enrol(s, old, now)
+		made = append(made, c.rosters[s.Name])
+	}
+	if len(c.rosters) > checked {
+		for name, r := range c.rosters {
+			if s := catalog.Find(name); s != r.service {
+				delete(c.rosters, name)
+				replaced = append(replaced, r)
+			}
+		}
+	}
+	// Only now, so that a target which moves between services lives on.
+	for _, r := range replaced {
+		c.dismiss(r, now)
+	}
+	c.begin(made, now)
+	c.catalog = catalog
+	c.settle()
+}
+
+// Failing returns the dead endpoints, and the new ones that await their first
+// good probe.
+func (c *Checker) Failing() services.Failing {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.failing
+}
+
+// Verdict returns what is known of an endpoint. It is false for one that is
+// not probed.
+func (c *Checker) Verdict(s *services.Service, e *services.Endpoint) (Verdict, bool) {
+	address, probed := s.ProbeAddress(e)
+	if !probed || e.State == services.Down {
+		return Verdict{}, false
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	t := c.targets[planOf(s.HealthCheck, address)]
+	if t == nil {
+		return Verdict{}, false
+	}
+	verdict := t.Verdict
+	if verdict.State == Unknown && c.failing[s.Name][address] {
+		verdict.State = Waiting
+	}
+	return verdict, true
+}
+
+// Totals sums up the verdicts. An endpoint that services share counts once.
+func (c *Checker) Totals() Totals {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	var count [len(stateWords)]int
+	for _, t := range c.targets {
+		count[t.State]++
+	}
+	return Totals{Up: count[Up], Down: count[Down], Unknown: count[Unknown], Probes: c.probes, Failures: c.failures}
+}
+
+// Close ends the probes. The verdicts can still be read and exported.
+func (c *Checker) Close() {
+	c.mu.Lock()
+	c.cancel()
+	c.alarm.Stop()
+	c.mu.Unlock()
+	c.working.Wait()
+}
+
+// changed arranges for a target's new state to reach Failing.
+func (c *Checker) changed(t *target) {
+	if len(c.unsettled) == 0 {
+		c.working.Go(func() {
+			time.Sleep(settleDelay)
+			c.mu.Lock()
+			differs := c.settle()
+			c.mu.Unlock()
+			if differs {
+				c.onChange()
+			}
+		})
+	}
+	for r := range t.rosters {
+		c.unsettled[r] = true
+	}
+}
+
+// settle brings failing up to date, and reports whether it changed. Sets that
+// did not change stay the same maps.
+func (c *Checker) settle() (differs bool) {
+	for r := range c.unsettled {
+		name := r.service.Name
+		set := c.rosters[name].failing()
+		if maps.Equal(set, c.failing[name]) {
+			continue
+		}
+		if !differs {
+			// The old map has been handed on.
+			next := make(services.Failing, len(c.failing)+1)
+			maps.Copy(next, c.failing)
+			c.failing, differs = next, true
+		}
+		if c.failing[name] = set; set == nil {
+			delete(c.failing, name)
+		}
+	}
+	clear(c.unsettled)
+	return differs
+}

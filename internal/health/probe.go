@@ -1,0 +1,151 @@
+package health
+
+import (
+	"bufio"
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"slices"
+	"strconv"
+	"syscall"
+	"time"
+
+	"github.com/miekg/dns"
+
+	"stillproxy/services"
+)
+
+// maxResponse bounds what is read of an HTTP answer, headers and body together.
+const maxResponse = 64 << 10
+
+var (
+	errSilent   = errors.New("no answer")
+	errShortage = errors.New("not probed, as this host ran short")
+)
+
+// shortages say nothing about the endpoint.
+var shortages = []syscall.Errno{
+	syscall.EMFILE, syscall.ENFILE, syscall.ENOMEM, syscall.ENOBUFS, syscall.ENOSPC,
+	syscall.EADDRINUSE, syscall.EADDRNOTAVAIL, syscall.EAGAIN,
+}
+
+// probe asks an endpoint once. Its error is one short line, fit for a terminal.
+func probe(ctx context.Context, p plan, port *sourcePort) error {
+	err := exchange(ctx, p, port)
+	var errno syscall.Errno
+	var netErr net.Error
+	switch {
+	case err == nil:
+		return nil
+	case errors.As(err, &errno) && slices.Contains(shortages, errno):
+		*port = sourcePort{}
+		return fmt.Errorf("%w: %w", errShortage, errno)
+	case errors.As(err, &netErr) && netErr.Timeout():
+		return fmt.Errorf("%w within %s", errSilent, p.timeout)
+	case errno != 0:
+		return errno
+	case errors.Is(err, io.EOF), errors.Is(err, io.ErrUnexpectedEOF):
+		return errors.New("closed without an answer")
+	}
+	// The text may quote what the endpoint sent.
+	text := strconv.QuoteToASCII(fmt.Sprintf("%.120s", err))
+	return errors.New(text[1 : len(text)-1])
+}
+
+func exchange(ctx context.Context, p plan, port *sourcePort) error {
+	network := "tcp"
+	if p.kind == services.ProbeDNS {
+		network = "udp"
+	}
+	deadline := time.Now().Add(p.timeout)
+	conn, err := dial(ctx, network, p.address, deadline, port)
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	if p.kind == services.ProbeTCP {
+		return nil
+	}
+	if err := conn.SetDeadline(deadline); err != nil {
+		return err
+	}
+	defer context.AfterFunc(ctx, func() { conn.Close() })()
+	switch p.kind {
+	case services.ProbeDNS:
+		return askDNS(conn)
+	case services.ProbeHTTPS:
+		return askHTTP(tls.Client(conn, tlsConfig), p.subject)
+	default:
+		return askHTTP(conn, p.subject)
+	}
+}
+
+// A probe sends no secret and asks by address, which certificates seldom
+// name. So any server will do, and the cheapest key exchange.
+var tlsConfig = &tls.Config{
+	InsecureSkipVerify: true,
+	MinVersion:         tls.VersionTLS10,
+	CurvePreferences:   []tls.CurveID{tls.X25519, tls.CurveP256, tls.CurveP384, tls.CurveP521},
+}
+
+// askHTTP takes a status from 200 to 399 as good, as the kubelet does.
+func askHTTP(conn net.Conn, s subject) error {
+	request, err := http.NewRequest(http.MethodGet, "http://"+s.address.String()+s.path, nil)
+	if err != nil {
+		return err
+	}
+	const format = "GET %s HTTP/1.1\r\nHost: %s\r\nUser-Agent: stillproxy-probe\r\nAccept: */*\r\nConnection: close\r\n\r\n"
+	if _, err := fmt.Fprintf(conn, format, request.URL.RequestURI(), request.Host); err != nil {
+		return err
+	}
+	limited := &io.LimitedReader{R: conn, N: maxResponse}
+	reader := bufio.NewReaderSize(limited, 1024)
+	for {
+		response, err := http.ReadResponse(reader, request)
+		switch {
+		case err != nil && limited.N == 0:
+			return fmt.Errorf("the headers are longer than %d KiB", maxResponse>>10)
+		case err != nil:
+			return err
+		case response.StatusCode < http.StatusOK:
+			continue
+		}
+		// A server that is cut off in mid-answer logs an error.
+		_, _ = io.Copy(io.Discard, response.Body)
+		if response.StatusCode >= http.StatusBadRequest {
+			return fmt.Errorf("HTTP status %d", response.StatusCode)
+		}
+		return nil
+	}
+}
+
+// askDNS asks for version.bind, which servers answer or refuse by themselves.
+// Any other name could make the verdict depend on their upstream.
+func askDNS(conn net.Conn) error {
+	query := dns.Msg{
+		MsgHdr:   dns.MsgHdr{Id: dns.Id()},
+		Question: []dns.Question{{Name: "version.bind.", Qtype: dns.TypeTXT, Qclass: dns.ClassCHAOS}},
+	}
+	server := dns.Conn{Conn: conn}
+	if err := server.WriteMsg(&query); err != nil {
+		return err
+	}
+	for {
+		reply, err := server.ReadMsg()
+		switch {
+		case err != nil:
+			return err
+		case reply.Id != query.Id:
+			continue // late, for an earlier probe from this port
+		case !reply.Response:
+			return errors.New("the answer is not a DNS reply")
+		case reply.Rcode == dns.RcodeServerFailure:
+			return errors.New("DNS status SERVFAIL")
+		}
+		return nil
+	}
+}

@@ -1,0 +1,140 @@
+package health
+
+import (
+	"net/netip"
+	"slices"
+	"time"
+
+	"stillproxy/services"
+)
+
+// roster lists the probed endpoints of one definition of a service.
+type roster struct {
+	service *services.Service
+	members []member
+}
+
+type member struct {
+	*target
+	id    netip.AddrPort
+	added bool // it joined the service while that was running
+}
+
+// idOf tells an endpoint again after its service's check or ports have changed.
+func idOf(e *services.Endpoint) netip.AddrPort { return netip.AddrPortFrom(e.Address, e.Port) }
+
+// enrol ties a service to its targets. old is its roster so far, if it had a check.
+func (c *Checker) enrol(s *services.Service, old *roster, now time.Time) *roster {
+	running := c.catalog.Find(s.Name)
+	before := earlierMembers(running, old)
+	r := &roster{service: s, members: make([]member, 0, len(s.Endpoints))}
+	for i := range s.Endpoints {
+		e := &s.Endpoints[i]
+		address, probed := s.ProbeAddress(e)
+		if !probed || e.State == services.Down {
+			continue
+		}
+		was, known := before[idOf(e)]
+		p := planOf(s.HealthCheck, address)
+		t := c.targets[p]
+		if t == nil {
+			t = &target{plan: p, rosters: map[*roster]bool{}, index: unscheduled}
+			t.Since = now
+			if was.target != nil {
+				// An edit to the check must not bring back the dead.
+				t.standing = was.standing
+			}
+			c.targets[p] = t
+		}
+		t.rosters[r] = true
+		r.members = append(r.members, member{t, idOf(e), was.added || running != nil && !known})
+	}
+	c.unsettled[r] = true
+	return r
+}
+
+// earlierMembers returns the endpoints that could serve before a change. Those
+// that were not probed have no target.
+func earlierMembers(running *services.Service, old *roster) map[netip.AddrPort]member {
+	if running == nil {
+		return nil
+	}
+	before := make(map[netip.AddrPort]member, len(running.Endpoints))
+	for i := range running.Endpoints {
+		if e := &running.Endpoints[i]; e.State != services.Down {
+			before[idOf(e)] = member{}
+		}
+	}
+	if old != nil {
+		for _, m := range old.members {
+			before[m.id] = m
+		}
+	}
+	return before
+}
+
+// dismiss lets go of a roster, and of the targets that no other one needs.
+func (c *Checker) dismiss(r *roster, now time.Time) {
+	c.unsettled[r] = true
+	for _, m := range r.members {
+		delete(m.rosters, r)
+		if len(m.rosters) > 0 || m.index == unscheduled {
+			continue
+		}
+		delete(c.targets, m.plan)
+		c.unschedule(m.target)
+		if m.State == Down {
+			c.memory[m.subject] = recollection{m.standing, now}
+		}
+	}
+}
+
+// begin gives the new targets of the rosters what is remembered of them, and
+// their places in the schedule.
+func (c *Checker) begin(rosters []*roster, now time.Time) {
+	c.memory.forgetOld(now)
+	var urgent, others []*target
+	for _, r := range rosters {
+		for i := range r.members {
+			m := &r.members[i]
+			switch was, known := c.memory[m.subject]; {
+			case !known || m.State != Unknown:
+			case was.State == Waiting:
+				m.added = true
+			default:
+				m.standing = was.standing
+			}
+			if m.index != unscheduled {
+				continue
+			}
+			m.index = arriving
+			if m.added && len(urgent) < maxUrgent {
+				urgent = append(urgent, m.target)
+			} else {
+				others = append(others, m.target)
+			}
+		}
+	}
+	for _, t := range slices.Concat(urgent, others) {
+		delete(c.memory, t.subject)
+	}
+	c.place(urgent, others, now)
+}
+
+// failing returns the addresses that must get no new flows; nil for none.
+func (r *roster) failing() services.ProbeSet {
+	if r == nil {
+		return nil
+	}
+	anotherUp := slices.ContainsFunc(r.members, func(m member) bool { return m.State == Up })
+	var set services.ProbeSet
+	for _, m := range r.members {
+		if m.State == Down || m.State == Unknown && m.added && anotherUp {
+			if set == nil {
+				set = services.ProbeSet{}
+			}
+			set[m.address] = true
+		}
+	}
+	return set
+}

@@ -1,0 +1,97 @@
+package health
+
+import (
+	"net/netip"
+	"time"
+
+	"stillproxy/services"
+)
+
+// State is what the probes say of an endpoint.
+type State uint8
+
+// The states of an endpoint.
+const (
+	Unknown State = iota // no verdict yet; it counts as up
+	Up
+	Down
+	Waiting // new in its service, and left out until its first good probe
+)
+
+var stateWords = [...]string{"unknown", "up", "down", "waiting"}
+
+func (s State) String() string { return stateWords[s] }
+
+// Verdict is an endpoint's state, and how it came about.
+type Verdict struct {
+	State State
+	Since time.Time
+	// LastError is why the latest failed probe failed. It outlasts a recovery.
+	LastError string
+}
+
+// Totals counts what is probed, by state, and the probes since the start.
+// Waiting endpoints are among the unknown ones.
+type Totals struct {
+	Up, Down, Unknown int
+	Probes, Failures  uint64
+}
+
+// subject is what a verdict is about, whatever the pace of the probes.
+type subject struct {
+	kind    services.ProbeType
+	address netip.AddrPort
+	path    string
+}
+
+// pace is how often a subject is asked, and how its answers are weighed.
+type pace struct {
+	interval, timeout time.Duration
+	fall, rise        int
+}
+
+// plan is all that two services must agree on to share a probe.
+type plan struct {
+	subject
+	pace
+}
+
+func planOf(check *services.HealthCheck, address netip.AddrPort) plan {
+	path := check.Path
+	if path == "" && (check.Type == services.ProbeHTTP || check.Type == services.ProbeHTTPS) {
+		path = "/"
+	}
+	return plan{subject{check.Type, address, path}, pace{check.Interval, check.Timeout, check.Fall, check.Rise}}
+}
+
+// standing is a verdict in the making. Its state is never Waiting, which
+// depends on the service.
+type standing struct {
+	Verdict
+	cause  string // the error that made it Down
+	streak int    // results in a row that speak against the state
+}
+
+// record weighs the result of one probe, and reports whether the state changed.
+func (s *standing) record(err error, p pace, now time.Time) bool {
+	result, needed := Up, p.rise
+	switch {
+	case err != nil:
+		result, needed = Down, p.fall
+		s.LastError = err.Error()
+	case s.State == Unknown:
+		needed = 1
+	}
+	if result == s.State {
+		s.streak = 0
+		return false
+	}
+	if s.streak++; s.streak < needed {
+		return false
+	}
+	s.State, s.Since, s.streak, s.cause = result, now, 0, ""
+	if result == Down {
+		s.cause = s.LastError
+	}
+	return true
+}
