@@ -1,0 +1,161 @@
+package tomlvalue
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"net/netip"
+	"strconv"
+	"strings"
+	"time"
+	"unicode/utf8"
+)
+
+// Peek returns a string or a number as text, without spaces around it, and ""
+// for any other value. The result shares the file's memory.
+func (v Value) Peek() string {
+	switch raw := v.raw.(type) {
+	case string:
+		return strings.TrimSpace(raw)
+	case commaList:
+		return strings.TrimSpace(string(raw))
+	case int64:
+		return strconv.FormatInt(raw, 10)
+	case float64:
+		return strconv.FormatFloat(raw, 'f', -1, 64)
+	case bool:
+		return strconv.FormatBool(raw)
+	}
+	return ""
+}
+
+// Text reads a string.
+func Text(v Value) (string, error) {
+	switch v.raw.(type) {
+	case string, commaList:
+		if strings.ContainsRune(v.Peek(), utf8.RuneError) {
+			return "", errors.New(notUTF8)
+		}
+		return strings.Clone(v.Peek()), nil
+	}
+	return "", fmt.Errorf("%s is not text: write one value, in quotes", v)
+}
+
+// Word returns a converter for the words that parse knows.
+func Word[T any](parse func(string) (T, error)) func(Value) (T, error) {
+	return func(v Value) (T, error) {
+		if text := v.Peek(); text != "" {
+			return parse(text)
+		}
+		return parse(strings.Trim(v.String(), `"`))
+	}
+}
+
+// Bool reads true or false.
+func Bool(v Value) (bool, error) {
+	text := v.Peek()
+	if set := strings.EqualFold(text, "true"); set || strings.EqualFold(text, "false") {
+		return set, nil
+	}
+	return false, fmt.Errorf("%s is neither true nor false: write one of them", v)
+}
+
+// Between returns a converter for whole numbers from least to most.
+func Between[T ~int | ~uint8 | ~uint16](least, most T) func(Value) (T, error) {
+	return func(v Value) (T, error) {
+		n, err := strconv.Atoi(v.Peek())
+		if err != nil || n < int(least) || n > int(most) {
+			return 0, fmt.Errorf("%s is not valid: use a whole number from %d to %d", v, least, most)
+		}
+		return T(n), nil
+	}
+}
+
+// Port reads a port's number.
+func Port(v Value) (uint16, error) {
+	if port, ok := ParsePort(v.Peek()); ok {
+		return port, nil
+	}
+	return 0, fmt.Errorf("%s is not a port: use a number from 1 to 65535", v)
+}
+
+// ParsePort reads a number from 1 to 65535.
+func ParsePort(text string) (uint16, bool) {
+	n, err := strconv.ParseUint(strings.TrimSpace(text), 10, 16)
+	return uint16(n), err == nil && n > 0
+}
+
+// Duration reads a text such as "90s", or a number of seconds.
+func Duration(v Value) (time.Duration, error) {
+	text := strings.ToLower(strings.ReplaceAll(v.Peek(), " ", ""))
+	if seconds, err := strconv.ParseFloat(text, 64); err == nil && seconds >= 0 && seconds < 1e9 {
+		return time.Duration(math.Round(seconds * float64(time.Second))), nil
+	}
+	if d, err := time.ParseDuration(text); err == nil && d >= 0 {
+		return d, nil
+	}
+	return 0, fmt.Errorf(`%s is not a duration: write one such as "500ms", "90s" or "3h", or a number of seconds`, v)
+}
+
+// Address reads an IP address.
+func Address(v Value) (netip.Addr, error) {
+	text := v.Peek()
+	if strings.HasPrefix(text, "[") && strings.HasSuffix(text, "]") {
+		text = text[1 : len(text)-1]
+	}
+	address, err := netip.ParseAddr(text)
+	if err != nil {
+		return netip.Addr{}, v.notAddress("an IP address", `"10.0.0.1" or "fd00::1"`, err)
+	}
+	return address, nil
+}
+
+// AddressPort reads "ip", "ip:port" or "[ip6]:port". The first gives port zero.
+func AddressPort(v Value) (netip.AddrPort, error) {
+	text := v.Peek()
+	colon := strings.LastIndexByte(text, ':')
+	if colon < 0 || strings.IndexByte(text, ':') != colon && !strings.Contains(text, "]:") {
+		address, err := Address(v)
+		return netip.AddrPortFrom(address, 0), err
+	}
+	host := v
+	host.raw = text[:colon]
+	address, err := Address(host)
+	if err != nil {
+		return netip.AddrPort{}, err
+	}
+	port, ok := ParsePort(text[colon+1:])
+	if !ok {
+		return netip.AddrPort{}, v.notAddress("an address with a port from 1 to 65535", `"10.0.0.1:8080" or "[fd00::1]:8080"`, nil)
+	}
+	return netip.AddrPortFrom(address, port), nil
+}
+
+// Range reads an address range, and drops its host bits. A bare address is a
+// range of one.
+func Range(v Value) (netip.Prefix, error) {
+	text := v.Peek()
+	r, err := netip.ParsePrefix(text)
+	if !strings.ContainsAny(text, "/%") {
+		var address netip.Addr
+		address, err = netip.ParseAddr(text)
+		r = netip.PrefixFrom(address, address.BitLen())
+	}
+	if err != nil || r.Addr().Is4In6() {
+		return netip.Prefix{}, v.notAddress("an address range", `"10.0.0.0/8" or "fd00::/64"`, err)
+	}
+	return r.Masked(), nil
+}
+
+func (v Value) notAddress(what, example string, cause error) error {
+	cure := "write one such as " + example
+	switch text := v.Peek(); {
+	case strings.ContainsAny(text, ", "):
+		cure += `, and several as a list: ["a", "b"]`
+	case cause != nil && strings.Contains(cause.Error(), "leading zero"):
+		cure = "remove the leading zeros, which some programs read as octal"
+	case !strings.Contains(text, ":") && strings.ContainsAny(text, "abcdefghijklmnopqrstuvwxyz"):
+		cure += "; host names are not looked up"
+	}
+	return fmt.Errorf("%s is not %s: %s", v, what, cure)
+}

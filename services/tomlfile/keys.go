@@ -1,0 +1,95 @@
+package tomlfile
+
+import (
+	"slices"
+
+	"stillproxy/internal/tomlvalue"
+)
+
+// settingKeys are read by the caller of Decode. They stand here so that a
+// service file can say where they belong.
+var settingKeys = []string{
+	"sources", "service_cidr", "cluster_cidr", "flannel_env", "bridge", "masquerade_all", "masquerade_bit",
+	"node_name", "nodeport_addresses", "protected_ports", "watch", "sync_period", "max_removal", "stale_after",
+	"nodes", "healthz_address", "metrics_address", "connection_metrics", "state_dir", "run_dir",
+}
+
+var (
+	serviceFileKeys = tomlvalue.Keys{Known: []string{"services", "cluster"}}
+
+	settingsFileKeys = tomlvalue.Keys{
+		Known: slices.Concat(settingKeys, []string{"dns", "overrides"}, serviceFileKeys.Known),
+		Aliases: map[string]string{
+			"serviceclusteriprange": "service_cidr", "podcidr": "cluster_cidr", "hostnameoverride": "node_name",
+			"hostname": "node_name", "iptablesmasqueradebit": "masquerade_bit", "iptablessyncperiod": "sync_period",
+			"healthzbindaddress": "healthz_address", "metricsbindaddress": "metrics_address",
+		},
+	}
+
+	serviceKeys = tomlvalue.Keys{
+		Known: []string{
+			"cluster_ip", "ports", "endpoints", "external_name", "external_ips", "load_balancer_ips",
+			"load_balancer_source_ranges", "allow_from", "health_check_node_port", "external_traffic_policy",
+			"internal_traffic_policy", "session_affinity", "session_affinity_timeout", "health_check",
+		},
+		Aliases: map[string]string{
+			"ip": "cluster_ip", "vip": "cluster_ip", "address": "cluster_ip", "portalip": "cluster_ip",
+			"backends": "endpoints", "servers": "endpoints", "affinity": "session_affinity",
+		},
+		Guess: true,
+	}
+
+	portKeys = tomlvalue.Keys{Known: []string{"name", "protocol", "port", "target_port", "node_port"}, Aliases: map[string]string{"proto": "protocol", "target": "target_port"}, Guess: true}
+
+	endpointKeys = tomlvalue.Keys{
+		Known:   []string{"address", "port", "ports", "node", "hostname", "weight", "backup", "state"},
+		Aliases: map[string]string{"ip": "address", "addr": "address", "host": "address", "nodename": "node", "targetport": "port", "ready": "state"},
+		Guess:   true,
+	}
+
+	healthCheckKeys = tomlvalue.Keys{
+		Known:   []string{"type", "port", "path", "interval", "timeout", "fall", "rise"},
+		Aliases: map[string]string{"protocol": "type", "periodseconds": "interval", "timeoutseconds": "timeout", "failurethreshold": "fall", "successthreshold": "rise"},
+		Guess:   true,
+		Example: `health_check = { type = "http", path = "/healthz" }, or false for none`,
+	}
+
+	clusterKeys = tomlvalue.Keys{Known: []string{"service_cidr", "nodes"}, Example: "a [cluster] header"}
+
+	nodeKeys = tomlvalue.Keys{Known: []string{"name", "address"}, Aliases: map[string]string{"ip": "address"}, Guess: true}
+)
+
+var (
+	serviceFileHints = hints(
+		"it is a setting, so move it to the top of the settings file (stillproxy.toml)",
+		"move this table to the settings file (stillproxy.toml)")
+	settingsFileHints = hints(
+		"it is a setting, so move it above the first [table] header",
+		"give it a header of its own, with no name before it")
+)
+
+// hints says where the keys belong that people put in the wrong table.
+func hints(setting, settingsTable string) map[string]string {
+	places := map[string]string{
+		"dns":         settingsTable,
+		"overrides":   settingsTable,
+		"selector":    "pods are not looked up, so list them in endpoints",
+		"type":        "remove it, as a service's type follows from node_port, load_balancer_ips and external_name",
+		"name":        `a service is named by its header, such as [services."shop/web"]`,
+		"namespace":   `a service is named by its header, such as [services."shop/web"]`,
+		"target_port": "it belongs in an entry of ports, such as ports = [{ port = 80, target_port = 8080 }]",
+		"node_port":   "it belongs in an entry of ports, such as ports = [{ port = 80, node_port = 30080 }]",
+		"protocol":    `it belongs in an entry of ports, such as ports = ["53/udp"]`,
+		"weight":      `it belongs in an entry of endpoints, such as { address = "10.0.0.1", weight = 3 }`,
+	}
+	for _, key := range []string{"domain", "upstream", "ttl"} {
+		places[key] = "it belongs below [dns] in the settings file"
+	}
+	for _, key := range settingKeys {
+		places[key] = setting
+	}
+	for _, key := range serviceKeys.Known {
+		places[key] = `it is a service's key, so put it directly below a header such as [services."shop/web"]`
+	}
+	return places
+}

@@ -1,0 +1,225 @@
+// Package tomlfile reads and writes service files.
+package tomlfile
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"stillproxy/internal/tomlvalue"
+	"stillproxy/services"
+)
+
+// MaxSize is the size in bytes of the largest file that Parse reads.
+const MaxSize = tomlvalue.MaxSize
+
+// Parse reads a service file; file is only for origins and messages. It reports
+// every fault of form and those of Service.Validate, sorted by line. With
+// problems, the document holds only the services that are sound by themselves,
+// and must not be put in force.
+func Parse(file string, data []byte) (*services.Document, []services.Problem) {
+	f := tomlvalue.Parse(file, data)
+	document, _ := Decode(f, nil)
+	return document, f.Problems()
+}
+
+// Decode reads the services, cluster and overrides of a settings file, and hands
+// each of its other keys to setting. Without setting, f is a service file.
+// Problems are reported to f. Outside this module, use Parse.
+func Decode(f *tomlvalue.File, setting func(tomlvalue.Value)) (*services.Document, []services.Override) {
+	d := decoder{file: f, document: &services.Document{}, lines: map[services.Name]int{}}
+	keys := &serviceFileKeys
+	f.Hints = serviceFileHints
+	if setting != nil {
+		keys, f.Hints = &settingsFileKeys, settingsFileHints
+	}
+	d.faults()
+	f.Root().Fields(keys, func(v tomlvalue.Value) {
+		switch v.Key {
+		case "services":
+			eachTable(v, `[services."shop/web"]`, d.service)
+		case "overrides":
+			eachTable(v, `[overrides."shop/*"]`, d.override)
+		case "cluster":
+			d.cluster(v)
+		default:
+			setting(v)
+		}
+	})
+	return d.document, d.overrides
+}
+
+type decoder struct {
+	file      *tomlvalue.File
+	document  *services.Document
+	overrides []services.Override
+	lines     map[services.Name]int // where each service was defined
+	patterns  map[string]int        // and each override
+	cutShort  map[[2]string]bool    // tables that lost keys to a syntax error
+}
+
+func (d *decoder) faults() {
+	d.cutShort = map[[2]string]bool{}
+	for _, fault := range d.file.Faults {
+		problem := services.Problem{File: d.file.Name, Line: fault.Line, Message: fault.Message}
+		if len(fault.Table) > 1 {
+			section := strings.ToLower(fault.Table[0])
+			d.cutShort[[2]string{section, fault.Table[1]}] = true
+			if name, err := services.ParseName(fault.Table[1]); err == nil && section == "services" {
+				problem.Service = name.String()
+			}
+		}
+		d.file.Report(problem)
+	}
+}
+
+// eachTable visits the tables below [services] or [overrides].
+func eachTable(section tomlvalue.Value, example string, visit func(tomlvalue.Value)) {
+	if !section.IsTable() {
+		section.Fail("%s is %s: give each its own header, such as %s", section.Key, section, example)
+		return
+	}
+	section.Entries(func(v tomlvalue.Value) {
+		switch {
+		case !v.IsTable() && slices.Contains(serviceKeys.Known, v.Key):
+			v.Fail("%s belongs to no service: put it below a header with a name, such as %s", v.Key, example)
+		case !v.IsTable():
+			v.Fail("%s is %s, not a table: write a header with single brackets, such as %s", tomlvalue.Quote(v.Key), v, example)
+		case !splitName(section.Key, v):
+			visit(v)
+		}
+	})
+}
+
+// splitName reports [services.shop.web], written for [services."shop/web"].
+func splitName(section string, v tomlvalue.Value) bool {
+	var inner []tomlvalue.Value
+	only := true
+	v.Entries(func(field tomlvalue.Value) {
+		if only = only && isNestedService(field); only {
+			inner = append(inner, field)
+		}
+	})
+	if !only {
+		return false
+	}
+	for _, field := range inner {
+		field.Fail("a dot does not join a namespace and a name: write [%s.%s]", section, tomlvalue.Quote(v.Key+"/"+field.Key))
+	}
+	return len(inner) > 0
+}
+
+func isNestedService(v tomlvalue.Value) bool {
+	return v.IsTable() && !slices.Contains(serviceKeys.Known, strings.ToLower(v.Key)) && slices.ContainsFunc(serviceKeys.Known, v.Has)
+}
+
+func (d *decoder) service(v tomlvalue.Value) {
+	before := d.file.Count()
+	name, err := services.ParseName(strings.Clone(strings.TrimSpace(v.Key)))
+	v.Service = name.String()
+	if err != nil {
+		v.Fail("%v", err)
+	} else if line, repeated := d.lines[name]; repeated {
+		v.Fail("it is also defined on line %d: remove one, or rename it", line)
+	} else {
+		d.lines[name] = v.Line
+	}
+	s, unread := readService(d.file.Name, v)
+	if d.cutShort[[2]string{"services", v.Key}] {
+		return
+	}
+	if s.Name = name; err != nil {
+		s.Name = services.Name{Namespace: services.DefaultNamespace, Name: "invalid"}
+	}
+	standIn(s, unread)
+	problems, warnings := s.Validate()
+	for _, p := range problems {
+		p.Service = v.Service
+		d.file.Report(p)
+	}
+	if d.file.Count() == before {
+		d.document.Services = append(d.document.Services, s)
+		d.document.Warnings = append(d.document.Warnings, warnings...)
+	}
+}
+
+// standIn makes up for values that could not be read, so that validation finds
+// the service's other faults and none that merely follow from these.
+func standIn(s *services.Service, unread []services.Key) {
+	for _, key := range unread {
+		switch {
+		case key == services.KeyClusterIP && len(s.ClusterIPs) == 0 && !s.Headless:
+			s.ClusterIPs = []netip.Addr{netip.AddrFrom4([4]byte{192, 0, 2, 1})}
+		case key == services.KeyExternalName && len(s.ClusterIPs) == 0 && !s.Headless:
+			s.ExternalName = "example.org"
+		case key == services.KeyPorts:
+			if len(s.Ports) == 0 {
+				s.Ports = []services.Port{{Port: 1}}
+			}
+			for i := range s.Endpoints {
+				e := &s.Endpoints[i]
+				*e = services.Endpoint{Address: e.Address}
+			}
+			if s.HealthCheck != nil {
+				s.HealthCheck.Port = 1
+			}
+		}
+	}
+}
+
+func (d *decoder) override(v tomlvalue.Value) {
+	before := d.file.Count()
+	pattern, err := services.ParsePattern(strings.Clone(strings.TrimSpace(v.Key)))
+	v.Service = pattern
+	if d.patterns == nil {
+		d.patterns = map[string]int{}
+	}
+	if err != nil {
+		v.Fail("%v", err)
+	} else if line, repeated := d.patterns[pattern]; repeated {
+		v.Fail("it also has an override on line %d: join the two", line)
+	} else {
+		d.patterns[pattern] = v.Line
+	}
+	values, _ := readService(d.file.Name, v)
+	if d.file.Count() == before && !d.cutShort[[2]string{"overrides", v.Key}] {
+		d.overrides = append(d.overrides, services.Override{Pattern: pattern, Values: *values})
+	}
+}
+
+func (d *decoder) cluster(table tomlvalue.Value) {
+	cluster := &d.document.Cluster
+	table.Fields(&clusterKeys, func(v tomlvalue.Value) {
+		switch v.Key {
+		case "service_cidr":
+			tomlvalue.SetList(&cluster.ServiceCIDRs, v, tomlvalue.Range)
+		case "nodes":
+			tomlvalue.SetList(&cluster.Nodes, v, readNode)
+		}
+	})
+}
+
+func readNode(item tomlvalue.Value) (node services.Node, err error) {
+	if !item.IsTable() {
+		if node.Address, err = tomlvalue.Address(item); err != nil {
+			err = fmt.Errorf(`%w; with a name, a node is { name = "node-a", address = "10.0.0.1" }`, err)
+		}
+		return node, err
+	}
+	given := false
+	item.Fields(&nodeKeys, func(v tomlvalue.Value) {
+		switch v.Key {
+		case "name":
+			tomlvalue.Set(&node.Name, v, tomlvalue.Text)
+		case "address":
+			given = true
+			tomlvalue.Set(&node.Address, v, tomlvalue.Address)
+		}
+	})
+	if !given {
+		return node, errors.New(`a node has no address: add one, such as address = "10.0.0.1"`)
+	}
+	return node, nil
+}
