@@ -1,0 +1,125 @@
+// Package render turns a catalog and the facts of a host into iptables rules,
+// and the difference between two rule sets into iptables-restore text. It does
+// no input or output.
+//
+// Every decision is made in the nat table, so one atomic write changes a
+// service. The filter table only carries out what the marks say.
+//
+//	nat PREROUTING, OUTPUT
+//	└─ STILL-SERVICES
+//	   ├─ STILL-DNS                      built-in DNS
+//	   ├─ STILL-CLUSTER                  marks a flow to a cluster IP
+//	   ├─ STILL-ADDRESSES ─ STILL-AT-*   a tree of addresses and ports
+//	   └─ STILL-NODEPORTS ─ STILL-NP-*   a tree of node ports
+//	      both lead to the chains of one service port:
+//	      STILL-FW-*    load balancer source ranges
+//	      STILL-EXT-*   traffic policy for external addresses and node ports
+//	      STILL-SVC-*   picks an endpoint; STILL-SVL-* picks a local one
+//	      STILL-ALW-*   allow_from
+//	      STILL-SEP-*   an endpoint whose address is the service's own
+//	nat POSTROUTING
+//	└─ STILL-POSTROUTING ─ STILL-HAIRPIN ─ STILL-HP-*
+//	filter INPUT, FORWARD, OUTPUT
+//	├─ STILL-GUARD-* ─ STILL-DENY        first: refuses or drops
+//	└─ STILL-INPUT, STILL-FORWARD        last: accepts
+//
+// One bit is used twice. In the connection mark it says that the flow is ours.
+// In the packet mark it asks for masquerading or, on a flow of ours that got no
+// endpoint, for a drop in place of a refusal.
+//
+// The names never change: people's scripts look for them, and a new release
+// takes over the chains of the old one under running traffic. Rules are spelt
+// as iptables-save prints them, so comparing with the kernel is comparing text.
+package render
+
+import (
+	"crypto/sha256"
+	"encoding/base32"
+
+	"stillproxy/services"
+)
+
+// ChainPrefix starts the name of every chain of ours.
+const ChainPrefix = "STILL-"
+
+const (
+	chainServices    = "STILL-SERVICES"
+	chainAddresses   = "STILL-ADDRESSES"
+	chainNodePorts   = "STILL-NODEPORTS"
+	chainPostrouting = "STILL-POSTROUTING"
+	chainHairpin     = "STILL-HAIRPIN"
+	chainDNS         = "STILL-DNS"
+
+	chainCluster = "STILL-CLUSTER"
+	chainMasq    = "STILL-MASQ"
+	chainKeep    = "STILL-KEEP"
+	chainRelease = "STILL-RELEASE"
+	chainRefuse  = "STILL-REFUSE"
+	chainDrop    = "STILL-DROP"
+
+	chainGuardInput   = "STILL-GUARD-INPUT"
+	chainGuardForward = "STILL-GUARD-FORWARD"
+	chainGuardOutput  = "STILL-GUARD-OUTPUT"
+	chainDeny         = "STILL-DENY"
+	chainInput        = "STILL-INPUT"
+	chainForward      = "STILL-FORWARD"
+	chainOpen         = "STILL-OPEN"
+
+	prefixService  = "STILL-SVC-"
+	prefixLocal    = "STILL-SVL-"
+	prefixExternal = "STILL-EXT-"
+	prefixFirewall = "STILL-FW-"
+	prefixAllow    = "STILL-ALW-"
+	prefixEndpoint = "STILL-SEP-"
+
+	prefixAddressTree  = "STILL-AT-"
+	prefixNodePortTree = "STILL-NP-"
+	prefixHairpinTree  = "STILL-HP-"
+	prefixOpenTree     = "STILL-OP-"
+)
+
+// suffix is the hash that kube-proxy puts in its chain names.
+func suffix(text string) string {
+	sum := sha256.Sum256([]byte(text))
+	return base32.StdEncoding.EncodeToString(sum[:10])
+}
+
+// portName is "namespace/name:port", which comments show and chain names hash.
+func portName(service services.Name, label string) string {
+	return service.Namespace + "/" + service.Name + ":" + label
+}
+
+// Placement says where in a built-in chain a jump belongs.
+type Placement uint8
+
+const (
+	// AtTop puts the jump first. Others may put their rules ahead of it later.
+	AtTop Placement = iota
+	// AheadOfAccepts also moves it back up past a rule that lets packets by.
+	AheadOfAccepts
+	// AfterDrops puts it behind all that may drop a packet for a reason, and
+	// ahead of a final rule that rejects everything.
+	AfterDrops
+)
+
+// Jump is a rule of ours in a built-in chain. It has no match.
+type Jump struct {
+	Table     Table
+	From, To  string
+	Placement Placement
+}
+
+// Jumps returns every jump, in an order in which no packet is translated before
+// the chains that finish the job are reachable. Remove them in reverse.
+func Jumps() []Jump {
+	return []Jump{
+		{Filter, "INPUT", chainGuardInput, AheadOfAccepts},
+		{Filter, "FORWARD", chainGuardForward, AheadOfAccepts},
+		{Filter, "OUTPUT", chainGuardOutput, AheadOfAccepts},
+		{Filter, "INPUT", chainInput, AfterDrops},
+		{Filter, "FORWARD", chainForward, AfterDrops},
+		{NAT, "POSTROUTING", chainPostrouting, AheadOfAccepts},
+		{NAT, "PREROUTING", chainServices, AtTop},
+		{NAT, "OUTPUT", chainServices, AtTop},
+	}
+}

@@ -1,0 +1,49 @@
+package render
+
+import "stillproxy/services"
+
+// filterFrame returns the filter chains, but for the tree of open ports.
+func filterFrame(family services.Family, h *Host) Chains {
+	ours := "-m connmark --mark " + h.bitSet() + " "
+	// Only a flow's very first packet: later ones belong to a flow that was let by.
+	guard := ours + "-m conntrack --ctstate NEW -m conntrack ! --ctstate DNAT ! --ctstatus CONFIRMED -j " + chainDeny
+	// Not every translated flow, which would open Docker's published ports too.
+	accept := ours + "-m conntrack --ctstate DNAT -j ACCEPT"
+	// Flows that kube-proxy translated before we took over carry no mark of ours.
+	inherited := "-m conntrack --ctstate RELATED,ESTABLISHED -m conntrack --ctstate DNAT -j ACCEPT"
+
+	var guardForward, guardOutput, forward rules
+	guardForward.add(guard)
+	for _, pods := range h.PodRanges {
+		// Such a packet would leave untranslated, and its answer reset the connection.
+		guardForward.add(from(pods), "-p tcp -m conntrack --ctstate INVALID -j DROP")
+	}
+
+	guardOutput.add(guard)
+	unreachable := "icmp-port-unreachable"
+	if family == services.IPv6 {
+		unreachable = "icmp6-port-unreachable"
+		if len(h.ServiceRanges) > 0 {
+			// IPv6 has no sysctl for this, and a redirected pod loses the service.
+			guardOutput.add("-p ipv6-icmp -m icmp6 --icmpv6-type 137 -j DROP")
+		}
+	}
+
+	forward.add(accept)
+	forward.add(inherited)
+	if h.OpenBridge != "" {
+		forward.add("-i ", h.OpenBridge, " -o ", h.OpenBridge, " -j ACCEPT")
+	}
+
+	return Chains{
+		chainGuardInput:   lines(guard),
+		chainGuardForward: guardForward.text(),
+		chainGuardOutput:  guardOutput.text(),
+		chainDeny: lines(
+			"-m mark --mark "+h.bitSet()+" -j DROP",
+			"-p tcp -j REJECT --reject-with tcp-reset",
+			"-j REJECT --reject-with "+unreachable),
+		chainInput:   lines(accept, inherited, "-g "+chainOpen),
+		chainForward: forward.text(),
+	}
+}

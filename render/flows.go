@@ -1,0 +1,108 @@
+package render
+
+import (
+	"net/netip"
+	"slices"
+
+	"stillproxy/services"
+)
+
+// frontend is a UDP or SCTP spot, and the targets at which its flows may stay.
+type frontend struct {
+	spot
+	targets []netip.AddrPort // sorted
+}
+
+// keptTargets adds to the targets in use those that are draining.
+func (w *portWriter) keptTargets(inUse []services.Target) []netip.AddrPort {
+	if w.port.Protocol == services.TCP {
+		return nil
+	}
+	var kept []netip.AddrPort
+	for _, t := range inUse {
+		kept = append(kept, t.Address)
+	}
+	draining := w.service.Usable(w.failing, func(e *services.Endpoint) bool { return e.State == services.Draining })
+	for _, e := range draining {
+		if port, serves := e.Serves(w.port); serves {
+			kept = append(kept, netip.AddrPortFrom(e.Address, port))
+		}
+	}
+	slices.SortFunc(kept, netip.AddrPort.Compare)
+	return kept
+}
+
+// MovesFlows reports whether going from previous to p can leave a UDP or SCTP
+// flow at the wrong place. With no previous plan, anything may have changed.
+func (p *Plan) MovesFlows(previous *Plan) bool {
+	return previous == nil ||
+		previous.host.DNSPort != p.host.DNSPort ||
+		!slices.Equal(previous.host.DNSAddresses, p.host.DNSAddresses) ||
+		!slices.Equal(previous.host.ServiceRanges, p.host.ServiceRanges) ||
+		len(p.frontends) > 0 && !sameNodePortAddresses(previous.host, p.host) ||
+		!slices.EqualFunc(previous.frontends, p.frontends, func(a, b frontend) bool {
+			return a.spot == b.spot && slices.Equal(a.targets, b.targets)
+		})
+}
+
+func sameNodePortAddresses(a, b *Host) bool {
+	return slices.Equal(a.Addresses, b.Addresses) && slices.Equal(a.NodePortRanges, b.NodePortRanges) && slices.Equal(a.ProtectedPorts, b.ProtectedPorts)
+}
+
+// Stale reports whether conntrack sends a UDP or SCTP flow somewhere that the
+// plan does not. Such a flow never meets the nat table again for as long as its
+// client keeps sending. previous is the plan of the last clean-up, or nil.
+func (p *Plan) Stale(previous *Plan, f services.Flow) bool {
+	if f.Protocol == services.TCP || p.host.protects(f.Dialled) {
+		return false
+	}
+	if p.servesDNS(f) {
+		return f.Target.Port() != p.host.DNSPort
+	}
+	if front, found := p.frontendOf(f); found {
+		target := f.Target
+		if front.last > front.first {
+			if target.Port() != f.Dialled.Port() {
+				return true
+			}
+			target = netip.AddrPortFrom(target.Addr(), front.first)
+		}
+		_, kept := slices.BinarySearchFunc(front.targets, target, netip.AddrPort.Compare)
+		return !kept
+	}
+	if f.Target == f.Dialled {
+		// It began before the range was ours.
+		return services.InRanges(p.host.ServiceRanges, f.Dialled.Addr())
+	}
+	if previous == nil {
+		return f.Mark&(1<<p.host.MarkBit) != 0
+	}
+	_, was := previous.frontendOf(f)
+	return was || previous.servesDNS(f)
+}
+
+func (p *Plan) servesDNS(f services.Flow) bool {
+	return f.Protocol == services.UDP && f.Dialled.Port() == dnsPort && slices.Contains(p.host.DNSAddresses, f.Dialled.Addr())
+}
+
+func (p *Plan) frontendOf(f services.Flow) (frontend, bool) {
+	front, found := p.frontendAt(f.Dialled.Addr(), f)
+	if !found && p.host.answersNodePortsAt(f.Dialled.Addr()) {
+		return p.frontendAt(netip.Addr{}, f)
+	}
+	return front, found
+}
+
+func (p *Plan) frontendAt(addr netip.Addr, f services.Flow) (frontend, bool) {
+	port := f.Dialled.Port()
+	i, found := slices.BinarySearchFunc(p.frontends, spot{addr, f.Protocol, port, port}, func(front frontend, at spot) int {
+		if front.first <= port && port <= front.last {
+			at.first = front.first
+		}
+		return front.compare(at)
+	})
+	if !found {
+		return frontend{}, false
+	}
+	return p.frontends[i], true
+}

@@ -1,0 +1,12 @@
+package services
+
+import "net/netip"
+
+// Flow is one connection, as conntrack knows it.
+type Flow struct {
+	Protocol Protocol
+	Client   netip.AddrPort
+	Dialled  netip.AddrPort // what the client asked for
+	Target   netip.AddrPort // where its packets go
+	Mark     uint32         // the connection mark
+}
