@@ -1,0 +1,123 @@
+package dns
+
+import (
+	"slices"
+
+	"github.com/miekg/dns"
+)
+
+type transport uint8
+
+const (
+	overUDP transport = iota
+	overTCP
+)
+
+const (
+	headerSize = 12
+	// safeSize fits in one packet on any path. Clients may ask for more.
+	safeSize   = 1232
+	maxUDPSize = 4096
+)
+
+func isQuery(wire []byte) bool {
+	const responseBit = 0x80
+	return len(wire) >= headerSize && wire[2]&responseBit == 0
+}
+
+// respond returns the packed reply to a query, and whether the same query
+// gets the same reply for as long as the zone lasts. Where upstream has to be
+// asked, it returns nil and calls later once, from another goroutine. What is
+// not a query gets no reply at all.
+func (s *Server) respond(z *zone, wire []byte, via transport, later func([]byte)) (packed []byte, lasting bool) {
+	if !isQuery(wire) {
+		return nil, false
+	}
+	query, reply := new(dns.Msg), new(dns.Msg)
+	err := query.Unpack(wire)
+	reply.SetReply(query)
+	reply.RecursionAvailable = true
+	if reply.Rcode = objection(query, err); reply.Rcode != dns.RcodeSuccess {
+		return pack(query, reply, via), false
+	}
+	question := query.Question[0]
+	if question.Name = z.answer(reply, question.Name, question.Qtype); question.Name == "" {
+		// Several records are shuffled anew each time, and options such as
+		// cookies make every query differ.
+		opt := query.IsEdns0()
+		return pack(query, reply, via), len(reply.Answer) <= 1 && (opt == nil || len(opt.Option) == 0)
+	}
+	if s.upstreams.cameBack(question) || !s.upstreams.admit() {
+		merge(reply, nil)
+		return pack(query, reply, via), false
+	}
+	s.working.Go(func() {
+		defer s.upstreams.release()
+		merge(reply, s.upstreams.ask(s.ctx, z, requestFor(query, question)))
+		later(pack(query, reply, via))
+	})
+	return nil, false
+}
+
+// objection returns the status with which a query is turned away, if it is.
+func objection(query *dns.Msg, unpackErr error) int {
+	switch {
+	case query.Opcode != dns.OpcodeQuery:
+		return dns.RcodeNotImplemented
+	case unpackErr != nil || len(query.Question) != 1:
+		return dns.RcodeFormatError
+	}
+	if opt := query.IsEdns0(); opt != nil && opt.Version() != 0 {
+		return dns.RcodeBadVers
+	}
+	if q := query.Question[0]; q.Qclass != dns.ClassINET || q.Qtype == dns.TypeAXFR || q.Qtype == dns.TypeIXFR {
+		return dns.RcodeRefused
+	}
+	return dns.RcodeSuccess
+}
+
+// merge adds upstream's answer, nil if there was none, to a reply that is
+// empty or holds the CNAMEs that led there. An alias is worth telling even
+// when its target cannot be looked up.
+func merge(reply, upstream *dns.Msg) {
+	aliased := len(reply.Answer) > 0
+	switch {
+	case aliased && !isFinal(upstream):
+	case upstream == nil:
+		reply.Rcode = dns.RcodeServerFailure
+	default:
+		reply.Rcode = upstream.Rcode
+		reply.AuthenticatedData = upstream.AuthenticatedData && !aliased
+		reply.Answer = append(reply.Answer, upstream.Answer...)
+		reply.Ns = upstream.Ns
+		reply.Extra = slices.DeleteFunc(upstream.Extra, func(r dns.RR) bool { return r.Header().Rrtype == dns.TypeOPT })
+	}
+}
+
+// pack fits a reply to what the client can take.
+func pack(query, reply *dns.Msg, via transport) []byte {
+	size := dns.MinMsgSize
+	var edns []dns.RR
+	if opt := query.IsEdns0(); opt != nil {
+		size = min(max(size, int(opt.UDPSize())), maxUDPSize)
+		reply.SetEdns0(safeSize, opt.Do())
+		edns = reply.Extra[len(reply.Extra)-1:]
+	}
+	if via == overTCP {
+		size = dns.MaxMsgSize
+	}
+	reply.Compress = true
+	packed, err := reply.Pack()
+	if err == nil && len(packed) > size {
+		// Additional records are a courtesy, and no reason to retry over TCP.
+		reply.Extra = edns
+		reply.Truncate(size)
+		reply.Truncated = reply.Truncated && via == overUDP
+		packed, err = reply.Pack()
+	}
+	if err != nil {
+		failure := dns.Msg{MsgHdr: dns.MsgHdr{Id: query.Id, Response: true, Rcode: dns.RcodeServerFailure}}
+		packed, _ = failure.Pack() // a bare header always packs
+	}
+	return packed
+}
