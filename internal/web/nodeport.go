@@ -40,8 +40,12 @@ func (v *View) nodePortHosts() []string {
 	}
 	var hosts []string
 	for _, address := range v.Locality.Addresses {
-		// A link-local IPv6 address cannot be bound without its interface.
-		if services.InRanges(v.NodePortRanges, address) && (address.Is4() || !address.IsLinkLocalUnicast()) {
+		if address.Is6() && address.IsLinkLocalUnicast() {
+			continue // it cannot be bound without its interface
+		}
+		// As for node ports, a family with no range answers at every address.
+		ranges := services.FamilyOf(address).Ranges(v.NodePortRanges)
+		if len(ranges) == 0 || services.InRanges(ranges, address) {
 			hosts = append(hosts, address.String())
 		}
 	}
