@@ -1,0 +1,114 @@
+package kube
+
+import (
+	"cmp"
+	"runtime"
+	"slices"
+	"sync"
+
+	"stillproxy/services"
+)
+
+// Join gives every Service its endpoints, out of all the exports. Result i is
+// what export i defines; its services are valid by themselves.
+func Join(exports []*Objects) []*services.Document {
+	slicesOf, endpointsOf := index{}, index{}
+	for i, o := range exports {
+		slicesOf.add(i, o.content.Slices)
+		endpointsOf.add(i, o.content.Endpoints)
+	}
+	documents := make([]*services.Document, len(exports))
+	for i, o := range exports {
+		documents[i] = o.content.document(func(name services.Name) []*backends {
+			if found := slicesOf.find(name, i); len(found) > 0 {
+				return found
+			}
+			return endpointsOf.find(name, i)
+		})
+	}
+	return documents
+}
+
+// index lists each service's backends, in the order of the exports.
+type index map[services.Name][]indexed
+
+type indexed struct {
+	*backends
+	export int
+}
+
+func (x index) add(export int, list []*backends) {
+	for _, b := range list {
+		x[b.Service] = append(x[b.Service], indexed{b, export})
+	}
+}
+
+// find takes an object that several exports hold from the service's own
+// export, or else from the first.
+func (x index) find(name services.Name, own int) []*backends {
+	all := x[name]
+	if len(all) == 1 {
+		return []*backends{all[0].backends}
+	}
+	var found []*backends
+	at := map[string]int{}
+	for _, b := range all {
+		if i, repeated := at[b.Slice]; !repeated {
+			at[b.Slice], found = len(found), append(found, b.backends)
+		} else if b.export == own {
+			found[i] = b.backends
+		}
+	}
+	return found
+}
+
+func (c *content) document(backendsOf func(services.Name) []*backends) *services.Document {
+	d := &services.Document{Warnings: slices.Clone(c.Warnings)}
+	joined, faults := make([]*services.Service, len(c.Services)), make([][]services.Problem, len(c.Services))
+	inParallel(len(c.Services), func(i int) {
+		s := c.Services[i]
+		joined[i], faults[i] = s.join(c.File, backendsOf(s.Name))
+	})
+	for i, s := range joined {
+		if len(faults[i]) == 0 {
+			d.Services = append(d.Services, s)
+			continue
+		}
+		faults[i][0].Message += "; until then it is skipped"
+		d.Warnings = append(d.Warnings, faults[i][0])
+	}
+	slices.SortFunc(d.Services, func(a, b *services.Service) int { return a.Name.Compare(b.Name) })
+	d.Warnings = append(d.Warnings, yieldContested(d.Services)...)
+
+	for _, r := range c.Ranges {
+		d.Cluster.ServiceCIDRs = append(d.Cluster.ServiceCIDRs, r.CIDRs...)
+	}
+	for _, n := range c.Nodes {
+		d.Cluster.Nodes = append(d.Cluster.Nodes, services.Node{Name: n.Name, Address: n.Address})
+	}
+	for _, f := range c.Files {
+		d.Services = append(d.Services, f.document.Services...)
+		d.Warnings = append(d.Warnings, f.document.Warnings...)
+		d.Cluster.ServiceCIDRs = append(d.Cluster.ServiceCIDRs, f.document.Cluster.ServiceCIDRs...)
+		d.Cluster.Nodes = append(d.Cluster.Nodes, f.document.Cluster.Nodes...)
+	}
+	d.Cluster.ServiceCIDRs = services.SortedRanges(d.Cluster.ServiceCIDRs)
+	slices.SortFunc(d.Cluster.Nodes, func(a, b services.Node) int {
+		return cmp.Or(cmp.Compare(a.Name, b.Name), a.Address.Compare(b.Address))
+	})
+	d.Cluster.Nodes = slices.Compact(d.Cluster.Nodes)
+	return d
+}
+
+func inParallel(n int, do func(i int)) {
+	share := max(256, n/runtime.GOMAXPROCS(0)+1)
+	var running sync.WaitGroup
+	for first := 0; first < n; first += share {
+		running.Go(func() {
+			for i := first; i < min(n, first+share); i++ {
+				do(i)
+			}
+		})
+	}
+	running.Wait()
+}

@@ -1,0 +1,267 @@
+package kube
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"math"
+	"net/netip"
+	"slices"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"stillproxy/services"
+)
+
+// service is a Service without its endpoints.
+type service struct {
+	Name            services.Name  `json:"name"`
+	Line            int            `json:"line,omitempty"`
+	ClusterIPs      []netip.Addr   `json:"cluster_ips,omitempty"`
+	ExternalName    string         `json:"external_name,omitempty"`
+	Ports           []port         `json:"ports,omitempty"`
+	ExternalIPs     []netip.Addr   `json:"external_ips,omitempty"`
+	LoadBalancerIPs []netip.Addr   `json:"load_balancer_ips,omitempty"`
+	SourceRanges    []netip.Prefix `json:"source_ranges,omitempty"`
+	StickySeconds   int32          `json:"sticky_seconds,omitempty"`
+	HealthNodePort  uint16         `json:"health_node_port,omitempty"`
+	Headless        bool           `json:"headless,omitempty"`
+	ExternalLocal   bool           `json:"external_local,omitempty"`
+	InternalLocal   bool           `json:"internal_local,omitempty"`
+}
+
+// port is a port of a Service, or one that endpoints serve.
+type port struct {
+	Name     string   `json:"name,omitempty"`
+	Protocol protocol `json:"protocol,omitempty"`
+	Number   uint16   `json:"port"`
+	Target   uint16   `json:"target,omitempty"` // zero also for a named target port
+	NodePort uint16   `json:"node_port,omitempty"`
+}
+
+// protocol is stored as a word.
+type protocol services.Protocol
+
+func (p protocol) MarshalText() ([]byte, error) { return []byte(services.Protocol(p).String()), nil }
+
+func (p *protocol) UnmarshalText(text []byte) error {
+	parsed, err := services.ParseProtocol(string(text))
+	*p = protocol(parsed)
+	return err
+}
+
+func (s *service) identity() identity { return identity{kindService, s.Name.Namespace, s.Name.Name} }
+func (s *service) addTo(c *content)   { c.Services = append(c.Services, s) }
+
+// model returns the service, still without endpoints.
+func (s *service) model(file string) *services.Service {
+	m := &services.Service{
+		Name:                     s.Name,
+		ClusterIPs:               s.ClusterIPs,
+		Headless:                 s.Headless,
+		ExternalName:             s.ExternalName,
+		ExternalIPs:              s.ExternalIPs,
+		LoadBalancerIPs:          s.LoadBalancerIPs,
+		LoadBalancerSourceRanges: s.SourceRanges,
+		HealthCheckNodePort:      s.HealthNodePort,
+		Origin:                   services.Origin{File: file, Line: s.Line},
+	}
+	for _, p := range s.Ports {
+		m.Ports = append(m.Ports, services.Port{Name: p.Name, Protocol: services.Protocol(p.Protocol), Port: p.Number, TargetPort: p.Target, NodePort: p.NodePort})
+	}
+	if s.ExternalLocal {
+		m.ExternalPolicy = services.PolicyLocal
+	}
+	if s.InternalLocal {
+		m.InternalPolicy = services.PolicyLocal
+	}
+	if timeout := time.Duration(s.StickySeconds) * time.Second; timeout != 0 {
+		m.Affinity = services.AffinityClientIP
+		if timeout != services.DefaultAffinityTimeout {
+			m.AffinityTimeout = timeout
+		}
+	}
+	return m
+}
+
+var errNoAddress = errors.New("skipped, as it has no cluster IP, like a manifest that was never applied: set spec.clusterIP, or export it from the cluster")
+
+var serviceTypes = []corev1.ServiceType{corev1.ServiceTypeClusterIP, corev1.ServiceTypeNodePort, corev1.ServiceTypeLoadBalancer, corev1.ServiceTypeExternalName}
+
+func (o *object) service(id identity, at place) (part, error) {
+	if o.Metadata.Labels.ProxyName != nil {
+		return nil, nil
+	}
+	s := &service{Name: services.Name{Namespace: id.Namespace, Name: id.Name}, Line: at.line}
+	for _, read := range [...]func(*service) error{o.readType, o.readPorts, o.readOutside, o.readPolicies, o.readAffinity} {
+		if err := read(s); err != nil {
+			return nil, err
+		}
+	}
+	if problems, _ := s.model(at.file).Validate(); len(problems) > 0 {
+		return nil, errors.New(problems[0].Message)
+	}
+	return s, nil
+}
+
+func (o *object) readType(s *service) (err error) {
+	spec := &o.Spec
+	given := cmp.Or(strings.TrimSpace(string(spec.Type)), string(corev1.ServiceTypeClusterIP))
+	i := slices.IndexFunc(serviceTypes, func(t corev1.ServiceType) bool { return strings.EqualFold(string(t), given) })
+	if i < 0 {
+		return fmt.Errorf("spec.type %.60q is not known: use ClusterIP, NodePort, LoadBalancer or ExternalName", given)
+	}
+	spec.Type = serviceTypes[i]
+
+	first := strings.TrimSpace(cmp.Or(spec.ClusterIP, spec.PortalIP))
+	all := slices.DeleteFunc(spec.ClusterIPs, func(text string) bool { return text == "" })
+	if len(all) == 0 && first != "" {
+		all = []string{first}
+	}
+	switch {
+	case spec.Type == corev1.ServiceTypeExternalName || len(all) == 0:
+		if s.ExternalName = strings.TrimSpace(spec.ExternalName); s.ExternalName == "" {
+			return errNoAddress
+		}
+	case first != "" && !strings.EqualFold(first, strings.TrimSpace(all[0])):
+		return errors.New("spec.clusterIP is not the first of spec.clusterIPs: make them agree")
+	case len(all) == 1 && strings.EqualFold(strings.TrimSpace(all[0]), corev1.ClusterIPNone):
+		s.Headless = true
+	default:
+		s.ClusterIPs, err = parseEach("spec.clusterIP", all, parseAddress)
+	}
+	return err
+}
+
+func (o *object) readPorts(s *service) error {
+	for _, given := range o.Spec.Ports {
+		p, err := newPort(given.Name, given.Protocol, given.Port)
+		if err != nil {
+			return err
+		}
+		if p.Name == "" && len(o.Spec.Ports) > 1 {
+			return errors.New("a port has no name, and endpoints are matched to several ports by name: name each one")
+		}
+		if p.Target, err = portNumber("targetPort", given.TargetPort.IntValue()); err != nil {
+			return err
+		}
+		if p.Target == p.Number {
+			p.Target = 0
+		}
+		if len(s.ClusterIPs) > 0 {
+			if p.NodePort, err = portNumber("nodePort", int(given.NodePort)); err != nil {
+				return err
+			}
+		}
+		s.Ports = append(s.Ports, p)
+	}
+	return nil
+}
+
+func newPort(name string, word corev1.Protocol, number int32) (p port, err error) {
+	p.Name = strings.TrimSpace(name)
+	if p.Protocol, err = parseWord[protocol]("protocol", string(word), services.ParseProtocol); err != nil {
+		return p, err
+	}
+	p.Number, err = portNumber("port", int(number))
+	return p, err
+}
+
+func portNumber(field string, number int) (uint16, error) {
+	if number < 0 || number > math.MaxUint16 {
+		return 0, fmt.Errorf("%s %d is out of range: use 1 to 65535", field, number)
+	}
+	return uint16(number), nil
+}
+
+// parseWord takes an absent word as the first of its kind, which is Kubernetes' default too.
+func parseWord[R, T ~uint8](field, word string, parse func(string) (T, error)) (R, error) {
+	if word == "" {
+		return 0, nil
+	}
+	value, err := parse(word)
+	if err != nil {
+		return 0, fmt.Errorf("%s %w", field, err)
+	}
+	return R(value), nil
+}
+
+// readOutside keeps only addresses in the families of the cluster IPs, since
+// kube-proxy serves no others.
+func (o *object) readOutside(s *service) (err error) {
+	if len(s.ClusterIPs) == 0 {
+		return nil
+	}
+	external := slices.Concat(o.Spec.ExternalIPs, o.Spec.DeprecatedPublicIPs, o.Spec.PublicIPs)
+	if s.ExternalIPs, err = s.servedAddresses("spec.externalIPs", external); err != nil {
+		return err
+	}
+	var virtual []string
+	for _, ingress := range o.Status.LoadBalancer.Ingress {
+		// A balancer in Proxy mode must see the traffic itself, also that from pods.
+		if ingress.IP != "" && (ingress.IPMode == nil || !strings.EqualFold(string(*ingress.IPMode), string(corev1.LoadBalancerIPModeProxy))) {
+			virtual = append(virtual, ingress.IP)
+		}
+	}
+	if s.LoadBalancerIPs, err = s.servedAddresses("status.loadBalancer.ingress", virtual); err != nil {
+		return err
+	}
+	field, allowed := "spec.loadBalancerSourceRanges", o.Spec.LoadBalancerSourceRanges
+	if annotation := strings.TrimSpace(o.Metadata.Annotations.SourceRanges); len(allowed) == 0 && annotation != "" {
+		field, allowed = "the annotation load-balancer-source-ranges", strings.Split(annotation, ",")
+	}
+	if s.SourceRanges, err = parseEach(field, allowed, parseRange); err != nil {
+		return err
+	}
+	s.SourceRanges = services.SortedRanges(slices.DeleteFunc(s.SourceRanges, func(r netip.Prefix) bool { return !s.servesFamilyOf(r.Addr()) }))
+	return nil
+}
+
+func (s *service) servedAddresses(field string, texts []string) ([]netip.Addr, error) {
+	addresses, err := parseEach(field, texts, parseAddress)
+	addresses = slices.DeleteFunc(addresses, func(a netip.Addr) bool { return !s.servesFamilyOf(a) })
+	if len(addresses) == 0 {
+		return nil, err
+	}
+	slices.SortFunc(addresses, netip.Addr.Compare)
+	return slices.Compact(addresses), nil
+}
+
+func (s *service) servesFamilyOf(address netip.Addr) bool {
+	return s.Headless || slices.ContainsFunc(s.ClusterIPs, services.FamilyOf(address).Has)
+}
+
+func (o *object) readPolicies(s *service) error {
+	spec := &o.Spec
+	external, err := parseWord[services.Policy]("spec.externalTrafficPolicy", string(spec.ExternalTrafficPolicy), services.ParsePolicy)
+	if err != nil || len(s.ClusterIPs) == 0 {
+		return err
+	}
+	reachable := spec.Type != corev1.ServiceTypeClusterIP || len(s.ExternalIPs) > 0
+	s.ExternalLocal = reachable && external == services.PolicyLocal
+	if s.ExternalLocal && spec.Type == corev1.ServiceTypeLoadBalancer {
+		if s.HealthNodePort, err = portNumber("spec.healthCheckNodePort", int(spec.HealthCheckNodePort)); err != nil {
+			return err
+		}
+	}
+	if spec.InternalTrafficPolicy == nil {
+		return nil
+	}
+	internal, err := parseWord[services.Policy]("spec.internalTrafficPolicy", string(*spec.InternalTrafficPolicy), services.ParsePolicy)
+	s.InternalLocal = internal == services.PolicyLocal
+	return err
+}
+
+func (o *object) readAffinity(s *service) error {
+	affinity, err := parseWord[services.Affinity]("spec.sessionAffinity", string(o.Spec.SessionAffinity), services.ParseAffinity)
+	if affinity == services.AffinityNone {
+		return err
+	}
+	s.StickySeconds = corev1.DefaultClientIPServiceAffinitySeconds
+	if c := o.Spec.SessionAffinityConfig; c != nil && c.ClientIP != nil && c.ClientIP.TimeoutSeconds != nil {
+		s.StickySeconds = cmp.Or(*c.ClientIP.TimeoutSeconds, s.StickySeconds)
+	}
+	return nil
+}

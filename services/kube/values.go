@@ -1,0 +1,191 @@
+package kube
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+
+	corev1 "k8s.io/api/core/v1"
+	discoveryv1 "k8s.io/api/discovery/v1"
+	networkingv1 "k8s.io/api/networking/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+)
+
+// How the API server marks a stored value that is not JSON.
+var (
+	protobufMark  = []byte("k8s\x00")
+	encryptedMark = []byte("k8s:enc:")
+)
+
+// Wanted reports whether the etcd key may hold something that is read. No
+// other key's value need be looked at.
+func Wanted(key []byte) bool {
+	_, ok := identify(key)
+	return ok
+}
+
+// identify goes by the end of the key, as the prefix is the cluster's choice.
+func identify(key []byte) (identity, bool) {
+	var last [4][]byte // from the end
+	rest := key
+	for i := range last {
+		slash := bytes.LastIndexByte(rest, '/')
+		last[i], rest = rest[slash+1:], rest[:max(0, slash)]
+	}
+	const extension = ".toml"
+	switch name := last[0]; {
+	case string(last[3]) == "services" && string(last[2]) == "specs":
+		return identity{kindService, string(last[1]), string(name)}, true
+	case string(last[3]) == "services" && string(last[2]) == "endpoints":
+		return identity{kindEndpoints, string(last[1]), string(name)}, true
+	case string(last[2]) == "endpointslices":
+		return identity{kindSlice, string(last[1]), string(name)}, true
+	case len(name) >= len(extension) && bytes.EqualFold(name[len(name)-len(extension):], []byte(extension)):
+		return identity{Kind: kindServiceFile, Name: string(key)}, true
+	case string(last[1]) == "minions":
+		return identity{Kind: kindNode, Name: string(name)}, true
+	case string(last[1]) == "servicecidrs":
+		return identity{Kind: kindServiceCIDR, Name: string(name)}, true
+	case string(last[1]) == "ranges" && bytes.HasSuffix(name, []byte("serviceips")):
+		return identity{Kind: kindAllocation, Name: string(name)}, true
+	}
+	return identity{}, false
+}
+
+// AddValue takes the current value of one etcd key. load is called at most
+// once, on any goroutine, and not at all for a value that is not needed.
+type AddValue func(key string, size int, load func() ([]byte, error)) error
+
+// ReadValues reads the etcd values that scan adds, as protobuf, JSON or
+// service files. It returns when no load is running. file is for messages.
+func ReadValues(ctx context.Context, file string, scan func(AddValue) error) (*Objects, error) {
+	c := newCollector(ctx, file)
+	objects, err := c.finish(scan(func(key string, size int, load func() ([]byte, error)) error {
+		id, ok := identify([]byte(key))
+		if !ok {
+			return nil
+		}
+		decode := func() (*entry, error) {
+			value, err := load()
+			if err != nil {
+				return nil, err
+			}
+			return decodeValue(id, value, place{file: file})
+		}
+		if id.Kind == kindEndpoints {
+			// Most are needless, which shows once the slices are known.
+			return c.add(0, func() (*entry, error) { return &entry{id: id, later: decode}, nil })
+		}
+		return c.add(size, decode)
+	}))
+	if err != nil {
+		return nil, err
+	}
+	if all := &objects.content; len(all.Services)+len(all.Slices)+len(all.Endpoints)+len(all.Files)+len(all.Nodes)+len(all.Ranges)+len(all.Warnings) == 0 {
+		all.Warnings = append(all.Warnings, place{file: file}.problem("it holds no Kubernetes service and no key ending in .toml: check the prefix, and that it comes from the right etcd"))
+	}
+	return objects, nil
+}
+
+func decodeValue(id identity, value []byte, at place) (*entry, error) {
+	isJSON := bytes.HasPrefix(bytes.TrimSpace(value), []byte("{"))
+	isProtobuf, isEncrypted := bytes.HasPrefix(value, protobufMark), bytes.HasPrefix(value, encryptedMark)
+	// Keys of the other kinds also fit a Secret in a namespace such as "minions".
+	essential := id.Namespace != ""
+
+	var o *object
+	var err error
+	switch {
+	case id.Kind == kindServiceFile && (isJSON || isProtobuf || isEncrypted):
+		// A Secret or ConfigMap whose name ends in .toml.
+		return nil, nil
+	case id.Kind == kindServiceFile:
+		return readServiceFile(id, value, at), nil
+	case isEncrypted && essential:
+		return nil, at.problem(fmt.Sprintf("the %s objects are encrypted at rest, and only the API server has the key: export them with kubectl get services,endpointslices,nodes -A -o json", id.Kind))
+	case isProtobuf:
+		o, err = decodeProtobuf(value[len(protobufMark):], id.Kind)
+	case isJSON:
+		o, err = decodeJSON(value)
+	default:
+		o, err = new(object), errDamaged
+	}
+
+	k, known := o.known()
+	switch {
+	case o.Kind == "" && !essential, o.Kind != "" && (!known || k != id.Kind):
+		return nil, nil
+	case o.Kind == "":
+		return at.invalid(id, errDamaged), nil
+	case err != nil:
+		return at.invalid(id, err), nil
+	}
+	if essential {
+		// The API server looks an object up by its key.
+		o.Metadata.Namespace, o.Metadata.Name = id.Namespace, id.Name
+	}
+	return o.reduce(k, at), nil
+}
+
+// errDamaged stands in for the decoders' errors, which may quote the value.
+var errDamaged = errors.New("its value is damaged, or neither protobuf nor JSON: export it again, or with kubectl")
+
+// decodeProtobuf returns at least the type, also with an error. It looks
+// inside only an object of the wanted kind.
+func decodeProtobuf(value []byte, wanted kind) (*object, error) {
+	o := new(object)
+	var envelope runtime.Unknown
+	if envelope.Unmarshal(value) != nil {
+		return o, errDamaged
+	}
+	o.typeName = typeName{envelope.APIVersion, envelope.Kind}
+	if k, known := o.known(); known && k == wanted && o.fill(k, envelope.Raw) != nil {
+		return o, errDamaged
+	}
+	return o, nil
+}
+
+// fill reads every version of a kind with the newest type, since their fields
+// have the same numbers.
+func (o *object) fill(k kind, message []byte) (err error) {
+	var meta *metav1.ObjectMeta
+	switch k {
+	case kindService:
+		var v corev1.Service
+		err = v.Unmarshal(message)
+		meta, o.Spec.ServiceSpec, o.Status.LoadBalancer = &v.ObjectMeta, v.Spec, v.Status.LoadBalancer
+	case kindSlice:
+		var v discoveryv1.EndpointSlice
+		err = v.Unmarshal(message)
+		meta, o.AddressType, o.Ports = &v.ObjectMeta, v.AddressType, v.Ports
+		o.Endpoints = make([]sliceEndpoint, len(v.Endpoints))
+		for i := range v.Endpoints {
+			o.Endpoints[i].Endpoint = v.Endpoints[i]
+		}
+	case kindEndpoints:
+		var v corev1.Endpoints
+		err = v.Unmarshal(message)
+		meta, o.Subsets = &v.ObjectMeta, v.Subsets
+	case kindNode:
+		var v corev1.Node
+		err = v.Unmarshal(message)
+		meta, o.Status.Addresses = &v.ObjectMeta, v.Status.Addresses
+	case kindServiceCIDR:
+		var v networkingv1.ServiceCIDR
+		err = v.Unmarshal(message)
+		meta, o.Spec.CIDRs = &v.ObjectMeta, v.Spec.CIDRs
+	default:
+		var v corev1.RangeAllocation
+		err = v.Unmarshal(message)
+		meta, o.Range = &v.ObjectMeta, v.Range
+	}
+	o.Metadata.Name = meta.Name
+	o.Metadata.Labels.ServiceName = meta.Labels[discoveryv1.LabelServiceName]
+	o.Metadata.Annotations.SourceRanges = meta.Annotations[corev1.AnnotationLoadBalancerSourceRangesKey]
+	if proxy, ok := meta.Labels[proxyNameLabel]; ok {
+		o.Metadata.Labels.ProxyName = &proxy
+	}
+	return err
+}
