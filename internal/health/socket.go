@@ -30,14 +30,11 @@ func dial(ctx context.Context, network string, to netip.AddrPort, deadline time.
 		}
 		return err
 	}}
-	if network == "udp" {
-		port.keep = true
-		return dialer.DialUDP(ctx, network, netip.AddrPort{}, to)
-	}
-	conn, err := dialer.DialTCP(ctx, network, netip.AddrPort{}, to)
-	// A connection that was made ends in a reset and soon leaves the table.
+	port.keep = port.keep || network == "udp"
+	conn, err := dialer.DialContext(ctx, network, to.String())
+	// A TCP connection that was made ends in a reset and soon leaves the table.
 	// Its port is not used again, as firewalls on the way may take that amiss.
-	port.keep = err != nil
+	port.keep = err != nil || network == "udp"
 	return conn, err
 }
 
