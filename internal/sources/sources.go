@@ -50,4 +50,6 @@ type Result struct {
 	// Noticed is when the change was first seen, Took the time spent reading.
 	Noticed time.Time
 	Took    time.Duration
+
+	record *record // for Remember
 }

@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"syscall"
 )
 
 const temporaryPrefix = ".new-"
@@ -53,4 +54,6 @@ func replace(dir, name string, data []byte) error {
 	return syncDirectory(dir)
 }
 
-func absent(err error) bool { return errors.Is(err, fs.ErrNotExist) }
+func absent(err error) bool {
+	return errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR)
+}

@@ -1,0 +1,135 @@
+package sources
+
+import (
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+
+	"github.com/fsnotify/fsnotify"
+)
+
+// notifier gets file events for the places that a scan has looked at. An event
+// only ever asks for another scan. A nil notifier watches nothing.
+type notifier struct {
+	watcher *fsnotify.Watcher
+	// dirs holds the watched directories, by paths that are free of links.
+	dirs, earlier map[string]*interest
+	failure       error // why a directory of the last scan is not watched
+}
+
+// interest says which entries of a directory matter.
+type interest struct {
+	names    map[string]bool
+	contents bool // every file with the name of a source
+}
+
+func newNotifier() (*notifier, error) {
+	watcher, err := fsnotify.NewBufferedWatcher(64)
+	if err != nil {
+		return nil, err
+	}
+	return &notifier{watcher: watcher}, nil
+}
+
+// begin starts a scan; end drops the watches that the scan did not renew.
+func (n *notifier) begin() {
+	if n != nil {
+		n.earlier, n.dirs, n.failure = n.dirs, map[string]*interest{}, nil
+	}
+}
+
+func (n *notifier) end() {
+	if n == nil {
+		return
+	}
+	stale := false
+	for dir := range n.earlier {
+		if n.dirs[dir] == nil {
+			_ = n.watcher.Remove(dir)
+			stale = true
+		}
+	}
+	// A directory that was renamed had one watch under both its names.
+	for dir := range n.dirs {
+		if stale {
+			_ = n.watcher.Add(dir)
+		}
+	}
+	n.earlier = nil
+}
+
+// watch adds the watch at every scan, as the directory may have been made anew.
+func (n *notifier) watch(dir string) *interest {
+	if n.dirs[dir] == nil {
+		n.dirs[dir] = &interest{names: map[string]bool{}}
+		err := n.watcher.Add(dir)
+		if err != nil && !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, fs.ErrPermission) && !errors.Is(err, syscall.ENOTDIR) {
+			n.failure = err
+		}
+	}
+	return n.dirs[dir]
+}
+
+// follow watches each step on the way to a path, through every link, since a
+// change to any of them changes what the path means. It returns where the way ends.
+func (n *notifier) follow(path string) string {
+	if n == nil {
+		return ""
+	}
+	const mostLinks = 40 // as in the kernel
+	path, _ = filepath.Abs(path)
+	at, ahead := "/", strings.Split(path, "/")
+	for links := 0; len(ahead) > 0 && links <= mostLinks; {
+		name := ahead[0]
+		ahead = ahead[1:]
+		next := filepath.Join(at, name)
+		if name == "" || name == "." || name == ".." {
+			at = next
+			continue
+		}
+		n.watch(at).names[name] = true
+		target, err := os.Readlink(next)
+		switch {
+		case errors.Is(err, syscall.EINVAL): // not a link
+			at = next
+		case err != nil:
+			return ""
+		default:
+			if links++; filepath.IsAbs(target) {
+				at = "/"
+			}
+			ahead = append(strings.Split(target, "/"), ahead...)
+		}
+	}
+	return at
+}
+
+// followContents watches the files of a source directory.
+func (n *notifier) followContents(dir string) {
+	if at := n.follow(dir); at != "" {
+		n.watch(at).contents = true
+	}
+}
+
+// matters reports whether the event may mean a change to a source.
+func (n *notifier) matters(event fsnotify.Event) bool {
+	path := filepath.Clean(event.Name)
+	in, name := n.dirs[filepath.Dir(path)], filepath.Base(path)
+	return in != nil && (in.names[name] || in.contents && isSourceName(name))
+}
+
+func (n *notifier) channels() (<-chan fsnotify.Event, <-chan error) {
+	if n == nil {
+		return nil, nil
+	}
+	return n.watcher.Events, n.watcher.Errors
+}
+
+func (n *notifier) close() {
+	if n != nil {
+		_ = n.watcher.Close()
+	}
+}
