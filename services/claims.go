@@ -94,7 +94,8 @@ func (s *Service) wants() iter.Seq[wanted] {
 			key       Key
 			addresses []netip.Addr
 		}{{KeyClusterIP, s.ClusterIPs}, {KeyExternalIPs, s.ExternalIPs}, {KeyLoadBalancerIPs, s.LoadBalancerIPs}}
-		for _, p := range s.Ports {
+		// In order, so that each claim is appended and none moves the others.
+		for _, p := range sortedPorts(s) {
 			for _, group := range groups {
 				for _, address := range group.addresses {
 					if !yield(wanted{claimKey{address, p.Protocol}, p.Port, p.Last(), group.key}) {

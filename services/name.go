@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"strings"
+	"unicode"
 )
 
 // DefaultNamespace holds the services whose name has no namespace.
@@ -69,7 +70,8 @@ func isLabel(text string) bool {
 
 // isHostName is lenient about case and '_', as real host names are.
 func isHostName(text string) bool {
-	if len(text) > 253 {
+	// ToLower would turn the Kelvin sign into k.
+	if len(text) > 253 || strings.ContainsFunc(text, func(r rune) bool { return r > unicode.MaxASCII }) {
 		return false
 	}
 	text = strings.ReplaceAll(strings.ToLower(strings.TrimSuffix(text, ".")), "_", "x")

@@ -33,7 +33,15 @@ func ParsePattern(text string) (string, error) {
 
 // Matches reports whether the override is for the named service.
 func (o *Override) Matches(name Name) bool {
-	matched, _ := path.Match(o.Pattern, name.String())
+	namespace, rest, _ := strings.Cut(o.Pattern, "/")
+	return matches(namespace, name.Namespace) && matches(rest, name.Name)
+}
+
+func matches(pattern, text string) bool {
+	if !strings.Contains(pattern, "*") {
+		return pattern == text
+	}
+	matched, _ := path.Match(pattern, text)
 	return matched
 }
 
@@ -65,16 +73,23 @@ func (s *Service) WithOverrides(overrides []Override) *Service {
 	})
 	laid := *s
 	laid.Origin.Overrides = nil
+	ports := s.Ports
 	for _, o := range matching {
-		for _, k := range o.Values.Origin.Keys {
-			// A pattern's check is for the services that it can probe, so
-			// that "*/*" can cover a whole cluster.
-			if check := o.Values.HealthCheck; k.Key == KeyHealthCheck && check != nil && o.isPattern() && !check.canProbe(laid.Ports) {
-				continue
-			}
+		if slices.ContainsFunc(o.Values.Origin.Keys, func(k KeyLine) bool { return k.Key == KeyPorts }) {
+			ports = o.Values.Ports
+		}
+	}
+	for _, o := range matching {
+		origin := o.Values.Origin
+		// A pattern's check is for the services that it can probe, so that
+		// "*/*" can cover a whole cluster.
+		if check := o.Values.HealthCheck; check != nil && o.isPattern() && !check.canProbe(ports) {
+			origin.Keys = slices.DeleteFunc(slices.Clone(origin.Keys), func(k KeyLine) bool { return k.Key == KeyHealthCheck })
+		}
+		for _, k := range origin.Keys {
 			laid.take(k.Key, &o.Values)
 		}
-		laid.Origin.Overrides = append(laid.Origin.Overrides, o.Values.Origin)
+		laid.Origin.Overrides = append(laid.Origin.Overrides, origin)
 	}
 	return &laid
 }

@@ -76,8 +76,7 @@ func decode(text string, u *usage) (map[string]any, *outline, *failure) {
 	}
 	// The library words the error, but gets next to nothing that was not scanned.
 	scanned := text[:min(len(text), lineEnd(text, o.at)+1, o.at+64)]
-	var root any
-	_, err := toml.NewDecoder(strings.NewReader(scanned)).Decode(&root)
+	root, err := values(scanned)
 	if table, ok := root.(map[string]any); ok && err == nil && scanErr == nil {
 		return table, o, nil
 	}
@@ -92,6 +91,17 @@ func decode(text string, u *usage) (map[string]any, *outline, *failure) {
 		}
 	}
 	return nil, o, &failure{Fault: Fault{Line: line, Message: explain(message, text, line, int(start.line))}, offset: start.offset}
+}
+
+func values(text string) (root any, err error) {
+	// The library panics where it finds itself confused, and no file may end the daemon.
+	defer func() {
+		if recover() != nil {
+			err = errSyntax
+		}
+	}()
+	_, err = toml.NewDecoder(strings.NewReader(text)).Decode(&root)
+	return root, err
 }
 
 // Root returns the top-level table.

@@ -27,13 +27,16 @@ func (v Value) Fields(keys *Keys, visit func(Value)) {
 		v.Fail("%s: %s is not a table: write %s", v.Key, v, keys.Example)
 		return
 	}
-	var seen uint64
+	var seen, suggested uint64
 	v.Entries(func(field Value) {
 		i := slices.Index(keys.Known, strings.ToLower(field.Key))
 		switch {
 		case i < 0:
 			i = field.unknown(keys)
-			if i < 0 || !keys.Guess || seen&(1<<i) != 0 {
+			if i < 0 || !keys.Guess || suggested&(1<<i) != 0 {
+				return
+			}
+			if suggested |= 1 << i; v.Has(keys.Known[i]) {
 				return
 			}
 			field.guessed = true
@@ -51,7 +54,7 @@ func (v Value) Fields(keys *Keys, visit func(Value)) {
 // unknown reports a key, and returns the index of the one suggested, or -1.
 func (v Value) unknown(keys *Keys) int {
 	if v.file.count >= maxProblems {
-		v.file.count++
+		v.Fail("unknown key") // only counted
 		return -1
 	}
 	typed := plain(v.Key)
@@ -63,7 +66,7 @@ func (v Value) unknown(keys *Keys) int {
 	switch {
 	case misplaced && distance > 1:
 		v.Fail("unknown key %s here: %s", Quote(v.Key), hint)
-	case distance <= max(2, len(typed)/3) && distance < len(typed):
+	case nearest >= 0 && distance <= max(2, len(typed)/3) && distance < len(typed):
 		v.Fail("unknown key %s: did you mean %q?", Quote(v.Key), keys.Known[nearest])
 		return nearest
 	default:
@@ -75,10 +78,10 @@ func (v Value) unknown(keys *Keys) int {
 func (k *Keys) nearest(typed string) (index, distance int) {
 	const longest = 40 // of a key worth comparing
 	index, distance = -1, maxKeyLength
+	if len(typed) > longest {
+		return index, distance
+	}
 	for i, known := range k.Known {
-		if len(typed) > longest {
-			break
-		}
 		if d := levenshtein.ComputeDistance(typed, plain(known)); d < distance {
 			index, distance = i, d
 		}

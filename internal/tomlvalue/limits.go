@@ -13,6 +13,8 @@ const MaxSize = 32 << 20
 const (
 	maxKeyLength = 1024
 	maxProblems  = 100_000
+	// Every override is matched against every service.
+	maxOverrides = 10_000
 
 	// The library spells out the whole dotted name for every key and table, so
 	// a small file of deep keys can take gigabytes. The costs are the bytes
@@ -24,8 +26,8 @@ const (
 
 // usage counts what a file asks for, against the limits.
 type usage struct {
-	allowance           int
-	services, endpoints int
+	allowance                      int
+	services, endpoints, overrides int
 }
 
 func newUsage(size int) *usage {
@@ -36,7 +38,12 @@ func (u *usage) key(parent, n *node) error {
 	if parent.depth == 1 && strings.EqualFold(parent.name, "services") {
 		u.services++
 	}
+	if parent.depth == 1 && strings.EqualFold(parent.name, "overrides") {
+		u.overrides++
+	}
 	switch {
+	case u.overrides > maxOverrides:
+		return fmt.Errorf(`the file is past the limit of %d overrides: use patterns such as "shop/*"`, maxOverrides)
 	case n.depth > services.MaxNesting:
 		return fmt.Errorf("nesting of lists, tables or dotted keys is past the limit of %d levels: a service needs at most 6", services.MaxNesting)
 	case n.length > maxKeyLength:

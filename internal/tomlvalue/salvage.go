@@ -5,6 +5,8 @@ import (
 	"iter"
 	"regexp"
 	"strings"
+
+	"github.com/BurntSushi/toml"
 )
 
 // salvage reads a file with a syntax error table by table, so that one run
@@ -14,15 +16,18 @@ func (f *File) salvage(text string, first *failure) {
 	u, line, headers := newUsage(len(text)), 1, map[string]int{}
 	for section := range sections(text) {
 		_, o, failed := decode(section, u)
-		if failed != nil && failed.pastLimit || len(f.Faults) == maxProblems {
-			f.Faults = append(f.Faults, first.Fault)[:max(1, len(f.Faults))]
+		if failed != nil && failed.pastLimit {
+			f.Faults = []Fault{first.Fault}
 			return
 		}
-		if name := strings.Join(o.header, "."); name != "" && !strings.HasPrefix(strings.TrimSpace(section), "[[") && (failed == nil || failed.Line > 1) {
-			if earlier, repeated := headers[name]; repeated {
-				failed = &failure{Fault: Fault{Line: 1, Message: fmt.Sprintf("the table %s is already defined on line %d: remove one, or rename it", Quote(name), earlier)}}
-			} else {
+		if len(f.Faults) == maxProblems {
+			return
+		}
+		if name := toml.Key(o.header).String(); o.headerIsWhole && !strings.HasPrefix(strings.TrimSpace(section), "[[") {
+			if earlier, repeated := headers[name]; !repeated {
 				headers[name] = line
+			} else if len(o.header) <= 2 { // deeper ones may belong to different items of a list
+				failed = &failure{Fault: Fault{Line: 1, Message: fmt.Sprintf("[%.200s] is already defined on line %d: remove one, or rename it", name, earlier)}}
 			}
 		}
 		keep := len(section)
@@ -41,9 +46,12 @@ func (f *File) salvage(text string, first *failure) {
 	root, o, failed := decode(sound.String(), newUsage(len(text)))
 	if failed != nil {
 		// Tables that are sound one by one contradict each other.
-		f.Faults = append(f.Faults, failed.Fault)
+		fault := failed.Fault
 		root, o, failed = decode(sound.String()[:failed.offset], newUsage(len(text)))
-		f.Faults[len(f.Faults)-1].Table = o.header
+		if !headerLine.MatchString(nthLine(text, fault.Line)) {
+			fault.Table = o.header
+		}
+		f.Faults = append(f.Faults, fault)
 	}
 	if failed == nil {
 		f.root, f.nodes = root, o.nodes
@@ -53,14 +61,21 @@ func (f *File) salvage(text string, first *failure) {
 	}
 }
 
-var headerLine = regexp.MustCompile(`^[ \t]*\[\[?[ \t]*[A-Za-z]`)
+var (
+	headerLine = regexp.MustCompile(`^[ \t]*\[\[?[ \t]*[A-Za-z]`)
+	// Keys inside a value of several lines are indented.
+	keyLine = regexp.MustCompile(`^\w+[ \t]*=`)
+)
 
-// sections cuts text before each line that looks like a table's header.
+// sections cuts text before each line that looks like a table's header. Above
+// the first it also cuts before each key, so that a slip in one setting does
+// not hide the others.
 func sections(text string) iter.Seq[string] {
 	return func(yield func(string) bool) {
-		start, at := 0, 0
+		start, at, top := 0, 0, true
 		for line := range strings.Lines(text) {
-			if at > start && strings.Contains(line, "[") && headerLine.MatchString(line) {
+			header := strings.Contains(line, "[") && headerLine.MatchString(line)
+			if top = top && !header; at > start && (header || top && keyLine.MatchString(line)) {
 				if !yield(text[start:at]) {
 					return
 				}

@@ -83,7 +83,8 @@ func eachTable(section tomlvalue.Value, example string, visit func(tomlvalue.Val
 	}
 	section.Entries(func(v tomlvalue.Value) {
 		switch {
-		case !v.IsTable() && slices.Contains(serviceKeys.Known, v.Key):
+		// No service can be called health_check, but one can be called ports.
+		case (!v.IsTable() || strings.Contains(v.Key, "_")) && slices.Contains(serviceKeys.Known, v.Key):
 			v.Fail("%s belongs to no service: put it below a header with a name, such as %s", v.Key, example)
 		case !v.IsTable():
 			v.Fail("%s is %s, not a table: write a header with single brackets, such as %s", tomlvalue.Quote(v.Key), v, example)

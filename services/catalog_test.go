@@ -1,0 +1,150 @@
+package services
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"testing"
+	"time"
+)
+
+func catalog(list ...*Service) *Catalog { return NewCatalog(list, Cluster{}, nil) }
+
+func named(name string) edit { return func(s *Service) { s.Name.Name = name } }
+
+// everything sets each key that a proxied service can have.
+func everything(s *Service) {
+	s.ClusterIPs = ips("10.0.0.1", "fd00::1")
+	s.Ports = []Port{{Name: "http", Port: 80, TargetPort: 8080, NodePort: 30080}, {Protocol: UDP, Port: 100, EndPort: 200}}
+	s.Endpoints = []Endpoint{
+		{Address: ip("10.1.0.1"), Node: "node-a", Hostname: "a", Weight: 3},
+		{Address: ip("fd00:1::1"), Ports: map[string]uint16{"http": 81}, Backup: true, State: Draining},
+	}
+	s.ExternalIPs, s.LoadBalancerIPs = ips("192.0.2.1", "192.0.2.2"), ips("192.0.2.3")
+	s.LoadBalancerSourceRanges, s.AllowFrom = ranges("10.0.0.0/8"), ranges("10.2.0.0/16", "10.3.0.0/16")
+	s.HealthCheckNodePort, s.ExternalPolicy, s.InternalPolicy = 30081, PolicyLocal, PolicyLocal
+	s.Affinity, s.AffinityTimeout = AffinityClientIP, DefaultAffinityTimeout
+	withCheck(ProbeHTTP, func(h *HealthCheck) { h.Path = "/" })(s)
+}
+
+// Nodes of different releases compare revisions, so these must never change.
+func TestRevisionsArePinned(t *testing.T) {
+	if got := catalog(web(everything), web(named("db"), headless), web(named("alias"), alias("example.org"))).Revision(); got != "befad1e3034b992e" {
+		t.Errorf("revision %s", got)
+	}
+	var none *Catalog
+	if got := none.Revision(); got != "e3b0c44298fc1c14" || catalog().Revision() != got {
+		t.Errorf("revision of nothing %s", got)
+	}
+}
+
+func TestTheRevisionIgnoresWhatHasNoMeaning(t *testing.T) {
+	want := catalog(web(everything), web(named("b"))).Revision()
+	for name, change := range map[string]edit{
+		"origin": func(s *Service) { s.Origin = Origin{File: "b.db"} },
+		"order": func(s *Service) {
+			slices.Reverse(s.ClusterIPs)
+			slices.Reverse(s.Ports)
+			slices.Reverse(s.Endpoints)
+			slices.Reverse(s.ExternalIPs)
+			slices.Reverse(s.AllowFrom)
+		},
+		"repeats": func(s *Service) {
+			s.Endpoints, s.ExternalIPs, s.AllowFrom = slices.Repeat(s.Endpoints, 2), slices.Repeat(s.ExternalIPs, 2), slices.Repeat(s.AllowFrom, 2)
+		},
+		"defaults": func(s *Service) {
+			s.AffinityTimeout, s.HealthCheck.Path, s.Endpoints[1].Weight, s.Ports[1].TargetPort = 0, "", 1, 100
+		},
+		"host bits":   func(s *Service) { s.LoadBalancerSourceRanges = ranges("10.1.2.3/8") },
+		"letter case": func(s *Service) { s.Endpoints[0].Node = "Node-A" },
+		"where the target port is given": func(s *Service) {
+			s.Ports[0].TargetPort, s.Endpoints[0].Ports = 0, map[string]uint16{"http": 8080, "": 100}
+		},
+	} {
+		if catalog(web(named("b")), web(everything, change)).Revision() != want {
+			t.Errorf("%s changes the revision", name)
+		}
+	}
+}
+
+func TestEveryChangeOfMeaningIsSeenAndNamed(t *testing.T) {
+	before := catalog(web(everything))
+	seen := map[string]bool{before.Revision(): true}
+	for summary, changes := range map[string][]edit{
+		"addresses": {
+			func(s *Service) { s.ClusterIPs = s.ClusterIPs[:1] }, headless, alias("a"), alias("b"),
+			func(s *Service) { s.ExternalIPs, s.LoadBalancerIPs = s.LoadBalancerIPs, s.ExternalIPs },
+		},
+		"ports": {
+			func(s *Service) { s.Ports[0].NodePort++ }, func(s *Service) { s.Ports[1].EndPort++ },
+			func(s *Service) { s.Ports[1].Protocol = SCTP }, func(s *Service) { s.Ports[1].Name = "a" }, func(s *Service) { s.HealthCheckNodePort++ },
+		},
+		"endpoints (~10.1.0.1)": {
+			func(s *Service) { s.Ports[0].TargetPort++ }, firstEndpoint(func(e *Endpoint) { e.Weight++ }), firstEndpoint(func(e *Endpoint) { e.Backup = true }),
+			firstEndpoint(func(e *Endpoint) { e.Node = "b" }), firstEndpoint(func(e *Endpoint) { e.Hostname = "b" }),
+		},
+		"endpoints (~10.1.0.1 down)":      {firstEndpoint(func(e *Endpoint) { e.State = Down })},
+		"endpoints (+10.1.0.2 -10.1.0.1)": {firstEndpoint(func(e *Endpoint) { e.Address = e.Address.Next() })},
+		"policy":                          {func(s *Service) { s.ExternalPolicy = PolicyCluster }, func(s *Service) { s.InternalPolicy = PolicyCluster }},
+		"source ranges":                   {func(s *Service) { s.AllowFrom = nil }, func(s *Service) { s.LoadBalancerSourceRanges = ranges("10.0.0.0/9") }},
+		"affinity":                        {func(s *Service) { s.Affinity = AffinityNone }, func(s *Service) { s.AffinityTimeout = time.Second }},
+		"health check": {
+			func(s *Service) { s.HealthCheck = nil }, func(s *Service) { s.HealthCheck.Type = ProbeHTTPS }, func(s *Service) { s.HealthCheck.Port = 1 },
+			func(s *Service) { s.HealthCheck.Path = "/a" }, func(s *Service) { s.HealthCheck.Interval++ }, func(s *Service) { s.HealthCheck.Timeout++ },
+			func(s *Service) { s.HealthCheck.Fall++ }, func(s *Service) { s.HealthCheck.Rise++ },
+		},
+	} {
+		for i, change := range changes {
+			after := catalog(web(everything, change))
+			if got := after.ChangesSince(before); len(got) != 1 || got[0].Summary() != summary || seen[after.Revision()] {
+				t.Errorf("%s, change %d: %v, revision seen before: %v", summary, i, summaries(got), seen[after.Revision()])
+			}
+			seen[after.Revision()] = true
+		}
+	}
+}
+
+func summaries(changes []Change) (list []string) {
+	for _, c := range changes {
+		list = append(list, c.Name.Name+" "+c.Summary())
+	}
+	return list
+}
+
+func TestTheOrderOfPortsCountsWhereItPicksTheProbe(t *testing.T) {
+	a, b := Port{Port: 1}, Port{Port: 2}
+	if catalog(web(withPorts(a, b), withCheck(ProbeTCP, nil))).Revision() == catalog(web(withPorts(b, a), withCheck(ProbeTCP, nil))).Revision() {
+		t.Error("the revision is the same")
+	}
+}
+
+func TestChangesAreSortedAndShort(t *testing.T) {
+	many := func(s *Service) {
+		for i := range 8 {
+			s.Endpoints = append(s.Endpoints, Endpoint{Address: ip("10.2.0.1"), Port: uint16(1 + i)})
+		}
+	}
+	before := catalog(web(named("a")), web(named("c")), web(named("d")), web(named("e")))
+	got := summaries(catalog(web(named("d"), many), web(named("c")), web(named("b"))).ChangesSince(before))
+	want := []string{"a removed", "b added", "d endpoints (+10.2.0.1:1 +10.2.0.1:2 +10.2.0.1:3 +10.2.0.1:4 +10.2.0.1:5 +10.2.0.1:6 and 2 more)", "e removed"}
+	if !slices.Equal(got, want) || len(before.ChangesSince(nil)) != 4 {
+		t.Errorf("got %q", got)
+	}
+}
+
+func TestACatalogBuiltOnAnotherEqualsAFreshOne(t *testing.T) {
+	r := rand.New(rand.NewPCG(1, 2))
+	var current *Catalog
+	for step := range 500 {
+		s := crowdedService(r)
+		list := slices.DeleteFunc(slices.Clone(current.Services()), func(old *Service) bool { return old.Name == s.Name || r.IntN(20) == 0 })
+		list = append(list, s)
+		current = NewCatalog(slices.Clone(list), Cluster{}, current)
+		if fresh := catalog(list...); current.Revision() != fresh.Revision() || len(current.ChangesSince(fresh)) > 0 {
+			t.Fatalf("step %d: they differ", step)
+		}
+		if current.Find(s.Name) != s || current.Find(Name{"b", fmt.Sprint(step)}) != nil {
+			t.Fatalf("step %d: Find is wrong", step)
+		}
+	}
+}
