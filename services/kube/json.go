@@ -46,9 +46,10 @@ func (j *jsonReader) document() error {
 		switch key = strings.ToLower(key); {
 		case key == "items":
 			hasItems = true
-			// Left as it is where the fields are still to come.
 			var known typeName
-			_, _ = json.Unmarshal(fields["kind"], &known.Kind), json.Unmarshal(fields["apiversion"], &known.APIVersion)
+			if json.Unmarshal(fields["kind"], &known.Kind) != nil || json.Unmarshal(fields["apiversion"], &known.APIVersion) != nil {
+				known = typeName{}
+			}
 			return j.stream.Elements(func() error { return j.item(known, &list.typeName) })
 		case slices.Contains(objectFields, key):
 			var raw json.RawMessage
@@ -81,8 +82,8 @@ func (j *jsonReader) document() error {
 	return j.add(len(raw), func() (*entry, error) { return j.decode(raw, typeName{}, at) })
 }
 
-// item queues one item of a list. known is what the list has said of its type
-// so far; final is filled in at its end.
+// item queues one item of a list. known is the list's type if it stood before
+// the items; final is filled in at the list's end.
 func (j *jsonReader) item(known typeName, final *typeName) error {
 	var raw json.RawMessage
 	if err := j.stream.Decode(&raw); err != nil {

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"errors"
-	"fmt"
 
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
@@ -104,7 +103,7 @@ func decodeValue(id identity, value []byte, at place) (*entry, error) {
 	case id.Kind == kindServiceFile:
 		return readServiceFile(id, value, at), nil
 	case isEncrypted && essential:
-		return nil, at.problem(fmt.Sprintf("the %s objects are encrypted at rest, and only the API server has the key: export them with kubectl get services,endpointslices,nodes -A -o json", id.Kind))
+		return nil, at.problem("services or their endpoints are encrypted at rest, and only the API server has the key: export them with kubectl get services,endpointslices,nodes -A -o json")
 	case isProtobuf:
 		o, err = decodeProtobuf(value[len(protobufMark):], id.Kind)
 	case isJSON:
