@@ -2,6 +2,7 @@ package sources
 
 import (
 	"fmt"
+	"path/filepath"
 	"slices"
 	"time"
 
@@ -60,9 +61,6 @@ func newLedger(o *Options, defaults *content) *ledger {
 func (l *ledger) decide(v view) (*Result, time.Time) {
 	defer l.memos.sweep()
 	next := l.offeredSettings(v.next.entries[0].reading)
-	if l.settings == nil {
-		l.settings = l.startingSettings(v.next.entries[0].reading)
-	}
 	var refusal refusal
 	if next != nil && next != l.settings {
 		p := l.planWithBrake(v, next, v.next, nil)
@@ -92,7 +90,7 @@ func (l *ledger) offeredSettings(r *reading) *content {
 }
 
 func (l *ledger) needsNoSettingsFile(r *reading) bool {
-	return r.missing && !l.options.ConfigRequired && (l.settings == nil || l.settings == l.defaults)
+	return r.missing && !l.options.ConfigRequired && l.settings == l.defaults
 }
 
 // startingSettings is for a start with none remembered: what can be read of an
@@ -126,10 +124,12 @@ func (p *plan) objections() refusal {
 		problems := say("these settings are not used, as they would make services in force invalid: mend the settings, or change those services with them")
 		return refusal{problems: append(problems, p.strained[:min(len(p.strained), shown)]...)}
 	}
-	if len(p.lost) > 0 {
+	if before := p.ledger.settings.settings.Sources; len(p.lost) > 0 {
 		for _, s := range p.slots[1:] {
-			if s.unreachable && s.reading != nil && !slices.Contains(p.ledger.settings.settings.Sources, s.path) {
-				return refusal{problems: say("these settings are not used, as services would go while the new source %s cannot be read: mend its name, or put it in place", s.path)}
+			isNew := !slices.Contains(before, s.path) && !slices.Contains(before, filepath.Dir(s.path))
+			if isNew && (s.unreachable || len(s.problems) > 0 && s.good == nil) {
+				problems := say("these settings are not used, as services would go while the new source %s is missing or invalid: mend it, or its name", s.path)
+				return refusal{problems: append(problems, s.problems...)}
 			}
 		}
 	}

@@ -10,6 +10,7 @@ import (
 
 // listing is what a list of sources comes to on disk, in order.
 type listing struct {
+	roots   []string
 	files   []listed
 	skipped []string
 	// hasSettings means that the settings file is among the sources. It is not in files.
@@ -46,7 +47,7 @@ type lister struct {
 // that no change falls between the two.
 func list(roots []string, o *Options, n *notifier) *listing {
 	l := lister{options: o, notifier: n, paths: map[string]bool{}, stamps: map[stamp]bool{}}
-	l.settings = stampAt(o.ConfigPath)
+	l.roots, l.settings = roots, stampAt(o.ConfigPath)
 	for _, root := range roots {
 		root = filepath.Clean(root)
 		n.follow(root)

@@ -58,7 +58,7 @@ func (r *reader) first(ctx context.Context, lastGood bool) (*Result, time.Time) 
 	s.notifier.begin()
 	s.scanSettings(ctx, onDemand, began)
 	r.await(ctx)
-	start := l.startingSettings(s.files[l.options.ConfigPath].reading)
+	start := l.startingSettings(s.settingsReading())
 
 	var recalled *content
 	if lastGood && l.options.Sources == nil {
@@ -78,7 +78,7 @@ func (r *reader) first(ctx context.Context, lastGood bool) (*Result, time.Time) 
 		l.restore(r.memory.recallFiles(s, recalled), r.memory.index.HeldOf)
 		r.memory.index = state.Index{}
 	}
-	v := s.view()
+	v := s.view(l.settings.settings)
 	v.prompt, v.thorough = true, true
 	result, wake := r.decide(v)
 	result.Noticed, result.Took = began, time.Since(began)

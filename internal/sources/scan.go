@@ -52,6 +52,7 @@ type tracked struct {
 	owed        time.Time // since when a reading is wanted; zero if none is
 	hurried     bool      // it is wanted on demand
 	faultySince time.Time
+	busy        bool // at the last attempt
 	retryAt     time.Time
 
 	cancel    context.CancelFunc // set while it is read in the background
@@ -92,7 +93,7 @@ func (s *scanner) scan(ctx context.Context, inForce *settings.Settings, d depth,
 
 func (s *scanner) scanSources(ctx context.Context, inForce *settings.Settings, d depth, at time.Time) {
 	roots, nextRoots := inForce.Sources, inForce.Sources
-	if r := s.files[s.options.ConfigPath].reading; r != nil && r.content != nil {
+	if r := s.settingsReading(); r != nil && r.content != nil && len(r.content.problems) == 0 {
 		nextRoots = r.content.settings.Sources
 	}
 	if s.options.Sources != nil {
@@ -131,6 +132,8 @@ func (s *scanner) scanSettings(ctx context.Context, d depth, at time.Time) {
 		s.read(ctx, []*tracked{s.files[file.path]})
 	}
 }
+
+func (s *scanner) settingsReading() *reading { return s.files[s.options.ConfigPath].reading }
 
 // want notes that the file needs a new reading, if it does, and reports whether
 // to read it now.
@@ -225,9 +228,10 @@ func (s *scanner) record(t *tracked, a attempt) {
 	t.stamp, t.retryAt = a.stamp, time.Time{}
 	if a.fault == "" {
 		t.faultySince = time.Time{}
-	} else if t.faultySince.IsZero() {
+	} else if t.faultySince.IsZero() || a.busy && !t.busy {
 		t.faultySince = now
 	}
+	t.busy = a.busy
 	lasted := now.Sub(t.faultySince)
 	switch {
 	case a.busy && lasted < writerPatience:

@@ -1,8 +1,10 @@
 package sources
 
 import (
+	"slices"
 	"time"
 
+	"stillproxy/internal/settings"
 	"stillproxy/services"
 )
 
@@ -35,7 +37,10 @@ type entry struct {
 	muted bool
 }
 
-func (s *scanner) view() view {
+func (s *scanner) view(inForce *settings.Settings) view {
+	if slices.Equal(s.next.roots, inForce.Sources) {
+		s.current = s.next // the new settings have been accepted since the scan
+	}
 	v := view{current: s.layout(s.current), now: time.Now(), owedSince: s.owedSince()}
 	if v.next = v.current; s.next != s.current {
 		v.next = s.layout(s.next)

@@ -171,11 +171,26 @@ func (w *Watcher) tick(ctx context.Context) {
 	case w.watching() && (wake || come(w.pace.due())):
 		// Look again before a service goes: its new file may have come with no event.
 		w.scan(ctx, onEvent, now)
-	case come(w.scanner.nextRetry(w.watching())) && w.scanner.retry(ctx):
+	case come(w.scanner.nextRetry(w.watching())) && w.retry(ctx):
 	case !poll && !wake:
 		return
 	}
 	w.update(ctx)
+}
+
+// retry reports whether a file that was in the middle of a save has been read.
+func (w *Watcher) retry(ctx context.Context) bool {
+	settings := w.scanner.settingsReading()
+	if !w.scanner.retry(ctx) {
+		return false
+	}
+	// It may name other sources, or have become a directory.
+	if len(w.waiting) > 0 && settings != w.scanner.settingsReading() {
+		w.scan(ctx, onDemand, w.waiting[0].at)
+	} else if w.watching() {
+		w.scan(ctx, onEvent, time.Now())
+	}
+	return true
 }
 
 func (w *Watcher) scan(ctx context.Context, d depth, now time.Time) {
@@ -187,7 +202,7 @@ func (w *Watcher) update(ctx context.Context) {
 	if ctx.Err() != nil {
 		return // a read that was cut short says nothing of its file
 	}
-	v := w.scanner.view()
+	v := w.scanner.view(w.decided.Settings)
 	var answered []*reload
 	w.waiting = slices.DeleteFunc(w.waiting, func(r *reload) bool {
 		if !v.owedSince.IsZero() && !v.owedSince.After(r.at) {
