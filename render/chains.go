@@ -22,6 +22,8 @@
 //	filter INPUT, FORWARD, OUTPUT
 //	├─ STILL-GUARD-* ─ STILL-DENY        first: refuses or drops
 //	└─ STILL-INPUT, STILL-FORWARD        last: accepts
+//	   ├─ STILL-OPEN-PORTS ─ STILL-OP-*  health check node ports
+//	   └─ STILL-OPEN-OWN ─ STILL-OO-*    what STILL-SEP-* left untranslated
 //
 // One bit is used twice. In the connection mark it says that the flow is ours.
 // In the packet mark it asks for masquerading or, on a flow of ours that got no
@@ -63,7 +65,8 @@ const (
 	chainDeny         = "STILL-DENY"
 	chainInput        = "STILL-INPUT"
 	chainForward      = "STILL-FORWARD"
-	chainOpen         = "STILL-OPEN"
+	chainOpenPorts    = "STILL-OPEN-PORTS"
+	chainOpenOwn      = "STILL-OPEN-OWN"
 
 	prefixService  = "STILL-SVC-"
 	prefixLocal    = "STILL-SVL-"
@@ -75,7 +78,8 @@ const (
 	prefixAddressTree  = "STILL-AT-"
 	prefixNodePortTree = "STILL-NP-"
 	prefixHairpinTree  = "STILL-HP-"
-	prefixOpenTree     = "STILL-OP-"
+	prefixOpenPortTree = "STILL-OP-"
+	prefixOpenOwnTree  = "STILL-OO-"
 )
 
 // suffix is the hash that kube-proxy puts in its chain names.

@@ -2,7 +2,7 @@ package render
 
 import "stillproxy/services"
 
-// filterFrame returns the filter chains, but for the tree of open ports.
+// filterFrame returns the filter chains, but for the trees of open ports.
 func filterFrame(family services.Family, h *Host) Chains {
 	ours := "-m connmark --mark " + h.bitSet() + " "
 	// Only a flow's very first packet: later ones belong to a flow that was let by.
@@ -43,7 +43,7 @@ func filterFrame(family services.Family, h *Host) Chains {
 			"-m mark --mark "+h.bitSet()+" -j DROP",
 			"-p tcp -j REJECT --reject-with tcp-reset",
 			"-j REJECT --reject-with "+unreachable),
-		chainInput:   lines(accept, inherited, "-g "+chainOpen),
+		chainInput:   lines(accept, inherited, "-j "+chainOpenPorts, "-j "+chainOpenOwn),
 		chainForward: forward.text(),
 	}
 }

@@ -14,7 +14,8 @@ const (
 	addressTree treeKind = iota
 	nodePortTree
 	hairpinTree
-	openTree
+	openPortTree
+	openOwnTree
 	treeCount
 )
 
@@ -25,7 +26,8 @@ var trees = [treeCount]struct {
 	addressTree:  {NAT, chainAddresses, prefixAddressTree},
 	nodePortTree: {NAT, chainNodePorts, prefixNodePortTree},
 	hairpinTree:  {NAT, chainHairpin, prefixHairpinTree},
-	openTree:     {Filter, chainOpen, prefixOpenTree},
+	openPortTree: {Filter, chainOpenPorts, prefixOpenPortTree},
+	openOwnTree:  {Filter, chainOpenOwn, prefixOpenOwnTree},
 }
 
 // Plan is the rules that one family should have. It never changes.
@@ -117,10 +119,4 @@ func (p *Plan) leaves(kind treeKind) []leaf {
 		all = append(all, part.leaves[kind]...)
 	}
 	return all
-}
-
-// Idle reports whether the family has nothing to serve, so that a kernel
-// without our rules needs none.
-func (p *Plan) Idle() bool {
-	return len(p.parts) == 0 && len(p.host.ServiceRanges) == 0 && p.host.DNSPort == 0
 }

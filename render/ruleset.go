@@ -82,31 +82,31 @@ func (t TableUpdate) Size() int { return len(t.Write) + len(t.Delete) + len(t.Co
 // Size returns how many chains and commands the update names.
 func (u Update) Size() int { return u[Filter].Size() + u[NAT].Size() }
 
-// Text returns input for iptables-restore --noflush.
-func (u Update) Text() []byte { return u.text(false) }
-
-// TextForNFT is Text with a listing ahead of any large table. That makes
-// iptables-nft fetch its chains at once, and not one by one in quadratic time.
-// The built-in chains that the commands name must exist.
-func (u Update) TextForNFT() []byte { return u.text(true) }
-
-func (u Update) text(listFirst bool) []byte {
-	const large = 1000
+// Text returns input for iptables-restore --noflush. See TableUpdate.Text for nft.
+func (u Update) Text(nft bool) []byte {
 	var b bytes.Buffer
 	for _, table := range Tables() {
-		if t := u[table]; t.Size() > 0 {
-			b.WriteString("*" + table.String() + "\n")
-			if listFirst && t.Size() > large {
-				b.WriteString("-S\n")
-			}
-			t.writeTo(&b)
-			b.WriteString("COMMIT\n")
-		}
+		u[table].writeTo(&b, table.String(), nft)
 	}
 	return b.Bytes()
 }
 
-func (t TableUpdate) writeTo(b *bytes.Buffer) {
+// Text returns input for iptables-restore --noflush, for the named table.
+//
+// With nft, a large update starts with a listing. That makes iptables-nft fetch
+// the chains at once, and not one by one in quadratic time. The built-in chains
+// that the commands name must then exist.
+func (t TableUpdate) Text(table string, nft bool) []byte {
+	var b bytes.Buffer
+	t.writeTo(&b, table, nft)
+	return b.Bytes()
+}
+
+func (t TableUpdate) writeTo(b *bytes.Buffer, table string, nft bool) {
+	const large = 1000
+	if t.Size() == 0 {
+		return
+	}
 	names, size := make([]string, 0, len(t.Write)), 0
 	for name, body := range t.Write {
 		names = append(names, name)
@@ -118,6 +118,10 @@ func (t TableUpdate) writeTo(b *bytes.Buffer) {
 		for _, part := range parts {
 			b.WriteString(part)
 		}
+	}
+	line("*", table, "\n")
+	if nft && t.Size() > large {
+		line("-S\n")
 	}
 	// Declaring a chain makes or empties it. One that is to go must be emptied
 	// too, as it may point at another that is to go.
@@ -135,6 +139,7 @@ func (t TableUpdate) writeTo(b *bytes.Buffer) {
 	for _, name := range t.Delete {
 		line("-X ", name, "\n")
 	}
+	line("COMMIT\n")
 }
 
 // Text returns the whole rule set and its jumps, for iptables-restore --noflush
@@ -148,5 +153,5 @@ func (r RuleSet) Text() []byte {
 		}
 		u[jump.Table].Commands = append(u[jump.Table].Commands, flag+jump.From+" -j "+jump.To)
 	}
-	return u.Text()
+	return u.Text(false)
 }

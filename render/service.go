@@ -21,12 +21,10 @@ type part struct {
 
 type namedChain struct{ name, rules string }
 
+// renderService takes a service that has a cluster IP in the family.
 func renderService(family services.Family, h *Host, s *services.Service, failing services.ProbeSet) *part {
 	p := &part{service: s, failing: failing}
-	clusterIP, ok := s.ClusterIP(family)
-	if !ok {
-		return p
-	}
+	clusterIP, _ := s.ClusterIP(family)
 	w := portWriter{
 		part: p, family: family, host: h, clusterIP: clusterIP,
 		externalIPs:  addressesIn(family, s.ExternalIPs),
@@ -38,7 +36,7 @@ func renderService(family services.Family, h *Host, s *services.Service, failing
 		w.write(s.Ports[i], label)
 	}
 	if port := s.HealthCheckNodePort; port != 0 {
-		w.open(spot{protocol: services.TCP, first: port, last: port})
+		w.open(openPortTree, spot{protocol: services.TCP, first: port, last: port})
 	}
 	return p
 }
@@ -146,8 +144,8 @@ func (w *portWriter) dispatch(kind treeKind, at spot, before, chain string, kept
 	}
 }
 
-func (w *portWriter) open(at spot) {
-	w.leaves[openTree] = append(w.leaves[openTree], leaf{at, at.match() + comment(w.service.Name.String()) + "-j ACCEPT\n"})
+func (w *portWriter) open(kind treeKind, at spot) {
+	w.leaves[kind] = append(w.leaves[kind], leaf{at, at.match() + comment(w.service.Name.String()) + "-j ACCEPT\n"})
 }
 
 func (w *portWriter) hairpins(targets []services.Target, every bool) {
@@ -283,6 +281,6 @@ func (w *portWriter) ownAddressChain(t services.Target) {
 	w.chain(w.endpointName(t), &r)
 	protected := slices.ContainsFunc(w.host.ProtectedPorts, func(p uint16) bool { return at.first <= p && p <= at.last })
 	if w.host.owns(at.address) && !protected {
-		w.open(at)
+		w.open(openOwnTree, at)
 	}
 }

@@ -30,7 +30,8 @@ func (s spot) compare(other spot) int {
 
 func (s spot) match() string { return to(only(s.address)) + portMatch(s.protocol, s.first, s.last) }
 
-// leaf is the rules for one spot. Leaves of one tree never overlap.
+// leaf is the rules for one spot. The leaves of one tree never overlap, and
+// either all or none of them have an address.
 type leaf struct {
 	spot
 	rules string

@@ -9,4 +9,5 @@ type Flow struct {
 	Dialled  netip.AddrPort // what the client asked for
 	Target   netip.AddrPort // where its packets go
 	Mark     uint32         // the connection mark
+	Closed   bool           // a TCP connection that has ended
 }

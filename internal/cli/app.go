@@ -1,0 +1,127 @@
+package cli
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+	"golang.org/x/term"
+
+	"stillproxy/internal/control"
+	"stillproxy/internal/settings"
+	"stillproxy/internal/sources"
+	"stillproxy/services"
+	"stillproxy/services/tomlfile"
+)
+
+// app is what every command shares.
+type app struct {
+	stdout, stderr *os.File
+	config         string
+	configGiven    bool
+	started        bool // the command line was understood
+}
+
+func (a *app) say(format string, args ...any) { _, _ = fmt.Fprintf(a.stdout, format+"\n", args...) }
+
+func (a *app) complain(format string, args ...any) {
+	_, _ = fmt.Fprintf(a.stderr, format+"\n", args...)
+}
+
+func (a *app) printJSON(value any) error {
+	encoder := json.NewEncoder(a.stdout)
+	encoder.SetIndent("", "  ")
+	encoder.SetEscapeHTML(false)
+	return encoder.Encode(value)
+}
+
+// options says what to read, given a command's SOURCE arguments.
+func (a *app) options(args []string) sources.Options {
+	config, err := filepath.Abs(a.config)
+	if err != nil {
+		config = a.config
+	}
+	return sources.Options{ConfigPath: config, ConfigRequired: a.configGiven, Sources: args}
+}
+
+// load reads once, and shows the progress of a long read on a terminal.
+func (a *app) load(ctx context.Context, options sources.Options) *sources.Result {
+	if !term.IsTerminal(int(a.stderr.Fd())) {
+		return sources.Load(ctx, options)
+	}
+	const clearLine = "\r\x1b[K"
+	var (
+		drawing sync.Mutex
+		drawn   bool
+	)
+	next := time.Now().Add(500 * time.Millisecond)
+	options.Progress = func(file string, done, total int64) {
+		drawing.Lock()
+		defer drawing.Unlock()
+		if now := time.Now(); now.After(next) && total > 0 {
+			_, _ = fmt.Fprintf(a.stderr, clearLine+"reading %.50q: %d%%", filepath.Base(file), 100*done/total)
+			next, drawn = now.Add(100*time.Millisecond), true
+		}
+	}
+	result := sources.Load(ctx, options)
+	if drawn {
+		_, _ = io.WriteString(a.stderr, clearLine)
+	}
+	return result
+}
+
+// report prints problems and warnings, and returns errReported if there is a problem.
+func (a *app) report(problems, warnings []services.Problem) error {
+	a.list("warning", warnings)
+	a.list("error", problems)
+	if len(problems) > 0 {
+		return errReported
+	}
+	return nil
+}
+
+func (a *app) list(kind string, problems []services.Problem) {
+	const shown = 100
+	for _, p := range problems[:min(len(problems), shown)] {
+		a.complain("%s: %v", kind, p)
+	}
+	if more := len(problems) - shown; more > 0 {
+		a.complain("%s: and %d more; \"stillproxy check --json\" lists them all", kind, more)
+	}
+}
+
+// ask sends a request to the daemon. It reads the settings alone, and makes do
+// with broken ones: that is when people need the daemon's word most.
+func (a *app) ask(ctx context.Context, request control.Request) (control.Answer, error) {
+	path := a.options(nil).ConfigPath
+	var text []byte
+	if info, err := os.Stat(path); err == nil && info.Mode().IsRegular() && info.Size() <= tomlfile.MaxSize {
+		text, _ = os.ReadFile(path)
+	}
+	parsed, _, _ := settings.Parse(path, text, nil)
+	return control.Ask(ctx, parsed.RunDir, request)
+}
+
+// needRoot goes by the capability, as a unit may run with only that.
+func needRoot(command string) error {
+	var sets [2]unix.CapUserData
+	err := unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &sets[0])
+	if err == nil && sets[0].Effective&(1<<unix.CAP_NET_ADMIN) == 0 {
+		return fmt.Errorf("%s needs root (CAP_NET_ADMIN): use sudo", command)
+	}
+	return nil
+}
+
+// count gives "1 service" or "2 services".
+func count(n int, noun string) string {
+	if n == 1 {
+		return "1 " + noun
+	}
+	return fmt.Sprintf("%d %ss", n, noun)
+}

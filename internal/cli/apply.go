@@ -1,0 +1,70 @@
+package cli
+
+import (
+	"errors"
+
+	"github.com/spf13/cobra"
+
+	"stillproxy/internal/control"
+	"stillproxy/internal/proxy"
+)
+
+func applyCommand(a *app) *cobra.Command {
+	return &cobra.Command{
+		Use:   "apply [SOURCE...]",
+		Short: "Write the rules and routes once, and exit",
+		Long: `Make the kernel serve the sources, once. Nothing changes if any source is invalid.
+
+SOURCE replaces the configured sources. Health checks and built-in DNS need the
+daemon, and max_removal does not bind this command.`,
+		Example: `  stillproxy apply
+  stillproxy apply snapshot.db extra.toml`,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			if err := needRoot("apply"); err != nil {
+				return err
+			}
+			claim, err := control.TakeClaim()
+			if err != nil {
+				return err
+			}
+			defer claim.Release()
+			result := a.load(cmd.Context(), a.options(args))
+			if a.report(result.Problems, result.Warnings) != nil {
+				return errors.New("nothing was changed")
+			}
+			syncer := proxy.NewSyncer(nil)
+			defer syncer.Close()
+			out, err := syncer.Sync(cmd.Context(), proxy.InputOf(result), proxy.Verify)
+			a.sayOutcome(out)
+			if err != nil {
+				return err
+			}
+			if len(args) == 0 {
+				if err := result.Remember(); err != nil {
+					a.complain("warning: %v", err)
+				}
+			}
+			written := count(out.Chains, "chain") + " written"
+			if out.Chains+out.Jumps == 0 {
+				written = "the rules were up to date"
+			}
+			a.say("applied %s, revision %s: %s", count(len(result.Catalog.Services()), "service"), result.Catalog.Revision(), written)
+			return nil
+		},
+	}
+}
+
+func (a *app) sayOutcome(out proxy.Outcome) {
+	for _, warning := range out.Warnings {
+		a.complain("warning: %s", warning)
+	}
+	for _, switched := range out.Switched {
+		a.say("set %s", switched)
+	}
+	for _, r := range out.Added {
+		a.say("route set: %s", r)
+	}
+	for _, r := range out.Removed {
+		a.say("route removed: %s", r)
+	}
+}

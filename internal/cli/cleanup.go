@@ -1,0 +1,67 @@
+package cli
+
+import (
+	"context"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"stillproxy/internal/control"
+	"stillproxy/internal/proxy"
+)
+
+func cleanupCommand(a *app) *cobra.Command {
+	var kubeProxy bool
+	cmd := &cobra.Command{
+		Use:   "cleanup",
+		Short: "Remove stillproxy's rules and routes",
+		Long: `Remove stillproxy's rules and routes, and nothing else. Stop the daemon first.
+Sysctls and hairpin mode stay, as others may rely on them.
+
+With --kube-proxy, remove instead what a stopped kube-proxy left in iptables,
+sparing kubelet's chains. That is safe while the daemon runs.`,
+		Example: `  stillproxy cleanup
+  stillproxy cleanup --kube-proxy`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if !kubeProxy {
+				return a.cleanup(cmd.Context())
+			}
+			if err := needRoot("cleanup"); err != nil {
+				return err
+			}
+			removal, err := proxy.CleanupKubeProxy(cmd.Context())
+			a.sayLeft(removal)
+			if err == nil {
+				a.say("removed %s of kube-proxy", count(removal.Chains, "chain"))
+			}
+			return err
+		},
+	}
+	cmd.Flags().BoolVar(&kubeProxy, "kube-proxy", false, "remove kube-proxy's rules instead")
+	return cmd
+}
+
+func (a *app) cleanup(ctx context.Context) error {
+	if err := needRoot("cleanup"); err != nil {
+		return err
+	}
+	// A daemon would put everything back.
+	claim, err := control.TakeClaim()
+	if err != nil {
+		return err
+	}
+	defer claim.Release()
+	removal, err := proxy.Cleanup(ctx)
+	a.sayLeft(removal)
+	if err == nil {
+		a.say("removed %s and %s", count(removal.Chains, "chain"), count(len(removal.Routes), "route"))
+	}
+	return err
+}
+
+func (a *app) sayLeft(removal proxy.Removal) {
+	if len(removal.Left) > 0 {
+		a.complain("warning: left %s that another program's rules point at: %.500s", count(len(removal.Left), "chain"), strings.Join(removal.Left, " "))
+	}
+}

@@ -1,0 +1,43 @@
+package cli
+
+import (
+	"fmt"
+
+	"github.com/spf13/cobra"
+
+	"stillproxy/internal/control"
+	"stillproxy/internal/status"
+)
+
+func reloadCommand(a *app) *cobra.Command {
+	var force bool
+	cmd := &cobra.Command{
+		Use:   "reload",
+		Short: "Make the daemon read its files now, and wait for the result",
+		Long: `Make the daemon read its files now, and wait until the kernel has followed.
+
+It fails, with the errors, if a file was rejected or a change is held. The file's
+last good content then stays in force.`,
+		Example: `  stillproxy reload
+  stillproxy reload --force`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			answer, err := a.ask(cmd.Context(), control.Request{Verb: control.Reload, Force: force})
+			if err != nil {
+				return err
+			}
+			report := answer.Report
+			inForce := fmt.Sprintf("%s, revision %s", count(report.ServiceCount, "service"), report.Revision)
+			switch failed := a.report(report.Problems, report.Warnings); {
+			case report.State == status.Failing:
+				return fmt.Errorf("the kernel does not hold what is in force (%s)", inForce)
+			case failed != nil:
+				return fmt.Errorf("reloaded with %s; still serving %s", count(len(report.Problems), "problem"), inForce)
+			}
+			a.say("reloaded: %s", inForce)
+			return nil
+		},
+	}
+	cmd.Flags().BoolVar(&force, "force", false, "let through a change that max_removal holds")
+	return cmd
+}

@@ -1,0 +1,69 @@
+package cli
+
+import (
+	"fmt"
+	"net/netip"
+
+	"github.com/spf13/cobra"
+
+	"stillproxy/internal/iptables"
+	"stillproxy/internal/proxy"
+	"stillproxy/route"
+	"stillproxy/services"
+)
+
+func renderCommand(a *app) *cobra.Command {
+	var ipv6 bool
+	cmd := &cobra.Command{
+		Use:   "render [SOURCE...]",
+		Short: "Print the rules, and change nothing",
+		Long: `Print the rules for this host as text that "iptables-restore --noflush" takes,
+with the routes as comments. The same input on the same host gives the same bytes.`,
+		Example: `  stillproxy render
+  stillproxy render --ipv6 services.d`,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			result := a.load(cmd.Context(), a.options(args))
+			if err := a.report(result.Problems, result.Warnings); err != nil {
+				return err
+			}
+			family := services.IPv4
+			if ipv6 {
+				family = services.IPv6
+			}
+			in := proxy.InputOf(result)
+			site, err := proxy.Survey(in)
+			if err != nil {
+				return err
+			}
+			if err := site.Net.CheckRanges(); err != nil {
+				a.complain("warning: this host would refuse these rules: %v", err)
+			}
+			a.say("# stillproxy, revision %s", result.Catalog.Revision())
+			if !in.Needs(family) {
+				a.say("# nothing to serve over %s", family)
+				return nil
+			}
+			routes, _ := site.Net.Routes()
+			for _, r := range in.ServiceRanges {
+				if family.Has(r.Addr()) {
+					a.say("# %s", routeComment(routes, r))
+				}
+			}
+			// Without iptables, the rules are those that every version takes.
+			tools, err := new(iptables.Runner).Open(cmd.Context(), family)
+			_, err = a.stdout.Write(site.Plan(family, in, err == nil && tools.RandomFully(), nil).Rules.Text())
+			return err
+		},
+	}
+	cmd.Flags().BoolVar(&ipv6, "ipv6", false, "print the IPv6 rules, for ip6tables-restore")
+	return cmd
+}
+
+func routeComment(routes []route.Route, serviceRange netip.Prefix) string {
+	for _, r := range routes {
+		if r.Range == serviceRange {
+			return fmt.Sprintf("ip route add %s proto %d", r, route.Protocol)
+		}
+	}
+	return fmt.Sprintf("no route is set for %s", serviceRange)
+}

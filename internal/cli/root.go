@@ -1,0 +1,98 @@
+// Package cli is the command line: a file for each command. Results go to
+// standard output; errors and warnings go to standard error.
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"stillproxy/internal/settings"
+	"stillproxy/internal/version"
+)
+
+// The exit statuses beside zero.
+const (
+	exitFailure = 1
+	exitUsage   = 2
+)
+
+// exitError ends the program with a status. Without a cause, all has been said.
+type exitError struct {
+	status int
+	cause  error
+}
+
+func (e exitError) Error() string {
+	if e.cause == nil {
+		return fmt.Sprintf("exit status %d", e.status)
+	}
+	return e.cause.Error()
+}
+
+// errReported is a failure that the command has already explained.
+var errReported = exitError{status: exitFailure}
+
+func usageError(format string, args ...any) error {
+	return exitError{exitUsage, fmt.Errorf(format, args...)}
+}
+
+// Main runs the command line, and returns the exit status.
+func Main() int {
+	a := &app{stdout: os.Stdout, stderr: os.Stderr}
+	command, err := rootCommand(a).ExecuteContextC(context.Background())
+	if err == nil {
+		return 0
+	}
+	exit := exitError{exitFailure, err}
+	if !errors.As(err, &exit) && !a.started {
+		exit = exitError{exitUsage, fmt.Errorf("%w\nRun \"%s --help\" for usage", err, command.CommandPath())}
+	}
+	if exit.cause != nil {
+		a.complain("stillproxy: %v", exit.cause)
+	}
+	return exit.status
+}
+
+func rootCommand(a *app) *cobra.Command {
+	root := &cobra.Command{
+		Use:   "stillproxy",
+		Short: "Kubernetes-style service addresses from files",
+		Long: `stillproxy gives a Linux host Kubernetes-style service addresses. It reads services
+from TOML files or etcd exports, writes iptables rules and a route for the service
+range, and follows the files as they change. The kernel forwards every packet, so
+traffic goes on while the daemon is down.`,
+		Example: `  stillproxy check
+  stillproxy status
+  stillproxy explain 172.21.145.28:5000 --probe`,
+		Version:       version.Version,
+		SilenceErrors: true,
+		SilenceUsage:  true,
+		PersistentPreRun: func(cmd *cobra.Command, _ []string) {
+			a.started, a.configGiven = true, cmd.Flags().Changed("config")
+		},
+	}
+	root.SetOut(a.stdout)
+	root.SetErr(a.stderr)
+	root.SetVersionTemplate("stillproxy {{.Version}}\n")
+	// kube-proxy's flags were once spelt with underscores.
+	root.SetGlobalNormalizationFunc(func(_ *pflag.FlagSet, name string) pflag.NormalizedName {
+		return pflag.NormalizedName(strings.ReplaceAll(name, "_", "-"))
+	})
+	root.PersistentFlags().StringVar(&a.config, "config", settings.DefaultPath, "settings `FILE`")
+	root.AddCommand(
+		runCommand(a),
+		applyCommand(a),
+		renderCommand(a),
+		reloadCommand(a),
+		statusCommand(a),
+		cleanupCommand(a),
+		versionCommand(a),
+	)
+	return root
+}

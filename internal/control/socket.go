@@ -1,0 +1,150 @@
+// Package control joins commands to the daemon: the claim that keeps a second
+// writer off a network namespace, and the control socket in run_dir, which
+// carries one JSON request and one answer for each connection.
+package control
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"net"
+	"os"
+	"path/filepath"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"stillproxy/internal/settings"
+	"stillproxy/internal/status"
+	"stillproxy/services"
+)
+
+const (
+	socketName = "control.sock"
+	askLimit   = 30 * time.Second
+)
+
+// Verb is what a request asks for. An upgraded command may meet the old daemon,
+// so verbs and fields are only ever added.
+type Verb string
+
+// The verbs.
+const (
+	Status  Verb = "status"
+	Reload  Verb = "reload"
+	Inspect Verb = "inspect"
+)
+
+// Request is a command's question.
+type Request struct {
+	Verb    Verb           `json:"verb"`
+	Force   bool           `json:"force,omitempty"`   // for Reload
+	Service *services.Name `json:"service,omitempty"` // for Status
+}
+
+// Answer is the daemon's reply.
+type Answer struct {
+	Error   string         `json:"error,omitempty"`
+	Report  *status.Report `json:"report,omitempty"`
+	Runtime *Runtime       `json:"runtime,omitempty"` // for Inspect
+}
+
+// Runtime is what shapes a daemon's rules beside its files.
+type Runtime struct {
+	ConfigPath string           `json:"config_path"`
+	Flags      settings.Flags   `json:"flags"`
+	Failing    services.Failing `json:"failing"`
+	DNSPort    uint16           `json:"dns_port"`
+}
+
+// ErrNoDaemon means that nothing answers on the control socket.
+var ErrNoDaemon = errors.New("the daemon is not running")
+
+// Serve answers requests on the control socket until stop is called.
+func (c *Claim) Serve(runDir string, answer func(Request) Answer) (stop func(), err error) {
+	if err := os.MkdirAll(runDir, 0o755); err != nil {
+		return nil, fmt.Errorf("making run_dir: %w", err)
+	}
+	if conn, err := dial(runDir); err == nil {
+		_ = conn.Close()
+		return nil, fmt.Errorf("another stillproxy uses %s: give each daemon a run_dir and a state_dir of its own", runDir)
+	}
+	path := filepath.Join(runDir, socketName)
+	_ = os.Remove(path)
+	var listener *net.UnixListener
+	err = inDir(runDir, func(short string) (err error) {
+		listener, err = net.ListenUnix("unix", &net.UnixAddr{Name: short, Net: "unix"})
+		return err
+	})
+	if err == nil {
+		listener.SetUnlinkOnClose(false)
+		err = os.Chmod(path, 0o600)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("opening the control socket %s: %w", path, err)
+	}
+	c.runDir.Store(&runDir)
+	go acceptAll(listener, func(conn net.Conn) {
+		var request Request
+		_ = conn.SetReadDeadline(time.Now().Add(askLimit))
+		if json.NewDecoder(io.LimitReader(conn, 1<<16)).Decode(&request) == nil {
+			reply := answer(request)
+			_ = conn.SetWriteDeadline(time.Now().Add(askLimit))
+			_ = json.NewEncoder(conn).Encode(reply)
+		}
+	})
+	return func() { _, _ = listener.Close(), os.Remove(path) }, nil
+}
+
+// Ask sends a request to the daemon in runDir, or else to the one that works on
+// this network namespace.
+func Ask(ctx context.Context, runDir string, request Request) (Answer, error) {
+	var answer Answer
+	conn, err := dial(runDir)
+	if err != nil {
+		if other := holderRunDir(); other != "" {
+			conn, err = dial(other)
+		}
+	}
+	if errors.Is(err, fs.ErrPermission) {
+		return answer, fmt.Errorf("only root may ask the daemon (%w): use sudo", fs.ErrPermission)
+	} else if err != nil {
+		return answer, fmt.Errorf("%w (no answer at %s): start it with \"systemctl start stillproxy\"", ErrNoDaemon, filepath.Join(runDir, socketName))
+	}
+	defer func() { _ = conn.Close() }()
+	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
+	// A reload takes as long as the files and the kernel do.
+	if request.Verb != Reload {
+		_ = conn.SetDeadline(time.Now().Add(askLimit))
+	}
+	if err = json.NewEncoder(conn).Encode(request); err == nil {
+		err = json.NewDecoder(conn).Decode(&answer)
+	}
+	if err != nil {
+		return answer, fmt.Errorf("the daemon did not answer: %w", err)
+	} else if answer.Error != "" {
+		return answer, errors.New(answer.Error)
+	}
+	return answer, nil
+}
+
+func dial(runDir string) (conn net.Conn, err error) {
+	err = inDir(runDir, func(short string) (err error) {
+		conn, err = net.Dial("unix", short)
+		return err
+	})
+	return conn, err
+}
+
+// inDir gives use a short name for the socket, as a socket's path may have only 107 bytes.
+func inDir(dir string, use func(short string) error) error {
+	fd, err := unix.Open(dir, unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = unix.Close(fd) }()
+	return use(fmt.Sprintf("/proc/self/fd/%d/%s", fd, socketName))
+}

@@ -1,0 +1,106 @@
+package daemon
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"stillproxy/internal/control"
+	"stillproxy/internal/status"
+	"stillproxy/internal/systemd"
+	"stillproxy/services"
+)
+
+// answer serves the control socket, beside the loop.
+func (d *daemon) answer(ctx context.Context, request control.Request) control.Answer {
+	if request.Verb == control.Reload {
+		if err := d.reload(ctx, request.Force); err != nil {
+			return control.Answer{Error: "the daemon is stopping"}
+		}
+	}
+	shown := d.shown.Load()
+	report := shown.report
+	answer := control.Answer{Report: &report}
+	switch request.Verb {
+	case control.Reload:
+	case control.Inspect:
+		answer.Runtime = &control.Runtime{ConfigPath: d.options.ConfigPath, Flags: d.options.Flags, Failing: shown.failing, DNSPort: shown.dnsPort}
+	case control.Status:
+		if request.Service == nil {
+			for _, s := range shown.catalog.Services() {
+				report.Services = append(report.Services, summary(s, inUse(s, shown.failing[s.Name])))
+			}
+		} else if s := shown.catalog.Find(*request.Service); s != nil {
+			report.Services = []status.Service{d.details(s, shown.failing[s.Name])}
+		}
+	default:
+		return control.Answer{Error: fmt.Sprintf("the running daemon does not know %q: restart it", request.Verb)}
+	}
+	return answer
+}
+
+// reload reads the files now, and returns when the kernel has followed or failed to.
+func (d *daemon) reload(ctx context.Context, force bool) error {
+	d.reloading.Lock()
+	defer d.reloading.Unlock()
+	d.log.Info("reloading")
+	if d.shown.Load().ready {
+		systemd.Reloading()
+		defer func() { systemd.Ready(d.shown.Load().statusLine()) }()
+	}
+	if _, err := d.watcher.Reload(ctx, force); err != nil {
+		return err
+	}
+	done := make(chan struct{})
+	select {
+	case d.reloads <- done:
+		<-done
+	case <-ctx.Done():
+	}
+	return ctx.Err()
+}
+
+// inUse returns the endpoints that take new flows at some port.
+func inUse(s *services.Service, failing services.ProbeSet) map[*services.Endpoint]bool {
+	used := map[*services.Endpoint]bool{}
+	if len(s.ClusterIPs) == 0 {
+		for _, e := range s.Usable(failing, func(*services.Endpoint) bool { return true }) {
+			used[e] = true
+		}
+	}
+	for _, ip := range s.ClusterIPs {
+		for _, port := range s.Ports {
+			for _, t := range s.Targets(port, services.FamilyOf(ip), failing, nil) {
+				used[t.Endpoint] = true
+			}
+		}
+	}
+	return used
+}
+
+func summary(s *services.Service, used map[*services.Endpoint]bool) status.Service {
+	one := status.Service{
+		Name: s.Name, ClusterIPs: append([]netip.Addr{}, s.ClusterIPs...), ExternalName: s.ExternalName, Ports: []string{},
+		EndpointCount: len(s.Endpoints), UsableCount: len(used), File: s.Origin.File, Line: s.Origin.Line,
+	}
+	for _, port := range s.Ports {
+		one.Ports = append(one.Ports, port.String())
+	}
+	return one
+}
+
+func (d *daemon) details(s *services.Service, failing services.ProbeSet) status.Service {
+	used := inUse(s, failing)
+	one := summary(s, used)
+	one.Endpoints = slices.Grow(one.Endpoints, len(s.Endpoints))
+	for i := range s.Endpoints {
+		e := &s.Endpoints[i]
+		shown := status.Endpoint{Address: e.String(), Node: e.Node, State: e.State.String(), Weight: e.Share(), Backup: e.Backup, InUse: used[e]}
+		if v, probed := d.checker.Verdict(s, e); probed {
+			shown.Health, shown.Since, shown.LastError = v.State.String(), v.Since, v.LastError
+		}
+		one.Endpoints = append(one.Endpoints, shown)
+	}
+	return one
+}

@@ -1,0 +1,129 @@
+// Package daemon is the loop behind "stillproxy run". One goroutine owns the
+// kernel's state. Files, signals, timers, probes and link events only ask it to
+// reconcile, and everything that reports reads a snapshot.
+package daemon
+
+import (
+	"context"
+	"log/slog"
+	"os"
+	"sync"
+	"sync/atomic"
+
+	"stillproxy/internal/control"
+	"stillproxy/internal/dns"
+	"stillproxy/internal/health"
+	"stillproxy/internal/metrics"
+	"stillproxy/internal/proxy"
+	"stillproxy/internal/settings"
+	"stillproxy/internal/sources"
+	"stillproxy/internal/systemd"
+	"stillproxy/internal/version"
+	"stillproxy/internal/web"
+	"stillproxy/route"
+	"stillproxy/services"
+)
+
+type daemon struct {
+	log     *slog.Logger
+	options sources.Options
+	// started holds the settings that only a restart changes.
+	started *settings.Settings
+
+	watcher *sources.Watcher
+	syncer  *proxy.Syncer
+	checker *health.Checker
+	metrics *metrics.Metrics
+	web     *web.Server
+	dns     *dns.Server // nil while DNS is off
+
+	hostChanged, healthChanged, portsChanged nudge
+	reloads                                  chan chan<- struct{}
+	reloading                                sync.Mutex
+
+	shown atomic.Pointer[snapshot]
+
+	// The rest belongs to the loop.
+	result   *sources.Result
+	sync     syncState
+	schedule schedule
+	told     map[services.Problem]bool
+}
+
+// nudge wakes the loop, and never blocks.
+type nudge chan struct{}
+
+func newNudge() nudge { return make(nudge, 1) }
+
+func (n nudge) send() {
+	select {
+	case n <- struct{}{}:
+	default:
+	}
+}
+
+// Run serves until ctx ends, and leaves the rules in the kernel. Each value on
+// hangups asks for a reload.
+func Run(ctx context.Context, log *slog.Logger, options sources.Options, hangups <-chan os.Signal) error {
+	claim, err := control.TakeClaim()
+	if err != nil {
+		return err
+	}
+	defer claim.Release()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+
+	d := &daemon{
+		log: log, options: options, syncer: proxy.NewSyncer(feedWatchdog()),
+		hostChanged: newNudge(), healthChanged: newNudge(), portsChanged: newNudge(), reloads: make(chan chan<- struct{}),
+	}
+	defer d.syncer.Close()
+	if err := route.Watch(ctx, d.hostChanged.send); err != nil {
+		return err
+	}
+	d.watcher, d.result = sources.Watch(ctx, options)
+	defer d.watcher.Close()
+	d.started = d.result.Settings
+	log.Info("starting", "version", version.Version, "node", d.started.NodeName)
+
+	verdicts := newVerdictKeeper(log, d.started.StateDir)
+	d.checker = health.New(func() { d.healthChanged.send(); verdicts.changed.send() })
+	defer d.checker.Close()
+	defer verdicts.keep(d.checker)()
+
+	d.metrics = metrics.New(d.report, d.checker.Totals)
+	d.shown.Store(d.takeSnapshot(nil))
+	stopControl, err := claim.Serve(d.started.RunDir, func(r control.Request) control.Answer { return d.answer(ctx, r) })
+	if err != nil {
+		return err
+	}
+	defer stopControl()
+	d.web = web.Start(d.started.HealthzAddress, d.started.MetricsAddress, d.metrics.Handler(), d.portsChanged.send)
+	defer d.web.Close()
+	d.publish()
+
+	go func() {
+		for {
+			select {
+			case <-hangups:
+				_ = d.reload(ctx, false)
+			case <-ctx.Done():
+				return
+			}
+		}
+	}()
+	d.loop(ctx)
+
+	systemd.Stopping()
+	d.handBackDNS()
+	log.Info("stopped; the rules stay in the kernel")
+	return nil
+}
+
+// feedWatchdog returns what to call as a sign of life.
+func feedWatchdog() func() {
+	if systemd.WatchdogInterval() == 0 {
+		return func() {}
+	}
+	return systemd.FeedWatchdog
+}

@@ -1,0 +1,129 @@
+package daemon
+
+import (
+	"context"
+	"log/slog"
+	"slices"
+	"time"
+
+	"stillproxy/internal/proxy"
+	"stillproxy/internal/sources"
+	"stillproxy/internal/status"
+	"stillproxy/services"
+)
+
+// logLimit bounds the lines of one kind that one sync logs.
+const logLimit = 20
+
+func (d *daemon) logOutcome(out proxy.Outcome) {
+	if out.Repaired {
+		d.metrics.Repaired("rules")
+		d.log.Warn("repaired rules that someone else had changed", "chains", out.Chains, "jumps", out.Jumps)
+	}
+	if out.RouteRepaired {
+		d.metrics.Repaired("route")
+		d.log.Warn("repaired a service route that had gone")
+	}
+	for _, r := range out.Added {
+		d.log.Info("route set", "range", r.Range.String(), "device", r.Device)
+	}
+	for _, r := range out.Removed {
+		d.log.Info("route removed", "range", r.Range.String(), "device", r.Device)
+	}
+	for _, switched := range out.Switched {
+		d.log.Info("set " + switched)
+	}
+}
+
+// logSync says what changed, by service. A sync that wrote nothing is no news.
+func (d *daemon) logSync(out proxy.Outcome, took time.Duration) {
+	catalog, first := d.result.Catalog, d.sync.last.IsZero()
+	var changes []services.Change
+	if catalog != d.sync.catalog {
+		changes = catalog.ChangesSince(d.sync.catalog)
+	}
+	for i, change := range changes {
+		level := slog.LevelInfo
+		if i >= logLimit || first && len(changes) > logLimit {
+			level = slog.LevelDebug
+		}
+		if !d.log.Enabled(context.Background(), level) {
+			break
+		}
+		d.log.Log(context.Background(), level, "service "+change.Name.String()+": "+change.Summary())
+	}
+	level := slog.LevelDebug
+	if first || len(changes)+out.Chains+out.Jumps > 0 {
+		level = slog.LevelInfo
+	}
+	fields := []any{"revision", catalog.Revision(), "services", len(catalog.Services()), "changed", len(changes), "chains_written", out.Chains}
+	if out.FlowsMoved > 0 {
+		fields = append(fields, "flows_moved", out.FlowsMoved)
+	}
+	if len(changes) > 0 {
+		fields = append(fields, "read", d.result.Took.Round(100*time.Microsecond))
+	}
+	d.log.Log(context.Background(), level, "synced", append(fields, "took", took.Round(100*time.Microsecond))...)
+}
+
+// logVerdicts names the endpoints that health checks took out or brought back.
+func (d *daemon) logVerdicts(before, now *snapshot) {
+	lines := 0
+	tell := func(from, to services.Failing, say func(s *services.Service, e *services.Endpoint)) {
+		for name, set := range to {
+			s := now.catalog.Find(name)
+			if s == nil || len(set) == 0 {
+				continue
+			}
+			for i := range s.Endpoints {
+				if at, ok := s.ProbeAddress(&s.Endpoints[i]); ok && set[at] && !from[name][at] {
+					if lines++; lines > logLimit {
+						return
+					}
+					say(s, &s.Endpoints[i])
+				}
+			}
+		}
+	}
+	tell(before.failing, now.failing, func(s *services.Service, e *services.Endpoint) {
+		if v, _ := d.checker.Verdict(s, e); v.LastError != "" {
+			d.log.Warn("endpoint is down", "service", s.Name.String(), "endpoint", e.String(), "error", v.LastError)
+		}
+	})
+	tell(now.failing, before.failing, func(s *services.Service, e *services.Endpoint) {
+		d.log.Info("endpoint is up", "service", s.Name.String(), "endpoint", e.String())
+	})
+}
+
+// logProblems tells each problem and warning once, when it appears.
+func (d *daemon) logProblems(before, now *status.Report) {
+	told := map[services.Problem]bool{}
+	tell := func(level slog.Level, list []services.Problem) {
+		fresh := 0
+		for _, p := range list {
+			if told[p] = true; !d.told[p] {
+				if fresh++; fresh <= logLimit {
+					d.log.Log(context.Background(), level, p.Error())
+				}
+			}
+		}
+		if fresh > logLimit {
+			d.log.Log(context.Background(), level, `there are more: "stillproxy status --json" lists them`, "more", fresh-logLimit)
+		}
+	}
+	tell(slog.LevelError, now.Problems)
+	tell(slog.LevelWarn, now.Warnings)
+	d.told = told
+	if before.State != now.State {
+		d.log.Info("state is " + string(now.State))
+	}
+}
+
+// countRejected counts each save of a file that was turned down.
+func (d *daemon) countRejected(previous *sources.Result) {
+	for _, source := range d.result.Sources {
+		if source.Rejected && (previous == nil || !slices.Contains(previous.Sources, source)) {
+			d.metrics.FileRejected()
+		}
+	}
+}

@@ -1,0 +1,156 @@
+package daemon
+
+import (
+	"context"
+	"runtime/debug"
+	"slices"
+	"time"
+
+	"stillproxy/internal/proxy"
+	"stillproxy/internal/sources"
+	"stillproxy/internal/systemd"
+	"stillproxy/route"
+)
+
+const (
+	// pulse is how often the cheap checks run.
+	pulse      = time.Second
+	firstRetry = 250 * time.Millisecond
+	lastRetry  = 4 * time.Second
+	// Link events come in bursts, when a pod starts or the network restarts.
+	hostPause = 50 * time.Millisecond
+)
+
+// schedule says when the loop has work that nothing will announce.
+type schedule struct {
+	check    time.Time // the periodic comparison with the kernel
+	retry    time.Time // after a failure
+	survey   time.Time // after a link event; zero when there was none
+	rereadAt time.Time // before this, others' writes start no comparison
+	backoff  time.Duration
+	hostCost time.Duration
+	garbage  bool // a large sync has left memory to give back
+	flannel  route.Flannel
+}
+
+func (d *daemon) loop(ctx context.Context) {
+	alive := feedWatchdog()
+	period := pulse
+	if watchdog := systemd.WatchdogInterval(); watchdog > 0 {
+		period = min(period, watchdog/3)
+	}
+	timer := time.NewTimer(period)
+	defer timer.Stop()
+	nextPulse := time.Now().Add(period)
+
+	d.countRejected(nil)
+	d.reconcile(ctx, proxy.Verify)
+	for ctx.Err() == nil {
+		alive()
+		timer.Reset(time.Until(earliest(nextPulse, d.schedule.check, d.schedule.retry, d.schedule.survey)))
+		select {
+		case <-ctx.Done():
+		case result := <-d.watcher.Updates():
+			d.adopt(result)
+			d.reconcile(ctx, proxy.Trust)
+		case <-d.healthChanged:
+			d.metrics.Queued()
+			// Verdicts may flap, and must not undo the back-off.
+			if d.schedule.retry.IsZero() {
+				d.reconcile(ctx, proxy.Trust)
+			}
+		case <-d.hostChanged:
+			if d.schedule.survey.IsZero() {
+				d.schedule.survey = time.Now().Add(min(max(hostPause, 10*d.schedule.hostCost), pulse))
+			}
+		case <-d.portsChanged:
+			d.publish()
+		case done := <-d.reloads:
+			select {
+			case result := <-d.watcher.Updates():
+				d.adopt(result)
+			default:
+			}
+			d.syncer.HostChanged()
+			d.reconcile(ctx, proxy.Check)
+			close(done)
+		case now := <-timer.C:
+			pulsed := !now.Before(nextPulse)
+			if pulsed {
+				nextPulse = now.Add(period)
+			}
+			d.wake(ctx, now, pulsed)
+		}
+	}
+}
+
+func earliest(times ...time.Time) time.Time {
+	return slices.MinFunc(slices.DeleteFunc(times, time.Time.IsZero), time.Time.Compare)
+}
+
+func (d *daemon) adopt(result *sources.Result) {
+	previous := d.result
+	d.result = result
+	d.metrics.Queued()
+	d.countRejected(previous)
+	if result.Settings.SyncPeriod < previous.Settings.SyncPeriod {
+		d.scheduleCheck(time.Now())
+	}
+}
+
+// scheduleCheck is a little early, so that the repair too falls within the period.
+func (d *daemon) scheduleCheck(from time.Time) {
+	d.schedule.check = from.Add(d.result.Settings.SyncPeriod * 9 / 10)
+}
+
+// wake does what is due.
+func (d *daemon) wake(ctx context.Context, now time.Time, pulsed bool) {
+	s := &d.schedule
+	due := func(t time.Time) bool { return !t.IsZero() && !now.Before(t) }
+	hostChanged := due(s.survey) || due(s.check) || pulsed && d.flannelChanged()
+	if hostChanged {
+		s.survey = time.Time{}
+		d.syncer.HostChanged()
+	}
+	switch {
+	case due(s.check), due(s.retry), pulsed && s.retry.IsZero() && !now.Before(s.rereadAt) && d.syncer.Touched():
+		d.reconcile(ctx, proxy.Check)
+	case hostChanged:
+		d.reconcile(ctx, proxy.Trust)
+	case pulsed && s.garbage:
+		s.garbage = false
+		debug.FreeOSMemory()
+	}
+}
+
+// flannelChanged polls, as the file's directory too may come late.
+func (d *daemon) flannelChanged() bool {
+	now, _ := route.ReadFlannel(d.result.Settings.FlannelEnv)
+	changed := !slices.Equal(now.Networks, d.schedule.flannel.Networks)
+	d.schedule.flannel = now
+	return changed
+}
+
+// reschedule plans what follows a sync.
+func (d *daemon) reschedule(began time.Time, depth proxy.Depth, out proxy.Outcome, err error) {
+	s, now := &d.schedule, time.Now()
+	if depth != proxy.Trust {
+		// Never back to back, however short the period.
+		d.scheduleCheck(began)
+		if rest := now.Add(now.Sub(began)); s.check.Before(rest) {
+			s.check = rest
+		}
+	}
+	if out.Read {
+		// A host whose other rules change all the time must not cost a whole core.
+		s.rereadAt = now.Add(min(2*now.Sub(began), 2*time.Second))
+	}
+	const large = 1000
+	s.garbage = s.garbage || out.Chains > large || out.Read && len(d.result.Catalog.Services()) > large
+	if err == nil {
+		s.retry, s.backoff = time.Time{}, 0
+		return
+	}
+	s.backoff = min(max(firstRetry, 2*s.backoff), lastRetry)
+	s.retry = now.Add(s.backoff)
+}

@@ -1,0 +1,128 @@
+package daemon
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"stillproxy/internal/status"
+	"stillproxy/internal/systemd"
+	"stillproxy/internal/version"
+	"stillproxy/internal/web"
+	"stillproxy/services"
+)
+
+// snapshot is what other goroutines may see of the loop. It never changes.
+type snapshot struct {
+	report  status.Report
+	catalog *services.Catalog
+	failing services.Failing
+	dnsPort uint16
+	// ready means that systemd has been told so.
+	ready bool
+}
+
+func (d *daemon) report() *status.Report { return &d.shown.Load().report }
+
+// publish shows the loop's state to commands, HTTP, the log and systemd.
+func (d *daemon) publish() {
+	before, now := d.shown.Load(), d.takeSnapshot(d.web.Warnings())
+	now.ready = before.ready || now.report.State.Healthy()
+	locality := &services.Locality{NodeName: now.report.Node.Node}
+	if d.sync.site != nil {
+		locality = &d.sync.site.Locality
+	}
+	d.web.Update(web.View{
+		Node: now.report.Node, Catalog: now.catalog, Failing: now.failing,
+		Locality: locality, NodePortRanges: d.result.Settings.NodePortAddresses,
+	})
+	d.logVerdicts(before, now)
+	d.logProblems(&before.report, &now.report)
+	d.shown.Store(now)
+	if line := now.statusLine(); now.ready && !before.ready {
+		systemd.Ready(line)
+	} else if line != before.statusLine() {
+		systemd.Status(line)
+	}
+}
+
+func (s *snapshot) statusLine() string {
+	line := fmt.Sprintf("%s: %d services, revision %s", s.report.State, s.report.ServiceCount, s.report.Revision)
+	if len(s.report.Problems) > 0 {
+		line += "; " + s.report.Problems[0].Error()
+	}
+	return line
+}
+
+func (d *daemon) takeSnapshot(portWarnings []services.Problem) *snapshot {
+	result := d.result
+	s := &snapshot{catalog: result.Catalog, failing: d.sync.input.Failing, dnsPort: d.sync.input.DNSPort}
+	s.report = status.Report{
+		Node:         status.Node{Node: result.Settings.NodeName, Version: version.Version, Revision: result.Catalog.Revision(), LastSync: d.sync.last},
+		ServiceCount: len(result.Catalog.Services()),
+		Problems:     append(d.ownProblems(), result.Problems...),
+		Warnings:     append(append(d.ownWarnings(), portWarnings...), result.Warnings...),
+		Sources:      append([]status.Source{}, result.Sources...),
+		Routes:       []string{},
+	}
+	for _, service := range result.Catalog.Services() {
+		s.report.EndpointCount += len(service.Endpoints)
+	}
+	for _, r := range d.sync.outcome.Routes {
+		s.report.Routes = append(s.report.Routes, r.String())
+	}
+	switch {
+	case !d.sync.tried:
+		s.report.State = status.Starting
+	case d.sync.err != nil:
+		s.report.State = status.Failing
+	case len(s.report.Problems) > 0:
+		s.report.State = status.Degraded
+	default:
+		s.report.State = status.OK
+	}
+	return s
+}
+
+func (d *daemon) ownProblems() []services.Problem {
+	problems := []services.Problem{}
+	if d.sync.err != nil {
+		problems = append(problems, services.Problem{Message: "the kernel was not updated, and is tried again: " + strings.ReplaceAll(d.sync.err.Error(), "\n", "; ")})
+	}
+	if d.sync.dnsFault != nil {
+		problems = append(problems, services.Problem{Message: "built-in DNS is off: " + d.sync.dnsFault.Error()})
+	}
+	return problems
+}
+
+func (d *daemon) ownWarnings() []services.Problem {
+	warnings := []services.Problem{}
+	warn := func(format string, args ...any) {
+		warnings = append(warnings, services.Problem{Message: fmt.Sprintf(format, args...)})
+	}
+	if d.result.Nothing {
+		warn("no source is valid and none is remembered, so the kernel is left as it is")
+	}
+	for _, message := range d.sync.outcome.Warnings {
+		warn("%s", message)
+	}
+	was, now := d.started, d.result.Settings
+	for _, setting := range [...][3]string{
+		{"healthz_address", was.HealthzAddress, now.HealthzAddress},
+		{"metrics_address", was.MetricsAddress, now.MetricsAddress},
+		{"state_dir", was.StateDir, now.StateDir},
+		{"run_dir", was.RunDir, now.RunDir},
+	} {
+		if setting[1] != setting[2] {
+			warn("%s is now %q, which needs a restart: run \"systemctl restart stillproxy\"", setting[0], setting[2])
+		}
+	}
+	first := len(warnings)
+	for name, failing := range d.sync.input.Failing {
+		if s := d.result.Catalog.Find(name); s != nil && s.AllFail(failing) {
+			warnings = append(warnings, s.Problem(services.KeyHealthCheck, "every endpoint fails its health check, so all stay in use: see \"stillproxy status %s\"", name))
+		}
+	}
+	slices.SortFunc(warnings[first:], func(a, b services.Problem) int { return strings.Compare(a.Service, b.Service) })
+	return warnings
+}

@@ -1,0 +1,139 @@
+package iptables
+
+import (
+	"context"
+	"slices"
+	"strconv"
+
+	"stillproxy/render"
+)
+
+// JumpFault is a jump that is missing, doubled or in the wrong place.
+type JumpFault struct {
+	render.Jump
+	Copies int // how many the chain has
+	// position is where it belongs among the rules of others, counting from 1.
+	position int
+	last     bool
+}
+
+// JumpFaults returns what is wrong with our jumps.
+func (d Dump) JumpFaults() []JumpFault {
+	var faults []JumpFault
+	for _, jump := range render.Jumps() {
+		table := d[jump.Table.String()]
+		if fault, faulty := checkJump(jump, table, table.Rules(jump.From)); faulty {
+			faults = append(faults, fault)
+		}
+	}
+	return faults
+}
+
+func checkJump(jump render.Jump, table Table, rules []string) (JumpFault, bool) {
+	rule := "-j " + jump.To
+	at := slices.Index(rules, rule)
+	others := slices.DeleteFunc(slices.Clone(rules), func(r string) bool { return r == rule })
+	fault := JumpFault{Jump: jump, Copies: len(rules) - len(others), position: 1}
+	// A jump is moved only when that changes what packets meet. Else we would
+	// fight for ever with other programs that want to be first or last.
+	misplaced := false
+	switch jump.Placement {
+	case render.AtTop:
+	case render.AheadOfAccepts:
+		misplaced = at > 0 && slices.ContainsFunc(others[:at], letsBy)
+	case render.AfterDrops:
+		end := acceptPlace(table, others)
+		fault.position, fault.last = end+1, end == len(others)
+		misplaced = at > end || at >= 0 && slices.ContainsFunc(others[at:end], func(r string) bool { return mayDrop(table, r) })
+	}
+	return fault, fault.Copies != 1 || misplaced
+}
+
+// dockerForward, from Docker 28 on, drops what comes from outside for a port
+// that Docker did not publish.
+const dockerForward = "DOCKER-FORWARD"
+
+func letsBy(rule string) bool {
+	target, _ := Target(rule)
+	return target == "ACCEPT" || target == "RETURN" || target == dockerForward || isOurs(target) || rejectsAll(rule)
+}
+
+func rejectsAll(rule string) bool {
+	target, always := Target(rule)
+	return always && (target == "REJECT" || target == "DROP")
+}
+
+func mayDrop(table Table, rule string) bool {
+	target, _ := Target(rule)
+	_, isChain := table.Chains[target]
+	return target == "REJECT" || target == "DROP" || isChain && !isOurs(target)
+}
+
+// acceptPlace returns how many of the rules go ahead of our accepts.
+func acceptPlace(table Table, rules []string) int {
+	end := slices.IndexFunc(rules, rejectsAll)
+	if end < 0 {
+		end = len(rules)
+	}
+	for i := end - 1; i >= 0; i-- {
+		if target, _ := Target(rules[i]); target == dockerForward {
+			return i
+		} else if mayDrop(table, rules[i]) {
+			break
+		}
+	}
+	return end
+}
+
+// mendJumps works out each position on the chain as the earlier steps left it.
+func (k *Kernel) mendJumps(ctx context.Context, dump Dump) (mended int, err error) {
+	type place struct {
+		table render.Table
+		chain string
+	}
+	edited := map[place][]string{}
+	for _, jump := range render.Jumps() {
+		table, at := dump[jump.Table.String()], place{jump.Table, jump.From}
+		rules, known := edited[at]
+		if !known {
+			rules = table.Rules(jump.From)
+		}
+		fault, faulty := checkJump(jump, table, rules)
+		if !faulty {
+			continue
+		}
+		if err := k.mendJump(ctx, fault); err != nil {
+			return mended, err
+		}
+		mended++
+		rules = slices.DeleteFunc(rules, func(r string) bool { return r == "-j "+jump.To })
+		edited[at] = slices.Insert(rules, fault.position-1, "-j "+jump.To)
+	}
+	return mended, nil
+}
+
+func (k *Kernel) mendJump(ctx context.Context, f JumpFault) error {
+	var grows growth
+	grows.add(f.Table, 1-f.Copies)
+	return k.step(grows, func() error {
+		if f.Copies > 0 {
+			// One transaction leaves no moment without the jump.
+			var move render.Update
+			move[f.Table].Commands = append(slices.Repeat([]string{"-D " + f.From + " -j " + f.To}, f.Copies), f.insertion())
+			return k.tools.restore(ctx, move)
+		}
+		return k.tools.runner.call(ctx, k.tools.program(""), func() error {
+			if f.last {
+				return k.tools.ipt.Append(f.Table.String(), f.From, "-j", f.To)
+			}
+			return k.tools.ipt.Insert(f.Table.String(), f.From, f.position, "-j", f.To)
+		})
+	})
+}
+
+func (f JumpFault) insertion() string {
+	if f.last {
+		return "-A " + f.From + " -j " + f.To
+	}
+	return "-I " + f.From + " " + strconv.Itoa(f.position) + " -j " + f.To
+}

@@ -1,0 +1,110 @@
+// Package proxy is the one way from services to the kernel. The daemon and
+// apply write through a Syncer; render, diff, explain and doctor look at the
+// same Site and the same plans.
+package proxy
+
+import (
+	"net/netip"
+	"slices"
+
+	"stillproxy/internal/settings"
+	"stillproxy/internal/sources"
+	"stillproxy/render"
+	"stillproxy/route"
+	"stillproxy/services"
+)
+
+// Input is what is in force.
+type Input struct {
+	Settings      *settings.Settings
+	Catalog       *services.Catalog
+	ServiceRanges []netip.Prefix
+
+	// Only a daemon has these two.
+	Failing services.Failing
+	DNSPort uint16
+}
+
+// InputOf returns what the sources say, with no health verdicts and no DNS.
+func InputOf(r *sources.Result) Input {
+	return Input{Settings: r.Settings, Catalog: r.Catalog, ServiceRanges: r.ServiceCIDRs}
+}
+
+// Site is the host as one set of settings sees it, at one moment.
+type Site struct {
+	Net       *route.Host
+	Flannel   route.Flannel
+	Locality  services.Locality
+	PodRanges []netip.Prefix
+	// Guessed lists the pod ranges that are only the bridge's subnets.
+	Guessed  []netip.Prefix
+	Warnings []string
+
+	settings      *settings.Settings
+	serviceRanges []netip.Prefix
+	openBridge    [2]string // by family
+}
+
+// Survey looks at the host. It needs no privilege and changes nothing.
+func Survey(in Input) (*Site, error) { return survey(in, route.Flannel{}) }
+
+// survey falls back on lastFlannel: the file goes while flannel restarts, and
+// the pods stay where they are.
+func survey(in Input, lastFlannel route.Flannel) (*Site, error) {
+	net, err := route.Inspect(route.Wanted{Bridge: in.Settings.Bridge, ServiceRanges: in.ServiceRanges})
+	if err != nil {
+		return nil, err
+	}
+	s := &Site{Net: net, Locality: net.Locality(in.Settings.NodeName), settings: in.Settings, serviceRanges: in.ServiceRanges}
+	if s.Flannel, err = route.ReadFlannel(in.Settings.FlannelEnv); err != nil {
+		s.Warnings = append(s.Warnings, err.Error())
+	}
+	if len(s.Flannel.Networks) == 0 {
+		s.Flannel = lastFlannel
+	}
+	for _, family := range services.Families() {
+		pods := family.Ranges(in.Settings.ClusterCIDRs)
+		if len(pods) == 0 {
+			pods = family.Ranges(s.Flannel.Networks)
+		}
+		if len(pods) == 0 {
+			pods = family.Ranges(s.Locality.BridgeSubnets)
+			s.Guessed = append(s.Guessed, pods...)
+		}
+		s.PodRanges = append(s.PodRanges, pods...)
+		if net.HasBridge() && !route.AllBridgesFiltered(family) {
+			s.openBridge[family] = net.Bridge.Name
+		}
+	}
+	return s, nil
+}
+
+func (s *Site) suits(in Input) bool {
+	return s != nil && s.settings == in.Settings && slices.Equal(s.serviceRanges, in.ServiceRanges)
+}
+
+// Plan renders one family's rules for the site. previous may be nil.
+func (s *Site) Plan(family services.Family, in Input, randomFully bool, previous *render.Plan) *render.Plan {
+	return render.Render(family, in.Catalog, in.Failing, render.Host{
+		Locality:       s.Locality,
+		ServiceRanges:  in.ServiceRanges,
+		PodRanges:      s.PodRanges,
+		NodePortRanges: in.Settings.NodePortAddresses,
+		Attached:       s.Net.Attached(s.PodRanges),
+		ProtectedPorts: in.Settings.ProtectedPorts,
+		MasqueradeAll:  in.Settings.MasqueradeAll,
+		MarkBit:        in.Settings.MasqueradeBit,
+		RandomFully:    randomFully,
+		OpenBridge:     s.openBridge[family],
+		DNSAddresses:   in.Settings.DNS.Addresses,
+		DNSPort:        in.DNSPort,
+	}, previous)
+}
+
+// Needs reports whether there is anything to serve in the family. Where there is
+// not, a kernel without our rules gets none.
+func (in Input) Needs(family services.Family) bool {
+	return len(family.Ranges(in.ServiceRanges)) > 0 ||
+		in.DNSPort != 0 && slices.ContainsFunc(in.Settings.DNS.Addresses, family.Has) ||
+		slices.ContainsFunc(in.Catalog.Services(), func(s *services.Service) bool { return slices.ContainsFunc(s.ClusterIPs, family.Has) })
+}

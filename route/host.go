@@ -1,0 +1,195 @@
+// Package route does all that goes over netlink and sysctl: it reads the host's
+// links, routes the service ranges, prepares the bridge, and clears conntrack
+// entries. Inspect reads, and Set makes the host what is wanted.
+package route
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"stillproxy/services"
+)
+
+// Values of the bridge setting that name no device.
+const (
+	AutoBridge = "auto"
+	NoBridge   = "none"
+)
+
+var usualBridges = []string{"cni0", "cbr0", "lbr0", "docker0"}
+
+// ipvsLink holds every service address after kube-proxy's IPVS mode.
+const ipvsLink = "kube-ipvs0"
+
+// Host is the network of this host at one moment. Reading it needs no privilege.
+type Host struct {
+	Links []*Link
+	// Bridge is where the pods are, or nil.
+	Bridge *Link
+
+	wanted Wanted
+	routes []kernelRoute
+}
+
+// Link is a network interface.
+type Link struct {
+	Name      string
+	Index     int
+	Kind      string // such as "bridge", "veth" or "vxlan"
+	MTU       int
+	Up        bool
+	Addresses []netip.Prefix // with their host bits; none is loopback or link-local
+
+	master   int
+	loopback bool
+}
+
+// Wanted is what the settings ask of the host.
+type Wanted struct {
+	Bridge        string // a device, AutoBridge or NoBridge
+	ServiceRanges []netip.Prefix
+}
+
+// Inspect reads what of the host matters to wanted.
+func Inspect(wanted Wanted) (host *Host, err error) {
+	wanted.ServiceRanges = services.SortedRanges(wanted.ServiceRanges)
+	// A dump is interrupted when a pod comes or goes meanwhile.
+	for range 10 {
+		host = &Host{wanted: wanted}
+		if err = host.readLinks(); err == nil {
+			err = host.readRoutes()
+		}
+		if !errors.Is(err, netlink.ErrDumpInterrupted) {
+			break
+		}
+	}
+	if err != nil {
+		return nil, fmt.Errorf("reading the host's links and routes: %w", err)
+	}
+	host.Bridge = host.findBridge()
+	return host, nil
+}
+
+func (h *Host) readLinks() error {
+	links, err := netlink.LinkList()
+	if err != nil {
+		return err
+	}
+	for _, l := range links {
+		a := l.Attrs()
+		h.Links = append(h.Links, &Link{
+			Name: a.Name, Index: a.Index, Kind: l.Type(), MTU: a.MTU, Up: a.Flags&net.FlagUp != 0,
+			master: a.MasterIndex, loopback: a.Flags&net.FlagLoopback != 0,
+		})
+	}
+	slices.SortFunc(h.Links, func(a, b *Link) int { return a.Index - b.Index })
+	addresses, err := netlink.AddrList(nil, netlink.FAMILY_ALL)
+	for _, a := range addresses {
+		if link, prefix := h.Link(a.LinkIndex), prefixOf(a.IPNet); link != nil && prefix.Addr().IsGlobalUnicast() {
+			link.Addresses = append(link.Addresses, prefix)
+		}
+	}
+	return err
+}
+
+func (h *Host) findBridge() *Link {
+	names := usualBridges
+	if h.wanted.Bridge != AutoBridge && h.wanted.Bridge != NoBridge {
+		names = []string{h.wanted.Bridge}
+	}
+	for _, name := range names {
+		for _, link := range h.Links {
+			if link.Name == name && len(link.Addresses) > 0 {
+				return link
+			}
+		}
+	}
+	return nil
+}
+
+// Link returns the link with the index, or nil.
+func (h *Host) Link(index int) *Link {
+	if i, found := slices.BinarySearchFunc(h.Links, index, func(l *Link, index int) int { return l.Index - index }); found {
+		return h.Links[i]
+	}
+	return nil
+}
+
+// Locality returns what decides whether an endpoint is on this host.
+func (h *Host) Locality(nodeName string) services.Locality {
+	l := services.Locality{NodeName: nodeName}
+	for _, link := range h.Links {
+		for _, address := range link.Addresses {
+			if link.Name != ipvsLink {
+				l.Addresses = append(l.Addresses, address.Addr())
+			}
+		}
+	}
+	if h.Bridge != nil {
+		l.BridgeSubnets = services.SortedRanges(h.Bridge.Addresses)
+	}
+	return l
+}
+
+// Attached returns the parts of the pod ranges that a link of this host leads
+// straight to, as with network plug-ins that route to each pod.
+func (h *Host) Attached(podRanges []netip.Prefix) []netip.Prefix {
+	var attached []netip.Prefix
+	for _, r := range h.routes {
+		if r.leadsToGuests() && !r.ours && slices.ContainsFunc(podRanges, r.to.Overlaps) {
+			attached = append(attached, r.to)
+		}
+	}
+	return attached
+}
+
+// CheckRanges returns an error if serving a service range would cut the host
+// off from itself or its neighbours.
+func (h *Host) CheckRanges() error {
+	const cure = "serving it would cut this host off; set service_cidr to a range that is not in use"
+	for _, serviceRange := range h.wanted.ServiceRanges {
+		for _, link := range h.Links {
+			for _, address := range link.Addresses {
+				if link.Name != ipvsLink && serviceRange.Overlaps(address) {
+					return fmt.Errorf("service range %s overlaps %s on %s: %s", serviceRange, address, link.Name, cure)
+				}
+			}
+		}
+		for _, r := range h.routes {
+			if r.link != nil && r.to.Bits() == 0 && serviceRange.Contains(r.via) {
+				return fmt.Errorf("service range %s covers the gateway %s on %s: %s", serviceRange, r.via, r.link.Name, cure)
+			}
+		}
+	}
+	return nil
+}
+
+func (l *Link) has(family services.Family) bool {
+	return l != nil && l.Up && len(family.Ranges(l.Addresses)) > 0
+}
+
+// isGuest reports whether a container or virtual machine is at the far end.
+func (l *Link) isGuest() bool { return l.Kind == "veth" || l.Kind == "tuntap" || l.Kind == "netkit" }
+
+func addrOf(ip net.IP) netip.Addr {
+	addr, _ := netip.AddrFromSlice(ip)
+	return addr.Unmap()
+}
+
+func prefixOf(n *net.IPNet) netip.Prefix {
+	if n == nil {
+		return netip.Prefix{}
+	}
+	ones, _ := n.Mask.Size()
+	return netip.PrefixFrom(addrOf(n.IP), ones)
+}
+
+func addressFamily(family services.Family) int {
+	return [...]int{unix.AF_INET, unix.AF_INET6}[family]
+}

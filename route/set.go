@@ -1,0 +1,48 @@
+package route
+
+import (
+	"fmt"
+	"slices"
+
+	"stillproxy/services"
+)
+
+// Outcome says what Set did.
+type Outcome struct {
+	Routes         []Route // all that are wanted
+	Added, Removed []Route
+	// Switched lists the sysctls and bridge options that were changed.
+	Switched []string
+	// Warnings are about what could not be done, and leaves most traffic working.
+	Warnings []string
+}
+
+// Set routes the families' service ranges, prepares the host to forward them,
+// and removes routes of ours that are not wanted. On a host inspected anew, a
+// second call does nothing. The families' rules must be in first: they keep the
+// route and the bridge options from breaking any traffic.
+func (h *Host) Set(families []services.Family) (Outcome, error) {
+	var out Outcome
+	out.Routes, out.Warnings = h.Routes()
+	for _, family := range families {
+		h.forward(family, &out)
+	}
+	if len(families) > 0 {
+		h.prepareBridge(families, &out)
+		raiseConntrackMax(&out)
+	}
+	for _, r := range out.Routes {
+		if r.Range.Addr().Is4() && slices.Contains(families, services.IPv4) {
+			// Redirects would use up the rate limit that refusals need. They are
+			// sent while either of the two is on.
+			out.sysctl("net/ipv4/conf/all/send_redirects", 0)
+			out.sysctl("net/ipv4/conf/"+r.Device+"/send_redirects", 0)
+		}
+	}
+	err := h.setRoutes(out.Routes, families, &out)
+	return out, err
+}
+
+func (o *Outcome) warn(format string, args ...any) {
+	o.Warnings = append(o.Warnings, fmt.Sprintf(format, args...))
+}

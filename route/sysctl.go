@@ -1,0 +1,94 @@
+package route
+
+import (
+	"fmt"
+	"os"
+	"runtime"
+	"strconv"
+	"strings"
+
+	"stillproxy/services"
+)
+
+// Sysctl reads a number such as "net/ipv4/ip_forward". Slashes part the name,
+// because a device's name may hold dots.
+func Sysctl(name string) (int, error) {
+	text, err := os.ReadFile("/proc/sys/" + name)
+	if err != nil {
+		return 0, err
+	}
+	return strconv.Atoi(strings.TrimSpace(string(text)))
+}
+
+func (o *Outcome) sysctl(name string, value int) {
+	if now, err := Sysctl(name); err == nil && now == value {
+		return
+	}
+	if err := os.WriteFile("/proc/sys/"+name, []byte(strconv.Itoa(value)), 0); err != nil {
+		o.warn("cannot set %s to %d: %v", name, value, err)
+		return
+	}
+	shown := name
+	if !strings.Contains(name, ".") {
+		shown = strings.ReplaceAll(name, "/", ".")
+	}
+	o.Switched = append(o.Switched, fmt.Sprintf("%s=%d", shown, value))
+}
+
+// ForwardingSysctl names the switch for forwarding a family.
+func ForwardingSysctl(family services.Family) string {
+	return [...]string{"net/ipv4/ip_forward", "net/ipv6/conf/all/forwarding"}[family]
+}
+
+func (h *Host) forward(family services.Family, out *Outcome) {
+	if on, err := Sysctl(ForwardingSysctl(family)); err == nil && on != 0 {
+		return
+	}
+	if family == services.IPv6 {
+		h.keepAdvertisedRoutes(out)
+	}
+	out.sysctl(ForwardingSysctl(family), 1)
+}
+
+// keepAdvertisedRoutes lets links that accept router advertisements go on doing
+// so. A router ignores them, and drops the default route that they gave.
+func (h *Host) keepAdvertisedRoutes(out *Outcome) {
+	for _, link := range h.Links {
+		if link.loopback || link.master != 0 || link == h.Bridge && !h.hasDefaultRoute(link) {
+			continue
+		}
+		name := "net/ipv6/conf/" + link.Name + "/accept_ra"
+		if accept, err := Sysctl(name); err == nil && accept == 1 {
+			out.sysctl(name, 2)
+		}
+	}
+}
+
+func (h *Host) hasDefaultRoute(link *Link) bool {
+	for _, r := range h.routes {
+		if r.link == link && r.to.Bits() == 0 {
+			return true
+		}
+	}
+	return false
+}
+
+// raiseConntrackMax uses kube-proxy's figure.
+func raiseConntrackMax(out *Outcome) {
+	// The limit is the whole machine's, and older kernels let any namespace
+	// write it. This sysctl exists in the first namespace alone.
+	if _, err := Sysctl("net/core/netdev_max_backlog"); err != nil {
+		return
+	}
+	const name = "net/netfilter/nf_conntrack_max"
+	want := max(32768*runtime.NumCPU(), 131072)
+	if now, err := Sysctl(name); err == nil && now != 0 && now < want {
+		out.sysctl(name, want)
+	}
+}
+
+// HasIPv6 reports whether the kernel knows IPv6 at all.
+func HasIPv6() bool {
+	_, err := Sysctl(ForwardingSysctl(services.IPv6))
+	return err == nil
+}
