@@ -32,12 +32,13 @@ type Checker struct {
 	memory           memory
 	failing          services.Failing
 	unsettled        map[*roster]bool // their part of failing may be out of date
+	died             bool             // an endpoint was found dead since onChange was called
 	probes, failures uint64
 	schedule
 }
 
 // New returns a checker with nothing to probe. onChange is called when probes
-// have changed what Failing returns, and must not block.
+// have changed what Failing returns or found an endpoint dead. It must not block.
 func New(onChange func()) *Checker {
 	c := &Checker{
 		onChange:  onChange,
@@ -150,13 +151,16 @@ func (c *Checker) changed(t *target) {
 		c.working.Go(func() {
 			time.Sleep(settleDelay)
 			c.mu.Lock()
-			differs := c.settle()
+			news := c.settle() || c.died
+			c.died = false
 			c.mu.Unlock()
-			if differs {
+			if news {
 				c.onChange()
 			}
 		})
 	}
+	// A waiting endpoint is in Failing already, yet its death is worth saving.
+	c.died = c.died || t.State == Down
 	for r := range t.rosters {
 		c.unsettled[r] = true
 	}

@@ -38,7 +38,7 @@ func withRig(t *testing.T, test func(t *testing.T, r *rig)) {
 func newRig(t *testing.T) *rig {
 	r := &rig{t: t, faults: map[string]error{}, asked: map[string][]time.Time{}}
 	r.Checker = New(func() { r.locked(func() { r.changes++ }) })
-	r.Checker.probe = r.answer
+	r.probe = r.answer
 	t.Cleanup(r.Close)
 	return r
 }
@@ -235,6 +235,20 @@ func TestAddedEndpointWaitsWhileAnotherIsUp(t *testing.T) {
 		r.after(0, two)
 		r.set(service("web", two))
 		r.after(0, "")
+	})
+}
+
+func TestDeathOfAWaitingEndpointIsAnnounced(t *testing.T) {
+	withRig(t, func(t *testing.T, r *rig) {
+		r.fault(errRefused, two)
+		r.set(service("web", one))
+		r.after(time.Second, "")
+		r.set(service("web", one, two))
+		r.after(time.Minute, two)
+		r.Close()
+		if r.changes != 1 {
+			t.Errorf("%d calls of onChange, want 1", r.changes)
+		}
 	})
 }
 
