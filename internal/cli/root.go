@@ -88,11 +88,14 @@ traffic goes on while the daemon is down.`,
 	root.AddCommand(
 		runCommand(a),
 		applyCommand(a),
+		checkCommand(a),
 		renderCommand(a),
 		reloadCommand(a),
 		statusCommand(a),
+		nodesCommand(a),
 		cleanupCommand(a),
 		versionCommand(a),
+		manualCommand(a),
 	)
 	return root
 }

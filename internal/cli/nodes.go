@@ -1,0 +1,84 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"stillproxy/internal/nodes"
+)
+
+func nodesCommand(a *app) *cobra.Command {
+	var (
+		options nodes.Options
+		asJSON  bool
+	)
+	cmd := &cobra.Command{
+		Use:   "nodes [ADDRESS...]",
+		Short: "Ask every node for its state and revision",
+		Long: `Ask the daemon of every node for its state and revision, and print one table.
+
+It asks the given addresses ("host" or "host:port"), else those of the nodes
+setting, else the nodes that the sources record. It exits 1 when a node is down,
+is not ok, or differs in revision.`,
+		Example: `  stillproxy nodes
+  stillproxy nodes node-a node-b 10.62.66.254
+  stillproxy nodes --expect 9f2c41d07be35a68 --wait 60s`,
+		ValidArgsFunction: cobra.NoFileCompletions,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			options.Expect = strings.ToLower(strings.TrimSpace(options.Expect))
+			switch {
+			case cmd.Flags().Changed("expect") && options.Expect == "":
+				// A script whose variable is empty must not pass the gate.
+				return usageError(`--expect is empty: give the revision that "stillproxy check" prints`)
+			case options.Wait < 0 || options.Timeout <= 0:
+				return usageError("--wait and --timeout take a positive duration, such as 60s")
+			}
+			targets, err := nodeTargets(cmd.Context(), a, args)
+			if err != nil {
+				return err
+			}
+			report := nodes.Survey(cmd.Context(), targets, options)
+			if asJSON {
+				err = a.printJSON(report)
+			} else {
+				err = report.Print(a.stdout)
+			}
+			if err == nil && !report.OK {
+				return errReported
+			}
+			return err
+		},
+	}
+	cmd.Flags().StringVar(&options.Expect, "expect", "", "the `REVISION` that every node must have")
+	cmd.Flags().DurationVar(&options.Wait, "wait", 0, "ask again until all is well, for at most this long")
+	cmd.Flags().DurationVar(&options.Timeout, "timeout", 2*time.Second, "how long a node has to answer")
+	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
+	return cmd
+}
+
+func nodeTargets(ctx context.Context, a *app, args []string) ([]nodes.Target, error) {
+	if len(args) > 0 {
+		targets, err := nodes.Parse(args)
+		if err != nil {
+			return nil, usageError("%w", err)
+		}
+		return targets, nil
+	}
+	result := a.load(ctx, a.options(nil))
+	if listed := result.Settings.Nodes; len(listed) > 0 {
+		return nodes.Parse(listed)
+	}
+	// The file that cannot be read may be the one with the node that is down.
+	if a.report(result.Problems, nil) != nil {
+		return nil, exitError{exitFailure, errors.New("the list of nodes may be incomplete: mend the files, or give the nodes' addresses")}
+	}
+	targets := nodes.Recorded(result.Catalog.Cluster().Nodes)
+	if len(targets) == 0 {
+		return nil, usageError(`no nodes to ask: give their addresses, or list them in the settings file as nodes = ["node-a", "node-b"]`)
+	}
+	return targets, nil
+}
