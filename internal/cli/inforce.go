@@ -1,0 +1,37 @@
+package cli
+
+import (
+	"context"
+
+	"stillproxy/internal/control"
+	"stillproxy/internal/proxy"
+	"stillproxy/internal/sources"
+	"stillproxy/internal/status"
+)
+
+// inForce is what the kernel should hold.
+type inForce struct {
+	proxy.Input
+	sources *sources.Result
+	daemon  *status.Report // nil when none runs
+}
+
+// inForce reads the sources as a running daemon does, with its flags, last good
+// content and health verdicts, so that none of them looks like drift. args, a
+// command's SOURCE arguments, are read as they are.
+func (a *app) inForce(ctx context.Context, args []string) inForce {
+	options := a.options(args)
+	answer, err := a.ask(ctx, control.Request{Verb: control.Inspect})
+	if err != nil {
+		result := a.load(ctx, options)
+		return inForce{Input: proxy.InputOf(result), sources: result}
+	}
+	if !a.configGiven {
+		options.ConfigPath = answer.Runtime.ConfigPath
+	}
+	options.Flags, options.LastGood = answer.Runtime.Flags, len(args) == 0
+	result := a.load(ctx, options)
+	in := proxy.InputOf(result)
+	in.Failing, in.DNSPort = answer.Runtime.Failing, answer.Runtime.DNSPort
+	return inForce{in, result, answer.Report}
+}
