@@ -17,7 +17,8 @@ func statusCommand(a *app) *cobra.Command {
 		Short: "Show the daemon's state, or one service",
 		Example: `  stillproxy status
   stillproxy status shop/web`,
-		Args: cobra.MaximumNArgs(1),
+		Args:              cobra.MaximumNArgs(1),
+		ValidArgsFunction: a.completeServices,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			request := control.Request{Verb: control.Status}
 			if len(args) == 1 {
