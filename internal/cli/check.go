@@ -1,0 +1,125 @@
+package cli
+
+import (
+	"fmt"
+	"net/netip"
+	"strconv"
+	"strings"
+	"text/tabwriter"
+
+	"github.com/spf13/cobra"
+
+	"stillproxy/internal/sources"
+	"stillproxy/internal/status"
+	"stillproxy/services"
+)
+
+// checkReport is what check --json prints. No list is null.
+type checkReport struct {
+	Revision      string             `json:"revision"`
+	ServiceCount  int                `json:"service_count"`
+	EndpointCount int                `json:"endpoint_count"`
+	ServiceCIDRs  []netip.Prefix     `json:"service_cidr"`
+	Problems      []services.Problem `json:"problems"`
+	Warnings      []services.Problem `json:"warnings"`
+	Sources       []status.Source    `json:"sources"`
+	Skipped       []string           `json:"skipped"`
+}
+
+func checkCommand(a *app) *cobra.Command {
+	var (
+		asJSON bool
+		dest   string
+	)
+	cmd := &cobra.Command{
+		Use:   "check [SOURCE...]",
+		Short: "Validate the settings and sources, and count what they hold",
+		Long: `Read the settings and every source, and report all that is wrong with them.
+It changes nothing and needs no root. SOURCE replaces the configured sources.
+
+With --as DEST, the one argument is a file of any name, and the whole configuration
+is checked as if that file stood at DEST: the settings file, a source, or a new file
+in a source directory. This suits Ansible's "validate:".`,
+		Example: `  stillproxy check
+  stillproxy check snapshot.db
+  stillproxy check --as /etc/stillproxy/services.d/web.toml /tmp/web.new`,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			options := a.options(args)
+			if cmd.Flags().Changed("as") {
+				if dest == "" || len(args) != 1 {
+					return usageError("--as takes a destination and one file: stillproxy check --as DEST FILE")
+				}
+				options.Sources, options.AsDest, options.AsFile = nil, dest, args[0]
+			}
+			report := newCheckReport(a.load(cmd.Context(), options))
+			if !asJSON {
+				a.saySources(report)
+				err := a.report(report.Problems, report.Warnings)
+				a.say("%s", report.verdict())
+				return err
+			}
+			if err := a.printJSON(report); err != nil || len(report.Problems) == 0 {
+				return err
+			}
+			return errReported
+		},
+	}
+	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
+	cmd.Flags().StringVar(&dest, "as", "", "check the configuration as if the file stood at `DEST`")
+	return cmd
+}
+
+func newCheckReport(r *sources.Result) checkReport {
+	report := checkReport{
+		Revision: r.Catalog.Revision(), ServiceCount: len(r.Catalog.Services()),
+		ServiceCIDRs: append([]netip.Prefix{}, r.ServiceCIDRs...),
+		Problems:     append([]services.Problem{}, r.Problems...), Warnings: append([]services.Problem{}, r.Warnings...),
+		Sources: append([]status.Source{}, r.Sources...), Skipped: append([]string{}, r.Skipped...),
+	}
+	for _, s := range r.Catalog.Services() {
+		report.EndpointCount += len(s.Endpoints)
+	}
+	return report
+}
+
+func (a *app) saySources(r checkReport) {
+	const shown = 20
+	table := tabwriter.NewWriter(a.stdout, 0, 0, 2, ' ', 0)
+	row := func(cells ...string) { _, _ = fmt.Fprintln(table, strings.Join(cells, "\t")) }
+	for _, s := range r.Sources[:min(len(r.Sources), shown)] {
+		switch {
+		case s.Rejected:
+			row("rejected", printablePath(s.Path))
+		case s.Services == 0:
+			row("read", printablePath(s.Path)+" ("+s.Format+")")
+		default:
+			row("read", printablePath(s.Path)+" ("+s.Format+", "+count(s.Services, "service")+")")
+		}
+	}
+	if more := len(r.Sources) - shown; more > 0 {
+		row("read", fmt.Sprintf("%d more; --json lists them all", more))
+	}
+	for _, path := range r.Skipped[:min(len(r.Skipped), shown)] {
+		row("skipped", printablePath(path))
+	}
+	if more := len(r.Skipped) - shown; more > 0 {
+		row("skipped", fmt.Sprintf("%d more; --json lists them all", more))
+	}
+	_ = table.Flush()
+}
+
+func (r checkReport) verdict() string {
+	read := fmt.Sprintf("%s with %s in %s", count(r.ServiceCount, "service"), count(r.EndpointCount, "endpoint"), count(len(r.Sources), "file"))
+	if len(r.Problems) > 0 {
+		return "not ok: " + count(len(r.Problems), "error") + "; the rest is " + read
+	}
+	return "ok: " + read + ", revision " + r.Revision
+}
+
+// printablePath keeps a file's name from acting on the terminal.
+func printablePath(path string) string {
+	if strings.ContainsFunc(path, func(r rune) bool { return !strconv.IsGraphic(r) }) {
+		return strconv.QuoteToGraphic(path)
+	}
+	return path
+}
