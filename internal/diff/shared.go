@@ -1,0 +1,105 @@
+package diff
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+
+	"stillproxy/internal/iptables"
+	"stillproxy/render"
+	"stillproxy/services"
+)
+
+// sharedChanges lists what no service accounts for. endpoints are those of the
+// changed services, whose hairpin rules come and go with them.
+func (r *reading) sharedChanges(endpoints set) (changes []Change) {
+	if isEmpty(r.have) {
+		return []Change{{Add, r.Family.String() + " rules", []string{"the kernel has none of stillproxy's chains"}}}
+	}
+	for _, table := range render.Tables() {
+		for _, chain := range r.changedChains(table) {
+			role, hash := render.RoleOf(chain)
+			_, had := r.have[table][chain]
+			_, wanted := r.want[table][chain]
+			change := Change{Alter, r.subject(table, chain), nil}
+			switch {
+			case table == render.NAT && r.owned[chain]:
+			case !had && (!isTree(role) || hash == ""):
+				change.Action, change.Details = Add, []string{"the chain is missing"}
+			case isTree(role) && r.reshaped(role):
+				change.Details = r.before.flaws[place{table, chain}]
+			case !had:
+				change.Action, change.Details = Add, []string{"the chain is missing"}
+			case !wanted:
+				change.Action, change.Details = Remove, []string{"the chain is not needed"}
+			default:
+				change.Details = ruleChanges(rulesOf(r.have[table][chain]), rulesOf(r.want[table][chain]), "")
+			}
+			if len(change.Details) > 0 {
+				changes = append(changes, change)
+			}
+		}
+	}
+	return append(changes, r.hairpinChanges(endpoints)...)
+}
+
+// reshaped reports whether leaves came or went in a kind of tree, which is
+// reason enough for its branches to differ.
+func (r *reading) reshaped(role render.Role) bool {
+	known, asked := r.reshapes[role]
+	if asked {
+		return known
+	}
+	if role == render.RoleHairpin {
+		known = !maps.Equal(r.before.hairpins, r.after.hairpins)
+	} else {
+		known = !maps.EqualFunc(r.before.leavesIn(role), r.after.leavesIn(role), slices.Equal)
+	}
+	r.reshapes[role] = known
+	return known
+}
+
+func (f forest) leavesIn(role render.Role) map[string][]rule {
+	found := map[string][]rule{}
+	for service, leaves := range f.leaves {
+		for _, leaf := range leaves {
+			if opens := leaf.value("-j") == "ACCEPT"; opens == (role == render.RoleOpen) {
+				found[service] = append(found[service], leaf)
+			}
+		}
+	}
+	return found
+}
+
+func (r *reading) hairpinChanges(endpoints set) []Change {
+	var sides [2][]rule
+	for i, side := range [...]forest{r.before, r.after} {
+		for _, address := range slices.Sorted(maps.Keys(side.hairpins)) {
+			if !endpoints[address] {
+				sides[i] = append(sides[i], side.hairpins[address])
+			}
+		}
+	}
+	if details := ruleChanges(sides[0], sides[1], ""); len(details) > 0 {
+		return []Change{{Alter, r.subject(render.NAT, "hairpin rules"), details}}
+	}
+	return nil
+}
+
+func (f *family) subject(table render.Table, what string) string {
+	if f.Family == services.IPv6 {
+		return "IPv6 " + table.String() + " " + what
+	}
+	return table.String() + " " + what
+}
+
+func (f *family) jumpChange(fault iptables.JumpFault) Change {
+	action, state := Alter, "in the wrong place"
+	switch {
+	case fault.Copies == 0:
+		action, state = Add, "missing"
+	case fault.Copies > 1:
+		state = fmt.Sprintf("there %d times", fault.Copies)
+	}
+	return Change{action, f.subject(fault.Table, fault.From), []string{"the jump to " + fault.To + " is " + state}}
+}

@@ -1,0 +1,54 @@
+package render
+
+import "strings"
+
+// Role is the job of a chain, for those who read rules back from a kernel.
+type Role uint8
+
+// The roles. The package comment draws where each stands.
+const (
+	RoleForeign   Role = iota // someone else's chain, or no chain at all
+	RoleFrame                 // ours, with none of the jobs below
+	RoleDispatch              // finds a service by address or node port
+	RoleHairpin               // masquerades an endpoint that reaches itself
+	RoleOpen                  // opens ports in the filter table
+	RoleCluster               // marks a flow to a cluster IP
+	RoleDNS                   // leads to built-in DNS
+	RoleRefuse                // has the filter table refuse the flow
+	RoleDrop                  // has the filter table drop the flow
+	RoleFirewall              // load balancer source ranges
+	RoleExternal              // the external traffic policy
+	RolePick                  // picks one of all endpoints
+	RolePickLocal             // picks one of this node's endpoints
+	RoleAllow                 // allow_from
+	RoleEndpoint              // an endpoint whose address is the service's own
+)
+
+var rolesByName = map[string]Role{
+	chainAddresses: RoleDispatch, chainNodePorts: RoleDispatch, chainHairpin: RoleHairpin,
+	chainOpenPorts: RoleOpen, chainOpenOwn: RoleOpen,
+	chainCluster: RoleCluster, chainDNS: RoleDNS, chainRefuse: RoleRefuse, chainDrop: RoleDrop,
+}
+
+var rolesByPrefix = map[string]Role{
+	prefixAddressTree: RoleDispatch, prefixNodePortTree: RoleDispatch, prefixHairpinTree: RoleHairpin,
+	prefixOpenPortTree: RoleOpen, prefixOpenOwnTree: RoleOpen,
+	prefixFirewall: RoleFirewall, prefixExternal: RoleExternal, prefixService: RolePick, prefixLocal: RolePickLocal,
+	prefixAllow: RoleAllow, prefixEndpoint: RoleEndpoint,
+}
+
+// RoleOf tells a chain's job by its name. The hash is what the name ends in, if
+// anything: the chains of one service port share it.
+func RoleOf(chain string) (role Role, hash string) {
+	if !strings.HasPrefix(chain, ChainPrefix) {
+		return RoleForeign, ""
+	}
+	if role, known := rolesByName[chain]; known {
+		return role, ""
+	}
+	cut := strings.LastIndexByte(chain, '-') + 1
+	if role, known := rolesByPrefix[chain[:cut]]; known {
+		return role, chain[cut:]
+	}
+	return RoleFrame, ""
+}
