@@ -23,12 +23,7 @@ func (c *replyCache) follow(z *zone) {
 	}
 }
 
-func (c *replyCache) get(query []byte) []byte {
-	if len(query) < idSize {
-		return nil
-	}
-	return c.replies[string(query[idSize:])]
-}
+func (c *replyCache) get(query []byte) []byte { return c.replies[string(query[idSize:])] }
 
 func (c *replyCache) put(query, reply []byte) {
 	if c.replies == nil || c.size > maxCacheSize {

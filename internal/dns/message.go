@@ -2,6 +2,8 @@ package dns
 
 import (
 	"slices"
+	"strings"
+	"unicode"
 
 	"github.com/miekg/dns"
 )
@@ -25,38 +27,48 @@ func isQuery(wire []byte) bool {
 	return len(wire) >= headerSize && wire[2]&responseBit == 0
 }
 
-// respond returns the packed reply to a query, and whether the same query
-// gets the same reply for as long as the zone lasts. Where upstream has to be
-// asked, it returns nil and calls later once, from another goroutine. What is
-// not a query gets no reply at all.
-func (s *Server) respond(z *zone, wire []byte, via transport, later func([]byte)) (packed []byte, lasting bool) {
-	if !isQuery(wire) {
-		return nil, false
-	}
+// response is a packed reply, or the way to get it.
+type response struct {
+	packed []byte
+	// reusable means that the same query is likely to come again, and gets the
+	// same reply for as long as the zone lasts.
+	reusable bool
+	// await takes the place of packed where upstream has to be asked. It must
+	// be called, once.
+	await func() []byte
+}
+
+// respond never blocks. wire must have passed isQuery.
+func (s *Server) respond(z *zone, wire []byte, via transport) response {
 	query, reply := new(dns.Msg), new(dns.Msg)
 	err := query.Unpack(wire)
 	reply.SetReply(query)
 	reply.RecursionAvailable = true
 	if reply.Rcode = objection(query, err); reply.Rcode != dns.RcodeSuccess {
-		return pack(query, reply, via), false
+		return response{packed: pack(query, reply, via)}
 	}
-	question := query.Question[0]
-	if question.Name = z.answer(reply, question.Name, question.Qtype); question.Name == "" {
-		// Several records are shuffled anew each time, and options such as
-		// cookies make every query differ.
-		opt := query.IsEdns0()
-		return pack(query, reply, via), len(reply.Answer) <= 1 && (opt == nil || len(opt.Option) == 0)
+	rest := query.Question[0]
+	if rest.Name = z.answer(reply, rest.Name, rest.Qtype); rest.Name == "" {
+		// Several records are shuffled anew each time.
+		return response{packed: pack(query, reply, via), reusable: len(reply.Answer) <= 1 && !isSalted(query)}
 	}
-	if s.upstreams.cameBack(question) || !s.upstreams.admit() {
+	if s.upstreams.cameBack(rest) || !s.upstreams.admit() {
 		merge(reply, nil)
-		return pack(query, reply, via), false
+		return response{packed: pack(query, reply, via)}
 	}
-	s.working.Go(func() {
+	request := requestFor(query, rest)
+	return response{await: func() []byte {
 		defer s.upstreams.release()
-		merge(reply, s.upstreams.ask(s.ctx, z, requestFor(query, question)))
-		later(pack(query, reply, via))
-	})
-	return nil, false
+		merge(reply, s.upstreams.ask(s.ctx, z, request))
+		return pack(query, reply, via)
+	}}
+}
+
+// isSalted reports whether a client makes each query differ, with a cookie or
+// with random letter case.
+func isSalted(query *dns.Msg) bool {
+	opt := query.IsEdns0()
+	return opt != nil && len(opt.Option) > 0 || strings.ContainsFunc(query.Question[0].Name, unicode.IsUpper)
 }
 
 // objection returns the status with which a query is turned away, if it is.
@@ -106,7 +118,7 @@ func pack(query, reply *dns.Msg, via transport) []byte {
 	if via == overTCP {
 		size = dns.MaxMsgSize
 	}
-	reply.Compress = true
+	reply.Compress = reply.Len() > dns.MinMsgSize // it costs more than the rest of a short reply
 	packed, err := reply.Pack()
 	if err == nil && len(packed) > size {
 		// Additional records are a courtesy, and no reason to retry over TCP.

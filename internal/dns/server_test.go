@@ -175,12 +175,12 @@ func TestDamagedQueryGetsAWellFormedReply(t *testing.T) {
 		return wire[:len(wire)-rapid.IntRange(0, len(wire)-headerSize).Draw(t, "cut")]
 	})
 	for seed := range 2000 {
-		wire, replies := check.Example(seed), make(chan []byte, 1)
-		reply, _ := s.respond(s.zone.Load(), wire, overUDP, func(late []byte) { replies <- late })
-		if reply == nil {
-			reply = <-replies
+		wire := check.Example(seed)
+		r := s.respond(s.zone.Load(), wire, overUDP)
+		if r.await != nil {
+			r.packed = r.await()
 		}
-		if err := new(dns.Msg).Unpack(reply); err != nil {
+		if err := new(dns.Msg).Unpack(r.packed); err != nil {
 			t.Fatalf("the reply to %x: %v", wire, err)
 		}
 	}

@@ -79,7 +79,6 @@ func (s *Server) converse(conn *net.TCPConn, client netip.Addr) {
 	var unanswered sync.WaitGroup
 	defer unanswered.Wait()
 	send := func(reply []byte) {
-		defer unanswered.Done()
 		_ = conn.SetWriteDeadline(time.Now().Add(tcpIdle))
 		if _, err := framed.Write(reply); err != nil {
 			conn.Close()
@@ -92,9 +91,10 @@ func (s *Server) converse(conn *net.TCPConn, client netip.Addr) {
 		if err != nil || !isQuery(query) || !z.serves(client) {
 			return
 		}
-		unanswered.Add(1)
-		if reply, _ := s.respond(z, query, overTCP, send); reply != nil {
-			send(reply)
+		if r := s.respond(z, query, overTCP); r.await != nil {
+			unanswered.Go(func() { send(r.await()) })
+		} else {
+			send(r.packed)
 		}
 	}
 }

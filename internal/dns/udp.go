@@ -69,24 +69,26 @@ func (s *Server) serveUDP(socket *udpSocket) {
 		for i := range queries[:count] {
 			query, reply := &queries[i], &replies[ready]
 			client := query.Addr.(*net.UDPAddr).AddrPort()
-			if !z.serves(client.Addr()) {
+			wire := query.Buffers[0][:query.N]
+			if !isQuery(wire) || !z.serves(client.Addr()) {
 				continue
 			}
-			wire, source := query.Buffers[0][:query.N], replySource(query.OOB[:query.NN])
-			packed := cache.get(wire)
+			packed, source := cache.get(wire), replySource(query.OOB[:query.NN])
 			if packed == nil {
-				var lasting bool
-				packed, lasting = s.respond(z, wire, overUDP, socket.sender(client, source))
-				if lasting {
+				r := s.respond(z, wire, overUDP)
+				if packed = r.packed; r.reusable {
 					cache.put(wire, packed)
 				}
+				if await := r.await; await != nil {
+					source := slices.Clone(source) // the next batch overwrites it
+					s.working.Go(func() { _, _, _ = socket.WriteMsgUDPAddrPort(await(), source, client) })
+					continue
+				}
 			}
-			if packed != nil {
-				// The cache keeps its own bytes, and the query's ID goes in front.
-				reply.Buffers[0] = append(append(reply.Buffers[0][:0], wire[:idSize]...), packed[idSize:]...)
-				reply.Addr, reply.OOB = query.Addr, source
-				ready++
-			}
+			// The cache keeps its own bytes, and the query's ID goes in front.
+			reply.Buffers[0] = append(append(reply.Buffers[0][:0], wire[:idSize]...), packed[idSize:]...)
+			reply.Addr, reply.OOB = query.Addr, source
+			ready++
 		}
 		socket.send(replies[:ready])
 	}
@@ -98,12 +100,6 @@ func (u *udpSocket) send(replies []ipv4.Message) {
 		sent, _ := u.batches.WriteBatch(replies, 0)
 		replies = replies[max(sent, 1):]
 	}
-}
-
-// sender returns a function that replies after the batch's buffers are reused.
-func (u *udpSocket) sender(client netip.AddrPort, source []byte) func([]byte) {
-	source = slices.Clone(source)
-	return func(reply []byte) { _, _, _ = u.WriteMsgUDPAddrPort(reply, source, client) }
 }
 
 // replySource turns a query's packet information into its reply's, in place.
