@@ -2,7 +2,6 @@ package masters
 
 import (
 	"fmt"
-	"net"
 	"net/http"
 	"net/netip"
 	"os"
@@ -42,16 +41,13 @@ func BenchmarkHealthChecks(b *testing.B) {
 	for _, c := range []struct {
 		kind   string
 		silent int
-	}{{"tcp", 0}, {"tcp", 2500}, {"tcp", 5000}, {"http", 0}} {
+	}{{"tcp", 0}, {"tcp", 2500}, {"tcp", 5000}, {"http", 0}, {"https", 0}} {
 		b.Run(fmt.Sprintf("%s/silent=%d", c.kind, c.silent), func(b *testing.B) {
 			node, guest := benchHosts(b)
 			// The guest has every address of 10.1.0.0/16, and drops what goes to 10.2.0.0/16.
 			labtest.Shell(b, guest, "ip route add local 10.1.0.0/16 dev lo")
 			labtest.Shell(b, node, "ip route add 10.0.0.0/14 via 172.20.0.2")
-			listener, err := guest.Listen("tcp4", ":80")
-			labtest.Check(b, err)
-			defer listener.Close()
-			go func(l net.Listener) { _ = http.Serve(l, http.HandlerFunc(func(http.ResponseWriter, *http.Request) {})) }(listener)
+			serveHTTP(b, guest, 80, c.kind == "https", func(http.ResponseWriter, *http.Request) {})
 
 			var text strings.Builder
 			for i := range 1000 {

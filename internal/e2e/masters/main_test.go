@@ -41,7 +41,7 @@ func silence(t *testing.T, h *lab.Host) (revive func()) {
 }
 
 // serveHTTP answers on a port of a host.
-func serveHTTP(t *testing.T, h *lab.Host, port int, secure bool, handler http.HandlerFunc) {
+func serveHTTP(t testing.TB, h *lab.Host, port int, secure bool, handler http.HandlerFunc) {
 	listener, err := h.Listen("tcp", fmt.Sprint(":", port))
 	labtest.Check(t, err)
 	server := &httptest.Server{Listener: listener, Config: &http.Server{Handler: handler, ErrorLog: log.New(io.Discard, "", 0)}}
