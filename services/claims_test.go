@@ -10,7 +10,9 @@ import (
 func TestAConflictNamesBothServices(t *testing.T) {
 	var claims Claims
 	first := web(withPorts(Port{Port: 80, EndPort: 90}, Port{Port: 443, NodePort: 30443}))
-	claims.Add(first)
+	if holder, problem := claims.Add(first); holder != nil {
+		t.Fatal(problem)
+	}
 	other := func(s *Service) { s.Name.Name, s.ClusterIPs = "other", ips("10.0.0.2") }
 	for _, c := range []struct {
 		key   Key

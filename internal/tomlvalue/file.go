@@ -82,7 +82,8 @@ func decode(text string, u *usage) (map[string]any, *outline, *failure) {
 	}
 	line, message := int(o.line), errSyntax.Error()
 	if parseErr, ok := errors.AsType[toml.ParseError](err); ok {
-		line, message = max(1, parseErr.Position.Line), parseErr.Message
+		// The library counts a line's end to the next line.
+		line, message = max(1, min(line, parseErr.Position.Line)), parseErr.Message
 	}
 	start := statement{line: int32(line)}
 	for _, s := range o.statements {

@@ -13,6 +13,8 @@ const MaxSize = 32 << 20
 const (
 	maxKeyLength = 1024
 	maxProblems  = 100_000
+	maxItems     = 2 * services.MaxEndpoints // in all lists together
+	maxKeys      = services.MaxServices      // in one table
 	// Every override is matched against every service.
 	maxOverrides = 10_000
 
@@ -20,14 +22,16 @@ const (
 	// a small file of deep keys can take gigabytes. The costs are the bytes
 	// that it allocates, roughly; real files stay far below the allowance.
 	keyCost, levelCost, tableCost, itemCost = 100, 50, 700, 80
+	// It also indexes each key, but the usual few of a list's items share entries.
+	indexCost, usualKeys = 350, 8
 
 	baseAllowance, allowancePerByte, maxAllowance = 16 << 20, 250, 1536 << 20
 )
 
 // usage counts what a file asks for, against the limits.
 type usage struct {
-	allowance                      int
-	services, endpoints, overrides int
+	allowance                             int
+	services, endpoints, overrides, items int
 }
 
 func newUsage(size int) *usage {
@@ -50,8 +54,12 @@ func (u *usage) key(parent, n *node) error {
 		return fmt.Errorf("a key, with the names of its tables, is longer than the limit of %d bytes: shorten it", maxKeyLength)
 	case u.services > services.MaxServices:
 		return fmt.Errorf("the file is past the limit of %d services: remove some", services.MaxServices)
+	case parent.keys > maxKeys:
+		return fmt.Errorf("a table is past the limit of %d keys: remove some", maxKeys)
+	case n.inList && parent.keys <= usualKeys:
+		return u.spend(keyCost + int(n.depth)*levelCost/2 + int(n.length))
 	}
-	return u.spend(keyCost + n.pathCost())
+	return u.spend(keyCost + indexCost + n.pathCost())
 }
 
 func (u *usage) path(n *node) error { return u.spend(n.pathCost()) }
@@ -64,15 +72,13 @@ func (u *usage) item(list *node) error {
 			return fmt.Errorf("the file is past the limit of %d endpoints: remove some", services.MaxEndpoints)
 		}
 	}
+	if u.items++; u.items > maxItems {
+		return fmt.Errorf("the file's lists are past the limit of %d items: split it into several files", maxItems)
+	}
 	return u.spend(itemCost)
 }
 
-func (n *node) pathCost() int {
-	if n.name == "" {
-		return int(n.depth) * levelCost / 5
-	}
-	return int(n.depth)*levelCost + int(n.length)
-}
+func (n *node) pathCost() int { return int(n.depth)*levelCost + int(n.length) }
 
 func (u *usage) spend(cost int) error {
 	if u.allowance -= cost; u.allowance < 0 {

@@ -14,7 +14,9 @@ type node struct {
 	first, last, next int32
 	depth             int32
 	length            int32 // of the whole dotted name
-	repeated          bool  // made by [[name]]
+	keys              int32
+	inList            bool
+	repeated          bool // made by [[name]]
 }
 
 type childKey struct {
@@ -189,7 +191,10 @@ func (o *outline) open(parent int32, name string) (int32, error) {
 
 func (o *outline) add(parent int32, name string) (int32, error) {
 	p, index := &o.nodes[parent], int32(len(o.nodes))
-	n := node{name: name, line: o.line, depth: p.depth + 1, length: p.length + int32(len(name))}
+	n := node{name: name, line: o.line, depth: p.depth + 1, length: p.length + int32(len(name)), inList: p.inList || name == ""}
+	if name != "" {
+		p.keys++
+	}
 	if err := o.usage.key(p, &n); err != nil {
 		return 0, err
 	}
@@ -247,8 +252,8 @@ func (o *outline) longString() error {
 	end := o.text[o.at : o.at+3]
 	for o.at += 3; o.at < len(o.text); o.at++ {
 		if o.take(end) {
-			// Two more quotes may be the end of the content.
-			_ = o.take(end[:1]) && o.take(end[:1]) && o.take(end[:1])
+			// The content itself may end in quotes.
+			o.at = len(o.text) - len(strings.TrimLeft(o.text[o.at:], end[:1]))
 			return nil
 		}
 		if end[0] == '"' && o.text[o.at] == '\\' && o.at+1 < len(o.text) {

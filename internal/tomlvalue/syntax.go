@@ -19,6 +19,7 @@ var slips = []struct {
 	{regexp.MustCompile(`^[^#]*[\x{a0}\x{2000}-\x{200d}\x{202f}\x{2060}\x{3000}]`), "the line has a no-break space or another invisible character: type it again with plain spaces"},
 	{regexp.MustCompile(`\x{feff}`), "the line has a byte order mark, as when files are joined: remove it, or keep the files apart"},
 	{regexp.MustCompile(`^[^#]*\x{fffd}`), notUTF8},
+	{regexp.MustCompile("^```"), "this line is a Markdown fence, copied with the text: remove it"},
 	{regexp.MustCompile(`^\s*(;|//)`), "this is not a TOML comment: start it with #"},
 	{regexp.MustCompile(`\{\{|\{%|<%`), "the line holds a template's placeholder: fill it in before the file is installed"},
 	{regexp.MustCompile(`^\s*(\[+\s*)?[\w.-]*(\*|[\w-]/)[\w./*-]*\s*[\]=]`), `a name with / or * needs quotes: write it as in [services."shop/web"] or [overrides."shop/*"]`},

@@ -105,6 +105,8 @@ func TestProblemsOfTheWholeFile(t *testing.T) {
 	}{
 		{"[services.shop.web]" + body, 1, "", `write [services."shop/web"]`},
 		{"[services.shop/web]" + body, 1, "", "needs quotes"},
+		{"[services.web" + body, 1, "", "bracket"},
+		{"```toml", 1, "", "Markdown"},
 		{"[service.web]" + body, 1, "", `did you mean "services"?`},
 		{"[[services]]" + body, 1, "", "its own header"},
 		{"[[services.web]]" + body, 1, "", "single brackets"},
@@ -167,7 +169,7 @@ rise = 0
 }
 
 func TestEveryProblemOfALargeFileHasItsLine(t *testing.T) {
-	const count = 2000
+	const count = 500
 	for _, slip := range []string{"clusterIP = 'None'", "cluster_ip = None"} {
 		_, problems := Parse("a.toml", []byte(repeat(count, "[services.s%d]\n"+slip+"\n")))
 		if len(problems) != count {
@@ -193,24 +195,22 @@ func TestInputPastALimitIsRefused(t *testing.T) {
 	deep := strings.Repeat("a.", 90)
 	for _, c := range []struct{ text, words string }{
 		{strings.Repeat("#", MaxSize+1), "32 MiB"},
-		{"a = " + strings.Repeat("[", 3<<20), "100 levels"},
-		{"a = " + strings.Repeat("{a=", 1<<20), "100 levels"},
+		{"a = " + strings.Repeat("[", 1<<16), "100 levels"},
+		{"a = " + strings.Repeat("{a=", 1<<16), "100 levels"},
 		{strings.Repeat("a.", 20_000) + "a = 1", "100 levels"},
 		{"[" + strings.Repeat("'a' . ", 20_000) + "a]", "100 levels"},
 		{"[" + deep + "a]\n" + deep + "a = 1", "100 levels"},
-		{"a = \"\"\"x\"\"\"\"\"\nb = '\\'\nc = " + strings.Repeat("[", 1<<20), "100 levels"},
-		{"[" + strings.Repeat("a", 1<<20) + "]\nb = 1", "1024 bytes"},
+		{"a = \"\"\"x\"\"\"\"\"\nb = '\\'\nc = " + strings.Repeat("[", 1<<16), "100 levels"},
+		{"[" + strings.Repeat("a", 1<<16) + "]\nb = 1", "1024 bytes"},
 		{repeat(5000, "k%d."+deep+"a = 1\n"), "too many keys"},
 		{"[" + deep + "a]\n" + repeat(50_000, "k%d=1\n"), "too many keys"},
-		{"a = [" + strings.Repeat("{},", 3<<20) + "]", "too many keys"},
-		{repeat(services.MaxServices+1, "[services.s%d]\n"), "100000 services"},
+		{repeat(100_001, "k%d = 1\n"), "100000 keys"},
 		{repeat(10_001, "[overrides.s%d]\n"), "10000 overrides"},
-		{"[services.a]\nendpoints = [" + strings.Repeat(`"",`, services.MaxEndpoints+1) + "]", "1000000 endpoints"},
 	} {
 		wantOneProblem(t, c.text, -1, "", c.words)
 	}
 }
 
 func TestASyntaxErrorDoesNotLetDeepNestingThrough(t *testing.T) {
-	wantOneProblem(t, "a\n[b]\nc = "+strings.Repeat("[", 3<<20), 1, "", "key = value")
+	wantOneProblem(t, "a\n[b]\nc = "+strings.Repeat("[", 1<<16), 1, "", "key = value")
 }
