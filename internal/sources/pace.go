@@ -10,6 +10,10 @@ const (
 	burstWindow = 100 * time.Millisecond
 	burstQuiet  = 18 * time.Millisecond
 	burstLimit  = 250 * time.Millisecond
+	// After streamScans scans with no pause of streamQuiet between them, the
+	// changes are a stream, and only such a pause ends it.
+	streamScans = 3
+	streamQuiet = 50 * time.Millisecond
 )
 
 // pace says when file events lead to a scan: at once for a lone change, and
@@ -17,13 +21,17 @@ const (
 type pace struct {
 	first, last time.Time // of the events that await a scan
 	busyUntil   time.Time
+	streak      int
 }
 
 // event reports whether it is the first since the last scan. Later ones can only put that off.
 func (p *pace) event(now time.Time) bool {
-	p.last = now
-	if !p.first.IsZero() {
+	pause := now.Sub(p.last)
+	if p.last = now; !p.first.IsZero() {
 		return false
+	}
+	if p.streak++; pause >= streamQuiet {
+		p.streak = 0
 	}
 	p.first = now
 	return true
@@ -36,6 +44,8 @@ func (p *pace) due() time.Time {
 		return time.Time{}
 	case p.first.After(p.busyUntil):
 		return p.first.Add(loneDelay)
+	case p.streak >= streamScans:
+		return earliest(p.last.Add(streamQuiet), p.first.Add(burstLimit))
 	}
 	return earliest(p.last.Add(burstQuiet), p.first.Add(burstLimit))
 }

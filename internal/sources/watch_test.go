@@ -196,24 +196,30 @@ func TestSteadyStreamStarvesNoChange(t *testing.T) {
 }
 
 func TestPace(t *testing.T) {
-	var p pace
-	now := time.Unix(1e9, 0)
-	if p.event(now); p.due().Sub(now) > 2*time.Millisecond {
-		t.Errorf("a lone change waits %s", p.due().Sub(now))
-	}
-	scans := 0
-	for range 400 {
-		if now = now.Add(5 * time.Millisecond); !p.due().After(now) {
-			p.take()
-			p.changed(now)
-			scans++
+	const ms = time.Millisecond
+	for _, c := range []struct {
+		apart, longestWait time.Duration
+		fewest, most       int // scans in 2 s
+	}{{500 * ms, ms, 4, 4}, {80 * ms, 20 * ms, 25, 25}, {30 * ms, 50 * ms, 7, 12}, {5 * ms, 50 * ms, 7, 10}} {
+		var p pace
+		start, scans := time.Unix(1e9, 0), 0
+		for passed := time.Duration(0); passed < 2*time.Second; passed += ms {
+			now := start.Add(passed)
+			if due := p.due(); !due.IsZero() && !due.After(now) {
+				p.take()
+				p.changed(now)
+				scans++
+			}
+			if passed%c.apart != 0 {
+				continue
+			}
+			if p.event(now); p.due().Sub(now) > c.longestWait {
+				t.Fatalf("with changes %s apart, the last would wait %s", c.apart, p.due().Sub(now))
+			}
 		}
-		if p.event(now); p.due().Sub(now) > 20*time.Millisecond {
-			t.Fatalf("the last change of a burst waits %s", p.due().Sub(now))
+		if scans < c.fewest || scans > c.most {
+			t.Errorf("changes %s apart gave %d scans", c.apart, scans)
 		}
-	}
-	if scans < 6 || scans > 10 {
-		t.Errorf("400 changes in 2 s gave %d scans", scans)
 	}
 }
 
