@@ -2,6 +2,7 @@ package sources
 
 import (
 	"fmt"
+	"strings"
 	"testing"
 	"time"
 )
@@ -19,7 +20,7 @@ func hundred(t *testing.T, settings string) *world {
 func (w *world) deleteFiles(first, last int) {
 	for i := first; i <= last; i++ {
 		w.edit(fmt.Sprintf("%d.toml", i), "")
-		w.pass(10 * time.Millisecond)
+		w.pass(200 * time.Millisecond)
 	}
 }
 
@@ -74,6 +75,40 @@ func TestBrakeHoldsFilesDeletedOneByOne(t *testing.T) {
 	w.counts(150)
 	w.problems()
 	w.holds(false)
+}
+
+func TestBrakeHoldsFilesEmptiedOneByOne(t *testing.T) {
+	for name, rest := range map[string]func(i int) string{
+		"of endpoints": func(i int) string { return many(10*i+1, 10*i+10, "") },
+		"of services":  func(int) string { return "" },
+	} {
+		t.Run(name, func(t *testing.T) {
+			w := hundred(t, "")
+			for i := range 10 {
+				w.edit(fmt.Sprintf("%d.toml", i), toml(rest(i)))
+				w.pass(200 * time.Millisecond)
+			}
+			w.pass(time.Hour)
+			w.serves(many(1, 100, ">1"))
+			w.restart(t.TempDir(), nil)
+			w.serves(many(1, 100, ">1"))
+			w.problems("100 of 100")
+			w.reload(true)
+			w.counts(10 * len(strings.Fields(rest(0))))
+			w.problems()
+		})
+	}
+}
+
+func TestStreamOfRemovalsStarvesNone(t *testing.T) {
+	w := hundred(t, "")
+	for i := 1; i <= 20; i++ {
+		w.edit("0.toml", toml(many(2+i, 10, ">1")), "1.toml", toml(many(max(11, 2+i), 20, ">1")))
+		w.pass(200 * time.Millisecond)
+	}
+	if first := w.Catalog.Services()[0].Name.Name; first == "s001" {
+		t.Error("the first removal still waits after 4 s")
+	}
 }
 
 func TestBrakeLetsGoWhenFilesComeBack(t *testing.T) {

@@ -9,15 +9,13 @@ import (
 	"stillproxy/services"
 )
 
-// moveTime is how long a removal waits for the service to turn up in another file.
-const moveTime = 300 * time.Millisecond
-
 // ledger holds what is in force, and has all the rules by which that changes.
 // It knows no disk and no clock: decide is told of both.
 //
 // A decision is made in steps, each in a file of its own. plan.go picks each
 // file's content, new or last good; offer.go validates it; place.go settles
-// conflicts; brake.go refuses a mass removal; report.go words the outcome.
+// conflicts; linger.go delays removals; brake.go refuses too many; report.go
+// words the outcome.
 type ledger struct {
 	options  *Options
 	defaults *content
@@ -27,10 +25,12 @@ type ledger struct {
 	files    []*file
 	inForce  map[services.Name]*definition
 	claims   services.Claims
-	leaving  map[*definition]time.Time // when each definition that no file offers is due to go
 	catalog  *services.Catalog
 	heldOf   int  // while the brake holds, the number of services when it began to
 	serving  bool // something has been in force, so an empty catalog is meant
+
+	lingering map[*definition]time.Time // since when each waits to go, or to be emptied
+	lastLoss  time.Time                 // when the latest of them was seen
 
 	memos memos
 }
@@ -137,7 +137,7 @@ func (p *plan) objections() refusal {
 }
 
 func (l *ledger) commit(p *plan) (*Result, time.Time) {
-	l.settings, l.rules, l.leaving, l.heldOf = p.settings, p.rules, p.leaving, p.heldOf
+	l.settings, l.rules, l.heldOf, l.lingering, l.lastLoss = p.settings, p.rules, p.heldOf, p.lingering, p.lastLoss
 	l.files = l.files[:0:0]
 	for _, s := range p.slots {
 		if s.good != nil || len(s.placed) > 0 {

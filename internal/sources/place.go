@@ -1,7 +1,6 @@
 package sources
 
 import (
-	"cmp"
 	"slices"
 	"time"
 
@@ -11,8 +10,8 @@ import (
 // placement is how a plan settles who holds each name and address. It looks
 // only at files that have changed, or that have something left to settle.
 type placement struct {
-	changes map[services.Name]*definition // nil for a service that goes
-	leaving map[*definition]time.Time
+	changes   map[services.Name]*definition // nil for a service that goes
+	lingering map[*definition]time.Time
 	// lost lists what is in force, and goes or is left with no usable endpoint.
 	lost []*definition
 	// strained lists the faults that new rules find in what stays in force.
@@ -38,15 +37,19 @@ type candidate struct {
 }
 
 // place puts each offer in force as far as it conflicts with nothing that is.
-// With holding set, nothing goes merely because no file offers it.
+// With holding set, no file takes away a service or its last endpoint.
 func (p *plan) place(holding bool) {
-	p.changes, p.leaving = map[services.Name]*definition{}, map[*definition]time.Time{}
+	p.changes, p.lingering = map[services.Name]*definition{}, map[*definition]time.Time{}
 	candidates, displaced, invalid := p.differences()
 	heirs, newcomers := p.findHeirs(candidates, displaced)
+
+	seen := p.noteLosses(displaced, heirs, invalid)
 
 	var kept, leavers []*definition
 	for _, old := range displaced {
 		switch name := old.base.Name; {
+		case heirs[name] != nil && p.putOff(heirs[name], seen[old], holding):
+			heirs[name].old, kept = nil, append(kept, old)
 		case heirs[name] != nil:
 			p.release(old)
 		case invalid[name] || holding:
@@ -73,7 +76,9 @@ func (p *plan) place(holding bool) {
 			p.claim(c)
 		}
 	}
-	p.linger(leavers)
+	for _, old := range leavers {
+		p.linger(old, seen[old])
+	}
 	for _, c := range rivals {
 		p.claim(c)
 	}
@@ -149,10 +154,6 @@ func (p *plan) findHeirs(candidates []*candidate, displaced []*definition) (heir
 
 func (c *candidate) lostBefore() bool { return c.slot.offer == c.slot.before.offer }
 
-func (p *plan) justGone(s *slot) bool {
-	return s.gone && !p.view.prompt && p.view.now.Before(s.goneAt.Add(moveTime))
-}
-
 // placeHeirs starts with the old definitions released, so that services can swap
 // addresses. It returns the heirs that failed, whose old definitions stand again.
 func (p *plan) placeHeirs(candidates []*candidate, heirs map[services.Name]*candidate) (failed []*candidate) {
@@ -207,23 +208,6 @@ func (p *plan) keep(old *definition) {
 	s.placed = append(s.placed, d)
 }
 
-// linger lets services that no file has stay for a moment, in case they are on
-// their way to another file, unless their addresses have been taken.
-func (p *plan) linger(leavers []*definition) {
-	for _, old := range leavers {
-		s := p.byPath[old.file]
-		due := cmp.Or(p.ledger.leaving[old], cmp.Or(s.goneAt, p.view.now).Add(moveTime))
-		if p.waits(due, s.before.good) {
-			if holder, _ := p.add(old.service); holder == nil {
-				p.leaving[old] = due
-				s.placed = append(s.placed, old)
-				continue
-			}
-		}
-		p.changes[old.base.Name] = nil
-	}
-}
-
 func (p *plan) conclude(candidates []*candidate, leavers []*definition) {
 	offered := map[services.Name]bool{}
 	for _, c := range candidates {
@@ -233,9 +217,10 @@ func (p *plan) conclude(candidates []*candidate, leavers []*definition) {
 		switch s := c.slot; {
 		case c.placed:
 			s.placed, p.changes[c.base.Name] = append(s.placed, c.definition), c.definition
-			if c.old != nil && hasUsable(c.old.service) && !hasUsable(c.service) {
+			if c.old != nil && c.empties() {
 				p.lost = append(p.lost, c.old)
 			}
+		case c.holder == nil: // it has been put off
 		case s.isExport() && c.holder.Origin.File == s.path:
 			s.warnings = append(s.warnings, c.problem)
 		default:
@@ -253,10 +238,6 @@ func (p *plan) conclude(candidates []*candidate, leavers []*definition) {
 	for _, c := range candidates {
 		c.slot.settled = c.slot.settled && c.placed
 	}
-}
-
-func hasUsable(s *services.Service) bool {
-	return s.ExternalName != "" || len(s.Usable(nil, func(*services.Endpoint) bool { return true })) > 0
 }
 
 func (p *plan) claim(c *candidate) bool {

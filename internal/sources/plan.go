@@ -26,6 +26,7 @@ type plan struct {
 	rules   *rules
 
 	placement
+	lastLoss time.Time
 
 	heldOf   int // not zero when the brake holds
 	hold     services.Problem
@@ -53,7 +54,7 @@ var noFile = &file{offer: &offer{}, settled: true}
 // plan works out what would be in force under the settings. The files in held,
 // and the settings file if it is refused, keep their last good content.
 func (l *ledger) plan(v view, settings *content, layout layout, refused []services.Problem, held map[string]bool) *plan {
-	p := &plan{ledger: l, view: v, layout: layout, settings: settings, byPath: map[string]*slot{}}
+	p := &plan{ledger: l, view: v, layout: layout, settings: settings, byPath: map[string]*slot{}, lastLoss: l.lastLoss}
 	p.addSlots()
 	for _, s := range p.slots {
 		p.choose(s, held[s.path])
@@ -104,6 +105,9 @@ func (p *plan) addSlots() {
 		add(&slot{rejected: p.byPath[filepath.Dir(f.path)].reading != nil}, f.path)
 	}
 	for _, f := range p.ledger.files {
+		if p.byPath[f.path] == nil && f.goneAt.IsZero() {
+			p.lastLoss = p.view.now
+		}
 		add(&slot{gone: true}, f.path)
 	}
 }
@@ -117,7 +121,7 @@ func (p *plan) choose(s *slot, held bool) {
 		s.goneAt = cmp.Or(s.before.goneAt, p.view.now)
 		if held {
 			s.gone, s.held, s.rejected = false, true, true
-		} else if !p.waits(s.goneAt.Add(moveTime), s.good) {
+		} else if !p.waits(s.goneAt, s.good) {
 			s.good = nil
 		}
 	case r == nil:
@@ -142,22 +146,6 @@ func (p *plan) choose(s *slot, held bool) {
 			s.good.completed = true
 		}
 	}
-}
-
-// waits reports whether what is due to go at the given time must stay for now.
-// It does while a file that had changed by then is still being read, but a slow
-// export holds up a removal from a service file only for a while.
-func (p *plan) waits(due time.Time, from *content) bool {
-	v := p.view
-	switch {
-	case v.prompt:
-		return false
-	case v.now.Before(due):
-		return true
-	case v.owedSince.IsZero() || v.owedSince.After(due):
-		return false
-	}
-	return from != nil && from.kind == state.Export || v.now.Before(due.Add(writerPatience))
 }
 
 func (s *slot) reject(problems []services.Problem) {

@@ -4,12 +4,14 @@ import (
 	"flag"
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 	"testing"
 	"time"
 
 	"pgregory.net/rapid"
 
+	"stillproxy/internal/status"
 	"stillproxy/services"
 )
 
@@ -25,7 +27,7 @@ func randomServices(t *rapid.T) string {
 	var parts []string
 	for _, name := range rapid.SliceOfNDistinct(rapid.IntRange(0, 5), 0, 3, rapid.ID).Draw(t, "names") {
 		address := rapid.SampledFrom([]string{"1", "2", "3", "4", "5", "6", "10.9.9.9"}).Draw(t, "address")
-		parts = append(parts, fmt.Sprintf("n%d@%s>%d", name, address, rapid.IntRange(1, 2).Draw(t, "endpoint")))
+		parts = append(parts, fmt.Sprintf("n%d@%s%s", name, address, rapid.SampledFrom([]string{">1", ">2", ""}).Draw(t, "endpoint")))
 	}
 	return strings.Join(parts, " ")
 }
@@ -64,13 +66,18 @@ func TestAnyHistoryStaysSoundAndConverges(t *testing.T) {
 			},
 			"settings": func(t *rapid.T) {
 				w.reload(false)
-				before := w.Catalog
+				w.reload(false)
+				before, rejected := w.Catalog, slices.ContainsFunc(w.Sources[1:], func(s status.Source) bool { return s.Rejected })
 				w.editSettings(rapid.SampledFrom([]string{
 					withRange, `service_cidr = "172.21.0.0/30"`, "watch = 7",
 					withRange + "[overrides.n1]\ncluster_ip = \"172.21.0.2\"", withRange + "[overrides.\"*\"]\nendpoints = \"10.0.0.9\"",
 				}).Draw(t, "settings"))
-				if len(w.Catalog.Services()) == 0 && len(before.Services()) > 0 {
-					t.Fatalf("settings took down %s", summary(before))
+				w.pass(time.Minute)
+				for _, s := range before.Services() {
+					// New settings may let a rejected file in, which may drop the service.
+					if w.Catalog.Find(s.Name) == nil && !rejected {
+						t.Fatalf("settings took down %s", s.Name)
+					}
 				}
 			},
 			"wait": func(t *rapid.T) { w.pass(time.Duration(rapid.IntRange(1, 400).Draw(t, "ms")) * time.Millisecond) },
@@ -92,7 +99,7 @@ func TestAnyHistoryStaysSoundAndConverges(t *testing.T) {
 			w.put(name, write(name, fmt.Sprintf("n%d@%d>1", i, 4-i)))
 		}
 		w.decide(false, false)
-		w.pass(time.Second)
+		w.pass(time.Minute)
 		w.serves("n0@4>1 n1@3>1 n2@2>1 n3@1>1")
 		w.problems()
 		w.checkSound()

@@ -25,7 +25,7 @@ func (p *plan) report() (r *Result, wake time.Time) {
 	for _, s := range p.slots {
 		due := p.checkAge(s)
 		if s.gone && s.good != nil {
-			due = p.nextLook(s.goneAt.Add(moveTime))
+			due = p.nextLook(s.goneAt)
 		}
 		wake = earliest(wake, due)
 		if !s.gone {
@@ -39,24 +39,14 @@ func (p *plan) report() (r *Result, wake time.Time) {
 			r.Sources = append(r.Sources, s.source())
 		}
 	}
-	for _, due := range p.leaving {
-		wake = earliest(wake, p.nextLook(due))
+	for _, seen := range p.lingering {
+		wake = earliest(wake, p.nextLook(seen))
 	}
 	if p.hold.Message != "" && !slices.Contains(r.Problems, p.hold) {
 		r.Problems = slices.Insert(r.Problems, 0, p.hold)
 	}
 	r.Warnings = append(r.Warnings, p.idleOverrides()...)
 	return r, wake
-}
-
-// nextLook returns when time next bears on what is due to go; see waits.
-func (p *plan) nextLook(due time.Time) time.Time {
-	for _, at := range []time.Time{due, due.Add(writerPatience)} {
-		if at.After(p.view.now) {
-			return at
-		}
-	}
-	return time.Time{}
 }
 
 // sorted puts a file's messages in the order of its lines, without repeats.

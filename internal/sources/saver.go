@@ -25,7 +25,7 @@ type saver struct {
 	stop    chan struct{}
 	stopped chan struct{}
 
-	changed chan struct{} // failure or mended has
+	changed chan struct{} // tells that failure or mended may have changed
 	failure atomic.Pointer[services.Problem]
 	mended  atomic.Bool
 }
@@ -90,8 +90,10 @@ func (s *saver) save(r record) bool {
 	return err == nil
 }
 
-// flush returns once every record so far has been written, or tried.
+// flush waits until every record so far has been written, or tried, unless the disk is slow.
 func (s *saver) flush(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
+	defer cancel()
 	done := make(chan struct{})
 	select {
 	case s.flushes <- done:

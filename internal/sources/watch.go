@@ -147,7 +147,8 @@ func (w *Watcher) run(ctx context.Context) {
 
 func (w *Watcher) watching() bool { return w.decided.Settings.Watch }
 
-func (w *Watcher) nextPoll() time.Time { return w.polled.Add(w.decided.Settings.SyncPeriod) }
+// nextPoll is a little early, so that the sync too falls within the period.
+func (w *Watcher) nextPoll() time.Time { return w.polled.Add(w.decided.Settings.SyncPeriod / 10 * 9) }
 
 func (w *Watcher) nextTick() time.Time {
 	next := earliest(w.scanner.nextRetry(w.watching()), w.pace.due())

@@ -1,10 +1,13 @@
 package state
 
 import (
+	"errors"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
+
+	"golang.org/x/sync/errgroup"
 )
 
 // Batch collects the content of one Save. Content that is neither kept nor put
@@ -51,12 +54,25 @@ func (b *Batch) Put(data []byte) (Sum, error) {
 	if b.Keep(sum) {
 		return sum, nil
 	}
-	if err := writeFile(filepath.Join(b.path, string(sum)), data); err != nil {
+	if err := writeFile(filepath.Join(b.path, string(sum)), data, func(*os.File) error { return nil }); err != nil {
 		return "", err
 	}
 	b.present[sum], b.used[sum] = true, true
 	b.added = append(b.added, sum)
 	return sum, nil
+}
+
+// sync makes the new content durable. Syncs that run together share their waits for the disk.
+func (b *Batch) sync() error {
+	if len(b.added) == 0 {
+		return nil
+	}
+	var syncs errgroup.Group
+	syncs.SetLimit(8)
+	for _, sum := range b.added {
+		syncs.Go(func() error { return syncPath(filepath.Join(b.path, string(sum))) })
+	}
+	return errors.Join(syncs.Wait(), syncPath(b.path))
 }
 
 // discard frees the room that a failed save took, or a nearly full disk would

@@ -11,15 +11,15 @@ import (
 
 const temporaryPrefix = ".new-"
 
-// writeFile replaces a file in one step, after its bytes have reached the disk.
+// writeFile replaces a file in one step, once finish has accepted the new one.
 // The new name is durable only once the directory has been synced.
-func writeFile(path string, data []byte) error {
+func writeFile(path string, data []byte, finish func(*os.File) error) error {
 	f, err := os.CreateTemp(filepath.Dir(path), temporaryPrefix+filepath.Base(path)+"-")
 	if err != nil {
 		return err
 	}
 	_, err = f.Write(data)
-	if err = errors.Join(err, f.Sync(), f.Close()); err == nil {
+	if err = errors.Join(err, finish(f), f.Close()); err == nil {
 		err = os.Rename(f.Name(), path)
 	}
 	if err != nil {
@@ -28,12 +28,12 @@ func writeFile(path string, data []byte) error {
 	return err
 }
 
-func syncDirectory(path string) error {
-	d, err := os.Open(path)
+func syncPath(path string) error {
+	f, err := os.Open(path)
 	if err != nil {
 		return err
 	}
-	return errors.Join(d.Sync(), d.Close())
+	return errors.Join(f.Sync(), f.Close())
 }
 
 // replace writes one file of the directory for good, and clears away what a
@@ -48,10 +48,10 @@ func replace(dir, name string, data []byte) error {
 			_ = os.Remove(filepath.Join(dir, e.Name()))
 		}
 	}
-	if err := writeFile(filepath.Join(dir, name), data); err != nil {
+	if err := writeFile(filepath.Join(dir, name), data, (*os.File).Sync); err != nil {
 		return err
 	}
-	return syncDirectory(dir)
+	return syncPath(dir)
 }
 
 func absent(err error) bool {

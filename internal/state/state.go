@@ -162,10 +162,8 @@ func (d *Dir) commit(batch *Batch, index Index, onDisk []byte) error {
 		return err
 	}
 	data = append(data, '\n')
-	if len(batch.added) > 0 {
-		if err := syncDirectory(batch.path); err != nil {
-			return err
-		}
+	if err := batch.sync(); err != nil {
+		return err
 	}
 	// The first save always writes, so that a read-only directory shows at start.
 	if bytes.Equal(data, onDisk) && d.written != nil {

@@ -107,6 +107,11 @@ func TestBrakeHoldsAMassRemoval(t *testing.T) {
 		n.reaches(30, "b2")
 		n.reports()
 
+		fill("")
+		n.reports("30 of 30 services")
+		fill("b2")
+		n.reports()
+
 		n.stop()
 		fill("")
 		n.start()
