@@ -18,7 +18,9 @@ import (
 type backends struct {
 	Service services.Name `json:"service"`
 	Slice   string        `json:"slice,omitempty"` // empty for an Endpoints object
-	Subsets []subset      `json:"subsets,omitempty"`
+	// ForHeadless is the label that hides the object from kube-proxy.
+	ForHeadless bool     `json:"for_headless,omitempty"`
+	Subsets     []subset `json:"subsets,omitempty"`
 }
 
 // subset is endpoints that all serve the same ports.
@@ -75,7 +77,7 @@ func (o *object) slice(id identity) (part, error) {
 	if id.Name == "" {
 		return nil, errors.New("it has no metadata.name: give it one")
 	}
-	b := &backends{Service: name, Slice: id.Name}
+	b := &backends{Service: name, Slice: id.Name, ForHeadless: o.Metadata.Labels.Headless != nil}
 	if o.Metadata.Labels.ProxyName != nil {
 		return b, nil
 	}
@@ -114,7 +116,10 @@ func (o *object) endpoints(id identity) (part, error) {
 	if !ok {
 		return nil, nil
 	}
-	b := &backends{Service: name}
+	b := &backends{Service: name, ForHeadless: o.Metadata.Labels.Headless != nil}
+	if o.Metadata.Labels.ProxyName != nil {
+		return b, nil
+	}
 	for _, given := range o.Subsets {
 		var set subset
 		for _, p := range given.Ports {

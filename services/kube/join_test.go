@@ -75,6 +75,8 @@ var (
 )
 
 const (
+	headlessLabel = "labels: {service.kubernetes.io/headless: '', "
+
 	webTOML      = "[services.web]\ncluster_ip = '10.0.0.1'\nports = [80]\n"
 	twoPortsTOML = "[services.web]\ncluster_ip = '10.0.0.1'\nports = [{name = 'a', port = 80}, {name = 'b', port = 53, protocol = 'udp'}]\n"
 )
@@ -135,14 +137,15 @@ func TestEndpointsFollowKubernetesRules(t *testing.T) {
 				endpointsWith(`{addresses: [{ip: 10.1.0.1, nodeName: a}], notReadyAddresses: [{ip: 10.1.0.2}], ports: [{port: 80}]}`),
 			webTOML + `endpoints = [{address = "10.1.0.1", node = "a"}, {address = "10.1.0.2", state = "down"}]`,
 		},
-		"slices of another namespace or proxy": {
+		"slices of another namespace, another proxy or a headless service": {
 			web + strings.Replace(sliceWith("x", `ports: [{port: 80}], endpoints: [{addresses: [10.1.0.1]}]`), "name: x", "name: x, namespace: b", 1) +
-				strings.Replace(sliceWith("y", `ports: [{port: 80}], endpoints: [{addresses: [10.1.0.2]}]`), "labels: {", "labels: {service.kubernetes.io/service-proxy-name: '', ", 1),
+				strings.Replace(sliceWith("y", `ports: [{port: 80}], endpoints: [{addresses: [10.1.0.2]}]`), "labels: {", "labels: {service.kubernetes.io/service-proxy-name: '', ", 1) +
+				strings.Replace(sliceWith("z", `ports: [{port: 80}], endpoints: [{addresses: [10.1.0.3]}]`), "labels: {", headlessLabel, 1),
 			webTOML,
 		},
 		"headless without ports": {
 			serviceWith("web", "clusterIP: None") + sliceWith("x", `ports: [{port: 80}], endpoints: [{addresses: [10.1.0.1], hostname: web-0}]`) +
-				sliceWith("y", `endpoints: [{addresses: ["fd00::1"]}]`),
+				strings.Replace(sliceWith("y", `endpoints: [{addresses: ["fd00::1"]}]`), "labels: {", headlessLabel, 1),
 			"[services.web]\ncluster_ip = 'None'\nendpoints = [{address = '10.1.0.1', hostname = 'web-0'}, 'fd00::1']",
 		},
 		"headless keeps an address that serves no port": {

@@ -126,6 +126,10 @@ func (j *jsonReader) decode(raw []byte, list typeName, at place) (*entry, error)
 // decodeJSON returns at least the header, also with an error.
 func decodeJSON(raw []byte) (*object, error) {
 	o := new(object)
+	if bytes.Count(raw, []byte{','}) > maxCommas {
+		_ = json.Unmarshal(raw, &o.header)
+		return o, errOversized
+	}
 	err := json.Unmarshal(raw, o)
 	if err == nil {
 		return o, nil
@@ -133,7 +137,7 @@ func decodeJSON(raw []byte) (*object, error) {
 	_ = json.Unmarshal(raw, &o.header)
 	var mistyped *json.UnmarshalTypeError
 	if !errors.As(err, &mistyped) {
-		return o, errors.New("it is damaged: export it again")
+		return o, errDamaged
 	}
 	// The decoder's path also names the embedded structs.
 	path := slices.DeleteFunc(strings.Split(mistyped.Field, "."), func(name string) bool {

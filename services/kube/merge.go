@@ -50,6 +50,9 @@ func (s *service) targets(all []*backends) (targets []target, ok bool) {
 		}
 	}
 	for _, b := range all {
+		if b.ForHeadless && !s.Headless {
+			continue
+		}
 		for i := range b.Subsets {
 			set, matched := &b.Subsets[i], false
 			for _, p := range set.Ports {

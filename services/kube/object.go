@@ -21,6 +21,15 @@ const (
 	keptAsBefore   = "it is skipped, or keeps its last good definition"
 )
 
+// Two bytes of input can ask for a list element of a hundred, so one object
+// is bounded well below a file. etcd takes 1.5 MiB by default.
+const (
+	maxCommas   = 3_000_000
+	maxProtobuf = 10 << 20
+)
+
+var errOversized = fmt.Errorf("it is past the limit for one object, %d values or %d MiB of protobuf: split it", maxCommas, maxProtobuf>>20)
+
 // object has the fields of every kind that is read, so that JSON is decoded
 // in one pass wherever its kind stands. Protobuf is copied into it.
 type object struct {
@@ -71,6 +80,7 @@ type metadata struct {
 	Labels    struct {
 		ServiceName string  `json:"kubernetes.io/service-name"`
 		ProxyName   *string `json:"service.kubernetes.io/service-proxy-name"`
+		Headless    *string `json:"service.kubernetes.io/headless"`
 	} `json:"labels"`
 	Annotations struct {
 		SourceRanges string `json:"service.beta.kubernetes.io/load-balancer-source-ranges"`

@@ -104,6 +104,8 @@ func decodeValue(id identity, value []byte, at place) (*entry, error) {
 		return readServiceFile(id, value, at), nil
 	case isEncrypted && essential:
 		return nil, at.problem("services or their endpoints are encrypted at rest, and only the API server has the key: export them with kubectl get services,endpointslices,nodes -A -o json")
+	case isProtobuf && len(value) > maxProtobuf:
+		o, err = &object{header: header{typeName: typeName{Kind: string(id.Kind)}}}, errOversized
 	case isProtobuf:
 		o, err = decodeProtobuf(value[len(protobufMark):], id.Kind)
 	case isJSON:
@@ -185,6 +187,9 @@ func (o *object) fill(k kind, message []byte) (err error) {
 	o.Metadata.Annotations.SourceRanges = meta.Annotations[corev1.AnnotationLoadBalancerSourceRangesKey]
 	if proxy, ok := meta.Labels[proxyNameLabel]; ok {
 		o.Metadata.Labels.ProxyName = &proxy
+	}
+	if _, ok := meta.Labels[corev1.IsHeadlessService]; ok {
+		o.Metadata.Labels.Headless = new(string)
 	}
 	return err
 }

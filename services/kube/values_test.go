@@ -119,3 +119,10 @@ func TestServiceFilesKeptInEtcd(t *testing.T) {
 	expect(t, joined(readValues(t, map[string]string{"/s/web.TOML": "# retired"})), "")
 	expect(t, joined(readValues(t, nil)), "", "check the prefix")
 }
+
+func TestAnOversizedObjectIsNotDecoded(t *testing.T) {
+	expect(t, joined(readValues(t, map[string]string{
+		"/registry/endpointslices/default/a": `{"kind":"EndpointSlice","endpoints":[` + strings.Repeat("0,", 3_000_001) + `0]}`,
+		"/registry/endpointslices/default/b": "k8s\x00" + strings.Repeat("\x12\x00", 5<<20),
+	})), "", "default/a: it is past the limit", "default/b: it is past the limit")
+}
