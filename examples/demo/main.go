@@ -4,6 +4,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"flag"
@@ -42,7 +43,7 @@ func run(ctx context.Context, binary, example string) (err error) {
 	if err != nil {
 		return err
 	}
-	defer func() { err = errors.Join(err, l.Close()) }()
+	defer func() { err = cmp.Or(l.Close(), err) }() // A failed clean-up matters more than an interrupt.
 
 	s := &story{screen: screen{ctx: ctx}, Lab: l, example: example}
 	for _, scene := range []func(){s.introduce, s.timeOut, s.start, s.edit, s.typo, s.leave} {

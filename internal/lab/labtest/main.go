@@ -108,7 +108,7 @@ var staticBinary = sync.OnceValues(func() (string, error) {
 	if path := os.Getenv("STILLPROXY_TEST_STATIC_BINARY"); path != "" {
 		return path, nil
 	}
-	return build("stillproxy-static", "CGO_ENABLED=0")
+	return build("stillproxy-static", "CGO_ENABLED=0", "-trimpath")
 })
 
 func build(name, cgo string, flags ...string) (string, error) {
