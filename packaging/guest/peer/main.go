@@ -1,0 +1,109 @@
+// Peer is the server and the client of the package test.
+//
+//	peer serve NAME      answers each line on port 8080 with NAME
+//	peer ask ADDRESS     prints the answer, or why there is none
+//	peer steady ADDRESS  until SIGTERM, asks on one held connection and on new ones; exits 1 if any failed
+package main
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"fmt"
+	"log"
+	"net"
+	"os"
+	"os/signal"
+	"syscall"
+	"time"
+)
+
+const patience = 5 * time.Second
+
+func main() {
+	log.SetFlags(0)
+	commands := map[string]func(string) error{"serve": serve, "ask": ask, "steady": steady}
+	if len(os.Args) != 3 || commands[os.Args[1]] == nil {
+		log.Fatal("usage: peer serve NAME | ask ADDRESS | steady ADDRESS")
+	}
+	if err := commands[os.Args[1]](os.Args[2]); err != nil {
+		log.Fatal(err)
+	}
+}
+
+func serve(name string) error {
+	listener, err := net.Listen("tcp", ":8080")
+	if err != nil {
+		return err
+	}
+	for {
+		conn, err := listener.Accept()
+		if err != nil {
+			return err
+		}
+		go func() {
+			defer conn.Close()
+			for lines := bufio.NewScanner(conn); lines.Scan(); {
+				fmt.Fprintln(conn, name)
+			}
+		}()
+	}
+}
+
+func ask(address string) error {
+	answer, err := askAnew(address)
+	var failure net.Error
+	switch {
+	case errors.Is(err, syscall.ECONNREFUSED):
+		answer = "refused"
+	case errors.Is(err, syscall.EHOSTUNREACH), errors.Is(err, syscall.ENETUNREACH):
+		answer = "unreachable"
+	case errors.As(err, &failure) && failure.Timeout():
+		answer = "timeout"
+	case err != nil:
+		return err
+	}
+	fmt.Println(answer)
+	return nil
+}
+
+func steady(address string) error {
+	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM)
+	defer stop()
+	held, err := net.DialTimeout("tcp", address, patience)
+	if err != nil {
+		return err
+	}
+	defer held.Close()
+	fmt.Println("connected")
+	rounds := 0
+	for ; ctx.Err() == nil; rounds++ {
+		if _, err := askOn(held); err != nil {
+			return fmt.Errorf("the held connection failed: %w", err)
+		}
+		if _, err := askAnew(address); err != nil {
+			return fmt.Errorf("a new connection failed: %w", err)
+		}
+		time.Sleep(50 * time.Millisecond)
+	}
+	fmt.Printf("%d new connections and one held one, none lost\n", rounds)
+	return nil
+}
+
+func askAnew(address string) (string, error) {
+	conn, err := net.DialTimeout("tcp", address, patience)
+	if err != nil {
+		return "", err
+	}
+	defer conn.Close()
+	return askOn(conn)
+}
+
+func askOn(conn net.Conn) (answer string, err error) {
+	_ = conn.SetDeadline(time.Now().Add(patience)) // fails only where the write does
+	if _, err := fmt.Fprintln(conn); err != nil {
+		return "", err
+	}
+	_, err = fmt.Fscanln(conn, &answer)
+	return answer, err
+}
