@@ -16,9 +16,9 @@ import (
 const logLimit = 20
 
 func (d *daemon) logOutcome(out proxy.Outcome) {
-	if out.Repaired {
+	if out.Repaired > 0 {
 		d.metrics.Repaired("rules")
-		d.log.Warn("repaired rules that someone else had changed", "chains", out.Chains, "jumps", out.Jumps)
+		d.log.Warn("repaired rules that someone else had changed", "chains_and_jumps", out.Repaired)
 	}
 	if out.RouteRepaired {
 		d.metrics.Repaired("route")

@@ -99,7 +99,7 @@ func (t *Tools) remove(ctx context.Context, doomedIn func(Table) func(string) bo
 			}
 		}
 		update.Delete = slices.DeleteFunc(update.Delete, func(chain string) bool { return left[chain] })
-		if err := t.restoreText(ctx, update.Text(name, t.nft)); err != nil {
+		if err := t.restoreText(ctx, update.Text(name, t.nft), nil); err != nil {
 			return removal, err
 		}
 		removal.Chains += len(update.Delete)

@@ -17,7 +17,7 @@ import (
 // misses a rule replaced by another of the same size.
 type fingerprint struct {
 	taken      bool
-	generation uint32         // nftables: counts every commit, by anyone
+	generation uint32         // nftables: counts the commits of others
 	tables     [2]legacyTable // legacy, by render.Table
 }
 
@@ -43,7 +43,7 @@ func (g *growth) add(table render.Table, entries int) {
 // follows reports whether our write explains all that differs from before.
 func (f fingerprint) follows(before fingerprint, g growth, nft bool) bool {
 	if nft {
-		return f.generation == before.generation+uint32(g.commits)
+		return f.generation == before.generation
 	}
 	for table, now := range f.tables {
 		if int(now.entries) != int(before.tables[table].entries)+g.entries[table] {
@@ -59,6 +59,7 @@ func (k *Kernel) fingerprint() fingerprint {
 	var err error
 	if k.tools.nft {
 		f.generation, err = k.nftGeneration()
+		f.generation -= k.tools.runner.commits
 	} else {
 		f.tables, err = legacyTables(k.tools.family)
 	}

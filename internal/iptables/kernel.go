@@ -40,8 +40,8 @@ func (k *Kernel) Close() {
 // Written says what a sync wrote.
 type Written struct {
 	Chains, Jumps int
-	// Repaired means that someone else had changed our rules.
-	Repaired bool
+	// Repaired counts the chains and jumps of ours that someone else had changed.
+	Repaired int
 	// Read means that the kernel's rules were read and compared.
 	Read bool
 }
@@ -72,7 +72,9 @@ func (k *Kernel) Sync(ctx context.Context, want render.RuleSet, verify bool) (Wr
 	}
 	chains, jumps, err := k.reconcile(ctx, want)
 	w.Chains, w.Jumps, w.Read = w.Chains+chains, jumps, true
-	w.Repaired = wasKnown && chains+jumps > 0
+	if wasKnown {
+		w.Repaired = chains + jumps
+	}
 	k.known = err == nil
 	return w, err
 }
@@ -130,7 +132,7 @@ func (d Dump) WithPinned(want render.RuleSet) render.RuleSet {
 func (k *Kernel) write(ctx context.Context, want render.RuleSet) (chains int, err error) {
 	update := want.Since(k.have)
 	if update.Size() > 0 {
-		if err := k.step(k.growthOf(update), func() error { return k.tools.restore(ctx, update) }); err != nil {
+		if err := k.step(k.growthOf(update), func() error { return k.restoreCounted(ctx, update) }); err != nil {
 			k.known = false
 			return 0, err
 		}
@@ -165,6 +167,9 @@ func (k *Kernel) step(g growth, write func() error) error {
 	k.doubt = k.doubt || before != k.seen
 	if err := write(); err != nil {
 		return err
+	}
+	if k.tools.nft {
+		k.tools.runner.commits += uint32(g.commits)
 	}
 	k.seen = k.fingerprint()
 	k.doubt = k.doubt || k.seen.taken && !k.seen.follows(before, g, k.tools.nft)

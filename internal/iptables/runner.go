@@ -33,9 +33,13 @@ type Runner struct {
 	Alive func()
 	// Rules is about how many rules the kernel has or is about to get.
 	Rules int
+	// Totals, if set, is told the counters of the chains that are rewritten.
+	Totals *Totals
 
 	// Each time-out in a row doubles the limit, so a slow host gets there too.
 	timeouts map[string]int
+	// commits counts our own on nftables, where both families share one generation.
+	commits uint32
 }
 
 // bounded waits for work, whose context ends at the limit.

@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"os/exec"
 	"strconv"
 	"strings"
@@ -81,10 +82,10 @@ func (t *Tools) Save(ctx context.Context) (Dump, error) {
 
 // restore writes an update, one atomic step for each table.
 func (t *Tools) restore(ctx context.Context, update render.Update) error {
-	return t.restoreText(ctx, update.Text(t.nft))
+	return t.restoreText(ctx, update.Text(t.nft), nil)
 }
 
-func (t *Tools) restoreText(ctx context.Context, input []byte) error {
+func (t *Tools) restoreText(ctx context.Context, input []byte, listed io.Writer) error {
 	if len(input) == 0 {
 		return nil
 	}
@@ -98,5 +99,5 @@ func (t *Tools) restoreText(ctx context.Context, input []byte) error {
 		}
 		defer unlock()
 	}
-	return withFailedLine(t.runner.run(ctx, input, nil, t.program("-restore"), args...), input)
+	return withFailedLine(t.runner.run(ctx, input, listed, t.program("-restore"), args...), input)
 }

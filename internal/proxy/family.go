@@ -36,7 +36,7 @@ func (f *familySyncer) syncRules(ctx context.Context, site *Site, in Input, dept
 	total.Chains += written.Chains
 	total.Jumps += written.Jumps
 	total.Read = total.Read || written.Read
-	total.Repaired = total.Repaired || written.Repaired
+	total.Repaired += written.Repaired
 	// Flows that began while the rules were broken went past them.
 	f.flowsDue = f.flowsDue || written.Read && written.Chains+written.Jumps > 0
 	if err == nil {

@@ -33,6 +33,12 @@ func NewSyncer(alive func()) *Syncer {
 	return s
 }
 
+// KeepTotals makes syncs keep the connection counts of the chains that they rewrite.
+func (s *Syncer) KeepTotals() *iptables.Totals {
+	s.runner.Totals = iptables.NewTotals()
+	return s.runner.Totals
+}
+
 // Close leaves the kernel as it is.
 func (s *Syncer) Close() {
 	for _, f := range s.families {

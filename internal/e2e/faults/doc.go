@@ -1,0 +1,3 @@
+// Package faults tests, with traffic running, that the daemon outlives kills,
+// other programs' changes and failing tools.
+package faults

@@ -1,0 +1,141 @@
+package proxy
+
+import (
+	"math/rand/v2"
+	"os/exec"
+	"testing"
+
+	"stillproxy/internal/fixtures/churn"
+	"stillproxy/internal/iptables"
+	"stillproxy/internal/lab"
+	"stillproxy/internal/lab/labtest"
+	"stillproxy/internal/settings"
+	"stillproxy/services"
+)
+
+func TestMain(m *testing.M) { labtest.Main(m) }
+
+func shell(t *testing.T, script string) {
+	t.Helper()
+	if out, err := exec.Command("sh", "-ec", script).CombinedOutput(); err != nil {
+		t.Fatalf("%s: %v\n%s", script, err, out)
+	}
+}
+
+func input(t *testing.T, extra string) Input {
+	t.Helper()
+	parsed, _, problems := settings.Parse(t.TempDir()+"/stillproxy.toml", []byte(lab.Ranges+"node_name = 'node-a'\nflannel_env = 'none'\n"+extra), nil)
+	if len(problems) > 0 {
+		t.Fatal(problems)
+	}
+	return Input{Settings: parsed, ServiceRanges: parsed.ServiceCIDRs, DNSPort: 10053}
+}
+
+func addBridge(t *testing.T) {
+	labtest.NeedTools(t, "ip")
+	shell(t, `ip link add docker0 up type bridge
+		ip address add 172.20.10.65/26 dev docker0
+		ip address add fd00:20:64::65/64 dev docker0 nodad`)
+}
+
+// expectFreshRender also proves that we spell every rule as iptables-save does.
+func expectFreshRender(t *testing.T, in Input) {
+	t.Helper()
+	site, err := Survey(in)
+	labtest.Check(t, err)
+	for _, family := range services.Families() {
+		tools, err := new(iptables.Runner).Open(t.Context(), family)
+		labtest.Check(t, err)
+		dump, err := tools.Save(t.Context())
+		labtest.Check(t, err)
+		want := site.Plan(family, in, tools.RandomFully(), nil).Rules
+		if missing := want.Since(dump.Ours()); missing.Size() > 0 || len(dump.JumpFaults()) > 0 {
+			t.Fatalf("the kernel has\n%s\nwhere a fresh render has\n%s\njump faults: %v", dump.Ours().Since(want).Text(false), missing.Text(false), dump.JumpFaults())
+		}
+	}
+}
+
+func TestPartialUpdatesLeaveWhatOneFullApplyWould(t *testing.T) {
+	labtest.EachBackendInside(t, func(t *testing.T, _ lab.Backend) {
+		addBridge(t)
+		variants := []Input{
+			input(t, ""),
+			input(t, "masquerade_all = true\nmasquerade_bit = 31\nprotected_ports = [22, 2222]"),
+			input(t, "nodeport_addresses = ['10.62.66.0/24']\n[dns]\naddress = ['172.21.0.10', 'fd00:21::a']"),
+		}
+		r := rand.New(rand.NewPCG(1, 4))
+		world, in := churn.NewWorld(r, 80), variants[0]
+		syncer := NewSyncer(nil)
+		defer syncer.Close()
+		for step := range 40 {
+			if r.IntN(6) == 0 {
+				in = variants[r.IntN(len(variants))]
+			}
+			in.Catalog = world.Step()
+			out, err := syncer.Sync(t.Context(), in, Trust)
+			labtest.Check(t, err)
+			if step > 0 && out.Read {
+				t.Fatalf("step %d read the rules back", step)
+			}
+			if step%3 == 0 {
+				expectFreshRender(t, in)
+			}
+		}
+		restarted := NewSyncer(nil)
+		defer restarted.Close()
+		out, err := restarted.Sync(t.Context(), in, Verify)
+		if err != nil || out.Chains+out.Jumps+len(out.Added)+len(out.Removed)+len(out.Switched) > 0 {
+			t.Errorf("a start with nothing changed did %+v, %v", out, err)
+		}
+	})
+}
+
+func TestOwnWritesAreToldFromOthers(t *testing.T) {
+	labtest.EachBackendInside(t, func(t *testing.T, _ lab.Backend) {
+		addBridge(t)
+		world, in := churn.NewWorld(rand.New(rand.NewPCG(2, 4)), 30), input(t, "")
+		syncer := NewSyncer(nil)
+		defer syncer.Close()
+		sync := func(depth Depth) Outcome {
+			out, err := syncer.Sync(t.Context(), in, depth)
+			labtest.Check(t, err)
+			return out
+		}
+		for step := range 10 {
+			in.Catalog = world.Step()
+			if sync(Trust); syncer.Touched() {
+				t.Fatalf("step %d: our own write looks like someone else's", step)
+			}
+		}
+		// A write of ours right after theirs must not hide it.
+		shell(t, "ip6tables -t nat -F STILL-MASQ")
+		in.Catalog = world.Step()
+		if sync(Trust); !syncer.Touched() {
+			t.Fatal("a flushed chain went unnoticed")
+		}
+		if out := sync(Check); out.Repaired != 1 || out.Chains != 1 || syncer.Touched() {
+			t.Errorf("the repair did %+v", out)
+		}
+		shell(t, "iptables -A INPUT -s 192.0.2.1 -j ACCEPT")
+		if out := sync(Check); out.Repaired > 0 || out.Chains+out.Jumps > 0 || syncer.Touched() {
+			t.Errorf("a harmless rule of someone else's led to %+v", out)
+		}
+		expectFreshRender(t, in)
+	})
+}
+
+func TestChainThatAnotherRulePointsAtDoesNotBlockChanges(t *testing.T) {
+	labtest.EachBackendInside(t, func(t *testing.T, _ lab.Backend) {
+		addBridge(t)
+		shell(t, "iptables -t nat -N STILL-SVC-OLD; iptables -t nat -A STILL-SVC-OLD -j ACCEPT; iptables -t nat -A OUTPUT -d 192.0.2.1 -j STILL-SVC-OLD")
+		syncer := NewSyncer(nil)
+		defer syncer.Close()
+		_, err := syncer.Sync(t.Context(), input(t, ""), Verify)
+		labtest.Check(t, err)
+		removal, err := Cleanup(t.Context())
+		if err != nil || len(removal.Left) != 1 || removal.Left[0] != "STILL-SVC-OLD" {
+			t.Errorf("cleanup left %v, %v", removal.Left, err)
+		}
+		shell(t, `iptables -t nat -C OUTPUT -d 192.0.2.1 -j STILL-SVC-OLD; test "$(iptables-save | grep -c STILL)" = 2`)
+	})
+}

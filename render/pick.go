@@ -1,0 +1,52 @@
+package render
+
+import (
+	"net/netip"
+
+	"stillproxy/services"
+)
+
+// Pick is a nat chain that picks an endpoint for one port of a service. The nat
+// table sees only a flow's first packet, so its rules count connections.
+type Pick struct {
+	Chain string
+
+	service *services.Service
+	port    services.Port
+	name    string
+}
+
+// Picks returns those chains of a service, in each family that it is served in.
+func Picks(s *services.Service) []Pick {
+	var picks []Pick
+	for i, label := range s.PortLabels() {
+		port, name := s.Ports[i], portName(s.Name, label)
+		hash := suffix(name + port.Protocol.String())
+		picks = append(picks, Pick{prefixService + hash, s, port, name})
+		external := port.NodePort != 0 || len(s.ExternalIPs)+len(s.LoadBalancerIPs) > 0
+		if s.InternalPolicy == services.PolicyLocal || external && s.ExternalPolicy == services.PolicyLocal {
+			picks = append(picks, Pick{prefixLocal + hash, s, port, name})
+		}
+	}
+	return picks
+}
+
+// Target returns where a rule of the chain sends flows, given the rule's last
+// word. For a range of ports it holds the first.
+func (p Pick) Target(lastWord string) (netip.AddrPort, bool) {
+	if target, err := netip.ParseAddrPort(lastWord); err == nil {
+		return target, true
+	}
+	if addr, err := netip.ParseAddr(lastWord); err == nil {
+		return netip.AddrPortFrom(addr, p.port.Port), true
+	}
+	w := portWriter{port: p.port, name: p.name}
+	for i := range p.service.Endpoints {
+		e := &p.service.Endpoints[i]
+		number, serves := e.Serves(p.port)
+		if target := netip.AddrPortFrom(e.Address, number); serves && w.endpointName(services.Target{Address: target}) == lastWord {
+			return target, true
+		}
+	}
+	return netip.AddrPort{}, false
+}
