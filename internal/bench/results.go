@@ -1,0 +1,146 @@
+package main
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+)
+
+type unit int
+
+const (
+	seconds unit = iota
+	byteCount
+	shareOfCore
+)
+
+// measure is a row of the table.
+type measure struct {
+	name string
+	unit unit
+}
+
+var (
+	start             = measure{"start", seconds}
+	startFromSnapshot = measure{"start from the etcd snapshot", seconds}
+	change            = measure{"one endpoint changed", seconds}
+	memory            = measure{"resident memory", byteCount}
+	idle              = measure{"idle, share of a core", shareOfCore}
+	connect           = measure{"connect()", seconds}
+	restart           = measure{"restart, rules in place", seconds}
+	changeMany        = measure{"1,000 services changed", seconds}
+	startOneFile      = measure{"all in one file: start", seconds}
+	changeOneFile     = measure{"all in one file: one endpoint changed", seconds}
+	startWide         = measure{"one service, 5,000 endpoints: start", seconds}
+	connectWide       = measure{"one service, 5,000 endpoints: connect()", seconds}
+	startNodePorts    = measure{"2,000 node ports: start", seconds}
+	connectNodePort   = measure{"2,000 node ports: connect() to one", seconds}
+)
+
+var rows = []measure{
+	start, startFromSnapshot, change, memory, idle, connect,
+	restart, changeMany, startOneFile, changeOneFile, startWide, connectWide, startNodePorts, connectNodePort,
+}
+
+type cell struct {
+	measure measure
+	size    int
+	column  column
+}
+
+type results struct {
+	sizes  []int
+	values map[cell][]float64
+}
+
+func (r *results) add(m measure, size int, col column, value float64) {
+	if r.values == nil {
+		r.values = map[cell][]float64{}
+	}
+	if !slices.Contains(r.sizes, size) {
+		r.sizes = append(r.sizes, size)
+	}
+	r.values[cell{m, size, col}] = append(r.values[cell{m, size, col}], value)
+}
+
+// spread gives the median and the quartiles.
+func (r *results) spread(c cell) (low, median, high float64, ok bool) {
+	// kube-proxy has one way to start.
+	if c.measure == startFromSnapshot && c.column == kubeProxy {
+		c.measure = start
+	}
+	sorted := slices.Sorted(slices.Values(r.values[c]))
+	n := len(sorted)
+	if n == 0 {
+		return 0, 0, 0, false
+	}
+	return sorted[n/4], sorted[n/2], sorted[n-1-n/4], true
+}
+
+// scale picks the unit in which a value reads best.
+func (u unit) scale(value float64) (factor float64, name string) {
+	switch {
+	case u == byteCount:
+		return 1e-6, " MB"
+	case u == shareOfCore:
+		return 100, "%"
+	case value >= 1:
+		return 1, " s"
+	case value >= 1e-3:
+		return 1e3, " ms"
+	}
+	return 1e6, " µs"
+}
+
+func digits(value float64) string {
+	switch {
+	case value >= 20:
+		return fmt.Sprintf("%.0f", value)
+	case value >= 2:
+		return fmt.Sprintf("%.1f", value)
+	}
+	return fmt.Sprintf("%.2f", value)
+}
+
+func (u unit) format(value float64) string {
+	factor, name := u.scale(value)
+	return digits(value*factor) + name
+}
+
+func (r *results) text(c cell) string {
+	low, median, high, ok := r.spread(c)
+	if !ok {
+		return ""
+	}
+	text := c.measure.unit.format(median)
+	if factor, _ := c.measure.unit.scale(median); digits(low*factor) != digits(high*factor) {
+		text += fmt.Sprintf(" (%s–%s)", digits(low*factor), digits(high*factor))
+	}
+	if _, plain, _, ok := r.spread(cell{c.measure, c.size, oneRule}); ok {
+		return text + fmt.Sprintf(", %s× one rule", digits(median/plain))
+	}
+	if _, theirs, _, ok := r.spread(cell{c.measure, c.size, kubeProxy}); ok && c.column != kubeProxy {
+		switch c.measure.unit {
+		case seconds:
+			text += fmt.Sprintf(", %s× as fast", digits(theirs/median))
+		case byteCount:
+			text += fmt.Sprintf(", %.0f%%", 100*median/theirs)
+		case shareOfCore:
+		}
+	}
+	return text
+}
+
+// table gives Markdown, the largest size first.
+func (r *results) table() string {
+	var b strings.Builder
+	for _, size := range slices.Backward(r.sizes) {
+		fmt.Fprintf(&b, "\n| %d services | %s |\n|---|---|---|---|\n", size, strings.Join(columnNames[:oneRule], " | "))
+		for _, m := range rows {
+			if r.values[cell{m, size, onLegacy}] != nil {
+				fmt.Fprintf(&b, "| %s | %s | %s | %s |\n", m.name, r.text(cell{m, size, kubeProxy}), r.text(cell{m, size, onLegacy}), r.text(cell{m, size, onNFT}))
+			}
+		}
+	}
+	return b.String()
+}
