@@ -59,6 +59,10 @@ func (c *collector) add(size int, j job) error {
 	if c.waitingBytes += size; len(c.waiting) >= batchJobs || c.waitingBytes >= batchBytes {
 		c.flush()
 	}
+	// A huge object is decoded alone, or memory would grow with the number of cores.
+	if size > 2*batchBytes {
+		_ = c.workers.Wait()
+	}
 	return c.err()
 }
 

@@ -123,7 +123,7 @@ func TestSyntaxErrorsGiveTheLineAndQuoteNothing(t *testing.T) {
 		{"a.yaml", bomb, "aliases expand the YAML past the limit"},
 		{"a.yaml", merges, "aliases expand the YAML past the limit"},
 		{"a.yaml", "a: &a " + strings.Repeat("x", 1<<12) + "\nb: [" + strings.Repeat("*a,", 1<<12) + "]", "aliases expand the YAML past the limit"},
-		{"a.yaml", "a: [" + strings.Repeat(",", 5_000_000) + "]", "export JSON instead"},
+		{"a.yaml", "a: [" + strings.Repeat(",", 2_500_000) + "]", "export JSON instead"},
 	} {
 		read := kube.ReadJSON
 		if test.file == "a.yaml" {

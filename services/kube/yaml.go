@@ -21,8 +21,8 @@ const (
 	// MaxYAML is the size limit of YAML, which cannot be streamed.
 	MaxYAML = 32 << 20
 	// The parser takes some 200 bytes for each value, however short. kubectl's
-	// output of MaxYAML has under half this many separators.
-	maxSeparators = 5_000_000
+	// output of MaxYAML has some two thirds as many separators.
+	maxSeparators = 2_500_000
 	// maxExpansion bounds what aliases make of a file.
 	maxExpansion = 3 * MaxYAML
 )
@@ -68,9 +68,17 @@ func ReadYAML(ctx context.Context, file string, r io.Reader) (*Objects, error) {
 	}
 }
 
+// separators counts the signs that can start a value, or a key and its value.
 func separators(text []byte) (n int) {
-	for _, c := range []byte(",:-?[{") {
-		n += bytes.Count(text, []byte{c})
+	for i, c := range text {
+		switch c {
+		case ',', '[', '{':
+			n++
+		case ':', '-', '?':
+			if i+1 < len(text) && text[i+1] <= ' ' {
+				n++
+			}
+		}
 	}
 	return n
 }
