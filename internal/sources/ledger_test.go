@@ -95,6 +95,13 @@ func TestConflictsBetweenFiles(t *testing.T) {
 		w.edit("b.toml", toml("x@1>3"))
 		w.serves("x@1>3")
 	})
+	t.Run("a service that cannot move yet keeps its address from others", func(t *testing.T) {
+		w := newWorld(t, "", "a.toml", toml("x@1>1"), "b.toml", toml("y@2>1 z@3>1"))
+		w.edit("c.toml", toml("x@2>2"), "b.toml", toml("y@2>1 z@1>1"))
+		w.edit("a.toml", "")
+		w.pass(time.Minute)
+		w.serves("x@1>1 y@2>1 z@3>1")
+	})
 	t.Run("a renamed service takes its own address at once", func(t *testing.T) {
 		w := newWorld(t, "", "a.toml", toml("x@1>1"))
 		w.edit("a.toml", toml("y@1>1"))

@@ -58,10 +58,10 @@ func (p *plan) justGone(s *slot) bool {
 }
 
 // noteLosses records when each definition was first seen to go or be emptied.
-func (p *plan) noteLosses(displaced []*definition, heirs map[services.Name]*candidate, invalid map[services.Name]bool) map[*definition]time.Time {
+func (p *plan) noteLosses(displaced []*definition, heirs map[services.Name]*candidate, spokenFor map[services.Name]bool) map[*definition]time.Time {
 	seen := map[*definition]time.Time{}
 	for _, old := range displaced {
-		if heir := heirs[old.base.Name]; heir == nil && !invalid[old.base.Name] || heir != nil && heir.empties() {
+		if heir := heirs[old.base.Name]; heir == nil && !spokenFor[old.base.Name] || heir != nil && heir.empties() {
 			seen[old] = cmp.Or(p.ledger.lingering[old], p.byPath[old.file].goneAt, p.view.now)
 			if seen[old].After(p.lastLoss) {
 				p.lastLoss = seen[old]

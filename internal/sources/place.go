@@ -40,10 +40,10 @@ type candidate struct {
 // With holding set, no file takes away a service or its last endpoint.
 func (p *plan) place(holding bool) {
 	p.changes, p.lingering = map[services.Name]*definition{}, map[*definition]time.Time{}
-	candidates, displaced, invalid := p.differences()
-	heirs, newcomers := p.findHeirs(candidates, displaced)
+	candidates, displaced, spokenFor := p.differences()
+	heirs, newcomers := p.findHeirs(candidates, displaced, spokenFor)
 
-	seen := p.noteLosses(displaced, heirs, invalid)
+	seen := p.noteLosses(displaced, heirs, spokenFor)
 
 	var kept, leavers []*definition
 	for _, old := range displaced {
@@ -52,7 +52,7 @@ func (p *plan) place(holding bool) {
 			heirs[name].old, kept = nil, append(kept, old)
 		case heirs[name] != nil:
 			p.release(old)
-		case invalid[name] || holding:
+		case spokenFor[name] || holding:
 			kept = append(kept, old)
 		default:
 			p.release(old)
@@ -118,8 +118,10 @@ func (p *plan) differences() (candidates []*candidate, displaced []*definition, 
 }
 
 // findHeirs picks the candidate that replaces each displaced definition: the one
-// from the same file, or else the first.
-func (p *plan) findHeirs(candidates []*candidate, displaced []*definition) (heirs map[services.Name]*candidate, newcomers []*candidate) {
+// from the same file, or else the first. It adds the names whose heir must wait to spokenFor.
+func (p *plan) findHeirs(
+	candidates []*candidate, displaced []*definition, spokenFor map[services.Name]bool,
+) (heirs map[services.Name]*candidate, newcomers []*candidate) {
 	open := make(map[services.Name]*definition, len(displaced))
 	for _, old := range displaced {
 		open[old.base.Name] = old
@@ -135,10 +137,12 @@ func (p *plan) findHeirs(candidates []*candidate, displaced []*definition) (heir
 	heirs = map[services.Name]*candidate{}
 	for _, c := range candidates {
 		old := open[c.base.Name]
-		if old == nil || c.lostBefore() && p.justGone(p.byPath[old.file]) {
+		if old == nil {
 			continue
 		}
-		if first := heirs[c.base.Name]; first == nil || first.file != old.file && c.file == old.file {
+		if c.lostBefore() && p.justGone(p.byPath[old.file]) {
+			spokenFor[c.base.Name] = true
+		} else if first := heirs[c.base.Name]; first == nil || first.file != old.file && c.file == old.file {
 			heirs[c.base.Name] = c
 		}
 	}

@@ -24,7 +24,7 @@ func (p *plan) report() (r *Result, wake time.Time) {
 	}
 	for _, s := range p.slots {
 		due := p.checkAge(s)
-		if s.gone && s.good != nil {
+		if s.gone && (s.good != nil || len(s.placed) > 0) {
 			due = p.nextLook(s.goneAt)
 		}
 		wake = earliest(wake, due)

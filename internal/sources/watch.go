@@ -7,6 +7,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/fsnotify/fsnotify"
+
 	"stillproxy/services"
 )
 
@@ -124,8 +126,10 @@ func (w *Watcher) run(ctx context.Context) {
 			if !s.notifier.matters(event) || !w.pace.event(time.Now()) {
 				continue
 			}
-		case <-failures: // events were lost
-			w.pace.event(time.Now())
+		case err := <-failures:
+			if errors.Is(err, fsnotify.ErrEventOverflow) {
+				w.pace.event(time.Now())
+			}
 		case done := <-s.finished:
 			s.finish(ctx, done)
 			w.update(ctx)

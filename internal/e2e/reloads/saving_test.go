@@ -162,14 +162,18 @@ func TestMoveBetweenFilesHasNoGap(t *testing.T) {
 		n.reaches(1, "b2")
 
 		// The pause is well short of 200 ms, as a busy machine stretches it.
+		arrive := func(name string) {
+			time.Sleep(60 * time.Millisecond)
+			n.check(os.Rename(n.Path("next"), n.Path(name)))
+		}
+		n.write("next", n.service(1, "b1"))
 		n.remove("services.d/b.toml")
-		time.Sleep(60 * time.Millisecond)
-		n.replace("services.d/c.toml", n.service(1, "b1"))
+		arrive("services.d/c.toml")
 		n.reaches(1, "b1")
 
+		n.write("next", n.service(1, "b2"))
 		n.replace("services.d/c.toml", "# moved\n")
-		time.Sleep(60 * time.Millisecond)
-		n.replace("services.d/a.toml", n.service(1, "b2"))
+		arrive("services.d/a.toml")
 		n.reaches(1, "b2")
 		n.reports()
 	})
