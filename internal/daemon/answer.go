@@ -4,9 +4,9 @@ import (
 	"context"
 	"fmt"
 	"net/netip"
-	"slices"
 
 	"stillproxy/internal/control"
+	"stillproxy/internal/counts"
 	"stillproxy/internal/status"
 	"stillproxy/internal/systemd"
 	"stillproxy/services"
@@ -29,10 +29,10 @@ func (d *daemon) answer(ctx context.Context, request control.Request) control.An
 	case control.Status:
 		if request.Service == nil {
 			for _, s := range shown.catalog.Services() {
-				report.Services = append(report.Services, summary(s, inUse(s, shown.failing[s.Name])))
+				report.Services = append(report.Services, summary(s, shown.failing[s.Name]))
 			}
 		} else if s := shown.catalog.Find(*request.Service); s != nil {
-			report.Services = []status.Service{d.details(s, shown.failing[s.Name])}
+			report.Services = []status.Service{d.details(ctx, shown, s)}
 		}
 	default:
 		return control.Answer{Error: fmt.Sprintf("the running daemon does not know %q: restart it", request.Verb)}
@@ -79,28 +79,42 @@ func inUse(s *services.Service, failing services.ProbeSet) map[*services.Endpoin
 	return used
 }
 
-func summary(s *services.Service, used map[*services.Endpoint]bool) status.Service {
+func summary(s *services.Service, failing services.ProbeSet) status.Service {
 	one := status.Service{
 		Name: s.Name, ClusterIPs: append([]netip.Addr{}, s.ClusterIPs...), ExternalName: s.ExternalName, Ports: []string{},
-		EndpointCount: len(s.Endpoints), UsableCount: len(used), File: s.Origin.File, Line: s.Origin.Line,
+		EndpointCount: len(s.Endpoints), UsableCount: len(inUse(s, failing)), File: s.Origin.File, Line: s.Origin.Line,
 	}
 	for _, port := range s.Ports {
 		one.Ports = append(one.Ports, port.String())
 	}
+	for i := range s.Endpoints {
+		if address, probed := s.ProbeAddress(&s.Endpoints[i]); probed && failing[address] {
+			one.FailingCount++
+		}
+	}
 	return one
 }
 
-func (d *daemon) details(s *services.Service, failing services.ProbeSet) status.Service {
-	used := inUse(s, failing)
-	one := summary(s, used)
-	one.Endpoints = slices.Grow(one.Endpoints, len(s.Endpoints))
+func (d *daemon) details(ctx context.Context, shown *snapshot, s *services.Service) status.Service {
+	used, one := inUse(s, shown.failing[s.Name]), summary(s, shown.failing[s.Name])
 	for i := range s.Endpoints {
 		e := &s.Endpoints[i]
-		shown := status.Endpoint{Address: e.String(), Node: e.Node, State: e.State.String(), Weight: e.Share(), Backup: e.Backup, InUse: used[e]}
+		line := status.Endpoint{Address: e.String(), IP: e.Address, Node: e.Node, State: e.State.String(), Weight: e.Share(), Backup: e.Backup, InUse: used[e]}
 		if v, probed := d.checker.Verdict(s, e); probed {
-			shown.Health, shown.Since, shown.LastError = v.State.String(), v.Since, v.LastError
+			line.Health, line.Since, line.LastError = v.State.String(), v.Since, v.LastError
 		}
-		one.Endpoints = append(one.Endpoints, shown)
+		one.Endpoints = append(one.Endpoints, line)
 	}
+	d.counted(shown).Fill(ctx, s, &one)
 	return one
+}
+
+func (d *daemon) counted(shown *snapshot) counts.Source {
+	return counts.Source{Catalog: shown.catalog, Totals: d.totals, DNSPort: shown.dnsPort}
+}
+
+// scraped says what the metrics count, and whether they are to.
+func (d *daemon) scraped() (counts.Source, bool) {
+	shown := d.shown.Load()
+	return d.counted(shown), shown.counted && shown.ready
 }

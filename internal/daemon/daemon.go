@@ -11,8 +11,10 @@ import (
 	"sync/atomic"
 
 	"stillproxy/internal/control"
+	"stillproxy/internal/counts"
 	"stillproxy/internal/dns"
 	"stillproxy/internal/health"
+	"stillproxy/internal/iptables"
 	"stillproxy/internal/metrics"
 	"stillproxy/internal/proxy"
 	"stillproxy/internal/settings"
@@ -34,6 +36,7 @@ type daemon struct {
 	syncer  *proxy.Syncer
 	checker *health.Checker
 	metrics *metrics.Metrics
+	totals  *iptables.Totals
 	web     *web.Server
 	dns     *dns.Server // nil while DNS is off
 
@@ -92,6 +95,8 @@ func Run(ctx context.Context, log *slog.Logger, options sources.Options, hangups
 	defer verdicts.keep(d.checker)()
 
 	d.metrics = metrics.New(d.report, d.checker.Totals)
+	d.totals = d.syncer.KeepTotals()
+	d.metrics.Register(counts.NewCollector(ctx, d.scraped))
 	d.shown.Store(d.takeSnapshot(nil))
 	stopControl, err := claim.Serve(d.started.RunDir, func(r control.Request) control.Answer { return d.answer(ctx, r) })
 	if err != nil {

@@ -18,6 +18,8 @@ type snapshot struct {
 	catalog *services.Catalog
 	failing services.Failing
 	dnsPort uint16
+	// counted means that connection_metrics is on.
+	counted bool
 	// ready means that systemd has been told so.
 	ready bool
 }
@@ -56,7 +58,7 @@ func (s *snapshot) statusLine() string {
 
 func (d *daemon) takeSnapshot(portWarnings []services.Problem) *snapshot {
 	result := d.result
-	s := &snapshot{catalog: result.Catalog, failing: d.sync.input.Failing, dnsPort: d.sync.input.DNSPort}
+	s := &snapshot{catalog: result.Catalog, failing: d.sync.input.Failing, dnsPort: d.sync.input.DNSPort, counted: result.Settings.ConnectionMetrics}
 	s.report = status.Report{
 		Node:         status.Node{Node: result.Settings.NodeName, Version: version.Version, Revision: result.Catalog.Revision(), LastSync: d.sync.last},
 		ServiceCount: len(result.Catalog.Services()),

@@ -1,5 +1,5 @@
 // Package status holds what a daemon says of itself, over its control socket
-// and over HTTP. The JSON field names are a promise to scripts.
+// and over HTTP, and prints it. The JSON field names are a promise to scripts.
 package status
 
 import (
@@ -56,6 +56,11 @@ type Source struct {
 	Rejected bool `json:"rejected"`
 }
 
+// IsExport reports whether the file is written by a program, and so can be stale.
+func (s *Source) IsExport() bool {
+	return s.Format != "" && s.Format != "toml" && s.Format != "settings"
+}
+
 // Service sums up one service in force.
 type Service struct {
 	Name          services.Name `json:"name"`
@@ -64,25 +69,36 @@ type Service struct {
 	Ports         []string      `json:"ports"`
 	EndpointCount int           `json:"endpoint_count"`
 	UsableCount   int           `json:"usable_count"`
+	FailingCount  int           `json:"failing_count"` // kept out by the health check
 	File          string        `json:"file"`
 	Line          int           `json:"line"`
 	// Endpoints is filled in only when one service is asked for.
 	Endpoints []Endpoint `json:"endpoints,omitempty"`
+	// CountError says why connections could not be counted.
+	CountError string `json:"count_error,omitempty"`
 }
+
+// Unserved reports whether the service needs an endpoint, and has none to use.
+func (s *Service) Unserved() bool { return s.ExternalName == "" && s.UsableCount == 0 }
+
+// Removed is the state of an endpoint of which only connections remain.
+const Removed = "removed"
 
 // Endpoint is one endpoint of a service, as this node sees it.
 type Endpoint struct {
-	Address string `json:"address"`
-	Node    string `json:"node,omitempty"`
-	State   string `json:"state"` // what the source says; "removed" while only connections remain
-	Weight  int    `json:"weight"`
-	Backup  bool   `json:"backup"`
-	InUse   bool   `json:"in_use"` // it takes new flows
+	Address string     `json:"address"` // with a port, where it has its own
+	IP      netip.Addr `json:"ip"`
+	Node    string     `json:"node,omitempty"`
+	State   string     `json:"state"` // what the source says, or Removed
+	Weight  int        `json:"weight"`
+	Backup  bool       `json:"backup"`
+	InUse   bool       `json:"in_use"` // it takes new flows
 
 	Health    string    `json:"health,omitempty"` // empty without a health check
 	Since     time.Time `json:"since,omitzero"`
 	LastError string    `json:"last_error,omitempty"`
 
-	TotalConnections uint64 `json:"total_connections"`
-	OpenConnections  int    `json:"open_connections"`
+	// A count that is not known is null: a script must not take it for zero.
+	TotalConnections *uint64 `json:"total_connections"`
+	OpenConnections  *int    `json:"open_connections"`
 }
