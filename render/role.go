@@ -16,6 +16,7 @@ const (
 	RoleDNS                   // leads to built-in DNS
 	RoleRefuse                // has the filter table refuse the flow
 	RoleDrop                  // has the filter table drop the flow
+	RoleDeny                  // refuses or drops, as the marks say
 	RoleFirewall              // load balancer source ranges
 	RoleExternal              // the external traffic policy
 	RolePick                  // picks one of all endpoints
@@ -27,7 +28,7 @@ const (
 var rolesByName = map[string]Role{
 	chainAddresses: RoleDispatch, chainNodePorts: RoleDispatch, chainHairpin: RoleHairpin,
 	chainOpenPorts: RoleOpen, chainOpenOwn: RoleOpen,
-	chainCluster: RoleCluster, chainDNS: RoleDNS, chainRefuse: RoleRefuse, chainDrop: RoleDrop,
+	chainCluster: RoleCluster, chainDNS: RoleDNS, chainRefuse: RoleRefuse, chainDrop: RoleDrop, chainDeny: RoleDeny,
 }
 
 var rolesByPrefix = map[string]Role{

@@ -7,9 +7,9 @@ import (
 	"stillproxy/render"
 )
 
-// Rules returns the difference rule by rule. A line starts with "+" for what a
+// rules returns the difference rule by rule. A line starts with "+" for what a
 // sync would write, "-" for what it would delete, or "#" for a table's heading.
-func (d *Difference) Rules() (lines []string) {
+func (d *Difference) rules() (lines []string) {
 	for _, f := range d.families {
 		for _, table := range render.Tables() {
 			var changed []string

@@ -1,0 +1,70 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/spf13/cobra"
+
+	"stillproxy/internal/diff"
+	"stillproxy/internal/proxy"
+	"stillproxy/internal/screen"
+)
+
+func diffCommand(a *app) *cobra.Command {
+	var options diff.PrintOptions
+	cmd := &cobra.Command{
+		Use:   "diff [SOURCE...]",
+		Short: "Show what applying would change in the live kernel",
+		Long: `Compare the live kernel with the sources, and show by service what applying them
+would change. Rules and routes that were edited by hand show too. Nothing is
+changed, and the daemon need not run.
+
+SOURCE replaces the configured sources. It exits 0 with no difference, 1 with
+one, and 2 when it could not compare.`,
+		Example: `  stillproxy diff
+  stillproxy diff new-snapshot.db
+  stillproxy diff --rules`,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			difference, err := a.compare(cmd.Context(), args)
+			if err == nil {
+				s := screen.New(a.stdout)
+				difference.Print(s, options)
+				err = s.Flush()
+			}
+			switch {
+			case err != nil:
+				return exitError{exitUsage, err}
+			case !difference.Empty():
+				return errReported
+			}
+			return nil
+		},
+	}
+	cmd.Flags().BoolVar(&options.Rules, "rules", false, "show the difference rule by rule")
+	cmd.Flags().BoolVar(&options.All, "all", false, "leave nothing out of a long list")
+	return cmd
+}
+
+func (a *app) compare(ctx context.Context, args []string) (*diff.Difference, error) {
+	if err := needRoot("diff"); err != nil {
+		return nil, err
+	}
+	in := a.inForce(ctx, args)
+	a.list("warning", in.sources.Warnings)
+	// A daemon goes on with the last good content, where apply would do nothing.
+	if in.daemon != nil && len(args) == 0 && !in.sources.Nothing {
+		a.list("warning", in.sources.Problems)
+	} else if a.report(in.sources.Problems, nil) != nil {
+		return nil, errors.New("cannot compare, as the sources are invalid")
+	}
+	site, err := proxy.Survey(in.Input)
+	if err != nil {
+		return nil, err
+	}
+	if err := site.Net.CheckRanges(); err != nil {
+		return nil, fmt.Errorf("this host would refuse the sources: %w", err)
+	}
+	return diff.Compare(ctx, in.Input, site)
+}

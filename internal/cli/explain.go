@@ -1,0 +1,189 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/term"
+
+	"stillproxy/internal/explain"
+	"stillproxy/internal/screen"
+	"stillproxy/services"
+)
+
+// question is what explain's command line asks.
+type question struct {
+	address  netip.AddrPort // or else:
+	service  services.Name
+	port     string
+	protocol *services.Protocol // nil where none was named
+
+	origin  explain.Origin
+	probe   bool
+	timeout time.Duration
+}
+
+func explainCommand(a *app) *cobra.Command {
+	var (
+		q                 question
+		from              string
+		udp, sctp, asJSON bool
+	)
+	cmd := &cobra.Command{
+		Use:   "explain ADDRESS:PORT|SERVICE[:PORT]",
+		Short: "Follow one packet through the live kernel",
+		Long: `Follow the first packet of a new connection through this host's routes and
+everyone's iptables rules, and say where it ends and why. Nothing is changed, and
+the daemon need not run. A SERVICE stands for each of its ports.
+
+With --probe it also connects to the address and to each endpoint, says which
+part fails, and then exits 1.`,
+		Example: `  stillproxy explain 172.21.145.28:5000 --probe
+  stillproxy explain shop/web --from 172.20.10.66
+  stillproxy explain 10.62.66.223:30080 --from 192.0.2.7
+  stillproxy explain 172.21.0.10:53 --udp --netns 4711 --probe`,
+		Args: func(_ *cobra.Command, args []string) error {
+			if len(args) != 1 {
+				return errors.New("give one ADDRESS:PORT or one SERVICE")
+			}
+			return nil
+		},
+		ValidArgsFunction: a.completeServices,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			switch {
+			case udp && sctp:
+				return usageError("give either --udp or --sctp")
+			case udp:
+				q.protocol = new(services.UDP)
+			case sctp:
+				q.protocol = new(services.SCTP)
+			}
+			if cmd.Flags().Changed("netns") && q.origin.PID <= 0 {
+				return usageError("--netns takes the ID of a running process; a stopped container has 0")
+			}
+			if err := q.parse(strings.TrimSpace(args[0]), from, cmd.Flags().Changed("from")); err != nil {
+				return usageError("%w", err)
+			}
+			if err := needRoot("explain"); err != nil {
+				return err
+			}
+			flows, err := q.answer(cmd.Context(), a)
+			if err != nil {
+				return err
+			}
+			return a.printFlows(flows, asJSON)
+		},
+	}
+	cmd.Flags().StringVar(&from, "from", "", "the source `IP`: a pod's, an outside client's, or one of this host's")
+	cmd.Flags().IntVar(&q.origin.PID, "netns", 0, "start in the network namespace of the process with this `PID`")
+	cmd.Flags().BoolVar(&udp, "udp", false, "follow a UDP packet; of a SERVICE, only its UDP ports")
+	cmd.Flags().BoolVar(&sctp, "sctp", false, "the same for SCTP")
+	cmd.Flags().BoolVar(&q.probe, "probe", false, "also connect to the address and to each endpoint")
+	cmd.Flags().DurationVar(&q.timeout, "timeout", 2*time.Second, "how long one probe waits")
+	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
+	return cmd
+}
+
+func (q *question) parse(target, from string, fromGiven bool) error {
+	if q.timeout <= 0 {
+		return errors.New("--timeout takes a positive duration, such as 2s")
+	}
+	if fromGiven {
+		addr, err := netip.ParseAddr(strings.Trim(from, " []"))
+		if err != nil || addr.IsUnspecified() || addr.IsMulticast() || addr.Zone() != "" {
+			return fmt.Errorf("--from takes one client's address, such as 172.20.10.66, and %.60q is none", from)
+		}
+		q.origin.Address = addr.Unmap()
+	}
+	// "53/udp" is how service files, and this command itself, spell a port.
+	if cut := strings.LastIndexByte(target, '/'); cut > 0 && strings.Contains(target[:cut], ":") {
+		protocol, err := services.ParseProtocol(target[cut+1:])
+		if err != nil || q.protocol != nil && *q.protocol != protocol {
+			return fmt.Errorf("%.60q: after the port comes one protocol, such as /udp", target)
+		}
+		target, q.protocol = target[:cut], &protocol
+	}
+	if address, err := netip.ParseAddrPort(target); err == nil {
+		q.address = netip.AddrPortFrom(address.Addr().Unmap(), address.Port())
+		if addr := q.address.Addr(); address.Port() == 0 || addr.IsUnspecified() || addr.IsMulticast() || addr.Zone() != "" {
+			return fmt.Errorf("%s is not an address and port that a service can have", address)
+		}
+		if q.origin.Address.IsValid() && q.origin.Address.Is4() != q.address.Addr().Is4() {
+			return fmt.Errorf("--from %s and %s are of different IP versions", q.origin.Address, q.address)
+		}
+		return nil
+	}
+	name, port, _ := strings.Cut(strings.ToLower(target), ":")
+	service, err := services.ParseName(name)
+	if err != nil || strings.Contains(port, ":") {
+		return fmt.Errorf("%.60q is neither ADDRESS:PORT, such as 172.21.0.1:443 or [fd00::1]:443, nor a service, such as shop/web", target)
+	}
+	q.service, q.port = service, port
+	return nil
+}
+
+func (q *question) answer(ctx context.Context, a *app) ([]*explain.Flow, error) {
+	kernel := explain.NewKernel(ctx)
+	if q.address.Addr().Is6() || q.origin.Address.Is6() {
+		kernel.Prefetch(services.IPv6)
+	} else {
+		kernel.Prefetch(services.IPv4)
+	}
+	in := a.inForce(ctx, nil)
+	if problems := in.sources.Problems; len(problems) > 0 {
+		a.complain("warning: the files have %s, and the kernel's rules are followed all the same; the first is %v", count(len(problems), "problem"), problems[0])
+	}
+	explainer, err := explain.New(kernel, in.Input, q.origin)
+	if err != nil {
+		return nil, err
+	}
+	defer explainer.Close()
+	if q.probe && !explainer.CanProbe() {
+		return nil, usageError("--probe cannot send from %s, which is not this host's address: for a container, use --netns PID", q.origin.Address)
+	}
+	targets := []explain.Target{{To: q.address}}
+	if !q.address.IsValid() {
+		if targets, err = explainer.Targets(q.service, q.port, q.protocol); err != nil {
+			return nil, err
+		}
+	} else if q.protocol != nil {
+		targets[0].Protocol = *q.protocol
+	}
+	flows := make([]*explain.Flow, len(targets))
+	for i, target := range targets {
+		if flows[i], err = explainer.Explain(target); err != nil {
+			return nil, err
+		}
+	}
+	if q.probe {
+		err = explainer.Probe(ctx, flows, q.timeout)
+	}
+	return flows, err
+}
+
+func (a *app) printFlows(flows []*explain.Flow, asJSON bool) (err error) {
+	if asJSON {
+		err = a.printJSON(map[string]any{"flows": flows})
+	} else {
+		s := screen.New(a.stdout)
+		// What is not a terminal has no width, and keeps each line whole for grep.
+		width, _, _ := term.GetSize(int(a.stdout.Fd()))
+		for i, flow := range flows {
+			if i > 0 {
+				s.Line("")
+			}
+			flow.Print(s, width)
+		}
+		err = s.Flush()
+	}
+	if err == nil && slices.ContainsFunc(flows, func(f *explain.Flow) bool { return f.Probe != nil && f.Probe.Fault != "" }) {
+		return errReported
+	}
+	return err
+}

@@ -1,0 +1,70 @@
+package explain
+
+import (
+	"fmt"
+	"slices"
+
+	"stillproxy/services"
+)
+
+// Fault is the part that a probe found broken.
+type Fault string
+
+// The faults.
+const (
+	// FaultService means that this host gives the flow to no endpoint.
+	FaultService Fault = "service"
+	// FaultEndpoint means that an endpoint fails when asked directly too.
+	FaultEndpoint Fault = "endpoint"
+	// FaultPath means that endpoints answer directly, and not through the service.
+	FaultPath Fault = "path"
+)
+
+// diagnose sets the replies through the service against the direct ones.
+func (f *Flow) diagnose() (Fault, string) {
+	through, direct := f.Probe.Service, map[Reply]int{}
+	var dead []string
+	for _, e := range f.Probe.Endpoints {
+		if direct[e.Reply]++; e.Reply.failed() {
+			dead = append(dead, fmt.Sprintf("%s (%s)", e.Endpoint, e.Reply))
+		}
+	}
+	var (
+		answered   = through[ReplyOK] > 0
+		failed     = through[ReplyRefused]+through[ReplyTimeout]+through[ReplyUnreachable] > 0
+		silent     = through[ReplySilent] > 0
+		allAnswer  = direct[ReplyOK] > 0 && direct[ReplyOK] == len(f.Probe.Endpoints)
+		translated = slices.ContainsFunc(f.Paths, func(p Path) bool { return p.Endpoint.IsValid() })
+		stopped    = len(f.Unjudged) == 0 && !slices.ContainsFunc(f.Paths, func(p Path) bool {
+			return !slices.Contains([]Outcome{Refused, Dropped, Unreachable, Untranslated}, p.Outcome)
+		})
+	)
+	switch {
+	case f.target.Protocol == services.SCTP:
+		return "", "SCTP is not probed"
+	case !answered && !failed && !silent:
+		return "", "not probed, as the time for probes ran out"
+	case !translated && !answered && (failed || stopped):
+		if f.Service == "" && !stopped {
+			return FaultEndpoint, "the address does not answer, and it is no service's"
+		}
+		return FaultService, "the service fails: this host gives the connection to no endpoint"
+	case len(dead) > 0 && len(dead) == len(f.Probe.Endpoints) && answered && !failed && !silent:
+		return "", "the service answers, though no endpoint does when asked directly"
+	case len(dead) == 1:
+		return FaultEndpoint, "the endpoint " + dead[0] + " fails, also when asked directly"
+	case len(dead) > 1:
+		return FaultEndpoint, fmt.Sprintf("%d of %d endpoints fail, also when asked directly: %s", len(dead), len(f.Probe.Endpoints), brief(dead, 3))
+	case (failed || silent) && allAnswer:
+		return FaultPath, "the path fails: every endpoint answers directly, and not every connection through the service does"
+	case failed || silent && stopped:
+		return FaultPath, "the path fails, or an endpoint that could not be asked directly"
+	case silent || direct[ReplySilent] > 0:
+		return "", "nothing is known to fail, but UDP silence proves nothing: a sound server may not answer"
+	case allAnswer:
+		return "", "the service and every endpoint answer"
+	case len(f.Probe.Endpoints) > 0:
+		return "", fmt.Sprintf("the service answers; %s not asked directly", count(len(f.Probe.Endpoints)-direct[ReplyOK], "endpoint"))
+	}
+	return "", "the address answers"
+}

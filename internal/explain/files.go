@@ -1,0 +1,138 @@
+package explain
+
+import (
+	"net/netip"
+	"slices"
+	"strings"
+
+	"stillproxy/render"
+	"stillproxy/services"
+)
+
+// definition is a port of a service in the files.
+type definition struct {
+	service *services.Service
+	port    services.Port
+	label   string
+	// offset is how far into a range of ports the target lies.
+	offset uint16
+}
+
+// definition names the flow's service as the rules do, or else as the files do.
+func (e *Explainer) definition(target Target, f *Flow, ways []packet) definition {
+	d := e.find(target)
+	if d.service != nil {
+		f.Service, f.Port = d.service.Name.String(), d.label
+	}
+	for i := range ways {
+		for s := ways[i].trail; s != nil; s = s.previous {
+			if s.by == nil || s.by.chain.role != render.RoleDispatch || s.by.comment == "" {
+				continue
+			}
+			name, label, _ := strings.Cut(s.by.comment, ":")
+			if name != f.Service {
+				f.Warnings = append(f.Warnings, "the rules serve "+name+` here, and the files do not: see "stillproxy diff"`)
+				f.Service, f.Port = name, label
+				return definition{}
+			}
+		}
+	}
+	if d.service != nil {
+		f.File, f.Line = d.service.Origin.File, d.service.Origin.Line
+	}
+	return d
+}
+
+func (e *Explainer) find(target Target) (found definition) {
+	addr, number := target.To.Addr(), target.To.Port()
+	atNode := !addr.IsLoopback() && e.host.isLocal(addr)
+	for _, s := range e.in.Catalog.Services() {
+		if _, served := s.ClusterIP(services.FamilyOf(addr)); !served {
+			continue
+		}
+		has := slices.Contains(s.ClusterIPs, addr) || slices.Contains(s.ExternalIPs, addr) || slices.Contains(s.LoadBalancerIPs, addr)
+		for i, port := range s.Ports {
+			switch {
+			case port.Protocol != target.Protocol:
+			case has && port.Port <= number && number <= port.Last():
+				return definition{s, port, s.PortLabels()[i], number - port.Port}
+			case atNode && port.NodePort == number:
+				found = definition{s, port, s.PortLabels()[i], 0}
+			}
+		}
+	}
+	return found
+}
+
+func (d definition) at(addr netip.Addr, port uint16) netip.AddrPort {
+	return netip.AddrPortFrom(addr, port+d.offset)
+}
+
+// compareWithFiles says why each other endpoint gets nothing, and notices rules
+// that have fallen behind the files.
+func (e *Explainer) compareWithFiles(f *Flow, d definition, ways []packet) {
+	s, family := d.service, services.FamilyOf(f.Destination.Addr())
+	var picked *step
+	for i := 0; picked == nil && i < len(ways); i++ {
+		picked = ways[i].last(render.RolePick, render.RolePickLocal)
+	}
+	var only *services.Locality
+	if picked != nil && picked.chain.role == render.RolePickLocal {
+		only = &e.host.Locality
+	}
+	var usable []netip.AddrPort
+	for _, t := range s.Targets(d.port, family, e.in.Failing[s.Name], only) {
+		usable = append(usable, d.at(t.Address.Addr(), t.Address.Port()))
+	}
+	barred := ways[0].last(render.RoleDrop)
+	switch {
+	case ways[0].last(render.RoleDNS) != nil:
+		f.Service, f.Port, f.File, f.Line = "", "", "", 0
+		return
+	case picked == nil:
+		if len(f.endpoints) == 0 {
+			f.endpoints = usable
+			if len(f.Warnings) == 0 && f.isUnserved(ways) {
+				f.Warnings = append(f.Warnings, `the files have this service, and no rule serves it here: see "stillproxy diff"`)
+			}
+		}
+		return
+	case barred != nil && barred.by.chain.role == render.RoleAllow:
+		return
+	case !ways[0].sticky && !slices.Equal(usable, f.endpoints):
+		f.Warnings = append(f.Warnings, `the rules and the files differ in this service's endpoints: see "stillproxy diff"`)
+	}
+	for i := range s.Endpoints {
+		endpoint := &s.Endpoints[i]
+		port, serves := endpoint.Serves(d.port)
+		at := d.at(endpoint.Address, port)
+		if _, used := slices.BinarySearchFunc(f.endpoints, at, netip.AddrPort.Compare); serves && !used && family.Has(at.Addr()) {
+			f.Unused = append(f.Unused, Unused{at, e.whyUnused(s, endpoint, only, ways[0].sticky)})
+		}
+	}
+}
+
+// isUnserved tells a missing rule from a packet that was stopped before it came to ours.
+func (f *Flow) isUnserved(ways []packet) bool {
+	p := &ways[0]
+	return p.last(render.RoleFirewall) == nil && !p.endedBy.isForeign() && p.outcome != Bypassed && (p.outcome != Unreachable || f.Client == thisHost)
+}
+
+func (e *Explainer) whyUnused(s *services.Service, endpoint *services.Endpoint, only *services.Locality, sticky bool) string {
+	probed, checked := s.ProbeAddress(endpoint)
+	switch {
+	case endpoint.State == services.Down:
+		return "down"
+	case only != nil && !only.IsLocal(endpoint):
+		return "on another node"
+	case checked && e.in.Failing[s.Name][probed]:
+		return "fails its health check"
+	case endpoint.State == services.Draining:
+		return "draining"
+	case endpoint.Backup:
+		return "a backup"
+	case sticky:
+		return "for other clients"
+	}
+	return "not in the rules"
+}

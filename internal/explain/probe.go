@@ -1,0 +1,177 @@
+package explain
+
+import (
+	"context"
+	"errors"
+	"net"
+	"net/netip"
+	"os"
+	"slices"
+	"time"
+
+	"github.com/miekg/dns"
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
+
+	"stillproxy/services"
+)
+
+const (
+	probesAtOnce = 32
+	// probeRounds times the time-out of one probe bounds them all.
+	probeRounds = 5
+	// The rules pick at random, so it takes several connections to meet a fault on one way.
+	triesPerEndpoint, maxTries = 8, 24
+	maxProbedEndpoints         = 256
+)
+
+// Reply is what one probe met.
+type Reply string
+
+// The replies.
+const (
+	ReplyOK          Reply = "ok"
+	ReplyRefused     Reply = "refused"
+	ReplyTimeout     Reply = "timeout"
+	ReplyUnreachable Reply = "unreachable"
+	// ReplySilent is a time-out in UDP, where a sound server may say nothing.
+	ReplySilent Reply = "silent"
+	// ReplyBlocked is an endpoint that this host lets the client reach only through the service.
+	ReplyBlocked Reply = "blocked"
+	ReplySkipped Reply = "skipped"
+)
+
+func (r Reply) failed() bool { return r == ReplyRefused || r == ReplyTimeout || r == ReplyUnreachable }
+
+// Probe is what real connections met.
+type Probe struct {
+	// Service counts the replies to connections to the flow's own address.
+	Service   map[Reply]int   `json:"service"`
+	Endpoints []EndpointProbe `json:"endpoints"`
+	// Fault is empty where nothing is known to fail.
+	Fault   Fault  `json:"fault,omitempty"`
+	Finding string `json:"finding"`
+}
+
+// EndpointProbe is one connection straight to an endpoint.
+type EndpointProbe struct {
+	Endpoint netip.AddrPort `json:"endpoint"`
+	Reply    Reply          `json:"reply"`
+}
+
+// CanProbe reports whether this machine can send packets as the origin.
+func (e *Explainer) CanProbe() bool {
+	return e.container != nil || !e.origin.Address.IsValid() || e.host.isLocal(e.origin.Address)
+}
+
+// Probe connects to each flow's address and to its endpoints, and adds what it met to the flow.
+func (e *Explainer) Probe(ctx context.Context, flows []*Flow, timeout time.Duration) error {
+	type job struct {
+		Target
+		reply *Reply
+	}
+	var first, rest []job
+	tries := make([][]Reply, len(flows))
+	for i, f := range flows {
+		f.Probe = &Probe{Service: map[Reply]int{}, Endpoints: make([]EndpointProbe, len(f.endpoints))}
+		tries[i] = make([]Reply, 1)
+		if len(f.Paths) > 1 {
+			tries[i] = make([]Reply, min(triesPerEndpoint*len(f.Paths), maxTries))
+		}
+		first = append(first, job{f.target, &tries[i][0]})
+		for j, endpoint := range f.endpoints {
+			direct, probe := Target{endpoint, f.target.Protocol}, &f.Probe.Endpoints[j]
+			switch probe.Endpoint = endpoint; {
+			case j >= maxProbedEndpoints:
+				probe.Reply = ReplySkipped
+			case e.blocks(direct):
+				probe.Reply = ReplyBlocked
+			default:
+				rest = append(rest, job{direct, &probe.Reply})
+			}
+		}
+		for j := range tries[i][1:] {
+			rest = append(rest, job{f.target, &tries[i][j+1]})
+		}
+	}
+	lastStart := time.Now().Add((probeRounds - 1) * timeout)
+	var group errgroup.Group
+	group.SetLimit(probesAtOnce)
+	for _, j := range slices.Concat(first, rest) {
+		*j.reply = ReplySkipped
+		group.Go(func() error {
+			if j.Protocol == services.SCTP || time.Now().After(lastStart) {
+				return nil
+			}
+			var err error
+			entered := e.container.do(func() { *j.reply, err = connect(ctx, e.origin.Address, j.Target, timeout) })
+			return errors.Join(entered, err)
+		})
+	}
+	if err := group.Wait(); err != nil {
+		return err
+	}
+	for i, f := range flows {
+		for _, reply := range tries[i] {
+			f.Probe.Service[reply]++
+		}
+		f.Probe.Fault, f.Probe.Finding = f.diagnose()
+	}
+	return nil
+}
+
+// blocks reports whether a firewall of this host stops a direct connection. It
+// may well let the service's traffic by, so the probe would prove nothing.
+func (e *Explainer) blocks(direct Target) bool {
+	k, _ := e.kernel.families[services.FamilyOf(direct.To.Addr())]()
+	_, ways := e.follow(k.rules, direct)
+	return !slices.ContainsFunc(ways, func(p packet) bool { return p.endedBy == nil && p.outcome != Dropped || p.outcome == Unknown })
+}
+
+// connect returns an error only for a fault of the probe itself.
+func connect(ctx context.Context, from netip.Addr, target Target, timeout time.Duration) (Reply, error) {
+	dialer := net.Dialer{Timeout: timeout}
+	if source := netip.AddrPortFrom(from, 0); from.IsValid() && target.Protocol == services.UDP {
+		dialer.LocalAddr = net.UDPAddrFromAddrPort(source)
+	} else if from.IsValid() {
+		dialer.LocalAddr = net.TCPAddrFromAddrPort(source)
+	}
+	conn, err := dialer.DialContext(ctx, target.Protocol.String(), target.To.String())
+	if err == nil {
+		defer conn.Close()
+		if target.Protocol == services.UDP {
+			err = exchange(conn, timeout)
+		}
+	}
+	switch {
+	case err == nil:
+		return ReplyOK, nil
+	case errors.Is(err, unix.ECONNREFUSED) || errors.Is(err, unix.ECONNRESET):
+		return ReplyRefused, nil
+	case os.IsTimeout(err) && target.Protocol == services.UDP:
+		return ReplySilent, nil
+	case os.IsTimeout(err):
+		return ReplyTimeout, nil
+	case errors.Is(err, unix.EMFILE) || errors.Is(err, unix.ENFILE):
+		return ReplySkipped, err
+	}
+	return ReplyUnreachable, nil
+}
+
+// exchange sends a DNS query, whatever the port: most UDP services that answer
+// a stranger at all are name servers, and to the rest it is a few odd bytes.
+func exchange(conn net.Conn, timeout time.Duration) error {
+	query := new(dns.Msg).SetQuestion(".", dns.TypeNS)
+	query.RecursionDesired = false
+	datagram, err := query.Pack()
+	if err == nil {
+		err = conn.SetDeadline(time.Now().Add(timeout))
+	}
+	if err == nil {
+		_, err = conn.Write(datagram)
+	}
+	if err == nil {
+		_, err = conn.Read(make([]byte, 1))
+	}
+	return err
+}

@@ -1,0 +1,68 @@
+package explain
+
+import (
+	"bytes"
+	"fmt"
+	"os"
+	"strings"
+
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+
+	"stillproxy/services"
+)
+
+// unseenRules warns of tables that also judge the packet, and that iptables-save does not show.
+func (e *Explainer) unseenRules(family services.Family, k *snapshot) (warnings []string) {
+	var tables []string
+	// Asking would load the module.
+	_, notLoaded := os.Stat("/sys/module/nf_tables")
+	askNFT := k.nft || notLoaded == nil
+	if askNFT {
+		tables = nftTables(family, func(name string) bool { return k.nft && k.rules.dump[name].Chains != nil })
+	}
+	if k.nft {
+		tables = append(tables, legacyTables("self", family)...)
+	}
+	if len(tables) > 0 {
+		warnings = append(warnings, "rules that this host's iptables does not show cannot be judged: "+strings.Join(tables, ", "))
+	}
+	if e.container == nil {
+		return warnings
+	}
+	tables = legacyTables(fmt.Sprint(e.container.pid), family)
+	if askNFT {
+		_ = e.container.do(func() { tables = append(tables, nftTables(family, func(string) bool { return false })...) })
+	}
+	if len(tables) > 0 {
+		warnings = append(warnings, "rules inside the container cannot be judged: "+strings.Join(tables, ", "))
+	}
+	return warnings
+}
+
+func legacyTables(process string, family services.Family) (tables []string) {
+	names, _ := os.ReadFile("/proc/" + process + "/net/" + [...]string{"ip", "ip6"}[family] + "_tables_names")
+	for _, name := range strings.Fields(string(names)) {
+		tables = append(tables, "legacy table "+name)
+	}
+	return tables
+}
+
+// nftTables lists the tables that see a family's packets. shown tells those of
+// the family's own that iptables-save printed.
+func nftTables(family services.Family, shown func(name string) bool) (tables []string) {
+	request := nl.NewNetlinkRequest(unix.NFNL_SUBSYS_NFTABLES<<8|unix.NFT_MSG_GETTABLE, unix.NLM_F_DUMP)
+	request.AddData(&nl.Nfgenmsg{Version: nl.NFNETLINK_V0})
+	replies, _ := request.Execute(unix.NETLINK_NETFILTER, 0)
+	own := [...]byte{unix.NFPROTO_IPV4, unix.NFPROTO_IPV6}[family]
+	for _, reply := range replies {
+		attributes, _ := nl.ParseRouteAttr(reply[nl.SizeofNfgenmsg:])
+		for _, a := range attributes {
+			name := string(bytes.TrimRight(a.Value, "\x00"))
+			if a.Attr.Type == unix.NFTA_TABLE_NAME && (reply[0] == unix.NFPROTO_INET || reply[0] == own && !shown(name)) {
+				tables = append(tables, "nftables table "+name)
+			}
+		}
+	}
+	return tables
+}
