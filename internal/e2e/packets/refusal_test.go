@@ -79,7 +79,9 @@ func TestNoRedirectIsSentForAServiceRange(t *testing.T) {
 			ip6tables -t raw -A PREROUTING -p icmpv6 --icmpv6-type redirect -m comment --comment redirect`)
 		c.serve(c.NodeA, web("")+plain(2, "$a2, $b1"))
 		c.expect(path{c.A1, "$1:80", "refused"}, path{c.A1, "$9:80", "refused"}, path{c.A1, "$2:8080", "a2 b1"})
-		c.expect(path{c.A1, "$1:80/udp", "refused"}) // within the kernel's usual rate limit
+		c.expect(path{c.A1, "172.21.1.1:80/udp", "refused"})
+		// IPv6 charges a redirect to the rate limit before any rule can drop it, so a refusal may have to wait.
+		c.await(path{c.A1, "[fd00:21::1]:80/udp", "refused"})
 
 		c.change(c.NodeA, web("$b1"))
 		c.expect(path{c.A1, "$1:80", "b1"})
