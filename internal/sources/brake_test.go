@@ -111,7 +111,49 @@ func TestStreamOfRemovalsStarvesNone(t *testing.T) {
 	}
 }
 
-func TestBrakeLetsGoWhenFilesComeBack(t *testing.T) {
+func TestPuttingFilesBackOneByOneTakesNothingDown(t *testing.T) {
+	for name, without := range map[string]string{"deleted": "", "emptied": toml("")} {
+		t.Run(name, func(t *testing.T) {
+			w := hundred(t, "")
+			for i := range 10 {
+				w.edit(fmt.Sprintf("%d.toml", i), without)
+			}
+			for i := range 10 {
+				w.pass(time.Minute)
+				if i == 7 {
+					w.restart(t.TempDir(), nil)
+				}
+				w.counts(100)
+				w.holds(true)
+				// The last comes back one service short, which is a change of its own.
+				w.edit(fmt.Sprintf("%d.toml", i), toml(many(10*i+1, min(99, 10*i+10), ">2")))
+			}
+			w.pass(time.Minute)
+			w.serves(many(1, 99, ">2"))
+			w.problems()
+		})
+	}
+}
+
+func TestNextGoodExportEndsAHold(t *testing.T) {
+	w := newWorld(t, "", "a.json", exported(many(1, 20, ">1")))
+	w.edit("a.json", exported(""))
+	w.pass(time.Minute)
+	w.holds(true)
+	w.edit("a.json", exported(many(1, 19, ">2")))
+	w.pass(time.Minute)
+	w.serves(many(1, 19, ">2"))
+
+	w.edit("a.json", "")
+	w.pass(time.Minute)
+	w.holds(true)
+	w.edit("tuesday.json", exported(many(1, 18, ">3")))
+	w.pass(time.Minute)
+	w.serves(many(1, 18, ">3"))
+	w.problems()
+}
+
+func TestDirectoryFilledAnewEndsAHold(t *testing.T) {
 	w := hundred(t, "")
 	w.deleteFiles(0, 5)
 	w.holds(true)
@@ -120,6 +162,7 @@ func TestBrakeLetsGoWhenFilesComeBack(t *testing.T) {
 		t.Errorf("a change in another file waits: the endpoint is %s", got)
 	}
 	w.edit("renamed.toml", toml(many(1, 50, ">1")))
+	w.counts(100)
 	w.pass(time.Second)
 	w.counts(90)
 	w.problems()

@@ -26,8 +26,9 @@ type ledger struct {
 	inForce  map[services.Name]*definition
 	claims   services.Claims
 	catalog  *services.Catalog
-	heldOf   int  // while the brake holds, the number of services when it began to
-	serving  bool // something has been in force, so an empty catalog is meant
+	heldOf   int       // while the brake holds, the number of services when it began to
+	firmAt   time.Time // when the hold stops being provisional
+	serving  bool      // something has been in force, so an empty catalog is meant
 
 	lingering map[*definition]time.Time // since when each waits to go, or to be emptied
 	lastLoss  time.Time                 // when the latest of them was seen
@@ -50,6 +51,7 @@ type file struct {
 	placed  []*definition
 	settled bool      // exactly the offer is in force
 	goneAt  time.Time // when it was first missed
+	heldAs  string    // the identity of the change that the brake holds
 }
 
 func newLedger(o *Options, defaults *content) *ledger {
@@ -138,7 +140,7 @@ func (p *plan) objections() refusal {
 
 func (l *ledger) commit(p *plan) (*Result, time.Time) {
 	l.settings, l.rules, l.heldOf, l.lingering, l.lastLoss = p.settings, p.rules, p.heldOf, p.lingering, p.lastLoss
-	l.files = l.files[:0:0]
+	l.firmAt, l.files = p.firmAt, nil
 	for _, s := range p.slots {
 		if s.good != nil || len(s.placed) > 0 {
 			kept := s.file

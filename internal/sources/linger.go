@@ -62,7 +62,7 @@ func (p *plan) noteLosses(displaced []*definition, heirs map[services.Name]*cand
 	seen := map[*definition]time.Time{}
 	for _, old := range displaced {
 		if heir := heirs[old.base.Name]; heir == nil && !spokenFor[old.base.Name] || heir != nil && heir.empties() {
-			seen[old] = cmp.Or(p.ledger.lingering[old], p.byPath[old.file].goneAt, p.view.now)
+			seen[old] = cmp.Or(p.ledger.lingering[old], p.view.now)
 			if seen[old].After(p.lastLoss) {
 				p.lastLoss = seen[old]
 			}

@@ -29,6 +29,7 @@ type plan struct {
 	lastLoss time.Time
 
 	heldOf   int // not zero when the brake holds
+	firmAt   time.Time
 	hold     services.Problem
 	overruns bool // holding files is not enough: the settings do the harm
 }

@@ -93,6 +93,7 @@ func (m *memory) content(f state.File, s *scanner) (*content, error) {
 type remembered struct {
 	path    string
 	good    *content
+	heldAs  string
 	leftOut []services.Name
 	kept    []*services.Service
 }
@@ -101,7 +102,7 @@ func (m *memory) recallFiles(s *scanner, settings *content) []remembered {
 	files, faults := make([]remembered, len(m.index.Files)), make([]error, len(m.index.Files))
 	inParallel(len(files), func(i int) {
 		f := m.index.Files[i]
-		files[i] = remembered{path: f.Path, leftOut: f.LeftOut, good: settings}
+		files[i] = remembered{path: f.Path, heldAs: f.Held, leftOut: f.LeftOut, good: settings}
 		if f.Kind != state.Settings {
 			files[i].good, faults[i] = m.content(f, s)
 		}
@@ -126,7 +127,7 @@ func (m *memory) recallFiles(s *scanner, settings *content) []remembered {
 func (l *ledger) restore(files []remembered, heldOf int) {
 	p := &plan{ledger: l}
 	for _, f := range files {
-		p.slots = append(p.slots, &slot{file: file{path: f.path, good: f.good}, before: noFile})
+		p.slots = append(p.slots, &slot{file: file{path: f.path, good: f.good, heldAs: f.heldAs}, before: noFile})
 	}
 	p.joinExports()
 	p.gatherCluster()

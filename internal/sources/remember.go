@@ -64,7 +64,7 @@ func (r record) save(dir *state.Dir) (mended bool, err error) {
 }
 
 func (f *file) save(batch *state.Batch) (stored state.File, err error) {
-	stored = state.File{Path: f.path, Kind: state.Services}
+	stored = state.File{Path: f.path, Kind: state.Services, Held: f.heldAs}
 	// The defaults, which stand for a missing settings file, have no bytes.
 	if c := f.good; c != nil && (c.data != nil || c.objects != nil) {
 		if err := c.save(batch); err != nil {

@@ -48,6 +48,8 @@ type File struct {
 	LeftOut []services.Name `json:"left_out,omitempty"`
 	// Kept is a service file with the earlier definitions that were still in force.
 	Kept Sum `json:"kept,omitempty"`
+	// Held is the identity of a change to the source that the brake holds, or "deleted".
+	Held string `json:"held,omitempty"`
 }
 
 // Kind says how a file's content is stored.

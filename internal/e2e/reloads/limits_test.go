@@ -57,7 +57,7 @@ func overLimits(t *testing.T) []overLimit {
 		{one("deep.toml", "a = "+strings.Repeat("[", 3<<20)), 0, "100"},
 		{one("dotted.toml", strings.Repeat("a.", 20_000)+"a = 1"), 0, "100"},
 		{one("deep.json", list+`{"a":`+strings.Repeat("[", 3<<20)), 0, "100"},
-		{one("deep.yaml", "apiVersion: v1\nkind: List\nitems: "+strings.Repeat("[", 3<<20)), 0, "100"},
+		{one("deep.yaml", "apiVersion: v1\nkind: List\nitems: "+strings.Repeat("[", 1<<20)), 0, "100"},
 		{one("services.toml", headless("a", 100_001)), 0, "limit of 100"},
 		{map[string]string{"a.toml": headless("a", 10), "services.toml": headless("b", 99_991)}, 0, "limit of 100"},
 		{map[string]string{"a.toml": crowded("a", 1), "endpoints.toml": crowded("b", 1000)}, 0, "limit of 1"},
@@ -71,7 +71,7 @@ func TestInputPastALimitIsRefused(t *testing.T) {
 	n.wrapDaemon(binary, capAddressSpace+`; exec "$@"`)
 	n.write(webFile, n.service(1, "b1"))
 	n.start()
-	defer n.steady(1)()
+	defer n.untouched(1)()
 
 	for _, input := range overLimits(t) {
 		for name, text := range input.files {

@@ -136,17 +136,34 @@ func (n *node) stillReaches(i int, want string) {
 	labtest.Expect(n.t, n.lab.A1, flow(i), want)
 }
 
-// steady keeps new TCP and UDP flows and one open connection going to each of the services. The
-// function that it returns ends them, and fails the test if one request was lost.
+// steady keeps new TCP connections and an open one going to each of the services. The function
+// that it returns ends them, and fails the test if one request was lost.
 func (n *node) steady(services ...int) (stop func()) {
 	n.t.Helper()
 	var streams []*lab.Traffic
 	for _, i := range services {
-		streams = append(streams,
-			n.lab.A1.StartTraffic(flow(i), pause),
-			n.lab.A1.StartTraffic(lab.UDP(flow(i).To.String()), 50*time.Millisecond),
-			labtest.Hold(n.t, n.lab.A1, flow(i)).StartTraffic(50*time.Millisecond))
+		streams = append(streams, n.lab.A1.StartTraffic(flow(i), pause), labtest.Hold(n.t, n.lab.A1, flow(i)).StartTraffic(10*pause))
 	}
+	return n.stopper(streams)
+}
+
+// untouched is steady with UDP as well, for services that keep their endpoint. When a UDP flow is
+// moved, an answer that is on its way from the old endpoint is lost.
+func (n *node) untouched(services ...int) (stop func()) {
+	n.t.Helper()
+	var streams []*lab.Traffic
+	for _, i := range services {
+		streams = append(streams, n.lab.A1.StartTraffic(lab.UDP(flow(i).To.String()), 10*pause))
+	}
+	stopTCP, stopUDP := n.steady(services...), n.stopper(streams)
+	return func() {
+		n.t.Helper()
+		stopTCP()
+		stopUDP()
+	}
+}
+
+func (n *node) stopper(streams []*lab.Traffic) func() {
 	return func() {
 		n.t.Helper()
 		for _, stream := range streams {

@@ -74,8 +74,8 @@ func TestDeletedEmptiedAndMissingFiles(t *testing.T) {
 			n.write(name, n.service(1+i, "b1"))
 		}
 		n.start()
-		defer n.steady(3, 4)()
-		stop := n.steady(1)
+		defer n.untouched(3, 4)()
+		stop := n.untouched(1)
 
 		n.shell(": >services.d/web.toml; rm named; mv dir gone")
 		n.reports("web.toml:0: the file has zero bytes", "named:0: there is no such", "dir:0: there is no such")

@@ -36,7 +36,7 @@ func TestStartWithInvalidOrMissingFiles(t *testing.T) {
 		}
 
 		// With nothing valid or remembered, the kernel is left as it is.
-		stop := n.steady(1, 2)
+		stop := n.untouched(1, 2)
 		n.daemon.Kill()
 		n.check(os.RemoveAll(n.StateDir()))
 		n.set(noPolls)
@@ -70,7 +70,7 @@ func TestDamagedStateIsWrittenAnew(t *testing.T) {
 	eachNode(t, func(t *testing.T, n *node) {
 		n.write(webFile, n.service(1, "b1"))
 		n.start()
-		stop := n.steady(1)
+		stop := n.untouched(1)
 		n.stop()
 		n.shell("find '" + n.StateDir() + "' -type f -exec truncate -s 30 {} +")
 		n.start()

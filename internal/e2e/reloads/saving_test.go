@@ -128,7 +128,8 @@ func TestOnlyWhatChangedIsWritten(t *testing.T) {
 		n.write(webFile, n.services(1, 20, "b1"))
 		n.write("services.d/other.toml", n.services(21, 40, "b2"))
 		n.start()
-		defer n.steady(1, 2, 21)()
+		defer n.steady(1)()
+		defer n.untouched(2, 21)()
 		writes := n.recordWrites()
 
 		n.replace(webFile, n.service(1, "b2")+n.services(2, 20, "b1"))
