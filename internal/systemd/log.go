@@ -39,7 +39,16 @@ func stderrIsJournal() bool {
 	return ok && socket.Name == "/run/systemd/journal/stdout"
 }
 
-type field struct{ key, value string }
+// Field is an attribute for what the message already says, such as its file. It
+// becomes a journal field to search by, and is left out of the text.
+func Field(key, value string) slog.Attr { return slog.Any(key, unsaid(value)) }
+
+type unsaid string
+
+type field struct {
+	key, value string
+	unsaid     bool
+}
 
 type entry struct {
 	level   slog.Level
@@ -52,6 +61,9 @@ func (e entry) String() string {
 	var line strings.Builder
 	line.WriteString(oneLine(e.message))
 	for _, f := range e.fields {
+		if f.unsaid {
+			continue
+		}
 		value := oneLine(f.value)
 		if f.value == "" || strings.ContainsAny(f.value, ` ="`) {
 			value = strconv.QuoteToGraphic(f.value)
@@ -79,7 +91,9 @@ func toJournal(send func(string, journal.Priority, map[string]string) error, oth
 	return func(e entry) error {
 		fields := map[string]string{"SYSLOG_IDENTIFIER": "stillproxy"}
 		for _, f := range e.fields {
-			fields[fieldName(f.key)] = f.value
+			if f.value != "" {
+				fields[fieldName(f.key)] = f.value
+			}
 		}
 		if send(e.String(), priority(e.level), fields) != nil {
 			return otherwise(e)
@@ -146,7 +160,8 @@ func flatten(fields []field, group string, attrs ...slog.Attr) []field {
 		case value.Kind() == slog.KindGroup:
 			fields = flatten(fields, group+a.Key+".", value.Group()...)
 		case a.Key != "":
-			fields = append(fields, field{group + a.Key, value.String()})
+			_, hidden := value.Any().(unsaid)
+			fields = append(fields, field{group + a.Key, value.String(), hidden})
 		}
 	}
 	return fields

@@ -103,6 +103,7 @@ func TestJournalEntryHasPriorityAndFields(t *testing.T) {
 		sent++
 		want := map[string]string{
 			"SYSLOG_IDENTIFIER": "stillproxy", "STILLPROXY_FILE": "a\nPRIORITY=0", "STILLPROXY_PRIORITY": "0", "STILLPROXY_A_B": "1",
+			"STILLPROXY_SERVICE": "shop/web",
 		}
 		if message != `rejected file="a\nPRIORITY=0" priority=0 a-b=1` || p != journal.PriErr || !maps.Equal(fields, want) {
 			t.Errorf("got %q, priority %d, %q", message, p, fields)
@@ -110,7 +111,8 @@ func TestJournalEntryHasPriorityAndFields(t *testing.T) {
 		return errors.New("the journal is down")
 	}
 	var stderr strings.Builder
-	slog.New(handler{write: toJournal(send, toText(&stderr))}).Error("rejected", "file", "a\nPRIORITY=0", "priority", 0, "a-b", 1)
+	slog.New(handler{write: toJournal(send, toText(&stderr))}).Error("rejected", "file", "a\nPRIORITY=0", "priority", 0, "a-b", 1,
+		Field("service", "shop/web"), Field("line", ""))
 	if sent != 1 || !strings.Contains(stderr.String(), "ERROR rejected") {
 		t.Errorf("sent %d entries, and standard error has %q", sent, stderr.String())
 	}
