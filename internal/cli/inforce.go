@@ -12,6 +12,7 @@ import (
 // inForce is what the kernel should hold.
 type inForce struct {
 	proxy.Input
+	options sources.Options
 	sources *sources.Result
 	daemon  *status.Report // nil when none runs
 }
@@ -24,7 +25,7 @@ func (a *app) inForce(ctx context.Context, args []string) inForce {
 	answer, err := a.ask(ctx, control.Request{Verb: control.Inspect})
 	if err != nil {
 		result := a.load(ctx, options)
-		return inForce{Input: proxy.InputOf(result), sources: result}
+		return inForce{Input: proxy.InputOf(result), options: options, sources: result}
 	}
 	if !a.configGiven {
 		options.ConfigPath = answer.Runtime.ConfigPath
@@ -33,5 +34,5 @@ func (a *app) inForce(ctx context.Context, args []string) inForce {
 	result := a.load(ctx, options)
 	in := proxy.InputOf(result)
 	in.Failing, in.DNSPort = answer.Runtime.Failing, answer.Runtime.DNSPort
-	return inForce{in, result, answer.Report}
+	return inForce{in, options, result, answer.Report}
 }

@@ -1,0 +1,65 @@
+package cli
+
+import (
+	"path/filepath"
+
+	"github.com/spf13/cobra"
+
+	"stillproxy/internal/doctor"
+	"stillproxy/internal/screen"
+)
+
+func doctorCommand(a *app) *cobra.Command {
+	var (
+		resolvConf string
+		asJSON     bool
+	)
+	cmd := &cobra.Command{
+		Use:   "doctor",
+		Short: "Check this host, and say how to mend what is wrong",
+		Long: `Check the files, the kernel, the routes, the bridge and other firewalls for
+whatever keeps services from working on this host. It changes nothing, and works
+while the daemon is stopped.
+
+Each finding has its cause and its cure, and makes the exit status 1. Read a cure
+before you run it, and run them from the top. Notes change no exit status.`,
+		Example: `  stillproxy doctor
+  stillproxy doctor --resolv-conf /proc/4711/root/etc/resolv.conf
+  stillproxy doctor --json | jq -r '.findings[].cure'`,
+		Args:              cobra.NoArgs,
+		ValidArgsFunction: cobra.NoFileCompletions,
+		RunE: func(cmd *cobra.Command, _ []string) (err error) {
+			if resolvConf != "" {
+				if resolvConf, err = filepath.Abs(resolvConf); err != nil {
+					return err
+				}
+			} else if cmd.Flags().Changed("resolv-conf") {
+				return usageError("--resolv-conf is empty: name a container's resolv.conf")
+			}
+			if err := needRoot("doctor"); err != nil {
+				return err
+			}
+			in := a.inForce(cmd.Context(), nil)
+			report, err := doctor.Examine(cmd.Context(), doctor.Subject{
+				Input: in.Input, Sources: in.sources, Daemon: in.daemon, Options: in.options, ResolvConf: resolvConf,
+			})
+			if err != nil {
+				return err
+			}
+			if asJSON {
+				err = a.printJSON(report)
+			} else {
+				out := screen.New(a.stdout)
+				report.Print(out)
+				err = out.Flush()
+			}
+			if err == nil && !report.OK {
+				return errReported
+			}
+			return err
+		},
+	}
+	cmd.Flags().StringVar(&resolvConf, "resolv-conf", "", "also ask the name servers in a container's resolv.conf `FILE` for a service")
+	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
+	return cmd
+}

@@ -1,0 +1,125 @@
+package doctor
+
+import (
+	"io/fs"
+	"path"
+	"regexp"
+	"slices"
+	"strings"
+
+	"stillproxy/render"
+	"stillproxy/services"
+)
+
+// kernelModules is what the running kernel has, and what it could load.
+type kernelModules struct {
+	machine fs.FS
+	release string
+	modular bool // it takes modules at all
+	listed  bool // its lists of modules are installed
+	locked  bool // it loads no more
+	builtIn string
+	onDisk  string
+}
+
+func (e *exam) modules() kernelModules {
+	m := kernelModules{machine: e.machine}
+	m.release, _ = e.machineText("proc/sys/kernel/osrelease")
+	_, m.modular = e.machineText("proc/modules")
+	locked, _ := e.machineNumber("proc/sys/kernel/modules_disabled")
+	m.locked = locked != 0
+	dir := path.Join("lib/modules", m.release)
+	m.builtIn, _ = e.machineText(dir + "/modules.builtin")
+	m.onDisk, m.listed = e.machineText(dir + "/modules.dep")
+	return m
+}
+
+// present reports whether using the module would load nothing.
+func (m kernelModules) present(name string) bool {
+	_, err := fs.Stat(m.machine, "sys/module/"+name)
+	return !m.modular || err == nil || strings.Contains(m.builtIn, "/"+name+".ko")
+}
+
+func (m kernelModules) loadable(name string) bool {
+	return !m.locked && strings.Contains(m.onDisk, "/"+name+".ko")
+}
+
+func (m kernelModules) cure() cure {
+	switch {
+	case m.locked:
+		return byHand("name the modules in a file in /etc/modules-load.d and reboot, as kernel.modules_disabled is 1")
+	case strings.Contains(m.release, ".el") || strings.Contains(m.release, ".fc"):
+		return install("kernel-modules-extra-" + m.release)
+	}
+	return byHand("install the rest of the modules of kernel %s, or boot a kernel that has them", m.release)
+}
+
+var extension = regexp.MustCompile(`-[mj] ([A-Za-z0-9]+)\b[ \n]`)
+
+// providers gives the modules of which one provides a match or target. Their
+// names have changed between kernels.
+func providers(family services.Family, name string) []string {
+	own := [...]string{"ipt_", "ip6t_"}[family]
+	switch name {
+	case "ACCEPT", "DROP", "RETURN", "icmp6":
+		return nil
+	case "tcp", "udp":
+		return []string{"xt_tcpudp"}
+	case "DNAT":
+		return []string{"xt_nat"}
+	case "MARK", "CONNMARK":
+		return []string{"xt_" + strings.ToLower(name)}
+	case "REJECT":
+		return []string{own + name}
+	}
+	return []string{"xt_" + name, own + name}
+}
+
+func checkModules(e *exam) {
+	m := e.modules()
+	if !m.modular || len(e.served) == 0 {
+		return
+	}
+	if !m.listed {
+		e.note("/lib/modules/%s is missing, so no further module can be loaded; after a kernel update, reboot", m.release)
+		return
+	}
+	needs := [][]string{{"nf_conntrack"}, {"nf_conntrack_netlink"}, {"nf_nat"}}
+	for _, family := range e.served {
+		switch tools := e.tables[family].tools; {
+		case tools == nil:
+		case tools.NFT():
+			needs = append(needs, []string{"nf_tables"}, []string{"nft_compat"})
+		default:
+			prefix := [...]string{"iptable_", "ip6table_"}[family]
+			needs = append(needs, []string{prefix + "nat"}, []string{prefix + "filter"})
+		}
+		inUse := extensionsOf(e.tables[family].dump.Ours())
+		for name := range extensionsOf(e.site.Plan(family, e.Input, false, nil).Rules) {
+			if names := providers(family, name); names != nil && !inUse[name] {
+				needs = append(needs, names)
+			}
+		}
+	}
+	var missing []string
+	for _, names := range needs {
+		if !slices.ContainsFunc(names, m.present) && !slices.ContainsFunc(names, m.loadable) {
+			missing = append(missing, names[0])
+		}
+	}
+	if slices.Sort(missing); len(missing) > 0 {
+		e.found(m.cure(), "the kernel cannot load %s, which the rules need", strings.Join(slices.Compact(missing), ", "))
+	}
+}
+
+func extensionsOf(rules render.RuleSet) map[string]bool {
+	names := map[string]bool{}
+	for _, chains := range rules {
+		for _, text := range chains {
+			for _, match := range extension.FindAllStringSubmatch(text, -1) {
+				names[match[1]] = true
+			}
+		}
+	}
+	return names
+}

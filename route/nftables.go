@@ -1,0 +1,36 @@
+package route
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+)
+
+// BaseChain is an nftables chain that hangs on a hook, named as nft names it.
+type BaseChain struct{ Family, Table, Name string }
+
+// BaseChains lists those of the ip, ip6 and inet families. The nft program would
+// read every rule for this. Asking loads nf_tables, where that is a module.
+func BaseChains() ([]BaseChain, error) {
+	families := map[byte]string{unix.NFPROTO_IPV4: "ip", unix.NFPROTO_IPV6: "ip6", unix.NFPROTO_INET: "inet"}
+	request := nl.NewNetlinkRequest(unix.NFNL_SUBSYS_NFTABLES<<8|unix.NFT_MSG_GETCHAIN, unix.NLM_F_DUMP)
+	request.AddData(&nl.Nfgenmsg{Version: nl.NFNETLINK_V0})
+	var chains []BaseChain
+	err := request.ExecuteIter(unix.NETLINK_NETFILTER, 0, func(message []byte) bool {
+		if family, attributes := families[message[0]], message[nl.SizeofNfgenmsg:]; family != "" && nested(attributes, unix.NFTA_CHAIN_HOOK) != nil {
+			text := func(kind uint16) string { return unix.ByteSliceToString(nested(attributes, kind)) }
+			chains = append(chains, BaseChain{family, text(unix.NFTA_CHAIN_TABLE), text(unix.NFTA_CHAIN_NAME)})
+		}
+		return true
+	})
+	switch {
+	case err == nil, errors.Is(err, netlink.ErrDumpInterrupted):
+		return chains, nil
+	case errors.Is(err, unix.EINVAL), errors.Is(err, unix.EOPNOTSUPP), errors.Is(err, unix.EPROTONOSUPPORT):
+		return nil, nil // a kernel without nftables
+	}
+	return nil, fmt.Errorf("listing nftables chains: %w", err)
+}
