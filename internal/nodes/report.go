@@ -5,9 +5,9 @@ import (
 	"fmt"
 	"io"
 	"strings"
-	"text/tabwriter"
 	"time"
 
+	"stillproxy/internal/screen"
 	"stillproxy/internal/status"
 )
 
@@ -69,14 +69,12 @@ func (r *Row) faults(revision string, expected bool) string {
 
 // Print writes the table, then each problem once with the nodes that have it.
 func (r *Report) Print(w io.Writer) error {
-	var text strings.Builder
-	table := tabwriter.NewWriter(&text, 0, 0, 2, ' ', 0)
-	fmt.Fprintln(table, "NODE\tADDRESS\tSTATE\tREVISION\tVERSION\tLAST SYNC")
+	out := screen.New(w)
+	table := out.Table("NODE", "ADDRESS", "STATE", "REVISION", "VERSION", "LAST SYNC")
 	var problems []string
 	affected, count := map[string][]string{}, 0
 	for _, row := range r.Nodes {
-		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\n",
-			cmp.Or(row.Node.Node, "-"), row.Address, row.State, cmp.Or(row.Revision, "-"), cmp.Or(row.Version, "-"), row.lastSync())
+		table.Row(cmp.Or(row.Node.Node, "-"), row.Address, row.State.Style().Of(row.State), cmp.Or(row.Revision, "-"), cmp.Or(row.Version, "-"), row.lastSync())
 		if row.Problem == "" {
 			continue
 		}
@@ -85,18 +83,17 @@ func (r *Report) Print(w io.Writer) error {
 		}
 		affected[row.Problem] = append(affected[row.Problem], cmp.Or(row.Node.Node, row.Address))
 	}
-	table.Flush()
-	text.WriteString("\n")
+	table.Print()
+	out.Line("")
 	for _, problem := range problems {
-		fmt.Fprintf(&text, "%s: %s\n", someOf(affected[problem]), problem)
+		out.Line("%s: %s", screen.Some(affected[problem], 10), problem)
 	}
 	if r.OK {
-		fmt.Fprintf(&text, "%d of %[1]d ok, at revision %s\n", len(r.Nodes), r.Revision)
+		out.Line("%d of %[1]d ok, at revision %s", len(r.Nodes), r.Revision)
 	} else {
-		fmt.Fprintf(&text, "%d of %d not in order\n", count, len(r.Nodes))
+		out.Line("%d of %d not in order", count, len(r.Nodes))
 	}
-	_, err := io.WriteString(w, text.String())
-	return err
+	return out.Flush()
 }
 
 func (r *Row) lastSync() string {
@@ -104,12 +101,4 @@ func (r *Row) lastSync() string {
 		return "-"
 	}
 	return r.age.Round(time.Second).String() + " ago"
-}
-
-func someOf(names []string) string {
-	const shown = 10
-	if len(names) > shown {
-		return fmt.Sprintf("%s and %d more", strings.Join(names[:shown], ", "), len(names)-shown)
-	}
-	return strings.Join(names, ", ")
 }
