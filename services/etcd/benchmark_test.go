@@ -12,6 +12,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"syscall"
 	"testing"
 	"time"
 
@@ -28,6 +29,8 @@ import (
 
 // cluster writes n services of five pods as the API server and its controllers
 // would, with each slice and Endpoints object in some revisions.
+//
+//nolint:staticcheck // Kubernetes still writes the deprecated Endpoints objects
 func cluster(b *testing.B, n, revisions int, put put) {
 	store := func(key, apiVersion, kind string, object interface{ Marshal() ([]byte, error) }) {
 		raw, err := object.Marshal()
@@ -69,6 +72,18 @@ func cluster(b *testing.B, n, revisions int, put put) {
 	}
 }
 
+// reportCPU gives a figure that depends less than the elapsed time on what else the machine does.
+func reportCPU(b *testing.B) (done func()) {
+	used := func() time.Duration {
+		var usage syscall.Rusage
+		check(b, syscall.Getrusage(syscall.RUSAGE_SELF, &usage))
+		return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
+	}
+	runtime.GC()
+	before := used()
+	return func() { b.ReportMetric(float64((used()-before).Milliseconds())/float64(b.N), "cpu-ms/op") }
+}
+
 func BenchmarkSnapshotOfServices(b *testing.B) {
 	for _, n := range []int{1000, 10_000} {
 		b.Run(strconv.Itoa(n), func(b *testing.B) {
@@ -76,6 +91,7 @@ func BenchmarkSnapshotOfServices(b *testing.B) {
 			info, err := os.Stat(path)
 			check(b, err)
 			b.SetBytes(info.Size())
+			defer reportCPU(b)()
 			for b.Loop() {
 				if d, err := readDatabase(b, path, quiet); err != nil || len(d.Services) != n || len(d.Services[0].Endpoints) != 5 {
 					b.Fatalf("wrong result, or error %v", err)
@@ -92,6 +108,7 @@ func BenchmarkDumpOfServices(b *testing.B) {
 	dump, err := json.Marshal(map[string]any{"kvs": kvs})
 	check(b, err)
 	b.SetBytes(int64(len(dump)))
+	defer reportCPU(b)()
 	for b.Loop() {
 		objects, err := etcd.ReadDump(b.Context(), "a.json", bytes.NewReader(dump))
 		if err != nil || len(kube.Join([]*kube.Objects{objects})[0].Services) != n {

@@ -50,7 +50,7 @@ type object struct {
 	AddressType discoveryv1.AddressType    `json:"addressType"`
 	Endpoints   []sliceEndpoint            `json:"endpoints"`
 	Ports       []discoveryv1.EndpointPort `json:"ports"`
-	Subsets     []corev1.EndpointSubset    `json:"subsets"`
+	Subsets     []corev1.EndpointSubset    `json:"subsets"` //nolint:staticcheck // older clusters have nothing else
 	Range       string                     `json:"range"`
 }
 

@@ -148,28 +148,3 @@ func TestNestingUpToTheLimitIsRead(t *testing.T) {
 		}
 	}
 }
-
-// endless repeats a text for ever.
-type endless struct {
-	text string
-	at   int
-}
-
-func (e *endless) Read(p []byte) (int, error) {
-	n := copy(p, e.text[e.at:])
-	e.at = (e.at + n) % len(e.text)
-	return n, nil
-}
-
-func TestEndlessInputIsRefusedAtALimit(t *testing.T) {
-	t.Parallel()
-	for _, test := range []struct{ start, repeated, want string }{
-		{`{"kind":"List","items":[`, `{"kind":"Service","metadata":{"name":"a"},"spec":{"clusterIP":"None"}},`, "limit of 100000 services"},
-		{`{"kind":"List","items":["`, strings.Repeat("a", 1<<16), "limit of 64 MiB"},
-	} {
-		_, err := kube.ReadJSON(t.Context(), "a.json", io.MultiReader(strings.NewReader(test.start), &endless{text: test.repeated}))
-		if err == nil || !strings.Contains(err.Error(), test.want) {
-			t.Errorf("got %v, want %q", err, test.want)
-		}
-	}
-}

@@ -4,12 +4,6 @@ import (
 	"bytes"
 	"context"
 	"errors"
-
-	corev1 "k8s.io/api/core/v1"
-	discoveryv1 "k8s.io/api/discovery/v1"
-	networkingv1 "k8s.io/api/networking/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/runtime"
 )
 
 // How the API server marks a stored value that is not JSON.
@@ -107,7 +101,9 @@ func decodeValue(id identity, value []byte, at place) (*entry, error) {
 	case isProtobuf && len(value) > maxProtobuf:
 		o, err = &object{header: header{typeName: typeName{Kind: string(id.Kind)}}}, errOversized
 	case isProtobuf:
-		o, err = decodeProtobuf(value[len(protobufMark):], id.Kind)
+		d := protobufDecoders.Get().(*protobufDecoder)
+		defer protobufDecoders.Put(d)
+		o, err = d.decode(value[len(protobufMark):], id.Kind)
 	case isJSON:
 		o, err = decodeJSON(value)
 	default:
@@ -132,64 +128,3 @@ func decodeValue(id identity, value []byte, at place) (*entry, error) {
 
 // errDamaged stands in for the decoders' errors, which may quote the value.
 var errDamaged = errors.New("its value is damaged, or neither protobuf nor JSON: export it again, or with kubectl")
-
-// decodeProtobuf returns at least the type, also with an error. It looks
-// inside only an object of the wanted kind.
-func decodeProtobuf(value []byte, wanted kind) (*object, error) {
-	o := new(object)
-	var envelope runtime.Unknown
-	if envelope.Unmarshal(value) != nil {
-		return o, errDamaged
-	}
-	o.typeName = typeName{envelope.APIVersion, envelope.Kind}
-	if k, known := o.known(); known && k == wanted && o.fill(k, envelope.Raw) != nil {
-		return o, errDamaged
-	}
-	return o, nil
-}
-
-// fill reads every version of a kind with the newest type, since their fields
-// have the same numbers.
-func (o *object) fill(k kind, message []byte) (err error) {
-	var meta *metav1.ObjectMeta
-	switch k {
-	case kindService:
-		var v corev1.Service
-		err = v.Unmarshal(message)
-		meta, o.Spec.ServiceSpec, o.Status.LoadBalancer = &v.ObjectMeta, v.Spec, v.Status.LoadBalancer
-	case kindSlice:
-		var v discoveryv1.EndpointSlice
-		err = v.Unmarshal(message)
-		meta, o.AddressType, o.Ports = &v.ObjectMeta, v.AddressType, v.Ports
-		o.Endpoints = make([]sliceEndpoint, len(v.Endpoints))
-		for i := range v.Endpoints {
-			o.Endpoints[i].Endpoint = v.Endpoints[i]
-		}
-	case kindEndpoints:
-		var v corev1.Endpoints
-		err = v.Unmarshal(message)
-		meta, o.Subsets = &v.ObjectMeta, v.Subsets
-	case kindNode:
-		var v corev1.Node
-		err = v.Unmarshal(message)
-		meta, o.Status.Addresses = &v.ObjectMeta, v.Status.Addresses
-	case kindServiceCIDR:
-		var v networkingv1.ServiceCIDR
-		err = v.Unmarshal(message)
-		meta, o.Spec.CIDRs = &v.ObjectMeta, v.Spec.CIDRs
-	default:
-		var v corev1.RangeAllocation
-		err = v.Unmarshal(message)
-		meta, o.Range = &v.ObjectMeta, v.Range
-	}
-	o.Metadata.Name = meta.Name
-	o.Metadata.Labels.ServiceName = meta.Labels[discoveryv1.LabelServiceName]
-	o.Metadata.Annotations.SourceRanges = meta.Annotations[corev1.AnnotationLoadBalancerSourceRangesKey]
-	if proxy, ok := meta.Labels[proxyNameLabel]; ok {
-		o.Metadata.Labels.ProxyName = &proxy
-	}
-	if _, ok := meta.Labels[corev1.IsHeadlessService]; ok {
-		o.Metadata.Labels.Headless = new(string)
-	}
-	return err
-}
