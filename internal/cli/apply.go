@@ -29,7 +29,7 @@ daemon, and max_removal does not bind this command.`,
 			}
 			defer claim.Release()
 			result := a.load(cmd.Context(), a.options(args))
-			if a.report(result.Problems, result.Warnings) != nil {
+			if a.report(result.Faults()) != nil {
 				return errors.New("nothing was changed")
 			}
 			syncer := proxy.NewSyncer(nil)

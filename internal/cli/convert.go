@@ -27,7 +27,7 @@ that must not see the cluster's Secrets.`,
 			options := a.options(args)
 			options.NoOverrides = true
 			result := a.load(cmd.Context(), options)
-			if err := a.report(result.Problems, result.Warnings); err != nil {
+			if err := a.report(result.Faults()); err != nil {
 				return err
 			}
 			// The comment also keeps a file without services from having zero bytes, which is invalid.

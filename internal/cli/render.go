@@ -23,7 +23,7 @@ with the routes as comments. The same input on the same host gives the same byte
   stillproxy render --ipv6 services.d`,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			result := a.load(cmd.Context(), a.options(args))
-			if err := a.report(result.Problems, result.Warnings); err != nil {
+			if err := a.report(result.Faults()); err != nil {
 				return err
 			}
 			family := services.IPv4

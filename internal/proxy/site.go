@@ -4,6 +4,7 @@
 package proxy
 
 import (
+	"fmt"
 	"net/netip"
 	"slices"
 
@@ -106,5 +107,18 @@ func (s *Site) Plan(family services.Family, in Input, randomFully bool, previous
 func (in Input) Needs(family services.Family) bool {
 	return len(family.Ranges(in.ServiceRanges)) > 0 ||
 		in.DNSPort != 0 && slices.ContainsFunc(in.Settings.DNS.Addresses, family.Has) ||
-		slices.ContainsFunc(in.Catalog.Services(), func(s *services.Service) bool { return slices.ContainsFunc(s.ClusterIPs, family.Has) })
+		in.hasClusterIP(family)
+}
+
+func (in Input) hasClusterIP(family services.Family) bool {
+	return slices.ContainsFunc(in.Catalog.Services(), func(s *services.Service) bool { return slices.ContainsFunc(s.ClusterIPs, family.Has) })
+}
+
+func (in Input) missingRanges() (warnings []string) {
+	for _, family := range services.Families() {
+		if in.Settings.Bridge != route.NoBridge && len(family.Ranges(in.ServiceRanges)) == 0 && in.hasClusterIP(family) {
+			warnings = append(warnings, fmt.Sprintf("no %s service range is known, so no route is set and unused addresses are not refused: set service_cidr", family))
+		}
+	}
+	return warnings
 }

@@ -123,7 +123,7 @@ func (s *Syncer) Sync(ctx context.Context, in Input, depth Depth) (Outcome, erro
 			out.Warnings = append(out.Warnings, "UDP clients may stay with a removed endpoint: "+err.Error())
 		}
 	}
-	out.Warnings = append(out.Warnings, site.Warnings...)
+	out.Warnings = slices.Concat(out.Warnings, site.Warnings, in.missingRanges())
 	return out, errors.Join(errs...)
 }
 

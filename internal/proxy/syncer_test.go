@@ -3,8 +3,10 @@ package proxy
 import (
 	"math/rand/v2"
 	"os/exec"
+	"strings"
 	"testing"
 
+	"stillproxy/internal/fixtures"
 	"stillproxy/internal/fixtures/churn"
 	"stillproxy/internal/iptables"
 	"stillproxy/internal/lab"
@@ -137,5 +139,27 @@ func TestChainThatAnotherRulePointsAtDoesNotBlockChanges(t *testing.T) {
 			t.Errorf("cleanup left %v, %v", removal.Left, err)
 		}
 		shell(t, `iptables -t nat -C OUTPUT -d 192.0.2.1 -j STILL-SVC-OLD; test "$(iptables-save | grep -c STILL)" = 2`)
+	})
+}
+
+func TestServicesWithoutARangeGetAWarning(t *testing.T) {
+	labtest.EachBackend(t, func(t *testing.T, backend lab.Backend) {
+		host := labtest.NewHost(t, backend)
+		labtest.Check(t, host.WriteSettings("[services.web]\ncluster_ip = '172.21.0.2'\nports = 80"))
+		if r := host.Stillproxy("apply"); r.Code != 0 || !strings.Contains(r.Stderr, "no IPv4 service range") || strings.Contains(r.Stderr, "IPv6") {
+			t.Errorf("status %d, %q", r.Code, r.Stderr)
+		}
+	})
+}
+
+func TestStaleExportIsStillApplied(t *testing.T) {
+	labtest.EachBackend(t, func(t *testing.T, backend lab.Backend) {
+		host := labtest.NewHost(t, backend)
+		labtest.Check(t, host.WriteSettings("stale_after = '1m'"), host.CopySource(fixtures.Path("etcd2/kubernetes-1.1.json")))
+		labtest.Shell(t, host, "touch -d yesterday "+host.SourceDir()+"/*")
+		if r := host.Stillproxy("apply"); r.Code != 0 || !strings.Contains(r.Stderr, "the export is stale") {
+			t.Errorf("status %d, %q", r.Code, r.Stderr)
+		}
+		labtest.Shell(t, host, "iptables-save | grep default/nc-service")
 	})
 }

@@ -4,6 +4,7 @@ package sources
 
 import (
 	"net/netip"
+	"slices"
 	"time"
 
 	"stillproxy/internal/settings"
@@ -39,7 +40,9 @@ type Result struct {
 	// ServiceCIDRs is the setting, or else what the sources record.
 	ServiceCIDRs       []netip.Prefix
 	Problems, Warnings []services.Problem
-	Sources            []status.Source
+	// Stale repeats those of Problems that are only about an export's age.
+	Stale   []services.Problem
+	Sources []status.Source
 	// Skipped lists the entries of source directories that are not read.
 	Skipped []string
 	// Held means that the brake holds a change.
@@ -52,4 +55,11 @@ type Result struct {
 	Took    time.Duration
 
 	record *record // for Remember
+}
+
+// Faults sorts the messages for a command that acts on the sources once. To it
+// an old export is only a warning: old services are better than none.
+func (r *Result) Faults() (problems, warnings []services.Problem) {
+	problems = slices.DeleteFunc(slices.Clone(r.Problems), func(p services.Problem) bool { return slices.Contains(r.Stale, p) })
+	return problems, slices.Concat(r.Stale, r.Warnings)
 }
