@@ -57,6 +57,7 @@ func rulesOf(body string) (rules []rule) {
 type forest struct {
 	leaves   map[string][]rule // by service, sorted
 	hairpins map[string]rule   // by address
+	branches map[string]rule   // by the chain that each leads to
 	// flaws holds, by chain, what no render would have written there.
 	flaws map[place][]string
 }
@@ -75,24 +76,23 @@ func isOfPort(role render.Role) bool {
 }
 
 func readForest(set render.RuleSet) forest {
-	f := forest{map[string][]rule{}, map[string]rule{}, map[place][]string{}}
+	f := forest{map[string][]rule{}, map[string]rule{}, map[string]rule{}, map[place][]string{}}
 	for _, table := range render.Tables() {
-		var branches []string
-		reached := map[string]bool{}
+		var inner []string
 		for chain, body := range set[table] {
 			role, hash := render.RoleOf(chain)
 			if !isTree(role) {
 				continue
 			}
 			if hash != "" && body != "" {
-				branches = append(branches, chain)
+				inner = append(inner, chain)
 			}
-			for _, stray := range f.readNode(role, rulesOf(body), reached) {
+			for _, stray := range f.readNode(role, rulesOf(body)) {
 				f.flaws[place{table, chain}] = append(f.flaws[place{table, chain}], "- "+string(stray))
 			}
 		}
-		for _, chain := range branches {
-			if !reached[chain] {
+		for _, chain := range inner {
+			if f.branches[chain] == "" {
 				f.flaws[place{table, chain}] = append(f.flaws[place{table, chain}], "no rule leads to it")
 			}
 		}
@@ -103,14 +103,14 @@ func readForest(set render.RuleSet) forest {
 	return f
 }
 
-func (f forest) readNode(role render.Role, rules []rule, reached map[string]bool) (strays []rule) {
+func (f forest) readNode(role render.Role, rules []rule) (strays []rule) {
 	for i, r := range rules {
 		target := r.target()
 		leadsTo, _ := render.RoleOf(target)
 		service := r.service()
 		switch {
 		case leadsTo == role:
-			reached[target] = true
+			f.branches[target] = r
 		case role == render.RoleHairpin && target == "MASQUERADE":
 			f.hairpins[r.address("-d")] = r
 		case service != "" && (role == render.RoleDispatch && isOfPort(leadsTo) || role == render.RoleOpen && target == "ACCEPT"):

@@ -17,17 +17,22 @@ func (r *reading) sharedChanges(endpoints set) (changes []Change) {
 		return []Change{{Add, r.Family.String() + " rules", []string{"the kernel has none of stillproxy's chains"}}}
 	}
 	for _, table := range render.Tables() {
-		for _, chain := range r.changedChains(table) {
+		chains := r.changedChains(table)
+		for at := range r.before.flaws {
+			if at.table == table && !r.differs(table, at.chain) {
+				chains = append(chains, at.chain)
+			}
+		}
+		slices.Sort(chains)
+		for _, chain := range chains {
 			role, hash := render.RoleOf(chain)
 			_, had := r.have[table][chain]
 			_, wanted := r.want[table][chain]
 			change := Change{Alter, r.subject(table, chain), nil}
 			switch {
 			case table == render.NAT && r.owned[chain]:
-			case !had && (!isTree(role) || hash == ""):
-				change.Action, change.Details = Add, []string{"the chain is missing"}
-			case isTree(role) && r.reshaped(role):
-				change.Details = r.before.flaws[place{table, chain}]
+			case isTree(role) && (had || hash != "") && r.reshaped(role):
+				change.Details = r.flaws(table, chain)
 			case !had:
 				change.Action, change.Details = Add, []string{"the chain is missing"}
 			case !wanted:
@@ -41,6 +46,18 @@ func (r *reading) sharedChanges(endpoints set) (changes []Change) {
 		}
 	}
 	return append(changes, r.hairpinChanges(endpoints)...)
+}
+
+// flaws finds hand edits in a tree that is reshaped anyway. A branch is named
+// after its match, so two rules that lead to it cannot both be right.
+func (r *reading) flaws(table render.Table, chain string) []string {
+	details := r.before.flaws[place{table, chain}]
+	for _, have := range rulesOf(r.have[table][chain]) {
+		if want, stays := r.after.branches[have.target()]; stays && want != have {
+			details = append(details, "- "+string(have), "+ "+string(want))
+		}
+	}
+	return details
 }
 
 // reshaped reports whether leaves came or went in a kind of tree, which is

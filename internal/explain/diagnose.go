@@ -30,12 +30,11 @@ func (f *Flow) diagnose() (Fault, string) {
 		}
 	}
 	var (
-		answered   = through[ReplyOK] > 0
-		failed     = through[ReplyRefused]+through[ReplyTimeout]+through[ReplyUnreachable] > 0
-		silent     = through[ReplySilent] > 0
-		allAnswer  = direct[ReplyOK] > 0 && direct[ReplyOK] == len(f.Probe.Endpoints)
-		translated = slices.ContainsFunc(f.Paths, func(p Path) bool { return p.Endpoint.IsValid() })
-		stopped    = len(f.Unjudged) == 0 && !slices.ContainsFunc(f.Paths, func(p Path) bool {
+		answered  = through[ReplyOK] > 0
+		failed    = through[ReplyRefused]+through[ReplyTimeout]+through[ReplyUnreachable] > 0
+		silent    = through[ReplySilent] > 0
+		allAnswer = direct[ReplyOK] > 0 && direct[ReplyOK] == len(f.Probe.Endpoints)
+		stopped   = len(f.Unjudged) == 0 && !slices.ContainsFunc(f.Paths, func(p Path) bool {
 			return !slices.Contains([]Outcome{Refused, Dropped, Unreachable, Untranslated}, p.Outcome)
 		})
 	)
@@ -44,7 +43,7 @@ func (f *Flow) diagnose() (Fault, string) {
 		return "", "SCTP is not probed"
 	case !answered && !failed && !silent:
 		return "", "not probed, as the time for probes ran out"
-	case !translated && !answered && (failed || stopped):
+	case !f.isTranslated() && !answered && (failed || stopped):
 		if f.Service == "" && !stopped {
 			return FaultEndpoint, "the address does not answer, and it is no service's"
 		}
@@ -56,7 +55,7 @@ func (f *Flow) diagnose() (Fault, string) {
 	case len(dead) > 1:
 		return FaultEndpoint, fmt.Sprintf("%d of %d endpoints fail, also when asked directly: %s", len(dead), len(f.Probe.Endpoints), brief(dead, 3))
 	case (failed || silent) && allAnswer:
-		return FaultPath, "the path fails: every endpoint answers directly, and not every connection through the service does"
+		return FaultPath, "the path fails: every endpoint answers directly, but " + f.pathFault(answered)
 	case failed || silent && stopped:
 		return FaultPath, "the path fails, or an endpoint that could not be asked directly"
 	case silent || direct[ReplySilent] > 0:
@@ -67,4 +66,15 @@ func (f *Flow) diagnose() (Fault, string) {
 		return "", fmt.Sprintf("the service answers; %s not asked directly", count(len(f.Probe.Endpoints)-direct[ReplyOK], "endpoint"))
 	}
 	return "", "the address answers"
+}
+
+func (f *Flow) pathFault(someAnswered bool) string {
+	text := "no connection through the service does"
+	if someAnswered {
+		text = "only some connections through the service do"
+	}
+	if len(f.Unjudged) == 0 && !slices.ContainsFunc(f.Paths, func(p Path) bool { return p.Outcome != Delivered }) {
+		text += ". This host sends them on: look at the far host's firewall, and at the answer's way back"
+	}
+	return text
 }

@@ -1,6 +1,7 @@
 package explain
 
 import (
+	"cmp"
 	"net/netip"
 	"slices"
 	"strings"
@@ -16,6 +17,8 @@ type definition struct {
 	label   string
 	// offset is how far into a range of ports the target lies.
 	offset uint16
+	// withheld says why the settings keep the service from this address, if they do.
+	withheld string
 }
 
 // definition names the flow's service as the rules do, or else as the files do.
@@ -45,7 +48,7 @@ func (e *Explainer) definition(target Target, f *Flow, ways []packet) definition
 
 func (e *Explainer) find(target Target) (found definition) {
 	addr, number := target.To.Addr(), target.To.Port()
-	atNode := !addr.IsLoopback() && e.host.isLocal(addr)
+	atNode := e.host.isLocal(addr)
 	for _, s := range e.in.Catalog.Services() {
 		if _, served := s.ClusterIP(services.FamilyOf(addr)); !served {
 			continue
@@ -55,13 +58,28 @@ func (e *Explainer) find(target Target) (found definition) {
 			switch {
 			case port.Protocol != target.Protocol:
 			case has && port.Port <= number && number <= port.Last():
-				return definition{s, port, s.PortLabels()[i], number - port.Port}
+				found = definition{s, port, s.PortLabels()[i], number - port.Port, ""}
+				if atNode && slices.Contains(e.in.Settings.ProtectedPorts, number) {
+					found.withheld = "the port is in protected_ports, so no service takes it at this host's own addresses"
+				}
+				return found
 			case atNode && port.NodePort == number:
-				found = definition{s, port, s.PortLabels()[i], 0}
+				found = definition{s, port, s.PortLabels()[i], 0, e.withholdsNodePorts(addr)}
 			}
 		}
 	}
 	return found
+}
+
+func (e *Explainer) withholdsNodePorts(addr netip.Addr) string {
+	ranges := services.FamilyOf(addr).Ranges(e.in.Settings.NodePortAddresses)
+	switch {
+	case addr.IsLoopback():
+		return "node ports do not answer at loopback addresses: use another of this host's"
+	case len(ranges) > 0 && !services.InRanges(ranges, addr):
+		return addr.String() + " is outside nodeport_addresses, so node ports do not answer there"
+	}
+	return ""
 }
 
 func (d definition) at(addr netip.Addr, port uint16) netip.AddrPort {
@@ -93,7 +111,7 @@ func (e *Explainer) compareWithFiles(f *Flow, d definition, ways []packet) {
 		if len(f.endpoints) == 0 {
 			f.endpoints = usable
 			if len(f.Warnings) == 0 && f.isUnserved(ways) {
-				f.Warnings = append(f.Warnings, `the files have this service, and no rule serves it here: see "stillproxy diff"`)
+				f.Warnings = append(f.Warnings, cmp.Or(d.withheld, `the files have this service, and no rule serves it here: see "stillproxy diff"`))
 			}
 		}
 		return
@@ -115,7 +133,7 @@ func (e *Explainer) compareWithFiles(f *Flow, d definition, ways []packet) {
 // isUnserved tells a missing rule from a packet that was stopped before it came to ours.
 func (f *Flow) isUnserved(ways []packet) bool {
 	p := &ways[0]
-	return p.last(render.RoleFirewall) == nil && !p.endedBy.isForeign() && p.outcome != Bypassed && (p.outcome != Unreachable || f.Client == thisHost)
+	return p.last(render.RoleFirewall) == nil && !p.endedBy.isForeign() && (p.stage != unsent || f.Client == thisHost)
 }
 
 func (e *Explainer) whyUnused(s *services.Service, endpoint *services.Endpoint, only *services.Locality, sticky bool) string {

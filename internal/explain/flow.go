@@ -1,6 +1,9 @@
 package explain
 
-import "net/netip"
+import (
+	"net/netip"
+	"slices"
+)
 
 // Outcome is how a packet's way ends. Scripts read these words.
 type Outcome string
@@ -51,6 +54,10 @@ type Flow struct {
 	target Target
 	// endpoints are those to probe: the rules' or, where they have none, the files'.
 	endpoints []netip.AddrPort
+}
+
+func (f *Flow) isTranslated() bool {
+	return slices.ContainsFunc(f.Paths, func(p Path) bool { return p.Endpoint.IsValid() })
 }
 
 // Route is a packet's first hop.

@@ -92,7 +92,8 @@ func (h *host) owner(addr netip.Addr) string {
 }
 
 func (h *host) isOverlay(name string) bool {
-	return slices.Contains([]string{"vxlan", "geneve", "ipip", "gre", "gretap", "tuntap", "wireguard"}, h.link(name).Kind)
+	// Flannel's UDP back end uses a tun device, as virtual machines and VPNs do.
+	return strings.HasPrefix(name, "flannel") || slices.Contains([]string{"vxlan", "geneve", "ipip", "gre", "gretap", "wireguard"}, h.link(name).Kind)
 }
 
 func (h *host) isPodBridge(name string) bool { return h.Net.HasBridge() && h.Net.Bridge.Name == name }

@@ -123,11 +123,14 @@ func (f *Flow) routeLine() string {
 	if f.Route.Arrives != "" {
 		parts = append(parts, "into this host's "+f.Route.Arrives)
 	}
+	if f.isTranslated() {
+		parts = append(parts, "before DNAT")
+	}
 	return cmp.Or(strings.Join(parts, ", "), "none")
 }
 
 func (f *Flow) printPaths(p page) {
-	if !slices.ContainsFunc(f.Paths, func(path Path) bool { return path.Endpoint.IsValid() }) {
+	if !f.isTranslated() {
 		return
 	}
 	// What fails comes first, so that it is never among those left out.

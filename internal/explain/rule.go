@@ -97,9 +97,20 @@ func parseRule(c *chain, text string) *rule {
 type ruleSet struct {
 	dump   iptables.Dump
 	parsed map[[2]string]*chain
+	calls  map[position]*position
 }
 
-func newRuleSet(dump iptables.Dump) *ruleSet { return &ruleSet{dump, map[[2]string]*chain{}} }
+func newRuleSet(dump iptables.Dump) *ruleSet {
+	return &ruleSet{dump, map[[2]string]*chain{}, map[position]*position{}}
+}
+
+// intern gives equal positions one address, so that packets in them compare equal.
+func (s *ruleSet) intern(at position) *position {
+	if s.calls[at] == nil {
+		s.calls[at] = &at
+	}
+	return s.calls[at]
+}
 
 // chain returns nil where the table has no such chain.
 func (s *ruleSet) chain(table, name string) *chain {

@@ -9,15 +9,15 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"stillproxy/internal/iptables"
 	"stillproxy/services"
 )
 
 // unseenRules warns of tables that also judge the packet, and that iptables-save does not show.
 func (e *Explainer) unseenRules(family services.Family, k *snapshot) (warnings []string) {
 	var tables []string
-	// Asking would load the module.
-	_, notLoaded := os.Stat("/sys/module/nf_tables")
-	askNFT := k.nft || notLoaded == nil
+	// Where netfilter is built as modules, asking would load nf_tables.
+	askNFT := k.nft || exists("/sys/module/nf_tables") || !exists("/sys/module/x_tables/initstate")
 	if askNFT {
 		tables = nftTables(family, func(name string) bool { return k.nft && k.rules.dump[name].Chains != nil })
 	}
@@ -30,20 +30,29 @@ func (e *Explainer) unseenRules(family services.Family, k *snapshot) (warnings [
 	if e.container == nil {
 		return warnings
 	}
-	tables = legacyTables(fmt.Sprint(e.container.pid), family)
-	if askNFT {
-		_ = e.container.do(func() { tables = append(tables, nftTables(family, func(string) bool { return false })...) })
-	}
+	_ = e.container.do(func() {
+		tables = legacyTables(fmt.Sprint(e.container.pid), family)
+		if askNFT {
+			tables = append(tables, nftTables(family, func(string) bool { return false })...)
+		}
+	})
 	if len(tables) > 0 {
 		warnings = append(warnings, "rules inside the container cannot be judged: "+strings.Join(tables, ", "))
 	}
 	return warnings
 }
 
+func exists(path string) bool {
+	_, err := os.Stat(path)
+	return err == nil
+}
+
 func legacyTables(process string, family services.Family) (tables []string) {
 	names, _ := os.ReadFile("/proc/" + process + "/net/" + [...]string{"ip", "ip6"}[family] + "_tables_names")
 	for _, name := range strings.Fields(string(names)) {
-		tables = append(tables, "legacy table "+name)
+		if iptables.LegacyTableInUse(family, name) {
+			tables = append(tables, "legacy table "+name)
+		}
 	}
 	return tables
 }

@@ -143,8 +143,7 @@ func (w *walker) act(r *rule, p *packet) {
 	if next := w.rules.chain(r.chain.table, r.target); next != nil {
 		caller := p.at.caller
 		if !r.goes {
-			here := p.at
-			caller = &here
+			caller = w.rules.intern(p.at)
 		}
 		p.at, p.trail = position{chain: next, caller: caller}, &step{next, r, p.trail}
 		return
