@@ -106,7 +106,7 @@ func (e *exam) packets(family services.Family) []packet {
 	for _, s := range e.Catalog.Services() {
 		maker.addService(s)
 	}
-	if maker.pod.IsValid() && !route.AllBridgesFiltered(family) {
+	if maker.pod.IsValid() {
 		neighbour := netip.AddrPortFrom(maker.pod.Next(), 0)
 		maker.list = append(maker.list, packet{kind: toNeighbour, source: maker.pod, dialled: neighbour, target: neighbour, in: maker.bridge, out: maker.bridge})
 	}

@@ -9,6 +9,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/miekg/dns"
+
 	"stillproxy/internal/fixtures"
 	"stillproxy/internal/lab"
 	"stillproxy/internal/lab/labtest"
@@ -94,6 +96,50 @@ func TestEndpointsWithNoRoute(t *testing.T) {
 	})
 }
 
+func TestHostWithNoWayToTheServiceRange(t *testing.T) {
+	withLab(t, func(t *testing.T, _ *lab.Lab, h *lab.Host) {
+		labtest.Check(t, h.WriteSettings(ranges4+`bridge = "none"`))
+		labtest.Stillproxy(t, h, "apply")
+		expectSound(t, h)
+		labtest.Shell(t, h, "ip route del default")
+		expectBroken(t, h, web)
+		expectCure(t, h, "service-route", `bridge = "none" sets none`)
+		expectAnswer(t, h, web)
+	})
+}
+
+func TestIPv6HasTheSameChecks(t *testing.T) {
+	withLab(t, func(t *testing.T, l *lab.Lab, h *lab.Host) {
+		labtest.Check(t, h.WriteSettings(lab.Ranges), h.WriteSource("six.toml", "[services.six]\ncluster_ip = \"fd00:21::1\"\nports = 8080\nendpoints = \""+l.B1.IP6.String()+"\""))
+		labtest.Stillproxy(t, h, "apply")
+		flow := lab.TCP("[fd00:21::1]:8080")
+		for _, f := range []struct {
+			script, check, cause string
+			from                 *lab.Host
+		}{
+			{"sysctl -w net.ipv6.conf.all.forwarding=0", "forwarding", "net.ipv6.conf.all.forwarding is 0", l.A1},
+			{"ip6tables -I FORWARD 2 -d fd00:20:128::/64 -j DROP", "firewall", "ip6tables filter FORWARD stops", l.A1},
+			{"ip -6 route add unreachable fd00:21::/120", "service-route", "fd00:21::/120 wins", h},
+		} {
+			labtest.Shell(t, h, f.script)
+			expectBroken(t, f.from, flow)
+			expectCure(t, h, f.check, f.cause)
+			expectAnswer(t, f.from, flow)
+		}
+	})
+}
+
+func TestMissingIPTablesIsInstalled(t *testing.T) {
+	withLab(t, func(t *testing.T, _ *lab.Lab, h *lab.Host) {
+		labtest.Stillproxy(t, h, "apply")
+		move, err := lab.LookPath("mv")
+		labtest.Check(t, err, os.Rename(h.Path("bin", "iptables"), h.Path("packed")))
+		standIn(t, h, "dnf", fmt.Sprintf(`[ "$*" = "install -y iptables" ]; %s %q %q`, move, h.Path("packed"), h.Path("bin", "iptables")))
+		h.Setenv("PATH", h.Path("bin"))
+		expectCure(t, h, "iptables", "iptables is not on PATH")
+	})
+}
+
 func TestShadowedPortsAreGivenBack(t *testing.T) {
 	withLab(t, func(t *testing.T, l *lab.Lab, h *lab.Host) {
 		labtest.Check(t, h.Echo.Serve(30080, 7000, 7001))
@@ -149,13 +195,22 @@ func TestProblemsOfTheDaemon(t *testing.T) {
 }
 
 func TestResolvConfGetsAServerThatKnowsServices(t *testing.T) {
-	withLab(t, func(t *testing.T, _ *lab.Lab, h *lab.Host) {
+	withLab(t, func(t *testing.T, l *lab.Lab, h *lab.Host) {
+		socket, err := l.Outside.ListenPacket("udp", "10.62.66.1:53")
+		labtest.Check(t, err)
+		defer socket.Close()
+		go func() {
+			_ = dns.ActivateAndServe(nil, socket, dns.HandlerFunc(func(w dns.ResponseWriter, query *dns.Msg) {
+				_ = w.WriteMsg(new(dns.Msg).SetRcode(query, dns.RcodeNameError))
+			}))
+		}()
 		labtest.Check(t, h.WriteSettings(ranges4+"[dns]\naddress = \"172.21.0.10\"\nupstream = \"10.62.66.1\"\n"))
 		labtest.Start(t, h)
 		file := h.Path("it's resolv.conf")
 		for text, cause := range map[string]string{
 			"\ufeffnameserver 10.62.66.254\r\nsearch svc.cluster.local\r\n": "10.62.66.254 in " + file + " has nothing on port 53",
 			"search svc.cluster.local\nnameserver 127.0.0.1":                "is the container itself",
+			"nameserver 10.62.66.1\nsearch svc.cluster.local\n":             "answers NXDOMAIN for near.default.svc.cluster.local",
 		} {
 			labtest.Check(t, os.WriteFile(file, []byte(text), 0o644))
 			expectCure(t, h, "resolv-conf", cause, "--resolv-conf", file)

@@ -89,13 +89,20 @@ func TestCuresOfOtherFirewalls(t *testing.T) {
 	})
 }
 
-func TestFirewalldIsToldToTrustThePods(t *testing.T) {
+func TestFirewalldIsToldWhatToLetIn(t *testing.T) {
 	labtest.NeedTools(t, "nft")
 	labtest.EachBackend(t, func(t *testing.T, backend lab.Backend) {
 		l := served(t, backend)
 		labtest.Check(t, l.NodeA.Feed(`table inet firewalld {
 			chain filter_FORWARD_ZONES { goto filter_FWD_public; }
 			chain filter_FWD_public { reject with icmpx admin-prohibited; }
+			chain filter_INPUT {
+				type filter hook input priority filter + 10; policy accept;
+				ct state { established, related } accept
+				iifname "lo" accept
+				udp dport 8472 accept
+				reject with icmpx admin-prohibited
+			}
 			chain filter_FORWARD {
 				type filter hook forward priority filter + 10; policy accept;
 				ct state established,related accept
@@ -105,14 +112,23 @@ func TestFirewalldIsToldToTrustThePods(t *testing.T) {
 				reject with icmpx admin-prohibited
 			}
 		}`, "nft", "-f", "-"))
-		standIn(t, l.NodeA, "firewall-cmd", `[ "$*" = --reload ] && exit
-			[ "$1 $2" = "--permanent --zone=trusted" ]
-			nft insert rule inet firewalld filter_FORWARD_ZONES ip saddr "${3#--add-source=}" accept`)
+		standIn(t, l.NodeA, "firewall-cmd", `case "$*" in
+			"--permanent --zone=trusted --add-source="*) nft insert rule inet firewalld filter_FORWARD_ZONES ip saddr "${3#*=}" accept ;;
+			"--permanent --add-port="*/tcp) port=${2#*=}; nft insert rule inet firewalld filter_INPUT tcp dport "${port%/tcp}" accept ;;
+			*) [ "$*" = --reload ] ;;
+			esac`)
 		neighbour := lab.TCP("172.20.10.67:8080")
 		expectAnswer(t, l.A1, web)
 		expectBroken(t, l.A1, neighbour)
 		expectCure(t, l.NodeA, "nftables", "stops traffic between pods on docker0")
 		expectAnswer(t, l.A1, neighbour)
+
+		extra(t, l.NodeA, "ports = 8080\nload_balancer_ips = \"192.0.2.1\"\nexternal_traffic_policy = \"Local\"\nhealth_check_node_port = 32000")
+		labtest.Check(t, l.NodeA.Echo.Serve(32000))
+		probe := lab.TCP("10.62.66.223:32000")
+		expectBroken(t, l.Outside, probe)
+		expectCure(t, l.NodeA, "nftables", "stops health checks of default/extra on port 32000")
+		expectAnswer(t, l.Outside, probe)
 	})
 }
 
