@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"reflect"
 	"runtime"
+	"slices"
 	"sync/atomic"
 
 	"golang.org/x/sync/errgroup"
@@ -147,9 +148,10 @@ func (c *collector) finish(readErr error) (*Objects, error) {
 	if err != nil {
 		return nil, err
 	}
-	sliced := slicedServices(entries)
+	sliced := make(slicedServices, len(entries)/3)
+	sliced.add(entries)
 	for _, e := range entries {
-		if e.later != nil && !sliced[e.id] && c.add(0, e.later) != nil {
+		if e.later != nil && !sliced.replace(e.id) && c.add(0, e.later) != nil {
 			break
 		}
 	}
@@ -157,36 +159,38 @@ func (c *collector) finish(readErr error) (*Objects, error) {
 	if err != nil {
 		return nil, err
 	}
-	return c.assemble(append(entries, more...)), nil
+	sliced.add(more)
+	return c.assemble(slices.DeleteFunc(append(entries, more...), func(e *entry) bool { return e.later != nil || sliced.replace(e.id) })), nil
 }
 
-// slicedServices returns the Endpoints objects that slices make needless.
-func slicedServices(entries []*entry) map[identity]bool {
-	sliced := map[identity]bool{}
+// slicedServices are the services that have slices in this export.
+type slicedServices map[services.Name]bool
+
+func (s slicedServices) add(entries []*entry) {
 	for _, e := range entries {
 		if b, ok := e.part.(*backends); ok && b.Slice != "" {
-			sliced[identity{kindEndpoints, b.Service.Namespace, b.Service.Name}] = true
+			s[b.Service] = true
 		}
 	}
-	return sliced
+}
+
+// replace reports whether id is an Endpoints object that slices make needless.
+func (s slicedServices) replace(id identity) bool {
+	return id.Kind == kindEndpoints && s[services.Name{Namespace: id.Namespace, Name: id.Name}]
 }
 
 // assemble lets the last of two objects with one name count, as kubectl apply does.
 func (c *collector) assemble(entries []*entry) *Objects {
 	all := content{File: c.file}
-	sliced := slicedServices(entries)
 	last := make(map[identity]*entry, len(entries))
 	for _, e := range entries {
-		if e.later != nil || sliced[e.id] {
-			continue
-		}
 		if before := last[e.id]; before != nil && !sameMeaning(before.part, e.part) {
 			all.Warnings = append(all.Warnings, place{file: c.file}.warning(e.id, "it stands twice in the file, and the last one counts: remove the other"))
 		}
 		last[e.id] = e
 	}
 	for _, e := range entries {
-		if last[e.id] != e {
+		if len(last) < len(entries) && last[e.id] != e {
 			continue
 		}
 		all.Warnings = append(all.Warnings, e.warnings...)
