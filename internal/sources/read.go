@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"hash/maphash"
 	"io"
 	"io/fs"
 	"os"
@@ -22,9 +23,12 @@ import (
 const (
 	// quickSize is the largest file that is read in step with the others that
 	// changed. Larger ones are read in the background.
-	quickSize  = 512 << 10
-	headSize   = 4 << 10
-	formatTOML = "toml"
+	quickSize = 512 << 10
+	// checksumSize bounds the exports that are compared with their last reading.
+	// Larger ones are snapshots, which differ each time.
+	checksumSize = 256 << 20
+	headSize     = 4 << 10
+	formatTOML   = "toml"
 )
 
 // content is what a file held at one time. A pointer stands for it.
@@ -32,6 +36,7 @@ type content struct {
 	kind     state.Kind
 	format   string
 	identity string // equal for equal content; empty when that cannot be told
+	checksum uint64 // of a large export's bytes, or zero
 
 	data     []byte // the bytes of TOML
 	document *services.Document
@@ -155,11 +160,7 @@ func (j job) decode(ctx context.Context, f *os.File, s stamp, o *Options) attemp
 	}
 	isExport := !j.isSettings && export.Recognise(j.path, head)
 	if isExport && !quick {
-		identity := ""
-		if s.settled() {
-			identity = s.identity()
-		}
-		return holding(j.decodeExport(ctx, f, identity, o))
+		return holding(j.decodeLargeExport(ctx, f, s, o))
 	}
 	if s.size > tomlfile.MaxSize {
 		return attempt{reading: reading{fault: fmt.Sprintf("it is past the limit of %d MiB for a TOML file: split it into several", tomlfile.MaxSize>>20)}}
@@ -189,6 +190,33 @@ func readStart(f *os.File, size int64) ([]byte, error) {
 		err = nil // the stamp tells whether it has shrunk
 	}
 	return data[:n], err
+}
+
+var checksumSeed = maphash.MakeSeed()
+
+// decodeLargeExport does not decode the same bytes twice: a timer that exports
+// a quiet cluster gives a new file every few seconds.
+func (j job) decodeLargeExport(ctx context.Context, f *os.File, s stamp, o *Options) *content {
+	var checksum uint64
+	if s.size <= checksumSize {
+		var h maphash.Hash
+		h.SetSeed(checksumSeed)
+		if _, err := io.Copy(&h, io.NewSectionReader(f, 0, s.size)); err == nil {
+			checksum = h.Sum64()
+		}
+	}
+	if j.previous != nil && checksum != 0 && j.previous.checksum == checksum {
+		return j.previous
+	}
+	identity := ""
+	if s.settled() {
+		identity = s.identity()
+	}
+	c := j.decodeExport(ctx, f, identity, o)
+	if len(c.problems) == 0 {
+		c.checksum = checksum
+	}
+	return c
 }
 
 func (j job) decodeExport(ctx context.Context, f *os.File, identity string, o *Options) *content {
