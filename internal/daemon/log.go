@@ -9,6 +9,7 @@ import (
 	"stillproxy/internal/proxy"
 	"stillproxy/internal/sources"
 	"stillproxy/internal/status"
+	"stillproxy/internal/systemd"
 	"stillproxy/services"
 )
 
@@ -50,7 +51,7 @@ func (d *daemon) logSync(out proxy.Outcome, took time.Duration) {
 		if !d.log.Enabled(context.Background(), level) {
 			break
 		}
-		d.log.Log(context.Background(), level, "service "+change.Name.String()+": "+change.Summary())
+		d.log.Log(context.Background(), level, "service "+change.Name.String()+": "+change.Summary(), systemd.Field("service", change.Name.String()))
 	}
 	level := slog.LevelDebug
 	if first || len(changes)+out.Chains+out.Jumps > 0 {
@@ -103,7 +104,7 @@ func (d *daemon) logProblems(before, now *status.Report) {
 		for _, p := range list {
 			if told[p] = true; !d.told[p] {
 				if fresh++; fresh <= logLimit {
-					d.log.Log(context.Background(), level, p.Error())
+					d.log.Log(context.Background(), level, p.Error(), systemd.Field("file", p.File), systemd.Field("service", p.Service))
 				}
 			}
 		}
