@@ -24,7 +24,7 @@ expect() {
 
 # await PATTERN COMMAND... is expect with patience.
 await() {
-	local end=$((SECONDS + 90))
+	local end=$((SECONDS + 180))
 	until gives "$@" || ((SECONDS > end)); do sleep 0.5; done
 	expect "$@"
 }
@@ -36,7 +36,7 @@ traces() { ruleset | grep -c -e STILL -e '^172\.21\.'; }
 
 # from HOST ADDRESS prints what a new connection from node, outside or a pod meets.
 from() { inside "$1" /test/peer ask "$2"; }
-http_from() { inside "$1" curl -s -m 5 -o /dev/null -w '%{http_code}' "http://$2"; }
+http_from() { inside "$1" curl -s -m 20 -o /dev/null -w '%{http_code}' "http://$2"; }
 inside() { if [[ $1 == node ]]; then "${@:2}"; else ip netns exec "$@"; fi; }
 
 #   outside 10.62.66.1 ── eth0 10.62.66.223, docker0 172.20.10.65 ── pod1 .66, pod2 .67
@@ -63,8 +63,10 @@ add_host() {
 	ip netns exec "$1" /test/peer serve "$1" &
 }
 
+# start_traffic [hold]
 start_traffic() {
-	ip netns exec pod1 /test/peer steady 172.21.1.2:80 >/tmp/traffic 2>&1 &
+	: >/tmp/traffic
+	ip netns exec pod1 /test/peer "${1:-steady}" 172.21.1.2:80 >/tmp/traffic 2>&1 &
 	traffic=$!
 	await connected cat /tmp/traffic >/dev/null
 }

@@ -52,9 +52,8 @@ reload_well_and_badly() {
 	expect '^active$' unit ActiveState
 	expect '^pod2$' from node 172.21.1.1:80
 	expect 'Status: .*web.toml:2' systemctl status stillproxy
-	await 'web.toml' journalctl -o cat -u stillproxy -p warning
-	await 'web.toml:2' journalctl -o cat -u stillproxy
-	expect STILLPROXY_ journalctl -o verbose -u stillproxy
+	await 'web.toml:2' journalctl -o cat -p err STILLPROXY_FILE=$sources/web.toml
+	expect 'default/web: added' journalctl -o cat STILLPROXY_SERVICE=default/web
 
 	service web 1 172.20.10.66 >$sources/web.toml
 	systemctl kill --kill-who=main --signal=HUP stillproxy

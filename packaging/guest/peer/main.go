@@ -2,7 +2,8 @@
 //
 //	peer serve NAME      answers each line on port 8080 with NAME
 //	peer ask ADDRESS     prints the answer, or why there is none
-//	peer steady ADDRESS  until SIGTERM, asks on one held connection and on new ones; exits 1 if any failed
+//	peer hold ADDRESS    until SIGTERM, asks again and again on one connection; exits 1 if it fails
+//	peer steady ADDRESS  the same, with a new connection too in each round
 package main
 
 import (
@@ -18,13 +19,22 @@ import (
 	"time"
 )
 
-const patience = 5 * time.Second
+const (
+	patience = 10 * time.Second
+	// A held connection may pause while firewalld reloads, which is slow in an emulated guest.
+	heldPatience = 3 * time.Minute
+)
 
 func main() {
 	log.SetFlags(0)
-	commands := map[string]func(string) error{"serve": serve, "ask": ask, "steady": steady}
+	commands := map[string]func(string) error{
+		"serve":  serve,
+		"ask":    ask,
+		"hold":   func(address string) error { return keepAsking(address, false) },
+		"steady": func(address string) error { return keepAsking(address, true) },
+	}
 	if len(os.Args) != 3 || commands[os.Args[1]] == nil {
-		log.Fatal("usage: peer serve NAME | ask ADDRESS | steady ADDRESS")
+		log.Fatal("usage: peer serve NAME | ask ADDRESS | hold ADDRESS | steady ADDRESS")
 	}
 	if err := commands[os.Args[1]](os.Args[2]); err != nil {
 		log.Fatal(err)
@@ -67,7 +77,7 @@ func ask(address string) error {
 	return nil
 }
 
-func steady(address string) error {
+func keepAsking(address string, anew bool) error {
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM)
 	defer stop()
 	held, err := net.DialTimeout("tcp", address, patience)
@@ -76,17 +86,20 @@ func steady(address string) error {
 	}
 	defer held.Close()
 	fmt.Println("connected")
-	rounds := 0
+	rounds, connections := 0, 0
 	for ; ctx.Err() == nil; rounds++ {
-		if _, err := askOn(held); err != nil {
+		if _, err := askOn(held, heldPatience); err != nil {
 			return fmt.Errorf("the held connection failed: %w", err)
 		}
-		if _, err := askAnew(address); err != nil {
-			return fmt.Errorf("a new connection failed: %w", err)
+		if anew {
+			if _, err := askAnew(address); err != nil {
+				return fmt.Errorf("a new connection failed: %w", err)
+			}
+			connections++
 		}
 		time.Sleep(50 * time.Millisecond)
 	}
-	fmt.Printf("%d new connections and one held one, none lost\n", rounds)
+	fmt.Printf("%d requests on a held connection, and %d new connections: none lost\n", rounds, connections)
 	return nil
 }
 
@@ -96,11 +109,11 @@ func askAnew(address string) (string, error) {
 		return "", err
 	}
 	defer conn.Close()
-	return askOn(conn)
+	return askOn(conn, patience)
 }
 
-func askOn(conn net.Conn) (answer string, err error) {
-	_ = conn.SetDeadline(time.Now().Add(patience)) // fails only where the write does
+func askOn(conn net.Conn, limit time.Duration) (answer string, err error) {
+	_ = conn.SetDeadline(time.Now().Add(limit)) // fails only where the write does
 	if _, err := fmt.Fprintln(conn); err != nil {
 		return "", err
 	}
