@@ -10,6 +10,9 @@ ip               iproute2        iproute'
 test="$demo
 gcc              gcc             gcc
 conntrack        conntrack       conntrack-tools
+nft              nftables        nftables
+unshare          util-linux      util-linux
+mount            mount           util-linux
 etcd             etcd-server     etcd
 etcdctl          etcd-client     etcd
 dig              dnsutils        bind-utils
