@@ -16,6 +16,7 @@ mount            mount           util-linux
 etcd             etcd-server     etcd
 etcdctl          etcd-client     etcd
 dig              dnsutils        bind-utils
+dnsmasq          dnsmasq-base    dnsmasq
 curl             curl            curl
 rpmbuild         rpm             rpm-build
 rpmlint          rpmlint         rpmlint
