@@ -23,8 +23,8 @@ type Action uint8
 // The actions.
 const (
 	Add Action = iota
-	Remove
 	Alter
+	Remove
 )
 
 // Change is one service, chain, jump or route that would not stay as it is.
@@ -132,22 +132,24 @@ func (d *Difference) Empty() bool { return !d.RulesDiffer() && len(d.Routes) == 
 // Summary counts the changes in one line, such as "2 services to add, 1 route to change".
 func (d *Difference) Summary() string {
 	var parts []string
-	tally := func(n int, noun, verb string) {
-		if n > 0 {
-			parts = append(parts, count(n, noun)+" to "+verb)
-		}
-	}
-	var byAction [Alter + 1]int
+	var byAction [Remove + 1]int
 	for _, c := range d.Services {
 		byAction[c.Action]++
 	}
-	tally(byAction[Add], "service", "add")
-	tally(byAction[Alter], "service", "change")
-	tally(byAction[Remove], "service", "remove")
+	for action, n := range byAction {
+		verb := [...]string{Add: "add", Alter: "change", Remove: "remove"}[action]
+		if n > 0 && parts == nil {
+			parts = append(parts, count(n, "service")+" to "+verb)
+		} else if n > 0 {
+			parts = append(parts, fmt.Sprintf("%d to %s", n, verb))
+		}
+	}
 	if len(d.Shared) > 0 {
 		parts = append(parts, "shared rules to change")
 	}
-	tally(len(d.Routes), "route", "change")
+	if len(d.Routes) > 0 {
+		parts = append(parts, count(len(d.Routes), "route")+" to change")
+	}
 	if len(parts) == 0 {
 		return "no difference"
 	}

@@ -68,7 +68,7 @@ func TestExactlyTheChangedServicesAreNamed(t *testing.T) {
 			if action != Remove {
 				after = append(after, now)
 			}
-			if action <= Alter {
+			if action <= Remove {
 				want = append(want, fmt.Sprint(action, old.Name))
 			}
 		}

@@ -58,7 +58,7 @@ func differences(before, after *facts) (details []string) {
 		switch {
 		case maps.Equal(was, is):
 		case a < internalPolicy:
-			details = append(details, aspectNames[a]+" "+signed(without(is, was), without(was, is)))
+			details = append(details, signed(aspectNames[a], without(is, was), without(was, is))...)
 		case len(was) > 0 && len(is) > 0:
 			details = append(details, aspectNames[a]+" "+strings.Join(was.sorted(), ", ")+" -> "+strings.Join(is.sorted(), ", "))
 		}
@@ -95,12 +95,9 @@ func endpointDifferences(before, after *facts) (details []string) {
 			}
 		}
 	}
-	if text := signed(all.added, all.removed); text != "" {
-		details = append(details, "endpoints "+text)
-	}
-	if text := signed(without(local.added, all.added), without(local.removed, all.removed)); text != "" {
-		details = append(details, "local endpoints "+text)
-	}
+	details = slices.Concat(
+		signed("endpoints", all.added, all.removed),
+		signed("local endpoints", without(local.added, all.added), without(local.removed, all.removed)))
 	for _, line := range shares.sorted() {
 		details = append(details, "share of "+line)
 	}
@@ -142,18 +139,20 @@ func without[V any](these, those map[string]V) set {
 	return rest
 }
 
-func signed(added, removed set) string {
-	var parts []string
-	for i, values := range [...]set{added, removed} {
-		words := values.sorted()
-		for j := range words {
-			words[j] = "+-"[i:i+1] + words[j]
-		}
-		if len(words) > 0 {
-			parts = append(parts, brief(words))
-		}
+// signed gives a line for every few values that come or go.
+func signed(label string, added, removed set) (lines []string) {
+	const perLine = 2
+	var words []string
+	for _, value := range added.sorted() {
+		words = append(words, "+"+value)
 	}
-	return strings.Join(parts, " ")
+	for _, value := range removed.sorted() {
+		words = append(words, "-"+value)
+	}
+	for some := range slices.Chunk(words, perLine) {
+		lines = append(lines, label+" "+strings.Join(some, " "))
+	}
+	return lines
 }
 
 func brief(words []string) string {

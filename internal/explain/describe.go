@@ -161,7 +161,7 @@ func (w *walker) whySource(p *packet) string {
 	case external && !local:
 		return "external_traffic_policy is Cluster, and the answer must come back through this node"
 	case !w.client.forwarded():
-		return "the host itself sends it, from an address that the endpoint may have no way back to"
+		return "the host itself sends it, and its source address may not suit the way out"
 	case !hasRule(func(r *rule) bool { return r.target == "RETURN" }):
 		return "masquerade_all is on, or no pod range is known"
 	}

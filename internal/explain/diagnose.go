@@ -53,7 +53,8 @@ func (f *Flow) diagnose() (Fault, string) {
 	case len(dead) == 1:
 		return FaultEndpoint, "the endpoint " + dead[0] + " fails, also when asked directly"
 	case len(dead) > 1:
-		return FaultEndpoint, fmt.Sprintf("%d of %d endpoints fail, also when asked directly: %s", len(dead), len(f.Probe.Endpoints), brief(dead, 3))
+		asked := len(f.Probe.Endpoints) - direct[ReplySkipped] - direct[ReplyBlocked]
+		return FaultEndpoint, fmt.Sprintf("%d of %d endpoints asked directly fail: %s", len(dead), asked, brief(dead, 3))
 	case (failed || silent) && allAnswer:
 		return FaultPath, "the path fails: every endpoint answers directly, but " + f.pathFault(answered)
 	case failed || silent && stopped:

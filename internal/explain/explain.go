@@ -52,6 +52,7 @@ type Explainer struct {
 	host      *host
 	origin    Origin
 	container *container // nil unless the origin is another namespace
+	unseen    map[services.Family][]string
 }
 
 // New looks at the host. Close the Explainer after use.
@@ -60,7 +61,10 @@ func New(kernel *Kernel, in proxy.Input, origin Origin) (*Explainer, error) {
 	if err != nil {
 		return nil, err
 	}
-	e := &Explainer{kernel: kernel, in: in, origin: origin, host: &host{site, map[query]way{}, map[services.Protocol][]netip.AddrPort{}}}
+	e := &Explainer{
+		kernel: kernel, in: in, origin: origin, unseen: map[services.Family][]string{},
+		host: &host{site, map[query]way{}, map[services.Protocol][]netip.AddrPort{}},
+	}
 	if origin.PID != 0 {
 		e.container, err = openContainer(origin.PID)
 	}
@@ -83,7 +87,10 @@ func (e *Explainer) Explain(target Target) (*Flow, error) {
 	}
 	w, ways := e.follow(k.rules, target)
 	flow := e.describe(w, ways)
-	flow.Warnings = append(flow.Warnings, e.unseenRules(family, k)...)
+	if _, asked := e.unseen[family]; !asked {
+		e.unseen[family] = e.unseenRules(family, k)
+	}
+	flow.Warnings = append(flow.Warnings, e.unseen[family]...)
 	return flow, nil
 }
 

@@ -1,15 +1,13 @@
 package explain
 
 import (
-	"bytes"
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 
-	"github.com/vishvananda/netlink/nl"
-	"golang.org/x/sys/unix"
-
 	"stillproxy/internal/iptables"
+	"stillproxy/route"
 	"stillproxy/services"
 )
 
@@ -60,17 +58,11 @@ func legacyTables(process string, family services.Family) (tables []string) {
 // nftTables lists the tables that see a family's packets. shown tells those of
 // the family's own that iptables-save printed.
 func nftTables(family services.Family, shown func(name string) bool) (tables []string) {
-	request := nl.NewNetlinkRequest(unix.NFNL_SUBSYS_NFTABLES<<8|unix.NFT_MSG_GETTABLE, unix.NLM_F_DUMP)
-	request.AddData(&nl.Nfgenmsg{Version: nl.NFNETLINK_V0})
-	replies, _ := request.Execute(unix.NETLINK_NETFILTER, 0)
-	own := [...]byte{unix.NFPROTO_IPV4, unix.NFPROTO_IPV6}[family]
-	for _, reply := range replies {
-		attributes, _ := nl.ParseRouteAttr(reply[nl.SizeofNfgenmsg:])
-		for _, a := range attributes {
-			name := string(bytes.TrimRight(a.Value, "\x00"))
-			if a.Attr.Type == unix.NFTA_TABLE_NAME && (reply[0] == unix.NFPROTO_INET || reply[0] == own && !shown(name)) {
-				tables = append(tables, "nftables table "+name)
-			}
+	chains, _ := route.BaseChains()
+	for _, c := range chains {
+		name := "nftables table " + c.Table
+		if (c.Family == "inet" || c.Family == [...]string{"ip", "ip6"}[family] && !shown(c.Table)) && !slices.Contains(tables, name) {
+			tables = append(tables, name)
 		}
 	}
 	return tables

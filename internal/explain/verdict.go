@@ -51,7 +51,7 @@ func (f *Flow) verdict() string {
 	}
 	verdict := strings.Join(parts, "; ")
 	if len(f.Unjudged) > 0 {
-		return fmt.Sprintf("cannot be judged, for %s; with no match there, %s", count(len(f.Unjudged), "rule"), verdict)
+		return "cannot be judged; if no unknown rule matches: " + verdict
 	}
 	return verdict
 }

@@ -159,10 +159,7 @@ func (w *walker) act(r *rule, p *packet) {
 	case "DROP":
 		p.outcome, p.endedBy = Dropped, r
 	case "REJECT":
-		p.outcome, p.endedBy = Unreachable, r
-		if with, _ := r.options.find("--reject-with"); with == "tcp-reset" || strings.HasSuffix(with, "port-unreachable") {
-			p.outcome = Refused
-		}
+		w.reject(r, p)
 	case "MARK", "CONNMARK":
 		setMark(r, p)
 	case "NOTRACK", "CT":
@@ -177,6 +174,19 @@ func (w *walker) act(r *rule, p *packet) {
 		if !slices.Contains(harmless, r.target) {
 			p.outcome, p.endedBy = Unknown, r
 		}
+	}
+}
+
+func (w *walker) reject(r *rule, p *packet) {
+	p.endedBy = r
+	switch with, _ := r.options.find("--reject-with"); {
+	case with == "tcp-reset" && w.client.bridgeFiltered && p.to != w.target.To:
+		// The kernel hands such a reset straight to the bridge, past the nat table.
+		p.end(Dropped, "by the rule "+r.String()+", whose reset comes from the endpoint's address, so that the client ignores it")
+	case with == "tcp-reset" || strings.HasSuffix(with, "port-unreachable"):
+		p.outcome = Refused
+	default:
+		p.outcome = Unreachable
 	}
 }
 

@@ -165,6 +165,7 @@ func TestExplainFindsFaultsOfTheHost(t *testing.T) {
 			{"ip link set veth-a1 type bridge_slave hairpin off", c.A1, "172.21.1.9:8080", "not in hairpin mode"},
 			{"echo 0 >/proc/sys/net/bridge/bridge-nf-call-iptables; ip link set docker0 type bridge nf_call_iptables 0", c.A2, "172.21.1.9:8080", "nf_call_iptables"},
 			{"echo 0 >/proc/sys/net/ipv4/ip_forward", c.A1, "172.21.145.28:5000", "net.ipv4.ip_forward=1"},
+			{"iptables -I FORWARD -p tcp --dport 9000 -j REJECT --reject-with tcp-reset", c.A1, "172.21.145.28:5000", "the client ignores it"},
 			{"iptables -F FORWARD; iptables -P FORWARD DROP", c.A1, "172.21.145.28:5000", "the policy of filter FORWARD is DROP"},
 		} {
 			c.apply(shop + self)
@@ -192,6 +193,6 @@ func TestProbeSaysWhichPartFails(t *testing.T) {
 
 		labtest.Check(t, c.B1.Echo.Start(), c.B1.Echo.Silence(), c.A1.Echo.Silence())
 		c.says(0, "explain shop/web --udp --probe --timeout 500ms", "UDP silence proves nothing")
-		c.says(1, "explain shop/web:80 --probe --timeout 500ms", "2 of 2 endpoints fail")
+		c.says(1, "explain shop/web:80 --probe --timeout 500ms", "2 of 2 endpoints asked directly fail")
 	})
 }

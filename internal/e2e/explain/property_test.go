@@ -67,7 +67,7 @@ func (c cluster) meets(client *lab.Host, flow lab.Flow, answer explain.Flow) (er
 		switch to := cmp.Or(path.Endpoint, flow.To); path.Outcome {
 		case explain.Delivered:
 			key = fmt.Sprint(c.nameOf(to.Addr()), " ", to.Port(), " ", path.Source)
-		case explain.Dropped, explain.Unanswered:
+		case explain.Dropped, explain.Unanswered, explain.Untranslated:
 			key = string(lab.Timeout)
 		}
 		want[key] += path.Share
