@@ -107,8 +107,8 @@ func (e *exam) packets(family services.Family) []packet {
 		maker.addService(s)
 	}
 	if maker.pod.IsValid() {
-		neighbour := netip.AddrPortFrom(maker.pod.Next(), 0)
-		maker.list = append(maker.list, packet{kind: toNeighbour, source: maker.pod, dialled: neighbour, target: neighbour, in: maker.bridge, out: maker.bridge})
+		// It has no destination, so a rule that shields one pod does not stop it.
+		maker.list = append(maker.list, packet{kind: toNeighbour, source: maker.pod, in: maker.bridge, out: maker.bridge})
 	}
 	e.samples[family] = maker.list
 	return maker.list

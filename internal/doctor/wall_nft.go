@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"net/netip"
@@ -126,7 +127,7 @@ func nftHeader(name string) test {
 	case "", "th", "ether":
 		return func(view) answer { return yes }
 	case "ip", "ip6":
-		return func(v view) answer { return answerOf(v.target.Addr().Is4() == (name == "ip")) }
+		return func(v view) answer { return answerOf(cmp.Or(v.source, v.target.Addr()).Is4() == (name == "ip")) }
 	}
 	return protocolIs(name)
 }

@@ -32,6 +32,7 @@ const dockerRules = `*filter
 -A DOCKER-ISOLATION-STAGE-1 -i docker0 ! -o docker0 -j DOCKER-ISOLATION-STAGE-2
 -A DOCKER-ISOLATION-STAGE-2 -o docker0 -j DROP
 -A DOCKER-USER -s 198.51.100.0/24 -j DROP
+-A DOCKER-USER -d 172.20.10.67/32 -p tcp -m tcp --dport 22 -j DROP
 -A DOCKER-USER -m mark --mark 0x1/0x1 -j DROP
 -A DOCKER-USER -j RETURN
 COMMIT

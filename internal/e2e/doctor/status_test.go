@@ -186,7 +186,7 @@ func TestStatusIsShortAndPutsTroubleFirst(t *testing.T) {
 			t.Errorf("with --all:\n%s", all)
 		}
 		expectText(t, complete("ne"), `\Anear\n:4\n`)
-		for typed, want := range map[string]string{"sick": "mean zoo/sick\\?", "zoo/emtpy": "zoo/empty", "Neer": "default/near", "database": "--all"} {
+		for typed, want := range map[string]string{"sick": "mean zoo/sick\\?", "zoo/empti": "zoo/empty", "Neer": "default/near", "database": "--all"} {
 			result := h.Stillproxy("status", typed)
 			expectText(t, fmt.Sprint(result.Code, " ", result.Stderr), `^1 stillproxy: no service .* is in force.*`+want)
 		}
