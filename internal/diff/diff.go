@@ -45,7 +45,7 @@ type Difference struct {
 
 // family holds both sides for one address family.
 type family struct {
-	services.Family
+	version    services.Family
 	have, want render.RuleSet
 	update     render.Update
 	jumps      []iptables.JumpFault

@@ -29,7 +29,7 @@ func rulesFor(list []*services.Service) render.RuleSet {
 }
 
 func between(have, want render.RuleSet) *Difference {
-	return compareRules([]family{{Family: services.IPv4, have: have, want: want, update: want.Since(have)}})
+	return compareRules([]family{{version: services.IPv4, have: have, want: want, update: want.Since(have)}})
 }
 
 func printed(d *Difference) string {

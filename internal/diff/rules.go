@@ -24,7 +24,7 @@ func (d *Difference) rules() (lines []string) {
 				}
 			}
 			if len(changed) > 0 {
-				lines = append(append(lines, "# "+f.Family.String()+" "+table.String()), changed...)
+				lines = append(append(lines, "# "+f.version.String()+" "+table.String()), changed...)
 			}
 		}
 	}

@@ -27,8 +27,8 @@ func compareServices(readings []*reading) (changes []Change, endpoints set) {
 		before, after := newFacts(), newFacts()
 		for _, r := range readings {
 			slices.Sort(r.chains[service])
-			before.read(r.Family, r.before.leaves[service], r.chains[service], r.have[render.NAT])
-			after.read(r.Family, r.after.leaves[service], r.chains[service], r.want[render.NAT])
+			before.read(r.version, r.before.leaves[service], r.chains[service], r.have[render.NAT])
+			after.read(r.version, r.after.leaves[service], r.chains[service], r.want[render.NAT])
 		}
 		maps.Copy(endpoints, before.hosts())
 		maps.Copy(endpoints, after.hosts())

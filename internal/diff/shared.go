@@ -14,7 +14,7 @@ import (
 // changed services, whose hairpin rules come and go with them.
 func (r *reading) sharedChanges(endpoints set) (changes []Change) {
 	if isEmpty(r.have) {
-		return []Change{{Add, r.Family.String() + " rules", []string{"the kernel has none of stillproxy's chains"}}}
+		return []Change{{Add, r.version.String() + " rules", []string{"the kernel has none of stillproxy's chains"}}}
 	}
 	for _, table := range render.Tables() {
 		chains := r.changedChains(table)
@@ -104,7 +104,7 @@ func (r *reading) hairpinChanges(endpoints set) []Change {
 }
 
 func (f *family) subject(table render.Table, what string) string {
-	if f.Family == services.IPv6 {
+	if f.version == services.IPv6 {
 		return "IPv6 " + table.String() + " " + what
 	}
 	return table.String() + " " + what

@@ -144,11 +144,11 @@ func (f *Flow) printPaths(p page) {
 	table, label := p.Table(), "sent to"
 	table.Indent = "  "
 	for _, path := range paths {
-		to, by, source := "no endpoint", "", "source kept"
+		to, by, source := "no endpoint", "by "+path.Interface, "source kept"
 		if path.Endpoint.IsValid() {
 			to = path.Endpoint.String()
 		}
-		if by = "by " + path.Interface; path.Interface == loopback {
+		if path.Interface == loopback {
 			by = "this host"
 		}
 		if path.Masqueraded {
