@@ -41,6 +41,6 @@ boot 1800 -accel $accel -snapshot -serial "file:$work/console" -serial stdio \
 
 if ! grep -q '^PASS' "$work/output"; then
 	echo "The test failed. The end of the guest's console:" >&2
-	tail -n 20 "$work/console" >&2
+	grep -av 'Job guest-test' "$work/console" | tail -n 20 >&2
 	exit 1
 fi

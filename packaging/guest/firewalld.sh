@@ -14,7 +14,8 @@ beside_firewalld() {
 	expect '^(unreachable|refused)$' from pod1 172.20.10.67:8080
 
 	step "firewalld's reload flushes the rules: they come back, and an open connection goes on"
-	firewall-cmd --quiet --permanent --add-service=stillproxy --add-port=999/tcp
+	firewall-cmd --quiet --permanent --add-service=stillproxy
+	firewall-cmd --quiet --permanent --add-port=999/tcp
 	firewall-cmd --quiet --permanent --zone=trusted --add-source=172.20.0.0/16
 	local repairs
 	repairs=$(repairs_since 0)
