@@ -56,7 +56,7 @@ func (a *app) compare(ctx context.Context, args []string) (*diff.Difference, err
 	// A daemon goes on with the last good content, where apply would do nothing.
 	if in.daemon != nil && len(args) == 0 && !in.sources.Nothing {
 		a.list("warning", in.sources.Problems)
-	} else if a.report(in.sources.Problems, nil) != nil {
+	} else if problems, _ := in.sources.Faults(); a.report(problems, nil) != nil {
 		return nil, errors.New("cannot compare, as the sources are invalid")
 	}
 	site, err := proxy.Survey(in.Input)

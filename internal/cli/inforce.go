@@ -34,5 +34,6 @@ func (a *app) inForce(ctx context.Context, args []string) inForce {
 	result := a.load(ctx, options)
 	in := proxy.InputOf(result)
 	in.Failing, in.DNSPort = answer.Runtime.Failing, answer.Runtime.DNSPort
+	in.LastFlannel.Networks = answer.Runtime.FlannelNetworks
 	return inForce{in, options, result, answer.Report}
 }

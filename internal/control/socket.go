@@ -11,6 +11,7 @@ import (
 	"io"
 	"io/fs"
 	"net"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"time"
@@ -58,6 +59,8 @@ type Runtime struct {
 	Flags      settings.Flags   `json:"flags"`
 	Failing    services.Failing `json:"failing"`
 	DNSPort    uint16           `json:"dns_port"`
+	// FlannelNetworks are the last that the daemon saw in flannel's file.
+	FlannelNetworks []netip.Prefix `json:"flannel_networks"`
 }
 
 // ErrNoDaemon means that nothing answers on the control socket.

@@ -25,7 +25,10 @@ func (d *daemon) answer(ctx context.Context, request control.Request) control.An
 	switch request.Verb {
 	case control.Reload:
 	case control.Inspect:
-		answer.Runtime = &control.Runtime{ConfigPath: d.options.ConfigPath, Flags: d.options.Flags, Failing: shown.failing, DNSPort: shown.dnsPort}
+		answer.Runtime = &control.Runtime{
+			ConfigPath: d.options.ConfigPath, Flags: d.options.Flags, Failing: shown.failing, DNSPort: shown.dnsPort,
+			FlannelNetworks: shown.flannel,
+		}
 	case control.Status:
 		if request.Service == nil {
 			for _, s := range shown.catalog.Services() {

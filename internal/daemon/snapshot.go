@@ -2,6 +2,7 @@ package daemon
 
 import (
 	"fmt"
+	"net/netip"
 	"slices"
 	"strings"
 
@@ -18,6 +19,7 @@ type snapshot struct {
 	catalog *services.Catalog
 	failing services.Failing
 	dnsPort uint16
+	flannel []netip.Prefix
 	// counted means that connection_metrics is on.
 	counted bool
 	// ready means that systemd has been told so.
@@ -59,6 +61,9 @@ func (s *snapshot) statusLine() string {
 func (d *daemon) takeSnapshot(portWarnings []services.Problem) *snapshot {
 	result := d.result
 	s := &snapshot{catalog: result.Catalog, failing: d.sync.input.Failing, dnsPort: d.sync.input.DNSPort, counted: result.Settings.ConnectionMetrics}
+	if d.sync.site != nil {
+		s.flannel = d.sync.site.Flannel.Networks
+	}
 	s.report = status.Report{
 		Node:         status.Node{Node: result.Settings.NodeName, Version: version.Version, Revision: result.Catalog.Revision(), LastSync: d.sync.last},
 		ServiceCount: len(result.Catalog.Services()),

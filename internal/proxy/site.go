@@ -21,9 +21,12 @@ type Input struct {
 	Catalog       *services.Catalog
 	ServiceRanges []netip.Prefix
 
-	// Only a daemon has these two.
+	// Only a daemon has the rest.
 	Failing services.Failing
 	DNSPort uint16
+	// LastFlannel stands in for flannel's file, which goes while flannel
+	// restarts. The pods stay where they are.
+	LastFlannel route.Flannel
 }
 
 // InputOf returns what the sources say, with no health verdicts and no DNS.
@@ -47,11 +50,7 @@ type Site struct {
 }
 
 // Survey looks at the host. It needs no privilege and changes nothing.
-func Survey(in Input) (*Site, error) { return survey(in, route.Flannel{}) }
-
-// survey falls back on lastFlannel: the file goes while flannel restarts, and
-// the pods stay where they are.
-func survey(in Input, lastFlannel route.Flannel) (*Site, error) {
+func Survey(in Input) (*Site, error) {
 	net, err := route.Inspect(route.Wanted{Bridge: in.Settings.Bridge, ServiceRanges: in.ServiceRanges})
 	if err != nil {
 		return nil, err
@@ -61,7 +60,7 @@ func survey(in Input, lastFlannel route.Flannel) (*Site, error) {
 		s.Warnings = append(s.Warnings, err.Error())
 	}
 	if len(s.Flannel.Networks) == 0 {
-		s.Flannel = lastFlannel
+		s.Flannel = in.LastFlannel
 	}
 	for _, family := range services.Families() {
 		pods := family.Ranges(in.Settings.ClusterCIDRs)

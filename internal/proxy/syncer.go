@@ -65,11 +65,10 @@ func (s *Syncer) Site(in Input) (*Site, error) {
 	if s.site.suits(in) && !s.siteMoved {
 		return s.site, nil
 	}
-	var flannel route.Flannel
 	if s.site != nil && s.site.settings.FlannelEnv == in.Settings.FlannelEnv {
-		flannel = s.site.Flannel
+		in.LastFlannel = s.site.Flannel
 	}
-	site, err := survey(in, flannel)
+	site, err := Survey(in)
 	if err != nil {
 		return nil, err
 	}

@@ -89,3 +89,17 @@ func TestRouteIsMended(t *testing.T) {
 		labtest.Expect(t, s.node, web, "b1")
 	})
 }
+
+func TestPodRangeOutlastsARestartOfFlannel(t *testing.T) {
+	eachScene(t, rarelySync, func(t *testing.T, s *scene) {
+		labtest.Check(t, s.WriteFlannelEnv(s.node), s.node.WriteSettings("service_cidr = '172.21.0.0/16'"))
+		labtest.Stillproxy(t, s.node, "reload")
+		want := s.rules()
+		labtest.Shell(t, s.node, "rm "+s.node.FlannelEnv())
+		labtest.Stillproxy(t, s.node, "reload")
+		if got := s.rules(); got != want || !strings.Contains(got, "-s 172.20.0.0/16") {
+			t.Errorf("the kernel has\n%s\nand had\n%s", got, want)
+		}
+		labtest.Stillproxy(t, s.node, "diff")
+	})
+}
