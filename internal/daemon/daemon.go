@@ -50,6 +50,7 @@ type daemon struct {
 	result   *sources.Result
 	sync     syncState
 	schedule schedule
+	heap     *heapKeeper
 	told     map[services.Problem]bool
 }
 
@@ -77,7 +78,7 @@ func Run(ctx context.Context, log *slog.Logger, options sources.Options, hangups
 	defer cancel()
 
 	d := &daemon{
-		log: log, options: options, syncer: proxy.NewSyncer(feedWatchdog()),
+		log: log, options: options, syncer: proxy.NewSyncer(feedWatchdog()), heap: newHeapKeeper(),
 		hostChanged: newNudge(), healthChanged: newNudge(), portsChanged: newNudge(), reloads: make(chan chan<- struct{}),
 	}
 	defer d.syncer.Close()

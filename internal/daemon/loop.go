@@ -2,7 +2,6 @@ package daemon
 
 import (
 	"context"
-	"runtime/debug"
 	"slices"
 	"time"
 
@@ -29,7 +28,6 @@ type schedule struct {
 	rereadAt time.Time // before this, others' writes start no comparison
 	backoff  time.Duration
 	hostCost time.Duration
-	garbage  bool // a large sync has left memory to give back
 	flannel  route.Flannel
 }
 
@@ -117,9 +115,8 @@ func (d *daemon) wake(ctx context.Context, now time.Time, pulsed bool) {
 		d.reconcile(ctx, proxy.Check)
 	case hostChanged:
 		d.reconcile(ctx, proxy.Trust)
-	case pulsed && s.garbage:
-		s.garbage = false
-		debug.FreeOSMemory()
+	case pulsed:
+		d.heap.tidy(now)
 	}
 }
 
@@ -145,8 +142,7 @@ func (d *daemon) reschedule(began time.Time, depth proxy.Depth, out proxy.Outcom
 		// A host whose other rules change all the time must not cost a whole core.
 		s.rereadAt = now.Add(min(2*now.Sub(began), 2*time.Second))
 	}
-	const large = 1000
-	s.garbage = s.garbage || out.Chains > large || out.Read && len(d.result.Catalog.Services()) > large
+	d.heap.worked(now)
 	if err == nil {
 		s.retry, s.backoff = time.Time{}, 0
 		return
