@@ -2,6 +2,10 @@ package proxy
 
 import (
 	"context"
+	"errors"
+	"net/netip"
+	"os/exec"
+	"slices"
 
 	"stillproxy/internal/iptables"
 	"stillproxy/render"
@@ -9,24 +13,35 @@ import (
 	"stillproxy/services"
 )
 
+// search says how far the look for chains of an earlier run has come.
+type search uint8
+
+const (
+	searchDue search = iota
+	searchFailed
+	searchDone
+)
+
 // familySyncer holds what a Syncer knows of one address family.
 type familySyncer struct {
 	family services.Family
 	runner *iptables.Runner
 
-	tools  *iptables.Tools
-	kernel *iptables.Kernel // nil until the family has something to serve
-	looked bool             // for chains that an earlier run left
+	tools     *iptables.Tools
+	kernel    *iptables.Kernel // nil until the family has something to serve
+	leftovers search
 
 	rendered *render.Plan
 	inKernel *render.Plan // the last that was written
 	flowsFor *render.Plan // the last that conntrack was cleaned for
 	flowsDue bool
+
+	ranges []netip.Prefix // the service ranges of inKernel
 }
 
 func (f *familySyncer) syncRules(ctx context.Context, site *Site, in Input, depth Depth, total *iptables.Written) error {
 	if f.kernel == nil {
-		if active, err := f.activate(ctx, in); !active {
+		if active, err := f.activate(ctx, in, depth); !active {
 			return err
 		}
 	}
@@ -40,7 +55,7 @@ func (f *familySyncer) syncRules(ctx context.Context, site *Site, in Input, dept
 	// Flows that began while the rules were broken went past them.
 	f.flowsDue = f.flowsDue || written.Read && written.Chains+written.Jumps > 0
 	if err == nil {
-		f.inKernel = f.rendered
+		f.inKernel, f.ranges = f.rendered, f.family.Ranges(in.ServiceRanges)
 	}
 	return err
 }
@@ -48,27 +63,41 @@ func (f *familySyncer) syncRules(ctx context.Context, site *Site, in Input, dept
 // activate leaves a family with nothing to serve alone, and does not need its
 // programs. Once the kernel has chains of ours they stay until cleanup, as open
 // connections may need them.
-func (f *familySyncer) activate(ctx context.Context, in Input) (active bool, err error) {
-	idle := !in.Needs(f.family)
-	if idle && f.looked {
+func (f *familySyncer) activate(ctx context.Context, in Input, depth Depth) (active bool, err error) {
+	if in.Needs(f.family) {
+		if f.tools, err = f.runner.Open(ctx, f.family); err != nil {
+			return false, err
+		}
+	} else if !f.findLeftovers(ctx, depth) {
 		return false, nil
-	}
-	f.looked = true
-	if f.tools, err = f.runner.Open(ctx, f.family); err == nil && idle {
-		var dump iptables.Dump
-		dump, err = f.tools.Save(ctx)
-		if ours := dump.Ours(); len(ours[render.NAT])+len(ours[render.Filter]) == 0 {
-			return false, nil
-		}
-	}
-	if err != nil {
-		if idle {
-			err = nil
-		}
-		return false, err
 	}
 	f.kernel = iptables.NewKernel(f.tools)
 	return true, nil
+}
+
+// findLeftovers reports whether an earlier run left chains. Failing to look is
+// no fault, as the host may lack the family, but each check then looks again.
+func (f *familySyncer) findLeftovers(ctx context.Context, depth Depth) bool {
+	if f.leftovers == searchDone || f.leftovers == searchFailed && depth == Trust {
+		return false
+	}
+	var (
+		dump iptables.Dump
+		err  error
+	)
+	if f.tools, err = f.runner.Open(ctx, f.family); err == nil {
+		dump, err = f.tools.Save(ctx)
+	}
+	if f.leftovers = searchDone; err != nil && !errors.Is(err, exec.ErrNotFound) {
+		f.leftovers = searchFailed
+	}
+	ours := dump.Ours()
+	return len(ours[render.NAT])+len(ours[render.Filter]) > 0
+}
+
+// behind reports whether the kernel's rules serve other service ranges than those in force.
+func (f *familySyncer) behind(in Input) bool {
+	return f.inKernel != nil && !slices.Equal(f.ranges, f.family.Ranges(in.ServiceRanges))
 }
 
 func (f *familySyncer) moveFlows() (int, error) {

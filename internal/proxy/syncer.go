@@ -108,14 +108,19 @@ func (s *Syncer) Sync(ctx context.Context, in Input, depth Depth) (Outcome, erro
 
 	var errs []error
 	var served []services.Family
+	behind := false
 	for _, family := range services.Families() {
 		f := &s.families[family]
 		errs = append(errs, f.syncRules(ctx, site, in, depth, &out.Written))
 		if f.inKernel != nil && in.Needs(family) {
 			served = append(served, family)
 		}
+		behind = behind || f.behind(in)
 	}
-	errs = append(errs, s.syncRoutes(in, served, &out))
+	// While old rules stay, so do the routes that they need.
+	if !behind {
+		errs = append(errs, s.syncRoutes(in, served, &out))
+	}
 	for _, family := range services.Families() {
 		moved, err := s.families[family].moveFlows()
 		if out.FlowsMoved += moved; err != nil {

@@ -1,8 +1,12 @@
 package proxy
 
 import (
+	"fmt"
 	"math/rand/v2"
+	"net/netip"
+	"os"
 	"os/exec"
+	"path/filepath"
 	"strings"
 	"testing"
 
@@ -12,6 +16,7 @@ import (
 	"stillproxy/internal/lab"
 	"stillproxy/internal/lab/labtest"
 	"stillproxy/internal/settings"
+	"stillproxy/route"
 	"stillproxy/services"
 )
 
@@ -139,6 +144,59 @@ func TestChainThatAnotherRulePointsAtDoesNotBlockChanges(t *testing.T) {
 			t.Errorf("cleanup left %v, %v", removal.Left, err)
 		}
 		shell(t, `iptables -t nat -C OUTPUT -d 192.0.2.1 -j STILL-SVC-OLD; test "$(iptables-save | grep -c STILL)" = 2`)
+	})
+}
+
+// breakTool makes a program fail until mend is called.
+func breakTool(t *testing.T, name string) (mend func()) {
+	t.Helper()
+	dir := t.TempDir()
+	labtest.Check(t, lab.WriteProgram(filepath.Join(dir, name), []byte("#!/bin/sh\nexit 4\n")))
+	// The test has this process to itself, but counts as parallel, which t.Setenv refuses.
+	labtest.Check(t, os.Setenv("PATH", dir+":"+os.Getenv("PATH")))
+	return func() { labtest.Check(t, os.Remove(filepath.Join(dir, name))) }
+}
+
+func TestLeftoversGoThoughTheFirstLookFails(t *testing.T) {
+	labtest.EachBackendInside(t, func(t *testing.T, _ lab.Backend) {
+		addBridge(t)
+		shell(t, "ip6tables -t nat -N STILL-SVC-OLD")
+		in := input(t, "")
+		in.ServiceRanges = services.IPv4.Ranges(in.ServiceRanges)
+		syncer := NewSyncer(nil)
+		defer syncer.Close()
+		mend := breakTool(t, "ip6tables-save")
+		_, err := syncer.Sync(t.Context(), in, Verify)
+		labtest.Check(t, err)
+		mend()
+		_, err = syncer.Sync(t.Context(), in, Check)
+		labtest.Check(t, err)
+		expectFreshRender(t, in)
+	})
+}
+
+func TestRouteStaysWithTheOldRules(t *testing.T) {
+	labtest.EachBackendInside(t, func(t *testing.T, _ lab.Backend) {
+		addBridge(t)
+		expectRoute := func(want string) {
+			t.Helper()
+			shell(t, fmt.Sprintf(`test "$(ip route show proto %d | cut -d' ' -f1)" = %s`, route.Protocol, want))
+		}
+		in := input(t, "")
+		syncer := NewSyncer(nil)
+		defer syncer.Close()
+		_, err := syncer.Sync(t.Context(), in, Verify)
+		labtest.Check(t, err)
+		mend := breakTool(t, "iptables-restore")
+		in.ServiceRanges = []netip.Prefix{netip.MustParsePrefix("172.22.0.0/16")}
+		if _, err = syncer.Sync(t.Context(), in, Trust); err == nil {
+			t.Fatal("the write did not fail")
+		}
+		expectRoute("172.21.0.0/16")
+		mend()
+		_, err = syncer.Sync(t.Context(), in, Check)
+		labtest.Check(t, err)
+		expectRoute("172.22.0.0/16")
 	})
 }
 
