@@ -59,15 +59,16 @@ func (c *Claim) tellRunDir(conn net.Conn) {
 	}
 }
 
-func holderRunDir() string {
-	conn, _ := dialHolder()
+// askHolder returns the process that has the claim, or zero, and its run_dir if it tells that.
+func askHolder() (pid int, runDir string) {
+	conn, pid := dialHolder()
 	if conn == nil {
-		return ""
+		return 0, ""
 	}
 	defer func() { _ = conn.Close() }()
 	_ = conn.SetDeadline(time.Now().Add(askLimit))
 	dir, _ := io.ReadAll(io.LimitReader(conn, unix.PathMax))
-	return string(dir)
+	return pid, string(dir)
 }
 
 func dialHolder() (conn net.Conn, pid int) {

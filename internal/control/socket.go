@@ -63,9 +63,6 @@ type Runtime struct {
 	FlannelNetworks []netip.Prefix `json:"flannel_networks"`
 }
 
-// ErrNoDaemon means that nothing answers on the control socket.
-var ErrNoDaemon = errors.New("the daemon is not running")
-
 // Serve answers requests on the control socket until stop is called.
 func (c *Claim) Serve(runDir string, answer func(Request) Answer) (stop func(), err error) {
 	if err := os.MkdirAll(runDir, 0o755); err != nil {
@@ -106,16 +103,9 @@ func (c *Claim) Serve(runDir string, answer func(Request) Answer) (stop func(), 
 // this network namespace.
 func Ask(ctx context.Context, runDir string, request Request) (Answer, error) {
 	var answer Answer
-	conn, err := dial(runDir)
+	conn, err := reach(runDir)
 	if err != nil {
-		if other := holderRunDir(); other != "" {
-			conn, err = dial(other)
-		}
-	}
-	if errors.Is(err, fs.ErrPermission) {
-		return answer, fmt.Errorf("only root may ask the daemon (%w): use sudo", fs.ErrPermission)
-	} else if err != nil {
-		return answer, fmt.Errorf("%w (no answer at %s): start it with \"systemctl start stillproxy\"", ErrNoDaemon, filepath.Join(runDir, socketName))
+		return answer, err
 	}
 	defer func() { _ = conn.Close() }()
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
@@ -132,6 +122,31 @@ func Ask(ctx context.Context, runDir string, request Request) (Answer, error) {
 		return answer, errors.New(answer.Error)
 	}
 	return answer, nil
+}
+
+// reach connects to the daemon, or says why it cannot.
+func reach(runDir string) (net.Conn, error) {
+	conn, err := dial(runDir)
+	if err == nil {
+		return conn, nil
+	}
+	holder, other := askHolder()
+	if other != "" {
+		if conn, err = dial(other); err == nil {
+			return conn, nil
+		}
+		runDir = other
+	}
+	path := filepath.Join(runDir, socketName)
+	switch {
+	case errors.Is(err, fs.ErrPermission), holder != 0 && other == "" && os.Geteuid() != 0:
+		return nil, fmt.Errorf("only root may ask the daemon (%w): use sudo", fs.ErrPermission)
+	case other != "":
+		return nil, fmt.Errorf("the daemon (process %d) has lost its socket %s: run \"systemctl restart stillproxy\"", holder, path)
+	case holder != 0:
+		return nil, fmt.Errorf("stillproxy (process %d) is still reading its files, or is an apply or a cleanup: try again in a moment", holder)
+	}
+	return nil, fmt.Errorf("the daemon is not running (no answer at %s): start it with \"systemctl start stillproxy\"", path)
 }
 
 func dial(runDir string) (conn net.Conn, err error) {
