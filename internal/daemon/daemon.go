@@ -69,6 +69,9 @@ func (n nudge) send() {
 // Run serves until ctx ends, and leaves the rules in the kernel. Each value on
 // hangups asks for a reload.
 func Run(ctx context.Context, log *slog.Logger, options sources.Options, hangups <-chan os.Signal) error {
+	if err := options.CheckSettingsFile(); err != nil {
+		return err
+	}
 	claim, err := control.TakeClaim()
 	if err != nil {
 		return err

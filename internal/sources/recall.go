@@ -5,8 +5,11 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io/fs"
+	"os"
 	"slices"
 
+	"stillproxy/internal/settings"
 	"stillproxy/internal/state"
 	"stillproxy/services"
 	"stillproxy/services/kube"
@@ -38,6 +41,20 @@ func (m *memory) warnings() []services.Problem {
 
 func damaged(dir *state.Dir, how string) services.Problem {
 	return services.Problem{File: dir.Path(), Message: "state_dir was damaged (" + how + "): the daemon writes it anew from the sources; check the disk if this comes back"}
+}
+
+// CheckSettingsFile refuses a required settings file that neither exists nor is
+// remembered. Last good settings would count their sources from the mistyped
+// path, find none, and remove the services.
+func (o Options) CheckSettingsFile() error {
+	if _, err := os.Stat(o.ConfigPath); !o.ConfigRequired || !errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	defaults, _, _ := settings.Parse(o.ConfigPath, nil, o.Flags)
+	if slices.ContainsFunc(openMemory(defaults.StateDir).index.Files, func(f state.File) bool { return f.Kind == state.Settings && f.Path == o.ConfigPath }) {
+		return nil
+	}
+	return fmt.Errorf("the settings file %s does not exist, so nothing was changed: put it in place, or correct --config", o.ConfigPath)
 }
 
 // recallSettings returns the last good settings, or nil.
@@ -111,7 +128,10 @@ func (m *memory) recallFiles(s *scanner, settings *content) []remembered {
 		}
 		data, err := m.dir.Content(f.Kept)
 		if faults[i] = cmp.Or(faults[i], err); err == nil {
-			document, _ := tomlfile.Parse(f.Path, data)
+			document, problems := tomlfile.Parse(f.Path, data)
+			if len(problems) > 0 {
+				faults[i] = cmp.Or(faults[i], fmt.Errorf("what it keeps of %s cannot be read in full: %s", f.Path, problems[0].Message))
+			}
 			for _, service := range document.Services {
 				service.Origin = services.Origin{File: f.Path} // the lines are not those of the source
 			}

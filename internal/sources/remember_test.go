@@ -5,9 +5,11 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"stillproxy/internal/fixtures"
+	"stillproxy/internal/state"
 	"stillproxy/services"
 )
 
@@ -50,6 +52,32 @@ func TestStartWithMissingFilesUsesTheLastGood(t *testing.T) {
 	s.remove("services.d")
 	s.load(func(o *Options) { o.LastGood, o.Flags = true, map[string]string{"state_dir": s.path("state")} })
 	s.is(remembers, "stillproxy.toml*no such file", "services.d*no such file")
+}
+
+func TestMissingSettingsFileMustBeARememberedOne(t *testing.T) {
+	s := stopped(t)
+	o := Options{ConfigPath: s.path("stillproxy.toml"), ConfigRequired: true, Flags: map[string]string{"state_dir": s.path("state")}}
+	s.check(o.CheckSettingsFile())
+	s.remove("stillproxy.toml")
+	s.check(o.CheckSettingsFile())
+	o.ConfigPath = s.path("typo/stillproxy.toml")
+	if err := o.CheckSettingsFile(); err == nil || !strings.Contains(err.Error(), o.ConfigPath+" does not exist") {
+		t.Errorf("got %v", err)
+	}
+	o.ConfigRequired = false
+	s.check(o.CheckSettingsFile())
+}
+
+func TestKeptDefinitionsThatCannotBeReadAreDamage(t *testing.T) {
+	s := newSite(t, "", web, toml("x@1>1"))
+	_, err := state.At(s.path("state")).Save(func(batch *state.Batch) (state.Index, error) {
+		kept, err := batch.Put([]byte("[broken"))
+		return state.Index{Files: []state.File{{Path: s.path(web), Kind: state.Services, Kept: kept}}}, err
+	})
+	s.check(err)
+	s.load(func(o *Options) { o.LastGood = true })
+	s.is("x@1>1")
+	s.check(match(s.Warnings, []string{"state_dir was damaged*web.toml"}))
 }
 
 func TestApplyIsRemembered(t *testing.T) {
