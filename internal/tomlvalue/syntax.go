@@ -30,6 +30,8 @@ var slips = []struct {
 const notUTF8 = "the line has bytes that are not UTF-8 (Latin-1, perhaps): save the file as UTF-8"
 
 var (
+	// The library reads the end of the file as NUL. A real one is among the slips.
+	endOfFile = strings.NewReplacer(`'\x00'`, "the end of the file", "'\\\x00'", "at the end of the file")
 	// What the library says of a value without quotes.
 	unquoted = regexp.MustCompile(`^(Invalid (float|integer)|invalid datetime|expected value but found "\pL|expected a top-level item to end.* got '[\w/:]')`)
 	// A word or address that stands bare in a list or table.
@@ -49,7 +51,7 @@ func explain(message, text string, line, start int) string {
 	if len(message) > 200 {
 		message = fmt.Sprintf("%.160s...", message)
 	}
-	message = strings.TrimSuffix(message, ".")
+	message = endOfFile.Replace(strings.TrimSuffix(message, "."))
 	switch {
 	case strings.Contains(message, "invalid UTF-8"):
 		return notUTF8

@@ -214,3 +214,9 @@ func TestInputPastALimitIsRefused(t *testing.T) {
 func TestASyntaxErrorDoesNotLetDeepNestingThrough(t *testing.T) {
 	wantOneProblem(t, "a\n[b]\nc = "+strings.Repeat("[", 1<<16), 1, "", "key = value")
 }
+
+func TestFileCutShortSaysSo(t *testing.T) {
+	for _, text := range []string{"[broken", "[[broken]", `a = "\`} {
+		wantOneProblem(t, text, 1, "", "the end of the file")
+	}
+}
