@@ -96,16 +96,21 @@ func (a *app) list(kind string, problems []services.Problem) {
 	}
 }
 
-// ask sends a request to the daemon. It reads the settings alone, and makes do
-// with broken ones: that is when people need the daemon's word most.
-func (a *app) ask(ctx context.Context, request control.Request) (control.Answer, error) {
+// settings reads the settings file alone, and makes do with a broken one.
+func (a *app) settings() *settings.Settings {
 	path := a.options(nil).ConfigPath
 	var text []byte
 	if info, err := os.Stat(path); err == nil && info.Mode().IsRegular() && info.Size() <= tomlfile.MaxSize {
 		text, _ = os.ReadFile(path)
 	}
 	parsed, _, _ := settings.Parse(path, text, nil)
-	return control.Ask(ctx, parsed.RunDir, request)
+	return parsed
+}
+
+// ask sends a request to the daemon, even while the files are broken: that is
+// when people need its word most.
+func (a *app) ask(ctx context.Context, request control.Request) (control.Answer, error) {
+	return control.Ask(ctx, a.settings().RunDir, request)
 }
 
 // needRoot goes by the capability, as a unit may run with only that.

@@ -68,10 +68,10 @@ func nodeTargets(ctx context.Context, a *app, args []string) ([]nodes.Target, er
 		}
 		return targets, nil
 	}
-	result := a.load(ctx, a.options(nil))
-	if listed := result.Settings.Nodes; len(listed) > 0 {
+	if listed := a.settings().Nodes; len(listed) > 0 {
 		return nodes.Parse(listed)
 	}
+	result := a.load(ctx, a.options(nil))
 	// The file that cannot be read may be the one with the node that is down.
 	if a.report(result.Problems, nil) != nil {
 		return nil, exitError{exitFailure, errors.New("the list of nodes may be incomplete: mend the files, or give the nodes' addresses")}
