@@ -75,7 +75,18 @@ type Problem struct {
 	Line    int    `json:"line"`
 	Service string `json:"service,omitempty"`
 	Message string `json:"message"`
+	// Kind is empty, but for problems that programs treat apart.
+	Kind ProblemKind `json:"kind,omitempty"`
 }
+
+// ProblemKind tells a problem without reading its message.
+type ProblemKind string
+
+// The kinds of problem.
+const (
+	StaleExport ProblemKind = "stale" // an export is older than stale_after
+	HeldChange  ProblemKind = "held"  // max_removal holds a change
+)
 
 // Error gives "file:line: service ns/name: message" on one line, whatever the
 // file is called.

@@ -38,9 +38,9 @@ func checkProblems(e *exam) {
 	}
 	for _, p := range problems {
 		switch {
-		case strings.HasPrefix(p.Message, "the export is stale"), e.overlap != nil && strings.Contains(p.Message, e.overlap.Error()):
+		case p.Kind == services.StaleExport, e.overlap != nil && strings.Contains(p.Message, e.overlap.Error()):
 			// These have checks of their own.
-		case strings.HasPrefix(p.Message, "a change is held"):
+		case p.Kind == services.HeldChange:
 			e.found(run("%s", e.self("reload", "--force")).and("That lets the removal through. If it is a mistake, put the files back instead."), "%v", p)
 		case p.File == "":
 			e.found(byHand("remove that cause; the daemon tries again by itself"), "%v", p)

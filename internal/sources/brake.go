@@ -44,7 +44,7 @@ func (l *ledger) planWithBrake(v view, settings *content, layout layout, refused
 	}
 	p.heldOf, p.overruns = of, p.losesTooMany(of)
 	p.hold = services.Problem{
-		File: free.lost[0].file,
+		File: free.lost[0].file, Kind: services.HeldChange,
 		Message: fmt.Sprintf("a change is held, as it would remove %d of %d services or leave them with no usable endpoint (max_removal is %g): "+
 			"put the files back or, if it is meant, run `stillproxy reload --force`", len(free.lost), len(l.inForce), settings.settings.MaxRemoval),
 	}

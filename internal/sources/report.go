@@ -23,7 +23,7 @@ func (p *plan) report() (r *Result, wake time.Time) {
 		p.examineRejected()
 	}
 	for _, s := range p.slots {
-		due := p.checkAge(s, r)
+		due := p.checkAge(s)
 		if s.gone && (s.good != nil || len(s.placed) > 0) {
 			due = p.nextLook(s.goneAt)
 		}
@@ -83,7 +83,7 @@ func (s *slot) source() status.Source {
 }
 
 // checkAge adds a problem for a stale export, or returns when it will be one.
-func (p *plan) checkAge(s *slot, r *Result) time.Time {
+func (p *plan) checkAge(s *slot) time.Time {
 	limit := p.settings.settings.StaleAfter
 	if limit <= 0 || !s.isExport() || s.rejected || s.reading == nil {
 		return time.Time{}
@@ -91,9 +91,9 @@ func (p *plan) checkAge(s *slot, r *Result) time.Time {
 	if due := s.reading.modified.Add(limit); due.After(p.view.now) {
 		return due
 	}
-	stale := services.Problem{File: s.path, Message: fmt.Sprintf(
+	stale := services.Problem{File: s.path, Kind: services.StaleExport, Message: fmt.Sprintf(
 		"the export is stale: it was written at %s, and stale_after is %s: check the job that makes it", s.reading.modified.Format(time.RFC3339), limit)}
-	s.problems, r.Stale = append(s.problems, stale), append(r.Stale, stale)
+	s.problems = append(s.problems, stale)
 	return time.Time{}
 }
 

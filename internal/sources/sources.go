@@ -4,7 +4,6 @@ package sources
 
 import (
 	"net/netip"
-	"slices"
 	"time"
 
 	"stillproxy/internal/settings"
@@ -22,6 +21,8 @@ type Options struct {
 	Flags   settings.Flags
 	// AsFile is read as if it stood at AsDest.
 	AsDest, AsFile string
+	// NoSettings reads no settings file, so that the defaults hold.
+	NoSettings bool
 	// NoOverrides leaves the services as their sources define them.
 	NoOverrides bool
 	// LastGood makes Load fall back on the state directory as a starting daemon
@@ -40,15 +41,13 @@ type Result struct {
 	// ServiceCIDRs is the setting, or else what the sources record.
 	ServiceCIDRs       []netip.Prefix
 	Problems, Warnings []services.Problem
-	// Stale repeats those of Problems that are only about an export's age.
-	Stale   []services.Problem
-	Sources []status.Source
+	Sources            []status.Source
 	// Skipped lists the entries of source directories that are not read.
 	Skipped []string
 	// Held means that the brake holds a change.
 	Held bool
-	// Nothing means that there are problems, and nothing valid or remembered:
-	// the kernel must be left as it is.
+	// Nothing means that nothing is valid or remembered, as there are problems or
+	// no files at all: the kernel must be left as it is.
 	Nothing bool
 	// Noticed is when the change was first seen, Took the time spent reading.
 	Noticed time.Time
@@ -60,6 +59,12 @@ type Result struct {
 // Faults sorts the messages for a command that acts on the sources once. To it
 // an old export is only a warning: old services are better than none.
 func (r *Result) Faults() (problems, warnings []services.Problem) {
-	problems = slices.DeleteFunc(slices.Clone(r.Problems), func(p services.Problem) bool { return slices.Contains(r.Stale, p) })
-	return problems, slices.Concat(r.Stale, r.Warnings)
+	for _, p := range r.Problems {
+		if p.Kind == services.StaleExport {
+			warnings = append(warnings, p)
+		} else {
+			problems = append(problems, p)
+		}
+	}
+	return problems, append(warnings, r.Warnings...)
 }
