@@ -146,17 +146,3 @@ func linkRequest(kind, flags, family, index int) *nl.NetlinkRequest {
 	request.AddData(header)
 	return request
 }
-
-// nested returns the value at a path of netlink attributes, or nil.
-func nested(data []byte, path ...uint16) []byte {
-	for _, kind := range path {
-		attributes, _ := nl.ParseRouteAttr(data)
-		data = nil
-		for _, a := range attributes {
-			if a.Attr.Type&nl.NLA_TYPE_MASK == kind {
-				data = a.Value
-			}
-		}
-	}
-	return data
-}

@@ -31,8 +31,8 @@ func ParsePattern(text string) (string, error) {
 	return text, nil
 }
 
-// Matches reports whether the override is for the named service.
-func (o *Override) Matches(name Name) bool {
+// covers reports whether the override is for the named service.
+func (o *Override) covers(name Name) bool {
 	namespace, rest, _ := strings.Cut(o.Pattern, "/")
 	return matches(namespace, name.Namespace) && matches(rest, name.Name)
 }
@@ -61,7 +61,7 @@ func (o *Override) strength() int {
 func (s *Service) WithOverrides(overrides []Override) *Service {
 	var matching []*Override
 	for i := range overrides {
-		if overrides[i].Matches(s.Name) {
+		if overrides[i].covers(s.Name) {
 			matching = append(matching, &overrides[i])
 		}
 	}

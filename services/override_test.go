@@ -22,7 +22,7 @@ func TestPatterns(t *testing.T) {
 		"web": false, "shop*": false, "shop/we": false, "sho/*": false,
 	} {
 		pattern, err := ParsePattern(text)
-		if o := (Override{Pattern: pattern}); err != nil || o.Matches(Name{"shop", "web"}) != want {
+		if o := (Override{Pattern: pattern}); err != nil || o.covers(Name{"shop", "web"}) != want {
 			t.Errorf("%q: %v, want a match to be %v", text, err, want)
 		}
 	}

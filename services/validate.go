@@ -1,8 +1,6 @@
 package services
 
 import (
-	"cmp"
-	"maps"
 	"net/netip"
 	"net/url"
 	"slices"
@@ -11,7 +9,6 @@ import (
 )
 
 const (
-	maxWeight          = 1000
 	maxAffinityTimeout = 24 * time.Hour
 	minProbeTime       = 10 * time.Millisecond
 	// Each port costs a rule per endpoint and per address, so a short file
@@ -148,152 +145,6 @@ func (v *validation) size() bool {
 		return false
 	}
 	return true
-}
-
-func (v *validation) ports() {
-	for _, p := range v.Ports {
-		switch {
-		case p.Port == 0:
-			v.fail(KeyPorts, "a port has no number: give one from 1 to 65535")
-		case p.EndPort != 0 && p.EndPort < p.Port:
-			v.fail(KeyPorts, "port range %d-%d runs backwards: write the lower port first", p.Port, p.EndPort)
-		case p.IsRange() && (p.Target() != p.Port || p.NodePort != 0):
-			v.fail(KeyPorts, "port range %s is never remapped: remove its target_port and node_port", p)
-		case p.NodePort != 0 && len(v.ClusterIPs) == 0 && v.Headless:
-			v.fail(KeyPorts, "a headless service has no node ports: remove node_port, or give a cluster_ip")
-		}
-		if p.Name != "" && !isLabel(p.Name) {
-			v.fail(KeyPorts, "port name %s is not valid: %s", quote(p.Name), labelRule)
-		}
-	}
-	if len(v.Ports) > 1 {
-		v.repeatedPorts()
-	}
-	for _, p := range v.Ports {
-		if p.Protocol == TCP && p.NodePort != 0 && p.NodePort == v.HealthCheckNodePort {
-			v.fail(KeyHealthCheckNodePort, "%d is also the node port of %s: pick another", p.NodePort, p)
-		}
-	}
-}
-
-func (v *validation) repeatedPorts() {
-	sorted := slices.SortedFunc(slices.Values(v.Ports), comparePorts)
-	overlap := false
-	for i, p := range sorted[1:] {
-		if before := sorted[i]; before.Protocol == p.Protocol && p.Port <= before.Last() {
-			v.fail(KeyPorts, "ports %s and %s overlap: list each port once", before, p)
-			overlap = true
-		}
-	}
-	names, nodePorts := map[string]bool{}, map[Port]bool{}
-	for _, p := range v.Ports {
-		if p.Name != "" && names[p.Name] {
-			v.fail(KeyPorts, "two ports are named %s: rename one", quote(p.Name))
-		}
-		nodePort := Port{Protocol: p.Protocol, Port: p.NodePort}
-		if p.NodePort != 0 && nodePorts[nodePort] {
-			v.fail(KeyPorts, "node port %s is given twice: pick another for one of the ports", nodePort)
-		}
-		names[p.Name], nodePorts[nodePort] = true, true
-	}
-	for i, label := range v.PortLabels() {
-		if !overlap && label != v.Ports[i].Name && names[label] {
-			v.fail(KeyPorts, "one port is named %s, which is the number of an unnamed one: rename it", quote(label))
-		}
-	}
-}
-
-func comparePorts(a, b Port) int {
-	return cmp.Or(cmp.Compare(a.Protocol, b.Protocol), cmp.Compare(a.Port, b.Port))
-}
-
-func (v *validation) endpoints() {
-	byName := make(map[string]Port, len(v.Ports))
-	for _, p := range v.Ports {
-		byName[p.Name] = p
-	}
-	addresses := make(map[netip.Addr]bool, len(v.Endpoints))
-	var stray *Endpoint
-	for i := range v.Endpoints {
-		e := &v.Endpoints[i]
-		v.address(KeyEndpoints, "endpoint", e.Address)
-		v.endpointPorts(e, byName)
-		if e.Weight > maxWeight {
-			v.fail(KeyEndpoints, "endpoint %s has weight %d: use 1 to %d", e, e.Weight, maxWeight)
-		}
-		if e.Hostname != "" && !isLabel(e.Hostname) {
-			v.fail(KeyEndpoints, "endpoint %s has hostname %s: %s", e, quote(e.Hostname), labelRule)
-		}
-		if e.Node != "" && !isHostName(e.Node) {
-			v.fail(KeyEndpoints, "endpoint %s has node %s: give the node's host name", e, quote(e.Node))
-		}
-		if stray == nil && !v.inFamily(e.Address) {
-			stray = e
-		}
-		addresses[e.Address] = true
-	}
-	if stray != nil {
-		v.warn(KeyEndpoints, "endpoint %s gets no traffic, as the service has no %s cluster IP: add one, or remove the endpoint", stray, FamilyOf(stray.Address))
-	}
-	if len(addresses) < len(v.Endpoints) {
-		v.repeatedEndpoints()
-	}
-}
-
-func (v *validation) inFamily(ip netip.Addr) bool {
-	_, ok := v.ClusterIP(FamilyOf(ip))
-	return ok || len(v.ClusterIPs) == 0 || !ip.IsValid()
-}
-
-func (v *validation) endpointPorts(e *Endpoint, byName map[string]Port) {
-	switch {
-	case e.Port == 0:
-	case e.Ports != nil:
-		v.fail(KeyEndpoints, "endpoint %s has both port and ports: keep one", e)
-	case len(v.Ports) > 1:
-		v.fail(KeyEndpoints, "endpoint %s has a port of its own, but the service has %d ports: name them, and write ports = { name = number } in the endpoint", e, len(v.Ports))
-	case len(v.Ports) == 1 && v.Ports[0].IsRange():
-		v.fail(KeyEndpoints, "endpoint %s has a port of its own, but the range %s is never remapped: give the address alone", e, v.Ports[0])
-	case len(v.Ports) == 0 && len(v.ClusterIPs) == 0:
-		v.fail(KeyEndpoints, "endpoint %s has a port, but the service has none: add ports, or give the address alone", e)
-	}
-	if len(e.Ports) == 0 {
-		return
-	}
-	for _, name := range slices.Sorted(maps.Keys(e.Ports)) {
-		p, known := byName[name]
-		switch number := e.Ports[name]; {
-		case !known:
-			v.fail(KeyEndpoints, "endpoint %s serves port %s, but the service has no port of that name: use a name from its ports", e, quote(name))
-		case number == 0:
-			v.fail(KeyEndpoints, "endpoint %s gives port %s no number: give one from 1 to 65535", e, quote(name))
-		case p.IsRange() && number != p.Port:
-			v.fail(KeyEndpoints, "endpoint %s moves the range %s, which is never remapped: write %d", e, p, p.Port)
-		}
-	}
-}
-
-// repeatedEndpoints lets a line that was pasted twice pass, but not two that
-// disagree about one target.
-func (v *validation) repeatedEndpoints() {
-	for _, p := range v.Ports {
-		first := make(map[netip.AddrPort]*Endpoint, len(v.Endpoints))
-		for i := range v.Endpoints {
-			e := &v.Endpoints[i]
-			number, serves := e.Serves(p)
-			if !serves {
-				continue
-			}
-			target := netip.AddrPortFrom(e.Address, number)
-			other, repeated := first[target]
-			if !repeated {
-				first[target] = e
-			} else if other.Share() != e.Share() || other.Backup != e.Backup || other.State != e.State || !strings.EqualFold(other.Node, e.Node) {
-				v.fail(KeyEndpoints, "endpoint %s is listed twice, with different settings: keep one entry", target)
-				return
-			}
-		}
-	}
 }
 
 func (v *validation) outside() {

@@ -1,0 +1,99 @@
+package services
+
+import (
+	"maps"
+	"net/netip"
+	"slices"
+	"strings"
+)
+
+const maxWeight = 1000
+
+func (v *validation) endpoints() {
+	byName := make(map[string]Port, len(v.Ports))
+	for _, p := range v.Ports {
+		byName[p.Name] = p
+	}
+	addresses := make(map[netip.Addr]bool, len(v.Endpoints))
+	var stray *Endpoint
+	for i := range v.Endpoints {
+		e := &v.Endpoints[i]
+		v.address(KeyEndpoints, "endpoint", e.Address)
+		v.endpointPorts(e, byName)
+		if e.Weight > maxWeight {
+			v.fail(KeyEndpoints, "endpoint %s has weight %d: use 1 to %d", e, e.Weight, maxWeight)
+		}
+		if e.Hostname != "" && !isLabel(e.Hostname) {
+			v.fail(KeyEndpoints, "endpoint %s has hostname %s: %s", e, quote(e.Hostname), labelRule)
+		}
+		if e.Node != "" && !isHostName(e.Node) {
+			v.fail(KeyEndpoints, "endpoint %s has node %s: give the node's host name", e, quote(e.Node))
+		}
+		if stray == nil && !v.inFamily(e.Address) {
+			stray = e
+		}
+		addresses[e.Address] = true
+	}
+	if stray != nil {
+		v.warn(KeyEndpoints, "endpoint %s gets no traffic, as the service has no %s cluster IP: add one, or remove the endpoint", stray, FamilyOf(stray.Address))
+	}
+	if len(addresses) < len(v.Endpoints) {
+		v.repeatedEndpoints()
+	}
+}
+
+func (v *validation) inFamily(ip netip.Addr) bool {
+	_, ok := v.ClusterIP(FamilyOf(ip))
+	return ok || len(v.ClusterIPs) == 0 || !ip.IsValid()
+}
+
+func (v *validation) endpointPorts(e *Endpoint, byName map[string]Port) {
+	switch {
+	case e.Port == 0:
+	case e.Ports != nil:
+		v.fail(KeyEndpoints, "endpoint %s has both port and ports: keep one", e)
+	case len(v.Ports) > 1:
+		v.fail(KeyEndpoints, "endpoint %s has a port of its own, but the service has %d ports: name them, and write ports = { name = number } in the endpoint", e, len(v.Ports))
+	case len(v.Ports) == 1 && v.Ports[0].IsRange():
+		v.fail(KeyEndpoints, "endpoint %s has a port of its own, but the range %s is never remapped: give the address alone", e, v.Ports[0])
+	case len(v.Ports) == 0 && len(v.ClusterIPs) == 0:
+		v.fail(KeyEndpoints, "endpoint %s has a port, but the service has none: add ports, or give the address alone", e)
+	}
+	if len(e.Ports) == 0 {
+		return
+	}
+	for _, name := range slices.Sorted(maps.Keys(e.Ports)) {
+		p, known := byName[name]
+		switch number := e.Ports[name]; {
+		case !known:
+			v.fail(KeyEndpoints, "endpoint %s serves port %s, but the service has no port of that name: use a name from its ports", e, quote(name))
+		case number == 0:
+			v.fail(KeyEndpoints, "endpoint %s gives port %s no number: give one from 1 to 65535", e, quote(name))
+		case p.IsRange() && number != p.Port:
+			v.fail(KeyEndpoints, "endpoint %s moves the range %s, which is never remapped: write %d", e, p, p.Port)
+		}
+	}
+}
+
+// repeatedEndpoints lets a line that was pasted twice pass, but not two that
+// disagree about one target.
+func (v *validation) repeatedEndpoints() {
+	for _, p := range v.Ports {
+		first := make(map[netip.AddrPort]*Endpoint, len(v.Endpoints))
+		for i := range v.Endpoints {
+			e := &v.Endpoints[i]
+			number, serves := e.Serves(p)
+			if !serves {
+				continue
+			}
+			target := netip.AddrPortFrom(e.Address, number)
+			other, repeated := first[target]
+			if !repeated {
+				first[target] = e
+			} else if other.Share() != e.Share() || other.Backup != e.Backup || other.State != e.State || !strings.EqualFold(other.Node, e.Node) {
+				v.fail(KeyEndpoints, "endpoint %s is listed twice, with different settings: keep one entry", target)
+				return
+			}
+		}
+	}
+}
