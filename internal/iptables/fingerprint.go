@@ -3,7 +3,6 @@ package iptables
 import (
 	"encoding/binary"
 	"errors"
-	"unsafe"
 
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
@@ -19,14 +18,6 @@ type fingerprint struct {
 	taken      bool
 	generation uint32         // nftables: counts the commits of others
 	tables     [2]legacyTable // legacy, by render.Table
-}
-
-// legacyTable is the kernel's struct ipt_getinfo.
-type legacyTable struct {
-	name                 [32]byte
-	validHooks           uint32
-	hookEntry, underflow [5]uint32
-	entries, size        uint32
 }
 
 // growth is what a write of ours should do to a fingerprint.
@@ -84,36 +75,19 @@ func (k *Kernel) nftGeneration() (uint32, error) {
 	request.AddData(&nl.Nfgenmsg{Version: nl.NFNETLINK_V0})
 	replies, err := request.Execute(unix.NETLINK_NETFILTER, 0)
 	for _, reply := range replies {
-		attributes, _ := nl.ParseRouteAttr(reply[nl.SizeofNfgenmsg:])
-		for _, a := range attributes {
-			if a.Attr.Type == unix.NFTA_GEN_ID && len(a.Value) == 4 {
-				return binary.BigEndian.Uint32(a.Value), nil
-			}
+		attributes, _ := nl.ParseRouteAttrAsMap(reply[nl.SizeofNfgenmsg:])
+		if id := attributes[unix.NFTA_GEN_ID].Value; len(id) == 4 {
+			return binary.BigEndian.Uint32(id), nil
 		}
 	}
 	return 0, errors.Join(err, errors.New("no generation"))
 }
 
 func legacyTables(family services.Family) (tables [2]legacyTable, err error) {
-	const getInfo = 64 // IPT_SO_GET_INFO, and IP6T_SO_GET_INFO
-	domain, level := unix.AF_INET, unix.SOL_IP
-	if family == services.IPv6 {
-		domain, level = unix.AF_INET6, unix.SOL_IPV6
-	}
-	socket, err := unix.Socket(domain, unix.SOCK_RAW|unix.SOCK_CLOEXEC, unix.IPPROTO_RAW)
-	if err != nil {
-		return tables, err
-	}
-	defer func() { _ = unix.Close(socket) }()
 	for _, table := range render.Tables() {
-		info := &tables[table]
-		copy(info.name[:], table.String())
-		size := uint32(unsafe.Sizeof(*info))
-		_, _, errno := unix.Syscall6(unix.SYS_GETSOCKOPT, uintptr(socket), uintptr(level), getInfo,
-			uintptr(unsafe.Pointer(info)), uintptr(unsafe.Pointer(&size)), 0)
-		if errno != 0 {
-			return tables, errno
+		if tables[table], err = readLegacyTable(family, table.String()); err != nil {
+			break
 		}
 	}
-	return tables, nil
+	return tables, err
 }
