@@ -4,14 +4,10 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
-	"io"
 	"os"
 	"path/filepath"
-	"sync"
-	"time"
 
 	"golang.org/x/sys/unix"
-	"golang.org/x/term"
 
 	"stillproxy/internal/control"
 	"stillproxy/internal/settings"
@@ -48,32 +44,6 @@ func (a *app) options(args []string) sources.Options {
 		config = a.config
 	}
 	return sources.Options{ConfigPath: config, ConfigRequired: a.configGiven, Sources: args}
-}
-
-// load reads once, and shows the progress of a long read on a terminal.
-func (a *app) load(ctx context.Context, options sources.Options) *sources.Result {
-	if !term.IsTerminal(int(a.stderr.Fd())) {
-		return sources.Load(ctx, options)
-	}
-	const clearLine = "\r\x1b[K"
-	var (
-		drawing sync.Mutex
-		drawn   bool
-	)
-	next := time.Now().Add(500 * time.Millisecond)
-	options.Progress = func(file string, done, total int64) {
-		drawing.Lock()
-		defer drawing.Unlock()
-		if now := time.Now(); now.After(next) && total > 0 {
-			_, _ = fmt.Fprintf(a.stderr, clearLine+"reading %.50q: %d%%", filepath.Base(file), 100*done/total)
-			next, drawn = now.Add(100*time.Millisecond), true
-		}
-	}
-	result := sources.Load(ctx, options)
-	if drawn {
-		_, _ = io.WriteString(a.stderr, clearLine)
-	}
-	return result
 }
 
 // report prints problems and warnings, and returns errReported if there is a problem.
@@ -121,12 +91,4 @@ func needRoot(command string) error {
 		return fmt.Errorf("%s needs root (CAP_NET_ADMIN): use sudo", command)
 	}
 	return nil
-}
-
-// count gives "1 service" or "2 services".
-func count(n int, noun string) string {
-	if n == 1 {
-		return "1 " + noun
-	}
-	return fmt.Sprintf("%d %ss", n, noun)
 }

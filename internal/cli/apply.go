@@ -7,6 +7,7 @@ import (
 
 	"stillproxy/internal/control"
 	"stillproxy/internal/proxy"
+	"stillproxy/internal/screen"
 )
 
 func applyCommand(a *app) *cobra.Command {
@@ -32,6 +33,10 @@ daemon, and max_removal does not bind this command.`,
 			if a.report(result.Faults()) != nil {
 				return errors.New("nothing was changed")
 			}
+			if result.Nothing {
+				a.complain("warning: there is no settings file and no source, so the kernel is left as it is")
+				return nil
+			}
 			syncer := proxy.NewSyncer(nil)
 			defer syncer.Close()
 			out, err := syncer.Sync(cmd.Context(), proxy.InputOf(result), proxy.Verify)
@@ -44,11 +49,11 @@ daemon, and max_removal does not bind this command.`,
 					a.complain("warning: %v", err)
 				}
 			}
-			written := count(out.Chains, "chain") + " written"
+			written := screen.Count(out.Chains, "chain") + " written"
 			if out.Chains+out.Jumps == 0 {
 				written = "the rules were up to date"
 			}
-			a.say("applied %s, revision %s: %s", count(len(result.Catalog.Services()), "service"), result.Catalog.Revision(), written)
+			a.say("applied %s, revision %s: %s", screen.Count(len(result.Catalog.Services()), "service"), result.Catalog.Revision(), written)
 			return nil
 		},
 	}

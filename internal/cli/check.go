@@ -3,12 +3,12 @@ package cli
 import (
 	"fmt"
 	"net/netip"
-	"strconv"
 	"strings"
 	"text/tabwriter"
 
 	"github.com/spf13/cobra"
 
+	"stillproxy/internal/screen"
 	"stillproxy/internal/sources"
 	"stillproxy/internal/status"
 	"stillproxy/services"
@@ -89,18 +89,18 @@ func (a *app) saySources(r checkReport) {
 	for _, s := range r.Sources[:min(len(r.Sources), shown)] {
 		switch {
 		case s.Rejected:
-			row("rejected", printablePath(s.Path))
+			row("rejected", screen.Clean(s.Path))
 		case s.Services == 0:
-			row("read", printablePath(s.Path)+" ("+s.Format+")")
+			row("read", screen.Clean(s.Path)+" ("+s.Format+")")
 		default:
-			row("read", printablePath(s.Path)+" ("+s.Format+", "+count(s.Services, "service")+")")
+			row("read", screen.Clean(s.Path)+" ("+s.Format+", "+screen.Count(s.Services, "service")+")")
 		}
 	}
 	if more := len(r.Sources) - shown; more > 0 {
 		row("read", fmt.Sprintf("%d more; --json lists them all", more))
 	}
 	for _, path := range r.Skipped[:min(len(r.Skipped), shown)] {
-		row("skipped", printablePath(path))
+		row("skipped", screen.Clean(path))
 	}
 	if more := len(r.Skipped) - shown; more > 0 {
 		row("skipped", fmt.Sprintf("%d more; --json lists them all", more))
@@ -109,17 +109,9 @@ func (a *app) saySources(r checkReport) {
 }
 
 func (r checkReport) verdict() string {
-	read := fmt.Sprintf("%s with %s in %s", count(r.ServiceCount, "service"), count(r.EndpointCount, "endpoint"), count(len(r.Sources), "file"))
+	read := fmt.Sprintf("%s with %s in %s", screen.Count(r.ServiceCount, "service"), screen.Count(r.EndpointCount, "endpoint"), screen.Count(len(r.Sources), "file"))
 	if len(r.Problems) > 0 {
-		return "not ok: " + count(len(r.Problems), "error") + "; the rest is " + read
+		return "not ok: " + screen.Count(len(r.Problems), "error") + "; the rest is " + read
 	}
 	return "ok: " + read + ", revision " + r.Revision
-}
-
-// printablePath keeps a file's name from acting on the terminal.
-func printablePath(path string) string {
-	if strings.ContainsFunc(path, func(r rune) bool { return !strconv.IsGraphic(r) }) {
-		return strconv.QuoteToGraphic(path)
-	}
-	return path
 }

@@ -8,6 +8,7 @@ import (
 
 	"stillproxy/internal/control"
 	"stillproxy/internal/proxy"
+	"stillproxy/internal/screen"
 )
 
 func cleanupCommand(a *app) *cobra.Command {
@@ -33,7 +34,7 @@ sparing kubelet's chains. That is safe while the daemon runs.`,
 			removal, err := proxy.CleanupKubeProxy(cmd.Context())
 			a.sayLeft(removal)
 			if err == nil {
-				a.say("removed %s of kube-proxy", count(removal.Chains, "chain"))
+				a.say("removed %s of kube-proxy", screen.Count(removal.Chains, "chain"))
 			}
 			return err
 		},
@@ -55,13 +56,13 @@ func (a *app) cleanup(ctx context.Context) error {
 	removal, err := proxy.Cleanup(ctx)
 	a.sayLeft(removal)
 	if err == nil {
-		a.say("removed %s and %s", count(removal.Chains, "chain"), count(len(removal.Routes), "route"))
+		a.say("removed %s and %s", screen.Count(removal.Chains, "chain"), screen.Count(len(removal.Routes), "route"))
 	}
 	return err
 }
 
 func (a *app) sayLeft(removal proxy.Removal) {
 	if len(removal.Left) > 0 {
-		a.complain("warning: left %s that another program's rules point at: %.500s", count(len(removal.Left), "chain"), strings.Join(removal.Left, " "))
+		a.complain("warning: left %s that another program's rules point at: %.500s", screen.Count(len(removal.Left), "chain"), strings.Join(removal.Left, " "))
 	}
 }

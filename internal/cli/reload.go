@@ -6,6 +6,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"stillproxy/internal/control"
+	"stillproxy/internal/screen"
 	"stillproxy/internal/status"
 )
 
@@ -27,12 +28,12 @@ last good content then stays in force.`,
 				return err
 			}
 			report := answer.Report
-			inForce := fmt.Sprintf("%s, revision %s", count(report.ServiceCount, "service"), report.Revision)
+			inForce := fmt.Sprintf("%s, revision %s", screen.Count(report.ServiceCount, "service"), report.Revision)
 			switch failed := a.report(report.Problems, report.Warnings); {
 			case report.State == status.Failing:
 				return fmt.Errorf("the kernel does not hold what is in force (%s)", inForce)
 			case failed != nil:
-				return fmt.Errorf("reloaded with %s; still serving %s", count(len(report.Problems), "problem"), inForce)
+				return fmt.Errorf("reloaded with %s; still serving %s", screen.Count(len(report.Problems), "problem"), inForce)
 			}
 			a.say("reloaded: %s", inForce)
 			return nil

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"stillproxy/internal/screen"
 	"stillproxy/internal/status"
 	"stillproxy/internal/systemd"
 	"stillproxy/internal/version"
@@ -51,7 +52,7 @@ func (d *daemon) publish() {
 }
 
 func (s *snapshot) statusLine() string {
-	line := fmt.Sprintf("%s: %d services, revision %s", s.report.State, s.report.ServiceCount, s.report.Revision)
+	line := fmt.Sprintf("%s: %s, revision %s", s.report.State, screen.Count(s.report.ServiceCount, "service"), s.report.Revision)
 	if len(s.report.Problems) > 0 {
 		line += "; " + s.report.Problems[0].Error()
 	}
@@ -108,7 +109,7 @@ func (d *daemon) ownWarnings() []services.Problem {
 		warnings = append(warnings, services.Problem{Message: fmt.Sprintf(format, args...)})
 	}
 	if d.result.Nothing {
-		warn("no source is valid and none is remembered, so the kernel is left as it is")
+		warn("there is no valid source and none is remembered, so the kernel is left as it is")
 	}
 	for _, message := range d.sync.outcome.Warnings {
 		warn("%s", message)

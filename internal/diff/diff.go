@@ -12,6 +12,7 @@ import (
 
 	"stillproxy/internal/iptables"
 	"stillproxy/internal/proxy"
+	"stillproxy/internal/screen"
 	"stillproxy/render"
 	"stillproxy/route"
 	"stillproxy/services"
@@ -139,7 +140,7 @@ func (d *Difference) Summary() string {
 	for action, n := range byAction {
 		verb := [...]string{Add: "add", Alter: "change", Remove: "remove"}[action]
 		if n > 0 && parts == nil {
-			parts = append(parts, count(n, "service")+" to "+verb)
+			parts = append(parts, screen.Count(n, "service")+" to "+verb)
 		} else if n > 0 {
 			parts = append(parts, fmt.Sprintf("%d to %s", n, verb))
 		}
@@ -148,17 +149,10 @@ func (d *Difference) Summary() string {
 		parts = append(parts, "shared rules to change")
 	}
 	if len(d.Routes) > 0 {
-		parts = append(parts, count(len(d.Routes), "route")+" to change")
+		parts = append(parts, screen.Count(len(d.Routes), "route")+" to change")
 	}
 	if len(parts) == 0 {
 		return "no difference"
 	}
 	return strings.Join(parts, ", ")
-}
-
-func count(n int, noun string) string {
-	if n == 1 {
-		return "1 " + noun
-	}
-	return fmt.Sprintf("%d %ss", n, noun)
 }

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 
+	"stillproxy/internal/screen"
 	"stillproxy/render"
 )
 
@@ -49,7 +50,7 @@ func compareServices(readings []*reading) (changes []Change, endpoints set) {
 }
 
 func (f *facts) outline() string {
-	return brief(f.values[clusterIPs].sorted()) + " " + brief(f.values[ports].sorted()) + ", " + count(len(f.hosts()), "endpoint")
+	return brief(f.values[clusterIPs].sorted()) + " " + brief(f.values[ports].sorted()) + ", " + screen.Count(len(f.hosts()), "endpoint")
 }
 
 func differences(before, after *facts) (details []string) {

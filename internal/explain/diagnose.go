@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 
+	"stillproxy/internal/screen"
 	"stillproxy/services"
 )
 
@@ -64,7 +65,7 @@ func (f *Flow) diagnose() (Fault, string) {
 	case allAnswer:
 		return "", "the service and every endpoint answer"
 	case len(f.Probe.Endpoints) > 0:
-		return "", fmt.Sprintf("the service answers; %s not asked directly", count(len(f.Probe.Endpoints)-direct[ReplyOK], "endpoint"))
+		return "", fmt.Sprintf("the service answers; %s not asked directly", screen.Count(len(f.Probe.Endpoints)-direct[ReplyOK], "endpoint"))
 	}
 	return "", "the address answers"
 }

@@ -78,10 +78,3 @@ func percent(share float64) string {
 	}
 	return fmt.Sprintf("%.2g%%", 100*share)
 }
-
-func count(n int, noun string) string {
-	if n == 1 {
-		return "1 " + noun
-	}
-	return fmt.Sprintf("%d %ss", n, noun)
-}
