@@ -79,6 +79,8 @@ func Run(ctx context.Context, log *slog.Logger, options sources.Options, hangups
 	defer claim.Release()
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
+	// The DNS server warns through the default logger.
+	slog.SetDefault(log)
 
 	d := &daemon{
 		log: log, options: options, syncer: proxy.NewSyncer(feedWatchdog()), heap: newHeapKeeper(),

@@ -2,6 +2,7 @@ package masters
 
 import (
 	"fmt"
+	"regexp"
 	"strings"
 	"testing"
 	"time"
@@ -163,6 +164,9 @@ func TestUpstreamThatLeadsBackIsSetAside(t *testing.T) {
 		awaitDig(t, l.NodeA, "@127.0.0.1"+webName, "172.21.1.1")
 		expectDig(t, l.A1, "@172.21.0.10 www.example.org", "10.62.66.1")
 		labtest.Check(t, daemon.WaitLog("hands queries back"))
+		if !regexp.MustCompile(`\.\d{6} WARN an upstream DNS server`).MatchString(daemon.Log()) {
+			t.Error("the warning did not go through the daemon's log")
+		}
 	})
 }
 
