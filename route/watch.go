@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
@@ -19,11 +20,15 @@ func Watch(ctx context.Context, changed func()) error {
 	context.AfterFunc(ctx, socket.Close)
 	go func() {
 		for {
-			// ENOBUFS means that events were lost, which is news too.
-			if _, _, err := socket.Receive(); err != nil && !errors.Is(err, unix.ENOBUFS) {
+			_, _, err := socket.Receive()
+			if ctx.Err() != nil {
 				return
 			}
+			// An error means that events were lost, which is news too.
 			changed()
+			if err != nil && !errors.Is(err, unix.ENOBUFS) {
+				time.Sleep(time.Second)
+			}
 		}
 	}()
 	return nil
