@@ -22,9 +22,14 @@ type app struct {
 	config         string
 	configGiven    bool
 	started        bool // the command line was understood
+	lostOutput     error
 }
 
-func (a *app) say(format string, args ...any) { _, _ = fmt.Fprintf(a.stdout, format+"\n", args...) }
+func (a *app) say(format string, args ...any) {
+	if _, err := fmt.Fprintf(a.stdout, format+"\n", args...); err != nil {
+		a.lostOutput = err
+	}
+}
 
 func (a *app) complain(format string, args ...any) {
 	_, _ = fmt.Fprintf(a.stderr, format+"\n", args...)

@@ -25,7 +25,8 @@ that must not see the cluster's Secrets.`,
 				return usageError("convert needs a file or directory to read: stillproxy convert SOURCE")
 			}
 			options := a.options(args)
-			options.NoOverrides = true
+			// This host's ranges and typos are no concern of a file meant for others.
+			options.NoOverrides, options.NoSettings = true, !a.configGiven
 			result := a.load(cmd.Context(), options)
 			if err := a.report(result.Faults()); err != nil {
 				return err

@@ -54,10 +54,26 @@ is not ok, or differs in revision.`,
 		},
 	}
 	cmd.Flags().StringVar(&options.Expect, "expect", "", "the `REVISION` that every node must have")
-	cmd.Flags().DurationVar(&options.Wait, "wait", 0, "ask again until all is well, for at most this long")
-	cmd.Flags().DurationVar(&options.Timeout, "timeout", 2*time.Second, "how long a node has to answer")
+	cmd.Flags().Var((*seconds)(&options.Wait), "wait", "ask again until all is well, for at most this long")
+	options.Timeout = 2 * time.Second
+	cmd.Flags().Var((*seconds)(&options.Timeout), "timeout", "how long a node has to answer")
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
 	return cmd
+}
+
+// seconds is a duration that also takes a bare number, as the files do.
+type seconds time.Duration
+
+func (s *seconds) String() string { return time.Duration(*s).String() }
+func (s *seconds) Type() string   { return "duration" }
+
+func (s *seconds) Set(text string) error {
+	d, err := time.ParseDuration(text)
+	if bare, bareErr := time.ParseDuration(text + "s"); err != nil && bareErr == nil {
+		d, err = bare, nil
+	}
+	*s = seconds(d)
+	return err
 }
 
 func nodeTargets(ctx context.Context, a *app, args []string) ([]nodes.Target, error) {

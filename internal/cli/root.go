@@ -47,6 +47,9 @@ func Main() int {
 	a := &app{stdout: os.Stdout, stderr: os.Stderr}
 	command, err := rootCommand(a).ExecuteContextC(context.Background())
 	if err == nil {
+		err = a.lostOutput
+	}
+	if err == nil {
 		return 0
 	}
 	exit := exitError{exitFailure, err}
@@ -101,5 +104,16 @@ traffic goes on while the daemon is down.`,
 		versionCommand(a),
 		manualCommand(a),
 	)
+	// Left alone, cobra answers an unknown shell or topic with help and status 0.
+	root.InitDefaultCompletionCmd()
+	root.InitDefaultHelpCmd()
+	for _, cmd := range root.Commands() {
+		switch cmd.Name() {
+		case "completion":
+			cmd.RunE = func(*cobra.Command, []string) error { return usageError("name a shell: bash, zsh, fish or powershell") }
+		case "help":
+			cmd.Args = func(_ *cobra.Command, args []string) error { _, _, err := root.Find(args); return err }
+		}
+	}
 	return root
 }

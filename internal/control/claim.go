@@ -35,7 +35,7 @@ func TakeClaim() (*Claim, error) {
 		}
 		if conn, pid := dialHolder(); conn != nil {
 			_ = conn.Close()
-			return nil, fmt.Errorf("another stillproxy (process %d) is working on this network namespace: stop it first", pid)
+			return nil, fmt.Errorf("another stillproxy (process %d) is working on this network namespace: stop it first, or have it read its files with \"stillproxy reload\"", pid)
 		}
 		time.Sleep(20 * time.Millisecond)
 	}

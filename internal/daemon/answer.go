@@ -89,6 +89,9 @@ func summary(s *services.Service, failing services.ProbeSet) status.Service {
 	}
 	for _, port := range s.Ports {
 		one.Ports = append(one.Ports, port.String())
+		if port.NodePort != 0 {
+			one.NodePorts = append(one.NodePorts, services.Port{Protocol: port.Protocol, Port: port.NodePort}.String())
+		}
 	}
 	for i := range s.Endpoints {
 		if address, probed := s.ProbeAddress(&s.Endpoints[i]); probed && failing[address] {

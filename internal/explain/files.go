@@ -110,7 +110,9 @@ func (e *Explainer) compareWithFiles(f *Flow, d definition, ways []packet) {
 	case picked == nil:
 		if len(f.endpoints) == 0 {
 			f.endpoints = usable
-			if len(f.Warnings) == 0 && f.isUnserved(ways) {
+			if len(f.Warnings) == 0 && f.isUnserved(ways) && ways[0].stage == unsent {
+				f.Warnings = append(f.Warnings, `the files have this service, and the host has no route for it: see "stillproxy doctor"`)
+			} else if len(f.Warnings) == 0 && f.isUnserved(ways) {
 				f.Warnings = append(f.Warnings, cmp.Or(d.withheld, `the files have this service, and no rule serves it here: see "stillproxy diff"`))
 			}
 		}

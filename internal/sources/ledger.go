@@ -156,7 +156,7 @@ func (l *ledger) commit(p *plan) (*Result, time.Time) {
 		l.catalog = services.NewCatalog(changed(l.catalog.Services(), p.changes), p.cluster, l.catalog)
 	}
 	r, wake := p.report()
-	r.Nothing = !l.serving && len(l.inForce) == 0 && len(r.Problems) > 0
+	r.Nothing = !l.serving && len(l.inForce) == 0 && (len(r.Problems) > 0 || len(r.Sources)+len(r.ServiceCIDRs) == 0)
 	l.serving = !r.Nothing
 	return r, wake
 }

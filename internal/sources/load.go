@@ -37,6 +37,9 @@ func newReader(o Options, n *notifier) *reader {
 	if path, err := filepath.Abs(o.ConfigPath); err == nil {
 		o.ConfigPath = path
 	}
+	if o.NoSettings {
+		o.ConfigPath, o.ConfigRequired = "", false
+	}
 	if len(o.Sources) == 0 {
 		o.Sources = nil
 	}

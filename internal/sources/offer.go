@@ -1,6 +1,7 @@
 package sources
 
 import (
+	"fmt"
 	"maps"
 	"net/netip"
 	"reflect"
@@ -110,8 +111,28 @@ func (l *ledger) newOffer(path string, document *services.Document, isExport boo
 	}
 	if isExport {
 		o.invalid = append(o.invalid, droppedWithWarning(document)...)
+		o.problems = append(o.problems, r.misfit(path, document)...)
 	}
 	return o
+}
+
+// misfit blames the range when most of an export lies outside it. A warning for
+// each service would let a mistyped service_cidr pass every check.
+func (r *rules) misfit(path string, document *services.Document) []services.Problem {
+	proxied, outside := 0, 0
+	for _, s := range document.Services {
+		if len(s.ClusterIPs) > 0 {
+			proxied++
+		}
+		if problems, _ := s.ValidateIn(r.ranges, nil); len(problems) > 0 {
+			outside++
+		}
+	}
+	if outside < 2 || 2*outside <= proxied {
+		return nil
+	}
+	return []services.Problem{{File: path, Message: fmt.Sprintf(
+		"%d of its %d services lie outside the service range %v: correct service_cidr, or check that this is the right cluster's export", outside, proxied, r.ranges)}}
 }
 
 // define returns the definition in force if it is the same, so that later

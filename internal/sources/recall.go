@@ -43,18 +43,23 @@ func damaged(dir *state.Dir, how string) services.Problem {
 	return services.Problem{File: dir.Path(), Message: "state_dir was damaged (" + how + "): the daemon writes it anew from the sources; check the disk if this comes back"}
 }
 
-// CheckSettingsFile refuses a required settings file that neither exists nor is
-// remembered. Last good settings would count their sources from the mistyped
-// path, find none, and remove the services.
+// CheckSettingsFile refuses a start without the settings file that is required,
+// or that the last run had. Last good settings would count their sources from
+// the wrong path, find none, and remove the services.
 func (o Options) CheckSettingsFile() error {
-	if _, err := os.Stat(o.ConfigPath); !o.ConfigRequired || !errors.Is(err, fs.ErrNotExist) {
+	if _, err := os.Stat(o.ConfigPath); !errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}
 	defaults, _, _ := settings.Parse(o.ConfigPath, nil, o.Flags)
-	if slices.ContainsFunc(openMemory(defaults.StateDir).index.Files, func(f state.File) bool { return f.Kind == state.Settings && f.Path == o.ConfigPath }) {
+	files := openMemory(defaults.StateDir).index.Files
+	i := slices.IndexFunc(files, func(f state.File) bool { return f.Kind == state.Settings })
+	switch {
+	case i >= 0 && files[i].Path == o.ConfigPath, i < 0 && !o.ConfigRequired:
 		return nil
+	case o.ConfigRequired:
+		return fmt.Errorf("the settings file %s does not exist, so nothing was changed: put it in place, or correct --config", o.ConfigPath)
 	}
-	return fmt.Errorf("the settings file %s does not exist, so nothing was changed: put it in place, or correct --config", o.ConfigPath)
+	return fmt.Errorf("the last run had the settings file %s, and %s does not exist, so nothing was changed: give --config, or make that file", files[i].Path, o.ConfigPath)
 }
 
 // recallSettings returns the last good settings, or nil.

@@ -65,6 +65,10 @@ func TestMissingSettingsFileMustBeARememberedOne(t *testing.T) {
 		t.Errorf("got %v", err)
 	}
 	o.ConfigRequired = false
+	if err := o.CheckSettingsFile(); err == nil || !strings.Contains(err.Error(), "give --config") {
+		t.Errorf("with --config forgotten: got %v", err)
+	}
+	s.remove("state")
 	s.check(o.CheckSettingsFile())
 }
 

@@ -18,6 +18,9 @@ func (r *Report) PrintService(out *screen.Screen, now time.Time) {
 	head.Row("service", screen.Bold.Of(s.Name))
 	head.Row("address", s.address())
 	head.Row("ports", cmp.Or(strings.Join(s.Ports, ", "), "-"))
+	if len(s.NodePorts) > 0 {
+		head.Row("node ports", strings.Join(s.NodePorts, ", "))
+	}
 	head.Row("endpoints", s.usage())
 	head.Row("defined in", services.Origin{File: s.File, Line: s.Line})
 	if r.State != OK {

@@ -67,6 +67,7 @@ type Service struct {
 	ClusterIPs    []netip.Addr  `json:"cluster_ips"`
 	ExternalName  string        `json:"external_name,omitempty"`
 	Ports         []string      `json:"ports"`
+	NodePorts     []string      `json:"node_ports,omitempty"`
 	EndpointCount int           `json:"endpoint_count"`
 	UsableCount   int           `json:"usable_count"`
 	FailingCount  int           `json:"failing_count"` // kept out by the health check

@@ -61,7 +61,7 @@ var (
 
 var (
 	serviceFileHints = hints(
-		"it is a setting, so move it to the top of the settings file (stillproxy.toml)",
+		"it is a setting, so move it to the top of the settings file (stillproxy.toml); if this is that file, name it with --config",
 		"move this table to the settings file (stillproxy.toml)")
 	settingsFileHints = hints(
 		"it is a setting, so move it above the first [table] header",
