@@ -17,24 +17,39 @@ func natFrame(family services.Family, h *Host, used protocolSet) Chains {
 	ours, notOurs := "-j CONNMARK --set-xmark "+h.bitSet(), "-j CONNMARK --set-xmark "+h.bitClear()
 	mark, unmark := "-j MARK --set-xmark "+h.bitSet(), "-j MARK --set-xmark "+h.bitClear()
 	chains := Chains{
-		chainServices: servicesChain(family, h, used),
-		chainCluster:  clusterChain(h, ours, mark),
-		chainMasq:     lines(ours, mark),
-		chainKeep:     lines(ours, unmark),
-		chainRelease:  lines(notOurs, unmark),
-		chainRefuse:   lines(ours, unmark, "-j ACCEPT"),
-		chainDrop:     lines(ours, mark, "-j ACCEPT"),
-		chainPostrouting: lines(
-			"-m connmark ! --mark "+h.bitSet()+" -j RETURN",
-			"-m mark ! --mark "+h.bitSet()+" -g "+chainHairpin,
-			// An overlay's outer packet inherits the mark.
-			unmark,
-			masquerade(h)),
+		chainServices:    servicesChain(family, h, used),
+		chainCluster:     clusterChain(h, ours, mark),
+		chainMasq:        lines(ours, mark),
+		chainKeep:        lines(ours, unmark),
+		chainRelease:     lines(notOurs, unmark),
+		chainRefuse:      lines(ours, unmark, "-j ACCEPT"),
+		chainDrop:        lines(ours, mark, "-j ACCEPT"),
+		chainPostrouting: postroutingChain(h, unmark),
 	}
 	if h.DNSPort != 0 {
 		chains[chainDNS] = dnsChain(h)
 	}
 	return chains
+}
+
+func postroutingChain(h *Host, unmark string) string {
+	unmarked := "-m mark ! --mark " + h.bitSet() + " "
+	var r rules
+	// Our route gives the host's packets the bridge's address. Where another
+	// proxy translates one, it takes that for a pod's and does not masquerade.
+	for _, serviceRange := range h.ServiceRanges {
+		dialled := serviceRange.String()
+		if serviceRange.IsSingleIP() {
+			dialled = serviceRange.Addr().String()
+		}
+		r.add("! -o lo ", unmarked, "-m conntrack --ctstate DNAT --ctorigdst ", dialled, " ", fromHost, masquerade(h))
+	}
+	r.add("-m connmark ! --mark ", h.bitSet(), " -j RETURN")
+	r.add(unmarked, "-g ", chainHairpin)
+	// An overlay's outer packet inherits the mark.
+	r.add(unmark)
+	r.add(masquerade(h))
+	return r.text()
 }
 
 func masquerade(h *Host) string {

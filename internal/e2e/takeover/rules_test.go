@@ -136,7 +136,6 @@ func takeOverAndBack(t *testing.T, l *lab.Lab) {
 	labtest.Stillproxy(t, node, "cleanup", "--kube-proxy")
 
 	labtest.Check(t, daemon.Stop())
-	labtest.Shell(t, node, "ip route flush proto 115")
 	startKubeProxy(t, node)
 	w.after(t, "kube-proxy's return")
 	labtest.Stillproxy(t, node, "cleanup")
