@@ -9,6 +9,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
 	"stillproxy/internal/lab"
@@ -105,5 +106,23 @@ func TestFlannelEnv(t *testing.T) {
 	labtest.Check(t, os.Remove(path), unix.Mkfifo(path, 0o644))
 	if _, err := ReadFlannel(path); err == nil || !strings.Contains(err.Error(), "not a regular file") {
 		t.Errorf("a FIFO gives %v", err)
+	}
+}
+
+func TestWatchSkipsLearnedRoutes(t *testing.T) {
+	labtest.NeedTools(t, "ip")
+	host := labtest.NewHost(t, lab.NFT)
+	labtest.Shell(t, host, "ip address add 10.62.66.223/24 dev lo")
+	var socket *nl.NetlinkSocket
+	labtest.Check(t, host.Do(func() (err error) {
+		socket, err = nl.Subscribe(unix.NETLINK_ROUTE, unix.RTNLGRP_IPV4_ROUTE)
+		return err
+	}))
+	defer socket.Close()
+	for route, want := range map[string]bool{"10.1.0.0/16 proto 186": false, "default proto 186": true, "10.2.0.0/16": true, "10.3.0.0/16 proto 115": true} {
+		labtest.Shell(t, host, "ip route add dev lo "+route)
+		if messages, _, err := socket.Receive(); err != nil || matters(messages[0]) != want {
+			t.Errorf("%s: want %v (%v)", route, want, err)
+		}
 	}
 }

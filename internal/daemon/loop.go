@@ -53,10 +53,7 @@ func (d *daemon) loop(ctx context.Context) {
 			d.reconcile(ctx, proxy.Trust)
 		case <-d.healthChanged:
 			d.metrics.Queued()
-			// Verdicts may flap, and must not undo the back-off.
-			if d.schedule.retry.IsZero() {
-				d.reconcile(ctx, proxy.Trust)
-			}
+			d.reconcile(ctx, proxy.Trust)
 		case <-d.hostChanged:
 			if d.schedule.survey.IsZero() {
 				d.schedule.survey = time.Now().Add(min(max(hostPause, 10*d.schedule.hostCost), pulse))
@@ -111,9 +108,9 @@ func (d *daemon) wake(ctx context.Context, now time.Time, pulsed bool) {
 		d.syncer.HostChanged()
 	}
 	switch {
-	case due(s.check), due(s.retry), pulsed && s.retry.IsZero() && !now.Before(s.rereadAt) && d.syncer.Touched():
+	case due(s.check), (due(s.retry) || pulsed && s.retry.IsZero() && !now.Before(s.rereadAt)) && d.syncer.Touched():
 		d.reconcile(ctx, proxy.Check)
-	case hostChanged:
+	case hostChanged, due(s.retry):
 		d.reconcile(ctx, proxy.Trust)
 	case pulsed:
 		d.heap.tidy(now)

@@ -110,7 +110,7 @@ func (u usage) String() string {
 }
 
 func (u usage) grewFrom(before usage) bool {
-	return u.goroutines > before.goroutines || u.descriptors > before.descriptors || u.heapGoal > 1.5*before.heapGoal+2e6
+	return u.goroutines > before.goroutines || u.descriptors > before.descriptors || u.heapGoal > before.heapGoal+2e6
 }
 
 func usageOf(node *lab.Host) (u usage, err error) {
