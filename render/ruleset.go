@@ -112,7 +112,9 @@ func (t TableUpdate) writeTo(b *bytes.Buffer, table string, nft bool) {
 		names = append(names, name)
 		size += len(body) + (len(name)+len(": - [0:0]\n"))*(1+strings.Count(body, "\n"))
 	}
-	slices.Sort(names)
+	if slices.Sort(names); nft {
+		names = t.Write.inWalkOrder(names)
+	}
 	b.Grow(size)
 	line := func(parts ...string) {
 		for _, part := range parts {
@@ -124,8 +126,9 @@ func (t TableUpdate) writeTo(b *bytes.Buffer, table string, nft bool) {
 		line("-S\n")
 	}
 	// Declaring a chain makes or empties it. One that is to go must be emptied
-	// too, as it may point at another that is to go.
-	for _, name := range slices.Concat(names, t.Delete) {
+	// too, as it may point at another that is to go. Legacy iptables keeps a
+	// sorted list, and finds the place of each at once if they come backwards.
+	for _, name := range slices.Backward(slices.Concat(t.Delete, names)) {
 		line(":", name, " - [0:0]\n")
 	}
 	for _, name := range names {
@@ -140,6 +143,30 @@ func (t TableUpdate) writeTo(b *bytes.Buffer, table string, nft bool) {
 		line("-X ", name, "\n")
 	}
 	line("COMMIT\n")
+}
+
+// inWalkOrder puts each chain just after the one that leads to it. nftables
+// walks the whole table to validate any change, and is quicker when it meets the
+// chains in the order in which they were allocated.
+func (c Chains) inWalkOrder(sorted []string) []string {
+	order, seen := make([]string, 0, len(c)), make(map[string]bool, len(c))
+	var visit func(name string)
+	visit = func(name string) {
+		body, written := c[name]
+		if !written || seen[name] {
+			return
+		}
+		order, seen[name] = append(order, name), true
+		for rule := range strings.Lines(body) {
+			if target := rule[strings.LastIndexByte(rule, ' ')+1 : len(rule)-1]; strings.HasPrefix(target, ChainPrefix) {
+				visit(target)
+			}
+		}
+	}
+	for _, name := range sorted {
+		visit(name)
+	}
+	return order
 }
 
 // Text returns the whole rule set and its jumps, for iptables-restore --noflush

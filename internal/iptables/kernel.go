@@ -23,6 +23,10 @@ type Kernel struct {
 	// else wrote before it was taken.
 	seen  fingerprint
 	doubt bool
+	// checksum is that of the legacy tables, taken ahead of a read; sound says
+	// that the read found nothing to mend.
+	checksum uint64
+	sound    bool
 
 	netfilter *nl.SocketHandle
 }
@@ -49,17 +53,29 @@ type Written struct {
 // Touched reports whether anyone else may have changed the rules since the last sync.
 func (k *Kernel) Touched() bool { return k.known && (k.doubt || k.fingerprint() != k.seen) }
 
-// Untouched reports whether it is certain that nobody has, which only nftables can say.
-func (k *Kernel) Untouched() bool { return k.tools.nft && k.known && k.seen.taken && !k.Touched() }
+// Untouched reports whether it is certain that nobody has.
+func (k *Kernel) Untouched() bool {
+	if !k.known || !k.seen.taken || k.Touched() {
+		k.checksum, k.sound = 0, false
+		return false
+	}
+	if k.tools.nft {
+		return true
+	}
+	sum := legacyChecksum(k.tools.family)
+	k.checksum, k.sound = sum, k.sound && sum == k.checksum
+	return k.sound
+}
 
 // Sync makes the kernel hold want. With verify, or when it does not know what
-// the kernel holds, it reads the rules back and mends any difference.
-func (k *Kernel) Sync(ctx context.Context, want render.RuleSet, verify bool) (Written, error) {
+// the kernel holds, it reads the rules back and mends any difference. It calls
+// want as late as it can, so that rendering may run beside the read.
+func (k *Kernel) Sync(ctx context.Context, want func() render.RuleSet, verify bool) (Written, error) {
 	var w Written
 	wasKnown := k.known
 	if k.known {
 		var err error
-		w.Chains, err = k.write(ctx, want)
+		w.Chains, err = k.write(ctx, want())
 		switch {
 		case err == nil && !verify:
 			return w, nil
@@ -76,10 +92,11 @@ func (k *Kernel) Sync(ctx context.Context, want render.RuleSet, verify bool) (Wr
 		w.Repaired = chains + jumps
 	}
 	k.known = err == nil
+	k.sound = k.known && k.checksum != 0
 	return w, err
 }
 
-func (k *Kernel) reconcile(ctx context.Context, want render.RuleSet) (chains, jumps int, err error) {
+func (k *Kernel) reconcile(ctx context.Context, want func() render.RuleSet) (chains, jumps int, err error) {
 	k.seen, k.doubt = k.fingerprint(), false
 	dump, err := k.tools.Save(ctx)
 	if err != nil {
@@ -94,8 +111,8 @@ func (k *Kernel) reconcile(ctx context.Context, want render.RuleSet) (chains, ju
 	if jumps, err = k.mendJumps(ctx, dump); err != nil {
 		return 0, jumps, err
 	}
-	chains, err = k.write(ctx, dump.WithPinned(want))
-	k.have = want
+	chains, err = k.write(ctx, dump.WithPinned(want()))
+	k.have = want()
 	return chains, jumps, err
 }
 
@@ -163,6 +180,7 @@ func (k *Kernel) growthOf(update render.Update) growth {
 
 // step runs one write of ours, and notes whether anyone else wrote around it.
 func (k *Kernel) step(g growth, write func() error) error {
+	k.checksum, k.sound = 0, false
 	before := k.fingerprint()
 	k.doubt = k.doubt || before != k.seen
 	if err := write(); err != nil {

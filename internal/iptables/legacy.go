@@ -1,11 +1,14 @@
 package iptables
 
 import (
+	"encoding/binary"
+	"hash/maphash"
 	"math/bits"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 
+	"stillproxy/render"
 	"stillproxy/services"
 )
 
@@ -17,25 +20,84 @@ type legacyTable struct {
 	entries, size        uint32
 }
 
-func readLegacyTable(family services.Family, name string) (info legacyTable, err error) {
-	const getInfo = 64 // IPT_SO_GET_INFO, and IP6T_SO_GET_INFO
+// The socket options of legacy iptables, the same in both families.
+const (
+	getInfo    = 64
+	getEntries = 65
+)
+
+func askLegacy(family services.Family, option uintptr, buffer unsafe.Pointer, size uint32) error {
 	domain, level := unix.AF_INET, unix.SOL_IP
 	if family == services.IPv6 {
 		domain, level = unix.AF_INET6, unix.SOL_IPV6
 	}
 	socket, err := unix.Socket(domain, unix.SOCK_RAW|unix.SOCK_CLOEXEC, unix.IPPROTO_RAW)
 	if err != nil {
-		return info, err
+		return err
 	}
 	defer func() { _ = unix.Close(socket) }()
-	copy(info.name[:], name)
-	size := uint32(unsafe.Sizeof(info))
-	_, _, errno := unix.Syscall6(unix.SYS_GETSOCKOPT, uintptr(socket), uintptr(level), getInfo,
-		uintptr(unsafe.Pointer(&info)), uintptr(unsafe.Pointer(&size)), 0)
+	_, _, errno := unix.Syscall6(unix.SYS_GETSOCKOPT, uintptr(socket), uintptr(level), option, uintptr(buffer), uintptr(unsafe.Pointer(&size)), 0)
 	if errno != 0 {
-		return info, errno
+		return errno
 	}
-	return info, nil
+	return nil
+}
+
+func readLegacyTable(family services.Family, name string) (info legacyTable, err error) {
+	copy(info.name[:], name)
+	err = askLegacy(family, getInfo, unsafe.Pointer(&info), uint32(unsafe.Sizeof(info)))
+	return info, err
+}
+
+var checksumSeed = maphash.MakeSeed()
+
+// legacyChecksum hashes both tables as the kernel holds them, but for their
+// counters. That costs a tenth of iptables-save. It is zero on any failure.
+func legacyChecksum(family services.Family) uint64 {
+	var sum maphash.Hash
+	sum.SetSeed(checksumSeed)
+	for _, table := range render.Tables() {
+		if !hashLegacyTable(&sum, family, table.String()) {
+			return 0
+		}
+	}
+	return sum.Sum64()
+}
+
+func hashLegacyTable(sum *maphash.Hash, family services.Family, name string) bool {
+	// struct ipt_get_entries is the name and size, then the rules. Each rule has
+	// its own length in a header, which ends in its counters.
+	const headerSize, sizeAt = 40, 32
+	lengthAt, counters, end := 90, 96, 112
+	if family == services.IPv6 {
+		lengthAt, counters, end = 142, 152, 168
+	}
+
+	info, err := readLegacyTable(family, name)
+	if err != nil {
+		return false
+	}
+	// Outside the heap, tens of megabytes go back to the host at once.
+	buffer, err := unix.Mmap(-1, 0, headerSize+int(info.size), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS|unix.MAP_POPULATE)
+	if err != nil {
+		return false
+	}
+	defer func() { _ = unix.Munmap(buffer) }()
+	copy(buffer, name)
+	binary.NativeEndian.PutUint32(buffer[sizeAt:], info.size)
+	if askLegacy(family, getEntries, unsafe.Pointer(&buffer[0]), uint32(len(buffer))) != nil {
+		return false
+	}
+	for rules := buffer[headerSize:]; len(rules) >= end; {
+		length := int(binary.NativeEndian.Uint16(rules[lengthAt:]))
+		if length < end || length > len(rules) {
+			return false
+		}
+		clear(rules[counters:end])
+		rules = rules[length:]
+	}
+	_, _ = sum.Write(buffer)
+	return true
 }
 
 // LegacyTableInUse reports whether a legacy table may have a rule. Older kernels

@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"os/exec"
 	"slices"
+	"sync"
 
 	"stillproxy/internal/iptables"
 	"stillproxy/render"
@@ -45,9 +46,14 @@ func (f *familySyncer) syncRules(ctx context.Context, site *Site, in Input, dept
 			return err
 		}
 	}
-	f.rendered = site.Plan(f.family, in, f.tools.RandomFully(), f.rendered)
+	previous := f.rendered
+	plan := sync.OnceValue(func() *render.Plan { return site.Plan(f.family, in, f.tools.RandomFully(), previous) })
+	if previous == nil {
+		go plan()
+	}
 	verify := depth == Verify || depth == Check && !f.kernel.Untouched()
-	written, err := f.kernel.Sync(ctx, f.rendered.Rules, verify)
+	written, err := f.kernel.Sync(ctx, func() render.RuleSet { return plan().Rules }, verify)
+	f.rendered = plan()
 	total.Chains += written.Chains
 	total.Jumps += written.Jumps
 	total.Read = total.Read || written.Read

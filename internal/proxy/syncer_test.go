@@ -3,12 +3,14 @@ package proxy
 import (
 	"fmt"
 	"math/rand/v2"
+	"net"
 	"net/netip"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"stillproxy/internal/fixtures"
 	"stillproxy/internal/fixtures/churn"
@@ -219,5 +221,35 @@ func TestStaleExportIsStillApplied(t *testing.T) {
 			t.Errorf("status %d, %q", r.Code, r.Stderr)
 		}
 		labtest.Shell(t, host, "iptables-save | grep default/nc-service")
+	})
+}
+
+func TestPeriodicCheckReadsOnlyWhatMayDiffer(t *testing.T) {
+	labtest.EachBackendInside(t, func(t *testing.T, _ lab.Backend) {
+		addBridge(t)
+		syncer, in := NewSyncer(nil), input(t, "")
+		defer syncer.Close()
+		check := func() Outcome {
+			out, err := syncer.Sync(t.Context(), in, Check)
+			labtest.Check(t, err)
+			return out
+		}
+		for _, tool := range []string{"iptables", "ip6tables"} {
+			check()
+			check()
+			// These move the counters of both families.
+			for _, address := range []string{"172.21.0.1:80", "[fd00:21::1]:80"} {
+				if _, err := net.DialTimeout("tcp", address, time.Second); err == nil {
+					t.Fatalf("%s answers", address)
+				}
+			}
+			if check().Read {
+				t.Error("the rules were read though nobody wrote")
+			}
+			shell(t, tool+" -t nat -R STILL-MASQ 2 -j MARK --set-xmark 0x1/0x1")
+			if out := check(); out.Repaired != 1 {
+				t.Errorf("%s: a rule replaced by one of the same size led to %+v", tool, out)
+			}
+		}
 	})
 }
