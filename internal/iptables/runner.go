@@ -24,10 +24,6 @@ const (
 	maxDoublings = 4
 )
 
-// mallocTuning spares a large restore most of its page faults, about a fifth of
-// its time. A C library that does not know it ignores it.
-const mallocTuning = "GLIBC_TUNABLES=glibc.malloc.hugetlb=1:glibc.malloc.top_pad=16777216:glibc.malloc.mxfast=0"
-
 var errHung = errors.New("did not finish")
 
 // Runner runs programs within a time limit that grows with the rule set. It is
@@ -86,7 +82,6 @@ func (r *Runner) run(ctx context.Context, input []byte, output io.Writer, progra
 		if input != nil {
 			cmd.Stdin = bytes.NewReader(input)
 		}
-		cmd.Env = append([]string{mallocTuning}, os.Environ()...)
 		// An orphan could hold the lock, or write over what the next daemon does.
 		cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL}
 		cmd.Cancel = func() error { return unix.Kill(-cmd.Process.Pid, unix.SIGKILL) }
