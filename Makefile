@@ -43,8 +43,9 @@ rpm:
 test-package:
 	packaging/test-guest.sh
 
-bench:
-	go run ./internal/bench
+bench: build
+	@.ci/install.sh demo
+	go run ./internal/bench $(BENCH)
 
 soak:
 	go test ./internal/e2e/soak -run TestSoak -timeout 0 -v -args -steps=$(STEPS) -seed=$(SEED)

@@ -45,7 +45,7 @@ func parseOptions() (o options, err error) {
 	sizes := flag.String("sizes", "100,1000,10000", "numbers of services")
 	parts := flag.String("parts", "start,snapshot,change,connect,idle,extras", "what to measure")
 	flag.IntVar(&o.runs, "runs", 5, "starts for each figure; there are three times as many changes")
-	flag.DurationVar(&o.idle, "idle", 108*time.Second, "time for which idle daemons are watched")
+	flag.DurationVar(&o.idle, "idle", 54*time.Second, "time for which idle daemons are watched")
 	flag.StringVar(&o.binary, "binary", "bin/stillproxy", "the stillproxy to measure")
 	flag.StringVar(&o.cache, "cache", ".cache/bench", "where the clusters' snapshots are kept between runs")
 	flag.StringVar(&o.kube, "kube", ".cache/kube/bin", "directory of kube-proxy and kube-apiserver")

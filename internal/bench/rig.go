@@ -82,14 +82,15 @@ func (n *node) close() { _, _ = n.pod.Close(), n.Close() }
 
 const (
 	patience = 3 * time.Minute
-	// probePause keeps the probes from taking much of a core from the proxy.
+	// Probes pause this long, or for a hundredth of the time so far, so that they
+	// take little of a core from the proxy.
 	probePause = 2 * time.Millisecond
 )
 
 // await sends bursts of flows from the pod until the backend answers one.
 func (n *node) await(flow lab.Flow, backend string, burst int) error {
 	var last lab.Answer
-	for end := time.Now().Add(patience); time.Now().Before(end); time.Sleep(probePause) {
+	for began := time.Now(); time.Since(began) < patience; time.Sleep(max(probePause, time.Since(began)/100)) {
 		for range burst {
 			if last = n.pod.Ask(flow.Within(200 * time.Millisecond)); last.Backend == backend {
 				return nil
