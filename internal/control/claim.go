@@ -16,6 +16,9 @@ import (
 // which is just the reach that the claim needs.
 const claimName = "@stillproxy"
 
+// holderLimit is how long a holder may keep silent, as a stopped process does.
+const holderLimit = 10 * time.Second
+
 // Claim is the right to write this network namespace's rules.
 type Claim struct {
 	listener net.Listener
@@ -33,8 +36,7 @@ func TakeClaim() (*Claim, error) {
 		} else if !errors.Is(err, unix.EADDRINUSE) {
 			return nil, err
 		}
-		if conn, pid := dialHolder(); conn != nil {
-			_ = conn.Close()
+		if pid, _, held := askHolder(); held {
 			return nil, fmt.Errorf("another stillproxy (process %d) is working on this network namespace: stop it first, or have it read its files with \"stillproxy reload\"", pid)
 		}
 		time.Sleep(20 * time.Millisecond)
@@ -59,16 +61,21 @@ func (c *Claim) tellRunDir(conn net.Conn) {
 	}
 }
 
-// askHolder returns the process that has the claim, or zero, and its run_dir if it tells that.
-func askHolder() (pid int, runDir string) {
+// askHolder returns the process that has the claim, and its run_dir if it tells that.
+func askHolder() (pid int, runDir string, held bool) {
 	conn, pid := dialHolder()
 	if conn == nil {
-		return 0, ""
+		return 0, "", false
 	}
 	defer func() { _ = conn.Close() }()
-	_ = conn.SetDeadline(time.Now().Add(askLimit))
-	dir, _ := io.ReadAll(io.LimitReader(conn, unix.PathMax))
-	return pid, string(dir)
+	_ = conn.SetDeadline(time.Now().Add(holderLimit))
+	dir, err := io.ReadAll(io.LimitReader(conn, unix.PathMax))
+	// After kill -9, a child between fork and exec has the socket a moment
+	// longer. It never accepts, so its end resets the connection.
+	if errors.Is(err, unix.ECONNRESET) {
+		return 0, "", false
+	}
+	return pid, string(dir), true
 }
 
 func dialHolder() (conn net.Conn, pid int) {

@@ -130,7 +130,7 @@ func reach(runDir string) (net.Conn, error) {
 	if err == nil {
 		return conn, nil
 	}
-	holder, other := askHolder()
+	holder, other, _ := askHolder()
 	if other != "" {
 		if conn, err = dial(other); err == nil {
 			return conn, nil
