@@ -101,20 +101,32 @@ func expectFreshRender(t *testing.T, node *lab.Host) {
 	}
 }
 
-// usage takes the collector's next goal for memory, which follows the live heap
-// and not the garbage of the moment.
-type usage struct{ goroutines, descriptors, heapGoal, resident float64 }
+type usage struct{ goroutines, descriptors, heap, resident, collections float64 }
 
 func (u usage) String() string {
-	return fmt.Sprintf("%.0f goroutines, %.0f descriptors, a heap goal of %.1f MB, %.1f MB resident", u.goroutines, u.descriptors, u.heapGoal/1e6, u.resident/1e6)
+	return fmt.Sprintf("%.0f goroutines, %.0f descriptors, %.2f MB of live heap, %.1f MB resident", u.goroutines, u.descriptors, u.heap/1e6, u.resident/1e6)
 }
 
 func (u usage) grewFrom(before usage) bool {
-	return u.goroutines > before.goroutines || u.descriptors > before.descriptors || u.heapGoal > before.heapGoal+2e6
+	return u.goroutines > before.goroutines || u.descriptors > before.descriptors || u.heap > before.heap+1e6
 }
 
-func usageOf(node *lab.Host) (u usage, err error) {
-	client := http.Client{Transport: &http.Transport{DialContext: node.DialContext, DisableKeepAlives: true}, Timeout: lab.Patience}
+// usageOf takes the smallest heap over a few collections for what is live. The
+// scrapes themselves make the garbage that brings those about.
+func usageOf(node *lab.Host) (usage, error) {
+	first, err := scrape(node)
+	u := first
+	for i := 0; i < 1000 && err == nil && u.collections < first.collections+4; i++ {
+		least := u.heap
+		u, err = scrape(node)
+		u.heap = min(u.heap, least)
+	}
+	return u, err
+}
+
+func scrape(node *lab.Host) (u usage, err error) {
+	// A compressed answer would leave a megabyte in the daemon's pools.
+	client := http.Client{Transport: &http.Transport{DialContext: node.DialContext, DisableKeepAlives: true, DisableCompression: true}, Timeout: lab.Patience}
 	response, err := client.Get("http://127.0.0.1:10249/metrics")
 	if err != nil {
 		return u, err
@@ -125,7 +137,8 @@ func usageOf(node *lab.Host) (u usage, err error) {
 		return u, err
 	}
 	for name, value := range map[string]*float64{
-		"go_goroutines": &u.goroutines, "process_open_fds": &u.descriptors, "go_memstats_next_gc_bytes": &u.heapGoal, "process_resident_memory_bytes": &u.resident,
+		"go_goroutines": &u.goroutines, "process_open_fds": &u.descriptors, "go_memstats_heap_alloc_bytes": &u.heap,
+		"process_resident_memory_bytes": &u.resident, "go_gc_duration_seconds_count": &u.collections,
 	} {
 		found := regexp.MustCompile(`(?m)^` + name + ` (.*)$`).FindSubmatch(text)
 		if found == nil {
