@@ -38,8 +38,7 @@ func withMapping(ctx context.Context, f *os.File, size int64, rewritten func() b
 		if err != nil {
 			return err
 		}
-		defer db.Close()
-		return db.View(func(tx *bbolt.Tx) error {
+		return viewOnce(db, func(tx *bbolt.Tx) error {
 			m := &mapping{address: db.Info().Data, size: uintptr(size)}
 			// bbolt turns read-ahead off, which is slow for a file that is not cached.
 			m.call(unix.SYS_MADVISE, unix.MADV_NORMAL)
@@ -47,6 +46,19 @@ func withMapping(ctx context.Context, f *os.File, size int64, rewritten func() b
 			return read(m, tx)
 		})
 	})
+}
+
+// viewOnce calls read in a transaction, and closes the database.
+func viewOnce(db *bbolt.DB, read func(*bbolt.Tx) error) error {
+	// Where the file has just been emptied, Begin panics with locks held for
+	// which Close would wait for ever. Its unused mapping is the lesser loss.
+	tx, err := db.Begin(false)
+	defer db.Close()
+	if err != nil {
+		return err
+	}
+	defer tx.Rollback() //nolint:errcheck // nothing was written
+	return read(tx)
 }
 
 func open(f *os.File, size int64) (*bbolt.DB, error) {
