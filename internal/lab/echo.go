@@ -56,13 +56,21 @@ func (e *Echo) Serve(ports ...uint16) error {
 func (e *Echo) Stop() {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	// A child that is being forked holds a copy of every socket, which would keep the ports open.
-	syscall.ForkLock.RLock()
-	defer syscall.ForkLock.RUnlock()
 	for socket := range e.sockets {
+		deafen(socket)
 		socket.Close()
 	}
 	e.sockets, e.listeners = nil, nil
+}
+
+// deafen does at once what closing does only when no starting child holds a copy of the socket.
+func deafen(socket io.Closer) {
+	_ = control(socket.(syscall.Conn), func(fd int) error { // It fails on one that is closed already.
+		if _, udp := socket.(*net.UDPConn); udp {
+			return unix.Connect(fd, &unix.SockaddrInet6{Addr: netip.IPv6Loopback().As16(), Port: 9})
+		}
+		return unix.Shutdown(fd, unix.SHUT_RDWR)
+	})
 }
 
 // Silence answers nothing, not even a TCP handshake, as when a machine dies: flows time out.

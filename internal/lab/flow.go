@@ -134,26 +134,35 @@ func (h *Host) Hold(f Flow) (*Conn, error) {
 const firstUDPPort, udpPortCount = 12000, 18000
 
 func (h *Host) dial(f Flow) (conn net.Conn, err error) {
-	dialer := net.Dialer{Timeout: f.limit(), KeepAlive: -1}
+	open := func() error {
+		conn, err = f.dialer().Dial(f.Network, f.To.String())
+		return err
+	}
 	switch {
-	case f.Network == "udp" && f.Source.Port() == 0:
+	case f.Source.Port() != 0:
+		err = h.bind(open)
+	case f.Network == "udp":
 		for range udpPortCount {
-			conn, err = h.dial(f.FromPort(uint16(firstUDPPort + h.udpPorts.Add(1)%udpPortCount)))
-			if !errors.Is(err, syscall.EADDRINUSE) {
+			f = f.FromPort(uint16(firstUDPPort + h.udpPorts.Add(1)%udpPortCount))
+			if err = h.Do(open); !errors.Is(err, syscall.EADDRINUSE) {
 				break
 			}
 		}
-		return conn, err
+	default:
+		err = h.Do(open)
+	}
+	return conn, err
+}
+
+func (f Flow) dialer() *net.Dialer {
+	dialer := &net.Dialer{Timeout: f.limit(), KeepAlive: -1}
+	switch {
 	case f.Network == "udp":
 		dialer.LocalAddr = net.UDPAddrFromAddrPort(f.Source)
 	case f.Source != netip.AddrPort{}:
 		dialer.LocalAddr = net.TCPAddrFromAddrPort(f.Source)
 	}
-	err = h.Do(func() error {
-		conn, err = dialer.Dial(f.Network, f.To.String())
-		return err
-	})
-	return conn, err
+	return dialer
 }
 
 // Ask sends one request and waits for its answer. A UDP request is not repeated.

@@ -208,7 +208,7 @@ func (h *Host) Dial(network, address string) (net.Conn, error) {
 func (h *Host) Listen(network, address string) (l net.Listener, err error) {
 	var config net.ListenConfig
 	config.SetMultipathTCP(false) // A multipath socket takes no packet filter, which Echo needs.
-	err = h.Do(func() error {
+	err = h.bind(func() error {
 		l, err = config.Listen(context.Background(), network, address)
 		return err
 	})
@@ -217,11 +217,23 @@ func (h *Host) Listen(network, address string) (l net.Listener, err error) {
 
 // ListenPacket is net.ListenPacket inside the host.
 func (h *Host) ListenPacket(network, address string) (conn net.PacketConn, err error) {
-	err = h.Do(func() error {
+	err = h.bind(func() error {
 		conn, err = net.ListenPacket(network, address)
 		return err
 	})
 	return conn, err
+}
+
+// bind is Do for a socket on a fixed port. A port that was just closed stays in use while a
+// starting child, of any host, holds its copy of this process's sockets.
+func (h *Host) bind(open func() error) (err error) {
+	_ = Await(func() error { // The last try's error is in err.
+		if err = h.Do(open); errors.Is(err, syscall.EADDRINUSE) {
+			return err
+		}
+		return nil
+	})
+	return err
 }
 
 // control calls f with the descriptor of a file or socket.

@@ -1,11 +1,13 @@
 package lab_test
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"net/netip"
 	"os"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -136,5 +138,36 @@ func TestCloseLeavesNoProcessOrFile(t *testing.T) {
 	}
 	if h.Run("true") == nil {
 		t.Error("a closed host ran a command")
+	}
+}
+
+// Until it has started its program, a child holds a copy of every socket of this process.
+func TestAClosedPortIsFreeWhileChildrenStart(t *testing.T) {
+	h := labtest.NewHost(t, lab.NFT)
+	labtest.Check(t, h.LiftICMPLimits(), h.Echo.Serve(8080))
+	ctx, stop := context.WithCancel(t.Context())
+	var starters sync.WaitGroup
+	defer starters.Wait()
+	defer stop()
+	for range 4 {
+		other := labtest.NewHost(t, lab.NFT)
+		starters.Go(func() {
+			for ctx.Err() == nil && other.Run("true") == nil {
+			}
+		})
+	}
+	flows := []lab.Flow{lab.TCP("127.0.0.1:8080"), lab.TCP("[::1]:8080"), lab.UDP("127.0.0.1:8080"), lab.UDP("[::1]:8080")}
+	expect := func(want lab.Outcome) {
+		for _, f := range flows {
+			if got := h.Ask(f.FromPort(30080)); got.Outcome != want {
+				t.Fatalf("%s: got %s, want %s", f, got, want)
+			}
+		}
+	}
+	for range 30 {
+		expect(lab.Answered)
+		h.Echo.Stop()
+		expect(lab.Refused)
+		labtest.Check(t, h.Echo.Start())
 	}
 }
