@@ -2,11 +2,13 @@ package daemon
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net/netip"
 
 	"stillproxy/internal/control"
 	"stillproxy/internal/counts"
+	"stillproxy/internal/sources"
 	"stillproxy/internal/status"
 	"stillproxy/internal/systemd"
 	"stillproxy/services"
@@ -52,7 +54,8 @@ func (d *daemon) reload(ctx context.Context, force bool) error {
 		systemd.Reloading()
 		defer func() { systemd.Ready(d.shown.Load().statusLine()) }()
 	}
-	if _, err := d.watcher.Reload(ctx, force); err != nil {
+	// A read that hangs is among the problems that the answer lists.
+	if _, err := d.watcher.Reload(ctx, force); err != nil && !errors.Is(err, sources.ErrStalled) {
 		return err
 	}
 	done := make(chan struct{})

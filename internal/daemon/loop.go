@@ -112,6 +112,8 @@ func (d *daemon) wake(ctx context.Context, now time.Time, pulsed bool) {
 		d.reconcile(ctx, proxy.Check)
 	case hostChanged, due(s.retry):
 		d.reconcile(ctx, proxy.Trust)
+	case pulsed && !slices.Equal(d.watcher.Stalled(), d.shown.Load().stalled):
+		d.publish()
 	case pulsed:
 		d.heap.tidy(now)
 	}

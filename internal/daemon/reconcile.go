@@ -2,10 +2,13 @@ package daemon
 
 import (
 	"context"
+	"errors"
+	"slices"
 	"time"
 
 	"stillproxy/internal/dns"
 	"stillproxy/internal/proxy"
+	"stillproxy/internal/sources"
 	"stillproxy/services"
 )
 
@@ -15,6 +18,7 @@ type syncState struct {
 	err      error
 	last     time.Time         // of the last one that succeeded
 	catalog  *services.Catalog // in the kernel since then
+	served   *sources.Result   // the last that the kernel took whole
 	input    proxy.Input
 	site     *proxy.Site
 	outcome  proxy.Outcome
@@ -30,7 +34,11 @@ func (d *daemon) reconcile(ctx context.Context, depth proxy.Depth) {
 	)
 	// With nothing valid to go by, the rules of an earlier run are the best there is.
 	if !d.result.Nothing {
-		out, err = d.write(ctx, depth)
+		result, refusal := d.servable()
+		if out, err = d.write(ctx, result, depth); err == nil {
+			d.sync.served = result
+		}
+		err = errors.Join(refusal, err)
 	}
 	if ctx.Err() != nil {
 		return
@@ -52,8 +60,25 @@ func (d *daemon) reconcile(ctx context.Context, depth proxy.Depth) {
 	d.publish()
 }
 
-func (d *daemon) write(ctx context.Context, depth proxy.Depth) (proxy.Outcome, error) {
-	in := proxy.InputOf(d.result)
+// servable returns what is in force or, while its new service range is refused,
+// what was served before: those rules still need repairs and health verdicts.
+func (d *daemon) servable() (result *sources.Result, refusal error) {
+	served := d.sync.served
+	if served == nil || slices.Equal(served.ServiceCIDRs, d.result.ServiceCIDRs) {
+		return d.result, nil
+	}
+	site, err := proxy.Survey(proxy.InputOf(d.result))
+	if err == nil {
+		err = site.Net.CheckRanges()
+	}
+	if err != nil {
+		return served, err
+	}
+	return d.result, nil
+}
+
+func (d *daemon) write(ctx context.Context, result *sources.Result, depth proxy.Depth) (proxy.Outcome, error) {
+	in := proxy.InputOf(result)
 	d.checker.Set(in.Catalog)
 	in.Failing = d.checker.Failing()
 

@@ -21,6 +21,7 @@ type snapshot struct {
 	failing services.Failing
 	dnsPort uint16
 	flannel []netip.Prefix
+	stalled []services.Problem
 	// counted means that connection_metrics is on.
 	counted bool
 	// ready means that systemd has been told so.
@@ -62,13 +63,14 @@ func (s *snapshot) statusLine() string {
 func (d *daemon) takeSnapshot(portWarnings []services.Problem) *snapshot {
 	result := d.result
 	s := &snapshot{catalog: result.Catalog, failing: d.sync.input.Failing, dnsPort: d.sync.input.DNSPort, counted: result.Settings.ConnectionMetrics}
+	s.stalled = d.watcher.Stalled()
 	if d.sync.site != nil {
 		s.flannel = d.sync.site.Flannel.Networks
 	}
 	s.report = status.Report{
 		Node:         status.Node{Node: result.Settings.NodeName, Version: version.Version, Revision: result.Catalog.Revision(), LastSync: d.sync.last},
 		ServiceCount: len(result.Catalog.Services()),
-		Problems:     append(d.ownProblems(), result.Problems...),
+		Problems:     append(append(d.ownProblems(), s.stalled...), result.Problems...),
 		Warnings:     append(append(d.ownWarnings(), portWarnings...), result.Warnings...),
 		Sources:      append([]status.Source{}, result.Sources...),
 		Routes:       []string{},

@@ -9,6 +9,8 @@ import (
 	"stillproxy/internal/state"
 )
 
+const saveRetry = 2 * time.Second
+
 // verdictKeeper stores health verdicts beside the loop, so that a restart does
 // not bring back an endpoint known to be dead.
 type verdictKeeper struct {
@@ -36,12 +38,16 @@ func (k *verdictKeeper) keep(checker *health.Checker) (stop func()) {
 	quit, done := make(chan struct{}), make(chan struct{})
 	go func() {
 		defer close(done)
+		var retry <-chan time.Time
 		for {
 			select {
 			case <-k.changed:
-				k.save(checker.Export())
+			case <-retry:
 			case <-quit:
 				return
+			}
+			if k.save(checker.Export()); k.failed {
+				retry = time.After(saveRetry)
 			}
 			// Flapping endpoints must not wear the disk.
 			select {
@@ -60,6 +66,7 @@ func (k *verdictKeeper) keep(checker *health.Checker) (stop func()) {
 
 func (k *verdictKeeper) save(verdicts []byte) {
 	if bytes.Equal(verdicts, k.saved) {
+		k.failed = false
 		return
 	}
 	err := state.SaveHealth(k.dir, verdicts)

@@ -72,6 +72,7 @@ type job struct {
 	isSettings bool
 	previous   *content // returned again if the file still holds it
 	patient    bool     // the read may take long
+	progress   func(done, total int64)
 }
 
 func faulty(err error) attempt {
@@ -160,7 +161,7 @@ func (j job) decode(ctx context.Context, f *os.File, s stamp, o *Options) attemp
 	}
 	isExport := !j.isSettings && export.Recognise(j.path, head)
 	if isExport && !quick {
-		return holding(j.decodeLargeExport(ctx, f, s, o))
+		return holding(j.decodeLargeExport(ctx, f, s))
 	}
 	if s.size > tomlfile.MaxSize {
 		return attempt{reading: reading{fault: fmt.Sprintf("it is past the limit of %d MiB for a TOML file: split it into several", tomlfile.MaxSize>>20)}}
@@ -173,7 +174,7 @@ func (j job) decode(ctx context.Context, f *os.File, s stamp, o *Options) attemp
 	case j.previous != nil && j.previous.identity == identity:
 		return holding(j.previous)
 	case isExport:
-		return holding(j.decodeExport(ctx, f, identity, o))
+		return holding(j.decodeExport(ctx, f, identity))
 	case j.isSettings:
 		return holding(parseSettings(j.path, data, identity, o.Flags))
 	default:
@@ -196,7 +197,7 @@ var checksumSeed = maphash.MakeSeed()
 
 // decodeLargeExport does not decode the same bytes twice: a timer that exports
 // a quiet cluster gives a new file every few seconds.
-func (j job) decodeLargeExport(ctx context.Context, f *os.File, s stamp, o *Options) *content {
+func (j job) decodeLargeExport(ctx context.Context, f *os.File, s stamp) *content {
 	var checksum uint64
 	if s.size <= checksumSize {
 		var h maphash.Hash
@@ -212,19 +213,15 @@ func (j job) decodeLargeExport(ctx context.Context, f *os.File, s stamp, o *Opti
 	if s.settled() {
 		identity = s.identity()
 	}
-	c := j.decodeExport(ctx, f, identity, o)
+	c := j.decodeExport(ctx, f, identity)
 	if len(c.problems) == 0 {
 		c.checksum = checksum
 	}
 	return c
 }
 
-func (j job) decodeExport(ctx context.Context, f *os.File, identity string, o *Options) *content {
-	objects, format, err := export.Read(ctx, j.path, f, func(done, total int64) {
-		if o.Progress != nil {
-			o.Progress(j.path, done, total)
-		}
-	})
+func (j job) decodeExport(ctx context.Context, f *os.File, identity string) *content {
+	objects, format, err := export.Read(ctx, j.path, f, j.progress)
 	if err == nil {
 		return &content{kind: state.Export, format: format, identity: identity, objects: objects}
 	}

@@ -36,6 +36,7 @@ type scanner struct {
 
 	finished chan finishedRead
 	slots    chan struct{} // bounds the memory that reads in the background take
+	underWay *underWay
 
 	// The earliest sight of a change that view has not shown, and the time spent on it.
 	noticed time.Time
@@ -69,7 +70,7 @@ type finishedRead struct {
 func newScanner(o *Options, n *notifier) *scanner {
 	return &scanner{
 		options: o, notifier: n, defaults: parseSettings(o.ConfigPath, nil, "", o.Flags),
-		files: map[string]*tracked{}, finished: make(chan finishedRead), slots: make(chan struct{}, 2),
+		files: map[string]*tracked{}, finished: make(chan finishedRead), slots: make(chan struct{}, 2), underWay: newUnderWay(),
 	}
 }
 
@@ -171,9 +172,21 @@ func (s *scanner) job(t *tracked) job {
 	return j
 }
 
+// attempt may be called from any goroutine.
+func (s *scanner) attempt(ctx context.Context, j job) attempt {
+	work := s.underWay.begin(j.path)
+	defer work.end()
+	j.progress = func(done, total int64) {
+		if work.alive(); s.options.Progress != nil {
+			s.options.Progress(j.path, done, total)
+		}
+	}
+	return read(ctx, j, s.options)
+}
+
 func (s *scanner) read(ctx context.Context, files []*tracked) {
 	attempts := make([]attempt, len(files))
-	inParallel(len(files), func(i int) { attempts[i] = read(ctx, s.job(files[i]), s.options) })
+	inParallel(len(files), func(i int) { attempts[i] = s.attempt(ctx, s.job(files[i])) })
 	for i, t := range files {
 		if t.large = attempts[i].slow; t.large {
 			s.readInBackground(ctx, t)
@@ -196,7 +209,7 @@ func (s *scanner) readInBackground(ctx context.Context, t *tracked) {
 			return
 		}
 		began := time.Now()
-		a := read(readCtx, j, s.options)
+		a := s.attempt(readCtx, j)
 		<-s.slots
 		select {
 		case s.finished <- finishedRead{t, a, time.Since(began)}:

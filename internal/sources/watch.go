@@ -67,7 +67,14 @@ func watch(ctx context.Context, o Options, openNotifier func() (*notifier, error
 // it differs from the last, or after Reload.
 func (w *Watcher) Updates() <-chan *Result { return w.updates }
 
+// Stalled returns a problem for each read that hangs. No Result can hold them,
+// as none may come until it ends.
+func (w *Watcher) Stalled() []services.Problem { return w.scanner.underWay.stalled() }
+
 var errClosed = errors.New("the sources are no longer watched")
+
+// ErrStalled ends a Reload while Stalled has a problem.
+var ErrStalled = errors.New("reading the sources hangs")
 
 // Reload reads everything now. It returns after its Result, which is always a
 // new one, has been put on Updates. With force, the brake lets go.
@@ -75,6 +82,10 @@ func (w *Watcher) Reload(ctx context.Context, force bool) (*Result, error) {
 	if w.saver != nil && w.saver.failure.Load() != nil {
 		w.saver.flush(ctx) // the operator may just have mended it
 	}
+	ctx, giveUp := context.WithCancel(ctx)
+	defer giveUp()
+	second := time.NewTicker(time.Second)
+	defer second.Stop()
 	r := &reload{ctx: ctx, force: force, result: make(chan *Result, 1)}
 	for requests := w.reloads; ; {
 		select {
@@ -85,6 +96,10 @@ func (w *Watcher) Reload(ctx context.Context, force bool) (*Result, error) {
 				w.saver.flush(ctx)
 			}
 			return result, nil
+		case <-second.C:
+			if len(w.Stalled()) > 0 {
+				return nil, ErrStalled
+			}
 		case <-w.done:
 			return nil, errClosed
 		case <-ctx.Done():
@@ -115,6 +130,10 @@ func (w *Watcher) run(ctx context.Context) {
 		return
 	}
 	w.listen()
+	turn := func(do func()) {
+		defer s.underWay.begin("").end()
+		do()
+	}
 	timer := time.NewTimer(0)
 	defer timer.Stop()
 	for {
@@ -131,17 +150,15 @@ func (w *Watcher) run(ctx context.Context) {
 				w.pace.event(time.Now())
 			}
 		case done := <-s.finished:
-			s.finish(ctx, done)
-			w.update(ctx)
+			turn(func() { s.finish(ctx, done); w.update(ctx) })
 		case r := <-w.reloads:
 			r.at = time.Now()
 			w.waiting = append(w.waiting, r)
-			w.scan(ctx, onDemand, r.at)
-			w.update(ctx)
+			turn(func() { w.scan(ctx, onDemand, r.at); w.update(ctx) })
 		case <-saves:
 			w.publish(false)
 		case <-timer.C:
-			w.tick(ctx)
+			turn(func() { w.tick(ctx) })
 		}
 		if next := w.nextTick(); !next.IsZero() {
 			timer.Reset(time.Until(next))
