@@ -26,8 +26,8 @@ endpoints = ["172.20.10.66", "172.20.10.130"]
 
 func (c cluster) diffIs(want string) {
 	c.t.Helper()
-	if got := c.run(1, "diff"); got != want+"\n" {
-		c.t.Errorf("diff: want\n%s", want)
+	if got, status := c.run("diff"); status != 1 || got != want+"\n" {
+		c.t.Errorf("diff: want exit status 1 and\n%s", want)
 	}
 }
 
@@ -120,11 +120,11 @@ func TestDiffLeavesAnUnusedFamilyAlone(t *testing.T) {
 func TestARunningDaemonShowsNoFalseDrift(t *testing.T) {
 	eachCluster(t, func(t *testing.T, c cluster) {
 		labtest.Check(t, c.NodeA.WriteSettings(lab.Ranges+"[dns]\naddress = \"172.21.0.10\"\nupstream = \"10.62.66.254:8053\""))
-		c.write(web + `health_check = { type = "tcp", interval = "200ms", fall = 2 }`)
+		c.write(web + `health_check = { type = "tcp", interval = "200ms", timeout = "30s", fall = 2 }`)
 		c.B1.Echo.Stop()
 		daemon := labtest.Start(t, c.NodeA, "--masquerade-all", "--iptables-masquerade-bit=9")
 		labtest.Await(t, c.A2, lab.TCP("172.21.1.1:80"), "a1")
-		c.says(0, "diff", "no difference")
+		c.comesToSay(0, "diff", "no difference")
 		c.says(0, "explain web --from 172.20.10.67", "172.20.10.130:8080 (fails its health check)", "masquerade_all", "!warning")
 		c.says(0, "explain 172.21.0.10:53 --udp --from 172.20.10.67", "STILL-DNS", "sent to 172.20.10.65:", "!warning")
 		c.says(0, "explain 172.21.0.10:53 --from 10.62.66.1", "built-in DNS answers only")

@@ -76,7 +76,7 @@ func TestExplainGivesItsReasons(t *testing.T) {
 		c.says(1, "explain shop/web:81", "it has 172.21.1.1:80/tcp")
 		c.says(1, "explain shop/web --netns 99999999", "no process")
 		for _, wrong := range []string{"", "172.21.1.1", "172.21.1.1:0", "172.21.1.1:80 --from fd00::1", "shop/web --from a1", "shop/web --netns 0", "shop/web --from 172.20.10.66 --probe"} {
-			c.run(2, "explain "+wrong)
+			c.says(2, "explain "+wrong)
 		}
 
 		c.write(strings.Replace(shop, `["172.20.10.130"]`, `["172.20.10.131"]`, 1))
@@ -138,14 +138,14 @@ func TestExplainNamesOtherProgramsRules(t *testing.T) {
 func TestExplainFindsTheOverlayTrap(t *testing.T) {
 	eachCluster(t, func(t *testing.T, c cluster) {
 		c.write(shop)
-		c.says(1, "explain nc-service --probe --timeout 1s", "not served", "no rule serves it here", "172.20.10.130:9000 directly: ok", "the service fails")
+		c.comesToSay(1, "explain nc-service --probe --timeout 1s", "not served", "no rule serves it here", "172.20.10.130:9000 directly: ok", "the service fails")
 
 		// The rules of a proxy that does not masquerade, on a host that knows no ranges.
 		labtest.Check(t, c.NodeA.RemoveSource("services.toml"), c.NodeA.WriteSettings(""))
 		c.shell(`iptables -t nat -N KUBE-SERVICES
 			iptables -t nat -A OUTPUT -j KUBE-SERVICES
 			iptables -t nat -A KUBE-SERVICES -d 172.21.145.28 -p tcp --dport 5000 -j DNAT --to-destination 172.20.10.130:9000`)
-		c.says(1, "explain 172.21.145.28:5000 --probe --timeout 1s", "source 10.62.66.223", "by flannel.1 source kept", "--masquerade-all",
+		c.comesToSay(1, "explain 172.21.145.28:5000 --probe --timeout 1s", "source 10.62.66.223", "by flannel.1 source kept", "--masquerade-all",
 			"likely to time out", "rp_filter", "172.21.145.28:5000: 1 timeout", "the path fails")
 
 		c.shell("iptables -t nat -A POSTROUTING -o flannel.1 -j MASQUERADE")
@@ -171,7 +171,7 @@ func TestExplainFindsFaultsOfTheHost(t *testing.T) {
 			c.apply(shop + self)
 			labtest.Expect(t, c.A2, lab.TCP("172.21.1.9:8080"), "a1")
 			c.shell(fault.script)
-			c.says(1, "explain "+fault.to+" --probe --timeout 700ms --netns "+c.pid(fault.client), fault.says, fault.to+": 1 timeout")
+			c.comesToSay(1, "explain "+fault.to+" --probe --timeout 700ms --netns "+c.pid(fault.client), fault.says, fault.to+": 1 timeout")
 		}
 	})
 }
@@ -192,7 +192,7 @@ func TestProbeSaysWhichPartFails(t *testing.T) {
 		c.says(1, "explain shop/web:http --json"+patient, `"fault": "endpoint"`)
 
 		labtest.Check(t, c.B1.Echo.Start(), c.B1.Echo.Silence(), c.A1.Echo.Silence())
-		c.says(0, "explain shop/web --udp --probe --timeout 500ms", "UDP silence proves nothing")
-		c.says(1, "explain shop/web:80 --probe --timeout 500ms", "2 of 2 endpoints asked directly fail")
+		c.comesToSay(0, "explain shop/web --udp --probe --timeout 500ms", "UDP silence proves nothing")
+		c.comesToSay(1, "explain shop/web:80 --probe --timeout 500ms", "2 of 2 endpoints asked directly fail")
 	})
 }

@@ -2,6 +2,8 @@ package explain
 
 import (
 	"encoding/json"
+	"errors"
+	"fmt"
 	"net/netip"
 	"regexp"
 	"strconv"
@@ -56,25 +58,40 @@ func (c cluster) pid(h *lab.Host) string {
 var spaces = regexp.MustCompile(` +`)
 
 // run gives a command to node-a, and returns all that it printed, without the alignment.
-func (c cluster) run(status int, command string) string {
+func (c cluster) run(command string) (output string, status int) {
 	c.t.Helper()
 	result := c.NodeA.Stillproxy(strings.Fields(command)...)
 	c.t.Logf("$ stillproxy %s\n%s%s", command, result.Stderr, result.Stdout)
-	if result.Code != status {
-		c.t.Errorf("%s: exit status %d, want %d", command, result.Code, status)
-	}
-	return spaces.ReplaceAllString(result.Stderr+result.Stdout, " ")
+	return spaces.ReplaceAllString(result.Stderr+result.Stdout, " "), result.Code
 }
 
 // says checks that a command prints each text, and none of those that start with "!".
 func (c cluster) says(status int, command string, texts ...string) {
 	c.t.Helper()
-	output := c.run(status, command)
+	if err := c.check(status, command, texts); err != nil {
+		c.t.Error(err)
+	}
+}
+
+// comesToSay is says for a command that races with a daemon, or has a time-out
+// so short that a busy machine can miss it.
+func (c cluster) comesToSay(status int, command string, texts ...string) {
+	c.t.Helper()
+	labtest.Eventually(c.t, func() error { return c.check(status, command, texts) })
+}
+
+func (c cluster) check(status int, command string, texts []string) (err error) {
+	c.t.Helper()
+	output, got := c.run(command)
+	if got != status {
+		err = fmt.Errorf("%s: exit status %d, want %d", command, got, status)
+	}
 	for _, text := range texts {
 		if bare, banned := strings.CutPrefix(text, "!"); strings.Contains(output, bare) == banned {
-			c.t.Errorf("%s: want %q", command, text)
+			err = errors.Join(err, fmt.Errorf("%s: want %q", command, text))
 		}
 	}
+	return err
 }
 
 // explain asks a node about a client's flow. A pod is named by its namespace or by its address.

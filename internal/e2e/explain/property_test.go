@@ -36,19 +36,31 @@ func TestExplainPredictsRealPackets(t *testing.T) {
 			g := generator{c, rand.New(rand.NewPCG(seed, 0)), int(seed%32) * servicesPerSeed}
 			setUp := g.setUp()
 			var checks sync.WaitGroup
-			for range flowsPerSeed {
+			var again [flowsPerSeed]func()
+			for i := range again {
 				client, flow := g.flow()
 				answer := c.explain(c.NodeA, client, flow, g.IntN(2) == 0)
 				for _, path := range answer.Paths {
 					outcomes[path.Outcome]++
 				}
-				checks.Go(func() {
-					if err := c.meets(client, flow, answer); err != nil {
+				alone := func() {
+					if err := c.meets(client, flow, answer, 6); err != nil {
 						t.Errorf("seed %d, %s to %s: %v\n%+v\n%s", seed, client.Name, flow, err, answer, setUp)
+					}
+				}
+				checks.Go(func() {
+					if c.meets(client, flow, answer, 1) != nil {
+						again[i] = alone
 					}
 				})
 			}
 			checks.Wait()
+			// Samples taken all at once can starve each other into time-outs.
+			for _, check := range again {
+				if check != nil {
+					check()
+				}
+			}
 		}
 		if t.Log(outcomes); len(outcomes) < 3 {
 			t.Errorf("the set-ups are too alike: %v", outcomes)
@@ -57,7 +69,7 @@ func TestExplainPredictsRealPackets(t *testing.T) {
 }
 
 // meets compares outcomes, endpoints, the sources that they see, and shares.
-func (c cluster) meets(client *lab.Host, flow lab.Flow, answer explain.Flow) (err error) {
+func (c cluster) meets(client *lab.Host, flow lab.Flow, answer explain.Flow, tries int) (err error) {
 	if len(answer.Unjudged) > 0 {
 		return errors.New("every rule here can be judged")
 	}
@@ -77,7 +89,7 @@ func (c cluster) meets(client *lab.Host, flow lab.Flow, answer explain.Flow) (er
 	}
 	// Waiting less than a second keeps out a second SYN, which would draw again.
 	// On a busy machine that makes time-outs of answers, so there are several tries.
-	for range 4 {
+	for range tries {
 		if _, silence := want[string(lab.Timeout)]; silence {
 			flow = flow.Within(700 * time.Millisecond)
 		}
