@@ -15,6 +15,7 @@ import (
 	"log"
 	"net/http"
 	"os"
+	"os/exec"
 	"path/filepath"
 
 	"golang.org/x/sync/errgroup"
@@ -37,7 +38,7 @@ type cluster struct {
 
 func missingKube(dir string) error {
 	for _, name := range []string{filepath.Join(dir, "kube-proxy"), filepath.Join(dir, "kube-apiserver"), "etcd", "etcdctl"} {
-		if _, err := lab.LookPath(name); err != nil {
+		if _, err := exec.LookPath(name); err != nil {
 			return fmt.Errorf("%s is missing", name)
 		}
 	}

@@ -152,6 +152,16 @@ func (c *contender) timeRestart(service int) (time.Duration, error) {
 	return time.Since(began), err
 }
 
+// timeRepair runs from the end of a script that removes the rules until the first service answers again.
+func (c *contender) timeRepair(script string) (time.Duration, error) {
+	if _, err := c.Shell(script); err != nil {
+		return 0, err
+	}
+	began := time.Now()
+	err := c.await(serviceFlow(0), "old", 1)
+	return time.Since(began), err
+}
+
 // usage returns the proxy's resident bytes, and the processor time of it and its finished children.
 func (c *contender) usage() (resident float64, cpu time.Duration, err error) {
 	stat, err := os.ReadFile(fmt.Sprintf("/proc/%d/stat", c.process.Process.Pid))

@@ -43,7 +43,7 @@ func main() {
 
 func parseOptions() (o options, err error) {
 	sizes := flag.String("sizes", "100,1000,10000", "numbers of services")
-	parts := flag.String("parts", "start,snapshot,change,connect,idle,extras", "what to measure")
+	parts := flag.String("parts", "start,snapshot,change,connect,idle,repair,extras", "what to measure")
 	flag.IntVar(&o.runs, "runs", 5, "starts for each figure; there are three times as many changes")
 	flag.DurationVar(&o.idle, "idle", 54*time.Second, "time for which idle daemons are watched")
 	flag.StringVar(&o.binary, "binary", "bin/stillproxy", "the stillproxy to measure")

@@ -5,6 +5,7 @@ import (
 	"log"
 	"math/rand/v2"
 	"net/netip"
+	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -56,9 +57,9 @@ func measureSize(o options, size int, all *results) (err error) {
 	return r.otherShapes()
 }
 
-func (r *round) extras() bool {
-	return r.wants("extras") && r.workload.services == r.sizes[len(r.sizes)-1]
-}
+func (r *round) largest() bool { return r.workload.services == r.sizes[len(r.sizes)-1] }
+
+func (r *round) extras() bool { return r.wants("extras") && r.largest() }
 
 func (r *round) note(m measure, col column, value float64) {
 	r.results.add(m, r.workload.services, col, value)
@@ -138,6 +139,9 @@ func (r *round) whileRunning(columns []column) error {
 	if err == nil && r.wants("connect") {
 		err = r.connects(connect, running, func(*contender) netip.AddrPort { return serviceFlow(r.rand.IntN(r.workload.services)).To })
 	}
+	if err == nil && r.wants("repair") && r.largest() {
+		err = r.repairs(running)
+	}
 	if err != nil || !r.extras() {
 		return err
 	}
@@ -156,6 +160,18 @@ func (r *round) whileRunning(columns []column) error {
 		}
 	}
 	return err
+}
+
+// repairs measures stillproxy alone, for which the time is a promise.
+func (r *round) repairs(running []*contender) error {
+	ours := slices.DeleteFunc(slices.Clone(running), func(c *contender) bool { return c.column == kubeProxy })
+	by := func(script string) func(*contender, int) (time.Duration, error) {
+		return func(c *contender, _ int) (time.Duration, error) { return c.timeRepair(script) }
+	}
+	if err := r.inTurn(flushed, r.runs, ours, by("iptables -w -t nat -F")); err != nil {
+		return err
+	}
+	return r.inTurn(replaced, r.runs, ours, by(`printf '*nat\nCOMMIT\n' | iptables-restore -w`))
 }
 
 func (r *round) watchIdle(running []*contender) error {

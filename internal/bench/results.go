@@ -29,6 +29,8 @@ var (
 	connect           = measure{"connect()", seconds}
 	restart           = measure{"restart, rules in place", seconds}
 	changeMany        = measure{"1,000 services changed", seconds}
+	flushed           = measure{"nat table flushed: mended", seconds}
+	replaced          = measure{"nat table replaced: mended", seconds}
 	startOneFile      = measure{"all in one file: start", seconds}
 	changeOneFile     = measure{"all in one file: one endpoint changed", seconds}
 	startWide         = measure{"one service, 5,000 endpoints: start", seconds}
@@ -39,7 +41,7 @@ var (
 
 var rows = []measure{
 	start, startFromSnapshot, change, memory, idle, connect,
-	restart, changeMany, startOneFile, changeOneFile, startWide, connectWide, startNodePorts, connectNodePort,
+	restart, changeMany, flushed, replaced, startOneFile, changeOneFile, startWide, connectWide, startNodePorts, connectNodePort,
 }
 
 type cell struct {
