@@ -137,3 +137,31 @@ func BenchmarkCompare(b *testing.B) {
 		}
 	}
 }
+
+// A port's chain is named after its label, which both edits change.
+func TestEndpointsShowWhenThePortIsRelabelled(t *testing.T) {
+	for name, edit := range map[string]func(*services.Service){
+		"renamed":             func(s *services.Service) { s.Ports[0].Name = "http" },
+		"second unnamed port": func(s *services.Service) { s.Ports = append(s.Ports, services.Port{Port: 81}) },
+	} {
+		now := service(1)
+		edit(now)
+		now.Endpoints[1].Address = netip.MustParseAddr("10.0.0.2")
+		got := printed(between(rulesFor([]*services.Service{service(1)}), rulesFor([]*services.Service{now})))
+		if !strings.Contains(got, "+10.0.0.2:80") || !strings.Contains(got, "-10.0.0.1:80") || strings.Contains(got, "172.20.0.1:80") {
+			t.Errorf("%s: got\n%s", name, got)
+		}
+	}
+}
+
+func TestACommentIsNotReadAsOptions(t *testing.T) {
+	want := rulesFor([]*services.Service{service(1)})
+	for _, comment := range []string{"see --to-destination ] x", "was --to-destination 10.9.9.9:80", "wait --seconds 5 more"} {
+		have, chain := rulesFor([]*services.Service{service(1)}), render.Picks(service(1))[0].Chain
+		stray := `-m comment --comment "` + comment + `" -j LOG`
+		have[render.NAT][chain] = stray + "\n" + have[render.NAT][chain]
+		if got := between(have, want).Services[0].Details; !slices.Equal(got, []string{"foreign rule: -A " + chain + " " + stray}) {
+			t.Errorf("got %q", got)
+		}
+	}
+}

@@ -170,7 +170,7 @@ func (f *facts) hosts() set {
 	for _, shares := range f.shares {
 		for endpoint := range shares {
 			if host, _, bracketed := strings.Cut(endpoint, "]"); bracketed {
-				endpoint = host[1:]
+				endpoint = strings.TrimPrefix(host, "[")
 			} else if strings.Count(endpoint, ":") == 1 {
 				endpoint, _, _ = strings.Cut(endpoint, ":")
 			}

@@ -11,13 +11,21 @@ import (
 // rule is one rule of a chain of ours.
 type rule string
 
-// value returns the word after a flag. Our rules have no space inside a word.
+// value returns the word after a flag.
 func (r rule) value(flag string) string {
 	for rest := string(r); rest != ""; {
 		var word string
 		if word, rest, _ = strings.Cut(rest, " "); word == flag {
 			value, _, _ := strings.Cut(rest, " ")
 			return strings.Trim(value, `"`)
+		}
+		// Our rules have no space inside a word, so they are spared the slow way.
+		if strings.Count(word, `"`) == 1 {
+			words := iptables.Words(string(r))
+			if i := slices.Index(words, flag); i >= 0 && i+1 < len(words) {
+				return words[i+1]
+			}
+			break
 		}
 	}
 	return ""

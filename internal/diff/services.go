@@ -71,8 +71,8 @@ func differences(before, after *facts) (details []string) {
 	return details
 }
 
-// endpointDifferences looks only at ports that both sides have: a new port's
-// endpoints are no news.
+// endpointDifferences looks at ports that both sides have, or that take the
+// place of others: a further port's endpoints are no news.
 func endpointDifferences(before, after *facts) (details []string) {
 	var all, local struct{ added, removed set }
 	all.added, all.removed, local.added, local.removed = set{}, set{}, set{}, set{}
@@ -96,6 +96,11 @@ func endpointDifferences(before, after *facts) (details []string) {
 			}
 		}
 	}
+	// A port's chain is named after its label, so a new name is a new chain.
+	if was, is := before.ownEndpoints(after), after.ownEndpoints(before); was != nil && is != nil {
+		maps.Copy(all.added, without(is, was))
+		maps.Copy(all.removed, without(was, is))
+	}
 	details = slices.Concat(
 		signed("endpoints", all.added, all.removed),
 		signed("local endpoints", without(local.added, all.added), without(local.removed, all.removed)))
@@ -103,6 +108,21 @@ func endpointDifferences(before, after *facts) (details []string) {
 		details = append(details, "share of "+line)
 	}
 	return details
+}
+
+// ownEndpoints pools the ports that the other side lacks. It is nil with no such port.
+func (f *facts) ownEndpoints(other *facts) (pool map[string]float64) {
+	for at, shares := range f.shares {
+		_, both := other.shares[at]
+		if role, _ := render.RoleOf(at.chain); both || role != render.RolePick {
+			continue
+		}
+		if pool == nil {
+			pool = map[string]float64{}
+		}
+		maps.Copy(pool, shares)
+	}
+	return pool
 }
 
 // tolerance is well above the rounding of the kernel's 31-bit probabilities.
