@@ -54,7 +54,7 @@ func (a *app) compare(ctx context.Context, args []string) (*diff.Difference, err
 	in := a.inForce(ctx, args)
 	a.list("warning", in.sources.Warnings)
 	// A daemon goes on with the last good content, where apply would do nothing.
-	if in.daemon != nil && len(args) == 0 && !in.sources.Nothing {
+	if in.options.LastGood && !in.sources.Nothing {
 		a.list("warning", in.sources.Problems)
 	} else if problems, _ := in.sources.Faults(); a.report(problems, nil) != nil {
 		return nil, errors.New("cannot compare, as the sources are invalid")

@@ -96,7 +96,7 @@ func (q *question) parse(target, from string, fromGiven bool) error {
 	}
 	if fromGiven {
 		addr, err := netip.ParseAddr(strings.Trim(from, " []"))
-		if err != nil || addr.IsUnspecified() || addr.IsMulticast() || addr.Zone() != "" {
+		if err != nil || addr.IsUnspecified() || addr.IsLoopback() || addr.IsMulticast() || addr.Zone() != "" {
 			return fmt.Errorf("--from takes one client's address, such as 172.20.10.66, and %.60q is none", from)
 		}
 		q.origin.Address = addr.Unmap()
@@ -112,7 +112,7 @@ func (q *question) parse(target, from string, fromGiven bool) error {
 	if address, err := netip.ParseAddrPort(target); err == nil {
 		q.address = netip.AddrPortFrom(address.Addr().Unmap(), address.Port())
 		if addr := q.address.Addr(); address.Port() == 0 || addr.IsUnspecified() || addr.IsMulticast() || addr.Zone() != "" {
-			return fmt.Errorf("%s is not an address and port that a service can have", address)
+			return fmt.Errorf("%.60q is not an address and port that a service can have", target)
 		}
 		if q.origin.Address.IsValid() && q.origin.Address.Is4() != q.address.Addr().Is4() {
 			return fmt.Errorf("--from %s and %s are of different IP versions", q.origin.Address, q.address)

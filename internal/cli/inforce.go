@@ -2,6 +2,9 @@ package cli
 
 import (
 	"context"
+	"errors"
+	"io"
+	"os"
 
 	"stillproxy/internal/control"
 	"stillproxy/internal/proxy"
@@ -19,21 +22,31 @@ type inForce struct {
 
 // inForce reads the sources as a running daemon does, with its flags, last good
 // content and health verdicts, so that none of them looks like drift. args, a
-// command's SOURCE arguments, are read as they are.
+// command's SOURCE arguments, are read as they are, and so is a settings file
+// that is not the daemon's.
 func (a *app) inForce(ctx context.Context, args []string) inForce {
 	options := a.options(args)
 	answer, err := a.ask(ctx, control.Request{Verb: control.Inspect})
 	if err != nil {
+		if errors.Is(err, os.ErrDeadlineExceeded) || errors.Is(err, io.EOF) || errors.Is(err, os.ErrPermission) {
+			a.complain("warning: %v; a daemon's flags and health verdicts may look like drift", err)
+		}
 		result := a.load(ctx, options)
 		return inForce{Input: proxy.InputOf(result), options: options, sources: result}
 	}
 	if !a.configGiven {
 		options.ConfigPath = answer.Runtime.ConfigPath
 	}
-	options.Flags, options.LastGood = answer.Runtime.Flags, len(args) == 0
+	options.Flags, options.LastGood = answer.Runtime.Flags, len(args) == 0 && sameFile(options.ConfigPath, answer.Runtime.ConfigPath)
 	result := a.load(ctx, options)
 	in := proxy.InputOf(result)
 	in.Failing, in.DNSPort = answer.Runtime.Failing, answer.Runtime.DNSPort
 	in.LastFlannel.Networks = answer.Runtime.FlannelNetworks
 	return inForce{in, options, result, answer.Report}
+}
+
+func sameFile(a, b string) bool {
+	one, _ := os.Stat(a)
+	other, _ := os.Stat(b)
+	return a == b || os.SameFile(one, other)
 }

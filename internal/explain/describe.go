@@ -126,6 +126,8 @@ func (w *walker) causeOf(p *packet) string {
 		return w.client.source.String() + " is not in the service's allow_from"
 	case from == render.RoleFirewall:
 		return w.client.source.String() + " is not in the service's load_balancer_source_ranges"
+	case from != render.RolePickLocal && (from != render.RolePick || decision.chain.role == render.RoleDrop):
+		return "by the rule " + decision.by.String()
 	case decision.chain.role == render.RoleRefuse:
 		return "the service has no usable endpoint for this port"
 	case p.last(render.RoleExternal) != nil:

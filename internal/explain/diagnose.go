@@ -24,9 +24,13 @@ const (
 // diagnose sets the replies through the service against the direct ones.
 func (f *Flow) diagnose() (Fault, string) {
 	through, direct := f.Probe.Service, map[Reply]int{}
+	for _, e := range f.Probe.Endpoints {
+		direct[e.Reply]++
+	}
 	var dead []string
 	for _, e := range f.Probe.Endpoints {
-		if direct[e.Reply]++; e.Reply.failed() {
+		// Where one endpoint answers the query, silence is not this service's way.
+		if e.Reply.failed() || e.Reply == ReplySilent && direct[ReplyOK] > 0 {
 			dead = append(dead, fmt.Sprintf("%s (%s)", e.Endpoint, e.Reply))
 		}
 	}
@@ -44,9 +48,9 @@ func (f *Flow) diagnose() (Fault, string) {
 		return "", "SCTP is not probed"
 	case !answered && !failed && !silent:
 		return "", "not probed, as the time for probes ran out"
-	case !f.isTranslated() && !answered && (failed || stopped):
+	case !answered && (stopped || failed && !f.isTranslated()):
 		if f.Service == "" && !stopped {
-			return FaultEndpoint, "the address does not answer, and it is no service's"
+			return FaultEndpoint, "the address does not answer, and this host has no service there"
 		}
 		return FaultService, "the service fails: this host gives the connection to no endpoint"
 	case len(dead) > 0 && len(dead) == len(f.Probe.Endpoints) && answered && !failed && !silent:
@@ -55,11 +59,11 @@ func (f *Flow) diagnose() (Fault, string) {
 		return FaultEndpoint, "the endpoint " + dead[0] + " fails, also when asked directly"
 	case len(dead) > 1:
 		asked := len(f.Probe.Endpoints) - direct[ReplySkipped] - direct[ReplyBlocked]
-		return FaultEndpoint, fmt.Sprintf("%d of %d endpoints asked directly fail: %s", len(dead), asked, brief(dead, 3))
+		return FaultEndpoint, fmt.Sprintf("%d of %d endpoints asked directly fail: %s", len(dead), asked, screen.Some(dead, 3))
 	case (failed || silent) && allAnswer:
 		return FaultPath, "the path fails: every endpoint answers directly, but " + f.pathFault(answered)
-	case failed || silent && stopped:
-		return FaultPath, "the path fails, or an endpoint that could not be asked directly"
+	case failed:
+		return FaultPath, "the path fails, or an endpoint that gave no direct answer"
 	case silent || direct[ReplySilent] > 0:
 		return "", "nothing is known to fail, but UDP silence proves nothing: a sound server may not answer"
 	case allAnswer:

@@ -9,6 +9,7 @@ package explain
 import (
 	"context"
 	"net/netip"
+	"slices"
 	"sync"
 
 	"stillproxy/internal/iptables"
@@ -85,8 +86,18 @@ func (e *Explainer) Explain(target Target) (*Flow, error) {
 	if err != nil {
 		return nil, err
 	}
-	w, ways := e.follow(k.rules, target)
+	w := e.newWalker(k.rules, target)
+	ways := w.follow()
 	flow := e.describe(w, ways)
+	if slices.ContainsFunc(ways, func(p packet) bool { return p.sticky }) {
+		// A probe asks the endpoints of other clients too.
+		w = e.newWalker(k.rules, target)
+		w.unbound = true
+		flow.endpoints = e.describe(w, w.follow()).endpoints
+	}
+	if from := e.origin.Address; flow.Service != "" && e.container == nil && e.host.isRemotePod(from) && !e.host.isLocal(target.To.Addr()) {
+		flow.Warnings = append(flow.Warnings, from.String()+" is a pod of another node, whose rules take its connections first: run this there")
+	}
 	if _, asked := e.unseen[family]; !asked {
 		e.unseen[family] = e.unseenRules(family, k)
 	}
@@ -94,12 +105,16 @@ func (e *Explainer) Explain(target Target) (*Flow, error) {
 	return flow, nil
 }
 
-func (e *Explainer) follow(rules *ruleSet, target Target) (*walker, []packet) {
-	c := e.clientFor(target.To.Addr())
-	w := &walker{rules: rules, host: e.host, client: c, target: target, futures: map[state]future{}}
-	start := packet{state: state{source: c.source, to: target.To, in: c.link, outcome: c.outcome}, share: 1, cause: c.cause}
+func (e *Explainer) newWalker(rules *ruleSet, target Target) *walker {
+	return &walker{rules: rules, host: e.host, client: e.clientFor(target.To.Addr()), target: target, futures: map[state]future{}}
+}
+
+// follow sends the client's packet on its way.
+func (w *walker) follow() []packet {
+	c := w.client
+	start := packet{state: state{source: c.source, to: w.target.To, in: c.link, outcome: c.outcome}, share: 1, cause: c.cause}
 	if !c.forwarded() {
 		start.out = c.route.Interface
 	}
-	return w, w.walk(start)
+	return w.walk(start)
 }

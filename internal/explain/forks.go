@@ -9,7 +9,7 @@ import (
 const (
 	// These bound the search behind matches that cannot be judged. Past them,
 	// such a match counts as one that could decide.
-	maxFutures, maxEndings = 50_000, 1000
+	maxFutures, maxEndings, maxCopied = 50_000, 1000, 500_000
 	// maxWays bounds the packets that rules of chance keep apart at one time.
 	maxWays = 10_000
 )
@@ -84,11 +84,30 @@ func (w *walker) future(p packet) future {
 	f := w.advance(&p)
 	if f == nil {
 		w.futures[start] = future{p.ending(): true}
-	} else if with, without := w.future(f.matched), w.future(p); with != nil && without != nil && len(with)+len(without) < maxEndings {
-		w.futures[start] = maps.Clone(with)
-		maps.Copy(w.futures[start], without)
+	} else if with, without := w.future(f.matched), w.future(p); with != nil && without != nil {
+		w.futures[start] = w.join(with, without)
 	}
 	return w.futures[start]
+}
+
+// join copies only where each side has an ending of its own, which is rare.
+func (w *walker) join(a, b future) future {
+	if len(a) < len(b) {
+		a, b = b, a
+	}
+	for e := range b {
+		if a[e] {
+			continue
+		}
+		if len(a)+len(b) >= maxEndings || w.copied >= maxCopied {
+			return nil
+		}
+		a = maps.Clone(a)
+		maps.Copy(a, b)
+		w.copied += len(a)
+		break
+	}
+	return a
 }
 
 func (p *packet) ending() ending {

@@ -102,6 +102,14 @@ func (h *host) isPod(addr netip.Addr) bool {
 	return services.InRanges(h.PodRanges, addr) || services.InRanges(h.Locality.BridgeSubnets, addr)
 }
 
+func (h *host) isRemotePod(addr netip.Addr) bool {
+	if !h.isPod(addr) {
+		return false
+	}
+	back := h.lookUp(query{to: addr})
+	return back.via.IsValid() || h.isOverlay(back.link)
+}
+
 // neighbours reports whether two addresses share a subnet of the link.
 func (h *host) neighbours(link string, a, b netip.Addr) bool {
 	return slices.ContainsFunc(h.link(link).Addresses, func(p netip.Prefix) bool { return p.Contains(a) && p.Contains(b) })

@@ -35,7 +35,7 @@ func (f *Flow) Print(s *screen.Screen, width int) {
 	}
 	p.say("chains", screen.Dim, hooks...)
 	f.printPaths(p)
-	p.say("unused", screen.Plain, brief(each(f.Unused, func(u Unused) string { return fmt.Sprintf("%s (%s)", u.Endpoint, u.Cause) }), 4))
+	p.say("unused", screen.Plain, screen.Some(each(f.Unused, func(u Unused) string { return fmt.Sprintf("%s (%s)", u.Endpoint, u.Cause) }), 4))
 	p.say("source", screen.Plain, f.sourceLines()...)
 	p.say("unknown", screen.Warn, each(f.Unjudged, func(rule string) string { return "cannot be judged: " + rule })...)
 	p.say("warning", screen.Warn, f.Warnings...)
@@ -199,7 +199,7 @@ func (f *Flow) probeLines() []string {
 		if reply == ReplyBlocked {
 			words = "blocked by this host's rules"
 		}
-		lines = append(lines, brief(byReply[reply], 3)+" directly: "+words)
+		lines = append(lines, screen.Some(byReply[reply], 3)+" directly: "+words)
 	}
 	return lines
 }

@@ -124,7 +124,7 @@ func (e *Explainer) Probe(ctx context.Context, flows []*Flow, timeout time.Durat
 // may well let the service's traffic by, so the probe would prove nothing.
 func (e *Explainer) blocks(direct Target) bool {
 	k, _ := e.kernel.families[services.FamilyOf(direct.To.Addr())]()
-	_, ways := e.follow(k.rules, direct)
+	ways := e.newWalker(k.rules, direct).follow()
 	return !slices.ContainsFunc(ways, func(p packet) bool { return p.endedBy == nil && p.outcome != Dropped || p.outcome == Unknown })
 }
 
@@ -150,7 +150,7 @@ func connect(ctx context.Context, from netip.Addr, target Target, timeout time.D
 		return ReplyRefused, nil
 	case os.IsTimeout(err) && target.Protocol == services.UDP:
 		return ReplySilent, nil
-	case os.IsTimeout(err):
+	case os.IsTimeout(err) || errors.Is(err, unix.EPERM):
 		return ReplyTimeout, nil
 	case errors.Is(err, unix.EMFILE) || errors.Is(err, unix.ENFILE):
 		return ReplySkipped, err
@@ -170,8 +170,12 @@ func exchange(conn net.Conn, timeout time.Duration) error {
 	if err == nil {
 		_, err = conn.Write(datagram)
 	}
-	if err == nil {
-		_, err = conn.Read(make([]byte, 1))
+	// A rule of the sender's own fails the send, and only the ICMP error that may
+	// follow tells a refusal from a drop.
+	if err == nil || errors.Is(err, unix.EPERM) {
+		if _, heard := conn.Read(make([]byte, 1)); err == nil || !os.IsTimeout(heard) {
+			err = heard
+		}
 	}
 	return err
 }

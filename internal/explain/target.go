@@ -8,6 +8,7 @@ import (
 	"strconv"
 	"strings"
 
+	"stillproxy/internal/screen"
 	"stillproxy/render"
 	"stillproxy/services"
 )
@@ -47,7 +48,7 @@ func (e *Explainer) Targets(name services.Name, port string, protocol *services.
 		}
 	}
 	if len(targets) == 0 {
-		return nil, fmt.Errorf("%s has no port that fits: it has %s", name, brief(offered, 8))
+		return nil, fmt.Errorf("%s has no port that fits: it has %s", name, screen.Some(offered, 8))
 	}
 	return targets, nil
 }
@@ -60,6 +61,8 @@ func (e *Explainer) portsOf(name services.Name) (ports []servicePort, err error)
 		for _, family := range services.Families() {
 			if k, err := e.kernel.families[family](); err == nil {
 				ports = append(ports, k.rules.portsOf(name)...)
+			} else if family == services.IPv4 || e.in.Needs(family) {
+				return nil, err
 			}
 		}
 		if len(ports) == 0 {
@@ -90,7 +93,7 @@ func (e *Explainer) namesakes(name services.Name) string {
 	if len(same) == 0 {
 		return ""
 	}
-	return ": did you mean " + brief(same, 3) + "?"
+	return ": did you mean " + screen.Some(same, 3) + "?"
 }
 
 // portsOf finds a service by the comments of its rules.
@@ -117,11 +120,4 @@ func (s *ruleSet) portsOf(name services.Name) (ports []servicePort) {
 	}
 	slices.SortFunc(ports, func(a, b servicePort) int { return cmp.Or(a.To.Compare(b.To), cmp.Compare(a.Protocol, b.Protocol)) })
 	return ports
-}
-
-func brief(words []string, shown int) string {
-	if len(words) > shown+1 {
-		return fmt.Sprintf("%s and %d more", strings.Join(words[:shown], ", "), len(words)-shown)
-	}
-	return strings.Join(words, ", ")
 }

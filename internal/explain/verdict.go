@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+
+	"stillproxy/internal/screen"
 )
 
 var outcomeWords = map[Outcome]string{
@@ -16,8 +18,13 @@ func (f *Flow) verdict() string {
 		parts     []string
 		delivered []Path
 		failures  []Path
+		causes    = map[Outcome]map[string]bool{}
 	)
 	for _, path := range f.Paths {
+		if causes[path.Outcome] == nil {
+			causes[path.Outcome] = map[string]bool{}
+		}
+		causes[path.Outcome][path.Cause] = true
 		i := slices.IndexFunc(failures, func(p Path) bool { return p.Outcome == path.Outcome })
 		switch {
 		case path.Outcome == Delivered:
@@ -47,6 +54,9 @@ func (f *Flow) verdict() string {
 		if strings.HasPrefix(path.Cause, "by ") {
 			separator = " "
 		}
+		if others := len(causes[path.Outcome]) - 1; others > 0 {
+			path.Cause += " (and " + screen.Count(others, "other cause") + "; --json lists them all)"
+		}
 		say(path.Share, outcomeWords[path.Outcome]+separator+path.Cause)
 	}
 	verdict := strings.Join(parts, "; ")
@@ -68,7 +78,7 @@ func deliveredTo(paths []Path) string {
 	case path.Interface == loopback:
 		return "reaches a program on this host, untranslated"
 	default:
-		return "leaves by " + path.Interface + " untranslated: no service has this address"
+		return "leaves by " + path.Interface + " untranslated: this host has no service there"
 	}
 }
 

@@ -72,8 +72,11 @@ type walker struct {
 	host   *host
 	client *client
 	target Target
+	// unbound walks as if session affinity did not know the client.
+	unbound bool
 
 	futures map[state]future
+	copied  int     // endings, into futures
 	doubts  []*rule // those that cannot be judged, and matter
 }
 
@@ -94,7 +97,7 @@ func (w *walker) advance(p *packet) *fork {
 			w.leaveChain(p)
 		default:
 			r := c.rules[p.at.index]
-			if p.at.index++; isHarmless(r) {
+			if p.at.index++; isHarmless(r) || w.unbound && r.binds() {
 				continue
 			}
 			f := w.judge(r, p)
@@ -136,10 +139,14 @@ func (r *rule) remembers() bool {
 	return slices.ContainsFunc(r.matches, func(m match) bool { return m.module == "recent" })
 }
 
+// binds reports whether the rule sends a client back to the endpoint that it had.
+func (r *rule) binds() bool {
+	return (r.chain.role == render.RolePick || r.chain.role == render.RolePickLocal) &&
+		slices.ContainsFunc(r.matches, func(m match) bool { return m.options.has("--update") })
+}
+
 func (w *walker) act(r *rule, p *packet) {
-	if r.chain.role == render.RolePick || r.chain.role == render.RolePickLocal {
-		p.sticky = p.sticky || slices.ContainsFunc(r.matches, func(m match) bool { return m.options.has("--update") })
-	}
+	p.sticky = p.sticky || r.binds()
 	if next := w.rules.chain(r.chain.table, r.target); next != nil {
 		caller := p.at.caller
 		if !r.goes {

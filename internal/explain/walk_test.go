@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"math"
 	"net/netip"
+	"reflect"
 	"strings"
 	"testing"
 
@@ -100,5 +101,24 @@ func TestManyForksStayCheap(t *testing.T) {
 	}
 	if w, _ = walkOutput(t, marks.String()+"-A OUTPUT -m limit --limit 1/sec -j DROP"); len(w.doubts) == 0 {
 		t.Error("past the bound of the search, nothing is in doubt")
+	}
+}
+
+// A long block list ahead of a large service must not cost their product.
+func TestFuturesAreNotCopiedForEachRule(t *testing.T) {
+	const rules, endpoints = 2000, 100
+	var picks strings.Builder
+	for i := range endpoints {
+		fmt.Fprintf(&picks, "-A POSTROUTING -m statistic --mode random --probability 0.5 -j SNAT --to-source 10.1.0.%d\n", i)
+	}
+	w, _ := walkOutput(t, strings.Repeat("-A OUTPUT -m set --match-set a src -j DROP\n", rules)+"COMMIT\n*nat\n:POSTROUTING ACCEPT [0:0]\n"+picks.String())
+	kept, counted := 0, map[uintptr]bool{}
+	for _, f := range w.futures {
+		if at := reflect.ValueOf(f).Pointer(); !counted[at] {
+			kept, counted[at] = kept+len(f), true
+		}
+	}
+	if kept > rules*endpoints/10 || len(w.doubts) != rules {
+		t.Errorf("%d endings are kept, and %d rules are in doubt", kept, len(w.doubts))
 	}
 }

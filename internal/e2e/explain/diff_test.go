@@ -1,7 +1,11 @@
 package explain
 
 import (
+	"bufio"
 	"fmt"
+	"net"
+	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 
@@ -129,10 +133,34 @@ func TestARunningDaemonShowsNoFalseDrift(t *testing.T) {
 		c.says(0, "explain 172.21.0.10:53 --udp --from 172.20.10.67", "STILL-DNS", "sent to 172.20.10.65:", "!warning")
 		c.says(0, "explain 172.21.0.10:53 --from 10.62.66.1", "built-in DNS answers only")
 
+		draft := c.NodeA.Path("draft.toml")
+		c.shell(fmt.Sprintf("(cat %s; echo 'typo = 1') >%s", c.NodeA.Config(), draft))
+		if result := c.NodeA.Command(labtest.Binary(t), "diff", "--config", draft).Result(); result.Code != 2 {
+			t.Errorf("the daemon's last good settings stand in for another file: %+v", result)
+		}
+
 		c.write("[broken")
 		_, err := daemon.WaitState("degraded")
 		labtest.Check(t, err)
 		c.says(0, "diff", "warning: ", "no difference")
 		c.says(2, "diff "+c.NodeA.SourceDir(), "cannot compare")
 	})
+}
+
+func TestADaemonThatDoesNotAnswerIsNamed(t *testing.T) {
+	t.Parallel()
+	host := labtest.NewHost(t, lab.NFT)
+	labtest.Check(t, os.MkdirAll(host.RunDir(), 0o700))
+	socket, err := net.Listen("unix", filepath.Join(host.RunDir(), "control.sock"))
+	labtest.Check(t, err)
+	defer socket.Close()
+	go func() {
+		if conn, err := socket.Accept(); err == nil {
+			_, _ = bufio.NewReader(conn).ReadString('\n')
+			_ = conn.Close()
+		}
+	}()
+	if result := host.Stillproxy("diff"); !strings.Contains(result.Stderr, "warning: the daemon did not answer") {
+		t.Errorf("got %+v", result)
+	}
 }

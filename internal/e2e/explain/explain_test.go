@@ -65,7 +65,9 @@ func TestExplainGivesItsReasons(t *testing.T) {
 		c.says(0, "explain 10.62.66.223:30082 --from 10.62.66.2", "10.62.66.2 is not in the service's allow_from", "!warning")
 		c.says(0, "explain 10.62.66.223:31000", "refused: nothing on this host listens")
 		c.says(0, "explain 127.0.0.1:30080", "node ports do not answer at loopback")
-		c.says(0, "explain 10.62.66.254:9443", "leaves by eth0 untranslated")
+		c.says(0, "explain 10.62.66.224:30080", "leaves by eth0 untranslated: this host has no service there")
+		c.says(0, "explain nc-service --from 172.20.10.130", "172.20.10.130 is a pod of another node")
+		c.says(0, "explain 10.62.66.223:30080 --from 172.20.10.131", "!another node")
 		c.says(0, "explain nc-service --netns "+c.pid(c.B1), "not one end of a veth pair with this host")
 		if after := c.shell(kernel); after != before {
 			t.Errorf("explain changed the kernel from\n%s\nto\n%s", before, after)
@@ -75,14 +77,21 @@ func TestExplainGivesItsReasons(t *testing.T) {
 		c.says(1, "explain web", "did you mean shop/web?")
 		c.says(1, "explain shop/web:81", "it has 172.21.1.1:80/tcp")
 		c.says(1, "explain shop/web --netns 99999999", "no process")
-		for _, wrong := range []string{"", "172.21.1.1", "172.21.1.1:0", "172.21.1.1:80 --from fd00::1", "shop/web --from a1", "shop/web --netns 0", "shop/web --from 172.20.10.66 --probe"} {
+		for _, wrong := range []string{"", "172.21.1.1", "172.21.1.1:0", "172.21.1.1:80 --from fd00::1", "shop/web --from a1", "shop/web --from 127.0.0.1", "shop/web --netns 0", "shop/web --from 172.20.10.66 --probe"} {
 			c.says(2, "explain "+wrong)
 		}
+		c.says(2, "explain [fe80::1%\x1bc]:80", "!\x1b")
+
+		c.shell("iptables -t nat -I STILL-SVC-362XK5X6TGXLXGID -j STILL-DROP")
+		c.says(0, "explain nc-service", "dropped (a time-out) by the rule -t nat -A STILL-SVC-362XK5X6TGXLXGID -j STILL-DROP")
+		c.shell("iptables -t nat -D STILL-SVC-362XK5X6TGXLXGID -j STILL-DROP")
 
 		c.write(strings.Replace(shop, `["172.20.10.130"]`, `["172.20.10.131"]`, 1))
 		c.says(0, "explain nc-service", "sent to 172.20.10.130:9000", "the rules and the files differ", "172.20.10.131:9000 (not in the rules)")
 		c.write(shop + "[broken")
 		c.says(0, "explain shop/web", "the files have 1 problem", "172.20.10.130:8080 75%", "514/udp")
+		labtest.Check(t, c.NodeA.ReplaceTool("iptables-save", "exit 1"))
+		c.says(1, "explain shop/web", "iptables-save failed", "!neither")
 	})
 }
 
@@ -194,5 +203,27 @@ func TestProbeSaysWhichPartFails(t *testing.T) {
 		labtest.Check(t, c.B1.Echo.Start(), c.B1.Echo.Silence(), c.A1.Echo.Silence())
 		c.comesToSay(0, "explain shop/web --udp --probe --timeout 500ms", "UDP silence proves nothing")
 		c.comesToSay(1, "explain shop/web:80 --probe --timeout 500ms", "2 of 2 endpoints asked directly fail")
+	})
+}
+
+func TestProbeAsksEveryEndpointOfABoundClient(t *testing.T) {
+	eachCluster(t, func(t *testing.T, c cluster) {
+		c.apply(strings.Replace(shop, `"3s"`, `"1h"`, 1))
+		other := c.A2
+		if c.A1.Ask(lab.TCP("172.21.1.2:8080")).Backend == other.Name {
+			other = c.B1
+		}
+		other.Echo.Stop()
+		c.says(1, "explain shop/cart --probe --timeout 20s --netns "+c.pid(c.A1), "session affinity binds", "the endpoint "+other.IP.String()+":8080 (refused) fails")
+	})
+}
+
+// The kernel fails the send itself, whichever way a rule stops the datagram.
+func TestProbeTellsHowTheHostStopsItsOwnDatagram(t *testing.T) {
+	eachCluster(t, func(t *testing.T, c cluster) {
+		c.apply("[services.empty]\ncluster_ip = \"172.21.1.3\"\nports = [\"53/udp\"]")
+		c.says(1, "explain empty --probe --timeout 20s", "1 refused", "the service fails")
+		c.shell("iptables -I OUTPUT -p udp -j DROP")
+		c.comesToSay(1, "explain empty --probe --timeout 300ms", "1 timeout", "the service fails")
 	})
 }
