@@ -141,7 +141,7 @@ func (d *daemon) reschedule(began time.Time, depth proxy.Depth, out proxy.Outcom
 		// A host whose other rules change all the time must not cost a whole core.
 		s.rereadAt = now.Add(min(2*now.Sub(began), 2*time.Second))
 	}
-	d.heap.worked(now)
+	d.heap.worked(now, out.Chains > 0)
 	if err == nil {
 		s.retry, s.backoff = time.Time{}, 0
 		return

@@ -26,7 +26,13 @@ type heapKeeper struct {
 
 func newHeapKeeper() *heapKeeper { return &heapKeeper{ballast: make([]byte, startBallast)} }
 
-func (k *heapKeeper) worked(now time.Time) { k.ballast, k.lastWork = nil, now }
+// worked follows a sync. One that wrote nothing does not put off the tidying,
+// which a short sync_period would otherwise prevent for good.
+func (k *heapKeeper) worked(now time.Time, wrote bool) {
+	if k.ballast = nil; wrote || k.lastWork.IsZero() {
+		k.lastWork = now
+	}
+}
 
 func (k *heapKeeper) tidy(now time.Time) {
 	if k.lastWork.IsZero() || now.Sub(k.lastWork) < settleTime {
