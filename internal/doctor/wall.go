@@ -160,10 +160,10 @@ type walker struct{ steps int }
 
 const maxSteps = 50_000_000
 
-// walk returns accept, block, or leave where the chain decides nothing. The
-// kernel refuses loops of chains.
+// walk returns accept, block, or leave where the chain decides nothing. Of the
+// ways that a packet may take, the best counts. The kernel refuses loops of chains.
 func (w *walker) walk(wall *wall, chain string, v view) (action, stop) {
-	rules := wall.chains[chain]
+	rules, mayHaveLeft := wall.chains[chain], false
 	for i := range rules {
 		r, match := &rules[i], yes
 		for j := 0; j < len(r.tests) && match != no; j++ {
@@ -172,22 +172,21 @@ func (w *walker) walk(wall *wall, chain string, v view) (action, stop) {
 		if w.steps++; match == no || w.steps > maxSteps {
 			continue
 		}
-		switch r.action {
-		case accept, leave:
-			if wall.table == "nat" && match == maybe {
-				continue // Here passing a packet on is what takes it from us.
+		result, at := r.action, stop{wall, chain, i + 1, r}
+		if r.action == jump || r.action == goTo {
+			if result, at = w.walk(wall, r.target, v); result == leave && r.action == jump {
+				continue
 			}
-			return r.action, stop{}
-		case block:
-			if match == yes {
-				return block, stop{wall, chain, i + 1, r}
-			}
-		case jump, goTo:
-			if result, at := w.walk(wall, r.target, v); result == accept || result == block && match == yes {
-				return result, at
-			} else if r.action == goTo {
-				return leave, stop{}
-			}
+		}
+		switch {
+		case result == accept:
+			return accept, stop{}
+		case result == carryOn || match == maybe:
+			mayHaveLeft = mayHaveLeft || result == leave
+		case result == leave || mayHaveLeft:
+			return leave, stop{}
+		default:
+			return block, at
 		}
 	}
 	return leave, stop{}

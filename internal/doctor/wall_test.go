@@ -41,3 +41,29 @@ func TestOnlyCertainStopsAreReported(t *testing.T) {
 		}
 	}
 }
+
+func TestRuleThatMayLeaveAChainHidesNoLaterAccept(t *testing.T) {
+	const unsure = "-m set --match-set some dst "
+	p := &packet{dialled: netip.MustParseAddrPort("172.21.0.1:80"), target: netip.MustParseAddrPort("172.20.1.2:8080")}
+	for _, c := range []struct {
+		table, rules string
+		want         action
+	}{
+		{"filter", "-A OUTPUT " + unsure + "-j RETURN\n-A OUTPUT -j ACCEPT", accept},
+		{"filter", "-A OUTPUT -j X\n-A OUTPUT -j DROP\n-A X " + unsure + "-j RETURN\n-A X -j ACCEPT", accept},
+		{"filter", "-A OUTPUT -j X\n-A OUTPUT -j DROP\n-A X " + unsure + "-g Y\n-A X -j ACCEPT\n-A Y -j DROP", accept},
+		{"filter", "-A OUTPUT -j X\n-A OUTPUT -j DROP\n-A X " + unsure + "-g Y\n-A X -j ACCEPT", accept},
+		{"filter", "-A OUTPUT -j X\n-A OUTPUT -j DROP\n-A X " + unsure + "-j RETURN\n-A X -j REJECT", block},
+		{"filter", "-A OUTPUT " + unsure + "-g Y\n-A OUTPUT -j X\n-A X -j DROP", leave},
+		{"nat", "-A OUTPUT -j X\n-A OUTPUT -j STILL-SERVICES\n-A X " + unsure + "-j RETURN\n-A X -p tcp -j REDIRECT --to-ports 3128", accept},
+	} {
+		dump, err := iptables.ParseDump([]byte("*" + c.table + "\n:OUTPUT ACCEPT [0:0]\n:X - [0:0]\n:Y - [0:0]\n" + c.rules + "\nCOMMIT\n"))
+		if err != nil {
+			t.Fatal(err)
+		}
+		wall := iptablesWalls(dump, true)[0]
+		if got, _ := new(walker).walk(wall, "OUTPUT", view{p, wall.translated}); got != c.want {
+			t.Errorf("action %d, want %d, from:\n%s", got, c.want, c.rules)
+		}
+	}
+}
