@@ -3,6 +3,7 @@ package cli
 import (
 	"fmt"
 	"net/netip"
+	"slices"
 	"strings"
 	"text/tabwriter"
 
@@ -43,6 +44,7 @@ in a source directory. This suits Ansible's "validate:".`,
 		Example: `  stillproxy check
   stillproxy check snapshot.db
   stillproxy check --as /etc/stillproxy/services.d/web.toml /tmp/web.new`,
+		Args: sourceArgs,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			options := a.options(args)
 			if cmd.Flags().Changed("as") {
@@ -67,6 +69,14 @@ in a source directory. This suits Ansible's "validate:".`,
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
 	cmd.Flags().StringVar(&dest, "as", "", "check the configuration as if the file stood at `DEST`")
 	return cmd
+}
+
+// sourceArgs keeps a script's unset variable from standing for the current directory.
+func sourceArgs(_ *cobra.Command, args []string) error {
+	if slices.Contains(args, "") {
+		return usageError("a SOURCE is empty: name a file or directory")
+	}
+	return nil
 }
 
 func newCheckReport(r *sources.Result) checkReport {

@@ -20,6 +20,7 @@ Nothing else of an etcd snapshot is in the output, so it can be handed to nodes
 that must not see the cluster's Secrets.`,
 		Example: `  stillproxy convert snapshot.db > cluster.toml
   stillproxy convert services.yaml endpointslices.yaml`,
+		Args: sourceArgs,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if len(args) == 0 {
 				return usageError("convert needs a file or directory to read: stillproxy convert SOURCE")
