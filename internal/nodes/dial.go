@@ -42,8 +42,8 @@ func prohibitsUDP(ctx context.Context, address string) bool {
 		return false
 	}
 	defer conn.Close()
-	_ = conn.SetDeadline(time.Now().Add(500 * time.Millisecond))
 	if _, err := conn.Write([]byte{0}); err == nil {
+		_ = conn.SetDeadline(time.Now().Add(500 * time.Millisecond))
 		_, _ = conn.Read(make([]byte, 1)) // until the error comes
 	}
 	return errs.read() == prohibited

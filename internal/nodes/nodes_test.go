@@ -1,6 +1,7 @@
 package nodes
 
 import (
+	"bufio"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -10,6 +11,7 @@ import (
 	"os/exec"
 	"strings"
 	"sync/atomic"
+	"syscall"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -109,17 +111,30 @@ func TestWaitEndsWhenAllIsWell(t *testing.T) {
 }
 
 func TestNodeIsNotShownByWhatItLastSaid(t *testing.T) {
-	var rounds atomic.Int32
-	dying := serve(t, func(w http.ResponseWriter, r *http.Request) {
-		if rounds.Add(1) > 1 {
-			panic(http.ErrAbortHandler)
+	synctest.Test(t, func(t *testing.T) {
+		var rounds atomic.Int32
+		dying := func(context.Context, string, string) (net.Conn, error) {
+			if rounds.Add(1) > 1 {
+				return nil, syscall.ECONNREFUSED
+			}
+			client, server := net.Pipe()
+			go func() {
+				defer server.Close()
+				_, _ = http.ReadRequest(bufio.NewReader(server))
+				fmt.Fprint(server, "HTTP/1.0 200 OK\r\n\r\n", `{"node": "a", "state": "ok", "revision": "old"}`)
+			}()
+			return client, nil
 		}
-		saying("a", status.OK, "old")(w, r)
+		targets, options := []Target{{Address: "a:10256"}}, Options{Expect: "new", Timeout: ample, dial: dying}
+		if row := Survey(t.Context(), targets, options).Nodes[0]; row.Revision != "old" {
+			t.Fatalf("alive, it is %+v", row)
+		}
+		rounds.Store(0)
+		options.Wait = 2 * time.Second
+		if row := Survey(t.Context(), targets, options).Nodes[0]; row.State != Down || row.Revision != "" {
+			t.Errorf("got %+v", row)
+		}
 	})
-	report := Survey(t.Context(), []Target{dying}, Options{Expect: "new", Wait: 2 * time.Second, Timeout: ample})
-	if row := report.Nodes[0]; row.State != Down || row.Revision != "" {
-		t.Errorf("got %+v", row)
-	}
 }
 
 func TestThousandSilentNodesTakeTwoTimeouts(t *testing.T) {
