@@ -1,11 +1,15 @@
 package cli
 
 import (
+	"context"
 	"path/filepath"
+	"strings"
 
 	"github.com/spf13/cobra"
 
+	"stillproxy/internal/control"
 	"stillproxy/internal/doctor"
+	"stillproxy/internal/proxy"
 	"stillproxy/internal/screen"
 )
 
@@ -39,10 +43,9 @@ before you run it, and run them from the top. Notes change no exit status.`,
 			if err := needRoot("doctor"); err != nil {
 				return err
 			}
-			in := a.inForce(cmd.Context(), nil)
-			report, err := doctor.Examine(cmd.Context(), doctor.Subject{
-				Input: in.Input, Sources: in.sources, Daemon: in.daemon, Options: in.options, ResolvConf: resolvConf,
-			})
+			subject := a.doctorSubject(cmd.Context())
+			subject.ResolvConf = resolvConf
+			report, err := doctor.Examine(cmd.Context(), subject)
 			if err != nil {
 				return err
 			}
@@ -62,4 +65,14 @@ before you run it, and run them from the top. Notes change no exit status.`,
 	cmd.Flags().StringVar(&resolvConf, "resolv-conf", "", "also ask the name servers in a container's resolv.conf `FILE` for a service")
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
 	return cmd
+}
+
+// doctorSubject tells a daemon that hangs, or has lost its socket, from one that is stopped.
+func (a *app) doctorSubject(ctx context.Context) doctor.Subject {
+	if _, err := a.ask(ctx, control.Request{Verb: control.Inspect}); err != nil && !strings.HasPrefix(err.Error(), "the daemon is not running") {
+		result := a.load(ctx, a.options(nil))
+		return doctor.Subject{Input: proxy.InputOf(result), Sources: result, Options: a.options(nil), Unanswered: err}
+	}
+	in := a.inForce(ctx, nil)
+	return doctor.Subject{Input: in.Input, Sources: in.sources, Daemon: in.daemon, Options: in.options}
 }

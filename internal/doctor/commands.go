@@ -77,13 +77,14 @@ func (e *exam) set(key, value string) cure {
 		return byHand("restart the daemon without the flag that sets %s, and put %s in %s", key, line, path)
 	}
 	text, err := os.ReadFile(path)
-	if len(text) == 0 && (err == nil || errors.Is(err, fs.ErrNotExist)) {
-		return run("%s >> %s && %s", shell("echo", line), shell(path), e.sync())
-	}
+	unreadable := err != nil && !errors.Is(err, fs.ErrNotExist)
 	old := `^[[:blank:]]*` + key + `[[:blank:]]*=`
 	edited := line + "\n" + regexp.MustCompile("(?m)"+old+".*\n?").ReplaceAllString(string(text), "")
-	if _, _, problems := settings.Parse(path, []byte(edited), nil); err != nil || len(problems) > 0 || strings.ContainsAny(value, "\\\n") {
+	if _, _, problems := settings.Parse(path, []byte(edited), nil); unreadable || len(problems) > 0 || strings.ContainsAny(value, "\\\n") {
 		return byHand("put %s in %s, above its first table", line, path)
+	}
+	if len(text) == 0 {
+		return run("%s >> %s && %s", shell("echo", line), shell(path), e.sync())
 	}
 	// The first line is above every table.
 	return run("%s && %s", shell("sed", "-i", "--follow-symlinks", "-e", "1i "+line, "-e", "/"+old+"/d", path), e.sync())

@@ -51,7 +51,9 @@ var checks = []struct {
 type Subject struct {
 	proxy.Input
 	Sources *sources.Result
-	Daemon  *status.Report // nil when none runs
+	Daemon  *status.Report // nil when none answers
+	// Unanswered is why a daemon that is there could not be asked.
+	Unanswered error
 	// Options says how the sources were read: the settings file and the daemon's flags.
 	Options sources.Options
 	// ResolvConf names a container's resolv.conf to try, if any.

@@ -18,6 +18,8 @@ func checkDaemon(e *exam) {
 		if e.Daemon.State == status.Starting {
 			e.note("the daemon is starting, and has not written its rules yet")
 		}
+	case e.Unanswered != nil:
+		e.found(byHand(`do what that says, or else run "systemctl restart stillproxy"`), "%v", e.Unanswered)
 	case len(e.Settings.DNS.Addresses) > 0:
 		e.note("the daemon is not running: changes to the files are not followed, and built-in DNS does not answer")
 	default:
@@ -31,12 +33,23 @@ func checkDaemon(e *exam) {
 	}
 }
 
-func checkProblems(e *exam) {
-	problems := e.Sources.Problems
-	if e.Daemon != nil {
-		problems = e.Daemon.Problems
+// problems returns those of the daemon, and those of files that no daemon follows.
+func (e *exam) problems() []services.Problem {
+	switch {
+	case e.Daemon == nil:
+		return e.Sources.Problems
+	case e.Settings.Watch:
+		return e.Daemon.Problems
 	}
-	for _, p := range problems {
+	known := map[string]bool{}
+	for _, p := range e.Daemon.Problems {
+		known[p.File] = true
+	}
+	return slices.Concat(e.Daemon.Problems, slices.DeleteFunc(slices.Clone(e.Sources.Problems), func(p services.Problem) bool { return known[p.File] }))
+}
+
+func checkProblems(e *exam) {
+	for _, p := range e.problems() {
 		switch {
 		case p.Kind == services.StaleExport, e.overlap != nil && strings.Contains(p.Message, e.overlap.Error()):
 			// These have checks of their own.
@@ -45,7 +58,7 @@ func checkProblems(e *exam) {
 		case p.File == "":
 			e.found(byHand("remove that cause; the daemon tries again by itself"), "%v", p)
 		default:
-			e.found(byHand("correct that file, and run %s", e.sync()), "%v", p)
+			e.found(byHand(`do what that says, and run "%s"`, e.sync()), "%v", p)
 		}
 	}
 }

@@ -1,6 +1,8 @@
 package doctor
 
 import (
+	"errors"
+	"net/netip"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -11,6 +13,7 @@ import (
 	"stillproxy/internal/iptables"
 	"stillproxy/internal/proxy"
 	"stillproxy/internal/settings"
+	"stillproxy/internal/sources"
 	"stillproxy/services"
 )
 
@@ -184,5 +187,51 @@ func TestSettingIsEditedOnlyWhereThatIsSafe(t *testing.T) {
 				t.Errorf("%q became %q: %v", text, edited, problems)
 			}
 		}
+	}
+}
+
+func TestNoCureWritesAnInvalidSetting(t *testing.T) {
+	e := examOn(t, nil)
+	e.Options.ConfigPath = filepath.Join(t.TempDir(), "missing.toml")
+	for _, value := range []string{`"rack 1"`, `"a\nb"`} {
+		if c := e.set("node_name", value); c.runnable {
+			t.Errorf("the cure is %s", c.text)
+		}
+	}
+}
+
+func TestOnlyAContainersOwnResolvConfIsRewritten(t *testing.T) {
+	root := t.TempDir()
+	at := func(name string) string { return filepath.Join(root, "etc", name) }
+	if err := errors.Join(os.Mkdir(at(""), 0o755), os.WriteFile(at("resolv.conf"), nil, 0o644),
+		os.WriteFile(at("container"), nil, 0o644), os.Symlink(at("container"), at("link"))); err != nil {
+		t.Fatal(err)
+	}
+	e := examOn(t, nil)
+	e.machine, e.Settings.DNS.Addresses = os.DirFS(root), []netip.Addr{netip.MustParseAddr("172.21.0.10")}
+	for name, runnable := range map[string]bool{"container": true, "resolv.conf": false, "link": false} {
+		e.ResolvConf = at(name)
+		if c := e.resolverCure(func(netip.Addr) error { return nil }); c.runnable != runnable || !strings.Contains(c.text, "172.21.0.10") {
+			t.Errorf("%s: the cure is %+v", name, c)
+		}
+	}
+}
+
+func TestHostWithNoFilesIsToldSo(t *testing.T) {
+	e := examOn(t, nil)
+	e.Sources = &sources.Result{Nothing: true}
+	checkRules(e)
+	if notes := e.report.Notes; len(notes) != 1 || !strings.Contains(notes[0].Message, "no settings file and no source") {
+		t.Errorf("got %+v", notes)
+	}
+}
+
+func TestFirewalldIsToldOfABridgeOutsideThePodRange(t *testing.T) {
+	e := examOn(t, nil)
+	e.site.PodRanges = []netip.Prefix{netip.MustParsePrefix("10.244.0.0/16")}
+	e.site.Locality.BridgeSubnets = []netip.Prefix{netip.MustParsePrefix("172.17.0.0/16")}
+	c := e.nftCure(nftTable{"inet", "firewalld"}, &blockage{first: &packet{kind: toNeighbour, source: netip.MustParseAddr("172.17.0.2")}})
+	if !strings.Contains(c.text, "--add-source=10.244.0.0/16 --add-source=172.17.0.0/16 ") {
+		t.Errorf("the cure is %s", c.text)
 	}
 }

@@ -3,6 +3,7 @@ package doctor
 import (
 	"cmp"
 	"maps"
+	"net/netip"
 	"slices"
 	"strconv"
 	"strings"
@@ -111,11 +112,22 @@ func (e *exam) nftCure(table nftTable, b *blockage) cure {
 		words = append(words, "--add-port="+strconv.Itoa(int(p.target.Port()))+"/"+p.protocol.String())
 	default:
 		words = append(words, "--zone=trusted")
-		for _, pods := range e.site.PodRanges {
+		for _, pods := range e.podSubnets() {
 			if slices.Contains(e.served, services.FamilyOf(pods.Addr())) {
 				words = append(words, "--add-source="+pods.String())
 			}
 		}
 	}
 	return run("%s && firewall-cmd --reload", shell(words...))
+}
+
+// podSubnets returns the pod ranges, and the bridge's subnets that lie outside them.
+func (e *exam) podSubnets() []netip.Prefix {
+	subnets := slices.Clone(e.site.PodRanges)
+	for _, own := range e.site.Locality.BridgeSubnets {
+		if !services.InRanges(e.site.PodRanges, own.Addr()) {
+			subnets = append(subnets, own)
+		}
+	}
+	return subnets
 }

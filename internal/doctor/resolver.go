@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"net/netip"
 	"os"
 	"slices"
@@ -133,14 +134,27 @@ func (e *exam) resolverCure(ask func(netip.Addr) error) cure {
 		}
 	}
 	for _, server := range servers[:min(len(servers), 3)] {
-		if ask(server) == nil {
-			// In place, as the file is often mounted into the container.
-			return run(`rest=$(sed /nameserver/d %[1]s) && printf '%%s\n' 'nameserver %[2]s' "$rest" > %[1]s`, shell(e.ResolvConf), server).
-				and("For new containers, give kubelet --cluster-dns=%[1]s or Docker --dns=%[1]s.", server)
+		if ask(server) != nil {
+			continue
 		}
+		flags := fmt.Sprintf("give kubelet --cluster-dns=%[1]s or Docker --dns=%[1]s", server)
+		if !e.mayRewrite(e.ResolvConf) {
+			return byHand("%s, and make the containers anew", flags)
+		}
+		// In place, as the file is often mounted into the container.
+		return run(`rest=$(sed /nameserver/d %[1]s) && printf '%%s\n' 'nameserver %[2]s' "$rest" > %[1]s`, shell(e.ResolvConf), server).
+			and("For new containers, %s.", flags)
 	}
 	if len(e.Settings.DNS.Addresses) > 0 && e.Daemon == nil {
 		return byHand("start the daemon, and name %s as the name server", e.Settings.DNS.Addresses[0])
 	}
 	return byHand("set address under [dns] in %s to a free service address, and name that as the name server", e.Options.ConfigPath)
+}
+
+// mayRewrite spares the host's own file, where cluster DNS finds its upstream
+// servers, and a link, which can lead out of a container to any file of the host.
+func (e *exam) mayRewrite(resolvConf string) bool {
+	file, err := os.Lstat(resolvConf)
+	own, _ := fs.Stat(e.machine, "etc/resolv.conf")
+	return err == nil && file.Mode().IsRegular() && !os.SameFile(file, own)
 }

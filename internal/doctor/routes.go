@@ -35,6 +35,11 @@ func checkRangeOverlap(e *exam) {
 		}
 	}
 	if e.overlap == nil {
+		for _, pods := range e.site.PodRanges {
+			if i := slices.IndexFunc(e.ServiceRanges, pods.Overlaps); i >= 0 {
+				e.note("the pod range %s overlaps the service range %s: a pod that is given an address in both cannot be reached", pods, e.ServiceRanges[i])
+			}
+		}
 		return
 	}
 	cause, _, _ := strings.Cut(e.overlap.Error(), "; set ")

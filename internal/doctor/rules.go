@@ -29,11 +29,13 @@ func checkPrograms(e *exam) {
 
 func checkRules(e *exam) {
 	unreadable := slices.ContainsFunc(e.served, func(f services.Family) bool { return e.tables[f].err != nil })
-	// Without a daemon, nothing says what a rejected file last held.
-	unknown := e.Sources.Nothing || e.Daemon == nil && slices.ContainsFunc(e.Sources.Sources, func(s status.Source) bool { return s.Rejected })
-	if unreadable || unknown || e.overlap != nil {
+	if unreadable || e.overlap != nil || !e.knowsWhatIsInForce() {
 		e.drifted = true
-		e.note("the rules and routes are not compared with the files until the findings above are mended")
+		if len(e.report.Findings) == 0 && e.Sources.Nothing {
+			e.note("the rules and routes are not compared, as there is no settings file and no source")
+		} else {
+			e.note("the rules and routes are not compared with the files until the findings above are mended")
+		}
 		return
 	}
 	difference, err := diff.Compare(e.ctx, e.Input, e.site)
@@ -53,11 +55,24 @@ func checkRules(e *exam) {
 	if len(names) > 0 {
 		which = " for " + screen.Some(names, 3)
 	}
-	advice := `"stillproxy diff" shows what that changes.`
+	advice := `"` + e.self("diff") + `" shows what that changes.`
 	if e.Daemon == nil {
 		advice += " If the rules came from a daemon with flags, or from other sources, start or apply that again instead."
 	}
 	e.found(run("%s", e.sync()).and("%s", advice), "the kernel's rules differ from the files%s: %s", which, difference.Summary())
+}
+
+// knowsWhatIsInForce reports whether the sources, as read here, are what a sync would apply.
+func (e *exam) knowsWhatIsInForce() bool {
+	switch {
+	case e.Sources.Nothing || e.Unanswered != nil:
+		return false
+	case e.Daemon == nil:
+		// Nothing says what a rejected file last held.
+		return !slices.ContainsFunc(e.Sources.Sources, func(s status.Source) bool { return s.Rejected })
+	}
+	// The daemon may have last good content that it could not save.
+	return len(e.Daemon.Problems) == 0 || e.Daemon.Revision == e.Catalog.Revision()
 }
 
 // kubeProxyHooks lists the chains of kube-proxy that a built-in chain jumps to.

@@ -95,7 +95,8 @@ func checkShadowedPorts(e *exam) {
 	if len(shadows) == 0 {
 		return
 	}
-	owners := socketOwners()
+	// The cures are run one after another, so each allows for those before it.
+	owners, taken, protected := socketOwners(), e.takenPorts(), slices.Clone(e.Settings.ProtectedPorts)
 	for _, sh := range shadows {
 		program := owners[sh.listener.inode]
 		if program == "kube-proxy" {
@@ -103,9 +104,14 @@ func checkShadowedPorts(e *exam) {
 		} else if program == "" {
 			program = "a program"
 		}
-		key, c := services.KeyExternalIPs, e.protect(sh.at.Port())
+		key, c := services.KeyExternalIPs, cure{}
 		if sh.nodePort {
-			key, c = services.KeyPorts, e.moveNodePort(sh, listeners)
+			key, c = services.KeyPorts, e.moveNodePort(sh, listeners, taken)
+		} else {
+			if !slices.Contains(protected, sh.at.Port()) {
+				protected = append(protected, sh.at.Port())
+			}
+			c = e.protect(protected)
 		}
 		file, line := sh.service.Origin.At(key)
 		e.found(c, "%s listens on %s/%s, but %s (%s) takes every new connection to it",
@@ -143,23 +149,32 @@ func (e *exam) leadsHere(s *services.Service, port services.Port, number uint16)
 	})
 }
 
-func (e *exam) protect(port uint16) cure {
+func (e *exam) protect(ports []uint16) cure {
 	var words []string
-	for _, number := range append(slices.Clone(e.Settings.ProtectedPorts), port) {
+	for _, number := range ports {
 		words = append(words, strconv.Itoa(int(number)))
 	}
 	return e.set("protected_ports", "["+strings.Join(words, ", ")+"]").and("That gives the port back to the program. If the service should have it, stop the program instead.")
 }
 
-// moveNodePort is a command where the number stands once in a TOML file.
-func (e *exam) moveNodePort(sh shadow, listeners map[listenPort][]listener) cure {
+// takenPorts returns the numbers that a new node port cannot have.
+func (e *exam) takenPorts() map[uint16]bool {
 	taken := map[uint16]bool{}
+	for _, number := range e.Settings.ProtectedPorts {
+		taken[number] = true
+	}
 	for _, s := range e.Catalog.Services() {
 		taken[s.HealthCheckNodePort] = true
 		for _, port := range s.Ports {
 			taken[port.NodePort] = true
 		}
 	}
+	return taken
+}
+
+// moveNodePort is a command where the number stands once in a TOML file. It adds
+// the new number to taken.
+func (e *exam) moveNodePort(sh shadow, listeners map[listenPort][]listener, taken map[uint16]bool) cure {
 	free := uint16(30000)
 	for ; free < 32768 && (taken[free] || listeners[listenPort{sh.protocol, free}] != nil); free++ {
 	}
@@ -167,6 +182,7 @@ func (e *exam) moveNodePort(sh shadow, listeners map[listenPort][]listener) cure
 	old := fmt.Sprintf(`\b(node_port *= *)%d\b`, sh.at.Port())
 	if strings.EqualFold(filepath.Ext(file), ".toml") && free < 32768 {
 		if text, _ := os.ReadFile(file); len(regexp.MustCompile(old).FindAll(text, 2)) == 1 {
+			taken[free] = true
 			return run("%s && %s", shell("sed", "-E", "-i", "--follow-symlinks", fmt.Sprintf(`s/%s/\1%d/`, old, free), file), e.sync()).
 				and("That moves the service to node port %d, which its clients must then use. Or move the program instead.", free)
 		}
