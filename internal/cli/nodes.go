@@ -89,7 +89,7 @@ func nodeTargets(ctx context.Context, a *app, args []string) ([]nodes.Target, er
 	}
 	result := a.load(ctx, a.options(nil))
 	// The file that cannot be read may be the one with the node that is down.
-	if a.report(result.Problems, nil) != nil {
+	if a.report(result.Faults()) != nil {
 		return nil, exitError{exitFailure, errors.New("the list of nodes may be incomplete: mend the files, or give the nodes' addresses")}
 	}
 	targets := nodes.Recorded(result.Catalog.Cluster().Nodes)

@@ -45,7 +45,10 @@ func (r reader) set(v tomlvalue.Value) {
 	case "stale_after":
 		tomlvalue.Set(&r.StaleAfter, v, durationOrOff)
 	case "nodes":
-		tomlvalue.SetList(&r.Nodes, v, node)
+		// A part of the list would pass for all of the cluster.
+		if !tomlvalue.SetList(&r.Nodes, v, node) {
+			r.Nodes = nil
+		}
 	case "healthz_address":
 		tomlvalue.Set(&r.HealthzAddress, v, listenAddress(defaultHealthzAddress))
 	case "metrics_address":
