@@ -50,6 +50,10 @@ has been removed is listed for as long as it has any.`,
 			}
 			switch out := screen.New(a.stdout); {
 			case asJSON:
+				// A script that waits for an endpoint to go needs a list after the last one too.
+				if report.Services = append([]status.Service{}, report.Services...); request.Service != nil {
+					report.Services[0].Endpoints = append([]status.Endpoint{}, report.Services[0].Endpoints...)
+				}
 				err = a.printJSON(report)
 			case request.Service == nil:
 				report.Print(out, time.Now(), all)

@@ -43,7 +43,7 @@ type Report struct {
 	Sources       []Source           `json:"sources"`
 	Routes        []string           `json:"routes"`
 	// Services is filled in only for the status command.
-	Services []Service `json:"services,omitempty"`
+	Services []Service `json:"services,omitzero"`
 }
 
 // Source is one file that is read.
@@ -74,7 +74,7 @@ type Service struct {
 	File          string        `json:"file"`
 	Line          int           `json:"line"`
 	// Endpoints is filled in only when one service is asked for.
-	Endpoints []Endpoint `json:"endpoints,omitempty"`
+	Endpoints []Endpoint `json:"endpoints,omitzero"`
 	// CountError says why connections could not be counted.
 	CountError string `json:"count_error,omitempty"`
 }
