@@ -1,3 +1,3 @@
-// Package doctor holds the tests of the doctor and status commands, on real
-// kernels and with real connections.
+// Package doctor holds the tests of the doctor, status and nodes commands, on
+// real kernels and with real connections.
 package doctor

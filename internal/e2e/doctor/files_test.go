@@ -160,6 +160,15 @@ func TestShadowedPortsAreGivenBack(t *testing.T) {
 	})
 }
 
+func TestCuresOfSeveralShadowedPortsDoNotUndoEachOther(t *testing.T) {
+	h := withNode(t, ranges4)
+	labtest.Check(t, h.Echo.Serve(30080, 30081, 7000, 7001))
+	extra(t, h, `ports = [{ port = 7000, node_port = 30081 }, 7001]
+		external_ips = "10.62.66.223"
+		endpoints = "172.20.10.67"`)
+	expectCure(t, h, "shadowed-port", "")
+}
+
 func TestStaleExportIsMadeAnew(t *testing.T) {
 	withLab(t, func(t *testing.T, _ *lab.Lab, h *lab.Host) {
 		labtest.Check(t, h.RemoveSource("shop.toml"), h.WriteSettings(lab.Ranges), h.CopySource(fixtures.Path("shop/kubectl.json")))
@@ -189,7 +198,8 @@ func TestProblemsOfTheDaemon(t *testing.T) {
 		labtest.Check(t, err)
 		expectFinding(t, h, "problem", "many.toml:")
 
-		labtest.Check(t, h.WriteSource("many.toml", "# none\n"), daemon.WaitLog("a change is held"))
+		labtest.Check(t, h.WriteSource("many.toml", "# none\n"))
+		awaitProblem(t, h, "a change is held")
 		expectCure(t, h, "problem", "a change is held")
 	})
 }

@@ -2,6 +2,7 @@ package doctor
 
 import (
 	"encoding/json"
+	"fmt"
 	"slices"
 	"strings"
 	"testing"
@@ -87,6 +88,17 @@ func expectCure(t *testing.T, h *lab.Host, check, cause string, flags ...string)
 		labtest.Shell(t, h, f.Cure)
 	}
 	expectSound(t, h, flags...)
+}
+
+// awaitProblem asks the daemon, whose log runs ahead of its answers.
+func awaitProblem(t *testing.T, h *lab.Host, text string) {
+	t.Helper()
+	labtest.Eventually(t, func() error {
+		if result := h.Stillproxy("status"); !strings.Contains(result.Stdout, text) {
+			return fmt.Errorf("no problem says %q:\n%s%s", text, result.Stdout, result.Stderr)
+		}
+		return nil
+	})
 }
 
 func expectNote(t *testing.T, report doctor.Report, text string) {

@@ -127,6 +127,8 @@ func TestCountsOfEveryKindOfPort(t *testing.T) {
 			ports = [`+strings.Join(ports, ", ")+`]
 			endpoints = "172.20.10.131"`))
 		labtest.Start(t, h)
+		// However slow the machine, the UDP flow is still open when it is counted.
+		labtest.Check(t, h.SetSysctls("net.netfilter.nf_conntrack_udp_timeout=600", "net.netfilter.nf_conntrack_udp_timeout_stream=600"))
 		for from, flows := range map[*lab.Host][]lab.Flow{
 			l.A1: {
 				lab.UDP("172.21.2.1:8053"), lab.TCP("172.21.2.1:9000"), lab.TCP("172.21.2.1:9001"), lab.TCP("[fd00:21::1]:9001"),
@@ -166,10 +168,16 @@ func TestStatusIsShortAndPutsTroubleFirst(t *testing.T) {
 			ports = 8080
 			endpoints = ["172.20.10.66", "172.20.10.67"]
 			health_check = { type = "tcp", interval = "200ms", timeout = "5s" }`))
-		complete := func(typed string) string {
-			return h.Command(labtest.Binary(t), "__complete", "status", "--config", h.Config(), typed).Result().Stdout
+		// Completion gives up after a few seconds, which a busy machine can use up.
+		completes := func(typed, want string) {
+			labtest.Eventually(t, func() error {
+				if got := h.Command(labtest.Binary(t), "__complete", "status", "--config", h.Config(), typed).Result().Stdout; got != want {
+					return fmt.Errorf("%s completes to %q", typed, got)
+				}
+				return nil
+			})
 		}
-		expectText(t, complete("zoo/"), `\Azoo/empty\nzoo/sick\n:4\n`)
+		completes("zoo/", "zoo/empty\nzoo/sick\n:4\n")
 
 		l.A2.Echo.Stop()
 		labtest.Start(t, h)
@@ -185,7 +193,7 @@ func TestStatusIsShortAndPutsTroubleFirst(t *testing.T) {
 		if all := labtest.Stillproxy(t, h, "status", "--all"); strings.Count(all, "\n") != strings.Count(text, "\n")+83 {
 			t.Errorf("with --all:\n%s", all)
 		}
-		expectText(t, complete("ne"), `\Anear\n:4\n`)
+		completes("ne", "near\n:4\n")
 		for typed, want := range map[string]string{"sick": "mean zoo/sick\\?", "zoo/empti": "zoo/empty", "Neer": "default/near", "database": "--all"} {
 			result := h.Stillproxy("status", typed)
 			expectText(t, fmt.Sprint(result.Code, " ", result.Stderr), `^1 stillproxy: no service .* is in force.*`+want)
