@@ -107,7 +107,9 @@ func (f *forwarder) askInTurn(ctx context.Context, servers []netip.AddrPort, r r
 			server := servers[0]
 			servers = servers[1:]
 			pending++
-			attempts.Go(func() { replies <- f.attempt(ctx, server, r) })
+			// Read here, ahead of the wait below, since the goroutine may start late.
+			start := time.Now()
+			attempts.Go(func() { replies <- f.attempt(ctx, server, r, start) })
 		}
 		select {
 		case reply := <-replies:
@@ -124,10 +126,9 @@ func (f *forwarder) askInTurn(ctx context.Context, servers []netip.AddrPort, r r
 	return best
 }
 
-// attempt asks one server, and notes how it did.
-func (f *forwarder) attempt(ctx context.Context, server netip.AddrPort, r request) *dns.Msg {
-	start := time.Now()
-	reply, err := exchange(ctx, server, r)
+// attempt asks one server, whose turn began at start, and notes how it did.
+func (f *forwarder) attempt(ctx context.Context, server netip.AddrPort, r request, start time.Time) *dns.Msg {
+	reply, err := f.exchange(ctx, server, r)
 	switch {
 	case err == nil:
 		f.answered(server)
@@ -142,19 +143,19 @@ func isFinal(reply *dns.Msg) bool {
 	return reply != nil && (reply.Rcode == dns.RcodeSuccess || reply.Rcode == dns.RcodeNameError)
 }
 
-func exchange(ctx context.Context, server netip.AddrPort, r request) (*dns.Msg, error) {
+func (f *forwarder) exchange(ctx context.Context, server netip.AddrPort, r request) (*dns.Msg, error) {
 	query := &dns.Msg{
 		MsgHdr:   dns.MsgHdr{Id: dns.Id(), RecursionDesired: r.recurse, CheckingDisabled: r.noCheck, AuthenticatedData: r.ad},
 		Question: []dns.Question{r.question},
 	}
-	reply, err := exchangeOver(ctx, "udp", server, query.SetEdns0(safeSize, r.dnssec))
+	reply, err := f.exchangeOver(ctx, "udp", server, query.SetEdns0(safeSize, r.dnssec))
 	if err == nil && reply.Rcode == dns.RcodeFormatError {
 		query.Extra = nil // a server from before EDNS
-		reply, err = exchangeOver(ctx, "udp", server, query)
+		reply, err = f.exchangeOver(ctx, "udp", server, query)
 	}
 	// A server may cut a reply in mid-record, which is an error to the parser.
 	if reply != nil && reply.Truncated {
-		reply, err = exchangeOver(ctx, "tcp", server, query)
+		reply, err = f.exchangeOver(ctx, "tcp", server, query)
 	}
 	if err != nil {
 		return nil, err
@@ -175,8 +176,8 @@ func sameQuestion(reply *dns.Msg, asked dns.Question) bool {
 }
 
 // exchangeOver uses a new socket each time: its random port guards against forged replies.
-func exchangeOver(ctx context.Context, network string, server netip.AddrPort, query *dns.Msg) (*dns.Msg, error) {
-	client := dns.Client{Net: network, Timeout: forwardTimeout}
+func (f *forwarder) exchangeOver(ctx context.Context, network string, server netip.AddrPort, query *dns.Msg) (*dns.Msg, error) {
+	client := dns.Client{Net: network, Timeout: f.timeout}
 	conn, err := client.DialContext(ctx, server.String())
 	if err != nil {
 		return nil, err

@@ -1,6 +1,7 @@
 package dns
 
 import (
+	"context"
 	"fmt"
 	"net"
 	"net/netip"
@@ -125,6 +126,24 @@ func TestSilentUpstreamIsAskedLast(t *testing.T) {
 	expect(t, s, "example.org.", "192.0.2.1")
 	if order := s.upstreams.choose(s.zone.Load()); order[0] != live.address || order[1] != dead.address {
 		t.Errorf("the order is %v, and %s is dead", order, dead.address)
+	}
+}
+
+// The next server's answer may end the wait just after the first one's turn is over.
+func TestUpstreamThatUsedUpItsTurnIsAskedLast(t *testing.T) {
+	dead, live := newUpstream(t, silence), newUpstream(t, records(1))
+	s := forwardTo(t, time.Minute, ample, dead, live)
+	ended, end := context.WithCancel(t.Context())
+	end()
+	query := queryFor("example.org.")
+	for _, c := range []struct {
+		waited time.Duration
+		first  *upstream
+	}{{0, dead}, {time.Minute, live}} {
+		s.upstreams.attempt(ended, dead.address, requestFor(query, query.Question[0]), time.Now().Add(-c.waited))
+		if order := s.upstreams.choose(s.zone.Load()); order[0] != c.first.address {
+			t.Errorf("after %s of silence from %s, the order is %v", c.waited, dead.address, order)
+		}
 	}
 }
 
