@@ -8,6 +8,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"sync"
 	"syscall"
 	"time"
 )
@@ -168,11 +169,8 @@ func (f Flow) dialer() *net.Dialer {
 // Ask sends one request and waits for its answer. A UDP request is not repeated.
 func (c *Conn) Ask() Answer {
 	c.requests++
-	if err := c.conn.SetDeadline(time.Now().Add(c.Timeout)); err != nil {
-		return failure(err)
-	}
 	// The host's own firewall gives EPERM whether it drops or rejects; what comes back tells which.
-	if _, err := fmt.Fprintln(c.conn, c.requests); err != nil && !errors.Is(err, syscall.EPERM) {
+	if err := c.send(); err != nil && !errors.Is(err, syscall.EPERM) {
 		return failure(err)
 	}
 	for {
@@ -193,6 +191,22 @@ func (c *Conn) Ask() Answer {
 			return answer
 		}
 	}
+}
+
+// When two cores translate new flows at the same moment, both may pick the same source port, and
+// the kernel drops the second packet. TCP sends its SYN again; UDP flows start one at a time.
+var firstDatagram sync.Mutex
+
+func (c *Conn) send() error {
+	if _, udp := c.conn.(*net.UDPConn); udp && c.requests == 1 {
+		firstDatagram.Lock()
+		defer firstDatagram.Unlock()
+	}
+	if err := c.conn.SetDeadline(time.Now().Add(c.Timeout)); err != nil {
+		return err
+	}
+	_, err := fmt.Fprintln(c.conn, c.requests)
+	return err
 }
 
 // Source returns the client's own address and port.

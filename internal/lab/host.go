@@ -107,7 +107,8 @@ func (h *Host) Close() (err error) {
 			h.Netlink.Close()
 		}
 		h.ns.close()
-		err = os.RemoveAll(h.dir)
+		// What a killed wrapper script had started may still make a file or two.
+		err = Await(func() error { return os.RemoveAll(h.dir) })
 	})
 	return err
 }

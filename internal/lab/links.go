@@ -64,6 +64,7 @@ func (h *Host) Plug(guest *Host, bridge string, mtu int, addresses ...netip.Pref
 		func() error { return h.awaitCarrier(port) },
 		func() error { return h.awaitCarrier(bridge) },
 		func() error { return guest.awaitCarrier("eth0") },
+		func() error { return guest.awaitLocal(addresses) },
 	)
 }
 
@@ -96,6 +97,19 @@ func (h *Host) awaitCarrier(name string) error {
 			return fmt.Errorf("%s: %s has no link-local address", h.Name, name)
 		}
 		return err
+	})
+}
+
+// awaitLocal waits until the host takes packets for its addresses, which in IPv6 is deferred too.
+func (h *Host) awaitLocal(addresses []netip.Prefix) error {
+	return Await(func() error {
+		for _, address := range addresses {
+			routes, err := h.Netlink.RouteGet(address.Addr().AsSlice())
+			if err != nil || routes[0].Type != unix.RTN_LOCAL {
+				return fmt.Errorf("%s: %s is not local yet (%v)", h.Name, address.Addr(), err)
+			}
+		}
+		return nil
 	})
 }
 
