@@ -81,7 +81,11 @@ func TestEveryWayOfSavingIsNoticed(t *testing.T) {
 				}
 				for i := 2; i <= 4 && (events || i == 2); i++ {
 					want := fmt.Sprintf("x@1>%d", i)
-					save(s, toml(want), fmt.Sprint("v", i))
+					began := time.Now()
+					if save(s, toml(want), fmt.Sprint("v", i)); time.Since(began) >= moveTime {
+						// The machine stalled, and the file may have been gone long enough to count as deleted.
+						s.await(func() error { return s.state(want, nil) })
+					}
 					s.becomes(want)
 				}
 				s.write(web, toml("x@1>9"))

@@ -26,6 +26,8 @@ const (
 	webFile = "services.d/web.toml"
 	pause   = 5 * time.Millisecond
 	typo    = "[services.web]\ncluster_ip = 172.21.1.1\n"
+	// moveLimit is how long a service may be in no file without a gap.
+	moveLimit = 200 * time.Millisecond
 	// noPolls leaves file events as the only way to notice a change.
 	noPolls = "sync_period = \"1h\"\n"
 )
@@ -90,7 +92,12 @@ func (n *node) write(name, text string) {
 func (n *node) replace(name, text string) {
 	n.t.Helper()
 	n.write(name+".tmp", text)
-	n.check(os.Rename(n.Path(name+".tmp"), n.Path(name)))
+	n.rename(name+".tmp", name)
+}
+
+func (n *node) rename(from, to string) {
+	n.t.Helper()
+	n.check(os.Rename(n.Path(from), n.Path(to)))
 }
 
 func (n *node) remove(name string) {
@@ -140,11 +147,36 @@ func (n *node) stillReaches(i int, want string) {
 // that it returns ends them, and fails the test if one request was lost.
 func (n *node) steady(services ...int) (stop func()) {
 	n.t.Helper()
-	var streams []*lab.Traffic
+	return n.stopper(n.streams(services))
+}
+
+// promptly is steady for steps that must follow each other within moveLimit. Where a busy machine
+// stretches them further, nothing is promised, so the files are prepared and the steps taken again.
+func (n *node) promptly(prepare, steps func(), services ...int) (stop func()) {
+	n.t.Helper()
+	labtest.Eventually(n.t, func() error {
+		prepare()
+		labtest.Stillproxy(n.t, n.Host, "reload", "--force")
+		streams, began := n.streams(services), time.Now()
+		steps()
+		if took := time.Since(began); took > moveLimit {
+			for _, stream := range streams {
+				stream.Stop()
+			}
+			return fmt.Errorf("this machine needs %s for the steps", took)
+		}
+		stop = n.stopper(streams)
+		return nil
+	})
+	return stop
+}
+
+func (n *node) streams(services []int) (streams []*lab.Traffic) {
+	n.t.Helper()
 	for _, i := range services {
 		streams = append(streams, n.lab.A1.StartTraffic(flow(i), pause), labtest.Hold(n.t, n.lab.A1, flow(i)).StartTraffic(10*pause))
 	}
-	return n.stopper(streams)
+	return streams
 }
 
 // untouched is steady with UDP as well, for services that keep their endpoint. When a UDP flow is

@@ -98,16 +98,20 @@ func TestBrakeHoldsAMassRemoval(t *testing.T) {
 		}
 		fill("b1")
 		n.start()
-		stop := n.steady(1, 30)
 
-		n.shell("rm services.d/*")
+		stop := n.promptly(func() { fill("b1") }, func() {
+			for i := range 6 { // as rm services.d/* does
+				n.remove(fmt.Sprintf("services.d/%d.toml", i))
+			}
+		}, 1, 30)
 		n.reports("30 of 30 services", "reload --force")
 		n.reloadFails("reload --force")
 		fill("b2")
 		n.reaches(30, "b2")
 		n.reports()
+		stop()
 
-		fill("")
+		stop = n.promptly(func() { fill("b2") }, func() { fill("") }, 1, 30)
 		n.reports("30 of 30 services")
 		fill("b2")
 		n.reports()

@@ -17,14 +17,12 @@ func TestEveryWayOfSavingIsNoticed(t *testing.T) {
 	ways := []struct{ name, script string }{
 		{"in place", "cat next >services.d/web.toml"},
 		{"rename over", "mv next services.d/web.toml"},
-		{"vim", "cd services.d; touch .web.toml.swp 4913; rm 4913; mv web.toml web.toml~; cat ../next >web.toml; rm web.toml~ .web.toml.swp"},
 		{"sed -i", `sed -i "s/^endpoints.*/$(grep ^endpoints next)/" services.d/web.toml`},
 		{"rsync", "cp next services.d/.web.toml.Xq3k9Z; touch -r services.d/web.toml services.d/.web.toml.Xq3k9Z; mv services.d/.web.toml.Xq3k9Z services.d/web.toml"},
 		{"a link in place of the file", "mkdir store; mv next store/1; ln -sfn ../store/1 services.d/web.toml"},
 		{"the link's target in place", "cat next >store/1"},
 		{"the link's target renamed over", "mv next store/1"},
 		{"the link swapped", "mv next store/2; ln -s ../store/2 link; mv link services.d/web.toml"},
-		{"the directory made anew", "cp services.d/other.toml .; rm -r services.d; mkdir services.d; cp other.toml services.d; mv next services.d/web.toml"},
 		{"a link in place of the directory", "cp -r services.d v1; mv next v1/web.toml; mv services.d v0; ln -s v1 services.d"},
 		{"the directory's link swapped", "cp -r v1 v2; mv next v2/web.toml; ln -s v2 link; mv -T link services.d"},
 		{"in place behind the link", "cat next >v2/web.toml"},
@@ -161,21 +159,50 @@ func TestMoveBetweenFilesHasNoGap(t *testing.T) {
 		n.reports("also defined at")
 		n.remove("services.d/a.toml")
 		n.reaches(1, "b2")
-
-		// The pause is well short of 200 ms, as a busy machine stretches it.
-		arrive := func(name string) {
-			time.Sleep(60 * time.Millisecond)
-			n.check(os.Rename(n.Path("next"), n.Path(name)))
-		}
-		n.write("next", n.service(1, "b1"))
-		n.remove("services.d/b.toml")
-		arrive("services.d/c.toml")
-		n.reaches(1, "b1")
-
-		n.write("next", n.service(1, "b2"))
-		n.replace("services.d/c.toml", "# moved\n")
-		arrive("services.d/a.toml")
-		n.reaches(1, "b2")
 		n.reports()
+	})
+}
+
+func TestServiceThatIsInNoFileForAMomentHasNoGap(t *testing.T) {
+	const moved, swap = "services.d/moved.toml", "services.d/.web.toml.swp"
+	eachNode(t, func(t *testing.T, n *node) {
+		n.start()
+		// Each way leaves the service in no file, and later puts the file "next" in place.
+		for _, way := range []struct {
+			name          string
+			leave, arrive func()
+		}{
+			{
+				"the directory made anew",
+				func() { n.remove("services.d"); n.check(os.Mkdir(n.SourceDir(), 0o755)) },
+				func() { n.rename("next", webFile) },
+			},
+			{
+				"vim",
+				func() {
+					n.write(swap, "")
+					n.write("services.d/4913", "")
+					n.remove("services.d/4913")
+					n.rename(webFile, webFile+"~")
+				},
+				func() { n.write(webFile, n.service(1, "b2")); n.remove(webFile + "~"); n.remove(swap) },
+			},
+			{"moved from a deleted file", func() { n.remove(webFile) }, func() { n.rename("next", moved) }},
+			{"moved from an edited file", func() { n.replace(webFile, "# moved\n") }, func() { n.rename("next", moved) }},
+		} {
+			t.Log(way.name)
+			stop := n.promptly(func() {
+				n.remove(moved)
+				n.replace(webFile, n.service(1, "b1"))
+				n.write("next", n.service(1, "b2"))
+			}, func() {
+				way.leave()
+				time.Sleep(60 * time.Millisecond) // for the daemon to see it
+				way.arrive()
+			}, 1)
+			n.reaches(1, "b2")
+			n.reports()
+			stop()
+		}
 	})
 }
