@@ -8,8 +8,10 @@ import (
 	"path/filepath"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
+	"time"
 
 	"stillproxy/internal/lab/labtest"
 )
@@ -43,6 +45,8 @@ func (b built) binary() string { return filepath.Join(b.root, "usr/bin/stillprox
 func TestRPM(t *testing.T) {
 	labtest.NeedTools(t, "rpmbuild", "rpm", "rpm2cpio", "cpio", "rpmlint", "systemd-analyze", "man", "groff")
 	dist := t.TempDir()
+	// rpmlint refuses a change log from the future, as the last commit's date may be to this machine.
+	t.Setenv("SOURCE_DATE_EPOCH", strconv.FormatInt(time.Now().Unix(), 10))
 	run(t, "env", "DIST="+dist, "ARCH="+strings.TrimSpace(run(t, "uname", "-m")), "./build-rpm.sh")
 	files, _ := filepath.Glob(filepath.Join(dist, "stillproxy-[0-9]*-*.rpm"))
 	if len(files) != 1 {

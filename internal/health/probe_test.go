@@ -113,7 +113,8 @@ func TestDNSProbes(t *testing.T) {
 		{"not a DNS reply", ample, func(m *dns.Msg) { m.Response = false }},
 		{"no answer", brief, func(m *dns.Msg) { m.Id++ }},
 	} {
-		conn, err := net.ListenPacket("udp", "127.0.0.1:0")
+		// Not at the probe's own address, where it might get the closed port and hear itself.
+		conn, err := net.ListenPacket("udp", "127.0.0.2:0")
 		labtest.Check(t, err)
 		go func() {
 			_ = dns.ActivateAndServe(nil, conn, dns.HandlerFunc(func(w dns.ResponseWriter, query *dns.Msg) {

@@ -9,33 +9,38 @@ import (
 	"net/netip"
 	"os"
 	"strings"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
 
+	"stillproxy/internal/lab/labtest"
 	"stillproxy/internal/status"
 	"stillproxy/services"
 )
+
+func TestMain(m *testing.M) { labtest.Main(m) }
 
 const patience = time.Minute
 
 var loopback = netip.MustParseAddr("127.0.0.1")
 
-// occupy listens on a free loopback port, as another program would.
-func occupy(t *testing.T) (net.Listener, netip.AddrPort) {
-	t.Helper()
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(func() { listener.Close() })
-	return listener, netip.MustParseAddrPort(listener.Addr().String())
+var portsUsed atomic.Uint32
+
+// freeAddress counts through ports below those that the kernel hands out. One
+// that the kernel picked, it could pick again before the server has bound it.
+func freeAddress() netip.AddrPort {
+	return netip.AddrPortFrom(loopback, uint16(21000+portsUsed.Add(1)%10000))
 }
 
-func freeAddress(t *testing.T) netip.AddrPort {
-	listener, address := occupy(t)
-	listener.Close()
-	return address
+// occupy listens on a loopback port, as another program would.
+func occupy(t *testing.T) (net.Listener, netip.AddrPort) {
+	t.Helper()
+	address := freeAddress()
+	listener, err := net.Listen("tcp", address.String())
+	labtest.Check(t, err)
+	t.Cleanup(func() { listener.Close() })
+	return listener, address
 }
 
 func start(t *testing.T, healthz, metrics string, onChange func()) *Server {
@@ -94,7 +99,7 @@ func viewOf(name string, port uint16, endpoints ...services.Endpoint) View {
 }
 
 func TestPaths(t *testing.T) {
-	healthz, metrics := freeAddress(t), freeAddress(t)
+	healthz, metrics := freeAddress(), freeAddress()
 	s := start(t, healthz.String(), metrics.String(), func() {})
 	expect(t, healthz, "GET /healthz", " 503 ")
 	expect(t, healthz, "GET /node", " 200 ", `"state": "starting"`)
@@ -120,7 +125,7 @@ func TestNodePortCountsLocalReadyEndpoints(t *testing.T) {
 	one, two := endpoint("10.0.0.1", "a", services.Ready), endpoint("10.0.0.2", "A.example.com", services.Ready)
 	far := endpoint("10.0.1.1", "b", services.Ready)
 	oneFails := services.Failing{{Namespace: "shop", Name: "web"}: {netip.AddrPortFrom(one.Address, 80): true}}
-	address := freeAddress(t)
+	address := freeAddress()
 	s := start(t, "", "", func() {})
 	for name, c := range map[string]struct {
 		endpoints   []services.Endpoint
@@ -150,7 +155,7 @@ func TestNodePortCountsLocalReadyEndpoints(t *testing.T) {
 }
 
 func TestNodePortFollowsTheCatalogAndRanges(t *testing.T) {
-	address := freeAddress(t)
+	address := freeAddress()
 	other := netip.AddrPortFrom(loopback.Next(), address.Port())
 	s := start(t, "", "", func() { t.Error("a free port gave a warning") })
 	s.Update(viewOf("old", address.Port()))
@@ -193,7 +198,7 @@ func TestBusyPortsAreTakenWhenFree(t *testing.T) {
 
 func TestSlowAndLargeRequestsAreCutOff(t *testing.T) {
 	t.Parallel()
-	address := freeAddress(t)
+	address := freeAddress()
 	start(t, address.String(), "", func() {})
 	slow := dial(t, address)
 	fmt.Fprint(slow, "GET /healthz HTTP/1.1\r\n")
@@ -205,20 +210,44 @@ func TestSlowAndLargeRequestsAreCutOff(t *testing.T) {
 }
 
 func TestIdleClientsMakeRoomForAHealthCheck(t *testing.T) {
-	address := freeAddress(t)
+	const excess = 20
+	address := freeAddress()
 	start(t, address.String(), "", func() {})
-	var idle []net.Conn
-	for range maxConnections + 20 {
+	ends := make(chan error, maxConnections+excess)
+	for range cap(ends) {
 		// After one whole request, a connection would stay for idleLimit.
 		conn := dial(t, address)
 		fmt.Fprint(conn, "GET /node HTTP/1.1\r\nHost: node\r\n\r\n")
 		if _, err := conn.Read(make([]byte, 1)); err != nil {
 			t.Fatal(err)
 		}
-		idle = append(idle, conn)
+		go func() {
+			_, err := io.ReadAll(conn)
+			ends <- err
+		}()
 	}
 	expect(t, address, "GET /node", " 200 ")
-	if _, err := io.ReadAll(idle[0]); errors.Is(err, os.ErrDeadlineExceeded) {
-		t.Error("the oldest connection is still open")
+	// Which ones end depends on the order in which the server's goroutines fell idle.
+	for ended := range excess + 1 {
+		if errors.Is(<-ends, os.ErrDeadlineExceeded) {
+			t.Fatalf("only %d connections were ended", ended)
+		}
+	}
+}
+
+func TestTheLongestQuietConnectionIsEnded(t *testing.T) {
+	var tracked connections
+	conns := make([]net.Conn, maxConnections+1)
+	for i := range conns {
+		if i == maxConnections {
+			tracked.track(conns[0], http.StateActive)
+		}
+		conns[i], _ = net.Pipe()
+		tracked.track(conns[i], http.StateNew)
+	}
+	for i, conn := range conns {
+		if ended := conn.SetDeadline(time.Time{}) != nil; ended != (i == 1) {
+			t.Errorf("connection %d is ended: %t", i, ended)
+		}
 	}
 }

@@ -3,9 +3,11 @@ package kube_test
 import (
 	"context"
 	"encoding/json"
+	"flag"
 	"fmt"
 	"maps"
 	"net/netip"
+	"os"
 	"slices"
 	"strings"
 	"testing"
@@ -16,6 +18,14 @@ import (
 	"stillproxy/services/kube"
 	"stillproxy/services/tomlfile"
 )
+
+func TestMain(m *testing.M) {
+	// A flag on the command line still wins.
+	if err := flag.Set("rapid.seed", "1"); err != nil {
+		panic(err)
+	}
+	os.Exit(m.Run())
+}
 
 type failer interface {
 	Helper()
