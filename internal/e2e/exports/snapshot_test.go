@@ -72,7 +72,9 @@ func TestABadSnapshotKeepsTheLastGoodOneAndShowsNoSecret(t *testing.T) {
 		labtest.Expect(t, l.A1, moved, "b2")
 		awaitProblem(t, node, "cut short")
 
-		shown := daemon.Log() + restarted.Log() + node.Stillproxy("status", "--json").Stdout
+		shown := node.Stillproxy("status", "--json").Stdout
+		labtest.Check(t, restarted.Stop()) // Its first save may still be renaming files.
+		shown += daemon.Log() + restarted.Log()
 		labtest.Check(t, filepath.WalkDir(node.StateDir(), func(path string, entry fs.DirEntry, err error) error {
 			if err == nil && entry.Type().IsRegular() {
 				shown += contentOf(t, path)
@@ -97,7 +99,8 @@ func TestARunningEtcdsDatabaseIsRefusedAndItsSnapshotRead(t *testing.T) {
 	members, endpoints := startEtcd(t, h)
 	etcdctl(t, h, endpoints, "put", "/gone.toml", "services.gone.cluster_ip = 'None'")
 	etcdctl(t, h, endpoints, "put", "/web.toml", webAt("172.20.0.1"))
-	etcdctl(t, h, endpoints, "compact", "3")
+	// Unlike the others, this request fails when it is repeated after a time-out.
+	etcdctl(t, h, endpoints, "--command-timeout=1m", "compact", "3")
 	etcdctl(t, h, endpoints, "del", "/gone.toml")
 	etcdctl(t, h, endpoints, "snapshot", "save", h.Path("snapshot"))
 

@@ -69,6 +69,7 @@ func TestEditedRuleIsMended(t *testing.T) {
 
 func TestFirewallAddedLaterIsPassed(t *testing.T) {
 	eachScene(t, rarelySync, func(t *testing.T, s *scene) {
+		labtest.Check(t, s.node.LiftICMPLimits()) // The flows before the repair would use them up.
 		labtest.Shell(t, s.node, "iptables -w -I FORWARD -j REJECT")
 		labtest.Await(t, s.A1, web, "b1")
 		labtest.Expect(t, s.A1, lab.TCP("172.20.10.130:8080"), "refused")

@@ -54,7 +54,8 @@ func TestHangingJumpCallIsEnded(t *testing.T) {
 		labtest.Check(t, s.node.Run(s.node.RealTool("iptables"), "-w", "-D", "INPUT", "-j", "STILL-INPUT"))
 		labtest.Check(t, s.daemon.WaitLog("iptables did not finish"))
 		s.awaitRules(want)
-		labtest.Shell(t, s.node, "! kill -0 $(cat "+hung+")")
+		// It stays a zombie until a goroutine that the daemon does not wait for has reaped it.
+		labtest.Eventually(t, func() error { return s.node.Run("sh", "-c", "! kill -0 $(cat "+hung+")") })
 	})
 }
 

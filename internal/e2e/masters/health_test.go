@@ -1,6 +1,7 @@
 package masters
 
 import (
+	"bytes"
 	"fmt"
 	"net"
 	"net/http"
@@ -11,6 +12,7 @@ import (
 
 	"stillproxy/internal/lab"
 	"stillproxy/internal/lab/labtest"
+	"stillproxy/internal/state"
 )
 
 const (
@@ -44,7 +46,11 @@ func TestDeadEndpointStaysOut(t *testing.T) {
 
 		began := time.Now()
 		l.B2.Echo.Stop()
-		labtest.Await(t, l.A1, webTCP, "b1")
+		// The status follows the rules, so these are in once it counts the endpoint out.
+		labtest.Eventually(t, func() error {
+			return same("endpoints in use", fmt.Sprint(report(t, l.NodeA, "web").Services[0].UsableCount), "1")
+		})
+		labtest.Expect(t, l.A1, webTCP, "b1")
 		labtest.Expect(t, l.A1, webUDP, "b1")
 		for _, e := range report(t, l.NodeA, "web").Services[0].Endpoints {
 			if dead := e.Health == "down"; dead == e.InUse || dead && (e.LastError != "connection refused" || e.Since.Before(began)) {
@@ -80,7 +86,12 @@ func TestVerdictSurvivesKill(t *testing.T) {
 		daemon := labtest.Start(t, l.NodeA)
 		l.B2.Echo.Stop()
 		labtest.Await(t, l.A1, webTCP, "b1")
-		labtest.Eventually(t, func() error { return l.NodeA.Run("grep", "-rq", "down", l.NodeA.StateDir()) })
+		labtest.Eventually(t, func() error { // A draft that is not yet renamed into place does not count.
+			if saved, err := state.LoadHealth(l.NodeA.StateDir()); !bytes.Contains(saved, []byte(`"down"`)) {
+				return fmt.Errorf("the saved verdicts are %s (%v)", saved, err)
+			}
+			return nil
+		})
 		daemon.Kill()
 		labtest.Check(t, l.NodeA.WriteSource("web.toml", web(b1+","+b2, `type = "tcp", interval = "1h"`)))
 		labtest.Start(t, l.NodeA)

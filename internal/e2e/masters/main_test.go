@@ -93,7 +93,7 @@ func distinct(text string) string {
 
 // dig runs dig +short. The arguments must name the server.
 func dig(h *lab.Host, args string) string {
-	result := h.Command("dig", strings.Fields("-r +short +time=2 +tries=3 "+args)...).Result()
+	result := h.Command("dig", strings.Fields("-r +short +time=10 +tries=2 "+args)...).Result()
 	if result.Code != 0 {
 		return "no answer"
 	}

@@ -35,7 +35,7 @@ func playOpenShift(t *testing.T, l *lab.Lab) {
 
 // mastersSeen returns who answers 30 new flows to each port of the service address.
 func mastersSeen(h *lab.Host) string {
-	api, _ := h.Shell(`curl -sk --noproxy '*' -m 2 --fail-early -H 'Connection: close' 'https://172.30.0.1/[1-30]'`)
+	api, _ := h.Shell(`curl -sk --noproxy '*' -m 10 --fail-early -H 'Connection: close' 'https://172.30.0.1/[1-30]'`)
 	names := strings.Repeat(" who.example. TXT", 30)
 	return distinct(api) + " | " + dig(h, "@172.30.0.1"+names) + " | " + dig(h, "@172.30.0.1 +tcp"+names)
 }

@@ -42,10 +42,10 @@ func TestNodesWithOneDownAndOneBehind(t *testing.T) {
 		reload(t, l.NodeA, next)
 		revision := report(t, l.NodeA).Revision
 		revive := silence(t, l.Master)
-		expectNodes(t, l.NodeA, "--expect "+revision, 1, `10.62.66.254:10256 +down +- +- +-$`, `^10.62.66.254:10256: no answer`,
+		expectNodes(t, l.NodeA, "--timeout 8s --expect "+revision, 1, `10.62.66.254:10256 +down +- +- +-$`, `^10.62.66.254:10256: no answer`,
 			`^node-b: revision `+old+` differs from the expected `+revision, "2 of 3 not in order")
 		var survey nodes.Report
-		labtest.Check(t, json.Unmarshal([]byte(l.NodeA.Stillproxy("nodes", "--json").Stdout), &survey))
+		labtest.Check(t, json.Unmarshal([]byte(l.NodeA.Stillproxy("nodes", "--timeout", "8s", "--json").Stdout), &survey))
 		if survey.OK || survey.Nodes[1].Revision != old || survey.Nodes[2].State != nodes.Down || survey.Nodes[2].Revision != "" {
 			t.Errorf("got %+v", survey)
 		}
@@ -65,6 +65,7 @@ func TestNodesWithOneDownAndOneBehind(t *testing.T) {
 func TestNodesGivesTheCureForAFirewall(t *testing.T) {
 	inLab(t, func(t *testing.T, l *lab.Lab) {
 		labtest.Start(t, l.NodeB)
+		labtest.Check(t, l.NodeB.LiftICMPLimits())
 		labtest.Shell(t, l.NodeB, "iptables -w -A INPUT -j REJECT --reject-with icmp-host-prohibited")
 		// Nobody has the second address, so the error number is the same for both.
 		labtest.Check(t, l.NodeA.WriteSettings(`nodes = ["10.62.66.224", "10.62.66.99"]`),

@@ -1,7 +1,9 @@
 package packets
 
 import (
+	"fmt"
 	"testing"
+	"time"
 
 	"stillproxy/internal/lab"
 	"stillproxy/internal/lab/labtest"
@@ -81,7 +83,13 @@ func TestNoRedirectIsSentForAServiceRange(t *testing.T) {
 		c.expect(path{c.A1, "$1:80", "refused"}, path{c.A1, "$9:80", "refused"}, path{c.A1, "$2:8080", "a2 b1"})
 		c.expect(path{c.A1, "172.21.1.1:80/udp", "refused"})
 		// IPv6 charges a redirect to the rate limit before any rule can drop it, so a refusal may have to wait.
-		c.await(path{c.A1, "[fd00:21::1]:80/udp", "refused"})
+		// The flows go one at a time, as the limit may never have room for two.
+		labtest.Eventually(t, func() error {
+			if got := c.A1.Ask(lab.UDP("[fd00:21::1]:80").Within(time.Second)); got.Outcome != lab.Refused {
+				return fmt.Errorf("UDP in IPv6: got %s, want a refusal", got)
+			}
+			return nil
+		})
 
 		c.change(c.NodeA, web("$b1"))
 		c.expect(path{c.A1, "$1:80", "b1"})

@@ -1,6 +1,7 @@
 package packets
 
 import (
+	"fmt"
 	"net/netip"
 	"strings"
 	"testing"
@@ -82,9 +83,13 @@ func TestMarkIsOneBitAndGoesBeforeEncapsulation(t *testing.T) {
 			$vxlan intact -m mark --mark 0xffffffdf`)
 		c.serve(c.NodeA, web("$b1"))
 		c.expect(path{c.NodeA, "172.21.1.1:80", "b1"}, path{c.Outside, "10.62.66.223:30080", "b1"})
-		if all, intact := c.counted(c.NodeA, "all"), c.counted(c.NodeA, "intact"); all == 0 || intact != all {
-			t.Errorf("%d of %d overlay packets carry the mark that they came with", intact, all)
-		}
+		// A flow's last packet may pass between the two readings. One with a wrong mark shows for ever.
+		labtest.Eventually(t, func() error {
+			if intact, all := c.counted(c.NodeA, "intact"), c.counted(c.NodeA, "all"); all == 0 || intact != all {
+				return fmt.Errorf("%d of %d overlay packets carry the mark that they came with", intact, all)
+			}
+			return nil
+		})
 
 		canRandomise := strings.Contains(c.shell(c.NodeA, "iptables -j MASQUERADE --help"), "--random-fully")
 		rules := c.shell(c.NodeA, "iptables-save -t nat; ip6tables-save -t nat")

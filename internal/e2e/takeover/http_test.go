@@ -67,10 +67,10 @@ func TestHTTPFollowsTheDaemon(t *testing.T) {
 		// One typo, copied to every node, must not pull them all out of a load balancer.
 		labtest.Check(t, node.WriteSource("extra.toml", "[services.extra"))
 		labtest.Eventually(t, func() error { return answers(l.Outside, healthz+"/node", 200, `"degraded"`) })
-		labtest.Check(t,
-			answers(l.Outside, healthz+"/healthz", 200),
-			answers(l.Outside, frontHealth, 200),
-			answers(node, metrics+"/metrics", 200, "\nstillproxy_file_rejections_total 1\n", `extra.toml"} 1`))
+		labtest.Check(t, answers(l.Outside, healthz+"/healthz", 200), answers(l.Outside, frontHealth, 200))
+		labtest.Eventually(t, func() error { // The metrics follow a moment after /node.
+			return answers(node, metrics+"/metrics", 200, "\nstillproxy_file_rejections_total 1\n", `extra.toml"} 1`)
+		})
 
 		labtest.Check(t, node.ReplaceTool("iptables-restore", "exit 1"), node.WriteSource("extra.toml", extra("172.20.10.131")))
 		labtest.Eventually(t, func() error { return answers(l.Outside, healthz+"/healthz", 503) })
