@@ -124,6 +124,9 @@ func Ask(ctx context.Context, runDir string, request Request) (Answer, error) {
 	return answer, nil
 }
 
+// ErrNotRunning is Ask's error where no daemon works on this network namespace.
+var ErrNotRunning = errors.New("the daemon is not running")
+
 // reach connects to the daemon, or says why it cannot.
 func reach(runDir string) (net.Conn, error) {
 	conn, err := dial(runDir)
@@ -146,7 +149,7 @@ func reach(runDir string) (net.Conn, error) {
 	case holder != 0:
 		return nil, fmt.Errorf("stillproxy (process %d) is still reading its files, or is an apply or a cleanup: try again in a moment", holder)
 	}
-	return nil, fmt.Errorf("the daemon is not running (no answer at %s): start it with \"systemctl start stillproxy\"", path)
+	return nil, fmt.Errorf("%w (no answer at %s): start it with \"systemctl start stillproxy\"", ErrNotRunning, path)
 }
 
 func dial(runDir string) (conn net.Conn, err error) {

@@ -21,7 +21,7 @@ type Table struct {
 // A protocol's name comes from /etc/protocols, where there is one.
 var protocolSpellings = strings.NewReplacer("-p icmpv6 ", "-p ipv6-icmp ", "-p 58 ", "-p ipv6-icmp ", "-p 132 ", "-p sctp ")
 
-// ParseDump reads the output of iptables-save.
+// ParseDump reads the output of iptables-save, and may change it.
 func ParseDump(text []byte) (Dump, error) {
 	dump := Dump{}
 	var (
@@ -35,7 +35,7 @@ func ParseDump(text []byte) (Dump, error) {
 			body = body[:0]
 		}
 	}
-	for line := range bytes.Lines(text) {
+	for line := range bytes.Lines(unbroken(text)) {
 		switch {
 		case line[0] == '*':
 			table = Table{render.Chains{}, map[string]string{}}
@@ -68,6 +68,32 @@ func ParseDump(text []byte) (Dump, error) {
 	}
 	flush()
 	return dump, nil
+}
+
+// unbroken turns the line breaks within quoted text, such as a comment that was
+// written on two lines, into spaces. iptables-save prints them as they are.
+func unbroken(text []byte) []byte {
+	for at := 0; ; at++ {
+		quote := bytes.Index(text[at:], []byte(` "`))
+		if quote < 0 {
+			return text
+		}
+		option := text[at+bytes.LastIndexAny(text[at:at+quote], " \n")+1:]
+		if at += quote + 1; !bytes.HasPrefix(option, []byte("--")) {
+			continue
+		}
+		for at++; at < len(text) && text[at] != '"'; at++ {
+			switch text[at] {
+			case '\\':
+				at++
+			case '\n':
+				text[at] = ' '
+			}
+		}
+		if at >= len(text) {
+			return text
+		}
+	}
 }
 
 // Ours returns our chains.
