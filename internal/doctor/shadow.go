@@ -104,7 +104,8 @@ func checkShadowedPorts(e *exam) {
 		} else if program == "" {
 			program = "a program"
 		}
-		key, c := services.KeyExternalIPs, cure{}
+		var c cure
+		key := services.KeyExternalIPs
 		if sh.nodePort {
 			key, c = services.KeyPorts, e.moveNodePort(sh, listeners, taken)
 		} else {
