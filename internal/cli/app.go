@@ -6,7 +6,9 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 
+	"github.com/spf13/cobra"
 	"golang.org/x/sys/unix"
 
 	"stillproxy/internal/control"
@@ -86,6 +88,14 @@ func (a *app) settings() *settings.Settings {
 // when people need its word most.
 func (a *app) ask(ctx context.Context, request control.Request) (control.Answer, error) {
 	return control.Ask(ctx, a.settings().RunDir, request)
+}
+
+// sourceArgs keeps a script's unset variable from standing for the current directory.
+func sourceArgs(_ *cobra.Command, args []string) error {
+	if slices.Contains(args, "") {
+		return usageError("a SOURCE is empty: name a file or directory")
+	}
+	return nil
 }
 
 // needRoot goes by the capability, as a unit may run with only that.

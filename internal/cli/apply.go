@@ -20,6 +20,7 @@ SOURCE replaces the configured sources. Health checks and built-in DNS need the
 daemon, and max_removal does not bind this command.`,
 		Example: `  stillproxy apply
   stillproxy apply snapshot.db extra.toml`,
+		Args: sourceArgs,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if err := needRoot("apply"); err != nil {
 				return err

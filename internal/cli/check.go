@@ -3,7 +3,6 @@ package cli
 import (
 	"fmt"
 	"net/netip"
-	"slices"
 	"strings"
 	"text/tabwriter"
 
@@ -69,14 +68,6 @@ in a source directory. This suits Ansible's "validate:".`,
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
 	cmd.Flags().StringVar(&dest, "as", "", "check the configuration as if the file stood at `DEST`")
 	return cmd
-}
-
-// sourceArgs keeps a script's unset variable from standing for the current directory.
-func sourceArgs(_ *cobra.Command, args []string) error {
-	if slices.Contains(args, "") {
-		return usageError("a SOURCE is empty: name a file or directory")
-	}
-	return nil
 }
 
 func newCheckReport(r *sources.Result) checkReport {

@@ -26,6 +26,7 @@ one, and 2 when it could not compare.`,
 		Example: `  stillproxy diff
   stillproxy diff new-snapshot.db
   stillproxy diff --rules`,
+		Args: sourceArgs,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			difference, err := a.compare(cmd.Context(), args)
 			if err == nil {

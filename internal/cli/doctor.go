@@ -3,13 +3,10 @@ package cli
 import (
 	"context"
 	"path/filepath"
-	"strings"
 
 	"github.com/spf13/cobra"
 
-	"stillproxy/internal/control"
 	"stillproxy/internal/doctor"
-	"stillproxy/internal/proxy"
 	"stillproxy/internal/screen"
 )
 
@@ -67,12 +64,7 @@ before you run it, and run them from the top. Notes change no exit status.`,
 	return cmd
 }
 
-// doctorSubject tells a daemon that hangs, or has lost its socket, from one that is stopped.
 func (a *app) doctorSubject(ctx context.Context) doctor.Subject {
-	if _, err := a.ask(ctx, control.Request{Verb: control.Inspect}); err != nil && !strings.HasPrefix(err.Error(), "the daemon is not running") {
-		result := a.load(ctx, a.options(nil))
-		return doctor.Subject{Input: proxy.InputOf(result), Sources: result, Options: a.options(nil), Unanswered: err}
-	}
 	in := a.inForce(ctx, nil)
-	return doctor.Subject{Input: in.Input, Sources: in.sources, Daemon: in.daemon, Options: in.options}
+	return doctor.Subject{Input: in.Input, Sources: in.sources, Daemon: in.daemon, Options: in.options, Unanswered: in.unanswered}
 }

@@ -3,7 +3,6 @@ package cli
 import (
 	"context"
 	"errors"
-	"io"
 	"os"
 
 	"stillproxy/internal/control"
@@ -18,6 +17,8 @@ type inForce struct {
 	options sources.Options
 	sources *sources.Result
 	daemon  *status.Report // nil when none runs
+	// unanswered tells a daemon that hangs, or has lost its socket, from one that is stopped.
+	unanswered error
 }
 
 // inForce reads the sources as a running daemon does, with its flags, last good
@@ -28,11 +29,13 @@ func (a *app) inForce(ctx context.Context, args []string) inForce {
 	options := a.options(args)
 	answer, err := a.ask(ctx, control.Request{Verb: control.Inspect})
 	if err != nil {
-		if errors.Is(err, os.ErrDeadlineExceeded) || errors.Is(err, io.EOF) || errors.Is(err, os.ErrPermission) {
+		if errors.Is(err, control.ErrNotRunning) {
+			err = nil
+		} else {
 			a.complain("warning: %v; a daemon's flags and health verdicts may look like drift", err)
 		}
 		result := a.load(ctx, options)
-		return inForce{Input: proxy.InputOf(result), options: options, sources: result}
+		return inForce{Input: proxy.InputOf(result), options: options, sources: result, unanswered: err}
 	}
 	if !a.configGiven {
 		options.ConfigPath = answer.Runtime.ConfigPath
@@ -42,7 +45,7 @@ func (a *app) inForce(ctx context.Context, args []string) inForce {
 	in := proxy.InputOf(result)
 	in.Failing, in.DNSPort = answer.Runtime.Failing, answer.Runtime.DNSPort
 	in.LastFlannel.Networks = answer.Runtime.FlannelNetworks
-	return inForce{in, options, result, answer.Report}
+	return inForce{Input: in, options: options, sources: result, daemon: answer.Report}
 }
 
 func sameFile(a, b string) bool {

@@ -21,6 +21,7 @@ func renderCommand(a *app) *cobra.Command {
 with the routes as comments. The same input on the same host gives the same bytes.`,
 		Example: `  stillproxy render
   stillproxy render --ipv6 services.d`,
+		Args: sourceArgs,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			result := a.load(cmd.Context(), a.options(args))
 			if err := a.report(result.Faults()); err != nil {
