@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"net/http"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -112,17 +113,22 @@ func (u usage) grewFrom(before usage) bool {
 }
 
 // usageOf takes the smallest heap over a few collections for what is live. The
-// scrapes themselves make the garbage that brings those about.
+// scrapes themselves make the garbage that brings those about. They also take a
+// varying number of goroutines and descriptors, so of these it takes the median.
 func usageOf(node *lab.Host) (usage, error) {
 	first, err := scrape(node)
-	u := first
+	u, goroutines, descriptors := first, []float64{first.goroutines}, []float64{first.descriptors}
 	for i := 0; i < 1000 && err == nil && u.collections < first.collections+4; i++ {
 		least := u.heap
 		u, err = scrape(node)
 		u.heap = min(u.heap, least)
+		goroutines, descriptors = append(goroutines, u.goroutines), append(descriptors, u.descriptors)
 	}
+	u.goroutines, u.descriptors = median(goroutines), median(descriptors)
 	return u, err
 }
+
+func median(values []float64) float64 { return slices.Sorted(slices.Values(values))[len(values)/2] }
 
 func scrape(node *lab.Host) (u usage, err error) {
 	// A compressed answer would leave a megabyte in the daemon's pools.
