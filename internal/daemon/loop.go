@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"stillproxy/internal/proxy"
-	"stillproxy/internal/sources"
 	"stillproxy/internal/systemd"
 	"stillproxy/route"
 )
@@ -48,9 +47,10 @@ func (d *daemon) loop(ctx context.Context) {
 		timer.Reset(time.Until(earliest(nextPulse, d.schedule.check, d.schedule.retry, d.schedule.survey)))
 		select {
 		case <-ctx.Done():
-		case result := <-d.watcher.Updates():
-			d.adopt(result)
-			d.reconcile(ctx, proxy.Trust)
+		case <-d.watcher.Updates():
+			if d.adopt() {
+				d.reconcile(ctx, proxy.Trust)
+			}
 		case <-d.healthChanged:
 			d.metrics.Queued()
 			d.reconcile(ctx, proxy.Trust)
@@ -61,11 +61,7 @@ func (d *daemon) loop(ctx context.Context) {
 		case <-d.portsChanged:
 			d.publish()
 		case done := <-d.reloads:
-			select {
-			case result := <-d.watcher.Updates():
-				d.adopt(result)
-			default:
-			}
+			d.adopt()
 			d.syncer.HostChanged()
 			d.reconcile(ctx, proxy.Check)
 			close(done)
@@ -83,14 +79,19 @@ func earliest(times ...time.Time) time.Time {
 	return slices.MinFunc(slices.DeleteFunc(times, time.Time.IsZero), time.Time.Compare)
 }
 
-func (d *daemon) adopt(result *sources.Result) {
-	previous := d.result
+// adopt takes what the sources last said, and reports whether that is new.
+func (d *daemon) adopt() bool {
+	previous, result := d.result, d.watcher.Latest()
+	if result == previous {
+		return false
+	}
 	d.result = result
 	d.metrics.Queued()
 	d.countRejected(previous)
 	if result.Settings.SyncPeriod < previous.Settings.SyncPeriod {
 		d.scheduleCheck(time.Now())
 	}
+	return true
 }
 
 // scheduleCheck is a little early, so that the repair too falls within the period.

@@ -17,12 +17,20 @@ func Load(ctx context.Context, o Options) *Result {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	r := newReader(o, nil)
+	if fault := o.standInFault(); fault != "" {
+		return nothing(r.scanner.defaults.settings, services.Problem{File: o.AsFile, Message: fault})
+	}
 	result, _ := r.first(ctx, o.LastGood)
 	result.Warnings = append(result.Warnings, r.memory.warnings()...)
 	if len(o.Sources) == 0 && o.AsDest == "" && !result.Nothing {
 		result.record = new(r.ledger.record())
 	}
 	return result
+}
+
+// nothing is the Result of a read that could not be made.
+func nothing(s *settings.Settings, why services.Problem) *Result {
+	return &Result{Settings: s, Catalog: services.NewCatalog(nil, services.Cluster{}, nil), Nothing: true, Problems: []services.Problem{why}}
 }
 
 // reader is a scanner, and the ledger that judges what it finds.
@@ -72,10 +80,7 @@ func (r *reader) first(ctx context.Context, lastGood bool) (*Result, time.Time) 
 	s.scanSources(ctx, l.settings.settings, onDemand, began)
 	s.notifier.end()
 	if r.await(ctx); ctx.Err() != nil {
-		return &Result{
-			Settings: l.settings.settings, Catalog: services.NewCatalog(nil, services.Cluster{}, nil), Nothing: true,
-			Problems: []services.Problem{{Message: "reading the sources was cut short: " + context.Cause(ctx).Error()}},
-		}, time.Time{}
+		return nothing(l.settings.settings, services.Problem{Message: "reading the sources was cut short: " + context.Cause(ctx).Error()}), time.Time{}
 	}
 	if r.memory != nil && len(r.memory.index.Files) > 0 {
 		l.restore(r.memory.recallFiles(s, recalled), r.memory.index.HeldOf)

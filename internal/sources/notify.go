@@ -14,57 +14,83 @@ import (
 // notifier gets file events for the places that a scan has looked at. An event
 // only ever asks for another scan. A nil notifier watches nothing.
 type notifier struct {
-	watcher *fsnotify.Watcher
+	watcher   *fsnotify.Watcher
+	overflows chan struct{} // tells that events were lost
 	// dirs holds the watched directories, by paths that are free of links.
 	dirs, earlier map[string]*interest
+	outdated      bool  // the watcher has a watch that is not wanted, or not where it says
 	failure       error // why a directory of the last scan is not watched
 }
 
 // interest says which entries of a directory matter.
 type interest struct {
-	names    map[string]bool
-	contents bool // every file with the name of a source
+	directory stamp
+	names     map[string]bool
+	contents  bool // every file with the name of a source
 }
 
 func newNotifier() (*notifier, error) {
-	watcher, err := fsnotify.NewBufferedWatcher(64)
-	if err != nil {
+	n := &notifier{overflows: make(chan struct{}, 1)}
+	if err := n.open(); err != nil {
 		return nil, err
 	}
-	return &notifier{watcher: watcher}, nil
+	return n, nil
 }
 
-// begin starts a scan; end drops the watches that the scan did not renew.
+func (n *notifier) open() error {
+	watcher, err := fsnotify.NewBufferedWatcher(64)
+	if err != nil {
+		return err
+	}
+	n.watcher = watcher
+	// fsnotify reports a directory that was moved and then deleted with its lock
+	// held, so whoever adds watches cannot also be the one to take its errors.
+	go func() {
+		for err := range watcher.Errors {
+			if errors.Is(err, fsnotify.ErrEventOverflow) {
+				select {
+				case n.overflows <- struct{}{}:
+				default:
+				}
+			}
+		}
+	}()
+	return nil
+}
+
+// begin starts a scan. fsnotify knows a watch by its path and mixes up
+// directories that have moved, so after a move the scan gets a new watcher.
 func (n *notifier) begin() {
-	if n != nil {
-		n.earlier, n.dirs, n.failure = n.dirs, map[string]*interest{}, nil
+	if n == nil {
+		return
+	}
+	for dir, in := range n.dirs {
+		n.outdated = n.outdated || !stampAt(dir).sameFile(in.directory)
+	}
+	n.earlier, n.dirs, n.failure = n.dirs, map[string]*interest{}, nil
+	if old := n.watcher; n.outdated {
+		if n.failure = n.open(); n.failure == nil {
+			n.earlier, n.outdated = nil, false
+			go old.Close() //nolint:errcheck // It waits for the kernel, and the scan need not.
+		}
 	}
 }
 
+// end notes what has moved during the scan, or is no longer wanted.
 func (n *notifier) end() {
 	if n == nil {
 		return
 	}
-	stale := false
-	for dir := range n.earlier {
-		if n.dirs[dir] == nil {
-			_ = n.watcher.Remove(dir)
-			stale = true
-		}
-	}
-	// A directory that was renamed had one watch under both its names.
-	for dir := range n.dirs {
-		if stale {
-			_ = n.watcher.Add(dir)
-		}
+	for dir, was := range n.earlier {
+		n.outdated = n.outdated || n.dirs[dir] == nil || !n.dirs[dir].directory.sameFile(was.directory)
 	}
 	n.earlier = nil
 }
 
-// watch adds the watch at every scan, as the directory may have been made anew.
+// watch adds the watch at every scan, as a directory made anew may get the old one's inode.
 func (n *notifier) watch(dir string) *interest {
 	if n.dirs[dir] == nil {
-		n.dirs[dir] = &interest{names: map[string]bool{}}
+		n.dirs[dir] = &interest{directory: stampAt(dir), names: map[string]bool{}}
 		err := n.watcher.Add(dir)
 		if err != nil && !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, fs.ErrPermission) && !errors.Is(err, syscall.ENOTDIR) {
 			n.failure = err
@@ -121,11 +147,11 @@ func (n *notifier) matters(event fsnotify.Event) bool {
 	return in != nil && (in.names[name] || in.contents && isSourceName(name))
 }
 
-func (n *notifier) channels() (<-chan fsnotify.Event, <-chan error) {
+func (n *notifier) channels() (<-chan fsnotify.Event, <-chan struct{}) {
 	if n == nil {
 		return nil, nil
 	}
-	return n.watcher.Events, n.watcher.Errors
+	return n.watcher.Events, n.overflows
 }
 
 func (n *notifier) close() {

@@ -201,6 +201,9 @@ func (s *scanner) readInBackground(ctx context.Context, t *tracked) {
 	j.patient = true
 	readCtx, cancel := context.WithCancel(ctx)
 	t.cancel, t.retryAt = cancel, time.Time{}
+	if t.owed.IsZero() {
+		t.owed = time.Now() // after it was reported as busy
+	}
 	go func() {
 		defer cancel()
 		select {

@@ -35,6 +35,8 @@ func stampAt(path string) stamp {
 	return stampOf(info)
 }
 
+func (s stamp) sameFile(other stamp) bool { return s.device == other.device && s.inode == other.inode }
+
 // clockTick is the longest step of the clock that Linux stamps files with.
 const clockTick = 12 * time.Millisecond
 

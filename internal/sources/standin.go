@@ -50,13 +50,24 @@ func (o *Options) isCandidate(path string) bool {
 
 func (o *Options) replacesSettings(path string) bool { return o.isDest(path) && o.isDest(o.ConfigPath) }
 
+// standInFault says why there is nothing to stand in.
+func (o *Options) standInFault() string {
+	if o.AsDest == "" {
+		return ""
+	}
+	info, err := os.Stat(o.AsFile)
+	if err != nil {
+		return faulty(err).fault
+	} else if !info.Mode().IsRegular() {
+		return irregular(info.Mode()).fault
+	}
+	return ""
+}
+
 // standInProblems says why the check of a stand-in would mean nothing.
 func (o *Options) standInProblems(l *listing) []services.Problem {
 	if o.AsDest == "" {
 		return nil
-	}
-	if _, err := os.Stat(o.AsFile); err != nil {
-		return []services.Problem{{File: o.AsFile, Message: faulty(err).fault}}
 	}
 	if o.isDest(o.ConfigPath) || slices.ContainsFunc(l.files, func(f listed) bool { return o.isDest(f.path) }) {
 		return nil

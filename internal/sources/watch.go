@@ -5,9 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync/atomic"
 	"time"
-
-	"github.com/fsnotify/fsnotify"
 
 	"stillproxy/services"
 )
@@ -15,6 +14,7 @@ import (
 // Watcher follows the files as they change.
 type Watcher struct {
 	updates chan *Result
+	latest  atomic.Pointer[Result]
 	reloads chan *reload
 	cancel  context.CancelFunc
 	done    chan struct{}
@@ -29,7 +29,6 @@ type Watcher struct {
 	pace         pace
 	polled, wake time.Time
 	decided      *Result // the ledger's last word
-	published    *Result
 }
 
 type reload struct {
@@ -57,7 +56,7 @@ func watch(ctx context.Context, o Options, openNotifier func() (*notifier, error
 		w.saver = startSaver(w.memory.dir)
 	}
 	first := w.annotated()
-	w.published = first
+	w.latest.Store(first)
 	w.remember()
 	go w.run(ctx)
 	return w, first
@@ -66,6 +65,9 @@ func watch(ctx context.Context, o Options, openNotifier func() (*notifier, error
 // Updates holds the newest Result that has not been taken. One is sent only when
 // it differs from the last, or after Reload.
 func (w *Watcher) Updates() <-chan *Result { return w.updates }
+
+// Latest returns the newest Result. Updates is empty for a moment while one replaces another.
+func (w *Watcher) Latest() *Result { return w.latest.Load() }
 
 // Stalled returns a problem for each read that hangs. No Result can hold them,
 // as none may come until it ends.
@@ -137,7 +139,7 @@ func (w *Watcher) run(ctx context.Context) {
 	timer := time.NewTimer(0)
 	defer timer.Stop()
 	for {
-		events, failures := s.notifier.channels()
+		events, overflows := s.notifier.channels()
 		select {
 		case <-ctx.Done():
 			return
@@ -145,10 +147,8 @@ func (w *Watcher) run(ctx context.Context) {
 			if !s.notifier.matters(event) || !w.pace.event(time.Now()) {
 				continue
 			}
-		case err := <-failures:
-			if errors.Is(err, fsnotify.ErrEventOverflow) {
-				w.pace.event(time.Now())
-			}
+		case <-overflows:
+			w.pace.event(time.Now())
 		case done := <-s.finished:
 			turn(func() { s.finish(ctx, done); w.update(ctx) })
 		case r := <-w.reloads:
@@ -249,7 +249,7 @@ func (w *Watcher) update(ctx context.Context) {
 	w.publish(v.prompt)
 	w.remember()
 	for _, r := range answered {
-		r.result <- w.published
+		r.result <- w.Latest()
 	}
 	if w.watching() != before.Settings.Watch {
 		w.listen()
@@ -278,8 +278,8 @@ func (w *Watcher) listen() {
 }
 
 func (w *Watcher) publish(always bool) {
-	if r := w.annotated(); always || !r.sameAs(w.published) {
-		w.published = r
+	if r := w.annotated(); always || !r.sameAs(w.Latest()) {
+		w.latest.Store(r)
 		replaceIn(w.updates, r)
 	}
 }
