@@ -71,7 +71,7 @@ func (n *notifier) begin() {
 	if old := n.watcher; n.outdated {
 		if n.failure = n.open(); n.failure == nil {
 			n.earlier, n.outdated = nil, false
-			go old.Close() //nolint:errcheck // It waits for the kernel, and the scan need not.
+			go old.Close() // It waits for the kernel, and the scan need not.
 		}
 	}
 }
