@@ -23,12 +23,17 @@ func Picks(s *services.Service) []Pick {
 		port, name := s.Ports[i], portName(s.Name, label)
 		hash := suffix(name + port.Protocol.String())
 		picks = append(picks, Pick{prefixService + hash, s, port, name})
-		external := port.NodePort != 0 || len(s.ExternalIPs)+len(s.LoadBalancerIPs) > 0
-		if s.InternalPolicy == services.PolicyLocal || external && s.ExternalPolicy == services.PolicyLocal {
+		if picksLocally(s, port) {
 			picks = append(picks, Pick{prefixLocal + hash, s, port, name})
 		}
 	}
 	return picks
+}
+
+// picksLocally reports whether a port has a STILL-SVL chain, in every family alike.
+func picksLocally(s *services.Service, port services.Port) bool {
+	external := port.NodePort != 0 || len(s.ExternalIPs)+len(s.LoadBalancerIPs) > 0
+	return s.InternalPolicy == services.PolicyLocal || external && s.ExternalPolicy == services.PolicyLocal
 }
 
 // Target returns where a rule of the chain sends flows, given the rule's last

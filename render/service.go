@@ -71,7 +71,7 @@ func (w *portWriter) write(port services.Port, label string) {
 
 	all := s.Targets(port, w.family, w.failing, nil)
 	var local []services.Target
-	if internalLocal || externalLocal {
+	if picksLocally(s, port) {
 		local = s.Targets(port, w.family, w.failing, &w.host.Locality)
 		if len(all) > 0 {
 			w.pickChain(prefixLocal, local, chainDrop)
