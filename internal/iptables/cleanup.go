@@ -65,7 +65,6 @@ func (t *Tools) remove(ctx context.Context, doomedIn func(Table) func(string) bo
 	}
 	for _, name := range []string{"nat", "filter", "mangle"} {
 		table := dump[name]
-		t.runner.Rules = max(t.runner.Rules, table.Chains.Entries())
 		doomed := doomedIn(table)
 		update := render.TableUpdate{Write: render.Chains{}}
 		left := map[string]bool{}
