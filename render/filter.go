@@ -11,6 +11,9 @@ func filterFrame(family services.Family, h *Host) Chains {
 	accept := ours + "-m conntrack --ctstate DNAT -j ACCEPT"
 	// Flows that kube-proxy translated before we took over carry no mark of ours.
 	inherited := "-m conntrack --ctstate RELATED,ESTABLISHED -m conntrack --ctstate DNAT -j ACCEPT"
+	// A flow that is never answered stays NEW, and may carry an earlier bit. Over
+	// loopback a first packet is confirmed too.
+	oneWay := "! -i lo -p udp -m conntrack --ctstate DNAT --ctstatus CONFIRMED -j ACCEPT"
 
 	var guardForward, guardOutput, forward rules
 	guardForward.add(guard)
@@ -31,8 +34,11 @@ func filterFrame(family services.Family, h *Host) Chains {
 
 	forward.add(accept)
 	forward.add(inherited)
-	if h.OpenBridge != "" {
-		forward.add("-i ", h.OpenBridge, " -o ", h.OpenBridge, " -j ACCEPT")
+	forward.add(oneWay)
+	for _, bridge := range append([]string{h.OpenBridge}, h.FormerBridges...) {
+		if bridge != "" {
+			forward.add("-i ", bridge, " -o ", bridge, " -j ACCEPT")
+		}
 	}
 
 	return Chains{
@@ -43,7 +49,7 @@ func filterFrame(family services.Family, h *Host) Chains {
 			"-m mark --mark "+h.bitSet()+" -j DROP",
 			"-p tcp -j REJECT --reject-with tcp-reset",
 			"-j REJECT --reject-with "+unreachable),
-		chainInput:   lines(accept, inherited, "-j "+chainOpenPorts, "-j "+chainOpenOwn),
+		chainInput:   lines(accept, inherited, oneWay, "-j "+chainOpenPorts, "-j "+chainOpenOwn),
 		chainForward: forward.text(),
 	}
 }

@@ -27,6 +27,8 @@ type Host struct {
 	// OpenBridge names a bridge whose port-to-port traffic meets iptables only
 	// for the sake of services, and so must be let through.
 	OpenBridge string
+	// FormerBridges were that bridge once, and their traffic still meets iptables.
+	FormerBridges []string
 
 	// Port 53 of DNSAddresses goes to the local DNSPort, unless that is zero.
 	DNSAddresses []netip.Addr

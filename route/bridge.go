@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 
 	"github.com/vishvananda/netlink"
@@ -85,6 +86,21 @@ func (h *Host) BridgeFiltered(family services.Family) (bool, error) {
 	}
 	text, err := os.ReadFile(h.bridgeFile(option.name))
 	return strings.TrimSpace(string(text)) == "1", err
+}
+
+// FormerBridges names the other bridges that could be the pods' and whose
+// traffic meets iptables, as it does for good once one has been.
+func (h *Host) FormerBridges(family services.Family) []string {
+	var names []string
+	for _, link := range h.Links {
+		if link == h.Bridge || link.Kind != "bridge" || link.Name != h.wanted.Bridge && !slices.Contains(usualBridges, link.Name) {
+			continue
+		}
+		if on, _ := (&Host{Bridge: link}).BridgeFiltered(family); on {
+			names = append(names, link.Name)
+		}
+	}
+	return names
 }
 
 func (h *Host) filterBridge(family services.Family) error {

@@ -147,6 +147,16 @@ func (d Dump) WithPinned(want render.RuleSet) render.RuleSet {
 }
 
 func (k *Kernel) write(ctx context.Context, want render.RuleSet) (chains int, err error) {
+	if interim, needed := want.Interim(k.have); needed {
+		if chains, err = k.replace(ctx, interim); err != nil {
+			return 0, err
+		}
+	}
+	rest, err := k.replace(ctx, want)
+	return chains + rest, err
+}
+
+func (k *Kernel) replace(ctx context.Context, want render.RuleSet) (chains int, err error) {
 	update := want.Since(k.have)
 	if update.Size() > 0 {
 		if err := k.step(k.growthOf(update), func() error { return k.restoreCounted(ctx, update) }); err != nil {

@@ -47,6 +47,7 @@ type Site struct {
 	settings      *settings.Settings
 	serviceRanges []netip.Prefix
 	openBridge    [2]string // by family
+	formerBridges [2][]string
 }
 
 // Survey looks at the host. It needs no privilege and changes nothing.
@@ -72,9 +73,13 @@ func Survey(in Input) (*Site, error) {
 			s.Guessed = append(s.Guessed, pods...)
 		}
 		s.PodRanges = append(s.PodRanges, pods...)
-		if net.HasBridge() && !route.AllBridgesFiltered(family) {
+		if route.AllBridgesFiltered(family) {
+			continue
+		}
+		if net.HasBridge() {
 			s.openBridge[family] = net.Bridge.Name
 		}
+		s.formerBridges[family] = net.FormerBridges(family)
 	}
 	return s, nil
 }
@@ -96,6 +101,7 @@ func (s *Site) Plan(family services.Family, in Input, randomFully bool, previous
 		MarkBit:        in.Settings.MasqueradeBit,
 		RandomFully:    randomFully,
 		OpenBridge:     s.openBridge[family],
+		FormerBridges:  s.formerBridges[family],
 		DNSAddresses:   in.Settings.DNS.Addresses,
 		DNSPort:        in.DNSPort,
 	}, previous)
