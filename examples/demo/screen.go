@@ -67,8 +67,10 @@ func (s *screen) print(text string) {
 }
 
 // output prints what a host's program wrote, with its private directory left out of paths.
+// The heading above a column of paths narrows by as much.
 func (s *screen) output(h *lab.Host, text string) {
-	s.print(strings.ReplaceAll(text, h.Path()+"/", ""))
+	dir := h.Path() + "/"
+	s.print(strings.NewReplacer(dir, "", "SOURCE"+strings.Repeat(" ", len(dir)), "SOURCE").Replace(text))
 }
 
 // shell shows a command and its output.
