@@ -41,13 +41,13 @@ func BenchmarkHealthChecks(b *testing.B) {
 	for _, c := range []struct {
 		kind   string
 		silent int
-	}{{"tcp", 0}, {"tcp", 2500}, {"tcp", 5000}, {"http", 0}} {
+	}{{"tcp", 0}, {"tcp", 2500}, {"tcp", 5000}, {"http", 0}, {"https", 0}} {
 		b.Run(fmt.Sprintf("%s/silent=%d", c.kind, c.silent), func(b *testing.B) {
 			node, guest := benchHosts(b)
 			// The guest has every address of 10.1.0.0/16, and drops what goes to 10.2.0.0/16.
 			labtest.Shell(b, guest, "ip route add local 10.1.0.0/16 dev lo")
 			labtest.Shell(b, node, "ip route add 10.0.0.0/14 via 172.20.0.2")
-			serveHTTP(b, guest, 80, false, func(http.ResponseWriter, *http.Request) {})
+			serveHTTP(b, guest, 80, c.kind == "https", func(http.ResponseWriter, *http.Request) {})
 
 			var text strings.Builder
 			for i := range 1000 {
@@ -73,7 +73,8 @@ func BenchmarkHealthChecks(b *testing.B) {
 			took := time.Since(start).Seconds()
 			b.ReportMetric(100*(cpuTime(b, pid)-before).Seconds()/took, "%core")
 			b.ReportMetric((metric(b, node, "probes_total")-probes)/took, "probes/s")
-			b.ReportMetric(number(b, labtest.Shell(b, node, "conntrack -L | wc -l")), "conntrack-entries")
+			// This is the count that the kernel holds against the table's limit.
+			b.ReportMetric(number(b, labtest.Shell(b, node, "cat /proc/sys/net/netfilter/nf_conntrack_count")), "conntrack-entries")
 			// More than the silent ones means that the machine could not keep up.
 			b.ReportMetric(metric(b, node, "endpoints.*down"), "down")
 			b.ReportMetric(0, "ns/op")

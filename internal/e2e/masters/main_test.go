@@ -1,7 +1,11 @@
 package masters
 
 import (
+	"crypto/ecdsa"
+	"crypto/elliptic"
+	"crypto/rand"
 	"crypto/tls"
+	"crypto/x509"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -46,12 +50,22 @@ func serveHTTP(t testing.TB, h *lab.Host, port int, secure bool, handler http.Ha
 	labtest.Check(t, err)
 	server := &httptest.Server{Listener: listener, Config: &http.Server{Handler: handler, ErrorLog: log.New(io.Discard, "", 0)}}
 	if secure {
-		server.TLS = new(tls.Config)
+		server.TLS = &tls.Config{Certificates: []tls.Certificate{cheapCertificate(t)}}
 		server.StartTLS()
 	} else {
 		server.Start()
 	}
 	t.Cleanup(func() { server.Config.Close() })
+}
+
+// cheapCertificate lets one core stand in for thousands of servers, which httptest's RSA key does not.
+func cheapCertificate(t testing.TB) tls.Certificate {
+	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
+	labtest.Check(t, err)
+	blank := new(x509.Certificate)
+	signed, err := x509.CreateCertificate(rand.Reader, blank, blank, key.Public(), key)
+	labtest.Check(t, err)
+	return tls.Certificate{Certificate: [][]byte{signed}, PrivateKey: key}
 }
 
 func saysName(h *lab.Host) http.HandlerFunc {
