@@ -51,7 +51,7 @@ func (r rule) address(flag string) string {
 
 // port is spelt as in a service file.
 func (r rule) port() string {
-	return strings.Replace(r.value("--dport"), ":", "-", 1) + "/" + r.value("-p")
+	return strings.Replace(r.value("--dport")+r.value("--dports"), ":", "-", 1) + "/" + r.value("-p")
 }
 
 func rulesOf(body string) (rules []rule) {

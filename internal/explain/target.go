@@ -109,10 +109,12 @@ func (s *ruleSet) portsOf(name services.Name) (ports []servicePort) {
 				continue
 			}
 			address, _ := r.matches[0].options.find("-d")
-			numbers, _ := r.matches[1].options.find("--dport")
-			first, last, _ := strings.Cut(numbers, ":")
+			word, _ := r.matches[0].options.find("-p")
+			single, _ := r.matches[1].options.find("--dport")
+			run, _ := r.matches[1].options.find("--dports")
+			first, last, _ := strings.Cut(single+run, ":")
 			prefix, _ := netip.ParsePrefix(address)
-			if protocol, err := services.ParseProtocol(r.matches[1].module); err == nil && prefix.IsValid() {
+			if protocol, err := services.ParseProtocol(word); err == nil && prefix.IsValid() {
 				to := netip.AddrPortFrom(prefix.Addr(), uint16(number(first)))
 				ports = append(ports, servicePort{Target{to, protocol}, label, uint16(number(cmp.Or(last, first)))})
 			}
