@@ -1,7 +1,11 @@
 package settings
 
 import (
+	"fmt"
 	"net/netip"
+	"path"
+	"strings"
+	"unicode"
 
 	"stillproxy/internal/tomlvalue"
 	"stillproxy/services"
@@ -18,6 +22,8 @@ func (r reader) set(v tomlvalue.Value) {
 	case "sources":
 		tomlvalue.SetList(&r.Sources, v, r.path)
 		r.DefaultSources = false
+	case "etcd_prefix":
+		tomlvalue.Set(&r.EtcdPrefix, v, etcdPrefix)
 	case "service_cidr":
 		tomlvalue.SetList(&r.ServiceCIDRs, v, tomlvalue.Range)
 	case "cluster_cidr":
@@ -64,6 +70,18 @@ func (r reader) set(v tomlvalue.Value) {
 	default:
 		v.Fail("%s is not a setting: remove it", tomlvalue.Quote(v.Key))
 	}
+}
+
+// etcdPrefix adds the first slash and drops the last, as the API server does.
+func etcdPrefix(v tomlvalue.Value) (string, error) {
+	prefix, err := tomlvalue.Text(v)
+	if err != nil || strings.ContainsFunc(prefix, unicode.IsControl) {
+		return "", fmt.Errorf(`%s is not a key prefix: write the API server's --etcd-prefix, such as "/registry"`, v)
+	}
+	if prefix == "" {
+		return "", nil
+	}
+	return path.Join("/", prefix), nil
 }
 
 var dnsKeys = tomlvalue.Keys{

@@ -23,6 +23,9 @@ const DefaultPath = "/etc/stillproxy/stillproxy.toml"
 type Settings struct {
 	Sources        []string // absolute
 	DefaultSources bool     // sources was not given
+	// EtcdPrefix picks one cluster of an etcd that holds several. It has no
+	// final slash, unless it is "/". Empty: not given.
+	EtcdPrefix string
 
 	// Ranges are empty where they were not given.
 	ServiceCIDRs, ClusterCIDRs, NodePortAddresses []netip.Prefix

@@ -9,7 +9,7 @@ import (
 // settingKeys are read by the caller of Decode. They stand here so that a
 // service file can say where they belong.
 var settingKeys = []string{
-	"sources", "service_cidr", "cluster_cidr", "flannel_env", "bridge", "masquerade_all", "masquerade_bit",
+	"sources", "etcd_prefix", "service_cidr", "cluster_cidr", "flannel_env", "bridge", "masquerade_all", "masquerade_bit",
 	"node_name", "nodeport_addresses", "protected_ports", "watch", "sync_period", "max_removal", "stale_after",
 	"nodes", "healthz_address", "metrics_address", "connection_metrics", "state_dir", "run_dir",
 }
