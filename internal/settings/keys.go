@@ -3,7 +3,7 @@ package settings
 import (
 	"fmt"
 	"net/netip"
-	"path"
+	"path/filepath"
 	"strings"
 	"unicode"
 
@@ -81,7 +81,7 @@ func etcdPrefix(v tomlvalue.Value) (string, error) {
 	if prefix == "" {
 		return "", nil
 	}
-	return path.Join("/", prefix), nil
+	return filepath.Join("/", prefix), nil
 }
 
 var dnsKeys = tomlvalue.Keys{
