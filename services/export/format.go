@@ -10,6 +10,7 @@ import (
 
 	"stillproxy/services/etcd"
 	"stillproxy/services/internal/jsonstream"
+	"stillproxy/services/internal/slip"
 )
 
 // format is a kind of file. One that cannot be read says what to do instead.
@@ -28,7 +29,7 @@ var (
 
 	formatTOML     = format{"TOML", "this is TOML, not an export: give it a name that ends in .toml"}
 	formatPlain    = format{"etcdctl text", "this is etcdctl's plain output, in which keys and values cannot be told apart: add -w json to the command"}
-	formatTable    = format{"kubectl table", "this is kubectl's table, which leaves out most fields: add -o json to the command"}
+	formatOther    = format{"text", slip.NoObjects}
 	formatPage     = format{"HTML", "this is a web page, not an export: check the address, and that the command that made the file succeeded"}
 	formatSQLite   = format{"SQLite", "this is an SQLite database, as k3s keeps without etcd: export with kubectl get services,endpointslices,nodes -A -o json"}
 	formatArchived = format{"archive", "this file is compressed in a way other than zip: unpack it, and name the snapshot or export inside"}
@@ -56,10 +57,11 @@ var openings = sync.OnceValue(func() []opening {
 		{starts(`\{\s*"(header|kvs|count|more|error)"`), formatDumpV3},
 		{starts(`\{\s*"(action|node|errorCode|cause)"`), formatDumpV2},
 		{starts(`\{\s*"|\[\s*\{\s*"`), formatJSON},
-		{starts(`---|%YAML|(- +)?(apiVersion|kind|items|metadata|spec) *:`), formatYAML},
-		{starts(`\[[\[ \t]*["']?[A-Za-z]|["']?(services|cluster)["']?[ \t]*[.=]`), formatTOML},
+		{starts(`---|%YAML|(- +)?(apiVersion|kind|items|metadata|spec|addressType) *:`), formatYAML},
+		// A shell's prompt, [root@host ~]#, is no table header.
+		{starts(`\[[\[ \t]*["']?[A-Za-z][\w-]*([^\w@-]|\z)|["']?(services|cluster)["']?[ \t]*[.=]`), formatTOML},
 		{starts(`/\w\S*\r?\n`), formatPlain},
-		{starts(`(NAMESPACE|NAME) {2,}[A-Z]`), formatTable},
+		{starts(`(NAMESPACE|NAME) {2,}[A-Z]`), formatOther},
 		{starts(`(?i)<(!doctype|html|head|body|\?xml)`), formatPage},
 	}
 })
@@ -85,14 +87,22 @@ func formatOf(file string, head []byte) format {
 	}
 	named, known := byExtension[strings.ToLower(filepath.Ext(file))]
 	switch {
-	case known:
+	case known && (named != formatJSON || likeJSON.Match(text)):
 		return named
-	case bytes.IndexByte(text, 0) >= 0:
+	case !known && bytes.IndexByte(text, 0) >= 0:
 		return formatDatabase
-	case bytes.HasPrefix(bytes.TrimSpace(text), []byte("{")):
-		return formatJSON
 	case bytes.Contains(text, []byte("apiVersion:")):
 		return formatYAML
+	case !known && likeTOML.Match(text):
+		return formatTOML
+	case likeJSON.Match(text):
+		return formatJSON
 	}
-	return formatTOML
+	return formatOther
 }
+
+// These take in faulty files too, whose reader then names the line.
+var (
+	likeJSON = regexp.MustCompile(`\A\s*(\z|\{|\[\s*[\]{]|/[/*])`)
+	likeTOML = regexp.MustCompile(`\A(\s*#.*\n)*\s*((#.*)?\z|[\w.-]+[ \t]*=)|(?im:^[ \t]*\[+[ \t"']*(services|cluster|overrides)\b)`)
+)

@@ -2,6 +2,7 @@ package kube
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -13,6 +14,7 @@ import (
 	"go.yaml.in/yaml/v3"
 
 	"stillproxy/services/internal/jsonstream"
+	"stillproxy/services/internal/slip"
 )
 
 const (
@@ -44,19 +46,35 @@ func ReadYAML(ctx context.Context, file string, r io.Reader) (*Objects, error) {
 			return &Objects{content{File: file}}, nil
 		case errors.Is(err, io.EOF):
 			return ReadJSON(ctx, file, bytes.NewReader(t.json))
-		case err != nil:
+		case err != nil && strings.Contains(err.Error(), parserTooDeep):
 			return nil, yamlProblem(file, err)
+		case err != nil:
+			return nil, cmp.Or(unparsedSlip(file, text), yamlProblem(file, err))
 		}
 		for _, root := range document.Content {
 			if root.ShortTag() == "!!null" {
 				continue
 			}
-			if err := t.value(root, 0); err != nil {
+			if err := t.document(root); err != nil {
 				return nil, err
 			}
-			t.json = append(t.json, ' ')
 		}
 	}
+}
+
+// document translates one document. The first tells what kind of file this is.
+func (t *translation) document(root *yaml.Node) error {
+	if err := parsedSlip(t.file, root); err != nil {
+		return err
+	}
+	first := len(t.json) == 0
+	err := t.value(root, 0)
+	// Other programs' output also repeats keys, which is not its real fault.
+	if pastLimit := err != nil && strings.Contains(err.Error(), "past the limit"); first && !pastLimit && !meantAsObjects(root) {
+		return place{file: t.file}.problem(slip.NoObjects)
+	}
+	t.json = append(t.json, ' ')
+	return err
 }
 
 // loadYAML returns the text as UTF-8, unless parsing it would cost too much.
@@ -125,5 +143,5 @@ func yamlProblem(file string, err error) error {
 		// The parser's only message that quotes the input, which may be a password.
 		return at.problem("a value starts with * but names no anchor: put it in quotes")
 	}
-	return at.problem("this is not valid YAML (" + cause + "): check the quotes and the indentation, which takes spaces and no tabs")
+	return at.problem("this is not valid YAML (" + cause + "): check the quotes and the indentation")
 }

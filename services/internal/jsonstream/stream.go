@@ -9,11 +9,13 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"regexp"
 
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 
 	"stillproxy/services"
+	"stillproxy/services/internal/slip"
 )
 
 // Text returns r as UTF-8 without a byte order mark.
@@ -82,7 +84,7 @@ func (s *Stream) within(open json.Delim, what string, each func() error) error {
 	case token == nil:
 		return nil
 	case token != open:
-		return s.Problem(s.Line(), "expected %s here, as kubectl or etcd would write: check that the command that made the file succeeded", what)
+		return s.Problem(s.Line(), "expected %s here, as kubectl or etcd would write: remove what is no Kubernetes object, or %s", what, slip.Export)
 	}
 	for s.decoder.More() {
 		if err := each(); err != nil {
@@ -131,21 +133,38 @@ func (s *Stream) explain(err error) error {
 	case errors.Is(err, io.EOF), errors.Is(err, io.ErrUnexpectedEOF):
 		return s.Problem(s.input.line, "the JSON is cut short: export or copy the file again, under another name, and rename it when it is whole")
 	case errors.As(err, &syntax):
-		return s.Problem(s.faultyLine(syntax), "this is not valid JSON: look for a comment, or a stray or missing comma, quote or bracket; or export the file again")
+		return s.syntaxProblem(syntax)
 	case s.input.failed != nil:
 		return s.input.failed
 	}
 	return s.Problem(s.Line(), "a value here is not of the type that kubectl or etcd writes: export the file again")
 }
 
-// faultyLine scans the failed value again, because a json.Decoder's offsets
+// slips are the usual causes of a syntax error, by the text from the error on.
+var slips = []struct {
+	pattern *regexp.Regexp
+	message string
+}{
+	{regexp.MustCompile(`^(\{\{|\{?%|\{[^"\n]*\}\})`), slip.Template},
+	{regexp.MustCompile(`^` + slip.OddSpaces), slip.OddSpace},
+	{regexp.MustCompile(`^[“”„‘’]`), slip.Curly},
+	{regexp.MustCompile("^```"), slip.NoObjects},
+}
+
+// syntaxProblem scans the failed value again, because a json.Decoder's offsets
 // leave out whatever was read as tokens.
-func (s *Stream) faultyLine(fault *json.SyntaxError) int {
+func (s *Stream) syntaxProblem(fault *json.SyntaxError) error {
 	rest, _ := io.ReadAll(s.decoder.Buffered())
 	rest = bytes.TrimLeft(rest, " \t\r\n")
 	var again *json.SyntaxError
 	if errors.As(json.Unmarshal(rest, new(ignored)), &again) && again.Error() == fault.Error() {
 		rest = rest[max(0, again.Offset-1):]
 	}
-	return s.input.line - bytes.Count(rest, []byte{'\n'})
+	message := "this is not valid JSON: look for a comment, or a stray or missing comma, quote or bracket; or export the file again"
+	for _, known := range slips {
+		if known.pattern.Match(rest) {
+			message = known.message
+		}
+	}
+	return s.Problem(s.input.line-bytes.Count(rest, []byte{'\n'}), "%s", message)
 }
