@@ -1,13 +1,13 @@
 package tomlvalue
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
-	"math"
 	"net/netip"
+	"regexp"
 	"strconv"
 	"strings"
-	"time"
 	"unicode/utf8"
 )
 
@@ -85,18 +85,6 @@ func ParsePort(text string) (uint16, bool) {
 	return uint16(n), err == nil && n > 0
 }
 
-// Duration reads a text such as "90s", or a number of seconds.
-func Duration(v Value) (time.Duration, error) {
-	text := strings.ToLower(strings.ReplaceAll(v.Peek(), " ", ""))
-	if seconds, err := strconv.ParseFloat(text, 64); err == nil && seconds >= 0 && seconds < 1e9 {
-		return time.Duration(math.Round(seconds * float64(time.Second))), nil
-	}
-	if d, err := time.ParseDuration(text); err == nil && d >= 0 {
-		return d, nil
-	}
-	return 0, fmt.Errorf(`%s is not a duration: write one such as "500ms", "90s" or "3h", or a number of seconds`, v)
-}
-
 // Address reads an IP address.
 func Address(v Value) (netip.Addr, error) {
 	text := v.Peek()
@@ -105,7 +93,7 @@ func Address(v Value) (netip.Addr, error) {
 	}
 	address, err := netip.ParseAddr(text)
 	if err != nil {
-		return netip.Addr{}, v.notAddress("an IP address", `"10.0.0.1" or "fd00::1"`, err)
+		return netip.Addr{}, cmp.Or(v.RangeForAddress(), v.notAddress("an IP address", `"10.0.0.1" or "fd00::1"`, err))
 	}
 	return address, nil
 }
@@ -126,7 +114,7 @@ func AddressPort(v Value) (netip.AddrPort, error) {
 	}
 	port, ok := ParsePort(text[colon+1:])
 	if !ok {
-		return netip.AddrPort{}, v.notAddress("an address with a port from 1 to 65535", `"10.0.0.1:8080" or "[fd00::1]:8080"`, nil)
+		return netip.AddrPort{}, cmp.Or(v.RangeForAddress(), v.notAddress("an address with a port from 1 to 65535", `"10.0.0.1:8080" or "[fd00::1]:8080"`, nil))
 	}
 	return netip.AddrPortFrom(address, port), nil
 }
@@ -145,6 +133,18 @@ func Range(v Value) (netip.Prefix, error) {
 		return netip.Prefix{}, v.notAddress("an address range", `"10.0.0.0/8" or "fd00::/64"`, err)
 	}
 	return r.Masked(), nil
+}
+
+var withPrefixLength = regexp.MustCompile(`^\[?[[:xdigit:]]*[.:][[:xdigit:].:\]]+(/[\d.]{1,15})\]?(:\d+)?$`)
+
+// RangeForAddress returns an error for an address as "ip addr" prints it, such
+// as 10.0.0.5/24, and nil for any other value.
+func (v Value) RangeForAddress() error {
+	match := withPrefixLength.FindStringSubmatch(v.Peek())
+	if match == nil {
+		return nil
+	}
+	return fmt.Errorf("%s is a range (CIDR), not an IP address: give one host's address, without the prefix length %s", v, match[1])
 }
 
 func (v Value) notAddress(what, example string, cause error) error {

@@ -24,6 +24,8 @@ type File struct {
 	// Faults are where the file is not TOML or is past a limit. The rest of
 	// each one's table is missing from Root. The caller reports them.
 	Faults []Fault
+	// Warnings are about valid values that are unlikely to be meant.
+	Warnings []services.Problem
 
 	root     map[string]any
 	nodes    []node

@@ -38,6 +38,13 @@ func (v Value) Fail(format string, args ...any) {
 	}
 }
 
+// Warn records a warning at the value's line.
+func (v Value) Warn(format string, args ...any) {
+	if !v.guessed {
+		v.file.Warnings = append(v.file.Warnings, services.Problem{File: v.file.Name, Line: v.Line, Service: v.Service, Message: fmt.Sprintf(format, args...)})
+	}
+}
+
 // IsTable reports whether the value is a table.
 func (v Value) IsTable() bool {
 	_, ok := v.raw.(map[string]any)

@@ -48,6 +48,7 @@ func Decode(f *tomlvalue.File, setting func(tomlvalue.Value)) (*services.Documen
 			setting(v)
 		}
 	})
+	d.document.Warnings = append(d.document.Warnings, f.Warnings...)
 	return d.document, d.overrides
 }
 
@@ -187,6 +188,12 @@ func (d *decoder) override(v tomlvalue.Value) {
 	values, _ := readService(d.file.Name, v)
 	if d.file.Count() == before && !d.cutShort[[2]string{"overrides", v.Key}] {
 		d.overrides = append(d.overrides, services.Override{Pattern: pattern, Values: *values})
+		for _, k := range values.Origin.Keys {
+			if k.Key == services.KeyEndpoints && strings.Contains(pattern, "*") {
+				v.Line = k.Line
+				v.Warn("this override replaces the endpoints of every service that matches its *: move endpoints to an override that names one service")
+			}
+		}
 	}
 }
 
