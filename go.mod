@@ -2,6 +2,13 @@ module stillproxy
 
 go 1.26.8
 
+// For https health checks, which verify nothing and are our only use of TLS.
+godebug (
+	rsa1024min=0
+	tlssha1=1
+	x509negativeserial=1
+)
+
 require (
 	github.com/BurntSushi/toml v1.6.0
 	github.com/agnivade/levenshtein v1.2.2

@@ -85,11 +85,23 @@ func exchange(ctx context.Context, p plan, port *sourcePort) error {
 }
 
 // A probe sends no secret and asks by address, which certificates seldom
-// name. So any server will do, and the cheapest key exchange.
+// name. So any server will do, and the cheapest key exchange. The godebug
+// lines of go.mod let through the old certificates that no field here can.
 var tlsConfig = &tls.Config{
 	InsecureSkipVerify: true,
 	MinVersion:         tls.VersionTLS10,
 	CurvePreferences:   []tls.CurveID{tls.X25519, tls.CurveP256, tls.CurveP384, tls.CurveP521},
+	CipherSuites:       allCipherSuites(),
+	// Some servers ask for an optional client certificate only once they know the path.
+	Renegotiation: tls.RenegotiateOnceAsClient,
+}
+
+// allCipherSuites includes RSA key exchange, which Go leaves out by default.
+func allCipherSuites() (ids []uint16) {
+	for _, suite := range slices.Concat(tls.CipherSuites(), tls.InsecureCipherSuites()) {
+		ids = append(ids, suite.ID)
+	}
+	return ids
 }
 
 // askHTTP takes a status from 200 to 399 as good, as the kubelet does.
@@ -123,13 +135,15 @@ func askHTTP(conn net.Conn, s subject) error {
 	}
 }
 
-// askDNS asks for version.bind, which servers answer or refuse by themselves.
-// Any other name could make the verdict depend on their upstream.
+// askDNS asks what servers answer by themselves, so that their upstream plays
+// no part. dnsmasq does so for version.bind. CoreDNS forwards that, but first
+// turns away an EDNS version that does not exist, as RFC 6891 demands.
 func askDNS(conn net.Conn) error {
 	query := dns.Msg{
 		MsgHdr:   dns.MsgHdr{Id: dns.Id()},
 		Question: []dns.Question{{Name: "version.bind.", Qtype: dns.TypeTXT, Qclass: dns.ClassCHAOS}},
 	}
+	query.SetEdns0(dns.MinMsgSize, false).IsEdns0().SetVersion(1)
 	server := dns.Conn{Conn: conn}
 	if err := server.WriteMsg(&query); err != nil {
 		return err

@@ -109,6 +109,7 @@ func TestDNSProbes(t *testing.T) {
 	}{
 		{"good", ample, func(*dns.Msg) {}},
 		{"good", ample, func(m *dns.Msg) { m.Rcode = dns.RcodeRefused }},
+		{"good", ample, func(m *dns.Msg) { m.SetEdns0(1232, false).Rcode = dns.RcodeBadVers }},
 		{"SERVFAIL", ample, func(m *dns.Msg) { m.Rcode = dns.RcodeServerFailure }},
 		{"not a DNS reply", ample, func(m *dns.Msg) { m.Response = false }},
 		{"no answer", brief, func(m *dns.Msg) { m.Id++ }},
