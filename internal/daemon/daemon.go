@@ -79,7 +79,7 @@ func Run(ctx context.Context, log *slog.Logger, options sources.Options, hangups
 	defer claim.Release()
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	// The DNS server warns through the default logger.
+	// The DNS server logs through the default logger.
 	slog.SetDefault(log)
 
 	d := &daemon{
@@ -103,6 +103,7 @@ func Run(ctx context.Context, log *slog.Logger, options sources.Options, hangups
 	d.metrics = metrics.New(d.report, d.checker.Totals)
 	d.totals = d.syncer.KeepTotals()
 	d.metrics.Register(counts.NewCollector(ctx, d.scraped))
+	d.metrics.Register(dns.Collector{})
 	d.shown.Store(d.takeSnapshot(nil))
 	stopControl, err := claim.Serve(d.started.RunDir, func(r control.Request) control.Answer { return d.answer(ctx, r) })
 	if err != nil {

@@ -16,7 +16,7 @@ func BenchmarkRespond(b *testing.B) {
 			s := new(Server)
 			b.ReportAllocs()
 			for b.Loop() {
-				s.respond(z, wire, overUDP)
+				s.respond(z, wire, loopback(0).Addr(), overUDP)
 			}
 		})
 	}

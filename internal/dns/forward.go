@@ -4,16 +4,22 @@ import (
 	"context"
 	"errors"
 	"net/netip"
+	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/miekg/dns"
+	"k8s.io/utils/lru"
 )
 
 const (
-	// maxForwarded bounds the queries that wait for upstream. More fail at once.
+	// maxForwarded bounds the queries that wait for upstream.
 	maxForwarded = 512
+	// forwardGrace lets a client's queries be answered before its next ones
+	// push them out, and so bounds the rate at which it can flood upstream.
+	forwardGrace = 250 * time.Millisecond
 	// A stub resolver gives up after 5 s, and should hear from us before that.
 	forwardTimeout = 3 * time.Second
 	// patience is how long a server has the query to itself.
@@ -22,12 +28,19 @@ const (
 
 // forwarder asks upstream servers.
 type forwarder struct {
-	*upstreamList
-	places            chan struct{}
+	upstreamList
 	timeout, patience time.Duration
+	waiting           room
+	cache             answerCache
+	needed            atomic.Bool // a client has asked for a name outside the cluster
 
-	mu      sync.Mutex
-	flights map[request]*flight
+	// The server's.
+	ctx     context.Context
+	working *sync.WaitGroup
+	zone    *atomic.Pointer[zone]
+
+	flightsMu sync.Mutex
+	flights   map[request]*flight
 }
 
 // request is all of a client's query that goes upstream.
@@ -38,17 +51,31 @@ type request struct {
 
 // flight is a request under way. Those who want the same wait for it, which
 // also keeps a query that loops through another resolver from multiplying.
+// Unlike a singleflight call, it ends when nobody waits any more, so that
+// maxForwarded bounds the sockets too.
 type flight struct {
-	done  chan struct{}
-	reply *dns.Msg
+	waiters int
+	cancel  context.CancelFunc
+	done    chan struct{}
+	reply   *dns.Msg
 }
 
-func newForwarder(resolvConf string, ownPort uint16) *forwarder {
+// turn is a request to one server.
+type turn struct {
+	server netip.AddrPort
+	request
+}
+
+func newForwarder(s *Server, resolvConf string) *forwarder {
 	return &forwarder{
-		upstreamList: newUpstreamList(resolvConf, ownPort),
-		places:       make(chan struct{}, maxForwarded),
+		upstreamList: upstreamList{resolvConf: resolvConf, ownPort: s.port, records: map[netip.AddrPort]*track{}},
 		timeout:      forwardTimeout,
 		patience:     patience,
+		waiting:      room{size: maxForwarded, grace: forwardGrace, dropped: shed.WithLabelValues("waiting_query")},
+		cache:        answerCache{lru.New(maxCached)},
+		ctx:          s.ctx,
+		working:      &s.working,
+		zone:         &s.zone,
 		flights:      map[request]*flight{},
 	}
 }
@@ -59,57 +86,70 @@ func requestFor(query *dns.Msg, question dns.Question) request {
 	return request{question, query.RecursionDesired, opt != nil && opt.Do(), query.CheckingDisabled, query.AuthenticatedData}
 }
 
-// admit takes a place among the waiting queries, which release gives back.
-func (f *forwarder) admit() bool {
-	select {
-	case f.places <- struct{}{}:
-		return true
-	default:
-		return false
-	}
-}
-
-func (f *forwarder) release() { <-f.places }
-
-// ask returns upstream's reply, for the caller to keep; nil if there is none.
+// ask returns upstream's reply, for the caller to keep; nil if there is none
+// by the time that ctx ends.
 func (f *forwarder) ask(ctx context.Context, z *zone, r request) *dns.Msg {
-	f.mu.Lock()
-	current, joined := f.flights[r]
-	if !joined {
-		current = &flight{done: make(chan struct{})}
+	f.flightsMu.Lock()
+	current := f.flights[r]
+	if current == nil {
+		current = f.launch(z, r)
 		f.flights[r] = current
 	}
-	f.mu.Unlock()
-	if !joined {
-		current.reply = f.askInTurn(ctx, f.choose(z), r)
-		f.mu.Lock()
-		delete(f.flights, r)
-		f.mu.Unlock()
-		close(current.done)
+	current.waiters++
+	f.flightsMu.Unlock()
+
+	var reply *dns.Msg
+	select {
+	case <-current.done:
+		reply = current.reply
+	case <-ctx.Done():
 	}
-	<-current.done
-	if current.reply == nil {
+
+	f.flightsMu.Lock()
+	// Nobody may join a flight that has ended, or that is about to be cancelled.
+	if current.waiters--; f.flights[r] == current && (current.waiters == 0 || ctx.Err() == nil) {
+		delete(f.flights, r)
+		current.cancel()
+	}
+	f.flightsMu.Unlock()
+	if reply == nil {
 		return nil
 	}
-	return current.reply.Copy()
+	return reply.Copy()
 }
 
-// askInTurn moves on to the next server when one fails or is slow, and takes
+func (f *forwarder) launch(z *zone, r request) *flight {
+	ctx, cancel := context.WithCancel(f.ctx)
+	current := &flight{cancel: cancel, done: make(chan struct{})}
+	f.working.Go(func() {
+		defer close(current.done)
+		servers := f.servers(z)
+		var turns []turn
+		for _, server := range f.choose(z) {
+			turns = append(turns, turn{server, r})
+		}
+		current.reply = f.askInTurn(ctx, turns)
+		f.cache.put(r, servers, current.reply)
+	})
+	return current
+}
+
+// askInTurn moves on to the next turn when one fails or is slow, and takes
 // the first final answer from any of them.
-func (f *forwarder) askInTurn(ctx context.Context, servers []netip.AddrPort, r request) (best *dns.Msg) {
+func (f *forwarder) askInTurn(ctx context.Context, turns []turn) (best *dns.Msg) {
 	var attempts sync.WaitGroup
 	defer attempts.Wait()
 	ctx, cancel := context.WithTimeout(ctx, f.timeout)
 	defer cancel()
-	replies := make(chan *dns.Msg, len(servers))
-	for pending := 0; pending > 0 || len(servers) > 0 && ctx.Err() == nil; {
-		if len(servers) > 0 && ctx.Err() == nil {
-			server := servers[0]
-			servers = servers[1:]
+	replies := make(chan *dns.Msg, len(turns))
+	for pending := 0; pending > 0 || len(turns) > 0 && ctx.Err() == nil; {
+		if len(turns) > 0 && ctx.Err() == nil {
+			next := turns[0]
+			turns = turns[1:]
 			pending++
 			// Read here, ahead of the wait below, since the goroutine may start late.
 			start := time.Now()
-			attempts.Go(func() { replies <- f.attempt(ctx, server, r, start) })
+			attempts.Go(func() { replies <- f.attempt(ctx, next.server, next.request, start) })
 		}
 		select {
 		case reply := <-replies:
@@ -129,11 +169,14 @@ func (f *forwarder) askInTurn(ctx context.Context, servers []netip.AddrPort, r r
 // attempt asks one server, whose turn began at start, and notes how it did.
 func (f *forwarder) attempt(ctx context.Context, server netip.AddrPort, r request, start time.Time) *dns.Msg {
 	reply, err := f.exchange(ctx, server, r)
-	switch {
-	case err == nil:
-		f.answered(server)
-	case ctx.Err() == nil || time.Since(start) >= f.patience:
-		f.failed(server)
+	late := err != nil && (ctx.Err() == nil || time.Since(start) >= f.patience)
+	f.note(server, r, reply, late)
+	upstreamQueries.WithLabelValues(server.String()).Inc()
+	if err == nil {
+		upstreamDuration.Observe(time.Since(start).Seconds())
+	}
+	if late || err == nil && !isFinal(reply) {
+		upstreamFailures.WithLabelValues(server.String()).Inc()
 	}
 	return reply
 }
@@ -163,6 +206,8 @@ func (f *forwarder) exchange(ctx context.Context, server netip.AddrPort, r reque
 	if reply.Rcode > 0xf || !reply.Response || !sameQuestion(reply, r.question) {
 		return nil, errors.New("the reply does not fit the query")
 	}
+	// EDNS is between neighbours: each client gets its own.
+	reply.Extra = slices.DeleteFunc(reply.Extra, func(r dns.RR) bool { return r.Header().Rrtype == dns.TypeOPT })
 	return reply, nil
 }
 

@@ -19,7 +19,7 @@ import (
 // upstream is a server on loopback.
 type upstream struct {
 	address netip.AddrPort
-	asked   atomic.Int32 // loop checks aside
+	asked   atomic.Int32 // checks aside
 }
 
 // newUpstream serves what answer makes of an empty reply; false is silence.
@@ -30,7 +30,7 @@ func newUpstream(t *testing.T, answer func(query, reply *dns.Msg) bool) *upstrea
 	t.Cleanup(ports.closeSockets)
 	u := &upstream{address: loopback(ports.port)}
 	handler := dns.HandlerFunc(func(w dns.ResponseWriter, query *dns.Msg) {
-		if query.Question[0].Qtype != dns.TypeHINFO {
+		if q := query.Question[0]; q.Qtype != dns.TypeHINFO && q.Name != "." {
 			u.asked.Add(1)
 		}
 		if reply := new(dns.Msg).SetReply(query); answer(query, reply) {
@@ -69,6 +69,7 @@ func forwardTo(t *testing.T, patience, timeout time.Duration, upstreams ...*upst
 	}
 	s := start(t, view)
 	s.upstreams.patience, s.upstreams.timeout = patience, timeout
+	s.upstreams.waiting.grace = patience
 	s.Update(view) // orders those writes before the next query
 	return s
 }

@@ -1,7 +1,7 @@
 package dns
 
 import (
-	"slices"
+	"net/netip"
 	"strings"
 	"unicode"
 
@@ -39,7 +39,7 @@ type response struct {
 }
 
 // respond never blocks. wire must have passed isQuery.
-func (s *Server) respond(z *zone, wire []byte, via transport) response {
+func (s *Server) respond(z *zone, wire []byte, client netip.Addr, via transport) response {
 	query, reply := new(dns.Msg), new(dns.Msg)
 	err := query.Unpack(wire)
 	reply.SetReply(query)
@@ -49,19 +49,38 @@ func (s *Server) respond(z *zone, wire []byte, via transport) response {
 	}
 	rest := query.Question[0]
 	if rest.Name = z.answer(reply, rest.Name, rest.Qtype); rest.Name == "" {
-		// Several records are shuffled anew each time.
+		// Several records are shuffled again each time.
 		return response{packed: pack(query, reply, via), reusable: len(reply.Answer) <= 1 && !isSalted(query)}
 	}
-	if s.upstreams.cameBack(rest) || !s.upstreams.admit() {
-		merge(reply, nil)
-		return response{packed: pack(query, reply, via)}
-	}
-	request := requestFor(query, rest)
-	return response{await: func() []byte {
-		defer s.upstreams.release()
-		merge(reply, s.upstreams.ask(s.ctx, z, request))
+	finish := func(upstream *dns.Msg) []byte {
+		merge(reply, rest.Name, upstream)
 		return pack(query, reply, via)
+	}
+	f, request := s.upstreams, requestFor(query, rest)
+	f.needed.Store(true)
+	if f.cameBack(rest) {
+		return response{packed: finish(nil)}
+	}
+	if known := f.cache.get(request, f.servers(z)); known != nil {
+		return response{packed: finish(known)}
+	}
+	ctx, place := f.waiting.enter(s.ctx, client)
+	if place == nil {
+		return response{packed: finish(nil)}
+	}
+	return response{await: func() []byte {
+		defer f.waiting.leave(place)
+		return finish(f.ask(ctx, z, request))
 	}}
+}
+
+// referToTCP returns an empty reply that is marked as truncated.
+func referToTCP(wire []byte) []byte {
+	query := new(dns.Msg)
+	_ = query.Unpack(wire) // what is wrong with it can be said over TCP
+	reply := new(dns.Msg).SetReply(query)
+	reply.RecursionAvailable, reply.Truncated = true, true
+	return pack(query, reply, overUDP)
 }
 
 // isSalted reports whether a client makes each query differ, with a cookie or
@@ -88,10 +107,10 @@ func objection(query *dns.Msg, unpackErr error) int {
 	return dns.RcodeSuccess
 }
 
-// merge adds upstream's answer, nil if there was none, to a reply that is
-// empty or holds the CNAMEs that led there. An alias is worth telling even
-// when its target cannot be looked up.
-func merge(reply, upstream *dns.Msg) {
+// merge adds upstream's answer for a name, nil if there was none, to a reply
+// that is empty or holds the CNAMEs that led there. An alias is worth telling
+// even when its target cannot be looked up.
+func merge(reply *dns.Msg, name string, upstream *dns.Msg) {
 	aliased := len(reply.Answer) > 0
 	switch {
 	case aliased && !isFinal(upstream):
@@ -100,9 +119,13 @@ func merge(reply, upstream *dns.Msg) {
 	default:
 		reply.Rcode = upstream.Rcode
 		reply.AuthenticatedData = upstream.AuthenticatedData && !aliased
+		for _, record := range upstream.Answer {
+			if header := record.Header(); strings.EqualFold(header.Name, name) {
+				header.Name = name // in this client's letter case
+			}
+		}
 		reply.Answer = append(reply.Answer, upstream.Answer...)
-		reply.Ns = upstream.Ns
-		reply.Extra = slices.DeleteFunc(upstream.Extra, func(r dns.RR) bool { return r.Header().Rrtype == dns.TypeOPT })
+		reply.Ns, reply.Extra = upstream.Ns, upstream.Extra
 	}
 }
 
@@ -130,6 +153,8 @@ func pack(query, reply *dns.Msg, via transport) []byte {
 	if err != nil {
 		failure := dns.Msg{MsgHdr: dns.MsgHdr{Id: query.Id, Response: true, Rcode: dns.RcodeServerFailure}}
 		packed, _ = failure.Pack() // a bare header always packs
+		reply = &failure
 	}
+	countResponse(reply.Rcode)
 	return packed
 }

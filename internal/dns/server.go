@@ -35,11 +35,11 @@ type View struct {
 
 // Server is a DNS server on UDP and TCP. It answers nobody before the first Update.
 type Server struct {
-	port      uint16
-	sockets   []io.Closer
-	zone      atomic.Pointer[zone]
-	upstreams *forwarder
-	clients   tcpClients
+	port        uint16
+	sockets     []io.Closer
+	zone        atomic.Pointer[zone]
+	upstreams   *forwarder
+	connections room
 
 	ctx     context.Context
 	cancel  context.CancelFunc
@@ -47,11 +47,17 @@ type Server struct {
 }
 
 // Listen starts a server, on port 10053 if that is free and else on any.
-func Listen() (*Server, error) { return listen("", usualPort, "/etc/resolv.conf") }
+func Listen() (*Server, error) {
+	s, err := listen("", usualPort, "/etc/resolv.conf")
+	if err == nil {
+		running.Store(s)
+	}
+	return s, err
+}
 
 // listen binds to the IPv4 address host, or to all addresses if that is empty.
 func listen(host string, port uint16, resolvConf string) (*Server, error) {
-	s := &Server{}
+	s := &Server{connections: room{size: maxConnections, dropped: shed.WithLabelValues("connection")}}
 	err := s.bind(host, port)
 	// A port that is free for UDP may be taken for TCP.
 	for tries := 0; errors.Is(err, syscall.EADDRINUSE) && tries < 20; tries++ {
@@ -61,7 +67,7 @@ func listen(host string, port uint16, resolvConf string) (*Server, error) {
 		return nil, fmt.Errorf("starting the DNS server: %w", err)
 	}
 	s.ctx, s.cancel = context.WithCancel(context.Background())
-	s.upstreams = newForwarder(resolvConf, s.port)
+	s.upstreams = newForwarder(s, resolvConf)
 	s.Update(View{})
 	for _, socket := range s.sockets {
 		switch socket := socket.(type) {
@@ -121,6 +127,7 @@ func (s *Server) Update(view View) { s.zone.Store(newZone(view, s.zone.Load())) 
 
 // Close frees the port, and drops the queries under way.
 func (s *Server) Close() {
+	running.CompareAndSwap(s, nil)
 	s.cancel()
 	s.closeSockets()
 	s.working.Wait()

@@ -176,7 +176,7 @@ func TestDamagedQueryGetsAWellFormedReply(t *testing.T) {
 	})
 	for seed := range 2000 {
 		wire := check.Example(seed)
-		r := s.respond(s.zone.Load(), wire, overUDP)
+		r := s.respond(s.zone.Load(), wire, loopback(0).Addr(), overUDP)
 		if r.await != nil {
 			r.packed = r.await()
 		}
@@ -196,20 +196,6 @@ func TestOnlyHostAndPodsAreServed(t *testing.T) {
 	}
 	if newZone(View{}, nil).serves(netip.IPv6Loopback()) {
 		t.Error("a server that is turned off answers")
-	}
-}
-
-func TestOneClientCannotTakeAllConnections(t *testing.T) {
-	var clients tcpClients
-	greedy, admitted := netip.MustParseAddr("172.20.0.1"), 0
-	for range maxConnections {
-		if clients.admit(greedy) {
-			admitted++
-		}
-	}
-	clients.release(greedy)
-	if admitted != maxConnectionsPerClient || !clients.admit(greedy) || !clients.admit(greedy.Next()) {
-		t.Errorf("%d were admitted; now %v", admitted, clients.open)
 	}
 }
 

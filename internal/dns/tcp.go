@@ -11,40 +11,12 @@ import (
 )
 
 const (
-	tcpIdle                 = 10 * time.Second
-	maxConnections          = 512
-	maxConnectionsPerClient = 128
+	maxConnections = 512
+	tcpIdle        = 10 * time.Second
+	// tcpStall is how long a reply waits for a client that has left tcpBuffer unread.
+	tcpStall  = 2 * time.Second
+	tcpBuffer = 64 << 10
 )
-
-// tcpClients counts connections, so that one client cannot shut out the others.
-type tcpClients struct {
-	mu    sync.Mutex
-	open  map[netip.Addr]int
-	total int
-}
-
-func (c *tcpClients) admit(client netip.Addr) bool {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.total >= maxConnections || c.open[client] >= maxConnectionsPerClient {
-		return false
-	}
-	if c.open == nil {
-		c.open = map[netip.Addr]int{}
-	}
-	c.open[client]++
-	c.total++
-	return true
-}
-
-func (c *tcpClients) release(client netip.Addr) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.total--
-	if c.open[client]--; c.open[client] == 0 {
-		delete(c.open, client)
-	}
-}
 
 func (s *Server) serveTCP(listener *net.TCPListener) {
 	for {
@@ -58,40 +30,51 @@ func (s *Server) serveTCP(listener *net.TCPListener) {
 			}
 		}
 		client := conn.RemoteAddr().(*net.TCPAddr).AddrPort().Addr().Unmap()
-		if !s.zone.Load().serves(client) || !s.clients.admit(client) {
+		if !s.zone.Load().serves(client) {
 			conn.Close()
 			continue
 		}
+		// This room has no grace, so it turns nobody away.
+		ctx, place := s.connections.enter(s.ctx, client)
 		s.working.Go(func() {
-			defer s.clients.release(client)
-			s.converse(conn, client)
+			defer s.connections.leave(place)
+			defer conn.Close()
+			defer context.AfterFunc(ctx, func() { conn.Close() })()
+			s.converse(conn, client, place)
 		})
 	}
 }
 
 // converse answers the queries of one connection. They may overtake each
 // other, so a cluster name never waits behind one that went upstream.
-func (s *Server) converse(conn *net.TCPConn, client netip.Addr) {
-	defer conn.Close()
-	defer context.AfterFunc(s.ctx, func() { conn.Close() })()
+func (s *Server) converse(conn *net.TCPConn, client netip.Addr, place *place) {
+	_ = conn.SetWriteBuffer(tcpBuffer)
 	framed := dns.Conn{Conn: conn}
 	// A client may close its half as soon as it has asked.
 	var unanswered sync.WaitGroup
 	defer unanswered.Wait()
+	var sending sync.Mutex
 	send := func(reply []byte) {
-		_ = conn.SetWriteDeadline(time.Now().Add(tcpIdle))
+		sending.Lock()
+		defer sending.Unlock()
+		_ = conn.SetWriteDeadline(time.Now().Add(tcpStall))
 		if _, err := framed.Write(reply); err != nil {
 			conn.Close()
 		}
 	}
 	for {
+		// No query is read while a reply is stuck, or replies would pile up.
+		sending.Lock()
 		_ = conn.SetReadDeadline(time.Now().Add(tcpIdle))
+		sending.Unlock()
 		query, err := framed.ReadMsgHeader(nil)
 		z := s.zone.Load()
 		if err != nil || !isQuery(query) || !z.serves(client) {
 			return
 		}
-		if r := s.respond(z, query, overTCP); r.await != nil {
+		tcpQueries.Inc()
+		s.connections.touch(place)
+		if r := s.respond(z, query, client, overTCP); r.await != nil {
 			unanswered.Go(func() { send(r.await()) })
 		} else {
 			send(r.packed)

@@ -5,6 +5,7 @@ import (
 	"net"
 	"net/netip"
 	"slices"
+	"time"
 
 	"golang.org/x/net/ipv4"
 	"golang.org/x/net/ipv6"
@@ -14,9 +15,11 @@ import (
 )
 
 const (
-	batchSize     = 32
-	maxQuerySize  = 1232
-	receiveBuffer = 2 << 20
+	batchSize    = 32
+	maxQuerySize = 1232
+	// udpBuffer is many times what the kernel queues for one client that has
+	// vanished from its link. Those replies count against the socket for 3 s.
+	udpBuffer = 2 << 20
 )
 
 // udpSocket reads and writes several datagrams with one system call, and
@@ -42,11 +45,23 @@ func listenUDP(family services.Family, ip net.IP, port uint16) (*udpSocket, erro
 		packets := ipv6.NewPacketConn(conn)
 		socket.batches, err = packets, packets.SetControlMessage(ipv6.FlagDst, true)
 	}
-	if err = errors.Join(err, conn.SetReadBuffer(receiveBuffer)); err != nil {
+	if err = errors.Join(err, growBuffers(conn)); err != nil {
 		conn.Close()
 		return nil, err
 	}
 	return socket, nil
+}
+
+// growBuffers goes past the host's limits, which are a tenth of udpBuffer, where it may.
+func growBuffers(conn *net.UDPConn) error {
+	raw, err := conn.SyscallConn()
+	if err != nil {
+		return err
+	}
+	return errors.Join(conn.SetReadBuffer(udpBuffer), conn.SetWriteBuffer(udpBuffer), raw.Control(func(fd uintptr) {
+		_ = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, udpBuffer)
+		_ = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, udpBuffer)
+	}))
 }
 
 // serveUDP answers cluster names in this goroutine, and never waits for more
@@ -59,6 +74,7 @@ func (s *Server) serveUDP(socket *udpSocket) {
 		replies[i].Buffers = make([][]byte, 1)
 	}
 	var cache replyCache
+	var work effort
 	for s.ctx.Err() == nil {
 		count, err := socket.batches.ReadBatch(queries, 0)
 		if err != nil {
@@ -74,8 +90,18 @@ func (s *Server) serveUDP(socket *udpSocket) {
 				continue
 			}
 			packed, source := cache.get(wire), replySource(query.OOB[:query.NN])
-			if packed == nil {
-				r := s.respond(z, wire, overUDP)
+			udpQueries.Inc()
+			switch {
+			case packed != nil:
+				countResponse(int(packed[3] & 0xf))
+			case count == batchSize && work.usedUp(client.Addr()):
+				// Others are waiting. Over TCP it has a goroutine of its own.
+				shedToTCP.Inc()
+				packed = referToTCP(wire)
+			default:
+				began := time.Now()
+				r := s.respond(z, wire, client.Addr(), overUDP)
+				work.charge(client.Addr(), time.Since(began))
 				if packed = r.packed; r.reusable {
 					cache.put(wire, packed)
 				}

@@ -1,12 +1,8 @@
 package dns
 
 import (
-	"crypto/rand"
-	"log/slog"
-	"net"
 	"net/netip"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
@@ -29,44 +25,80 @@ type upstreamList struct {
 	fromFile []netip.AddrPort
 	readAt   time.Time
 	records  map[netip.AddrPort]*track
-	warned   bool // that there is no server
 }
 
-// track is the record of a server that has failed.
+// track is the record of a server that has been asked.
 type track struct {
-	failedAt, tracedAt, loopedAt time.Time
-	tracer                       string // a name that only this server was asked for
+	failedAt, answeredAt, tracedAt, loopedAt time.Time
+
+	known  request // the last that it answered
+	tracer string  // a name that only this server was asked for
+
+	suspected fault // from a query that failed since the last check
+	fault     fault // from a check
+	watched   bool
 }
 
-func newUpstreamList(resolvConf string, ownPort uint16) *upstreamList {
-	return &upstreamList{resolvConf: resolvConf, ownPort: ownPort, records: map[netip.AddrPort]*track{}}
+func (t *track) loops() bool { return time.Since(t.loopedAt) < penalty }
+
+// track needs mu.
+func (u *upstreamList) track(server netip.AddrPort) *track {
+	if u.records[server] == nil {
+		u.records[server] = &track{known: rootServers}
+	}
+	return u.records[server]
+}
+
+// given returns the servers of the settings, or else the host's. It needs mu.
+func (u *upstreamList) given(z *zone) []netip.AddrPort {
+	if len(z.Settings.Upstreams) > 0 {
+		return z.Settings.Upstreams
+	}
+	return u.hostServers()
+}
+
+// servers is given, for those who do not hold mu.
+func (u *upstreamList) servers(z *zone) []netip.AddrPort {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	return u.given(z)
 }
 
 // choose returns the servers in their given order, those that lately failed last.
 func (u *upstreamList) choose(z *zone) []netip.AddrPort {
 	u.mu.Lock()
 	defer u.mu.Unlock()
-	given := z.Settings.Upstreams
-	if len(given) == 0 {
-		given = u.hostServers()
-	}
-	var sound, failed []netip.AddrPort
-	for _, server := range given {
-		switch t := u.records[server]; {
-		case u.isSelf(z, server), t != nil && time.Since(t.loopedAt) < penalty:
-		case t != nil && time.Since(t.failedAt) < penalty:
+	var sound, failed, dead []netip.AddrPort
+	for _, server := range u.given(z) {
+		switch t := u.track(server); {
+		case u.isSelf(z, server), t.loops():
+		case t.fault == silent:
+			dead = append(dead, server)
+		case time.Since(t.failedAt) < penalty:
 			failed = append(failed, server)
 		default:
 			sound = append(sound, server)
 		}
 	}
 	slices.SortStableFunc(failed, func(a, b netip.AddrPort) int { return u.records[a].failedAt.Compare(u.records[b].failedAt) })
-	none := len(sound)+len(failed) == 0
-	if none && !u.warned {
-		slog.Warn("names outside the cluster do not resolve, as there is no DNS server to ask but this one: set upstream in [dns]")
+	return slices.Concat(sound, failed, dead)
+}
+
+// faults has an entry for each server.
+func (u *upstreamList) faults(z *zone) map[netip.AddrPort]fault {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	faults := map[netip.AddrPort]fault{}
+	for _, server := range u.given(z) {
+		switch t := u.track(server); {
+		case u.isSelf(z, server):
+		case t.loops():
+			faults[server] = looping
+		default:
+			faults[server] = t.fault
+		}
 	}
-	u.warned = none
-	return append(sound, failed...)
+	return faults
 }
 
 func (u *upstreamList) isSelf(z *zone, server netip.AddrPort) bool {
@@ -92,55 +124,4 @@ func (u *upstreamList) hostServers() []netip.AddrPort {
 		}
 	}
 	return u.fromFile
-}
-
-func (u *upstreamList) answered(server netip.AddrPort) {
-	u.mu.Lock()
-	defer u.mu.Unlock()
-	if t := u.records[server]; t != nil {
-		t.failedAt = time.Time{}
-	}
-}
-
-// failed puts a server last. It may be silent because it hands its queries
-// back to us, so it is sent a name that cameBack will know.
-func (u *upstreamList) failed(server netip.AddrPort) {
-	u.mu.Lock()
-	defer u.mu.Unlock()
-	t := u.records[server]
-	if t == nil {
-		t = new(track)
-		u.records[server] = t
-	}
-	t.failedAt = time.Now()
-	if time.Since(t.tracedAt) < penalty {
-		return
-	}
-	// Not under .invalid or .test, which resolvers answer by themselves.
-	t.tracedAt, t.tracer = t.failedAt, rand.Text()+".stillproxy-loop-check."
-	if conn, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(server)); err == nil {
-		_ = (&dns.Conn{Conn: conn}).WriteMsg(new(dns.Msg).SetQuestion(t.tracer, dns.TypeHINFO))
-		conn.Close()
-	}
-}
-
-// cameBack reports whether a question is one that failed sent out, and if so
-// sets aside the server that it was sent to.
-func (u *upstreamList) cameBack(q dns.Question) bool {
-	if q.Qtype != dns.TypeHINFO {
-		return false
-	}
-	u.mu.Lock()
-	defer u.mu.Unlock()
-	for server, t := range u.records {
-		if !strings.EqualFold(q.Name, t.tracer) {
-			continue
-		}
-		if t.loopedAt.IsZero() {
-			slog.Warn("an upstream DNS server hands queries back to this one, and is set aside: name another in upstream in [dns]", "server", server)
-		}
-		t.loopedAt = time.Now()
-		return true
-	}
-	return false
 }
