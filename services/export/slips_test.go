@@ -47,6 +47,8 @@ func TestSlipsInManifestsAreNamed(t *testing.T) {
 		"placeholder that parses.yaml": {webWith("53", "{{ .Values.CANARY }}"), 9, template},
 		"placeholder in a name.yaml":   {webWith("web", "{{ .Release.Name }}-web"), 4, template},
 		"include.yaml":                 {webWith("  namespace: shop", "  labels:\n    {{- include \"labels\" . | nindent 4 }}"), 6, template},
+		"quoted include.yaml":          {webWith("web", `"{{ include "name" . }}"`), 4, template},
+		"Latin-1.yaml":                 {webWith("  namespace", "\xa0\xa0namespace"), 5, oddSpace},
 		"condition.yaml":               {"{{- if .Values.on }}\n" + webManifest + "{{- end }}\n", 1, template},
 		"condition.tpl":                {"{{- if .Values.on }}\n" + webManifest + "{{- end }}\n", 1, template},
 		"loop.yaml.j2":                 {webWith("  - port", "{% for p in ports %}\n  - port"), 9, template},

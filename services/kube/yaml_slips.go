@@ -5,13 +5,17 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"unicode/utf8"
 
 	"go.yaml.in/yaml/v3"
 
 	"stillproxy/services/internal/slip"
 )
 
-var oddKey = regexp.MustCompile(`^-?` + slip.OddSpaces + `|` + slip.OddSpaces + `$`)
+// oddIndent also takes U+FFFD, which is what a no-break space in Latin-1 is read as.
+const oddIndent = `(\x{fffd}|` + slip.OddSpaces + `)`
+
+var oddKey = regexp.MustCompile(`^-?` + oddIndent + `|` + slip.OddSpaces + `$`)
 
 // parsedSlip finds the mistakes that are valid YAML with another meaning:
 // {{ x }} is a mapping with a mapping for its key, and an indent of no-break
@@ -21,7 +25,7 @@ func parsedSlip(file string, n *yaml.Node) error {
 		switch isKey := n.Kind == yaml.MappingNode && i%2 == 0; {
 		case isKey && child.Kind == yaml.MappingNode && n.Style&child.Style&yaml.FlowStyle != 0:
 			return place{file, child.Line}.problem(slip.Template)
-		case isKey && child.Style == 0 && !isASCII(child.Value) && oddKey.MatchString(child.Value):
+		case isKey && child.Style == 0 && isOddKey(child.Value):
 			return place{file, child.Line}.problem(slip.OddSpace)
 		}
 		if err := parsedSlip(file, child); err != nil {
@@ -31,8 +35,9 @@ func parsedSlip(file string, n *yaml.Node) error {
 	return nil
 }
 
-func isASCII(text string) bool {
-	return !strings.ContainsFunc(text, func(r rune) bool { return r > '~' })
+// isOddKey spares the million plain keys of a large export the pattern.
+func isOddKey(key string) bool {
+	return utf8.RuneCountInString(key) < len(key) && oddKey.MatchString(key)
 }
 
 // meantAsObjects reports whether a document has any of the keys that all objects
@@ -60,9 +65,9 @@ var (
 		pattern *regexp.Regexp
 		message string
 	}{
-		{regexp.MustCompile(`^[^"'#]*(\{\{|\{%)`), slip.Template},
+		{regexp.MustCompile(`^[^"'#]*(\{\{|\{%|"[^"]*\{\{[^}\\]*".*\}\})`), slip.Template},
 		{regexp.MustCompile(`^[ -]*\t`), slip.Tab},
-		{regexp.MustCompile(`^[ -]*([\w./-]+:? *)?` + slip.OddSpaces), slip.OddSpace},
+		{regexp.MustCompile(`^[ -]*([\w./-]+: *)?` + oddIndent), slip.OddSpace},
 		{regexp.MustCompile("^\\s*(```|~~~)"), slip.NoObjects},
 	}
 )
