@@ -2,7 +2,7 @@
 // plain or zipped, and v3 and v2 key dumps. It never talks to etcd.
 //
 // These files hold Secrets. No value is decoded unless its key is one that
-// kube.Wanted names, and no error quotes the input.
+// kube.Wanted names, and no error quotes a value.
 package etcd
 
 import (
@@ -17,7 +17,6 @@ import (
 	"os"
 	"slices"
 
-	"go.etcd.io/bbolt"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"google.golang.org/protobuf/encoding/protowire"
 	"google.golang.org/protobuf/proto"
@@ -60,9 +59,18 @@ func inFile(file string, err error) error {
 	return err
 }
 
+// Prefix picks one of the clusters in an etcd, by its API server's
+// --etcd-prefix. The empty one refuses a file that holds several.
+type Prefix string
+
 // ReadDatabase reads a snapshot, or a copy of a member's database. file is for
 // messages. progress is called on the caller's goroutine.
 func ReadDatabase(ctx context.Context, file string, f *os.File, progress func(done, total int64)) (*kube.Objects, error) {
+	return Prefix("").ReadDatabase(ctx, file, f, progress)
+}
+
+// ReadDatabase is the function of that name, for one cluster.
+func (p Prefix) ReadDatabase(ctx context.Context, file string, f *os.File, progress func(done, total int64)) (*kube.Objects, error) {
 	before, err := f.Stat()
 	if err != nil {
 		return nil, err
@@ -71,25 +79,36 @@ func ReadDatabase(ctx context.Context, file string, f *os.File, progress func(do
 	if size > maxDatabase {
 		return nil, inFile(file, errTooLarge)
 	}
+	if !hasChecksum(size) && isLive(f) {
+		return nil, inFile(file, errLocked)
+	}
+	m, valid := latestMeta(f)
 	rewritten := func() bool {
+		// etcd overwrites no page of a transaction until it has written the next.
+		latest, _ := latestMeta(f)
 		now, err := f.Stat()
-		return err != nil || now.Size() != size || !now.ModTime().Equal(before.ModTime())
+		return err != nil || latest != m || now.Size() != size || !now.ModTime().Equal(before.ModTime())
 	}
 
 	checksum := make(chan error, 1)
 	go func() { checksum <- verifyChecksum(ctx, f, size) }()
 	var objects *kube.Objects
-	err = withMapping(ctx, f, size, rewritten, func(m *mapping, tx *bbolt.Tx) (err error) {
-		r := &database{ctx: ctx, mapping: m, size: size, progress: progress}
-		objects, err = r.read(file, f, tx)
-		return err
-	})
+	switch {
+	case !valid:
+		err = errNotDatabase
+	case m.Pages > uint64(size)/uint64(m.PageSize) || size%512 != 0 && !hasChecksum(size):
+		err = errCutShort
+	default:
+		objects, err = p.readPages(ctx, file, &pages{file: f, meta: m, report: func(done int64) error {
+			progress(done, size)
+			return ctx.Err()
+		}})
+	}
 	mismatch := <-checksum
 
 	switch {
 	case ctx.Err() != nil:
 		err = ctx.Err()
-	case errors.Is(err, errLocked):
 	case rewritten():
 		err = errRewritten
 	case errors.Is(err, errCutShort):
@@ -116,10 +135,12 @@ func hasMagic(r io.ReaderAt) bool {
 	return IsDatabase(head[:n])
 }
 
-// verifyChecksum goes by etcd's own rule: a snapshot is whole pages and their
+// hasChecksum goes by etcd's own rule: a snapshot is whole pages and their
 // SHA-256, and a member's database is whole pages alone.
+func hasChecksum(size int64) bool { return size%512 == sha256.Size }
+
 func verifyChecksum(ctx context.Context, f *os.File, size int64) error {
-	if size%512 != sha256.Size {
+	if !hasChecksum(size) {
 		return nil
 	}
 	const step = 4 << 20
@@ -137,35 +158,14 @@ func verifyChecksum(ctx context.Context, f *os.File, size int64) error {
 	return nil
 }
 
-type database struct {
-	ctx      context.Context
-	mapping  *mapping
-	size     int64
-	progress func(done, total int64)
-}
-
-func (d *database) read(file string, f *os.File, tx *bbolt.Tx) (*kube.Objects, error) {
-	if rest := d.size % 512; tx.Size() > d.size || rest != 0 && rest != sha256.Size {
-		return nil, errCutShort
-	}
-	err := checkPages(f, tx, func(done int64) error {
-		d.progress(done/2, d.size)
-		return d.ctx.Err()
-	})
+func (p Prefix) readPages(ctx context.Context, file string, db *pages) (*kube.Objects, error) {
+	current, err := replay(db)
 	if err != nil {
 		return nil, err
 	}
-	bucket := tx.Bucket([]byte("key"))
-	if bucket == nil {
-		return nil, errNotEtcd
-	}
-	current, err := d.replay(bucket.Cursor())
-	if err != nil {
-		return nil, err
-	}
-	return kube.ReadValues(d.ctx, file, func(add kube.AddValue) error {
+	return kube.ReadCluster(ctx, file, string(p), func(add kube.AddValue) error {
 		for _, r := range current {
-			if err := add(r.key, len(r.mapped), func() ([]byte, error) { return d.value(r) }); err != nil {
+			if err := add(r.key, int(r.size), func() ([]byte, error) { return r.value(db.file) }); err != nil {
 				return err
 			}
 		}
@@ -173,71 +173,81 @@ func (d *database) read(file string, f *os.File, tx *bbolt.Tx) (*kube.Objects, e
 	})
 }
 
-// record is one revision of a key: an mvccpb.KeyValue, still in the mapping.
+// record is one revision of a key: an mvccpb.KeyValue, still in the file.
 type record struct {
-	key    string
-	mapped []byte
-	order  int
+	key         string
+	start, size int64
+	order       int
 }
 
 // replay goes through the history and returns the last revision of each wanted
 // key that was not deleted.
-func (d *database) replay(cursor *bbolt.Cursor) ([]*record, error) {
+func replay(db *pages) ([]*record, error) {
 	const revisionSize = 8 + 1 + 8 // main, '_', sub; a deletion has a 't' after it
 	latest := map[string]*record{}
 	var before []byte
-	var seen, reported int64
 	order := 0
-	for revision, mapped := cursor.First(); revision != nil; revision, mapped = cursor.Next() {
-		deleted := len(revision) == revisionSize+1 && revision[revisionSize] == 't'
-		if len(revision) != revisionSize && !deleted || revision[8] != '_' || bytes.Compare(before, revision) >= 0 {
-			return nil, errDamaged
+	err := db.bucket("key", func(id, kv extent, isBucket bool) error {
+		revision, err := id.first(db.file, revisionSize+2)
+		if err != nil {
+			return err
 		}
-		before, order = revision, order+1
-		key, ok := keyOf(mapped)
+		deleted := len(revision) == revisionSize+1 && revision[revisionSize] == 't'
+		if isBucket || len(revision) != revisionSize && !deleted || revision[8] != '_' || bytes.Compare(before, revision) >= 0 {
+			return errDamaged
+		}
+		before, order = append(before[:0], revision...), order+1
+		key, err := keyOf(db.file, kv)
 		switch {
-		case !ok:
-			return nil, errDamaged
+		case err != nil:
+			return err
 		case deleted:
 			delete(latest, string(key))
 		case latest[string(key)] != nil:
 			r := latest[string(key)]
-			r.mapped, r.order = mapped, order
+			r.start, r.size, r.order = kv.start, kv.size, order
 		case kube.Wanted(key):
-			r := &record{string(key), mapped, order}
+			r := &record{string(key), kv.start, kv.size, order}
 			if latest[r.key] = r; len(latest) > maxKeys {
-				return nil, fault(fmt.Sprintf("the database is past the limit of %d services, endpoints objects and nodes: export only the namespaces that this host needs", maxKeys))
+				return fault(fmt.Sprintf("the database is past the limit of %d services, endpoints objects and nodes: export only the namespaces that this host needs", maxKeys))
 			}
 		}
-		d.mapping.touched(len(mapped))
-		if seen += int64(len(mapped)); seen-reported > 1<<20 {
-			reported = seen
-			d.progress((d.size+min(seen, d.size))/2, d.size)
-		}
-	}
+		return nil
+	})
 	// In the order of the history, neighbours share pages.
-	return slices.SortedFunc(maps.Values(latest), func(a, b *record) int { return cmp.Compare(a.order, b.order) }), nil
+	return slices.SortedFunc(maps.Values(latest), func(a, b *record) int { return cmp.Compare(a.order, b.order) }), err
 }
 
 // keyOf reads only the first field of an mvccpb.KeyValue, as decoding all of it
 // would copy every value in the database.
-func keyOf(mapped []byte) ([]byte, bool) {
-	field, wireType, n := protowire.ConsumeTag(mapped)
-	if n < 0 || field != 1 || wireType != protowire.BytesType {
-		return nil, false
+func keyOf(file io.ReaderAt, kv extent) ([]byte, error) {
+	for _, size := range []int64{128, 4 << 10, maxRecord} {
+		head, err := kv.first(file, size)
+		if err != nil {
+			return nil, err
+		}
+		field, wireType, n := protowire.ConsumeTag(head)
+		if n < 0 || field != 1 || wireType != protowire.BytesType {
+			break
+		}
+		if key, n := protowire.ConsumeBytes(head[n:]); n >= 0 {
+			return key, nil
+		}
 	}
-	key, n := protowire.ConsumeBytes(mapped[n:])
-	return key, n >= 0
+	return nil, errDamaged
 }
 
-func (d *database) value(r *record) ([]byte, error) {
+func (r *record) value(file io.ReaderAt) ([]byte, error) {
+	if r.size > maxRecord {
+		return nil, errDamaged
+	}
+	data := make([]byte, r.size)
+	if err := readAt(file, data, r.start); err != nil {
+		return nil, err
+	}
 	var kv mvccpb.KeyValue
-	err := guarded(func() error {
-		if len(r.mapped) > maxRecord || proto.Unmarshal(r.mapped, &kv) != nil {
-			return errDamaged
-		}
-		return nil
-	})
-	d.mapping.touched(len(r.mapped))
-	return kv.Value, err
+	if proto.Unmarshal(data, &kv) != nil {
+		return nil, errDamaged
+	}
+	return kv.Value, nil
 }

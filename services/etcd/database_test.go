@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"go.etcd.io/bbolt"
+	"golang.org/x/sys/unix"
 
 	"stillproxy/internal/fixtures"
 	"stillproxy/services"
@@ -144,7 +145,6 @@ func TestADatabaseRewrittenWhileItIsRead(t *testing.T) {
 		"emptied":       func(f *os.File) error { return f.Truncate(0) },
 		"made circular": func(f *os.File) error { _, err := f.WriteAt(circular(whole), 0); return err },
 	} {
-		// The first half of the progress is the check of the pages, the second the history.
 		for _, after := range []int64{0, int64(len(whole)) / 2} {
 			t.Run(fmt.Sprint(name, " after ", after), func(t *testing.T) {
 				path, done := save(t, whole), false
@@ -169,6 +169,47 @@ func TestALockedDatabaseIsNotWaitedFor(t *testing.T) {
 	_, err = readDatabase(t, path, quiet)
 	refused(t, err, "locked by a running etcd")
 	check(t, running.Close())
+}
+
+func TestAReadersLockStopsNothing(t *testing.T) {
+	for _, name := range []string{"snapshot.db", "member.db"} {
+		path := save(t, load(t, fixtures.Path("shop/"+name)))
+		reader, err := os.Open(path)
+		check(t, err, unix.Flock(int(reader.Fd()), unix.LOCK_EX), unix.FcntlFlock(reader.Fd(), unix.F_OFD_SETLK, &unix.Flock_t{Type: unix.F_RDLCK}))
+		if d, err := readDatabase(t, path, quiet); err != nil || len(d.Services) == 0 {
+			t.Errorf("%s: %v", name, err)
+		}
+		check(t, reader.Close())
+	}
+}
+
+// On NFS, a write may show late in the file's time.
+func TestATransactionDuringTheReadIsNoticed(t *testing.T) {
+	path, done := build(t, manySecrets), false
+	check(t, os.Truncate(path, 32<<20), os.Chtimes(path, time.Time{}, time.Unix(1, 0)))
+	_, err := readDatabase(t, path, func(int64, int64) {
+		if !done {
+			done = true
+			db, err := bbolt.Open(path, 0o600, nil)
+			check(t, err)
+			check(t, db.Update(func(*bbolt.Tx) error { return nil }), db.Close(), os.Truncate(path, 32<<20), os.Chtimes(path, time.Time{}, time.Unix(1, 0)))
+		}
+	})
+	refused(t, err, "rewritten while it was read")
+}
+
+func TestKeysAndValuesOfAnySizeAreReadAsBboltWroteThem(t *testing.T) {
+	random := rand.New(rand.NewPCG(3, 4))
+	d, err := readDatabase(t, build(t, func(put put) {
+		for i := range 250 {
+			put("/registry/secrets/"+strings.Repeat("k", random.IntN(9000)), make([]byte, random.IntN(20000)))
+			put(fmt.Sprint(specs, "s", i), append(bytes.Repeat([]byte(" "), random.IntN(20000)), serviceJSON(i+1)...))
+		}
+	}), quiet)
+	check(t, err)
+	if len(d.Services) != 250 || len(d.Warnings) > 0 {
+		t.Errorf("%d services, warnings %v", len(d.Services), d.Warnings)
+	}
 }
 
 func TestAReadLeavesNoLockOrMapping(t *testing.T) {

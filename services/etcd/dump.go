@@ -15,7 +15,12 @@ import (
 // ReadDump reads what etcdctl get -w json prints, or etcd's v2 API answers; or
 // several of them, one after another. file is for messages.
 func ReadDump(ctx context.Context, file string, r io.Reader) (*kube.Objects, error) {
-	return kube.ReadValues(ctx, file, func(add kube.AddValue) error {
+	return Prefix("").ReadDump(ctx, file, r)
+}
+
+// ReadDump is the function of that name, for one cluster.
+func (p Prefix) ReadDump(ctx context.Context, file string, r io.Reader) (*kube.Objects, error) {
+	return kube.ReadCluster(ctx, file, string(p), func(add kube.AddValue) error {
 		d := dump{jsonstream.New(ctx, file, r), add}
 		return d.Documents(d.answer)
 	})

@@ -27,6 +27,11 @@ const (
 // ReadZip reads the one database in a zip file, such as a k3s or RKE backup.
 // file is for messages. progress is called on the caller's goroutine.
 func ReadZip(ctx context.Context, file string, f *os.File, progress func(done, total int64)) (*kube.Objects, error) {
+	return Prefix("").ReadZip(ctx, file, f, progress)
+}
+
+// ReadZip is the function of that name, for one cluster.
+func (p Prefix) ReadZip(ctx context.Context, file string, f *os.File, progress func(done, total int64)) (*kube.Objects, error) {
 	entry, err := findDatabase(f)
 	if err != nil {
 		return nil, inFile(file, err)
@@ -44,7 +49,7 @@ func ReadZip(ctx context.Context, file string, f *os.File, progress func(done, t
 	if err != nil {
 		return nil, inFile(file, err)
 	}
-	return ReadDatabase(ctx, file, unpacked, func(done, _ int64) { progress((size+done)/2, size) })
+	return p.ReadDatabase(ctx, file, unpacked, func(done, _ int64) { progress((size+done)/2, size) })
 }
 
 func findDatabase(f *os.File) (*zip.File, error) {

@@ -27,6 +27,12 @@ func Recognise(file string, head []byte) bool { return formatOf(file, head) != f
 // changes the file, and no error quotes it. file is for messages; an error
 // about the content is a services.Problem. progress may be nil.
 func Read(ctx context.Context, file string, f *os.File, progress func(done, total int64)) (objects *kube.Objects, format string, err error) {
+	return ReadCluster(ctx, file, f, "", progress)
+}
+
+// ReadCluster is Read for an etcd that several clusters may share. The prefix
+// means nothing to an export that is not of etcd.
+func ReadCluster(ctx context.Context, file string, f *os.File, prefix etcd.Prefix, progress func(done, total int64)) (objects *kube.Objects, format string, err error) {
 	refuse := func(message string) error { return services.Problem{File: file, Message: message} }
 	defer func() {
 		// A decoder's panic must not end the daemon, and its text could quote the file.
@@ -58,9 +64,9 @@ func Read(ctx context.Context, file string, f *os.File, progress func(done, tota
 	case kind.refusal != "":
 		err = refuse(kind.refusal)
 	case kind == formatDatabase:
-		objects, err = etcd.ReadDatabase(ctx, file, f, progress)
+		objects, err = prefix.ReadDatabase(ctx, file, f, progress)
 	case kind == formatZip:
-		objects, err = etcd.ReadZip(ctx, file, f, progress)
+		objects, err = prefix.ReadZip(ctx, file, f, progress)
 	case kind == formatYAML:
 		objects, err = kube.ReadYAML(ctx, file, text)
 	case info.Size() > maxJSON:
@@ -68,7 +74,7 @@ func Read(ctx context.Context, file string, f *os.File, progress func(done, tota
 	case kind == formatJSON:
 		objects, err = kube.ReadJSON(ctx, file, text)
 	default:
-		objects, err = etcd.ReadDump(ctx, file, text)
+		objects, err = prefix.ReadDump(ctx, file, text)
 	}
 	return objects, kind.name, err
 }
