@@ -1,55 +1,126 @@
 package control
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
+	"log/slog"
+	"math/rand/v2"
 	"net"
 	"os"
+	"sync"
 	"sync/atomic"
 	"time"
 
+	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 )
 
-// An abstract socket belongs to one network namespace and ends with its process,
-// which is just the reach that the claim needs.
+// claimName is the abstract socket at which a writer says who it is. For earlier
+// releases it is the whole claim. Any user can take it, so a writer also answers
+// at a name with its guard's token, which nobody knows beforehand.
 const claimName = "@stillproxy"
+
+func tokenName(token uint32) string { return fmt.Sprintf("%s-%d", claimName, token) }
 
 // holderLimit is how long a holder may keep silent, as a stopped process does.
 const holderLimit = 10 * time.Second
 
+// A killed holder's sockets may outlive it by a moment.
+const claimPause = 20 * time.Millisecond
+
 // Claim is the right to write this network namespace's rules.
 type Claim struct {
-	listener net.Listener
-	runDir   atomic.Pointer[string]
+	guard     *nl.SocketHandle // nil on a kernel without NFLOG
+	runDir    atomic.Pointer[string]
+	release   context.CancelFunc
+	listening sync.WaitGroup
 }
 
 // TakeClaim fails if another stillproxy works on this network namespace.
 func TakeClaim() (*Claim, error) {
-	for range 5 {
-		listener, err := net.Listen("unix", claimName)
-		if err == nil {
-			c := &Claim{listener: listener}
-			go acceptAll(listener, c.tellRunDir)
-			return c, nil
-		} else if !errors.Is(err, unix.EADDRINUSE) {
-			return nil, err
+	ctx, release := context.WithCancel(context.Background())
+	c := &Claim{release: release}
+	err := c.guardNamespace(ctx)
+	if err == nil {
+		err = c.takeName(ctx)
+	}
+	if err != nil {
+		c.Release()
+		return nil, err
+	}
+	return c, nil
+}
+
+func (c *Claim) guardNamespace(ctx context.Context) (err error) {
+	token := rand.Uint32N(1 << 31)
+	// The guard holds without the socket.
+	_ = c.listen(ctx, tokenName(token))
+	for range 50 {
+		if c.guard, err = takeGuard(token); !errors.Is(err, unix.EPERM) {
+			return nil
 		}
 		if pid, _, held := askHolder(); held {
-			return nil, fmt.Errorf("another stillproxy (process %d) is working on this network namespace: stop it first, or have it read its files with \"stillproxy reload\"", pid)
+			return heldBy(pid)
 		}
-		time.Sleep(20 * time.Millisecond)
+		time.Sleep(claimPause)
 	}
-	// Any user can take the name, and must not be able to keep the host from
-	// having services.
-	return &Claim{}, nil
+	if _, held := guardToken(); held {
+		return fmt.Errorf("another stillproxy is working on this network namespace, or another program has its NFLOG group %d: stop it first", guardGroup)
+	}
+	return nil // Without CAP_NET_ADMIN, the first write names the cause.
+}
+
+func (c *Claim) takeName(ctx context.Context) error {
+	for range 5 {
+		if err := c.listen(ctx, claimName); !errors.Is(err, unix.EADDRINUSE) {
+			return err
+		}
+		if pid, _, held := askAt(claimName); held {
+			return heldBy(pid)
+		}
+		time.Sleep(claimPause)
+	}
+	if c.guard == nil {
+		slog.Warn("a second stillproxy would not be noticed: another user holds the socket " + claimName + ", and NFLOG is not available; load the module nfnetlink_log")
+	}
+	// An earlier release sees us once the name comes free.
+	c.listening.Go(func() {
+		for c.listen(ctx, claimName) != nil {
+			select {
+			case <-ctx.Done():
+				return
+			case <-time.After(10 * claimPause):
+			}
+		}
+	})
+	return nil
+}
+
+func (c *Claim) listen(ctx context.Context, name string) error {
+	listener, err := net.Listen("unix", name)
+	if err != nil {
+		return err
+	}
+	go acceptAll(listener, c.tellRunDir)
+	c.listening.Go(func() {
+		<-ctx.Done()
+		_ = listener.Close()
+	})
+	return nil
+}
+
+func heldBy(pid int) error {
+	return fmt.Errorf("another stillproxy (process %d) is working on this network namespace: stop it first, or have it read its files with \"stillproxy reload\"", pid)
 }
 
 // Release gives the claim up.
 func (c *Claim) Release() {
-	if c.listener != nil {
-		_ = c.listener.Close()
+	c.release()
+	c.listening.Wait()
+	if c.guard != nil {
+		c.guard.Close()
 	}
 }
 
@@ -63,7 +134,14 @@ func (c *Claim) tellRunDir(conn net.Conn) {
 
 // askHolder returns the process that has the claim, and its run_dir if it tells that.
 func askHolder() (pid int, runDir string, held bool) {
-	conn, pid := dialHolder()
+	if token, guarded := guardToken(); guarded {
+		return askAt(tokenName(token))
+	}
+	return askAt(claimName)
+}
+
+func askAt(name string) (pid int, runDir string, held bool) {
+	conn, pid := dialHolder(name)
 	if conn == nil {
 		return 0, "", false
 	}
@@ -78,8 +156,8 @@ func askHolder() (pid int, runDir string, held bool) {
 	return pid, string(dir), true
 }
 
-func dialHolder() (conn net.Conn, pid int) {
-	conn, err := net.Dial("unix", claimName)
+func dialHolder(name string) (conn net.Conn, pid int) {
+	conn, err := net.Dial("unix", name)
 	if err != nil {
 		return nil, 0
 	}

@@ -34,3 +34,18 @@ func TestClaimOfAKilledDaemonIsWaitedFor(t *testing.T) {
 		}
 	})
 }
+
+func TestClaimOfAnEarlierReleaseIsSeen(t *testing.T) {
+	labtest.EachBackendInside(t, func(t *testing.T, _ lab.Backend) {
+		earlier, err := net.Listen("unix", claimName)
+		labtest.Check(t, err)
+		go acceptAll(earlier, func(net.Conn) {})
+		if _, err := TakeClaim(); err == nil || !strings.Contains(err.Error(), "another stillproxy") {
+			t.Errorf("a second claim gives %v", err)
+		}
+		labtest.Check(t, earlier.Close())
+		claim, err := TakeClaim()
+		labtest.Check(t, err)
+		claim.Release()
+	})
+}
