@@ -12,8 +12,10 @@ import (
 
 // Sysctl reads a number such as "net/ipv4/ip_forward". Slashes part the name,
 // because a device's name may hold dots.
-func Sysctl(name string) (int, error) {
-	text, err := os.ReadFile("/proc/sys/" + name)
+func Sysctl(name string) (int, error) { return readNumber("/proc/sys/" + name) }
+
+func readNumber(path string) (int, error) {
+	text, err := os.ReadFile(path)
 	if err != nil {
 		return 0, err
 	}
@@ -24,13 +26,17 @@ func (o *Outcome) sysctl(name string, value int) {
 	if now, err := Sysctl(name); err == nil && now == value {
 		return
 	}
-	if err := os.WriteFile("/proc/sys/"+name, []byte(strconv.Itoa(value)), 0); err != nil {
-		o.warn("cannot set %s to %d: %v", name, value, err)
-		return
-	}
 	shown := name
 	if !strings.Contains(name, ".") {
 		shown = strings.ReplaceAll(name, "/", ".")
+	}
+	o.write("/proc/sys/"+name, shown, value)
+}
+
+func (o *Outcome) write(path, shown string, value int) {
+	if err := os.WriteFile(path, []byte(strconv.Itoa(value)), 0); err != nil {
+		o.warn("cannot set %s to %d: %v", shown, value, err)
+		return
 	}
 	o.Switched = append(o.Switched, fmt.Sprintf("%s=%d", shown, value))
 }
@@ -73,17 +79,30 @@ func (h *Host) hasDefaultRoute(link *Link) bool {
 	return false
 }
 
-// raiseConntrackMax uses kube-proxy's figure.
+// raiseConntrackMax raises conntrack's limits to kube-proxy's figures.
 func raiseConntrackMax(out *Outcome) {
-	// The limit is the whole machine's, and older kernels let any namespace
-	// write it. This sysctl exists in the first namespace alone.
+	// By default, a half-closed connection loses its translation after a minute.
+	out.raise("net/netfilter/nf_conntrack_tcp_timeout_close_wait", 3600)
+	// The table is the whole machine's, and older kernels let any namespace
+	// set its limit. This sysctl exists in the first namespace alone.
 	if _, err := Sysctl("net/core/netdev_max_backlog"); err != nil {
 		return
 	}
-	const name = "net/netfilter/nf_conntrack_max"
-	want := max(32768*runtime.NumCPU(), 131072)
-	if now, err := Sysctl(name); err == nil && now != 0 && now < want {
-		out.sysctl(name, want)
+	entries := max(32768*runtime.NumCPU(), 131072)
+	out.raise("net/netfilter/nf_conntrack_max", entries)
+	// Before Linux 4.8 the sysctl for the hash size is read-only.
+	out.raiseFile("/sys/module/nf_conntrack/parameters/hashsize", "nf_conntrack.hashsize", entries/4)
+}
+
+func (o *Outcome) raise(name string, value int) {
+	if now, err := Sysctl(name); err == nil && now != 0 && now < value {
+		o.sysctl(name, value)
+	}
+}
+
+func (o *Outcome) raiseFile(path, shown string, value int) {
+	if now, err := readNumber(path); err == nil && now < value {
+		o.write(path, shown, value)
 	}
 }
 
