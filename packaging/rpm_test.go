@@ -82,6 +82,7 @@ func holdsItsFiles(t *testing.T, b built) {
 		"-rw-r--r-- root /usr/lib/systemd/system/stillproxy-export.service ",
 		"-rw-r--r-- root /usr/lib/systemd/system/stillproxy-export.timer ",
 		"-rw-r--r-- root /usr/lib/modules-load.d/stillproxy.conf ",
+		"-rw-r--r-- root /usr/lib/modprobe.d/stillproxy.conf ",
 		"-rw-r--r-- root /usr/lib/firewalld/services/stillproxy.xml ",
 		"-rw-r--r-- root /usr/share/bash-completion/completions/stillproxy ",
 		"-rw-r--r-- root /usr/share/man/man8/stillproxy.8.gz d",

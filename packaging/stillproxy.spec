@@ -44,6 +44,7 @@ put 644 stillproxy.service        /usr/lib/systemd/system/stillproxy.service
 put 644 stillproxy-export.service /usr/lib/systemd/system/stillproxy-export.service
 put 644 stillproxy-export.timer   /usr/lib/systemd/system/stillproxy-export.timer
 put 644 modules-load.conf         /usr/lib/modules-load.d/stillproxy.conf
+put 644 modprobe.conf             /usr/lib/modprobe.d/stillproxy.conf
 put 644 firewalld-service.xml     /usr/lib/firewalld/services/stillproxy.xml
 put 644 completion.bash           /usr/share/bash-completion/completions/stillproxy
 for page in man/*.gz; do
@@ -98,6 +99,7 @@ fi
 /usr/lib/systemd/system/stillproxy-export.service
 /usr/lib/systemd/system/stillproxy-export.timer
 /usr/lib/modules-load.d/stillproxy.conf
+/usr/lib/modprobe.d/stillproxy.conf
 /usr/lib/firewalld/services/stillproxy.xml
 /usr/share/bash-completion/completions/stillproxy
 %dir %attr(700,root,root) /var/lib/stillproxy

@@ -7,31 +7,101 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"path/filepath"
+	"strings"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
 )
 
+const lockPause = 20 * time.Millisecond
+
+func lockPath() string { return cmp.Or(os.Getenv("XTABLES_LOCKFILE"), "/run/xtables.lock") }
+
 // lockXtables takes the lock for an iptables-restore that takes none itself.
 // It takes both kinds: 1.4.21 used an abstract socket until CentOS 7 moved to a file.
 func lockXtables(ctx context.Context) (unlock func(), err error) {
-	file, err := os.OpenFile(cmp.Or(os.Getenv("XTABLES_LOCKFILE"), "/run/xtables.lock"), os.O_CREATE|os.O_RDONLY, 0o600)
+	file, err := os.OpenFile(lockPath(), os.O_CREATE|os.O_RDONLY, 0o600)
 	if err != nil {
 		return nil, fmt.Errorf("opening the xtables lock: %w", err)
 	}
+	if !waitForLock(ctx, func() bool { return unix.Flock(int(file.Fd()), unix.LOCK_EX|unix.LOCK_NB) == nil }) {
+		_ = file.Close()
+		return nil, errors.New("another program is holding the xtables lock")
+	}
+	// Any user can bind the socket, and old kernels do not say who has. One that
+	// outlasts the wait is no iptables, and is not waited for again.
+	var socket net.Listener
+	waitForLock(ctx, func() bool {
+		socket, _ = net.Listen("unix", "@xtables")
+		return socket != nil || socketStuck.Load()
+	})
+	socketStuck.Store(socket == nil)
+	return func() {
+		if socket != nil {
+			_ = socket.Close()
+		}
+		_ = file.Close()
+	}, nil
+}
+
+var socketStuck atomic.Bool
+
+func waitForLock(ctx context.Context, taken func() bool) bool {
 	ctx, cancel := context.WithTimeout(ctx, lockSeconds*time.Second)
 	defer cancel()
-	for {
-		if unix.Flock(int(file.Fd()), unix.LOCK_EX|unix.LOCK_NB) == nil {
-			if socket, err := net.Listen("unix", "@xtables"); err == nil {
-				return func() { _, _ = socket.Close(), file.Close() }, nil
-			}
-		}
+	for !taken() {
 		select {
-		case <-time.After(20 * time.Millisecond):
+		case <-time.After(lockPause):
 		case <-ctx.Done():
-			_ = file.Close()
-			return nil, errors.New("another program is holding the xtables lock")
+			return false
 		}
 	}
+	return true
+}
+
+// freeLockFile replaces the lock file with a private one if an unprivileged user
+// holds it, which stops every iptables on the host. iptables makes the file
+// private, but a pod's hostPath mount makes it readable. In any other case the
+// file stays, as containers that have mounted it would keep the old one.
+func freeLockFile() {
+	path := lockPath()
+	// Several looks tell a holder that is not root from one that has just left.
+	for range 10 {
+		if !heldByUser(path) {
+			return
+		}
+		time.Sleep(lockPause)
+	}
+	// On a failure, iptables reports the lock.
+	if private, err := os.CreateTemp(filepath.Dir(path), ".xtables.lock"); err == nil {
+		_, _, _ = private.Close(), os.Rename(private.Name(), path), os.Remove(private.Name())
+	}
+}
+
+func heldByUser(path string) bool {
+	var stat unix.Stat_t
+	if unix.Stat(path, &stat) != nil || stat.Mode&0o066 == 0 && int(stat.Uid) == os.Geteuid() {
+		return false
+	}
+	file, err := os.Open(path)
+	if err != nil {
+		return false
+	}
+	defer func() { _ = file.Close() }()
+	if !errors.Is(unix.Flock(int(file.Fd()), unix.LOCK_EX|unix.LOCK_NB), unix.EWOULDBLOCK) {
+		return false
+	}
+	locks, err := os.ReadFile("/proc/locks")
+	for line := range strings.Lines(string(locks)) {
+		// Such as "1: FLOCK ADVISORY WRITE 815 00:19:1207 0 EOF". A waiter's has "->".
+		fields := strings.Fields(line)
+		if len(fields) > 5 && fields[1] == "FLOCK" && strings.HasSuffix(fields[5], fmt.Sprintf(":%d", stat.Ino)) {
+			if status, _ := os.ReadFile("/proc/" + fields[4] + "/status"); strings.Contains(string(status), "\nUid:\t0\t") {
+				return false
+			}
+		}
+	}
+	return err == nil
 }

@@ -52,7 +52,11 @@ func (r *Runner) Open(ctx context.Context, family services.Family) (*Tools, erro
 		t.nft, t.restoreLocks = strings.Contains(version.String(), "nf_tables"), true
 		return t, err
 	}
-	// CentOS 7 gave 1.4.21 the option without a new version number.
+	// CentOS 7 gave 1.4.21 the option without a new version number. A program
+	// that fails without it too says nothing about it.
+	if err = r.run(ctx, nil, nil, t.program("-restore"), "--noflush"); err != nil {
+		return nil, err
+	}
 	if err = r.run(ctx, nil, nil, t.program("-restore"), "-w", strconv.Itoa(lockSeconds), "--noflush"); refused(err) {
 		return t, nil
 	}
@@ -115,6 +119,10 @@ func (t *Tools) restore(ctx context.Context, update render.Update) error {
 func (t *Tools) restoreText(ctx context.Context, input []byte, listed io.Writer) error {
 	if len(input) == 0 {
 		return nil
+	}
+	if !t.nft {
+		loadLegacyModule(t.family)
+		freeLockFile()
 	}
 	args := []string{"--noflush"}
 	if t.restoreLocks {
