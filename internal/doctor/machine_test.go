@@ -2,6 +2,7 @@ package doctor
 
 import (
 	"errors"
+	"fmt"
 	"net/netip"
 	"os"
 	"os/exec"
@@ -10,7 +11,8 @@ import (
 	"testing"
 	"testing/fstest"
 
-	"stillproxy/internal/iptables"
+	"golang.org/x/sys/unix"
+
 	"stillproxy/internal/proxy"
 	"stillproxy/internal/settings"
 	"stillproxy/internal/sources"
@@ -143,17 +145,20 @@ func TestNFTablesIsNotAskedUnlessItRuns(t *testing.T) {
 
 func TestAffinityListNearlyFull(t *testing.T) {
 	e := examOn(t, nil)
-	dump, err := iptables.ParseDump(e.site.Plan(services.IPv4, e.Input, false, nil).Rules.Text())
-	if err != nil {
+	var now, tick unix.Timespec
+	if err := errors.Join(unix.ClockGettime(unix.CLOCK_MONOTONIC_COARSE, &now), unix.ClockGetres(unix.CLOCK_MONOTONIC_COARSE, &tick)); err != nil {
 		t.Fatal(err)
+	}
+	var clients []byte
+	for i := range 90 {
+		clients = fmt.Appendf(clients, "src=10.0.0.%d ttl: 64 last_seen: %d oldest_pkt: 1 %[2]d\n", i, uint32((now.Nano()-300e9)/tick.Nano()))
 	}
 	_, list, _ := strings.Cut(string(e.site.Plan(services.IPv4, e.Input, false, nil).Rules.Text()), "--set --name ")
 	for limit, want := range map[string][]string{"100": {"has 90 clients", "=> echo 'options xt_recent ip_list_tot=10000' > /etc/modprobe.d/"}, "10000": nil} {
 		machine := kernelWith("xt_recent")
 		machine["sys/module/xt_recent/parameters/ip_list_tot"] = limit
-		machine["proc/net/xt_recent/"+strings.Fields(list)[0]] = strings.Repeat("src=10.0.0.1 ttl: 64 last_seen: 1\n", 90)
+		machine["proc/net/xt_recent/"+strings.Fields(list)[0]] = string(clients)
 		e = examOn(t, machine)
-		e.tables[services.IPv4].dump = dump
 		checkAffinity(e)
 		expectSaid(t, e, want...)
 	}
