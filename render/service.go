@@ -69,7 +69,7 @@ func (w *portWriter) write(port services.Port, label string) {
 	internalLocal := s.InternalPolicy == services.PolicyLocal
 	externalLocal := external && s.ExternalPolicy == services.PolicyLocal
 
-	all := s.Targets(port, w.family, w.failing, nil)
+	all := s.TargetsFrom(port, w.family, w.failing, &w.host.Locality)
 	var local []services.Target
 	if picksLocally(s, port) {
 		local = s.Targets(port, w.family, w.failing, &w.host.Locality)
@@ -117,12 +117,12 @@ func (w *portWriter) externalLeaves(targets []services.Target) {
 	if len(w.balancerIPs) > 0 && len(w.sourceRanges) > 0 {
 		balancer = w.firewallChain(external, len(targets) > 0)
 	}
-	for _, addr := range w.balancerIPs {
+	for _, addr := range w.port.NotAt.Without(w.balancerIPs) {
 		if addr != w.clusterIP {
 			w.dispatch(addressTree, w.at(addr), "", balancer, kept)
 		}
 	}
-	for _, addr := range w.externalIPs {
+	for _, addr := range w.port.NotAt.Without(w.externalIPs) {
 		// Listed as both, an address keeps its source ranges.
 		if _, both := slices.BinarySearchFunc(w.balancerIPs, addr, netip.Addr.Compare); !both && addr != w.clusterIP {
 			w.dispatch(addressTree, w.at(addr), "", external, kept)

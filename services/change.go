@@ -20,7 +20,7 @@ func (c *Catalog) ChangesSince(earlier *Catalog) []Change {
 	for i, j := 0, 0; i < len(before) || j < len(after); {
 		switch {
 		case i < len(before) && j < len(after) && before[i].Name == after[j].Name:
-			if earlier.digests[i] != c.digests[j] {
+			if earlier.digests[i] != c.digests[j] || !sameHints(before[i], after[j]) {
 				changes = append(changes, Change{after[j].Name, before[i], after[j]})
 			}
 			i, j = i+1, j+1
@@ -54,6 +54,10 @@ func (c Change) Summary() string {
 		} else {
 			parts = append(parts, aspect.name)
 		}
+	}
+	// Hints come and go with their endpoints, which is no news.
+	if len(parts) == 0 && !sameHints(c.Before, c.After) {
+		return "topology hints"
 	}
 	return strings.Join(parts, ", ")
 }

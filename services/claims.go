@@ -90,12 +90,12 @@ func (s *Service) wants() iter.Seq[wanted] {
 		if len(s.ClusterIPs) == 0 {
 			return
 		}
-		groups := [...]struct {
-			key       Key
-			addresses []netip.Addr
-		}{{KeyClusterIP, s.ClusterIPs}, {KeyExternalIPs, s.ExternalIPs}, {KeyLoadBalancerIPs, s.LoadBalancerIPs}}
 		// In order, so that each claim is appended and none moves the others.
 		for _, p := range sortedPorts(s) {
+			groups := [...]struct {
+				key       Key
+				addresses []netip.Addr
+			}{{KeyClusterIP, s.ClusterIPs}, {KeyExternalIPs, p.NotAt.Without(s.ExternalIPs)}, {KeyLoadBalancerIPs, p.NotAt.Without(s.LoadBalancerIPs)}}
 			for _, group := range groups {
 				for _, address := range group.addresses {
 					if !yield(wanted{claimKey{address, p.Protocol}, p.Port, p.Last(), group.key}) {

@@ -36,6 +36,7 @@ var aspects = [...]struct {
 	{"source ranges", record.sourceRanges},
 	{"affinity", record.affinity},
 	{"health check", record.healthCheck},
+	{"ports left out at an address", record.notAt},
 }
 
 // record is an encoding in which no two values share their bytes.
@@ -57,6 +58,15 @@ func (r record) ports(s *Service) record {
 		}
 	}
 	return r.number(int(s.HealthCheckNodePort))
+}
+
+func (r record) notAt(s *Service) record {
+	for i, p := range sortedPorts(s) {
+		if p.NotAt != (AddressSet{}) {
+			r = r.number(i).text(p.NotAt.packed)
+		}
+	}
+	return r
 }
 
 func sortedPorts(s *Service) []Port {

@@ -22,10 +22,15 @@ type Document struct {
 type Cluster struct {
 	ServiceCIDRs []netip.Prefix
 	Nodes        []Node
+	// AddedCIDRs are those of ServiceCIDRs that were added beside the API
+	// server's own range. They count even where service_cidr is set.
+	AddedCIDRs []netip.Prefix
 }
 
-// Node is a host of the cluster. Name may be empty.
+// Node is a host of the cluster. Name may be empty, and so may Address where there is a Zone.
 type Node struct {
-	Name    string
-	Address netip.Addr
+	Name          string
+	Address       netip.Addr
+	SecondAddress netip.Addr // in the other family, if any
+	Zone          string
 }

@@ -55,6 +55,8 @@ type Port struct {
 	EndPort    uint16 // the last port of a range; zero for a single port
 	TargetPort uint16 // zero means the same as Port
 	NodePort   uint16
+	// NotAt holds the external and load balancer IPs at which the port is not served.
+	NotAt AddressSet
 }
 
 // Endpoint is one server behind a service.
@@ -69,6 +71,7 @@ type Endpoint struct {
 	Weight uint16 // zero means 1
 	Backup bool
 	State  State
+	Hints  *Hints // may be nil
 }
 
 // ClusterIP returns the service's cluster IP in the family.

@@ -97,6 +97,7 @@ type Locality struct {
 	NodeName      string
 	Addresses     []netip.Addr   // the host's own
 	BridgeSubnets []netip.Prefix // where its pods are
+	Zone          string         // empty if not known
 }
 
 // IsLocal goes by the endpoint's node name, or by its address if it has none.
@@ -107,8 +108,12 @@ func (l *Locality) IsLocal(e *Endpoint) bool {
 	return slices.Contains(l.Addresses, e.Address) || InRanges(l.BridgeSubnets, e.Address)
 }
 
-// SameNode compares two node names, ignoring letter case and domain.
-func SameNode(a, b string) bool { return strings.EqualFold(shortName(a), shortName(b)) }
+// SameNode compares two node names, ignoring letter case. The domain is ignored
+// only where one of them has none.
+func SameNode(a, b string) bool {
+	a, b = strings.TrimSuffix(a, "."), strings.TrimSuffix(b, ".")
+	return strings.EqualFold(a, b) || strings.EqualFold(shortName(a), b) || strings.EqualFold(a, shortName(b))
+}
 
 func shortName(name string) string {
 	short, _, dotted := strings.Cut(name, ".")

@@ -111,7 +111,8 @@ func TestLocality(t *testing.T) {
 		want          bool
 	}{
 		{"10.9.0.1", "Node-A", true},
-		{"10.9.0.1", "node-a.lan", true},
+		{"10.9.0.1", "node-a.lan", false},
+		{"10.9.0.1", "node-a.example.org.", true},
 		{"10.1.0.1", "node-ab", false},
 		{"10.1.0.1", "", true},
 		{"10.62.66.223", "", true},

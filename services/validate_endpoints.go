@@ -15,7 +15,7 @@ func (v *validation) endpoints() {
 		byName[p.Name] = p
 	}
 	addresses := make(map[netip.Addr]bool, len(v.Endpoints))
-	var stray *Endpoint
+	var stray, portless *Endpoint
 	for i := range v.Endpoints {
 		e := &v.Endpoints[i]
 		v.address(KeyEndpoints, "endpoint", e.Address)
@@ -32,10 +32,16 @@ func (v *validation) endpoints() {
 		if stray == nil && !v.inFamily(e.Address) {
 			stray = e
 		}
+		if portless == nil && e.Ports != nil && len(e.Ports) == 0 && len(v.ClusterIPs) > 0 {
+			portless = e
+		}
 		addresses[e.Address] = true
 	}
 	if stray != nil {
 		v.warn(KeyEndpoints, "endpoint %s gets no traffic, as the service has no %s cluster IP: add one, or remove the endpoint", stray, FamilyOf(stray.Address))
+	}
+	if portless != nil {
+		v.warn(KeyEndpoints, "endpoint %s gets no traffic, as it serves no port of the service: name one in its ports, or remove that key", portless)
 	}
 	if len(addresses) < len(v.Endpoints) {
 		v.repeatedEndpoints()

@@ -4,6 +4,7 @@
 package proxy
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -34,6 +35,9 @@ func InputOf(r *sources.Result) Input {
 	return Input{Settings: r.Settings, Catalog: r.Catalog, ServiceRanges: r.ServiceCIDRs}
 }
 
+// node returns what the sources record of this host.
+func (in Input) node() services.Node { return in.Catalog.Cluster().Node(in.Settings.NodeName) }
+
 // Site is the host as one set of settings sees it, at one moment.
 type Site struct {
 	Net       *route.Host
@@ -41,10 +45,13 @@ type Site struct {
 	Locality  services.Locality
 	PodRanges []netip.Prefix
 	// Guessed lists the pod ranges that are only the bridge's subnets.
-	Guessed  []netip.Prefix
-	Warnings []string
+	Guessed []netip.Prefix
+	// NodePortRanges is nodeport_addresses, with "primary" worked out.
+	NodePortRanges []netip.Prefix
+	Warnings       []string
 
 	settings      *settings.Settings
+	node          services.Node
 	serviceRanges []netip.Prefix
 	openBridge    [2]string // by family
 	formerBridges [2][]string
@@ -57,6 +64,13 @@ func Survey(in Input) (*Site, error) {
 		return nil, err
 	}
 	s := &Site{Net: net, Locality: net.Locality(in.Settings.NodeName), settings: in.Settings, serviceRanges: in.ServiceRanges}
+	s.node = in.node()
+	s.Locality.Zone = cmp.Or(in.Settings.Zone, s.node.Zone)
+	if s.NodePortRanges = in.Settings.NodePortAddresses; in.Settings.NodePortPrimary {
+		if err := s.findPrimary(); err != nil {
+			return nil, err
+		}
+	}
 	if s.Flannel, err = route.ReadFlannel(in.Settings.FlannelEnv); err != nil {
 		s.Warnings = append(s.Warnings, err.Error())
 	}
@@ -85,7 +99,7 @@ func Survey(in Input) (*Site, error) {
 }
 
 func (s *Site) suits(in Input) bool {
-	return s != nil && s.settings == in.Settings && slices.Equal(s.serviceRanges, in.ServiceRanges)
+	return s != nil && s.settings == in.Settings && s.node == in.node() && slices.Equal(s.serviceRanges, in.ServiceRanges)
 }
 
 // Plan renders one family's rules for the site. previous may be nil.
@@ -94,7 +108,7 @@ func (s *Site) Plan(family services.Family, in Input, randomFully bool, previous
 		Locality:       s.Locality,
 		ServiceRanges:  in.ServiceRanges,
 		PodRanges:      s.PodRanges,
-		NodePortRanges: in.Settings.NodePortAddresses,
+		NodePortRanges: s.NodePortRanges,
 		Attached:       s.Net.Attached(s.PodRanges),
 		ProtectedPorts: in.Settings.ProtectedPorts,
 		MasqueradeAll:  in.Settings.MasqueradeAll,

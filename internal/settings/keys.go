@@ -29,7 +29,7 @@ func (r reader) set(v tomlvalue.Value) {
 	case "cluster_cidr":
 		tomlvalue.SetList(&r.ClusterCIDRs, v, tomlvalue.Range)
 	case "nodeport_addresses":
-		tomlvalue.SetList(&r.NodePortAddresses, v, tomlvalue.Range)
+		r.setNodePortAddresses(v)
 	case "flannel_env":
 		tomlvalue.Set(&r.FlannelEnv, v, r.path)
 	case "bridge":
@@ -40,6 +40,8 @@ func (r reader) set(v tomlvalue.Value) {
 		tomlvalue.Set(&r.MasqueradeBit, v, tomlvalue.Between[uint8](0, 31))
 	case "node_name":
 		tomlvalue.Set(&r.NodeName, v, r.nodeName)
+	case "zone":
+		tomlvalue.Set(&r.Zone, v, tomlvalue.Text)
 	case "protected_ports":
 		tomlvalue.SetList(&r.ProtectedPorts, v, tomlvalue.Port)
 	case "watch":
@@ -69,6 +71,22 @@ func (r reader) set(v tomlvalue.Value) {
 		v.Fields(&dnsKeys, r.DNS.set)
 	default:
 		v.Fail("%s is not a setting: remove it", tomlvalue.Quote(v.Key))
+	}
+}
+
+func (r reader) setNodePortAddresses(v tomlvalue.Value) {
+	primary, count := false, 0
+	v.Items(func(item tomlvalue.Value) {
+		primary, count = primary || strings.EqualFold(item.Peek(), "primary"), count+1
+	})
+	switch {
+	case primary && count > 1:
+		v.Fail(`%s has "primary" beside other values: give either it or ranges`, v.Key)
+	case primary:
+		r.NodePortAddresses, r.NodePortPrimary = nil, true
+	default:
+		r.NodePortPrimary = false
+		tomlvalue.SetList(&r.NodePortAddresses, v, tomlvalue.Range)
 	}
 }
 

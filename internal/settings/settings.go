@@ -29,10 +29,13 @@ type Settings struct {
 
 	// Ranges are empty where they were not given.
 	ServiceCIDRs, ClusterCIDRs, NodePortAddresses []netip.Prefix
+	// NodePortPrimary means that nodeport_addresses is "primary".
+	NodePortPrimary bool
 
 	FlannelEnv     string
 	Bridge         string // "auto", "none" or a device name
 	NodeName       string
+	Zone           string // empty: that of this host's Node
 	MasqueradeAll  bool
 	MasqueradeBit  uint8
 	ProtectedPorts []uint16

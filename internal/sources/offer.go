@@ -35,6 +35,53 @@ func newRules(s *settings.Settings, ranges []netip.Prefix, noOverrides bool) *ru
 	return r
 }
 
+// widened returns the rules with the ranges that the cluster has added, which
+// service_cidr does not replace.
+func (l *ledger) widened(r *rules, added []netip.Prefix) *rules {
+	wide := *r
+	for _, cidr := range added {
+		if !slices.ContainsFunc(wide.ranges, func(p netip.Prefix) bool { return p.Bits() <= cidr.Bits() && p.Contains(cidr.Addr()) }) {
+			wide.ranges = append(slices.Clip(wide.ranges), cidr)
+		}
+	}
+	switch {
+	case len(wide.ranges) == len(r.ranges):
+		return r
+	case reflect.DeepEqual(&wide, l.rules):
+		return l.rules
+	}
+	return &wide
+}
+
+// trim takes from an exported service the node ports and the one cluster IP of
+// two that this host cannot serve, so that they cost only themselves.
+func (r *rules) trim(s *services.Service) (*services.Service, []services.Problem) {
+	warnings, _ := s.ValidateIn(r.ranges, r.protected)
+	if len(warnings) == 0 {
+		return s, nil
+	}
+	rest := *s
+	rest.ClusterIPs = slices.DeleteFunc(slices.Clone(s.ClusterIPs), func(ip netip.Addr) bool {
+		return len(services.FamilyOf(ip).Ranges(r.ranges)) > 0 && !services.InRanges(r.ranges, ip)
+	})
+	if len(rest.ClusterIPs) == 0 {
+		return s, nil
+	}
+	rest.Ports = slices.Clone(s.Ports)
+	for i, p := range rest.Ports {
+		if slices.Contains(r.protected, p.NodePort) {
+			rest.Ports[i].NodePort = 0
+		}
+	}
+	if slices.Contains(r.protected, s.HealthCheckNodePort) {
+		rest.HealthCheckNodePort = 0
+	}
+	for i := range warnings {
+		warnings[i].Message += "; until then only that is skipped"
+	}
+	return &rest, warnings
+}
+
 // apply lays the overrides over a service that is valid by itself, and checks the outcome.
 func (r *rules) apply(base *services.Service) (s *services.Service, problems, warnings []services.Problem) {
 	overrides := r.patterns
@@ -64,6 +111,7 @@ type offer struct {
 
 // judge gives every slot its offer, and works out only those not known yet.
 func (p *plan) judge() {
+	p.rules = p.ledger.widened(p.rules, p.cluster.AddedCIDRs)
 	var unknown []*slot
 	for _, s := range p.slots {
 		if s.document == nil {
@@ -90,6 +138,12 @@ func (l *ledger) newOffer(path string, document *services.Document, isExport boo
 		d, problems, warnings := l.define(base, path, r)
 		if d.base != base {
 			document.Services[i] = d.base // one copy is enough
+		}
+		if len(problems) > 0 && isExport {
+			if rest, skipped := r.trim(base); rest != base {
+				d, problems, warnings = l.define(rest, path, r)
+				warnings = append(warnings, skipped...)
+			}
 		}
 		if len(problems) == 0 && !isExport {
 			if holder, problem := own.Add(d.service); holder != nil {

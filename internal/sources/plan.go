@@ -185,13 +185,14 @@ func (p *plan) gatherCluster() {
 	for _, s := range p.slots {
 		if s.document != nil {
 			all.ServiceCIDRs = append(all.ServiceCIDRs, s.document.Cluster.ServiceCIDRs...)
+			all.AddedCIDRs = append(all.AddedCIDRs, s.document.Cluster.AddedCIDRs...)
 			all.Nodes = append(all.Nodes, s.document.Cluster.Nodes...)
 		}
 	}
 	slices.SortFunc(all.Nodes, func(a, b services.Node) int {
 		return cmp.Or(cmp.Compare(a.Name, b.Name), a.Address.Compare(b.Address))
 	})
-	p.cluster = services.Cluster{ServiceCIDRs: services.SortedRanges(all.ServiceCIDRs), Nodes: slices.Compact(all.Nodes)}
+	p.cluster = services.Cluster{ServiceCIDRs: services.SortedRanges(all.ServiceCIDRs), AddedCIDRs: services.SortedRanges(all.AddedCIDRs), Nodes: slices.Compact(all.Nodes)}
 }
 
 // rejectInvalid rejects the changed TOML files that hold an invalid service.

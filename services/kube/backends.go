@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"net/netip"
+	"slices"
 	"strings"
 	"unique"
 
@@ -30,10 +31,11 @@ type subset struct {
 }
 
 type endpoint struct {
-	Address  netip.Addr `json:"address"`
-	Node     string     `json:"node,omitempty"`
-	Hostname string     `json:"hostname,omitempty"`
-	State    state      `json:"state,omitempty"`
+	Address  netip.Addr      `json:"address"`
+	Node     string          `json:"node,omitempty"`
+	Hostname string          `json:"hostname,omitempty"`
+	State    state           `json:"state,omitempty"`
+	Hints    *services.Hints `json:"hints,omitempty"`
 }
 
 // state is stored as a word.
@@ -83,9 +85,7 @@ func (o *object) slice(id identity) (part, error) {
 	}
 	set := subset{Endpoints: make([]endpoint, 0, len(o.Endpoints))}
 	for _, p := range o.Ports {
-		if err := set.addPort(ptr.Deref(p.Name, ""), ptr.Deref(p.Protocol, ""), ptr.Deref(p.Port, 0)); err != nil {
-			return nil, err
-		}
+		o.skip(set.addPort(ptr.Deref(p.Name, ""), ptr.Deref(p.Protocol, ""), ptr.Deref(p.Port, 0)))
 	}
 	for i := range o.Endpoints {
 		e := &o.Endpoints[i]
@@ -94,11 +94,31 @@ func (o *object) slice(id identity) (part, error) {
 		}
 		node := cmp.Or(ptr.Deref(e.NodeName, ""), e.Topology[corev1.LabelHostname], e.DeprecatedTopology[corev1.LabelHostname])
 		// Further addresses have no defined meaning, and kube-proxy ignores them.
-		if err := set.addEndpoint(e.Addresses[0], node, ptr.Deref(e.Hostname, ""), stateOf(e.Conditions)); err != nil {
-			return nil, err
+		o.skip(set.addEndpoint(e.Addresses[0], endpoint{Node: node, Hostname: ptr.Deref(e.Hostname, ""), State: state(stateOf(e.Conditions)), Hints: hintsOf(e.Hints)}))
+	}
+	o.addSubset(b, set)
+	return b, o.checkRemainder(b)
+}
+
+func hintsOf(given *discoveryv1.EndpointHints) *services.Hints {
+	if given == nil || len(given.ForZones)+len(given.ForNodes) == 0 {
+		return nil
+	}
+	h := new(services.Hints)
+	add := func(list *[]string, name string) {
+		if name = strings.TrimSpace(name); name != "" {
+			*list = append(*list, unique.Make(name).Value())
 		}
 	}
-	return b, b.add(set)
+	for _, zone := range given.ForZones {
+		add(&h.Zones, zone.Name)
+	}
+	for _, node := range given.ForNodes {
+		add(&h.Nodes, node.Name)
+	}
+	slices.Sort(h.Zones)
+	slices.Sort(h.Nodes)
+	return h
 }
 
 func stateOf(c discoveryv1.EndpointConditions) services.State {
@@ -123,15 +143,18 @@ func (o *object) endpoints(id identity) (part, error) {
 	for _, given := range o.Subsets {
 		var set subset
 		for _, p := range given.Ports {
-			if err := set.addPort(p.Name, p.Protocol, p.Port); err != nil {
-				return nil, err
+			o.skip(set.addPort(p.Name, p.Protocol, p.Port))
+		}
+		add := func(addresses []corev1.EndpointAddress, st services.State) {
+			for _, a := range addresses {
+				o.skip(set.addEndpoint(a.IP, endpoint{Node: ptr.Deref(a.NodeName, ""), Hostname: a.Hostname, State: state(st)}))
 			}
 		}
-		if err := cmp.Or(set.addAll(given.Addresses, services.Ready), set.addAll(given.NotReadyAddresses, services.Down), b.add(set)); err != nil {
-			return nil, err
-		}
+		add(given.Addresses, services.Ready)
+		add(given.NotReadyAddresses, services.Down)
+		o.addSubset(b, set)
 	}
-	return b, nil
+	return b, o.checkRemainder(b)
 }
 
 func (s *subset) addPort(name string, word corev1.Protocol, number int32) error {
@@ -142,33 +165,50 @@ func (s *subset) addPort(name string, word corev1.Protocol, number int32) error 
 	return err
 }
 
-func (s *subset) addAll(addresses []corev1.EndpointAddress, st services.State) error {
-	for _, a := range addresses {
-		if err := s.addEndpoint(a.IP, ptr.Deref(a.NodeName, ""), a.Hostname, st); err != nil {
-			return err
-		}
+func (s *subset) addEndpoint(ip string, e endpoint) (err error) {
+	if e.Address, err = parseAddress("an endpoint", ip); err != nil {
+		return err
 	}
+	// Thousands of endpoints name the same few nodes.
+	e.Node, e.Hostname = unique.Make(strings.TrimSpace(e.Node)).Value(), strings.TrimSpace(e.Hostname)
+	s.Endpoints = append(s.Endpoints, e)
 	return nil
 }
 
-func (s *subset) addEndpoint(ip, node, hostname string, st services.State) error {
-	address, err := parseAddress("an endpoint", ip)
-	// Thousands of endpoints name the same few nodes.
-	node = unique.Make(strings.TrimSpace(node)).Value()
-	s.Endpoints = append(s.Endpoints, endpoint{address, node, strings.TrimSpace(hostname), state(st)})
-	return err
-}
-
-func (b *backends) add(set subset) error {
-	if len(set.Endpoints) == 0 {
-		return nil
-	}
-	b.Subsets = append(b.Subsets, set)
+// addSubset validates endpoints before their service is known, so that a bad
+// address or name costs only itself.
+func (o *object) addSubset(b *backends, set subset) {
 	models := make([]services.Endpoint, len(set.Endpoints))
 	for i, e := range set.Endpoints {
 		models[i] = e.model()
 	}
-	return checkEndpoints(models)
+	if checkEndpoints(models...) != nil {
+		all := set.Endpoints
+		set.Endpoints = nil
+		for _, e := range all {
+			if o.skip(checkEndpoints(services.Endpoint{Address: e.Address})) {
+				continue
+			}
+			if o.skip(checkEndpoints(services.Endpoint{Address: e.Address, Node: e.Node})) {
+				e.Node = ""
+			}
+			if o.skip(checkEndpoints(services.Endpoint{Address: e.Address, Hostname: e.Hostname})) {
+				e.Hostname = ""
+			}
+			set.Endpoints = append(set.Endpoints, e)
+		}
+	}
+	if len(set.Endpoints) > 0 {
+		b.Subsets = append(b.Subsets, set)
+	}
+}
+
+// checkRemainder fails where what was skipped leaves no endpoint with a port.
+func (o *object) checkRemainder(b *backends) error {
+	if len(o.skipped) == 0 || slices.ContainsFunc(b.Subsets, func(s subset) bool { return len(s.Ports) > 0 || b.ForHeadless }) {
+		return nil
+	}
+	return errNothingLeft
 }
 
 func (b *backends) count() (endpoints int) {
@@ -179,15 +219,12 @@ func (b *backends) count() (endpoints int) {
 }
 
 func (e endpoint) model() services.Endpoint {
-	return services.Endpoint{Address: e.Address, Node: e.Node, Hostname: e.Hostname, State: services.State(e.State)}
+	return services.Endpoint{Address: e.Address, Node: e.Node, Hostname: e.Hostname, State: services.State(e.State), Hints: e.Hints}
 }
 
-// checkEndpoints validates endpoints before their service is known, so that a
-// bad one costs only the object that it stands in.
-func checkEndpoints(endpoints []services.Endpoint) error {
-	holder := services.Service{Name: services.Name{Namespace: "any", Name: "any"}, Headless: true, Endpoints: endpoints}
-	if problems, _ := holder.Validate(); len(problems) > 0 {
-		return errors.New(problems[0].Message)
-	}
-	return nil
+// anyName is for a service that only holds a part to be validated.
+var anyName = services.Name{Namespace: "any", Name: "any"}
+
+func checkEndpoints(endpoints ...services.Endpoint) error {
+	return firstProblem(&services.Service{Name: anyName, Headless: true, Endpoints: endpoints})
 }

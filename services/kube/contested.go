@@ -1,67 +1,101 @@
 package kube
 
 import (
+	"cmp"
 	"net/netip"
 	"slices"
 
 	"stillproxy/services"
 )
 
-// yieldContested takes an external or load balancer IP from a service where
-// another already serves one of its ports there. Kubernetes allows that clash,
-// so it must not cost either service its cluster IP.
-func yieldContested(list []*services.Service) (warnings []services.Problem) {
+// yieldContested settles which service has each port of an external or load
+// balancer IP, and each node port. Kubernetes allows such a clash, so it costs
+// the loser that one frontend.
+func yieldContested(list []*services.Service) []services.Problem {
 	outside := map[netip.Addr]bool{}
 	for _, s := range list {
 		for _, address := range slices.Concat(s.ExternalIPs, s.LoadBalancerIPs) {
 			outside[address] = true
 		}
 	}
-	held := holders{}
+	c := contest{holders: map[frontend]*services.Service{}}
 	for _, s := range list {
 		for _, address := range s.ClusterIPs {
-			if outside[address] {
-				held.take(s, address)
+			for i := 0; outside[address] && i < len(s.Ports); i++ {
+				c.holders[frontend{address, s.Ports[i].Protocol, s.Ports[i].Port}] = s
 			}
 		}
-	}
-	uncontested := func(s *services.Service, addresses []netip.Addr) (kept []netip.Addr) {
-		for _, address := range addresses {
-			if holder := held.take(s, address); holder == s {
-				kept = append(kept, address)
-			} else {
-				warnings = append(warnings, s.Problem("", "it is not served at %s, where %s has one of its ports: change the address or port of one", address, holder.Name))
-			}
-		}
-		return kept
 	}
 	// A balancer hands out its addresses, while anyone may write an external IP.
 	for _, s := range list {
-		s.LoadBalancerIPs = uncontested(s, s.LoadBalancerIPs)
+		s.LoadBalancerIPs = c.settle(s, s.LoadBalancerIPs)
 	}
 	for _, s := range list {
-		s.ExternalIPs = uncontested(s, s.ExternalIPs)
+		s.ExternalIPs = c.settle(s, s.ExternalIPs)
+		for i := range s.Ports {
+			c.settleNodePort(s, s.Ports[i].Protocol, &s.Ports[i].NodePort)
+		}
+		c.settleNodePort(s, services.TCP, &s.HealthCheckNodePort)
 	}
-	return warnings
+	return c.warnings
 }
 
-type holders map[socket]*services.Service
+type contest struct {
+	holders  map[frontend]*services.Service
+	warnings []services.Problem
+}
 
-type socket struct {
+// frontend has no address for a node port.
+type frontend struct {
 	address  netip.Addr
 	protocol services.Protocol
 	port     uint16
 }
 
-// take gives s all of its ports at the address, or none. It returns the holder.
-func (h holders) take(s *services.Service, address netip.Addr) *services.Service {
-	for _, p := range s.Ports {
-		if holder := h[socket{address, p.Protocol, p.Port}]; holder != nil && holder != s {
-			return holder
+// take gives s the frontend if it is free, and returns its holder.
+func (c *contest) take(s *services.Service, f frontend) *services.Service {
+	if c.holders[f] == nil {
+		c.holders[f] = s
+	}
+	return c.holders[f]
+}
+
+// settle returns the addresses at which s has a port, and notes in its ports
+// where they are another's.
+func (c *contest) settle(s *services.Service, addresses []netip.Addr) (kept []netip.Addr) {
+	notAt := map[int][]netip.Addr{}
+	for _, address := range addresses {
+		var lost []int
+		var first *services.Service
+		for i, p := range s.Ports {
+			if holder := c.take(s, frontend{address, p.Protocol, p.Port}); holder != s {
+				lost, first = append(lost, i), cmp.Or(first, holder)
+			}
+		}
+		if first != nil {
+			c.warnings = append(c.warnings, s.Problem("", "it is not served at %s, where %s has port %s (this costs %d of its %d ports there): change the address or port of one",
+				address, first.Name, s.Ports[lost[0]], len(lost), len(s.Ports)))
+		}
+		if len(lost) == len(s.Ports) {
+			continue
+		}
+		kept = append(kept, address)
+		for _, i := range lost {
+			notAt[i] = append(notAt[i], address)
 		}
 	}
-	for _, p := range s.Ports {
-		h[socket{address, p.Protocol, p.Port}] = s
+	for i, lost := range notAt {
+		s.Ports[i].NotAt = services.NewAddressSet(append(lost, s.Ports[i].NotAt.List()...)...)
 	}
-	return s
+	return kept
+}
+
+func (c *contest) settleNodePort(s *services.Service, protocol services.Protocol, number *uint16) {
+	if *number == 0 {
+		return
+	}
+	if holder := c.take(s, frontend{protocol: protocol, port: *number}); holder != s {
+		c.warnings = append(c.warnings, s.Problem("", "node port %d/%s is already used by %s, so it is skipped: change the node port of one", *number, protocol, holder.Name))
+		*number = 0
+	}
 }

@@ -9,6 +9,9 @@ import (
 	"stillproxy/services"
 )
 
+// defaultServiceCIDR names the one that mirrors --service-cluster-ip-range.
+const defaultServiceCIDR = "kubernetes"
+
 // Join gives every Service its endpoints, out of all the exports. Result i is
 // what export i defines; its services are valid by themselves.
 func Join(exports []*Objects) []*services.Document {
@@ -65,13 +68,14 @@ func (x index) find(name services.Name, own int) []*backends {
 func (c *content) document(backendsOf func(services.Name) []*backends) *services.Document {
 	d := &services.Document{Warnings: slices.Clone(c.Warnings)}
 	joined, faults := make([]*services.Service, len(c.Services)), make([][]services.Problem, len(c.Services))
+	warnings := make([][]services.Problem, len(c.Services))
 	inParallel(len(c.Services), func(i int) {
 		s := c.Services[i]
-		joined[i], faults[i] = s.join(c.File, backendsOf(s.Name))
+		joined[i], faults[i], warnings[i] = s.join(c.File, backendsOf(s.Name))
 	})
 	for i, s := range joined {
 		if len(faults[i]) == 0 {
-			d.Services = append(d.Services, s)
+			d.Services, d.Warnings = append(d.Services, s), append(d.Warnings, warnings[i]...)
 			continue
 		}
 		faults[i][0].Message += "; until then it is skipped"
@@ -80,19 +84,28 @@ func (c *content) document(backendsOf func(services.Name) []*backends) *services
 	slices.SortFunc(d.Services, func(a, b *services.Service) int { return a.Name.Compare(b.Name) })
 	d.Warnings = append(d.Warnings, yieldContested(d.Services)...)
 
+	// A cluster that has moved to ServiceCIDRs leaves its old allocation behind.
+	moved := slices.ContainsFunc(c.Ranges, func(r *ranges) bool { return r.Kind == kindServiceCIDR && len(r.CIDRs) > 0 })
 	for _, r := range c.Ranges {
-		d.Cluster.ServiceCIDRs = append(d.Cluster.ServiceCIDRs, r.CIDRs...)
+		if r.Kind == kindServiceCIDR || !moved {
+			d.Cluster.ServiceCIDRs = append(d.Cluster.ServiceCIDRs, r.CIDRs...)
+		}
+		if r.Kind == kindServiceCIDR && r.Name != defaultServiceCIDR {
+			d.Cluster.AddedCIDRs = append(d.Cluster.AddedCIDRs, r.CIDRs...)
+		}
 	}
 	for _, n := range c.Nodes {
-		d.Cluster.Nodes = append(d.Cluster.Nodes, services.Node{Name: n.Name, Address: n.Address})
+		d.Cluster.Nodes = append(d.Cluster.Nodes, services.Node{Name: n.Name, Address: n.Address, SecondAddress: n.Second, Zone: n.Zone})
 	}
 	for _, f := range c.Files {
 		d.Services = append(d.Services, f.document.Services...)
 		d.Warnings = append(d.Warnings, f.document.Warnings...)
 		d.Cluster.ServiceCIDRs = append(d.Cluster.ServiceCIDRs, f.document.Cluster.ServiceCIDRs...)
+		d.Cluster.AddedCIDRs = append(d.Cluster.AddedCIDRs, f.document.Cluster.AddedCIDRs...)
 		d.Cluster.Nodes = append(d.Cluster.Nodes, f.document.Cluster.Nodes...)
 	}
 	d.Cluster.ServiceCIDRs = services.SortedRanges(d.Cluster.ServiceCIDRs)
+	d.Cluster.AddedCIDRs = services.SortedRanges(d.Cluster.AddedCIDRs)
 	slices.SortFunc(d.Cluster.Nodes, func(a, b services.Node) int {
 		return cmp.Or(cmp.Compare(a.Name, b.Name), a.Address.Compare(b.Address))
 	})

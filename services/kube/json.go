@@ -116,6 +116,9 @@ func (j *jsonReader) decode(raw []byte, list typeName, at place) (*entry, error)
 	case o.Kind == "List":
 		return nil, at.problem("a list stands within a list: make it a document of its own")
 	case !known:
+		if k, near := o.intended(); near {
+			return at.invalid(o.Metadata.identity(k), o.slipFor(k)), nil
+		}
 		return nil, nil
 	case fault != nil:
 		return at.invalid(o.Metadata.identity(k), fault), nil
@@ -131,6 +134,10 @@ func decodeJSON(raw []byte) (*object, error) {
 		return o, errOversized
 	}
 	err := json.Unmarshal(raw, o)
+	if _, known := o.known(); err != nil && (known || o.Kind == "") {
+		*o = object{}
+		err = json.Unmarshal(retyped(raw), o)
+	}
 	if err == nil {
 		return o, nil
 	}

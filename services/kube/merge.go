@@ -2,7 +2,11 @@ package kube
 
 import (
 	"cmp"
+	"fmt"
 	"slices"
+	"strings"
+
+	"k8s.io/utils/ptr"
 
 	"stillproxy/services"
 )
@@ -22,21 +26,25 @@ const noPort = -1
 
 // join returns the service with its endpoints in their one canonical form,
 // however they were spread over slices.
-func (s *service) join(file string, all []*backends) (*services.Service, []services.Problem) {
-	m := s.model(file)
-	targets, ok := s.targets(all)
+func (s *service) join(file string, all []*backends) (m *services.Service, problems, warnings []services.Problem) {
+	m = s.model(file)
+	targets, misfits, ok := s.targets(all)
 	if !ok {
-		return nil, []services.Problem{m.Problem("", "its ports times its endpoints are past the limit of %d: split the service", maxTargets)}
+		return nil, []services.Problem{m.Problem("", "its ports times its endpoints are past the limit of %d: split the service", maxTargets)}, nil
+	}
+	for _, misfit := range misfits {
+		warnings = append(warnings, m.Problem("", "%s", misfit))
 	}
 	targets = withoutRepeats(targets)
 	chooseTargetPorts(m.Ports, targets)
 	m.Endpoints = gather(m.Ports, targets)
-	problems, _ := m.Validate()
-	return m, problems
+	problems, _ = m.Validate()
+	return m, problems, warnings
 }
 
-// targets matches ports by name and protocol, as kube-proxy does.
-func (s *service) targets(all []*backends) (targets []target, ok bool) {
+// targets matches ports by name and protocol, as kube-proxy does. misfits
+// describes the endpoints that match none.
+func (s *service) targets(all []*backends) (targets []target, misfits []string, ok bool) {
 	places := make(map[port]int32, len(s.Ports))
 	for i, p := range s.Ports {
 		places[port{Name: p.Name, Protocol: p.Protocol}] = int32(i)
@@ -58,7 +66,7 @@ func (s *service) targets(all []*backends) (targets []target, ok bool) {
 			for _, p := range set.Ports {
 				if at, found := places[port{Name: p.Name, Protocol: p.Protocol}]; found {
 					if len(targets)+len(set.Endpoints) > maxTargets {
-						return nil, false
+						return nil, nil, false
 					}
 					add(set, at, p.Number)
 					matched = true
@@ -66,10 +74,30 @@ func (s *service) targets(all []*backends) (targets []target, ok bool) {
 			}
 			if !matched && s.Headless {
 				add(set, noPort, 0)
+			} else if !matched && slices.ContainsFunc(set.Endpoints, func(e endpoint) bool { return s.servesFamilyOf(e.Address) }) {
+				id := b.identity()
+				misfits = append(misfits, fmt.Sprintf("endpoints of %s %s/%s get no traffic, as they have %s and the service has %s: give a port the same name and protocol in both",
+					id.Kind, id.Namespace, id.Name, describePorts(set.Ports), describePorts(s.Ports)))
 			}
 		}
 	}
-	return targets, true
+	return targets, misfits, true
+}
+
+func describePorts(ports []port) string {
+	const shown = 3
+	var texts []string
+	for _, p := range ports[:min(shown, len(ports))] {
+		if p.Name == "" {
+			texts = append(texts, "the unnamed port "+p.String())
+		} else {
+			texts = append(texts, fmt.Sprintf("port %s named %.63q", p, p.Name))
+		}
+	}
+	if more := len(ports) - shown; more > 0 {
+		texts = append(texts, fmt.Sprintf("%d more", more))
+	}
+	return cmp.Or(strings.Join(texts, ", "), "no port")
 }
 
 // withoutRepeats keeps one of the entries for an address and port, which
@@ -80,7 +108,7 @@ func withoutRepeats(targets []target) []target {
 		if c := a.Address.Compare(b.Address); c != 0 {
 			return c
 		}
-		return cmp.Or(cmp.Compare(b.port, a.port), cmp.Compare(a.number, b.number), compareTraits(a.endpoint, b.endpoint))
+		return cmp.Or(cmp.Compare(b.port, a.port), cmp.Compare(a.number, b.number), compareTraits(a.endpoint, b.endpoint), compareHints(a.Hints, b.Hints))
 	})
 	kept := targets[:0]
 	for _, t := range targets {
@@ -98,6 +126,16 @@ func withoutRepeats(targets []target) []target {
 // compareTraits puts the readier first, then the one that says more.
 func compareTraits(a, b *endpoint) int {
 	return cmp.Or(cmp.Compare(a.State, b.State), cmp.Compare(b.Node, a.Node), cmp.Compare(b.Hostname, a.Hostname))
+}
+
+// compareHints only breaks ties. Hints never tell two endpoints apart, as that
+// would change the revision.
+func compareHints(a, b *services.Hints) int {
+	if a == b {
+		return 0
+	}
+	first, second := ptr.Deref(a, services.Hints{}), ptr.Deref(b, services.Hints{})
+	return cmp.Or(slices.Compare(second.Zones, first.Zones), slices.Compare(second.Nodes, first.Nodes))
 }
 
 // chooseTargetPorts replaces a target port that no endpoint uses, such as a
@@ -143,7 +181,7 @@ func gather(ports []services.Port, targets []target) []services.Endpoint {
 	endpoints := make([]services.Endpoint, 0, len(targets)/max(1, len(ports)))
 	for len(targets) > 0 {
 		n, plain := 1, true
-		for ; n < len(targets) && *targets[n].endpoint == *targets[0].endpoint; n++ {
+		for ; n < len(targets) && targets[n].Address == targets[0].Address && compareTraits(targets[n].endpoint, targets[0].endpoint) == 0; n++ {
 			plain = plain && targets[n].port != targets[n-1].port
 		}
 		if plain {

@@ -30,6 +30,10 @@ const (
 
 var errOversized = fmt.Errorf("it is past the limit for one object, %d values or %d MiB of protobuf: split it", maxCommas, maxProtobuf>>20)
 
+// errNothingLeft is for an object that is of no use without what was skipped.
+// It is invalid, and so keeps its last good definition.
+var errNothingLeft = errors.New("nothing is left of it")
+
 // object has the fields of every kind that is read, so that JSON is decoded
 // in one pass wherever its kind stands. Protobuf is copied into it.
 type object struct {
@@ -52,6 +56,17 @@ type object struct {
 	Ports       []discoveryv1.EndpointPort `json:"ports"`
 	Subsets     []corev1.EndpointSubset    `json:"subsets"` //nolint:staticcheck // older clusters have nothing else
 	Range       string                     `json:"range"`
+
+	// skipped says why each bad address or port was left out.
+	skipped []error
+}
+
+// skip notes the cause, if any, for leaving out one address or port, and reports whether there is one.
+func (o *object) skip(cause error) bool {
+	if cause != nil {
+		o.skipped = append(o.skipped, cause)
+	}
+	return cause != nil
 }
 
 // objectFields are object's keys, in lower case.
@@ -81,6 +96,7 @@ type metadata struct {
 		ServiceName string  `json:"kubernetes.io/service-name"`
 		ProxyName   *string `json:"service.kubernetes.io/service-proxy-name"`
 		Headless    *string `json:"service.kubernetes.io/headless"`
+		Zone        string  `json:"topology.kubernetes.io/zone"`
 	} `json:"labels"`
 	Annotations struct {
 		SourceRanges string `json:"service.beta.kubernetes.io/load-balancer-source-ranges"`
@@ -170,37 +186,61 @@ func (o *object) reduce(k kind, at place) *entry {
 	switch {
 	case errors.Is(err, errNoAddress):
 		return &entry{id: id, warnings: []services.Problem{at.warning(id, "%v", err)}}
+	case errors.Is(err, errNothingLeft):
+		return at.invalid(id, o.skipped[0])
 	case err != nil:
 		return at.invalid(id, err)
 	case result == nil:
 		return nil
 	}
-	return &entry{id: result.identity(), part: result}
+	e := &entry{id: result.identity(), part: result}
+	const shown = 10
+	for _, cause := range o.skipped[:min(shown, len(o.skipped))] {
+		e.warnings = append(e.warnings, at.warning(id, "%v; until then only that is skipped", cause))
+	}
+	if more := len(o.skipped) - shown; more > 0 {
+		e.warnings = append(e.warnings, at.warning(id, "%d more of its addresses or ports are skipped", more))
+	}
+	return e
 }
 
+// node takes the first address of each family, as kube-proxy does.
 func (o *object) node(id identity) part {
+	n := &node{Name: id.Name, Zone: strings.TrimSpace(o.Metadata.Labels.Zone)}
+	add := func(text string) {
+		switch address, err := parseAddress("", text); {
+		case err != nil || !usableNode(id.Name, address):
+		case !n.Address.IsValid():
+			n.Address = address
+		case !n.Second.IsValid() && address.Is4() != n.Address.Is4():
+			n.Second = address
+		}
+	}
 	// LegacyHostIP is all that Kubernetes 1.1 recorded on bare metal.
 	for _, preferred := range [...]corev1.NodeAddressType{corev1.NodeInternalIP, "LegacyHostIP", corev1.NodeExternalIP} {
 		for _, a := range o.Status.Addresses {
-			if address, err := parseAddress("", a.Address); err == nil && a.Type == preferred && usableNode(id.Name, address) {
-				return &node{id.Name, address}
+			if a.Type == preferred {
+				add(a.Address)
 			}
 		}
 	}
-	if address, err := parseAddress("", id.Name); err == nil && usableNode(id.Name, address) {
-		return &node{id.Name, address}
+	if add(id.Name); !n.Address.IsValid() && (n.Zone == "" || n.Name == "") {
+		return nil
 	}
-	return nil
+	return n
 }
 
 func usableNode(name string, address netip.Addr) bool {
 	probe := services.Endpoint{Address: address, Node: name}
-	return checkEndpoints([]services.Endpoint{probe}) == nil
+	return checkEndpoints(probe) == nil
 }
 
 func (o *object) serviceCIDR(id identity) (part, error) {
-	cidrs, err := parseEach("spec.cidrs", o.Spec.CIDRs, parseRange)
-	return &ranges{id.Kind, id.Name, cidrs}, err
+	cidrs := parseEach(o, "spec.cidrs", o.Spec.CIDRs, parseRange)
+	if len(cidrs) == 0 && len(o.skipped) > 0 {
+		return nil, errNothingLeft
+	}
+	return &ranges{id.Kind, id.Name, cidrs}, nil
 }
 
 // allocation passes over the one for node ports, whose range is no CIDR.
@@ -234,15 +274,22 @@ func parseRange(field, text string) (netip.Prefix, error) {
 	return netip.Prefix{}, fmt.Errorf(`%s has %.60q, which is not a range: write one such as "10.0.0.0/8"`, field, text)
 }
 
-// parseEach keeps the order, and drops repeats that stand together.
-func parseEach[T comparable](field string, texts []string, parse func(field, text string) (T, error)) ([]T, error) {
+// parseEach keeps the order, skips what is bad, and drops repeats that stand together.
+func parseEach[T comparable](o *object, field string, texts []string, parse func(field, text string) (T, error)) []T {
 	var values []T
 	for _, text := range texts {
-		value, err := parse(field, text)
-		if err != nil {
-			return nil, err
+		if value, err := parse(field, text); !o.skip(err) {
+			values = append(values, value)
 		}
-		values = append(values, value)
 	}
-	return slices.Compact(values), nil
+	return slices.Compact(values)
+}
+
+// parseServed reads an address at which a service can be served.
+func parseServed(field, text string) (netip.Addr, error) {
+	address, err := parseAddress(field, text)
+	if err == nil && !address.IsGlobalUnicast() {
+		err = fmt.Errorf("%s has %s, which is a loopback, link-local, multicast, broadcast or unspecified address: use one that other hosts can reach", field, address)
+	}
+	return address, err
 }

@@ -60,10 +60,12 @@ type part interface {
 	addTo(*content)
 }
 
-// node is a Node with an address.
+// node is a Node with an address or a zone.
 type node struct {
 	Name    string     `json:"name"`
 	Address netip.Addr `json:"address"`
+	Second  netip.Addr `json:"second_address,omitzero"`
+	Zone    string     `json:"zone,omitempty"`
 }
 
 func (n *node) identity() identity { return identity{Kind: kindNode, Name: n.Name} }

@@ -74,6 +74,7 @@ func (d *protobufDecoder) fill(k kind) (err error) {
 	}
 	o.Metadata.Name = meta.Name
 	o.Metadata.Labels.ServiceName = meta.Labels[discoveryv1.LabelServiceName]
+	o.Metadata.Labels.Zone = meta.Labels[corev1.LabelTopologyZone]
 	o.Metadata.Annotations.SourceRanges = meta.Annotations[corev1.AnnotationLoadBalancerSourceRangesKey]
 	if proxy, ok := meta.Labels[proxyNameLabel]; ok {
 		o.Metadata.Labels.ProxyName = &proxy

@@ -82,7 +82,6 @@ func TestOneBadServiceGetsAWarningAndTheRestCounts(t *testing.T) {
 		"ports: [{port: 80}]":                                           "skipped, as it has no cluster IP",
 		"clusterIP: 10.0.0.2":                                           "no ports",
 		"clusterIP: 10.0.0.2, ports: [{port: 65616}]":                   "port 65616 is out of range",
-		"clusterIP: 10.0.0.2, ports: [{port: '80'}]":                    "spec.ports.port has a value of the wrong type: write a whole number",
 		"clusterIP: 10.0.0.2, ports: [{port: 80, targetPort: [1]}]":     "spec.ports.targetPort has a value of the wrong type",
 		"clusterIP: 10.0.0.2, ports: [{port: 80, protocol: HTTP}]":      `protocol "HTTP" is not known`,
 		"clusterIP: 10.0.0.2, ports: [{port: 80}, {port: 81}]":          "a port has no name",

@@ -100,13 +100,21 @@ func (o *object) service(id identity, at place) (part, error) {
 			return nil, err
 		}
 	}
-	if problems, _ := s.model(at.file).Validate(); len(problems) > 0 {
-		return nil, errors.New(problems[0].Message)
+	err := firstProblem(s.model(at.file))
+	if err != nil && len(o.skipped) > 0 && (len(s.Ports) == 0 || len(s.ClusterIPs) == 0 && !s.Headless) {
+		err = errNothingLeft
 	}
-	return s, nil
+	return s, err
 }
 
-func (o *object) readType(s *service) (err error) {
+func firstProblem(s *services.Service) error {
+	if problems, _ := s.Validate(); len(problems) > 0 {
+		return errors.New(problems[0].Message)
+	}
+	return nil
+}
+
+func (o *object) readType(s *service) error {
 	spec := &o.Spec
 	given := cmp.Or(strings.TrimSpace(string(spec.Type)), string(corev1.ServiceTypeClusterIP))
 	i := slices.IndexFunc(serviceTypes, func(t corev1.ServiceType) bool { return strings.EqualFold(string(t), given) })
@@ -130,35 +138,59 @@ func (o *object) readType(s *service) (err error) {
 	case len(all) == 1 && strings.EqualFold(strings.TrimSpace(all[0]), corev1.ClusterIPNone):
 		s.Headless = true
 	default:
-		s.ClusterIPs, err = parseEach("spec.clusterIP", all, parseAddress)
+		s.ClusterIPs = parseEach(o, "spec.clusterIP", all, parseServed)
 	}
-	return err
+	return nil
 }
 
 func (o *object) readPorts(s *service) error {
+	unnamed := 0
+	for _, given := range o.Spec.Ports {
+		if strings.TrimSpace(given.Name) == "" {
+			unnamed++
+		}
+	}
+	names, numbers, nodePorts := map[string]bool{}, map[port]bool{}, map[port]bool{}
 	for _, given := range o.Spec.Ports {
 		p, err := newPort(given.Name, given.Protocol, given.Port)
-		if err != nil {
-			return err
+		number := port{Protocol: p.Protocol, Number: p.Number}
+		switch {
+		case err != nil:
+		case p.Name == "" && unnamed > 1:
+			err = errors.New("a port has no name, and endpoints are matched to several ports by name: name each one")
+		case names[p.Name]:
+			err = fmt.Errorf("a second port is named %.60q: rename it", p.Name)
+		case numbers[number]:
+			err = fmt.Errorf("port %s is given a second time: list each port once", p)
+		default:
+			err = firstProblem(&services.Service{Name: anyName, Headless: true, Ports: []services.Port{{Name: p.Name, Port: p.Number}}})
 		}
-		if p.Name == "" && len(o.Spec.Ports) > 1 {
-			return errors.New("a port has no name, and endpoints are matched to several ports by name: name each one")
+		if o.skip(err) {
+			continue
 		}
-		if p.Target, err = portNumber("targetPort", given.TargetPort.IntValue()); err != nil {
-			return err
+		names[p.Name], numbers[number] = true, true
+		// Endpoints bring their own numbers, so the port works without a target.
+		if target, err := portNumber("targetPort", given.TargetPort.IntValue()); !o.skip(err) && target != p.Number {
+			p.Target = target
 		}
-		if p.Target == p.Number {
-			p.Target = 0
-		}
-		if len(s.ClusterIPs) > 0 {
-			if p.NodePort, err = portNumber("nodePort", int(given.NodePort)); err != nil {
-				return err
+		if len(s.ClusterIPs) > 0 && given.NodePort != 0 {
+			number.Number, err = portNumber("nodePort", int(given.NodePort))
+			if nodePorts[number] {
+				err = fmt.Errorf("nodePort %s is given a second time: pick another", number)
+			}
+			if !o.skip(err) {
+				p.NodePort, nodePorts[number] = number.Number, true
 			}
 		}
 		s.Ports = append(s.Ports, p)
 	}
+	if len(s.Ports) == 0 && len(o.Spec.Ports) > 0 && len(s.ClusterIPs) > 0 {
+		return errNothingLeft
+	}
 	return nil
 }
+
+func (p port) String() string { return fmt.Sprintf("%d/%s", p.Number, services.Protocol(p.Protocol)) }
 
 func newPort(name string, word corev1.Protocol, number int32) (p port, err error) {
 	p.Name = strings.TrimSpace(name)
@@ -170,6 +202,9 @@ func newPort(name string, word corev1.Protocol, number int32) (p port, err error
 }
 
 func portNumber(field string, number int) (uint16, error) {
+	if number == notANumber {
+		return 0, fmt.Errorf("a %s is not a whole number: use 1 to 65535", field)
+	}
 	if number < 0 || number > math.MaxUint16 {
 		return 0, fmt.Errorf("%s %d is out of range: use 1 to 65535", field, number)
 	}
@@ -190,14 +225,12 @@ func parseWord[R, T ~uint8](field, word string, parse func(string) (T, error)) (
 
 // readOutside keeps only addresses in the families of the cluster IPs, since
 // kube-proxy serves no others.
-func (o *object) readOutside(s *service) (err error) {
+func (o *object) readOutside(s *service) error {
 	if len(s.ClusterIPs) == 0 {
 		return nil
 	}
 	external := slices.Concat(o.Spec.ExternalIPs, o.Spec.DeprecatedPublicIPs, o.Spec.PublicIPs)
-	if s.ExternalIPs, err = s.servedAddresses("spec.externalIPs", external); err != nil {
-		return err
-	}
+	s.ExternalIPs = s.served(parseEach(o, "spec.externalIPs", external, parseServed))
 	var virtual []string
 	for _, ingress := range o.Status.LoadBalancer.Ingress {
 		// A balancer in Proxy mode must see the traffic itself, also that from pods.
@@ -205,28 +238,30 @@ func (o *object) readOutside(s *service) (err error) {
 			virtual = append(virtual, ingress.IP)
 		}
 	}
-	if s.LoadBalancerIPs, err = s.servedAddresses("status.loadBalancer.ingress", virtual); err != nil {
-		return err
-	}
+	s.LoadBalancerIPs = s.served(parseEach(o, "status.loadBalancer.ingress", virtual, parseServed))
 	field, allowed := "spec.loadBalancerSourceRanges", o.Spec.LoadBalancerSourceRanges
 	if annotation := strings.TrimSpace(o.Metadata.Annotations.SourceRanges); len(allowed) == 0 && annotation != "" {
 		field, allowed = "the annotation load-balancer-source-ranges", strings.Split(annotation, ",")
 	}
-	if s.SourceRanges, err = parseEach(field, allowed, parseRange); err != nil {
-		return err
+	before := len(o.skipped)
+	if s.SourceRanges = parseEach(o, field, allowed, parseRange); len(o.skipped) > before {
+		// Without a range of its family, an address would be open to everyone.
+		s.LoadBalancerIPs = slices.DeleteFunc(s.LoadBalancerIPs, func(a netip.Addr) bool {
+			return len(services.FamilyOf(a).Ranges(s.SourceRanges)) == 0 &&
+				o.skip(fmt.Errorf("load balancer IP %s has no valid source range left: correct %s", a, field))
+		})
 	}
 	s.SourceRanges = services.SortedRanges(slices.DeleteFunc(s.SourceRanges, func(r netip.Prefix) bool { return !s.servesFamilyOf(r.Addr()) }))
 	return nil
 }
 
-func (s *service) servedAddresses(field string, texts []string) ([]netip.Addr, error) {
-	addresses, err := parseEach(field, texts, parseAddress)
+func (s *service) served(addresses []netip.Addr) []netip.Addr {
 	addresses = slices.DeleteFunc(addresses, func(a netip.Addr) bool { return !s.servesFamilyOf(a) })
 	if len(addresses) == 0 {
-		return nil, err
+		return nil
 	}
 	slices.SortFunc(addresses, netip.Addr.Compare)
-	return slices.Compact(addresses), nil
+	return slices.Compact(addresses)
 }
 
 func (s *service) servesFamilyOf(address netip.Addr) bool {
@@ -242,8 +277,12 @@ func (o *object) readPolicies(s *service) error {
 	reachable := spec.Type != corev1.ServiceTypeClusterIP || len(s.ExternalIPs) > 0
 	s.ExternalLocal = reachable && external == services.PolicyLocal
 	if s.ExternalLocal && spec.Type == corev1.ServiceTypeLoadBalancer {
-		if s.HealthNodePort, err = portNumber("spec.healthCheckNodePort", int(spec.HealthCheckNodePort)); err != nil {
-			return err
+		number, err := portNumber("spec.healthCheckNodePort", int(spec.HealthCheckNodePort))
+		if number != 0 && slices.ContainsFunc(s.Ports, func(p port) bool { return p.NodePort == number && p.Protocol == protocol(services.TCP) }) {
+			err = fmt.Errorf("spec.healthCheckNodePort %d is also a node port: pick another", number)
+		}
+		if !o.skip(err) {
+			s.HealthNodePort = number
 		}
 	}
 	if spec.InternalTrafficPolicy == nil {

@@ -10,7 +10,7 @@ import (
 // service file can say where they belong.
 var settingKeys = []string{
 	"sources", "etcd_prefix", "service_cidr", "cluster_cidr", "flannel_env", "bridge", "masquerade_all", "masquerade_bit",
-	"node_name", "nodeport_addresses", "protected_ports", "watch", "sync_period", "max_removal", "stale_after",
+	"node_name", "zone", "nodeport_addresses", "protected_ports", "watch", "sync_period", "max_removal", "stale_after",
 	"nodes", "healthz_address", "metrics_address", "connection_metrics", "state_dir", "run_dir",
 }
 
@@ -39,11 +39,11 @@ var (
 		Guess: true,
 	}
 
-	portKeys = tomlvalue.Keys{Known: []string{"name", "protocol", "port", "target_port", "node_port"}, Aliases: map[string]string{"proto": "protocol", "target": "target_port"}, Guess: true}
+	portKeys = tomlvalue.Keys{Known: []string{"name", "protocol", "port", "target_port", "node_port", "not_at"}, Aliases: map[string]string{"proto": "protocol", "target": "target_port"}, Guess: true}
 
 	endpointKeys = tomlvalue.Keys{
-		Known:   []string{"address", "port", "ports", "node", "hostname", "weight", "backup", "state"},
-		Aliases: map[string]string{"ip": "address", "addr": "address", "host": "address", "nodename": "node", "targetport": "port", "ready": "state"},
+		Known:   []string{"address", "port", "ports", "node", "hostname", "weight", "backup", "state", "for_zones", "for_nodes"},
+		Aliases: map[string]string{"ip": "address", "addr": "address", "host": "address", "nodename": "node", "targetport": "port", "ready": "state", "zone": "for_zones"},
 		Guess:   true,
 	}
 
@@ -88,6 +88,7 @@ func hints(setting, settingsTable string) map[string]string {
 	for _, key := range settingKeys {
 		places[key] = setting
 	}
+	places["traffic_distribution"] = `hints steer traffic, so give each endpoint its own, such as { address = "10.0.0.1", for_zones = "zone-a" }`
 	for _, key := range serviceKeys.Known {
 		places[key] = `it is a service's key, so put it directly below a header such as [services."shop/web"]`
 	}

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"net/netip"
 	"strings"
 	"time"
 
@@ -118,6 +119,10 @@ func readPort(item tomlvalue.Value) (p services.Port, ok bool) {
 			read = tomlvalue.Set(&p.TargetPort, v, tomlvalue.Port)
 		case "node_port":
 			read = tomlvalue.Set(&p.NodePort, v, tomlvalue.Port)
+		case "not_at":
+			var addresses []netip.Addr
+			read = tomlvalue.SetList(&addresses, v, tomlvalue.Address)
+			p.NotAt = services.NewAddressSet(addresses...)
 		}
 		ok = ok && read
 	})
@@ -169,6 +174,7 @@ func readEndpoint(item tomlvalue.Value) (services.Endpoint, bool) {
 
 func readEndpointTable(item tomlvalue.Value) (e services.Endpoint, ok bool) {
 	var short services.Endpoint
+	var hints services.Hints
 	hasAddress := false
 	item.Fields(&endpointKeys, func(v tomlvalue.Value) {
 		switch v.Key {
@@ -193,8 +199,15 @@ func readEndpointTable(item tomlvalue.Value) (e services.Endpoint, ok bool) {
 			tomlvalue.Set(&e.Backup, v, tomlvalue.Bool)
 		case "state":
 			tomlvalue.Set(&e.State, v, tomlvalue.Word(services.ParseState))
+		case "for_zones":
+			tomlvalue.SetList(&hints.Zones, v, hint)
+		case "for_nodes":
+			tomlvalue.SetList(&hints.Nodes, v, hint)
 		}
 	})
+	if len(hints.Zones)+len(hints.Nodes) > 0 {
+		e.Hints = new(hints)
+	}
 	e.Address = short.Address
 	switch {
 	case !hasAddress:
@@ -205,6 +218,14 @@ func readEndpointTable(item tomlvalue.Value) (e services.Endpoint, ok bool) {
 		item.Fail("endpoint %s also has port %d: keep one of the two", short.String(), e.Port)
 	}
 	return e, ok
+}
+
+func hint(v tomlvalue.Value) (string, error) {
+	name, err := tomlvalue.Text(v)
+	if err == nil && name == "" {
+		err = errors.New("the name is empty: give one, or remove the key")
+	}
+	return name, err
 }
 
 func weight(v tomlvalue.Value) (uint16, error) {

@@ -15,7 +15,8 @@ import (
 )
 
 // Write prints valid services as TOML, sorted by name, that Parse reads back to
-// the same revision and cluster.
+// the same revision and cluster. Hints and zones are written only where they
+// steer traffic.
 func Write(w io.Writer, list []*services.Service, cluster services.Cluster) error {
 	// The library's encoder cannot write a table inside a list on one line,
 	// which is how people write ports and endpoints.
@@ -42,6 +43,7 @@ func Write(w io.Writer, list []*services.Service, cluster services.Cluster) erro
 type text []byte
 
 func (t text) cluster(c services.Cluster) text {
+	c.Nodes = slices.DeleteFunc(slices.Clone(c.Nodes), func(n services.Node) bool { return !n.Address.IsValid() })
 	if len(c.ServiceCIDRs)+len(c.Nodes) == 0 {
 		return t
 	}
@@ -68,7 +70,17 @@ func (t text) service(s *services.Service) text {
 		t = t.word(services.KeyExternalName, s.ExternalName)
 	}
 	t = column(t, services.KeyPorts, s.Ports, text.port)
-	t = column(t, services.KeyEndpoints, sortedEndpoints(s.Endpoints), text.endpoint)
+	byNode, byZone := s.Steering()
+	t = column(t, services.KeyEndpoints, sortedEndpoints(s.Endpoints), func(t text, e services.Endpoint) text {
+		var hints services.Hints
+		if e.Hints != nil && byNode {
+			hints.Nodes = e.Hints.Nodes
+		}
+		if e.Hints != nil && byZone {
+			hints.Zones = e.Hints.Zones
+		}
+		return t.endpoint(e, hints)
+	})
 	t = inline(t, services.KeyExternalIPs, s.ExternalIPs, text.address)
 	t = inline(t, services.KeyLoadBalancerIPs, s.LoadBalancerIPs, text.address)
 	t = inline(t, services.KeyLoadBalancerSourceRanges, s.LoadBalancerSourceRanges, text.prefix)
@@ -103,7 +115,7 @@ func sortedEndpoints(list []services.Endpoint) []services.Endpoint {
 }
 
 func (t text) port(p services.Port) text {
-	if p.Name == "" && p.Target() == p.Port && p.NodePort == 0 {
+	if p.Name == "" && p.Target() == p.Port && p.NodePort == 0 && p.NotAt == (services.AddressSet{}) {
 		if p.Protocol == services.TCP && !p.IsRange() {
 			return t.number(int(p.Port))
 		}
@@ -121,11 +133,12 @@ func (t text) port(p services.Port) text {
 	} else {
 		t = t.number(int(p.Port))
 	}
-	return t.numberField("target_port", int(p.Target()), int(p.Port)).numberField("node_port", int(p.NodePort), 0).raw(" }")
+	t = t.numberField("target_port", int(p.Target()), int(p.Port)).numberField("node_port", int(p.NodePort), 0)
+	return listField(t, "not_at", p.NotAt.List(), text.address).raw(" }")
 }
 
-func (t text) endpoint(e services.Endpoint) text {
-	if e.Ports == nil && e.Node == "" && e.Hostname == "" && e.Share() == 1 && !e.Backup && e.State == services.Ready {
+func (t text) endpoint(e services.Endpoint, hints services.Hints) text {
+	if len(hints.Zones)+len(hints.Nodes) == 0 && e.Ports == nil && e.Node == "" && e.Hostname == "" && e.Share() == 1 && !e.Backup && e.State == services.Ready {
 		if e.Port == 0 {
 			return t.address(e.Address)
 		}
@@ -139,6 +152,8 @@ func (t text) endpoint(e services.Endpoint) text {
 	if e.Backup {
 		t = t.raw(", backup = true")
 	}
+	t = listField(t, "for_zones", hints.Zones, text.quoted)
+	t = listField(t, "for_nodes", hints.Nodes, text.quoted)
 	return t.textField("state", e.State.String(), services.Ready.String()).raw(" }")
 }
 
@@ -177,11 +192,23 @@ func inline[T any](t text, key services.Key, items []T, write func(text, T) text
 	if len(items) == 0 {
 		return t
 	}
-	t = write(t.key(key).raw("["), items[0])
+	return bracketed(t.key(key), items, write).raw("\n")
+}
+
+// listField writes a list within a table, unless it is empty.
+func listField[T any](t text, key services.Key, items []T, write func(text, T) text) text {
+	if len(items) == 0 {
+		return t
+	}
+	return bracketed(t.raw(", ").key(key), items, write)
+}
+
+func bracketed[T any](t text, items []T, write func(text, T) text) text {
+	t = write(t.raw("["), items[0])
 	for _, item := range items[1:] {
 		t = write(t.raw(", "), item)
 	}
-	return t.raw("]\n")
+	return t.raw("]")
 }
 
 // column writes a list with a line for each item, so that changes diff well.

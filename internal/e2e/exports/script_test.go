@@ -147,7 +147,7 @@ func TestOnlyAWholeValidExportReplacesTheFile(t *testing.T) {
 	}
 	good := fmt.Sprintf("echo \"$*\" >'%s'; cat '%s'", asked, objects)
 	labtest.Check(t, kubectl(good, "STILLPROXY_EXPORT_OPTIONS=--context *").Run())
-	if got := contentOf(t, asked); got != "--context * get services,endpointslices,nodes --all-namespaces --output=json\n" {
+	if got := contentOf(t, asked); got != "--context * get services,endpointslices,nodes,servicecidrs --all-namespaces --output=json\n" {
 		t.Errorf("kubectl was asked: %s", got)
 	}
 	before := stat(t, exportFile(h))
