@@ -14,6 +14,7 @@ import (
 	"stillproxy/internal/control"
 	"stillproxy/internal/settings"
 	"stillproxy/internal/sources"
+	"stillproxy/route"
 	"stillproxy/services"
 	"stillproxy/services/tomlfile"
 )
@@ -50,7 +51,7 @@ func (a *app) options(args []string) sources.Options {
 	if err != nil {
 		config = a.config
 	}
-	return sources.Options{ConfigPath: config, ConfigRequired: a.configGiven, Sources: args}
+	return sources.Options{ConfigPath: config, ConfigRequired: a.configGiven, Sources: args, Gateways: route.Gateways}
 }
 
 // report prints problems and warnings, and returns errReported if there is a problem.

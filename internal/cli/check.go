@@ -52,7 +52,15 @@ in a source directory. This suits Ansible's "validate:".`,
 				}
 				options.Sources, options.AsDest, options.AsFile = nil, dest, args[0]
 			}
-			report := newCheckReport(a.load(cmd.Context(), options))
+			// Without --as, the files may be meant for another host.
+			lenient := options
+			if options.AsDest == "" {
+				lenient.Gateways = nil
+			}
+			report := newCheckReport(a.load(cmd.Context(), lenient))
+			if why := options.CutsOff(report.ServiceCIDRs, nil); why != "" {
+				report.Warnings = append(report.Warnings, services.Problem{Message: "the service range " + why + ": correct service_cidr, unless the files are for another host"})
+			}
 			if !asJSON {
 				a.saySources(report)
 				err := a.report(report.Problems, report.Warnings)

@@ -3,7 +3,6 @@ package cli
 import (
 	"context"
 	"errors"
-	"fmt"
 
 	"github.com/spf13/cobra"
 
@@ -63,9 +62,6 @@ func (a *app) compare(ctx context.Context, args []string) (*diff.Difference, err
 	site, err := proxy.Survey(in.Input)
 	if err != nil {
 		return nil, err
-	}
-	if err := site.Net.CheckRanges(); err != nil {
-		return nil, fmt.Errorf("this host would refuse the sources: %w", err)
 	}
 	return diff.Compare(ctx, in.Input, site)
 }

@@ -36,9 +36,6 @@ with the routes as comments. The same input on the same host gives the same byte
 			if err != nil {
 				return err
 			}
-			if err := site.Net.CheckRanges(); err != nil {
-				a.complain("warning: this host would refuse these rules: %v", err)
-			}
 			a.say("# stillproxy, revision %s", result.Catalog.Revision())
 			if !in.Needs(family) {
 				a.say("# nothing to serve over %s", family)

@@ -44,6 +44,31 @@ type Request struct {
 	Verb    Verb           `json:"verb"`
 	Force   bool           `json:"force,omitempty"`   // for Reload
 	Service *services.Name `json:"service,omitempty"` // for Status
+
+	asker context.Context //nolint:containedctx // It is a request.
+}
+
+// Within returns a context that also ends when the asking command does.
+func (r Request) Within(ctx context.Context) (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithCancel(ctx)
+	if r.asker != nil {
+		context.AfterFunc(r.asker, cancel)
+	}
+	return ctx, cancel
+}
+
+// untilHangUp returns a context that ends when either side closes the connection.
+func untilHangUp(conn net.Conn) (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithCancel(context.Background())
+	_ = conn.SetReadDeadline(time.Time{})
+	go func() {
+		_, _ = io.Copy(io.Discard, conn)
+		// One that has only finished sending still waits for the answer.
+		if _, err := conn.Write(nil); err != nil {
+			cancel()
+		}
+	}()
+	return ctx, cancel
 }
 
 // Answer is the daemon's reply.
@@ -91,6 +116,9 @@ func (c *Claim) Serve(runDir string, answer func(Request) Answer) (stop func(), 
 		var request Request
 		_ = conn.SetReadDeadline(time.Now().Add(askLimit))
 		if json.NewDecoder(io.LimitReader(conn, 1<<16)).Decode(&request) == nil {
+			asker, done := untilHangUp(conn)
+			defer done()
+			request.asker = asker
 			reply := answer(request)
 			_ = conn.SetWriteDeadline(time.Now().Add(askLimit))
 			_ = json.NewEncoder(conn).Encode(reply)

@@ -1,11 +1,13 @@
 package control
 
 import (
+	"context"
 	"os"
 	"path/filepath"
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"stillproxy/internal/lab"
 	"stillproxy/internal/lab/labtest"
@@ -40,5 +42,31 @@ func TestAskSaysWhyNobodyAnswers(t *testing.T) {
 
 		labtest.Check(t, os.Remove(filepath.Join(runDir, socketName)))
 		expect(runDir, "lost its socket")
+	})
+}
+
+func TestARequestEndsWithItsCommand(t *testing.T) {
+	labtest.EachBackendInside(t, func(t *testing.T, _ lab.Backend) {
+		claim, err := TakeClaim()
+		labtest.Check(t, err)
+		defer claim.Release()
+		command, interrupt := context.WithCancel(t.Context())
+		runDir, ended := t.TempDir(), make(chan error)
+		stop, err := claim.Serve(runDir, func(r Request) Answer {
+			ctx, cancel := r.Within(t.Context())
+			defer cancel()
+			interrupt()
+			select {
+			case <-ctx.Done():
+			case <-time.After(time.Minute):
+			}
+			ended <- ctx.Err()
+			return Answer{}
+		})
+		labtest.Check(t, err)
+		defer stop()
+		if _, err := Ask(command, runDir, Request{Verb: Reload, Force: true}); err == nil || <-ended == nil {
+			t.Error("the request goes on")
+		}
 	})
 }

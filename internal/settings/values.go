@@ -29,6 +29,17 @@ func isHost(text string) bool {
 	return err == nil || isHostName(text) && strings.Trim(text, "0123456789.") != ""
 }
 
+var urlScheme = regexp.MustCompile(`^\s*([A-Za-z][\w+.-]{1,20})://`)
+
+// RefuseURL returns an error if a path is a URL. It quotes only the scheme, as the rest may hold a password.
+func RefuseURL(path string) error {
+	if found := urlScheme.FindStringSubmatch(path); found != nil {
+		return fmt.Errorf("%s://... is a URL, and stillproxy reads only local files: save the export as a file and give its path, "+
+			"or let stillproxy-export.timer fetch it from etcd or the API server", found[1])
+	}
+	return nil
+}
+
 func (r reader) path(v tomlvalue.Value) (string, error) {
 	path, err := tomlvalue.Text(v)
 	switch {
@@ -36,6 +47,8 @@ func (r reader) path(v tomlvalue.Value) (string, error) {
 		return "", err
 	case path == "" || strings.ContainsFunc(path, unicode.IsControl):
 		return "", fmt.Errorf("%s is not a path: give one, or remove the key for its default", v)
+	case RefuseURL(path) != nil:
+		return "", RefuseURL(path)
 	case filepath.IsAbs(path):
 		return filepath.Clean(path), nil
 	}

@@ -2,6 +2,7 @@ package sources
 
 import (
 	"fmt"
+	"net/netip"
 	"path/filepath"
 	"slices"
 	"time"
@@ -29,6 +30,9 @@ type ledger struct {
 	heldOf   int       // while the brake holds, the number of services when it began to
 	firmAt   time.Time // when the hold stops being provisional
 	serving  bool      // something has been in force, so an empty catalog is meant
+
+	served       []netip.Prefix // the active service ranges
+	flagProblems []services.Problem
 
 	lingering map[*definition]time.Time // since when each waits to go, or to be emptied
 	lastLoss  time.Time                 // when the latest of them was seen
@@ -65,6 +69,9 @@ func (l *ledger) decide(v view) (*Result, time.Time) {
 	next := l.offeredSettings(v.next.entries[0].reading)
 	var refusal refusal
 	if next != nil && next != l.settings {
+		refusal.problems = l.unsafeSettings(next)
+	}
+	if next != nil && next != l.settings && refusal.problems == nil {
 		p := l.planWithBrake(v, next, v.next, nil)
 		if refusal = p.objections(); len(refusal.problems) == 0 {
 			return l.commit(p)
@@ -99,7 +106,7 @@ func (l *ledger) needsNoSettingsFile(r *reading) bool {
 // invalid file is closer to the operator's wish than the defaults.
 func (l *ledger) startingSettings(r *reading) *content {
 	if r != nil && r.content != nil {
-		return r.content
+		return l.withoutUnsafeRanges(r.content)
 	}
 	return l.defaults
 }
@@ -156,6 +163,7 @@ func (l *ledger) commit(p *plan) (*Result, time.Time) {
 		l.catalog = services.NewCatalog(changed(l.catalog.Services(), p.changes), p.cluster, l.catalog)
 	}
 	r, wake := p.report()
+	p.dropUnsafeRanges(r)
 	r.Nothing = !l.serving && len(l.inForce) == 0 && (len(r.Problems) > 0 || len(r.Sources)+len(r.ServiceCIDRs) == 0)
 	l.serving = !r.Nothing
 	return r, wake

@@ -6,6 +6,9 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+
+	"stillproxy/internal/settings"
+	"stillproxy/services"
 )
 
 // listing is what a list of sources comes to on disk, in order.
@@ -14,7 +17,8 @@ type listing struct {
 	files   []listed
 	skipped []string
 	// hasSettings means that the settings file is among the sources. It is not in files.
-	hasSettings bool
+	hasSettings        bool
+	problems, warnings []services.Problem
 }
 
 type listed struct {
@@ -49,7 +53,14 @@ func list(roots []string, o *Options, n *notifier) *listing {
 	l := lister{options: o, notifier: n, paths: map[string]bool{}, stamps: map[stamp]bool{}}
 	l.roots, l.settings = roots, stampAt(o.ConfigPath)
 	for _, root := range roots {
-		root = filepath.Clean(root)
+		if err := settings.RefuseURL(root); err != nil {
+			l.problems = append(l.problems, services.Problem{Message: err.Error()})
+			continue
+		}
+		if root = filepath.Clean(root); !answers(root) {
+			l.add(listed{path: root, unreachable: errHangs})
+			continue
+		}
 		n.follow(root)
 		info, err := os.Stat(o.bytesOf(root))
 		switch {
@@ -63,6 +74,9 @@ func list(roots []string, o *Options, n *notifier) *listing {
 		default:
 			l.add(listed{path: root, unreachable: err})
 		}
+	}
+	if len(l.skipped) > 0 {
+		l.warnings, _ = within(startPatience, l.overlooked)
 	}
 	return &l.listing
 }
@@ -89,6 +103,10 @@ func (l *lister) addDirectory(dir string) {
 			continue
 		}
 		if types[name]&fs.ModeSymlink != 0 {
+			if !answers(path) {
+				l.add(listed{path: path, unreachable: errHangs})
+				continue
+			}
 			l.notifier.follow(path)
 		}
 		switch info, err := os.Stat(l.options.bytesOf(path)); {

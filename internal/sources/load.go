@@ -20,6 +20,7 @@ func Load(ctx context.Context, o Options) *Result {
 	if fault := o.standInFault(); fault != "" {
 		return nothing(r.scanner.defaults.settings, services.Problem{File: o.AsFile, Message: fault})
 	}
+	r.oneShot = true
 	result, _ := r.first(ctx, o.LastGood)
 	result.Warnings = append(result.Warnings, r.memory.warnings()...)
 	if len(o.Sources) == 0 && o.AsDest == "" && !result.Nothing {
@@ -38,6 +39,7 @@ type reader struct {
 	scanner *scanner
 	ledger  *ledger
 	memory  *memory // nil unless last good content is used
+	oneShot bool    // a command reads, maybe beside a daemon
 }
 
 func newReader(o Options, n *notifier) *reader {
@@ -69,11 +71,24 @@ func (r *reader) first(ctx context.Context, lastGood bool) (*Result, time.Time) 
 	s.notifier.begin()
 	s.scanSettings(ctx, onDemand, began)
 	r.await(ctx)
+	stateDir := s.defaults.settings.StateDir
+	if own := s.settingsReading(); own != nil && own.content != nil {
+		stateDir = own.content.settings.StateDir
+	}
+	m := openMemory(stateDir)
+	if l.served = m.index.ServiceCIDRs; l.replaceUnsafeFlag() {
+		s.defaults = l.defaults
+		delete(s.files, l.options.ConfigPath)
+		s.scanSettings(ctx, onDemand, began)
+		r.await(ctx)
+	}
 	start := l.startingSettings(s.settingsReading())
 
 	var recalled *content
 	if lastGood && l.options.Sources == nil {
-		r.memory = openMemory(start.settings.StateDir)
+		if r.memory = m; r.oneShot {
+			m.index, m.fault = m.dir.Snapshot()
+		}
 		recalled = r.memory.recallSettings(s)
 	}
 	l.settings = cmp.Or(recalled, start)
@@ -93,15 +108,23 @@ func (r *reader) first(ctx context.Context, lastGood bool) (*Result, time.Time) 
 	return result, wake
 }
 
-// await returns when no reading is owed.
+// await returns when no reading is owed, or those that are hang.
 func (r *reader) await(ctx context.Context) {
 	s := r.scanner
+	patience := startPatience
+	if r.oneShot {
+		patience = stallTime
+	}
 	for ctx.Err() == nil && !s.owedSince().IsZero() {
 		select {
 		case done := <-s.finished:
 			s.finish(ctx, done)
 		case <-at(s.nextRetry(false)):
 			s.retry(ctx)
+		case <-time.After(time.Second):
+			if s.underWay.silentFor(patience) {
+				s.giveUp()
+			}
 		case <-ctx.Done():
 		}
 	}

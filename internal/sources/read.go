@@ -15,6 +15,7 @@ import (
 	"stillproxy/internal/settings"
 	"stillproxy/internal/state"
 	"stillproxy/services"
+	"stillproxy/services/etcd"
 	"stillproxy/services/export"
 	"stillproxy/services/kube"
 	"stillproxy/services/tomlfile"
@@ -37,6 +38,7 @@ type content struct {
 	format   string
 	identity string // equal for equal content; empty when that cannot be told
 	checksum uint64 // of a large export's bytes, or zero
+	prefix   string // the etcd_prefix that an export was read with
 
 	data     []byte // the bytes of TOML
 	document *services.Document
@@ -70,6 +72,7 @@ type job struct {
 	path       string // as the configuration knows it
 	from       string // where the bytes are
 	isSettings bool
+	prefix     string
 	previous   *content // returned again if the file still holds it
 	patient    bool     // the read may take long
 	progress   func(done, total int64)
@@ -170,7 +173,11 @@ func (j job) decode(ctx context.Context, f *os.File, s stamp, o *Options) attemp
 	if err != nil {
 		return faulty(err)
 	}
-	switch identity := string(state.SumOf(data)); {
+	identity := string(state.SumOf(data))
+	if isExport {
+		identity += j.prefix
+	}
+	switch {
 	case j.previous != nil && j.previous.identity == identity:
 		return holding(j.previous)
 	case isExport:
@@ -206,12 +213,12 @@ func (j job) decodeLargeExport(ctx context.Context, f *os.File, s stamp) *conten
 			checksum = h.Sum64()
 		}
 	}
-	if j.previous != nil && checksum != 0 && j.previous.checksum == checksum {
+	if j.previous != nil && checksum != 0 && j.previous.checksum == checksum && j.previous.prefix == j.prefix {
 		return j.previous
 	}
 	identity := ""
 	if s.settled() {
-		identity = s.identity()
+		identity = s.identity() + j.prefix
 	}
 	c := j.decodeExport(ctx, f, identity)
 	if len(c.problems) == 0 {
@@ -221,15 +228,15 @@ func (j job) decodeLargeExport(ctx context.Context, f *os.File, s stamp) *conten
 }
 
 func (j job) decodeExport(ctx context.Context, f *os.File, identity string) *content {
-	objects, format, err := export.Read(ctx, j.path, f, j.progress)
+	objects, format, err := export.ReadCluster(ctx, j.path, f, etcd.Prefix(j.prefix), j.progress)
 	if err == nil {
-		return &content{kind: state.Export, format: format, identity: identity, objects: objects}
+		return &content{kind: state.Export, format: format, prefix: j.prefix, identity: identity, objects: objects}
 	}
 	// It has no identity, as the cause may lie outside the file and pass.
 	problem := services.Problem{File: j.path, Message: err.Error()}
 	errors.As(err, &problem)
 	problem.File = j.path
-	return &content{kind: state.Export, format: format, problems: []services.Problem{problem}}
+	return &content{kind: state.Export, format: format, prefix: j.prefix, problems: []services.Problem{problem}}
 }
 
 func parseServices(path string, data []byte, identity string) *content {

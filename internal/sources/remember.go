@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"net/netip"
 	"slices"
 	"syscall"
 
@@ -17,9 +18,10 @@ import (
 type record struct {
 	files  []*file
 	heldOf int
+	ranges []netip.Prefix
 }
 
-func (l *ledger) record() record { return record{l.files, l.heldOf} }
+func (l *ledger) record() record { return record{l.files, l.heldOf, l.served} }
 
 // Remember stores what Load read as the last good content, for a daemon to fall
 // back on. It does nothing unless the configured sources were read.
@@ -49,7 +51,7 @@ func unsaved(dir *state.Dir, err error) services.Problem {
 
 func (r record) save(dir *state.Dir) (mended bool, err error) {
 	return dir.Save(func(batch *state.Batch) (state.Index, error) {
-		index := state.Index{Files: []state.File{}, HeldOf: r.heldOf}
+		index := state.Index{Files: []state.File{}, HeldOf: r.heldOf, ServiceCIDRs: r.ranges}
 		for _, f := range r.files {
 			stored, err := f.save(batch)
 			if err != nil {

@@ -17,7 +17,7 @@ import (
 func (p *plan) report() (r *Result, wake time.Time) {
 	r = &Result{
 		Settings: p.settings.settings, Catalog: p.ledger.catalog, ServiceCIDRs: p.rules.ranges,
-		Problems: slices.Clone(p.layout.problems), Skipped: p.layout.skipped, Held: p.heldOf > 0,
+		Problems: slices.Clone(p.layout.problems), Warnings: slices.Clone(p.layout.warnings), Skipped: p.layout.skipped, Held: p.heldOf > 0,
 	}
 	if p.view.thorough {
 		p.examineRejected()

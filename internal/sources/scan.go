@@ -2,6 +2,7 @@ package sources
 
 import (
 	"context"
+	"errors"
 	"runtime"
 	"slices"
 	"sync"
@@ -19,8 +20,8 @@ type depth int
 
 const (
 	onEvent  depth = iota // reads what has another stamp, and gives a fault time to pass
-	onPoll                // also compares the bytes of small files
-	onDemand              // also tries large invalid files again, and reports faults at once
+	onPoll                // also compares the bytes of small files, and tries large invalid ones again in time
+	onDemand              // tries those again, and reports faults, at once
 )
 
 // scanner keeps a reading of every file up to date. It decides nothing.
@@ -33,6 +34,7 @@ type scanner struct {
 	// current lists the sources of the settings in force, next those of the
 	// settings file as it is now.
 	current, next *listing
+	prefix        string // the etcd_prefix of the latter
 
 	finished chan finishedRead
 	slots    chan struct{} // bounds the memory that reads in the background take
@@ -49,6 +51,8 @@ type tracked struct {
 	reading *reading // nil until there is something to say
 	stamp   stamp    // while the file has it, the reading holds
 	large   bool
+	// restUntil keeps polls from spending over a tenth of the time on a large invalid file.
+	restUntil time.Time
 
 	owed        time.Time // since when a reading is wanted; zero if none is
 	hurried     bool      // it is wanted on demand
@@ -94,8 +98,15 @@ func (s *scanner) scan(ctx context.Context, inForce *settings.Settings, d depth,
 
 func (s *scanner) scanSources(ctx context.Context, inForce *settings.Settings, d depth, at time.Time) {
 	roots, nextRoots := inForce.Sources, inForce.Sources
+	prefix := inForce.EtcdPrefix
 	if r := s.settingsReading(); r != nil && r.content != nil && len(r.content.problems) == 0 {
-		nextRoots = r.content.settings.Sources
+		nextRoots, prefix = r.content.settings.Sources, r.content.settings.EtcdPrefix
+	}
+	if prefix != s.prefix {
+		s.prefix = prefix
+		for _, t := range s.files {
+			t.stamp, t.readStamp = stamp{}, stamp{}
+		}
 	}
 	if s.options.Sources != nil {
 		roots, nextRoots = s.options.Sources, s.options.Sources
@@ -149,7 +160,7 @@ func (s *scanner) want(file listed, d depth, at time.Time) bool {
 	}
 	if file.stamp == t.stamp && t.stamp != (stamp{}) {
 		invalid := len(t.reading.content.problems) > 0
-		if d == onEvent || t.large && (d == onPoll || !invalid) {
+		if d == onEvent || t.large && (!invalid || d == onPoll && time.Now().Before(t.restUntil)) {
 			t.hurried = false
 			return false
 		}
@@ -158,6 +169,7 @@ func (s *scanner) want(file listed, d depth, at time.Time) bool {
 		t.owed = at
 	}
 	if file.unreachable != nil {
+		t.hurried = t.hurried || errors.Is(file.unreachable, errHangs) // a retry would hang
 		s.record(t, faulty(file.unreachable))
 		return false
 	}
@@ -165,7 +177,7 @@ func (s *scanner) want(file listed, d depth, at time.Time) bool {
 }
 
 func (s *scanner) job(t *tracked) job {
-	j := job{path: t.path, from: s.options.bytesOf(t.path), isSettings: t.path == s.options.ConfigPath}
+	j := job{path: t.path, prefix: s.prefix, from: s.options.bytesOf(t.path), isSettings: t.path == s.options.ConfigPath}
 	if t.reading != nil {
 		j.previous = t.reading.content
 	}
@@ -186,9 +198,13 @@ func (s *scanner) attempt(ctx context.Context, j job) attempt {
 
 func (s *scanner) read(ctx context.Context, files []*tracked) {
 	attempts := make([]attempt, len(files))
-	inParallel(len(files), func(i int) { attempts[i] = s.attempt(ctx, s.job(files[i])) })
+	ended := make([]bool, len(files))
+	inParallel(len(files), func(i int) {
+		j := s.job(files[i])
+		attempts[i], ended[i] = within(stepPatience, func() attempt { return s.attempt(ctx, j) })
+	})
 	for i, t := range files {
-		if t.large = attempts[i].slow; t.large {
+		if t.large = attempts[i].slow; t.large || !ended[i] {
 			s.readInBackground(ctx, t)
 		} else {
 			s.record(t, attempts[i])
@@ -199,6 +215,10 @@ func (s *scanner) read(ctx context.Context, files []*tracked) {
 func (s *scanner) readInBackground(ctx context.Context, t *tracked) {
 	j := s.job(t)
 	j.patient = true
+	slots := s.slots
+	if !t.large {
+		slots = make(chan struct{}, 1) // it may hang, and takes little memory
+	}
 	readCtx, cancel := context.WithCancel(ctx)
 	t.cancel, t.retryAt = cancel, time.Time{}
 	if t.owed.IsZero() {
@@ -207,13 +227,13 @@ func (s *scanner) readInBackground(ctx context.Context, t *tracked) {
 	go func() {
 		defer cancel()
 		select {
-		case s.slots <- struct{}{}:
+		case slots <- struct{}{}:
 		case <-readCtx.Done():
 			return
 		}
 		began := time.Now()
 		a := s.attempt(readCtx, j)
-		<-s.slots
+		<-slots
 		select {
 		case s.finished <- finishedRead{t, a, time.Since(began)}:
 		case <-readCtx.Done():
@@ -229,7 +249,7 @@ func (s *scanner) finish(ctx context.Context, done finishedRead) {
 	}
 	s.took += done.took
 	again := t.owedNext
-	t.cancel, t.owedNext = nil, time.Time{}
+	t.cancel, t.owedNext, t.restUntil = nil, time.Time{}, time.Now().Add(10*done.took)
 	s.record(t, done.attempt)
 	if !again.IsZero() && t.retryAt.IsZero() {
 		t.owed, t.readStamp = again, stampAt(s.options.bytesOf(t.path))

@@ -4,6 +4,7 @@ package sources
 
 import (
 	"net/netip"
+	"slices"
 	"time"
 
 	"stillproxy/internal/settings"
@@ -28,6 +29,9 @@ type Options struct {
 	// LastGood makes Load fall back on the state directory as a starting daemon
 	// does, the brake included. Nothing is written.
 	LastGood bool
+	// Gateways returns the addresses that no new service range may cover, with
+	// words for each. With nil, any range is taken.
+	Gateways func() (map[netip.Addr]string, error)
 	// Progress is told how far the read of an export has come. Calls never overlap.
 	Progress func(file string, done, total int64)
 }
@@ -53,14 +57,15 @@ type Result struct {
 	Noticed time.Time
 	Took    time.Duration
 
-	record *record // for Remember
+	record  *record            // for Remember
+	dropped []services.Problem // those of Problems that cost only a recorded range
 }
 
 // Faults sorts the messages for a command that acts on the sources once. To it
-// an old export is only a warning: old services are better than none.
+// an old export or a dropped range is only a warning: the services still work.
 func (r *Result) Faults() (problems, warnings []services.Problem) {
 	for _, p := range r.Problems {
-		if p.Kind == services.StaleExport {
+		if p.Kind == services.StaleExport || slices.Contains(r.dropped, p) {
 			warnings = append(warnings, p)
 		} else {
 			problems = append(problems, p)

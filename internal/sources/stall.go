@@ -1,6 +1,7 @@
 package sources
 
 import (
+	"errors"
 	"slices"
 	"strings"
 	"sync"
@@ -11,6 +12,13 @@ import (
 
 // stallTime is how long work may show no sign of life before that is a problem.
 const stallTime = time.Minute
+
+const (
+	// stepPatience is how long the other files wait for a small one.
+	stepPatience = time.Second
+	// startPatience is how long a starting daemon waits for reads that show no sign of life.
+	startPatience = 5 * time.Second
+)
 
 // underWay lists the work that has begun. A call into a file system whose
 // server is gone cannot be broken off, so another goroutine must tell of it.
@@ -45,6 +53,59 @@ func (w *work) end() {
 	w.list.mu.Lock()
 	defer w.list.mu.Unlock()
 	delete(w.list.work, w)
+}
+
+// silentFor reports whether there is work, and none of it has shown life for so long.
+func (u *underWay) silentFor(d time.Duration) bool {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	for _, last := range u.work {
+		if time.Since(last) < d {
+			return false
+		}
+	}
+	return len(u.work) > 0
+}
+
+// giveUp makes a problem of each read in the background, until it ends.
+func (s *scanner) giveUp() {
+	for _, t := range s.files {
+		if t.cancel != nil {
+			t.hurried = true
+			s.record(t, faulty(errHangs))
+		}
+	}
+}
+
+var errHangs = errors.New("the read does not end")
+
+// within reports whether do ended in time. If not, it goes on unheeded.
+func within[T any](limit time.Duration, do func() T) (result T, ended bool) {
+	done := make(chan T, 1)
+	go func() { done <- do() }()
+	select {
+	case result = <-done:
+		return result, true
+	case <-time.After(limit):
+		return result, false
+	}
+}
+
+// hanging holds the paths whose last stat has not returned.
+var hanging sync.Map
+
+// answers reports whether the file system of a path can be asked without hanging.
+func answers(path string) bool {
+	if _, hangs := hanging.Load(path); hangs {
+		return false
+	}
+	ended := make(chan struct{})
+	_, ok := within(startPatience, func() stamp { defer close(ended); return stampAt(path) })
+	if !ok {
+		hanging.Store(path, true)
+		go func() { <-ended; hanging.Delete(path) }()
+	}
+	return ok
 }
 
 // stalled names the files that hang, or else the sources as a whole.

@@ -5,6 +5,7 @@ import (
 	"path/filepath"
 	"slices"
 
+	"stillproxy/internal/settings"
 	"stillproxy/services"
 )
 
@@ -54,6 +55,9 @@ func (o *Options) replacesSettings(path string) bool { return o.isDest(path) && 
 func (o *Options) standInFault() string {
 	if o.AsDest == "" {
 		return ""
+	}
+	if err := settings.RefuseURL(o.AsFile); err != nil {
+		return err.Error()
 	}
 	info, err := os.Stat(o.AsFile)
 	if err != nil {

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"stillproxy/internal/settings"
+	"stillproxy/internal/state"
 	"stillproxy/services"
 )
 
@@ -25,7 +26,7 @@ type layout struct {
 	entries []entry
 	skipped []string
 	// problems are about the list rather than a file.
-	problems []services.Problem
+	problems, warnings []services.Problem
 }
 
 type entry struct {
@@ -41,19 +42,23 @@ func (s *scanner) view(inForce *settings.Settings) view {
 	if slices.Equal(s.next.roots, inForce.Sources) {
 		s.current = s.next // the new settings have been accepted since the scan
 	}
-	v := view{current: s.layout(s.current), now: time.Now(), owedSince: s.owedSince()}
-	if v.next = v.current; s.next != s.current {
-		v.next = s.layout(s.next)
+	v := view{current: s.layout(s.current, inForce.EtcdPrefix), now: time.Now(), owedSince: s.owedSince()}
+	if v.next = v.current; s.next != s.current || s.prefix != inForce.EtcdPrefix {
+		v.next = s.layout(s.next, s.prefix)
 	}
 	return v
 }
 
-func (s *scanner) layout(l *listing) layout {
+func (s *scanner) layout(l *listing, prefix string) layout {
 	o := s.options
 	entries := make([]entry, 1, 1+len(l.files))
 	entries[0] = entry{path: o.ConfigPath, reading: s.files[o.ConfigPath].reading, muted: o.Sources != nil && !l.hasSettings}
 	for _, file := range l.files {
-		entries = append(entries, entry{path: file.path, reading: s.files[file.path].reading, unreachable: file.unreachable != nil})
+		r := s.files[file.path].reading
+		if r != nil && r.content != nil && r.content.kind == state.Export && r.content.prefix != prefix {
+			r = nil // it was read for other settings
+		}
+		entries = append(entries, entry{path: file.path, reading: r, unreachable: file.unreachable != nil})
 	}
-	return layout{entries: entries, skipped: l.ignored(), problems: o.standInProblems(l)}
+	return layout{entries: entries, skipped: l.ignored(), problems: append(o.standInProblems(l), l.problems...), warnings: l.warnings}
 }

@@ -12,8 +12,10 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"net/netip"
 	"os"
 	"path/filepath"
+	"reflect"
 
 	"stillproxy/services"
 )
@@ -33,6 +35,8 @@ type Index struct {
 	Files []File `json:"files"`
 	// HeldOf is how many services were in force when the brake began to hold a change.
 	HeldOf int `json:"held_of,omitempty"`
+	// ServiceCIDRs are the service ranges that were served.
+	ServiceCIDRs []netip.Prefix `json:"service_cidr,omitempty"`
 }
 
 // File is the last good content of one source.
@@ -85,8 +89,9 @@ type versioned struct {
 // called at any time; Save by one goroutine at a time.
 type Dir struct {
 	path    string
-	checked map[Sum]bool // content that is known to be whole
-	written []byte       // the index, once this process has written it
+	checked map[Sum]bool   // content that is known to be whole
+	loaded  map[Sum][]byte // by Snapshot
+	written []byte         // the index, once this process has written it
 }
 
 // At returns the state directory at path.
@@ -106,6 +111,34 @@ func (d *Dir) Index() (Index, error) {
 	return decodeIndex(data)
 }
 
+// Snapshot is Index for a reader beside a running daemon, which removes old
+// content. It loads all that the index names, for Content to return later.
+func (d *Dir) Snapshot() (Index, error) {
+	d.loaded = map[Sum][]byte{}
+	index, err := d.Index()
+	for tries := 0; err == nil && !d.load(index) && tries < 100; tries++ {
+		before := index
+		if index, err = d.Index(); reflect.DeepEqual(index, before) {
+			break // the content is really lost
+		}
+	}
+	return index, err
+}
+
+func (d *Dir) load(index Index) (whole bool) {
+	whole = true
+	for _, f := range index.Files {
+		for _, sum := range []Sum{f.Content, f.Kept} {
+			if data, err := d.Content(sum); err == nil {
+				d.loaded[sum] = data
+			} else if sum != "" {
+				whole = false
+			}
+		}
+	}
+	return whole
+}
+
 func decodeIndex(data []byte) (Index, error) {
 	// A field of a later version with another type fails the decoding, but
 	// leaves the version set.
@@ -122,6 +155,9 @@ func decodeIndex(data []byte) (Index, error) {
 
 // Content returns stored content, and fails if it has changed since.
 func (d *Dir) Content(sum Sum) ([]byte, error) {
+	if data, ok := d.loaded[sum]; ok {
+		return data, nil
+	}
 	if !sum.valid() {
 		return nil, fmt.Errorf("%s names content that cannot exist", indexFile)
 	}
