@@ -34,6 +34,8 @@ type exam struct {
 	// drifted means that the rules check has asked for a sync.
 	drifted bool
 	samples [2][]packet // made when first needed
+	// untracked holds what hostAnswers needs, read when first needed.
+	untracked *untracked
 
 	check  string
 	report Report

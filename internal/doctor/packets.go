@@ -129,6 +129,9 @@ func (m *packetMaker) addService(s *services.Service) {
 	}
 	for _, port := range s.Ports {
 		for _, t := range s.Targets(port, m.family, m.Failing[s.Name], m.only(s.InternalPolicy)) {
+			if m.hostAnswers(port.Protocol, netip.AddrPortFrom(clusterIP, port.Port)) {
+				break
+			}
 			p := m.to(s, port, netip.AddrPortFrom(clusterIP, port.Port), t)
 			if m.pod.IsValid() {
 				fromPod := p

@@ -42,12 +42,12 @@ func checkRangeOverlap(e *exam) {
 		}
 		return
 	}
-	cause, _, _ := strings.Cut(e.overlap.Error(), "; set ")
-	c := byHand("give service_cidr and the services' cluster IPs a range that this host's networks do not use")
+	cause, _, _ := strings.Cut(e.overlap.Error(), "; ")
+	c := byHand("move that network, or give service_cidr and the services' cluster IPs a range that this host's networks do not use")
 	if ranges := e.narrowedRanges(); ranges != nil {
 		c = e.set("service_cidr", tomlList(ranges)).and("That holds every cluster IP of today. If you know the cluster's true range, set that instead.")
 	}
-	e.found(c, "%s, so no rule is written", cause)
+	e.found(c, "%s", cause)
 }
 
 // narrowedRanges returns service ranges that hold every cluster IP and overlap
@@ -128,7 +128,7 @@ func (e *exam) checkLookup(serviceRange netip.Prefix, device string) {
 	i := slices.IndexFunc(ips, func(ip netip.Addr) bool {
 		// Addresses that IPVS left on its link are local, and are translated all the same.
 		hop := e.hops[ip]
-		return hop.Link == nil || device != "" && hop.Link.Name != device && !hop.Local
+		return hop.Link == nil || device != "" && hop.Link.Name != device && !hop.Local && !e.isOnHostNetwork(ip)
 	})
 	if i < 0 {
 		return
@@ -170,7 +170,7 @@ func checkEndpointRoutes(e *exam) {
 			return
 		case hop.Link == nil:
 			g.why = "no route leads to"
-		case services.InRanges(e.ServiceRanges, addr) && e.overlap == nil && !slices.Contains(s.ClusterIPs, addr):
+		case services.InRanges(e.ServiceRanges, addr) && e.overlap == nil && !hop.Local && !slices.Contains(s.ClusterIPs, addr):
 			g.why = "only the service route, which ends at this host, covers"
 		case hop.ByDefault && tunnelled && services.InRanges(e.site.PodRanges, addr):
 			g.why = "the overlay " + overlay.Name + " has no route, so the default gateway gets the packets for"
@@ -196,6 +196,12 @@ func checkEndpointRoutes(e *exam) {
 		}
 		e.found(c, "%s %s (%s, of %s)", g.why, screen.Count(len(lost[g]), "endpoint"), screen.Some(lost[g], 3), users[g])
 	}
+}
+
+// isOnHostNetwork reports whether an address is the host's own, or in a subnet of
+// one of its links. The host keeps those, also inside a service range.
+func (e *exam) isOnHostNetwork(addr netip.Addr) bool {
+	return slices.ContainsFunc(e.site.Net.Links, func(l *route.Link) bool { return services.InRanges(l.Addresses, addr) })
 }
 
 func (e *exam) nodeAddresses() map[string]netip.Addr {

@@ -125,7 +125,8 @@ func (e *exam) shadowsOf(s *services.Service, port services.Port, listeners map[
 		for _, l := range listeners[listenPort{port.Protocol, number}] {
 			for _, addr := range addresses {
 				_, served := s.ClusterIP(services.FamilyOf(addr))
-				if served && l.hears(addr) && (!nodePort || e.answersNodePortsAt(addr)) && !slices.Contains(e.Settings.ProtectedPorts, number) && !e.leadsHere(s, port, number) {
+				if served && l.hears(addr) && (!nodePort || e.answersNodePortsAt(addr)) && !slices.Contains(e.Settings.ProtectedPorts, number) && !e.leadsHere(s, port, number) &&
+					!e.hostAnswers(port.Protocol, netip.AddrPortFrom(addr, number)) {
 					shadows = append(shadows, shadow{s, port.Protocol, netip.AddrPortFrom(addr, number), nodePort, l})
 					return
 				}

@@ -173,6 +173,8 @@ func (w *walker) whySource(p *packet) string {
 func (w *walker) warningsOf(p *packet, meant bool) (warnings []string) {
 	translated, passedOver := p.to != w.target.To, p.last(render.RoleDispatch) == nil && w.rules.hasOurs()
 	switch r := p.directedBy; {
+	case meant && p.exemptedBy != nil && p.outcome == Delivered && p.out == "":
+		warnings = append(warnings, "the host answers in place of the service, as a node-local DNS cache does: it holds the address, and has the rule "+p.exemptedBy.String())
 	case meant && p.exemptedBy != nil:
 		warnings = append(warnings, "another program's rule takes the packet first, and keeps it from being translated: "+p.exemptedBy.String())
 	case r.isForeign() && passedOver && (meant || translated):

@@ -76,7 +76,7 @@ func deliveredTo(paths []Path) string {
 	case path.Endpoint.IsValid():
 		return "sent to " + path.Endpoint.String()
 	case path.Interface == loopback:
-		return "reaches a program on this host, untranslated"
+		return "reaches a program on this host, untranslated: the host answers at this address itself"
 	default:
 		return "leaves by " + path.Interface + " untranslated: this host has no service there"
 	}

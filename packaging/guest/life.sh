@@ -37,6 +37,10 @@ serve_a_packet() {
 	expect '^200$' http_from outside 10.62.66.223:10256/healthz
 	expect 'dev docker0' ip route show 172.21.0.0/16
 	expect '= 131072$' sysctl net.netfilter.nf_conntrack_max
+	expect '= 3600$' sysctl net.netfilter.nf_conntrack_tcp_timeout_close_wait
+	(($(</sys/module/nf_conntrack/parameters/hashsize) >= 32768))
+	modprobe xt_recent
+	expect '^2000$' cat /sys/module/xt_recent/parameters/ip_list_tot
 	expect 'Status: .*3 services.*revision' systemctl status stillproxy
 }
 
@@ -162,6 +166,19 @@ after_reboot() {
 	expect '= 131072$' sysctl net.netfilter.nf_conntrack_max
 	sed -i s/clusterIP/cluster_ip/ $sources/web.toml
 	systemctl reload stillproxy
+}
+
+lose_the_modules() {
+	step "As firewalld before 1.0 does when it stops, unload the iptables modules"
+	local daemon
+	daemon=$(unit MainPID)
+	kill -STOP "$daemon"
+	iptables -t nat -F
+	iptables -F
+	rmmod iptable_nat iptable_filter ip_tables
+	kill -CONT "$daemon"
+	await '^pod2$' from node 172.21.1.2:80
+	expect "^$daemon$" unit MainPID
 }
 
 fail_the_first_sync() {

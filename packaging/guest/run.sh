@@ -19,6 +19,7 @@ if [[ ! -e /usr/bin/stillproxy ]]; then
 	prepare_reboot
 else
 	after_reboot
+	lose_the_modules
 	fail_the_first_sync
 	beside_firewalld iptables
 	erase

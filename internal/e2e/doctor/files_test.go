@@ -38,8 +38,7 @@ func TestRangeOverTheLANIsNarrowed(t *testing.T) {
 		labtest.Check(t, h.WriteSettings("  service_cidr = \"172.16.0.0/12\" # too wide\n[overrides.web]\nsession_affinity = \"None\"\n"))
 		daemon, err := h.LaunchDaemon()
 		labtest.Check(t, err)
-		_, err = daemon.WaitState("failing")
-		labtest.Check(t, err)
+		awaitProblem(t, h, "overlaps")
 		expectCure(t, h, "range-overlap", "service range 172.16.0.0/12 overlaps")
 		expectAnswer(t, l.A1, web)
 
