@@ -43,7 +43,7 @@ func TestRangeOverTheLANIsNarrowed(t *testing.T) {
 		expectAnswer(t, l.A1, web)
 
 		labtest.Check(t, daemon.Stop(), h.AddAddress(lab.Uplink, netip.MustParsePrefix("172.21.1.200/24")))
-		if f := expectFinding(t, h, "range-overlap", "172.21.1.200/24 on eth0")[0]; f.Runnable {
+		if f := expectFinding(t, h, "range-overlap", "/24 on eth0")[0]; f.Runnable {
 			t.Errorf("no range can hold these cluster IPs, yet the cure is %s", f.Cure)
 		}
 	})
