@@ -75,7 +75,7 @@ func TestDiffNamesEachKindOfChange(t *testing.T) {
 		labtest.Check(t, c.NodeA.WriteSettings(lab.Ranges+"masquerade_all = true"))
 		c.says(1, "diff", "~ nat STILL-CLUSTER - -s 172.20.0.0/16", "IPv6 nat STILL-CLUSTER", "!default/")
 		labtest.Check(t, c.NodeA.WriteSettings(`service_cidr = ["172.21.0.0/16", "10.62.0.0/16"]`))
-		c.says(2, "diff", "would refuse")
+		c.says(2, "diff", "cut this host off")
 		c.write("[broken")
 		c.says(2, "diff", "services.toml:1", "cannot compare")
 	})
