@@ -18,16 +18,21 @@
 //	      STILL-ALW-*   allow_from
 //	      STILL-SEP-*   an endpoint whose address is the service's own
 //	nat POSTROUTING
-//	└─ STILL-POSTROUTING ─ STILL-HAIRPIN ─ STILL-HP-*
+//	└─ STILL-POSTROUTING
+//	   ├─ STILL-MATCH                    masquerades
+//	   └─ STILL-HAIRPIN ─ STILL-HP-*
 //	filter INPUT, FORWARD, OUTPUT
-//	├─ STILL-GUARD-* ─ STILL-DENY        first: refuses or drops
+//	├─ STILL-GUARD-* ─ STILL-MATCH       first: refuses or drops, in STILL-DENY
 //	└─ STILL-INPUT, STILL-FORWARD        last: accepts
+//	   ├─ STILL-MATCH
 //	   ├─ STILL-OPEN-PORTS ─ STILL-OP-*  health check node ports
 //	   └─ STILL-OPEN-OWN ─ STILL-OO-*    what STILL-SEP-* left untranslated
 //
 // One bit is used twice. In the connection mark it says that the flow is ours.
 // In the packet mark it asks for masquerading or, on a flow of ours that got no
-// endpoint, for a drop in place of a refusal.
+// endpoint, for a drop in place of a refusal. Other programs may use the same
+// bit, so nothing is done on a mark alone: STILL-MATCH, with its trees STILL-MA-*
+// and STILL-MP-*, goes on to STILL-MATCHED only if the client dialled a service.
 //
 // The names never change: people's scripts look for them, and a new release
 // takes over the chains of the old one under running traffic. Rules are spelt
@@ -51,6 +56,11 @@ const (
 	chainPostrouting = "STILL-POSTROUTING"
 	chainHairpin     = "STILL-HAIRPIN"
 	chainDNS         = "STILL-DNS"
+
+	chainMatch          = "STILL-MATCH"
+	chainMatchAddresses = "STILL-MATCH-ADDRESSES"
+	chainMatchPorts     = "STILL-MATCH-NODEPORTS"
+	chainMatched        = "STILL-MATCHED"
 
 	chainCluster = "STILL-CLUSTER"
 	chainMasq    = "STILL-MASQ"
@@ -80,6 +90,9 @@ const (
 	prefixHairpinTree  = "STILL-HP-"
 	prefixOpenPortTree = "STILL-OP-"
 	prefixOpenOwnTree  = "STILL-OO-"
+
+	prefixMatchAddressTree = "STILL-MA-"
+	prefixMatchPortTree    = "STILL-MP-"
 )
 
 // suffix is the hash that kube-proxy puts in its chain names.

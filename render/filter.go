@@ -3,12 +3,12 @@ package render
 import "stillproxy/services"
 
 // filterFrame returns the filter chains, but for the trees of open ports.
-func filterFrame(family services.Family, h *Host) Chains {
+func filterFrame(family services.Family, h *Host, used protocolSet) Chains {
 	ours := "-m connmark --mark " + h.bitSet() + " "
 	// Only a flow's very first packet: later ones belong to a flow that was let by.
-	guard := ours + "-m conntrack --ctstate NEW -m conntrack ! --ctstate DNAT ! --ctstatus CONFIRMED -j " + chainDeny
+	guard := ours + "-m conntrack --ctstate NEW -m conntrack ! --ctstate DNAT ! --ctstatus CONFIRMED -j " + chainMatch
 	// Not every translated flow, which would open Docker's published ports too.
-	accept := ours + "-m conntrack --ctstate DNAT -j ACCEPT"
+	accept := translated + "-j " + chainMatch
 	// Flows that kube-proxy translated before we took over carry no mark of ours.
 	inherited := "-m conntrack --ctstate RELATED,ESTABLISHED -m conntrack --ctstate DNAT -j ACCEPT"
 	// A flow that is never answered stays NEW, and may carry an earlier bit. Over
@@ -32,8 +32,8 @@ func filterFrame(family services.Family, h *Host) Chains {
 		}
 	}
 
-	forward.add(accept)
 	forward.add(inherited)
+	forward.add(accept)
 	forward.add(oneWay)
 	for _, bridge := range append([]string{h.OpenBridge}, h.FormerBridges...) {
 		if bridge != "" {
@@ -45,11 +45,13 @@ func filterFrame(family services.Family, h *Host) Chains {
 		chainGuardInput:   lines(guard),
 		chainGuardForward: guardForward.text(),
 		chainGuardOutput:  guardOutput.text(),
+		chainMatch:        matchChain(h, Filter),
+		chainMatched:      lines(translated+"-j ACCEPT") + exemptions(family, h, used) + lines("-g "+chainDeny),
 		chainDeny: lines(
 			"-m mark --mark "+h.bitSet()+" -j DROP",
 			"-p tcp -j REJECT --reject-with tcp-reset",
 			"-j REJECT --reject-with "+unreachable),
-		chainInput:   lines(accept, inherited, oneWay, "-j "+chainOpenPorts, "-j "+chainOpenOwn),
+		chainInput:   lines(inherited, accept, oneWay, "-j "+chainOpenPorts, "-j "+chainOpenOwn),
 		chainForward: forward.text(),
 	}
 }

@@ -24,7 +24,10 @@ func natFrame(family services.Family, h *Host, used protocolSet) Chains {
 		chainRelease:     lines(notOurs, unmark),
 		chainRefuse:      lines(ours, unmark, "-j ACCEPT"),
 		chainDrop:        lines(ours, mark, "-j ACCEPT"),
-		chainPostrouting: postroutingChain(h, unmark),
+		chainPostrouting: postroutingChain(h),
+		chainMatch:       matchChain(h, NAT),
+		// An overlay's outer packet inherits the mark.
+		chainMatched: lines(unmark, masquerade(h)),
 	}
 	if h.DNSPort != 0 {
 		chains[chainDNS] = dnsChain(h)
@@ -32,23 +35,16 @@ func natFrame(family services.Family, h *Host, used protocolSet) Chains {
 	return chains
 }
 
-func postroutingChain(h *Host, unmark string) string {
-	unmarked := "-m mark ! --mark " + h.bitSet() + " "
+func postroutingChain(h *Host) string {
 	var r rules
+	r.add(untranslated, "-j RETURN")
+	r.add("-m mark --mark ", h.bitSet(), " -j ", chainMatch)
 	// Our route gives the host's packets the bridge's address. Where another
 	// proxy translates one, it takes that for a pod's and does not masquerade.
 	for _, serviceRange := range h.ServiceRanges {
-		dialled := serviceRange.String()
-		if serviceRange.IsSingleIP() {
-			dialled = serviceRange.Addr().String()
-		}
-		r.add("! -o lo ", unmarked, "-m conntrack --ctstate DNAT --ctorigdst ", dialled, " ", fromHost, masquerade(h))
+		r.add("! -o lo ", dialledRange(serviceRange), fromHost, masquerade(h))
 	}
-	r.add("-m connmark ! --mark ", h.bitSet(), " -j RETURN")
-	r.add(unmarked, "-g ", chainHairpin)
-	// An overlay's outer packet inherits the mark.
-	r.add(unmark)
-	r.add(masquerade(h))
+	r.add("-g ", chainHairpin)
 	return r.text()
 }
 
@@ -61,8 +57,29 @@ func masquerade(h *Host) string {
 
 func servicesChain(family services.Family, h *Host, used protocolSet) string {
 	var r rules
-	// The filter table would refuse a flow on which someone else set our bit.
-	r.add("-m connmark --mark ", h.bitSet(), " -j CONNMARK --set-xmark ", h.bitClear())
+	r.WriteString(exemptions(family, h, used))
+	for _, at := range dnsSpots(h) {
+		r.add(at.match(), "-g ", chainDNS)
+	}
+	for _, serviceRange := range h.ServiceRanges {
+		r.add(to(serviceRange), "-j ", chainCluster)
+	}
+	r.add("-j ", chainAddresses)
+	for _, serviceRange := range h.ServiceRanges {
+		// An unused address stays marked as ours and is refused in the filter
+		// table, unless another proxy translates it first or the host holds it.
+		r.add(to(serviceRange), "-m addrtype ! --dst-type LOCAL -g ", chainKeep)
+		r.add(to(serviceRange), "-j ", chainRelease)
+	}
+	for _, match := range nodePortAddresses(h) {
+		r.add(match, "-g ", chainNodePorts)
+	}
+	return r.text()
+}
+
+// exemptions returns the rules for what is never captured.
+func exemptions(family services.Family, h *Host, used protocolSet) string {
+	var r rules
 	r.add(to(loopback(family)), "-j RETURN")
 	for _, port := range h.ProtectedPorts {
 		// A match for an unused protocol could need a module that the host lacks.
@@ -72,27 +89,24 @@ func servicesChain(family services.Family, h *Host, used protocolSet) string {
 			}
 		}
 	}
+	return r.String()
+}
+
+func dnsSpots(h *Host) (spots []spot) {
 	for _, addr := range h.DNSAddresses {
-		for _, protocol := range [...]services.Protocol{services.UDP, services.TCP} {
-			r.add(spot{addr, protocol, dnsPort, dnsPort}.match(), "-g ", chainDNS)
-		}
+		spots = append(spots, spot{addr, services.UDP, dnsPort, dnsPort}, spot{addr, services.TCP, dnsPort, dnsPort})
 	}
-	for _, serviceRange := range h.ServiceRanges {
-		r.add(to(serviceRange), "-j ", chainCluster)
-	}
-	r.add("-j ", chainAddresses)
-	// An unused address stays marked as ours and is refused in the filter
-	// table, unless another proxy translates it first.
-	for _, serviceRange := range h.ServiceRanges {
-		r.add(to(serviceRange), "-g ", chainKeep)
-	}
+	return spots
+}
+
+func nodePortAddresses(h *Host) (matches []string) {
 	for _, nodePortRange := range h.NodePortRanges {
-		r.add(to(nodePortRange), toHost, "-g ", chainNodePorts)
+		matches = append(matches, to(nodePortRange)+toHost)
 	}
-	if len(h.NodePortRanges) == 0 {
-		r.add(toHost, "-g ", chainNodePorts)
+	if matches == nil {
+		return []string{toHost}
 	}
-	return r.text()
+	return matches
 }
 
 func loopback(family services.Family) netip.Prefix {

@@ -21,8 +21,11 @@ func (r RuleSet) Interim(have RuleSet) (interim RuleSet, needed bool) {
 			}
 		}
 	}
-	if closing := lostOpenings(have[Filter], r[Filter]); closing != "" {
-		extra[chainOpenOwn] = closing
+	if lost := lostRules(have[Filter], r[Filter], " -j ACCEPT\n", chainOpenOwn, prefixOpenOwnTree); lost != "" {
+		extra[chainOpenOwn] += lost
+	}
+	if lost := lostRules(have[Filter], r[Filter], toMatched, chainMatch, prefixMatchAddressTree, prefixMatchPortTree); lost != "" {
+		extra[chainMatch] += lost
 	}
 	if len(extra) == 0 {
 		return r, false
@@ -44,16 +47,17 @@ func (r RuleSet) bitSet() string {
 	return ""
 }
 
-// lostOpenings returns the accepts under STILL-OPEN-OWN that only have holds.
-func lostOpenings(have, want Chains) string {
+// lostRules returns the rules with an ending that only have holds, in the chains
+// whose names start with one of the prefixes.
+func lostRules(have, want Chains, ending string, prefixes ...string) string {
 	accepts := func(in, other Chains) map[string]bool {
 		found := map[string]bool{}
 		for name, body := range in {
-			if name != chainOpenOwn && !strings.HasPrefix(name, prefixOpenOwnTree) || other[name] == body {
+			if !slices.ContainsFunc(prefixes, func(prefix string) bool { return strings.HasPrefix(name, prefix) }) || other[name] == body {
 				continue
 			}
 			for rule := range strings.Lines(body) {
-				if strings.HasSuffix(rule, " -j ACCEPT\n") {
+				if strings.HasSuffix(rule, ending) {
 					found[rule] = true
 				}
 			}

@@ -16,18 +16,23 @@ const (
 	hairpinTree
 	openPortTree
 	openOwnTree
+	matchAddressTree
+	matchPortTree
 	treeCount
 )
 
 var trees = [treeCount]struct {
-	table        Table
+	tables       []Table
 	root, prefix string
+	matcher      matcher
 }{
-	addressTree:  {NAT, chainAddresses, prefixAddressTree},
-	nodePortTree: {NAT, chainNodePorts, prefixNodePortTree},
-	hairpinTree:  {NAT, chainHairpin, prefixHairpinTree},
-	openPortTree: {Filter, chainOpenPorts, prefixOpenPortTree},
-	openOwnTree:  {Filter, chainOpenOwn, prefixOpenOwnTree},
+	addressTree:      {[]Table{NAT}, chainAddresses, prefixAddressTree, byDestination},
+	nodePortTree:     {[]Table{NAT}, chainNodePorts, prefixNodePortTree, byDestination},
+	hairpinTree:      {[]Table{NAT}, chainHairpin, prefixHairpinTree, byDestination},
+	openPortTree:     {[]Table{Filter}, chainOpenPorts, prefixOpenPortTree, byDestination},
+	openOwnTree:      {[]Table{Filter}, chainOpenOwn, prefixOpenOwnTree, byDestination},
+	matchAddressTree: {[]Table{Filter, NAT}, chainMatchAddresses, prefixMatchAddressTree, byDialled},
+	matchPortTree:    {[]Table{Filter, NAT}, chainMatchPorts, prefixMatchPortTree, byDialled},
 }
 
 // Plan is the rules that one family should have. It never changes.
@@ -62,13 +67,15 @@ func Render(family services.Family, catalog *services.Catalog, failing services.
 	}
 	slices.SortFunc(p.frontends, func(a, b frontend) int { return a.compare(b.spot) })
 
-	p.Rules = RuleSet{Filter: filterFrame(family, p.host), NAT: make(Chains, chainCount+chainCount/8)}
+	p.Rules = RuleSet{Filter: filterFrame(family, p.host, p.used), NAT: make(Chains, chainCount+chainCount/8)}
 	maps.Copy(p.Rules[NAT], natFrame(family, p.host, p.used))
 	for kind, t := range trees {
 		if p.trees[kind] = previous.trees[kind]; changed[kind] || p.trees[kind] == nil {
-			p.trees[kind] = tree(t.root, t.prefix, p.leaves(treeKind(kind)))
+			p.trees[kind] = tree(t.root, t.prefix, t.matcher, p.leaves(treeKind(kind)))
 		}
-		maps.Copy(p.Rules[t.table], p.trees[kind])
+		for _, table := range t.tables {
+			maps.Copy(p.Rules[table], p.trees[kind])
+		}
 	}
 	for _, part := range p.parts {
 		for _, c := range part.chains {
@@ -103,6 +110,7 @@ func (p *Plan) renderServices(catalog *services.Catalog, failing services.Failin
 		after := before
 		if before.service != s || !maps.Equal(before.failing, failing[s.Name]) {
 			after = renderService(p.family, p.host, s, failing[s.Name])
+			after.addMatchLeaves(p.host)
 			note(before, after)
 		}
 		p.parts = append(p.parts, after)

@@ -23,17 +23,18 @@ const (
 	RolePickLocal             // picks one of this node's endpoints
 	RoleAllow                 // allow_from
 	RoleEndpoint              // an endpoint whose address is the service's own
+	RoleMatch                 // tells whether a client dialled a service
 )
 
 var rolesByName = map[string]Role{
 	chainAddresses: RoleDispatch, chainNodePorts: RoleDispatch, chainHairpin: RoleHairpin,
-	chainOpenPorts: RoleOpen, chainOpenOwn: RoleOpen,
+	chainOpenPorts: RoleOpen, chainOpenOwn: RoleOpen, chainMatchAddresses: RoleMatch, chainMatchPorts: RoleMatch,
 	chainCluster: RoleCluster, chainDNS: RoleDNS, chainRefuse: RoleRefuse, chainDrop: RoleDrop, chainDeny: RoleDeny,
 }
 
 var rolesByPrefix = map[string]Role{
 	prefixAddressTree: RoleDispatch, prefixNodePortTree: RoleDispatch, prefixHairpinTree: RoleHairpin,
-	prefixOpenPortTree: RoleOpen, prefixOpenOwnTree: RoleOpen,
+	prefixOpenPortTree: RoleOpen, prefixOpenOwnTree: RoleOpen, prefixMatchAddressTree: RoleMatch, prefixMatchPortTree: RoleMatch,
 	prefixFirewall: RoleFirewall, prefixExternal: RoleExternal, prefixService: RolePick, prefixLocal: RolePickLocal,
 	prefixAllow: RoleAllow, prefixEndpoint: RoleEndpoint,
 }

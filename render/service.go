@@ -15,7 +15,7 @@ type part struct {
 
 	chains    []namedChain
 	leaves    [treeCount][]leaf
-	frontends []frontend // UDP and SCTP only
+	frontends []frontend
 }
 
 type namedChain struct{ name, rules string }
@@ -138,9 +138,7 @@ func (w *portWriter) externalLeaves(targets []services.Target) {
 func (w *portWriter) dispatch(kind treeKind, at spot, before, chain string, kept []netip.AddrPort) {
 	rule := before + at.match() + comment(strings.TrimSuffix(w.name, ":")) + "-g " + chain + "\n"
 	w.leaves[kind] = append(w.leaves[kind], leaf{at, rule})
-	if at.protocol != services.TCP {
-		w.frontends = append(w.frontends, frontend{at, kept})
-	}
+	w.frontends = append(w.frontends, frontend{at, kept, w.service})
 }
 
 func (w *portWriter) open(kind treeKind, at spot) {

@@ -13,6 +13,9 @@ import (
 const (
 	fromHost = "-m addrtype --src-type LOCAL "
 	toHost   = "-m addrtype --dst-type LOCAL "
+
+	translated   = "-m conntrack --ctstate DNAT "
+	untranslated = "-m conntrack ! --ctstate DNAT "
 )
 
 // rules collects the text of one chain.
@@ -45,11 +48,34 @@ func only(addr netip.Addr) netip.Prefix { return netip.PrefixFrom(addr, addr.Bit
 func protocolMatch(p services.Protocol) string { return "-p " + p.String() + " " }
 
 func portMatch(p services.Protocol, first, last uint16) string {
-	ports := strconv.Itoa(int(first))
 	if last > first {
-		ports += ":" + strconv.Itoa(int(last))
+		// iptables-nft 1.8.8 stores "--dport lo:hi" in a form that makes older
+		// versions, as in other programs' images, refuse the whole table.
+		return protocolMatch(p) + "-m multiport --dports " + portRange(first, last) + " "
 	}
-	return "-p " + p.String() + " -m " + p.String() + " --dport " + ports + " "
+	return protocolMatch(p) + "-m " + p.String() + " --dport " + portRange(first, last) + " "
+}
+
+func portRange(first, last uint16) string {
+	if last > first {
+		return strconv.Itoa(int(first)) + ":" + strconv.Itoa(int(last))
+	}
+	return strconv.Itoa(int(first))
+}
+
+// dialledRange matches what the client asked for, also after translation.
+func dialledRange(r netip.Prefix) string {
+	if r.Bits() <= 0 {
+		return ""
+	}
+	return "-m conntrack " + originalDestination(r)
+}
+
+func originalDestination(r netip.Prefix) string {
+	if r.IsSingleIP() {
+		return "--ctorigdst " + r.Addr().String() + " "
+	}
+	return rangeMatch("--ctorigdst ", r)
 }
 
 // comment needs no escaping: validation leaves only letters, digits and '-' in names.

@@ -30,6 +30,21 @@ func (s spot) compare(other spot) int {
 
 func (s spot) match() string { return to(only(s.address)) + portMatch(s.protocol, s.first, s.last) }
 
+func (s spot) dialled() string {
+	return protocolMatch(s.protocol) + "-m conntrack " + originalDestination(only(s.address)) + "--ctorigdstport " + portRange(s.first, s.last) + " "
+}
+
+// matcher spells the matches of a tree.
+type matcher struct {
+	addresses func(netip.Prefix) string
+	ports     func(spot) string
+}
+
+var (
+	byDestination = matcher{to, spot.match}
+	byDialled     = matcher{dialledRange, spot.dialled}
+)
+
 // leaf is the rules for one spot. The leaves of one tree never overlap, and
 // either all or none of them have an address.
 type leaf struct {
@@ -40,14 +55,15 @@ type leaf struct {
 // tree returns chains, starting at root, that find a leaf in a number of rules
 // that grows with the logarithm of their count. It branches on the bits of the
 // leaves, not on their positions, so a new leaf changes few chains.
-func tree(root, prefix string, leaves []leaf) Chains {
+func tree(root, prefix string, m matcher, leaves []leaf) Chains {
 	slices.SortFunc(leaves, func(a, b leaf) int { return cmp.Or(a.compare(b.spot), cmp.Compare(a.rules, b.rules)) })
-	t := treeBuilder{prefix, Chains{}}
+	t := treeBuilder{m, prefix, Chains{}}
 	t.node(root, slices.CompactFunc(leaves, func(a, b leaf) bool { return a.compare(b.spot) == 0 }))
 	return t.chains
 }
 
 type treeBuilder struct {
+	matcher
 	prefix string
 	chains Chains
 }
@@ -72,7 +88,7 @@ func (t treeBuilder) branches(r *rules, leaves []leaf, size int) {
 		return
 	}
 	low, high := leaves[0].spot, leaves[len(leaves)-1].spot
-	if match, exact := span(low, high); exact && len(leaves) <= size {
+	if match, exact := t.span(low, high); exact && len(leaves) <= size {
 		name := t.prefix + suffix(match)
 		r.add(match, "-g ", name)
 		t.node(name, leaves)
@@ -86,12 +102,12 @@ func (t treeBuilder) branches(r *rules, leaves []leaf, size int) {
 
 // span returns a match for all from low to high, unless no single rule can
 // match that and nothing of a neighbouring branch.
-func span(low, high spot) (match string, exact bool) {
+func (m matcher) span(low, high spot) (match string, exact bool) {
 	if low.address != high.address {
-		return to(netip.PrefixFrom(low.address, sharedBits(low.address, high.address)).Masked()), true
+		return m.addresses(netip.PrefixFrom(low.address, sharedBits(low.address, high.address)).Masked()), true
 	}
 	low.last = high.last
-	return low.match(), low.protocol == high.protocol
+	return m.ports(low), low.protocol == high.protocol
 }
 
 // upperHalf returns a test for the first bit in which high differs from low.

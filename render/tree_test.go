@@ -41,7 +41,7 @@ func matches(words []string, packet spot) bool {
 			if value != packet.protocol.String() {
 				return false
 			}
-		case "--dport":
+		case "--dport", "--dports":
 			ends := strings.Split(value, ":")
 			first, _ := strconv.Atoi(ends[0])
 			last, _ := strconv.Atoi(ends[len(ends)-1])
@@ -95,7 +95,7 @@ func TestTreeFindsWhatALinearSearchFinds(t *testing.T) {
 						spots = append(spots, s)
 					}
 				}
-				chains := tree("ROOT", "T-", leaves)
+				chains := tree("ROOT", "T-", byDestination, leaves)
 				for _, s := range append(spots, random(), random()) {
 					other := spot{s.address, (s.protocol + 1) % 3, s.first, s.first}
 					for _, packet := range []spot{other, random(), {s.address, s.protocol, s.first - 1, 0}, s, {s.address, s.protocol, s.last, 0}, {s.address, s.protocol, s.last + 1, 0}} {
@@ -123,7 +123,7 @@ func scatteredLeaves(n int) []leaf {
 func TestLookUpIsLogarithmicAndShallow(t *testing.T) {
 	for _, n := range []int{100, 10_000, services.MaxServices} {
 		leaves := scatteredLeaves(n)
-		chains := tree("ROOT", "T-", leaves)
+		chains := tree("ROOT", "T-", byDestination, leaves)
 		levels := int(math.Ceil(math.Log(float64(n)) / math.Log(fanOut)))
 		for i := 0; i < n; i += n / 100 {
 			found, met, depth := walk(chains, "ROOT", leaves[i].spot)
@@ -135,8 +135,8 @@ func TestLookUpIsLogarithmicAndShallow(t *testing.T) {
 }
 
 func TestNewLeafChangesFewChains(t *testing.T) {
-	before := RuleSet{NAT: tree("ROOT", "T-", scatteredLeaves(10_000))}
-	after := RuleSet{NAT: tree("ROOT", "T-", scatteredLeaves(10_001))}
+	before := RuleSet{NAT: tree("ROOT", "T-", byDestination, scatteredLeaves(10_000))}
+	after := RuleSet{NAT: tree("ROOT", "T-", byDestination, scatteredLeaves(10_001))}
 	if n := after.Since(before).Size(); n == 0 || n > 8 {
 		t.Errorf("one more leaf touches %d of %d chains", n, len(after[NAT]))
 	}

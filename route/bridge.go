@@ -11,6 +11,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"stillproxy/internal/nlattr"
 	"stillproxy/services"
 )
 
@@ -130,7 +131,7 @@ func (h *Host) bridgeAttribute(attribute uint16) ([]byte, error) {
 	if err != nil || len(replies) == 0 {
 		return nil, err
 	}
-	return nested(replies[0][unix.SizeofIfInfomsg:], unix.IFLA_LINKINFO, nl.IFLA_INFO_DATA, attribute), nil
+	return nlattr.Get(replies[0][unix.SizeofIfInfomsg:], unix.IFLA_LINKINFO, nl.IFLA_INFO_DATA, attribute), nil
 }
 
 // PortsWithoutHairpin lists the guests on the bridge that cannot reach
@@ -147,7 +148,7 @@ func (h *Host) PortsWithoutHairpin() ([]*Link, error) {
 	var ports []*Link
 	for _, reply := range replies {
 		port := h.Link(int(nl.DeserializeIfInfomsg(reply).Index))
-		mode := nested(reply[unix.SizeofIfInfomsg:], unix.IFLA_PROTINFO, nl.IFLA_BRPORT_MODE)
+		mode := nlattr.Get(reply[unix.SizeofIfInfomsg:], unix.IFLA_PROTINFO, nl.IFLA_BRPORT_MODE)
 		if port != nil && port.master == h.Bridge.Index && port.isGuest() && len(mode) > 0 && mode[0] == 0 {
 			ports = append(ports, port)
 		}

@@ -1,16 +1,18 @@
 package route
 
 import (
-	"bytes"
 	"encoding/binary"
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
+	"time"
 
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"stillproxy/internal/nlattr"
 	"stillproxy/services"
 )
 
@@ -26,39 +28,72 @@ func EachFlow(family services.Family, visit func(services.Flow)) error {
 	})
 }
 
-// DeleteFlows makes conntrack forget the UDP and SCTP flows for which stale is
-// true, so that their next packet meets the rules anew. It reads the table once.
+// DeleteFlows makes conntrack forget the UDP and SCTP flows and the unanswered
+// TCP handshakes for which stale is true, so that their next packet meets the
+// rules again. It reads the table once.
 func DeleteFlows(family services.Family, stale func(services.Flow) bool) (deleted int, err error) {
-	var doomed [][]byte
+	var datagrams, handshakes [][]byte
 	err = eachEntry(family, func(entry []byte) {
-		if protocol, ok := protocolOf(nested(entry, nl.CTA_TUPLE_ORIG)); !ok || protocol == services.TCP {
-			return
-		}
-		if flow, ok := parseFlow(entry); ok && stale(flow) {
-			doomed = append(doomed, bytes.Clone(entry))
+		switch flow, ok := parseFlow(entry); {
+		case !ok || flow.Protocol == services.TCP && !flow.Unanswered || !stale(flow):
+		case flow.Unanswered:
+			handshakes = append(handshakes, identify(entry))
+		default:
+			datagrams = append(datagrams, identify(entry))
 		}
 	})
-	if err != nil || len(doomed) == 0 {
+	if err != nil || len(datagrams)+len(handshakes) == 0 {
 		return 0, err
 	}
-	// Closing a netfilter socket is slow, so all deletions share one.
+	read := time.Now()
+	// Closing a netfilter socket is slow, so all requests share one.
 	socket, err := nl.Subscribe(unix.NETLINK_NETFILTER)
 	if err != nil {
 		return 0, err
 	}
 	defer socket.Close()
 	shared := map[int]*nl.SocketHandle{unix.NETLINK_NETFILTER: {Socket: socket}}
-	for _, entry := range doomed {
-		request := conntrackRequest(nl.IPCTNL_MSG_CT_DELETE, unix.NLM_F_ACK, family)
+	send := func(kind, flags int, entry []byte) ([][]byte, error) {
+		request := conntrackRequest(kind, flags, family)
 		request.Sockets = shared
 		request.AddRawData(entry)
-		if _, err := request.Execute(unix.NETLINK_NETFILTER, 0); err == nil {
+		return request.Execute(unix.NETLINK_NETFILTER, 0)
+	}
+	for i, entry := range slices.Concat(datagrams, handshakes) {
+		if i >= len(datagrams) {
+			// One that is answered meanwhile is an open connection, and must go on.
+			time.Sleep(time.Until(read.Add(answerTime)))
+			replies, _ := send(nl.IPCTNL_MSG_CT_GET, unix.NLM_F_ACK, entry)
+			if len(replies) == 0 {
+				continue
+			} else if now, _ := parseFlow(replies[0][nl.SizeofNfgenmsg:]); !now.Unanswered {
+				continue
+			}
+		}
+		if _, err := send(nl.IPCTNL_MSG_CT_DELETE, unix.NLM_F_ACK, entry); err == nil {
 			deleted++
 		} else if !errors.Is(err, unix.ENOENT) {
 			return deleted, fmt.Errorf("deleting a conntrack entry: %w", err)
 		}
 	}
 	return deleted, nil
+}
+
+// answerTime lets an answer that is on its way arrive. It is well below the
+// second after which a client sends its SYN again.
+const answerTime = 100 * time.Millisecond
+
+// identify returns the attributes that name this entry and no later one.
+func identify(entry []byte) (key []byte) {
+	for kind, value := range nlattr.All(entry) {
+		switch kind {
+		case nl.CTA_TUPLE_ORIG:
+			key = append(key, nl.NewRtAttr(unix.NLA_F_NESTED|int(kind), value).Serialize()...)
+		case nl.CTA_ID, nl.CTA_ZONE:
+			key = append(key, nl.NewRtAttr(int(kind), value).Serialize()...)
+		}
+	}
+	return key
 }
 
 func eachEntry(family services.Family, visit func(entry []byte)) error {
@@ -79,23 +114,22 @@ func conntrackRequest(kind, flags int, family services.Family) *nl.NetlinkReques
 }
 
 func parseFlow(entry []byte) (flow services.Flow, ok bool) {
-	original := nested(entry, nl.CTA_TUPLE_ORIG)
+	original := nlattr.Get(entry, nl.CTA_TUPLE_ORIG)
 	if flow.Protocol, ok = protocolOf(original); !ok {
 		return flow, false
 	}
 	flow.Client, flow.Dialled = parseTuple(original)
-	flow.Target, _ = parseTuple(nested(entry, nl.CTA_TUPLE_REPLY))
-	if mark := nested(entry, nl.CTA_MARK); len(mark) == 4 {
-		flow.Mark = binary.BigEndian.Uint32(mark)
-	}
-	if state := nested(entry, nl.CTA_PROTOINFO, nl.CTA_PROTOINFO_TCP, nl.CTA_PROTOINFO_TCP_STATE); len(state) > 0 {
+	flow.Target, _ = parseTuple(nlattr.Get(entry, nl.CTA_TUPLE_REPLY))
+	flow.Mark = nlattr.Uint32(entry, nl.CTA_MARK)
+	if state := nlattr.Get(entry, nl.CTA_PROTOINFO, nl.CTA_PROTOINFO_TCP, nl.CTA_PROTOINFO_TCP_STATE); len(state) > 0 {
 		flow.Closed = state[0] == nl.TCP_CONNTRACK_TIME_WAIT || state[0] == nl.TCP_CONNTRACK_CLOSE
+		flow.Unanswered = state[0] == nl.TCP_CONNTRACK_SYN_SENT
 	}
 	return flow, true
 }
 
 func protocolOf(tuple []byte) (services.Protocol, bool) {
-	if number := nested(tuple, nl.CTA_TUPLE_PROTO, nl.CTA_PROTO_NUM); len(number) > 0 {
+	if number := nlattr.Get(tuple, nl.CTA_TUPLE_PROTO, nl.CTA_PROTO_NUM); len(number) > 0 {
 		switch number[0] {
 		case unix.IPPROTO_TCP:
 			return services.TCP, true
@@ -109,13 +143,13 @@ func protocolOf(tuple []byte) (services.Protocol, bool) {
 }
 
 func parseTuple(tuple []byte) (source, destination netip.AddrPort) {
-	addresses, ports := nested(tuple, nl.CTA_TUPLE_IP), nested(tuple, nl.CTA_TUPLE_PROTO)
+	addresses, ports := nlattr.Get(tuple, nl.CTA_TUPLE_IP), nlattr.Get(tuple, nl.CTA_TUPLE_PROTO)
 	end := func(v4, v6, portKind uint16) netip.AddrPort {
-		addr, ok := netip.AddrFromSlice(nested(addresses, v4))
+		addr, ok := netip.AddrFromSlice(nlattr.Get(addresses, v4))
 		if !ok {
-			addr, _ = netip.AddrFromSlice(nested(addresses, v6))
+			addr, _ = netip.AddrFromSlice(nlattr.Get(addresses, v6))
 		}
-		if port := nested(ports, portKind); len(port) == 2 {
+		if port := nlattr.Get(ports, portKind); len(port) == 2 {
 			return netip.AddrPortFrom(addr, binary.BigEndian.Uint16(port))
 		}
 		return netip.AddrPortFrom(addr, 0)

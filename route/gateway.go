@@ -32,7 +32,11 @@ func Gateways() (map[netip.Addr]string, error) {
 			if !source.IsValid() && hop.LinkIndex != 0 {
 				source = sourceVia(hop.LinkIndex, gateway, prefixOf(r.Dst).Addr().Is4())
 			}
-			found[source], found[gateway] = "the default route's source address", "the default route's gateway"
+			var on string
+			if link, err := netlink.LinkByIndex(hop.LinkIndex); err == nil {
+				on = " on " + link.Attrs().Name
+			}
+			found[source], found[gateway] = "the default route's source address"+on, "the default route's gateway"+on
 		}
 	}
 	delete(found, netip.Addr{})

@@ -149,22 +149,12 @@ func (h *Host) Attached(podRanges []netip.Prefix) []netip.Prefix {
 	return attached
 }
 
-// CheckRanges returns an error if serving a service range would cut the host
-// off from itself or its neighbours.
+// CheckRanges returns an error that names the first of the host's own subnets
+// in a service range. See Overlaps.
 func (h *Host) CheckRanges() error {
-	const cure = "serving it would cut this host off; set service_cidr to a range that is not in use"
-	for _, serviceRange := range h.wanted.ServiceRanges {
-		for _, link := range h.Links {
-			for _, address := range link.Addresses {
-				if link.Name != ipvsLink && serviceRange.Overlaps(address) {
-					return fmt.Errorf("service range %s overlaps %s on %s: %s", serviceRange, address, link.Name, cure)
-				}
-			}
-		}
-		for _, r := range h.routes {
-			if r.link != nil && r.to.Bits() == 0 && serviceRange.Contains(r.via) {
-				return fmt.Errorf("service range %s covers the gateway %s on %s: %s", serviceRange, r.via, r.link.Name, cure)
-			}
+	for _, o := range h.Overlaps() {
+		if !o.Routed {
+			return errors.New(o.String())
 		}
 	}
 	return nil

@@ -7,6 +7,8 @@ import (
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
+
+	"stillproxy/internal/nlattr"
 )
 
 // BaseChain is an nftables chain that hangs on a hook, named as nft names it.
@@ -20,9 +22,8 @@ func BaseChains() ([]BaseChain, error) {
 	request.AddData(&nl.Nfgenmsg{Version: nl.NFNETLINK_V0})
 	var chains []BaseChain
 	err := request.ExecuteIter(unix.NETLINK_NETFILTER, 0, func(message []byte) bool {
-		if family, attributes := families[message[0]], message[nl.SizeofNfgenmsg:]; family != "" && nested(attributes, unix.NFTA_CHAIN_HOOK) != nil {
-			text := func(kind uint16) string { return unix.ByteSliceToString(nested(attributes, kind)) }
-			chains = append(chains, BaseChain{family, text(unix.NFTA_CHAIN_TABLE), text(unix.NFTA_CHAIN_NAME)})
+		if family, attributes := families[message[0]], message[nl.SizeofNfgenmsg:]; family != "" && nlattr.Get(attributes, unix.NFTA_CHAIN_HOOK) != nil {
+			chains = append(chains, BaseChain{family, nlattr.Text(attributes, unix.NFTA_CHAIN_TABLE), nlattr.Text(attributes, unix.NFTA_CHAIN_NAME)})
 		}
 		return true
 	})

@@ -94,9 +94,11 @@ func (h *Host) Routes() (routes []Route, warnings []string) {
 		family := services.FamilyOf(serviceRange.Addr())
 		same := slices.IndexFunc(h.routes, func(r kernelRoute) bool { return !r.ours && r.to == serviceRange })
 		covered := slices.ContainsFunc(h.routes, func(r kernelRoute) bool {
-			return !r.ours && r.unicast && r.to.Bits() <= serviceRange.Bits() && r.to.Contains(serviceRange.Addr())
+			return !r.ours && r.unicast && covers(r.to, serviceRange)
 		})
 		switch link := h.linkFor(family); {
+		case slices.ContainsFunc(h.Links, func(l *Link) bool { return l.reaches(serviceRange) }):
+			// The host keeps its subnet, whose route serves as well.
 		case same >= 0:
 			warnings = append(warnings, fmt.Sprintf("someone else's route for %s%s is left as it is: remove it with \"ip route del %s\", or set bridge = \"none\"",
 				serviceRange, h.routes[same].device(), serviceRange))
@@ -109,6 +111,11 @@ func (h *Host) Routes() (routes []Route, warnings []string) {
 		}
 	}
 	return routes, warnings
+}
+
+// reaches reports whether the link is up, in a subnet that holds all of r.
+func (l *Link) reaches(r netip.Prefix) bool {
+	return l.Up && slices.ContainsFunc(l.Addresses, func(subnet netip.Prefix) bool { return covers(subnet, r) })
 }
 
 func (r kernelRoute) device() string {

@@ -29,7 +29,7 @@ func (h *Host) Set(families []services.Family) (Outcome, error) {
 	}
 	if len(families) > 0 {
 		h.prepareBridge(families, &out)
-		raiseConntrackMax(&out)
+		tuneConntrack(&out)
 	}
 	for _, r := range out.Routes {
 		if r.Range.Addr().Is4() && slices.Contains(families, services.IPv4) {

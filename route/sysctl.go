@@ -79,8 +79,8 @@ func (h *Host) hasDefaultRoute(link *Link) bool {
 	return false
 }
 
-// raiseConntrackMax raises conntrack's limits to kube-proxy's figures.
-func raiseConntrackMax(out *Outcome) {
+// tuneConntrack raises conntrack's limits to kube-proxy's figures.
+func tuneConntrack(out *Outcome) {
 	// By default, a half-closed connection loses its translation after a minute.
 	out.raise("net/netfilter/nf_conntrack_tcp_timeout_close_wait", 3600)
 	// The table is the whole machine's, and older kernels let any namespace

@@ -10,4 +10,6 @@ type Flow struct {
 	Target   netip.AddrPort // where its packets go
 	Mark     uint32         // the connection mark
 	Closed   bool           // a TCP connection that has ended
+	// Unanswered is a TCP handshake to which nothing has come back.
+	Unanswered bool
 }

@@ -54,6 +54,11 @@ func (r rule) port() string {
 	return strings.Replace(r.value("--dport")+r.value("--dports"), ":", "-", 1) + "/" + r.value("-p")
 }
 
+// frontend is the same for the leaf that dispatches and the one that matches.
+func (r rule) frontend() string {
+	return r.address("-d") + r.address("--ctorigdst") + " " + strings.Replace(r.value("--ctorigdstport"), ":", "-", 1) + r.port()
+}
+
 func rulesOf(body string) (rules []rule) {
 	for line := range strings.Lines(body) {
 		rules = append(rules, rule(strings.TrimSuffix(line, "\n")))
@@ -65,7 +70,8 @@ func rulesOf(body string) (rules []rule) {
 type forest struct {
 	leaves   map[string][]rule // by service, sorted
 	hairpins map[string]rule   // by address
-	branches map[string]rule   // by the chain that each leads to
+	branches map[place]rule    // by the chain that each leads to
+	matches  [2][]rule         // the leaves under STILL-MATCH, by table
 	// flaws holds, by chain, what no render would have written there.
 	flaws map[place][]string
 }
@@ -76,7 +82,7 @@ type place struct {
 }
 
 func isTree(role render.Role) bool {
-	return role == render.RoleDispatch || role == render.RoleHairpin || role == render.RoleOpen
+	return role == render.RoleDispatch || role == render.RoleHairpin || role == render.RoleOpen || role == render.RoleMatch
 }
 
 func isOfPort(role render.Role) bool {
@@ -84,7 +90,7 @@ func isOfPort(role render.Role) bool {
 }
 
 func readForest(set render.RuleSet) forest {
-	f := forest{map[string][]rule{}, map[string]rule{}, map[string]rule{}, map[place][]string{}}
+	f := forest{map[string][]rule{}, map[string]rule{}, map[place]rule{}, [2][]rule{}, map[place][]string{}}
 	for _, table := range render.Tables() {
 		var inner []string
 		for chain, body := range set[table] {
@@ -95,12 +101,12 @@ func readForest(set render.RuleSet) forest {
 			if hash != "" && body != "" {
 				inner = append(inner, chain)
 			}
-			for _, stray := range f.readNode(role, rulesOf(body)) {
+			for _, stray := range f.readNode(table, role, rulesOf(body)) {
 				f.flaws[place{table, chain}] = append(f.flaws[place{table, chain}], "- "+string(stray))
 			}
 		}
 		for _, chain := range inner {
-			if f.branches[chain] == "" {
+			if f.branches[place{table, chain}] == "" {
 				f.flaws[place{table, chain}] = append(f.flaws[place{table, chain}], "no rule leads to it")
 			}
 		}
@@ -111,14 +117,16 @@ func readForest(set render.RuleSet) forest {
 	return f
 }
 
-func (f forest) readNode(role render.Role, rules []rule) (strays []rule) {
+func (f *forest) readNode(table render.Table, role render.Role, rules []rule) (strays []rule) {
 	for i, r := range rules {
 		target := r.target()
 		leadsTo, _ := render.RoleOf(target)
 		service := r.service()
 		switch {
 		case leadsTo == role:
-			f.branches[target] = r
+			f.branches[place{table, target}] = r
+		case role == render.RoleMatch && leadsTo == render.RoleFrame:
+			f.matches[table] = append(f.matches[table], r)
 		case role == render.RoleHairpin && target == "MASQUERADE":
 			f.hairpins[r.address("-d")] = r
 		case service != "" && (role == render.RoleDispatch && isOfPort(leadsTo) || role == render.RoleOpen && target == "ACCEPT"):

@@ -45,7 +45,33 @@ func (r *reading) sharedChanges(endpoints set) (changes []Change) {
 			}
 		}
 	}
-	return append(changes, r.hairpinChanges(endpoints)...)
+	return slices.Concat(changes, r.hairpinChanges(endpoints), r.matchChanges())
+}
+
+// matchChanges leaves out the leaves that come and go with a service's frontend.
+func (r *reading) matchChanges() (changes []Change) {
+	if !r.reshaped(render.RoleMatch) {
+		return nil
+	}
+	moved := set{}
+	for _, sides := range [...][2]forest{{r.before, r.after}, {r.after, r.before}} {
+		for service, leaves := range sides[0].leaves {
+			for _, leaf := range leaves {
+				if _, stays := slices.BinarySearch(sides[1].leaves[service], leaf); !stays {
+					moved[leaf.frontend()] = true
+				}
+			}
+		}
+	}
+	rest := func(leaves []rule) []rule {
+		return slices.DeleteFunc(slices.Sorted(slices.Values(leaves)), func(leaf rule) bool { return moved[leaf.frontend()] })
+	}
+	for _, table := range render.Tables() {
+		if details := ruleChanges(rest(r.before.matches[table]), rest(r.after.matches[table]), ""); len(details) > 0 {
+			changes = append(changes, Change{Alter, r.subject(table, "match rules"), details})
+		}
+	}
+	return changes
 }
 
 // flaws finds hand edits in a tree that is reshaped anyway. A branch is named
@@ -53,7 +79,7 @@ func (r *reading) sharedChanges(endpoints set) (changes []Change) {
 func (r *reading) flaws(table render.Table, chain string) []string {
 	details := r.before.flaws[place{table, chain}]
 	for _, have := range rulesOf(r.have[table][chain]) {
-		if want, stays := r.after.branches[have.target()]; stays && want != have {
+		if want, stays := r.after.branches[place{table, have.target()}]; stays && want != have {
 			details = append(details, "- "+string(have), "+ "+string(want))
 		}
 	}

@@ -106,7 +106,7 @@ func (s *Site) suits(in Input) bool {
 func (s *Site) Plan(family services.Family, in Input, randomFully bool, previous *render.Plan) *render.Plan {
 	return render.Render(family, in.Catalog, in.Failing, render.Host{
 		Locality:       s.Locality,
-		ServiceRanges:  in.ServiceRanges,
+		ServiceRanges:  s.Net.FreeRanges(),
 		PodRanges:      s.PodRanges,
 		NodePortRanges: s.NodePortRanges,
 		Attached:       s.Net.Attached(s.PodRanges),

@@ -1,0 +1,48 @@
+// Package nlattr reads netlink attributes in place. The netlink libraries
+// allocate for each one, which is most of the cost of reading a conntrack table.
+package nlattr
+
+import (
+	"encoding/binary"
+	"iter"
+
+	"golang.org/x/sys/unix"
+)
+
+// All yields the type and value of each attribute.
+func All(data []byte) iter.Seq2[uint16, []byte] {
+	return func(yield func(uint16, []byte) bool) {
+		for len(data) >= unix.SizeofNlAttr {
+			size := int(binary.NativeEndian.Uint16(data))
+			kind := binary.NativeEndian.Uint16(data[2:]) &^ (unix.NLA_F_NESTED | unix.NLA_F_NET_BYTEORDER)
+			if size < unix.SizeofNlAttr || size > len(data) || !yield(kind, data[unix.SizeofNlAttr:size]) {
+				return
+			}
+			data = data[min(len(data), (size+3)&^3):]
+		}
+	}
+}
+
+// Get returns the value at a path of nested attributes, or nil.
+func Get(data []byte, path ...uint16) []byte {
+	if len(path) == 0 {
+		return data
+	}
+	for kind, value := range All(data) {
+		if kind == path[0] {
+			return Get(value, path[1:]...)
+		}
+	}
+	return nil
+}
+
+// Text is Get for a string.
+func Text(data []byte, path ...uint16) string { return unix.ByteSliceToString(Get(data, path...)) }
+
+// Uint32 is Get for one of netfilter's big-endian numbers. A missing one is zero.
+func Uint32(data []byte, path ...uint16) uint32 {
+	if value := Get(data, path...); len(value) == 4 {
+		return binary.BigEndian.Uint32(value)
+	}
+	return 0
+}

@@ -1,0 +1,87 @@
+package route
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+)
+
+// Overlap is a network of the host that lies in a service range, or around it.
+// The host keeps it: services at addresses there are served, but the other
+// addresses are not refused.
+type Overlap struct {
+	ServiceRange netip.Prefix
+	Network      netip.Prefix
+	Link         string
+	// Routed means that the link only has a route to the network.
+	Routed bool
+}
+
+func (o Overlap) String() string {
+	return fmt.Sprintf("service range %s overlaps %s on %s: the host keeps that network, but a service takes its address and ports from any machine there; move the network, or change service_cidr",
+		o.ServiceRange, o.Network, o.Link)
+}
+
+// Overlaps lists them. An address that the host holds singly is none, as the
+// rules leave every local address to the host.
+func (h *Host) Overlaps() []Overlap {
+	var found []Overlap
+	for _, serviceRange := range h.wanted.ServiceRanges {
+		add := func(network netip.Prefix, link *Link, routed bool) {
+			if serviceRange.Overlaps(network) && !slices.ContainsFunc(found, func(o Overlap) bool { return o.ServiceRange == serviceRange && covers(o.Network, network) }) {
+				found = append(found, Overlap{serviceRange, network.Masked(), link.Name, routed})
+			}
+		}
+		for _, link := range h.Links {
+			for _, address := range link.Addresses {
+				if !address.IsSingleIP() && link.Name != ipvsLink {
+					add(address, link, false)
+				}
+			}
+		}
+		for _, r := range h.routes {
+			switch {
+			case r.ours || r.link == nil || !r.unicast || r.link.Name == ipvsLink:
+			case r.to.Bits() == 0 && r.via.IsValid():
+				add(netip.PrefixFrom(r.via, r.via.BitLen()), r.link, false)
+			case r.to.IsSingleIP() && (r.via.IsValid() || h.holds(r.to.Addr())):
+				// Routers announce single service addresses this way.
+			case r.to.Bits() > serviceRange.Bits():
+				add(r.to, r.link, true)
+			}
+		}
+	}
+	return found
+}
+
+func (h *Host) holds(addr netip.Addr) bool {
+	return slices.ContainsFunc(h.Links, func(l *Link) bool {
+		return slices.ContainsFunc(l.Addresses, func(a netip.Prefix) bool { return a.Addr() == addr })
+	})
+}
+
+// FreeRanges returns what the overlaps leave of the service ranges.
+func (h *Host) FreeRanges() []netip.Prefix {
+	var free []netip.Prefix
+	overlaps := h.Overlaps()
+	var split func(r netip.Prefix)
+	split = func(r netip.Prefix) {
+		switch {
+		case !slices.ContainsFunc(overlaps, func(o Overlap) bool { return o.Network.Overlaps(r) }):
+			free = append(free, r)
+		case !slices.ContainsFunc(overlaps, func(o Overlap) bool { return covers(o.Network, r) }):
+			upper := r.Addr().AsSlice()
+			upper[r.Bits()/8] |= 0x80 >> (r.Bits() % 8)
+			split(netip.PrefixFrom(r.Addr(), r.Bits()+1))
+			split(netip.PrefixFrom(addrOf(upper), r.Bits()+1))
+		}
+	}
+	for _, r := range h.wanted.ServiceRanges {
+		split(r)
+	}
+	return free
+}
+
+func covers(outer, inner netip.Prefix) bool {
+	return outer.Bits() <= inner.Bits() && outer.Contains(inner.Addr())
+}
