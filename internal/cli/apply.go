@@ -38,9 +38,9 @@ daemon, and max_removal does not bind this command.`,
 				a.complain("warning: there is no settings file and no source, so the kernel is left as it is")
 				return nil
 			}
-			syncer := proxy.NewSyncer(nil)
+			syncer := proxy.NewSyncer(proxy.Hooks{})
 			defer syncer.Close()
-			out, err := syncer.Sync(cmd.Context(), proxy.InputOf(result), proxy.Verify)
+			out, err := syncer.Apply(cmd.Context(), proxy.InputOf(result))
 			a.sayOutcome(out)
 			if err != nil {
 				return err
@@ -61,7 +61,7 @@ daemon, and max_removal does not bind this command.`,
 }
 
 func (a *app) sayOutcome(out proxy.Outcome) {
-	for _, warning := range out.Warnings {
+	for _, warning := range append(out.Problems, out.Warnings...) {
 		a.complain("warning: %s", warning)
 	}
 	for _, switched := range out.Switched {

@@ -185,7 +185,14 @@ func dial(runDir string) (conn net.Conn, err error) {
 		conn, err = net.Dial("unix", short)
 		return err
 	})
-	return conn, err
+	if err != nil {
+		return nil, err
+	}
+	if _, trusted := peer(conn); !trusted {
+		_ = conn.Close()
+		return nil, fmt.Errorf("another user has put a socket in %s: let only root write there", runDir)
+	}
+	return conn, nil
 }
 
 // inDir gives use a short name for the socket, as a socket's path may have only 107 bytes.

@@ -17,6 +17,8 @@ import (
 // answer serves the control socket, beside the loop.
 func (d *daemon) answer(ctx context.Context, request control.Request) control.Answer {
 	if request.Verb == control.Reload {
+		ctx, cancel := request.Within(ctx)
+		defer cancel()
 		if err := d.reload(ctx, request.Force); err != nil {
 			return control.Answer{Error: "the daemon is stopping"}
 		}
@@ -61,7 +63,11 @@ func (d *daemon) reload(ctx context.Context, force bool) error {
 	done := make(chan struct{})
 	select {
 	case d.reloads <- done:
-		<-done
+	case <-ctx.Done():
+	}
+	select {
+	case <-done:
+		d.syncer.AwaitMoves(ctx)
 	case <-ctx.Done():
 	}
 	return ctx.Err()

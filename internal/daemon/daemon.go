@@ -40,11 +40,12 @@ type daemon struct {
 	web     *web.Server
 	dns     *dns.Server // nil while DNS is off
 
-	hostChanged, healthChanged, portsChanged nudge
-	reloads                                  chan chan<- struct{}
-	reloading                                sync.Mutex
+	hostChanged, healthChanged, portsChanged, checked nudge
+	reloads                                           chan chan<- struct{}
+	reloading                                         sync.Mutex
 
-	shown atomic.Pointer[snapshot]
+	shown     atomic.Pointer[snapshot]
+	fullLists atomic.Pointer[[]services.Problem]
 
 	// The rest belongs to the loop.
 	result   *sources.Result
@@ -83,9 +84,12 @@ func Run(ctx context.Context, log *slog.Logger, options sources.Options, hangups
 	slog.SetDefault(log)
 
 	d := &daemon{
-		log: log, options: options, syncer: proxy.NewSyncer(feedWatchdog()), heap: newHeapKeeper(),
+		log: log, options: options, heap: newHeapKeeper(), checked: newNudge(),
 		hostChanged: newNudge(), healthChanged: newNudge(), portsChanged: newNudge(), reloads: make(chan chan<- struct{}),
 	}
+	d.syncer = proxy.NewSyncer(proxy.Hooks{Alive: feedWatchdog(), Checked: d.checked.send, Moved: func(connections int) {
+		log.Info("moved connections", "flows_moved", connections)
+	}})
 	defer d.syncer.Close()
 	if err := route.Watch(ctx, d.hostChanged.send); err != nil {
 		return err
@@ -124,6 +128,7 @@ func Run(ctx context.Context, log *slog.Logger, options sources.Options, hangups
 			}
 		}
 	}()
+	go d.watchAffinity(ctx)
 	d.loop(ctx)
 
 	systemd.Stopping()

@@ -58,9 +58,6 @@ func (d *daemon) logSync(out proxy.Outcome, took time.Duration) {
 		level = slog.LevelInfo
 	}
 	fields := []any{"revision", catalog.Revision(), "services", len(catalog.Services()), "changed", len(changes), "chains_written", out.Chains}
-	if out.FlowsMoved > 0 {
-		fields = append(fields, "flows_moved", out.FlowsMoved)
-	}
 	if len(changes) > 0 {
 		fields = append(fields, "read", d.result.Took.Round(100*time.Microsecond))
 	}

@@ -24,7 +24,6 @@ type schedule struct {
 	check    time.Time // the periodic comparison with the kernel
 	retry    time.Time // after a failure
 	survey   time.Time // after a link event; zero when there was none
-	rereadAt time.Time // before this, others' writes start no comparison
 	backoff  time.Duration
 	hostCost time.Duration
 	flannel  route.Flannel
@@ -40,10 +39,19 @@ func (d *daemon) loop(ctx context.Context) {
 	defer timer.Stop()
 	nextPulse := time.Now().Add(period)
 
+	// A reload is over when the rules have been read back too.
+	var reloads []chan<- struct{}
+
 	d.countRejected(nil)
-	d.reconcile(ctx, proxy.Verify)
+	d.reconcile(ctx, proxy.Check)
 	for ctx.Err() == nil {
 		alive()
+		if !d.syncer.Checking() {
+			for _, done := range reloads {
+				close(done)
+			}
+			reloads = nil
+		}
 		timer.Reset(time.Until(earliest(nextPulse, d.schedule.check, d.schedule.retry, d.schedule.survey)))
 		select {
 		case <-ctx.Done():
@@ -64,7 +72,9 @@ func (d *daemon) loop(ctx context.Context) {
 			d.adopt()
 			d.syncer.HostChanged()
 			d.reconcile(ctx, proxy.Check)
-			close(done)
+			reloads = append(reloads, done)
+		case <-d.checked:
+			d.reconcile(ctx, proxy.Trust)
 		case now := <-timer.C:
 			pulsed := !now.Before(nextPulse)
 			if pulsed {
@@ -109,11 +119,11 @@ func (d *daemon) wake(ctx context.Context, now time.Time, pulsed bool) {
 		d.syncer.HostChanged()
 	}
 	switch {
-	case due(s.check), (due(s.retry) || pulsed && s.retry.IsZero() && !now.Before(s.rereadAt)) && d.syncer.Touched():
+	case due(s.check), (due(s.retry) || pulsed && s.retry.IsZero()) && d.syncer.Touched():
 		d.reconcile(ctx, proxy.Check)
 	case hostChanged, due(s.retry):
 		d.reconcile(ctx, proxy.Trust)
-	case pulsed && !slices.Equal(d.watcher.Stalled(), d.shown.Load().stalled):
+	case pulsed && !d.poll().equal(d.shown.Load().polled):
 		d.publish()
 	case pulsed:
 		d.heap.tidy(now)
@@ -137,10 +147,6 @@ func (d *daemon) reschedule(began time.Time, depth proxy.Depth, out proxy.Outcom
 		if rest := now.Add(now.Sub(began)); s.check.Before(rest) {
 			s.check = rest
 		}
-	}
-	if out.Read {
-		// A host whose other rules change all the time must not cost a whole core.
-		s.rereadAt = now.Add(min(2*now.Sub(began), 2*time.Second))
 	}
 	d.heap.worked(now, out.Chains > 0)
 	if err == nil {

@@ -1,14 +1,12 @@
 package daemon
 
 import (
+	"cmp"
 	"context"
-	"errors"
-	"slices"
 	"time"
 
 	"stillproxy/internal/dns"
 	"stillproxy/internal/proxy"
-	"stillproxy/internal/sources"
 	"stillproxy/services"
 )
 
@@ -18,7 +16,8 @@ type syncState struct {
 	err      error
 	last     time.Time         // of the last one that succeeded
 	catalog  *services.Catalog // in the kernel since then
-	served   *sources.Result   // the last that the kernel took whole
+	behind   time.Time         // since when every sync has failed
+	served   *services.Catalog // what the kernel has rules for
 	input    proxy.Input
 	site     *proxy.Site
 	outcome  proxy.Outcome
@@ -34,11 +33,7 @@ func (d *daemon) reconcile(ctx context.Context, depth proxy.Depth) {
 	)
 	// With nothing valid to go by, the rules of an earlier run are the best there is.
 	if !d.result.Nothing {
-		result, refusal := d.servable()
-		if out, err = d.write(ctx, result, depth); err == nil {
-			d.sync.served = result
-		}
-		err = errors.Join(refusal, err)
+		out, err = d.write(ctx, depth)
 	}
 	if ctx.Err() != nil {
 		return
@@ -46,7 +41,9 @@ func (d *daemon) reconcile(ctx context.Context, depth proxy.Depth) {
 	d.reschedule(began, depth, out, err)
 	d.sync.tried, d.sync.err = true, err
 	if err == nil {
-		d.sync.outcome = out
+		d.sync.outcome, d.sync.behind = out, time.Time{}
+	} else if d.sync.behind.IsZero() {
+		d.sync.behind = began
 	}
 	d.logOutcome(out)
 	if err != nil {
@@ -57,28 +54,17 @@ func (d *daemon) reconcile(ctx context.Context, depth proxy.Depth) {
 		d.logSync(out, took)
 		d.sync.last, d.sync.catalog = time.Now(), d.result.Catalog
 	}
+	if !d.shown.Load().ready {
+		// To be ready is to have moved the connections too, unless they are very many.
+		briefly, cancel := context.WithTimeout(ctx, pulse)
+		defer cancel()
+		d.syncer.AwaitMoves(briefly)
+	}
 	d.publish()
 }
 
-// servable returns what is in force or, while its new service range is refused,
-// what was served before: those rules still need repairs and health verdicts.
-func (d *daemon) servable() (result *sources.Result, refusal error) {
-	served := d.sync.served
-	if served == nil || slices.Equal(served.ServiceCIDRs, d.result.ServiceCIDRs) {
-		return d.result, nil
-	}
-	site, err := proxy.Survey(proxy.InputOf(d.result))
-	if err == nil {
-		err = site.Net.CheckRanges()
-	}
-	if err != nil {
-		return served, err
-	}
-	return d.result, nil
-}
-
-func (d *daemon) write(ctx context.Context, result *sources.Result, depth proxy.Depth) (proxy.Outcome, error) {
-	in := proxy.InputOf(result)
+func (d *daemon) write(ctx context.Context, depth proxy.Depth) (proxy.Outcome, error) {
+	in := proxy.InputOf(d.result)
 	d.checker.Set(in.Catalog)
 	in.Failing = d.checker.Failing()
 
@@ -98,7 +84,8 @@ func (d *daemon) write(ctx context.Context, result *sources.Result, depth proxy.
 	d.sync.input, d.sync.site = in, site
 
 	out, err := d.syncer.Sync(ctx, in, depth)
-	switch {
+	d.sync.served = d.syncer.Served(in.Catalog)
+	switch view.Catalog = d.sync.served; {
 	case in.DNSPort != 0:
 		// After the rules, so that a new name never leads to a refusal.
 		d.dns.Update(view)
@@ -122,6 +109,7 @@ func (d *daemon) startDNS(view dns.View) uint16 {
 			return 0
 		}
 		d.dns = server
+		view.Catalog = cmp.Or(d.sync.served, view.Catalog)
 		d.dns.Update(view)
 	}
 	return d.dns.Port()
@@ -141,4 +129,5 @@ func (d *daemon) handBackDNS() {
 	if _, err := d.syncer.Sync(ctx, in, proxy.Trust); err != nil {
 		d.log.Error("port 53 still leads to the stopped DNS server", "error", err)
 	}
+	d.syncer.AwaitMoves(ctx)
 }

@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -21,7 +22,7 @@ type snapshot struct {
 	failing services.Failing
 	dnsPort uint16
 	flannel []netip.Prefix
-	stalled []services.Problem
+	polled  polled
 	// counted means that connection_metrics is on.
 	counted bool
 	// ready means that systemd has been told so.
@@ -39,7 +40,7 @@ func (d *daemon) publish() {
 		locality = &d.sync.site.Locality
 	}
 	d.web.Update(web.View{
-		Node: now.report.Node, Catalog: now.catalog, Failing: now.failing,
+		Node: now.report.Node, Healthy: now.ready && !now.polled.overdue, Catalog: cmp.Or(d.sync.served, now.catalog), Failing: now.failing,
 		Locality: locality, NodePortRanges: d.result.Settings.NodePortAddresses,
 	})
 	d.logVerdicts(before, now)
@@ -63,15 +64,15 @@ func (s *snapshot) statusLine() string {
 func (d *daemon) takeSnapshot(portWarnings []services.Problem) *snapshot {
 	result := d.result
 	s := &snapshot{catalog: result.Catalog, failing: d.sync.input.Failing, dnsPort: d.sync.input.DNSPort, counted: result.Settings.ConnectionMetrics}
-	s.stalled = d.watcher.Stalled()
+	s.polled = d.poll()
 	if d.sync.site != nil {
 		s.flannel = d.sync.site.Flannel.Networks
 	}
 	s.report = status.Report{
 		Node:         status.Node{Node: result.Settings.NodeName, Version: version.Version, Revision: result.Catalog.Revision(), LastSync: d.sync.last},
 		ServiceCount: len(result.Catalog.Services()),
-		Problems:     append(append(d.ownProblems(), s.stalled...), result.Problems...),
-		Warnings:     append(append(d.ownWarnings(), portWarnings...), result.Warnings...),
+		Problems:     append(append(d.ownProblems(), s.polled.problems...), result.Problems...),
+		Warnings:     append(append(d.ownWarnings(), portWarnings...), slices.Concat(s.polled.warnings, result.Warnings)...),
 		Sources:      append([]status.Source{}, result.Sources...),
 		Routes:       []string{},
 	}
@@ -98,6 +99,9 @@ func (d *daemon) ownProblems() []services.Problem {
 	problems := []services.Problem{}
 	if d.sync.err != nil {
 		problems = append(problems, services.Problem{Message: "the kernel was not updated, and is tried again: " + strings.ReplaceAll(d.sync.err.Error(), "\n", "; ")})
+	}
+	for _, message := range d.sync.outcome.Problems {
+		problems = append(problems, services.Problem{Message: message})
 	}
 	if d.sync.dnsFault != nil {
 		problems = append(problems, services.Problem{Message: "built-in DNS is off: " + d.sync.dnsFault.Error()})

@@ -98,7 +98,8 @@ func (t *Tools) remove(ctx context.Context, doomedIn func(Table) func(string) bo
 			}
 		}
 		update.Delete = slices.DeleteFunc(update.Delete, func(chain string) bool { return left[chain] })
-		if err := t.restoreText(ctx, update.Text(name, t.nft), nil); err != nil {
+		whole := func(ctx context.Context) error { return t.restoreText(ctx, update.Text(name, t.nft), nil) }
+		if err := t.write(ctx, whole, namedUpdate{name, update}); err != nil {
 			return removal, err
 		}
 		removal.Chains += len(update.Delete)

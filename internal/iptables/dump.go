@@ -21,7 +21,7 @@ type Table struct {
 // A protocol's name comes from /etc/protocols, where there is one.
 var protocolSpellings = strings.NewReplacer("-p icmpv6 ", "-p ipv6-icmp ", "-p 58 ", "-p ipv6-icmp ", "-p 132 ", "-p sctp ")
 
-// ParseDump reads the output of iptables-save, and may change it.
+// ParseDump reads the output of iptables-save or of "iptables -S", and may change it.
 func ParseDump(text []byte) (Dump, error) {
 	dump := Dump{}
 	var (
@@ -42,7 +42,7 @@ func ParseDump(text []byte) (Dump, error) {
 			dump[string(bytes.TrimSpace(line[1:]))] = table
 		case line[0] == '#' && bytes.Contains(line, []byte("is incompatible")):
 			if bytes.Contains(line, []byte("nat'")) || bytes.Contains(line, []byte("filter'")) {
-				return nil, fmt.Errorf("iptables-save says %q: another program wrote to it with nft, and must use a table of its own", bytes.TrimSpace(line[1:]))
+				return nil, fmt.Errorf("iptables-save says %q: another program wrote to it with nft", bytes.TrimSpace(line[1:]))
 			}
 		case table.Chains == nil:
 		case line[0] == ':':
@@ -52,6 +52,12 @@ func ParseDump(text []byte) (Dump, error) {
 					table.Policies[string(fields[0])] = policy
 				}
 			}
+		case bytes.HasPrefix(line, []byte("-N ")), bytes.HasPrefix(line, []byte("-P ")):
+			name, policy, builtIn := strings.Cut(strings.TrimSpace(string(line[3:])), " ")
+			if flush(); builtIn {
+				table.Policies[name] = policy
+			}
+			table.Chains[name] = ""
 		case bytes.HasPrefix(line, []byte("-A ")):
 			name, rule, _ := bytes.Cut(bytes.TrimSpace(line[3:]), []byte(" "))
 			if string(name) != chain {

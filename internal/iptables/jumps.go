@@ -85,8 +85,8 @@ func acceptPlace(table Table, rules []string) int {
 	return end
 }
 
-// mendJumps works out each position on the chain as the earlier steps left it.
-func (k *Kernel) mendJumps(ctx context.Context, dump Dump) (mended int, err error) {
+// repairJumps works out each position on the chain as the earlier steps left it.
+func (k *Kernel) repairJumps(ctx context.Context, dump Dump) (repaired int, err error) {
 	type place struct {
 		table render.Table
 		chain string
@@ -102,25 +102,28 @@ func (k *Kernel) mendJumps(ctx context.Context, dump Dump) (mended int, err erro
 		if !faulty {
 			continue
 		}
-		if err := k.mendJump(ctx, fault); err != nil {
-			return mended, err
+		if err := k.repairJump(ctx, fault); err != nil {
+			return repaired, err
 		}
-		mended++
+		repaired++
 		rules = slices.DeleteFunc(rules, func(r string) bool { return r == "-j "+jump.To })
 		edited[at] = slices.Insert(rules, fault.position-1, "-j "+jump.To)
 	}
-	return mended, nil
+	return repaired, nil
 }
 
-func (k *Kernel) mendJump(ctx context.Context, f JumpFault) error {
-	var grows growth
-	grows.add(f.Table, 1-f.Copies)
-	return k.step(grows, func() error {
-		if f.Copies > 0 {
+func (k *Kernel) repairJump(ctx context.Context, f JumpFault) error {
+	if !k.tools.nft {
+		freeLockFile()
+	}
+	own := ownWrite{scope: builtIns}
+	own.add(f.Table, 1-f.Copies)
+	return k.step(own, 0, func() error {
+		if f.Copies > 0 || !k.tools.restoreLocks {
 			// One transaction leaves no moment without the jump.
 			var move render.Update
 			move[f.Table].Commands = append(slices.Repeat([]string{"-D " + f.From + " -j " + f.To}, f.Copies), f.insertion())
-			return k.tools.restore(ctx, move)
+			return k.tools.restoreText(ctx, move.Text(k.tools.nft), nil)
 		}
 		return k.tools.runner.call(ctx, k.tools.program(""), func() error {
 			if f.last {

@@ -2,11 +2,10 @@ package iptables
 
 import (
 	"context"
-	"errors"
 	"maps"
+	"slices"
 	"strings"
-
-	"github.com/vishvananda/netlink/nl"
+	"time"
 
 	"stillproxy/render"
 )
@@ -15,29 +14,39 @@ import (
 // wrote, so that a change costs one small write and no read. It is for one
 // goroutine.
 type Kernel struct {
-	tools *Tools
+	tools  *Tools
+	reader *Tools // the same programs, for checks
 
 	have  render.RuleSet
-	known bool // have was read or written without a fault
-	// seen is the fingerprint at which have was true; doubt says that someone
-	// else wrote before it was taken.
-	seen  fingerprint
-	doubt bool
-	// checksum is that of the legacy tables, taken ahead of a read; sound says
-	// that the read found nothing to mend.
-	checksum uint64
-	sound    bool
+	known bool // have was read once
+	// unsure names the chains of writes that failed, perhaps half-way.
+	unsure chainSet
+	failed bool // the last write did
+	// doubt is what others may have changed since the last check began. blind
+	// means that the kernel does not tell.
+	doubt change
+	blind bool
+	// soundChecksum is that of legacy tables in which a check found all in order.
+	soundChecksum uint64
 
-	netfilter *nl.SocketHandle
+	check     *check
+	checkDue  bool
+	restUntil time.Time
+	unread    error // why the last check failed
 }
 
 // NewKernel returns a Kernel that knows nothing yet.
-func NewKernel(tools *Tools) *Kernel { return &Kernel{tools: tools} }
+func NewKernel(tools *Tools) *Kernel {
+	reader := *tools
+	reader.runner = &Runner{}
+	return &Kernel{tools: tools, reader: &reader}
+}
 
 // Close leaves the rules as they are.
 func (k *Kernel) Close() {
-	if k.netfilter != nil {
-		k.netfilter.Close()
+	if k.check != nil {
+		k.check.cancel()
+		<-k.check.done
 	}
 }
 
@@ -50,70 +59,59 @@ type Written struct {
 	Read bool
 }
 
-// Touched reports whether anyone else may have changed the rules since the last sync.
-func (k *Kernel) Touched() bool { return k.known && (k.doubt || k.fingerprint() != k.seen) }
+// Unread says why the rules could not be read back the last time, if so.
+func (k *Kernel) Unread() error { return k.unread }
 
-// Untouched reports whether it is certain that nobody has.
-func (k *Kernel) Untouched() bool {
-	if !k.known || !k.seen.taken || k.Touched() {
-		k.checksum, k.sound = 0, false
-		return false
-	}
-	if k.tools.nft {
-		return true
-	}
-	sum := legacyChecksum(k.tools.family)
-	k.checksum, k.sound = sum, k.sound && sum == k.checksum
-	return k.sound
-}
-
-// Sync makes the kernel hold want. With verify, or when it does not know what
-// the kernel holds, it reads the rules back and mends any difference. It calls
-// want as late as it can, so that rendering may run beside the read.
-func (k *Kernel) Sync(ctx context.Context, want func() render.RuleSet, verify bool) (Written, error) {
-	var w Written
-	wasKnown := k.known
-	if k.known {
-		var err error
-		w.Chains, err = k.write(ctx, want())
-		switch {
-		case err == nil && !verify:
-			return w, nil
-		case err != nil && (errors.Is(err, errHung) || ctx.Err() != nil):
+// Sync makes the kernel hold want. The first call reads the rules, and calls
+// want as late as it can so that rendering may run meanwhile. Later calls never
+// wait for a read: verify starts one if anything may differ, Runner.Checked is
+// called when it is over, and the next Sync repairs what it found.
+func (k *Kernel) Sync(ctx context.Context, want func() render.RuleSet, verify bool) (w Written, err error) {
+	if !k.known {
+		k.observe(ownWrite{})
+		k.doubt = unchanged
+		c := &check{scope: anything}
+		if c.dump, err = k.tools.Save(ctx); err != nil {
 			return w, err
-		case err != nil:
-			// The write may have counted on a chain that someone has just removed.
-			wasKnown = k.doubt
 		}
+		w, err = k.repair(ctx, c, want())
+		w.Repaired, k.known = 0, err == nil
+		return w, err
 	}
-	chains, jumps, err := k.reconcile(ctx, want)
-	w.Chains, w.Jumps, w.Read = w.Chains+chains, jumps, true
-	if wasKnown {
-		w.Repaired = chains + jumps
+	if c := k.finishedCheck(); c != nil {
+		w, err = k.repair(ctx, c, want())
+	} else {
+		w.Chains, err = k.write(ctx, want())
+		// A write that fails may have counted on a chain that someone has removed.
+		verify = verify || err != nil && k.unread == nil
 	}
-	k.known = err == nil
-	k.sound = k.known && k.checksum != 0
+	if k.checkDue = k.checkDue || verify; k.checkDue && k.check == nil {
+		k.checkDue = false
+		k.checkIfInDoubt(ctx)
+	}
 	return w, err
 }
 
-func (k *Kernel) reconcile(ctx context.Context, want func() render.RuleSet) (chains, jumps int, err error) {
-	k.seen, k.doubt = k.fingerprint(), false
-	dump, err := k.tools.Save(ctx)
-	if err != nil {
-		return 0, 0, err
-	}
-	k.have = dump.Ours()
+// repair writes want over what a check found.
+func (k *Kernel) repair(ctx context.Context, c *check, want render.RuleSet) (w Written, err error) {
+	w.Read = true
+	changed := k.believe(c)
 	// Jumps go in ahead of the bulk, as legacy iptables copies the whole table
 	// for each. They lead to empty chains until then.
-	if _, err = k.write(ctx, withEntryChains(k.have)); err != nil {
-		return 0, 0, err
+	if _, err = k.replace(ctx, withEntryChains(k.have), chainSet{}); err != nil {
+		return w, err
 	}
-	if jumps, err = k.mendJumps(ctx, dump); err != nil {
-		return 0, jumps, err
+	if w.Jumps, err = k.repairJumps(ctx, c.dump); err != nil {
+		return w, err
 	}
-	chains, err = k.write(ctx, dump.WithPinned(want()))
-	k.have = want()
-	return chains, jumps, err
+	if w.Chains, err = k.write(ctx, c.dump.WithPinned(want)); err != nil {
+		return w, err
+	}
+	k.have, w.Repaired = want, changed+w.Jumps
+	if w.Chains+w.Jumps+len(c.written[render.NAT])+len(c.written[render.Filter]) == 0 {
+		k.soundChecksum = c.checksum
+	}
+	return w, nil
 }
 
 func withEntryChains(have render.RuleSet) render.RuleSet {
@@ -148,28 +146,45 @@ func (d Dump) WithPinned(want render.RuleSet) render.RuleSet {
 
 func (k *Kernel) write(ctx context.Context, want render.RuleSet) (chains int, err error) {
 	if interim, needed := want.Interim(k.have); needed {
-		if chains, err = k.replace(ctx, interim); err != nil {
+		if chains, err = k.replace(ctx, interim, k.unsure); err != nil {
 			return 0, err
 		}
 	}
-	rest, err := k.replace(ctx, want)
+	rest, err := k.replace(ctx, want, k.unsure)
 	return chains + rest, err
 }
 
-func (k *Kernel) replace(ctx context.Context, want render.RuleSet) (chains int, err error) {
+// replace writes the chains that differ, and those named in also.
+func (k *Kernel) replace(ctx context.Context, want render.RuleSet, also chainSet) (chains int, err error) {
 	update := want.Since(k.have)
+	for table, names := range also {
+		for name := range names {
+			if rules, wanted := want[table][name]; wanted {
+				update[table].Write[name] = rules
+			} else if _, had := k.have[table][name]; !had {
+				update[table].Delete = append(update[table].Delete, name)
+			}
+		}
+		slices.Sort(update[table].Delete)
+	}
 	if update.Size() > 0 {
-		if err := k.step(k.growthOf(update), func() error { return k.restoreCounted(ctx, update) }); err != nil {
-			k.known = false
+		if k.check != nil {
+			k.check.written.add(update)
+		}
+		if err := k.step(k.effectOf(update), update.Size(), func() error { return k.restoreCounted(ctx, update) }); err != nil {
+			k.unsure.add(update)
 			return 0, err
 		}
 	}
 	k.have = want
+	for _, names := range also {
+		clear(names)
+	}
 	return update.Size(), nil
 }
 
-func (k *Kernel) growthOf(update render.Update) growth {
-	var g growth
+func (k *Kernel) effectOf(update render.Update) ownWrite {
+	g := ownWrite{scope: anything}
 	for _, table := range render.Tables() {
 		t, replaced := update[table], render.Chains{}
 		if t.Size() == 0 {
@@ -189,17 +204,16 @@ func (k *Kernel) growthOf(update render.Update) growth {
 }
 
 // step runs one write of ours, and notes whether anyone else wrote around it.
-func (k *Kernel) step(g growth, write func() error) error {
-	k.checksum, k.sound = 0, false
-	before := k.fingerprint()
-	k.doubt = k.doubt || before != k.seen
-	if err := write(); err != nil {
-		return err
+func (k *Kernel) step(own ownWrite, chains int, write func() error) error {
+	k.soundChecksum = 0
+	k.observe(ownWrite{})
+	if witness := k.tools.runner.witness; witness != nil && chains > pieceSize {
+		witness.lookAway()
 	}
-	if k.tools.nft {
-		k.tools.runner.commits += uint32(g.commits)
+	err := write()
+	if err != nil {
+		own, k.doubt = ownWrite{}, anything
 	}
-	k.seen = k.fingerprint()
-	k.doubt = k.doubt || k.seen.taken && !k.seen.follows(before, g, k.tools.nft)
-	return nil
+	k.observe(own)
+	return err
 }

@@ -33,13 +33,23 @@ type Runner struct {
 	Alive func()
 	// Rules is about how many rules the kernel has or is about to get.
 	Rules int
+	// Checked, if set, is called from another goroutine when a Kernel has read its rules back.
+	Checked func()
 	// Totals, if set, is told the counters of the chains that are rewritten.
 	Totals *Totals
 
 	// Each time-out in a row doubles the limit, so a slow host gets there too.
 	timeouts map[string]int
-	// commits counts our own on nftables, where both families share one generation.
-	commits uint32
+	// busyUntil is when to try a large call in one piece again.
+	busyUntil time.Time
+	witness   witness
+}
+
+// Close frees what its Kernels shared.
+func (r *Runner) Close() {
+	if r.witness != nil {
+		r.witness.close()
+	}
 }
 
 // bounded waits for work, whose context ends at the limit.

@@ -14,7 +14,6 @@ import (
 
 	goiptables "github.com/coreos/go-iptables/iptables"
 
-	"stillproxy/render"
 	"stillproxy/services"
 )
 
@@ -74,46 +73,10 @@ func (t *Tools) NFT() bool { return t.nft }
 // RandomFully reports whether MASQUERADE has --random-fully.
 func (t *Tools) RandomFully() bool { return t.ipt.HasRandomFully() }
 
-// Save reads every table that can be read, and fails if one of ours cannot.
-func (t *Tools) Save(ctx context.Context) (Dump, error) {
-	var text bytes.Buffer
-	err := t.runner.run(ctx, nil, &text, t.program("-save"))
-	if t.nft && refused(err) {
-		text.Reset()
-		err = t.saveEach(ctx, &text)
-	}
-	if err != nil {
-		return nil, err
-	}
-	// Others' rules slow every call as much as ours do.
-	t.runner.Rules = max(t.runner.Rules, bytes.Count(text.Bytes(), []byte("\n")))
-	return ParseDump(text.Bytes())
-}
-
-// saveEach is for a rule, written with nft or a newer iptables, at which
-// iptables-save gives up before it has printed the later tables.
-func (t *Tools) saveEach(ctx context.Context, text *bytes.Buffer) error {
-	for _, table := range []string{"filter", "nat", "raw", "mangle", "security"} {
-		before := text.Len()
-		if err := t.runner.run(ctx, nil, text, t.program("-save"), "-t", table); err != nil {
-			if table == "filter" || table == "nat" || !refused(err) {
-				return err
-			}
-			text.Truncate(before)
-		}
-	}
-	return nil
-}
-
 // refused reports whether a program ran, and ended with a fault.
 func refused(err error) bool {
 	var exit *exec.ExitError
 	return errors.As(err, &exit)
-}
-
-// restore writes an update, one atomic step for each table.
-func (t *Tools) restore(ctx context.Context, update render.Update) error {
-	return t.restoreText(ctx, update.Text(t.nft), nil)
 }
 
 func (t *Tools) restoreText(ctx context.Context, input []byte, listed io.Writer) error {

@@ -45,15 +45,15 @@ func NewTotals() *Totals {
 	return &Totals{turn: make(chan struct{}, 1), carried: [2]map[string]*carried{{}, {}}}
 }
 
-// restoreCounted is restore, but for keeping the totals.
+// restoreCounted writes an update, and keeps the totals.
 func (k *Kernel) restoreCounted(ctx context.Context, update render.Update) error {
 	t, nat := k.tools.runner.Totals, update[render.NAT]
 	if t == nil {
-		return k.tools.restore(ctx, update)
+		t = NewTotals()
 	}
 	// After a failed write nothing is listed, so the listing can never be what
 	// keeps rules out of the kernel.
-	carry := k.known && nat.Size() <= maxCarried
+	carry := k.tools.runner.Totals != nil && k.known && !k.failed && nat.Size() <= maxCarried
 	listing := []byte("*nat\n")
 	for name := range nat.Write {
 		if _, exists := k.have[render.NAT][name]; carry && exists && isPick(name) {
@@ -70,7 +70,9 @@ func (k *Kernel) restoreCounted(ctx context.Context, update render.Update) error
 	}
 	t.turn <- struct{}{}
 	defer func() { <-t.turn }()
-	if err := k.tools.restoreText(ctx, input, output); err != nil {
+	whole := func(ctx context.Context) error { return k.tools.restoreText(ctx, input, output) }
+	err := k.tools.write(ctx, whole, namedUpdate{render.Filter.String(), update[render.Filter]}, namedUpdate{render.NAT.String(), nat})
+	if k.failed = err != nil; k.failed {
 		return err
 	}
 	counters, kept := parseCounters(listed.String()), t.carried[k.tools.family]
@@ -163,11 +165,11 @@ func readCounters(ctx context.Context, family services.Family, chains []string) 
 	if err != nil {
 		return nil, err
 	}
-	var text strings.Builder
 	if len(chains) > maxListed {
-		err = tools.runner.run(ctx, nil, &text, tools.program("-save"), "-c", "-t", "nat")
-		return parseCounters(text.String()), err
+		text, err := tools.read(ctx, []string{"-c", "-t", "nat"}, " -v", func(_, chain string) bool { return isPick(chain) })
+		return parseCounters(string(text)), err
 	}
+	var text strings.Builder
 	for _, chain := range chains {
 		// The runner bounds the wait for the lock: 1.4.21 takes no seconds.
 		if err := tools.runner.run(ctx, nil, &text, tools.program(""), "-w", "-t", "nat", "-S", chain, "-v"); err != nil {

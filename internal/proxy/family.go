@@ -10,7 +10,6 @@ import (
 
 	"stillproxy/internal/iptables"
 	"stillproxy/render"
-	"stillproxy/route"
 	"stillproxy/services"
 )
 
@@ -33,36 +32,41 @@ type familySyncer struct {
 	leftovers search
 
 	rendered *render.Plan
-	inKernel *render.Plan // the last that was written
-	flowsFor *render.Plan // the last that conntrack was cleaned for
-	flowsDue bool
+	inKernel *render.Plan      // the last that was written
+	catalog  *services.Catalog // of inKernel
+	failed   bool              // the last write did
+	sweeper  sweeper
 
 	ranges []netip.Prefix // the service ranges of inKernel
 }
 
 func (f *familySyncer) syncRules(ctx context.Context, site *Site, in Input, depth Depth, total *iptables.Written) error {
 	if f.kernel == nil {
-		if active, err := f.activate(ctx, in, depth); !active {
+		active, err := f.activate(ctx, in, depth)
+		if f.failed = err != nil; !active {
 			return err
 		}
 	}
 	previous := f.rendered
-	plan := sync.OnceValue(func() *render.Plan { return site.Plan(f.family, in, f.tools.RandomFully(), previous) })
+	plan := sync.OnceValue(func() *render.Plan {
+		plan := site.Plan(f.family, in, f.tools.RandomFully(), previous)
+		f.sweeper.coming.Store(plan)
+		return plan
+	})
 	if previous == nil {
 		go plan()
 	}
-	verify := depth == Verify || depth == Check && !f.kernel.Untouched()
-	written, err := f.kernel.Sync(ctx, func() render.RuleSet { return plan().Rules }, verify)
+	written, err := f.kernel.Sync(ctx, func() render.RuleSet { return plan().Rules }, depth == Check)
 	f.rendered = plan()
 	total.Chains += written.Chains
 	total.Jumps += written.Jumps
 	total.Read = total.Read || written.Read
 	total.Repaired += written.Repaired
-	// Flows that began while the rules were broken went past them.
-	f.flowsDue = f.flowsDue || written.Read && written.Chains+written.Jumps > 0
 	if err == nil {
-		f.inKernel, f.ranges = f.rendered, f.family.Ranges(in.ServiceRanges)
+		f.inKernel, f.catalog, f.ranges = f.rendered, in.Catalog, f.family.Ranges(in.ServiceRanges)
+		f.sweeper.written(f.inKernel, written.Repaired > 0 || f.failed)
 	}
+	f.failed = err != nil
 	return err
 }
 
@@ -104,17 +108,4 @@ func (f *familySyncer) findLeftovers(ctx context.Context, depth Depth) bool {
 // behind reports whether the kernel's rules serve other service ranges than those in force.
 func (f *familySyncer) behind(in Input) bool {
 	return f.inKernel != nil && !slices.Equal(f.ranges, f.family.Ranges(in.ServiceRanges))
-}
-
-func (f *familySyncer) moveFlows() (int, error) {
-	plan, previous := f.inKernel, f.flowsFor
-	if plan == nil || !f.flowsDue && (plan == previous || !plan.MovesFlows(previous)) {
-		f.flowsFor = plan
-		return 0, nil
-	}
-	moved, err := route.DeleteFlows(f.family, func(flow services.Flow) bool { return plan.Stale(previous, flow) })
-	if err == nil {
-		f.flowsFor, f.flowsDue = plan, false
-	}
-	return moved, err
 }

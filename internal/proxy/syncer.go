@@ -3,6 +3,8 @@ package proxy
 import (
 	"context"
 	"errors"
+	"maps"
+	"net/netip"
 	"slices"
 
 	"stillproxy/internal/iptables"
@@ -13,7 +15,7 @@ import (
 // Syncer makes the kernel hold what is in force. It is for one goroutine.
 type Syncer struct {
 	runner   *iptables.Runner
-	families [2]familySyncer
+	families [2]*familySyncer
 
 	site      *Site
 	siteMoved bool
@@ -23,12 +25,21 @@ type Syncer struct {
 	routesDue bool
 }
 
-// NewSyncer returns a Syncer. alive, which may be nil, is called often while it
-// waits for a program that is within its time limit.
-func NewSyncer(alive func()) *Syncer {
-	s := &Syncer{runner: &iptables.Runner{Alive: alive}}
+// Hooks tell a daemon what goes on beside its calls. Each may be nil.
+type Hooks struct {
+	// Alive is called often during a wait for a program that is within its time limit.
+	Alive func()
+	// Checked asks for a Sync, as the rules have been read back.
+	Checked func()
+	// Moved is told how many conntrack entries were deleted.
+	Moved func(connections int)
+}
+
+// NewSyncer returns a Syncer that knows nothing of the kernel yet.
+func NewSyncer(hooks Hooks) *Syncer {
+	s := &Syncer{runner: &iptables.Runner{Alive: hooks.Alive, Checked: hooks.Checked}}
 	for _, family := range services.Families() {
-		s.families[family] = familySyncer{family: family, runner: s.runner}
+		s.families[family] = &familySyncer{family: family, runner: s.runner, sweeper: sweeper{family: family, report: hooks.Moved}}
 	}
 	return s
 }
@@ -46,6 +57,7 @@ func (s *Syncer) Close() {
 			f.kernel.Close()
 		}
 	}
+	s.runner.Close()
 }
 
 // Outcome says what one sync did.
@@ -54,7 +66,8 @@ type Outcome struct {
 	route.Outcome
 	// RouteRepaired means that a route of ours had gone.
 	RouteRepaired bool
-	FlowsMoved    int
+	// Problems are what the operator must put right, though traffic goes on.
+	Problems []string
 }
 
 // HostChanged makes the next sync look at links, addresses and routes anew.
@@ -78,7 +91,68 @@ func (s *Syncer) Site(in Input) (*Site, error) {
 
 // Touched reports, at almost no cost, whether someone else may have changed the rules.
 func (s *Syncer) Touched() bool {
-	return slices.ContainsFunc(s.families[:], func(f familySyncer) bool { return f.kernel != nil && f.kernel.Touched() })
+	return slices.ContainsFunc(s.families[:], func(f *familySyncer) bool { return f.kernel != nil && f.kernel.Touched() })
+}
+
+// Checking reports whether the rules are being read back.
+func (s *Syncer) Checking() bool {
+	return slices.ContainsFunc(s.families[:], func(f *familySyncer) bool { return f.kernel != nil && f.kernel.Checking() })
+}
+
+// AwaitMoves waits until the syncs so far have moved their connections. Any
+// goroutine may call it.
+func (s *Syncer) AwaitMoves(ctx context.Context) {
+	for _, f := range s.families {
+		if done, _ := f.sweeper.state(); done != nil {
+			select {
+			case <-done:
+			case <-ctx.Done():
+			}
+		}
+	}
+}
+
+// MoveWarnings says why connections could not be moved.
+func (s *Syncer) MoveWarnings() (warnings []string) {
+	for _, f := range s.families {
+		if _, err := f.sweeper.state(); err != nil {
+			warnings = append(warnings, "clients may stay with a removed endpoint: "+err.Error())
+		}
+	}
+	return slices.Compact(warnings)
+}
+
+// Served returns wanted, but with the cluster IPs that the kernel has rules for
+// where a write has failed.
+func (s *Syncer) Served(wanted *services.Catalog) *services.Catalog {
+	held := [2]*services.Catalog{wanted, wanted}
+	for family, f := range s.families {
+		if f.failed {
+			held[family] = f.catalog
+		}
+	}
+	if held[0] == wanted && held[1] == wanted {
+		return wanted
+	}
+	byName := map[services.Name]*services.Service{}
+	for _, service := range wanted.Services() {
+		if len(service.ClusterIPs) == 0 {
+			byName[service.Name] = service
+		}
+	}
+	for _, family := range services.Families() {
+		for _, service := range held[family].Services() {
+			if ip, served := service.ClusterIP(family); served {
+				if other := byName[service.Name]; other != nil && len(other.ClusterIPs) > 0 {
+					other.ClusterIPs = append(other.ClusterIPs, ip)
+				} else {
+					only := *service
+					only.ClusterIPs, byName[service.Name] = []netip.Addr{ip}, &only
+				}
+			}
+		}
+	}
+	return services.NewCatalog(slices.Collect(maps.Values(byName)), wanted.Cluster(), nil)
 }
 
 // Depth says how far a sync trusts what it remembers of the kernel.
@@ -87,20 +161,23 @@ type Depth uint8
 const (
 	// Trust writes what has changed, and reads nothing.
 	Trust Depth = iota
-	// Check also reads the rules back if there is any way they could differ.
+	// Check also starts to read the rules back, if there is any way they could differ.
 	Check
-	// Verify reads them back in any case.
-	Verify
 )
 
-// Sync writes the rules, then the routes, then moves the flows that the old
-// rules sent elsewhere. A fault in one family does not hold up the other.
+// Apply is one Sync that leaves no work behind.
+func (s *Syncer) Apply(ctx context.Context, in Input) (Outcome, error) {
+	out, err := s.Sync(ctx, in, Check)
+	s.AwaitMoves(ctx)
+	out.Warnings = append(out.Warnings, s.MoveWarnings()...)
+	return out, err
+}
+
+// Sync writes the rules, then the routes, and starts to move the connections
+// that the old rules sent elsewhere. An error in one family does not hold up the other.
 func (s *Syncer) Sync(ctx context.Context, in Input, depth Depth) (Outcome, error) {
 	var out Outcome
 	site, err := s.Site(in)
-	if err == nil {
-		err = site.Net.CheckRanges()
-	}
 	if err != nil {
 		return out, err
 	}
@@ -110,21 +187,25 @@ func (s *Syncer) Sync(ctx context.Context, in Input, depth Depth) (Outcome, erro
 	var served []services.Family
 	behind := false
 	for _, family := range services.Families() {
-		f := &s.families[family]
+		f := s.families[family]
 		errs = append(errs, f.syncRules(ctx, site, in, depth, &out.Written))
 		if f.inKernel != nil && in.Needs(family) {
 			served = append(served, family)
 		}
 		behind = behind || f.behind(in)
+		if f.kernel != nil && f.kernel.Unread() != nil {
+			out.Problems = append(out.Problems, "cannot read the rules back, so changes by other programs are not repaired: "+f.kernel.Unread().Error())
+		}
 	}
 	// While old rules stay, so do the routes that they need.
 	if !behind {
 		errs = append(errs, s.syncRoutes(in, served, &out))
 	}
-	for _, family := range services.Families() {
-		moved, err := s.families[family].moveFlows()
-		if out.FlowsMoved += moved; err != nil {
-			out.Warnings = append(out.Warnings, "UDP clients may stay with a removed endpoint: "+err.Error())
+	for _, overlap := range site.Net.Overlaps() {
+		if overlap.Routed {
+			out.Warnings = append(out.Warnings, overlap.String())
+		} else {
+			out.Problems = append(out.Problems, overlap.String())
 		}
 	}
 	out.Warnings = slices.Concat(out.Warnings, site.Warnings, in.missingRanges())

@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"net"
@@ -64,6 +65,21 @@ func expectFreshRender(t *testing.T, in Input) {
 	}
 }
 
+// settle syncs until what was read back has been used, and sums up the writes.
+func settle(t *testing.T, syncer *Syncer, in Input, depth Depth) (total Outcome) {
+	t.Helper()
+	labtest.Eventually(t, func() error {
+		out, err := syncer.Sync(t.Context(), in, depth)
+		labtest.Check(t, err)
+		total.Chains, total.Jumps, total.Repaired = total.Chains+out.Chains, total.Jumps+out.Jumps, total.Repaired+out.Repaired
+		if total.Read, depth = total.Read || out.Read, Trust; syncer.Checking() {
+			return errors.New("the rules are still being read")
+		}
+		return nil
+	})
+	return total
+}
+
 func TestPartialUpdatesLeaveWhatOneFullApplyWould(t *testing.T) {
 	labtest.EachBackendInside(t, func(t *testing.T, _ lab.Backend) {
 		addBridge(t)
@@ -74,7 +90,7 @@ func TestPartialUpdatesLeaveWhatOneFullApplyWould(t *testing.T) {
 		}
 		r := rand.New(rand.NewPCG(1, 4))
 		world, in := churn.NewWorld(r, 80), variants[0]
-		syncer := NewSyncer(nil)
+		syncer := NewSyncer(Hooks{})
 		defer syncer.Close()
 		for step := range 40 {
 			if r.IntN(6) == 0 {
@@ -90,9 +106,9 @@ func TestPartialUpdatesLeaveWhatOneFullApplyWould(t *testing.T) {
 				expectFreshRender(t, in)
 			}
 		}
-		restarted := NewSyncer(nil)
+		restarted := NewSyncer(Hooks{})
 		defer restarted.Close()
-		out, err := restarted.Sync(t.Context(), in, Verify)
+		out, err := restarted.Sync(t.Context(), in, Check)
 		if err != nil || out.Chains+out.Jumps+len(out.Added)+len(out.Removed)+len(out.Switched) > 0 {
 			t.Errorf("a start with nothing changed did %+v, %v", out, err)
 		}
@@ -103,12 +119,10 @@ func TestOwnWritesAreToldFromOthers(t *testing.T) {
 	labtest.EachBackendInside(t, func(t *testing.T, _ lab.Backend) {
 		addBridge(t)
 		world, in := churn.NewWorld(rand.New(rand.NewPCG(2, 4)), 30), input(t, "")
-		syncer := NewSyncer(nil)
+		syncer := NewSyncer(Hooks{})
 		defer syncer.Close()
 		sync := func(depth Depth) Outcome {
-			out, err := syncer.Sync(t.Context(), in, depth)
-			labtest.Check(t, err)
-			return out
+			return settle(t, syncer, in, depth)
 		}
 		for step := range 10 {
 			in.Catalog = world.Step()
@@ -137,9 +151,9 @@ func TestChainThatAnotherRulePointsAtDoesNotBlockChanges(t *testing.T) {
 	labtest.EachBackendInside(t, func(t *testing.T, _ lab.Backend) {
 		addBridge(t)
 		shell(t, "iptables -t nat -N STILL-SVC-OLD; iptables -t nat -A STILL-SVC-OLD -j ACCEPT; iptables -t nat -A OUTPUT -d 192.0.2.1 -j STILL-SVC-OLD")
-		syncer := NewSyncer(nil)
+		syncer := NewSyncer(Hooks{})
 		defer syncer.Close()
-		_, err := syncer.Sync(t.Context(), input(t, ""), Verify)
+		_, err := syncer.Sync(t.Context(), input(t, ""), Check)
 		labtest.Check(t, err)
 		removal, err := Cleanup(t.Context())
 		if err != nil || len(removal.Left) != 1 || removal.Left[0] != "STILL-SVC-OLD" {
@@ -165,10 +179,10 @@ func TestLeftoversGoThoughTheFirstLookFails(t *testing.T) {
 		shell(t, "ip6tables -t nat -N STILL-SVC-OLD")
 		in := input(t, "")
 		in.ServiceRanges = services.IPv4.Ranges(in.ServiceRanges)
-		syncer := NewSyncer(nil)
+		syncer := NewSyncer(Hooks{})
 		defer syncer.Close()
 		mend := breakTool(t, "ip6tables-save")
-		_, err := syncer.Sync(t.Context(), in, Verify)
+		_, err := syncer.Sync(t.Context(), in, Check)
 		labtest.Check(t, err)
 		mend()
 		_, err = syncer.Sync(t.Context(), in, Check)
@@ -185,9 +199,9 @@ func TestRouteStaysWithTheOldRules(t *testing.T) {
 			shell(t, fmt.Sprintf(`test "$(ip route show proto %d | cut -d' ' -f1)" = %s`, route.Protocol, want))
 		}
 		in := input(t, "")
-		syncer := NewSyncer(nil)
+		syncer := NewSyncer(Hooks{})
 		defer syncer.Close()
-		_, err := syncer.Sync(t.Context(), in, Verify)
+		_, err := syncer.Sync(t.Context(), in, Check)
 		labtest.Check(t, err)
 		mend := breakTool(t, "iptables-restore")
 		in.ServiceRanges = []netip.Prefix{netip.MustParsePrefix("172.22.0.0/16")}
@@ -227,12 +241,10 @@ func TestStaleExportIsStillApplied(t *testing.T) {
 func TestPeriodicCheckReadsOnlyWhatMayDiffer(t *testing.T) {
 	labtest.EachBackendInside(t, func(t *testing.T, _ lab.Backend) {
 		addBridge(t)
-		syncer, in := NewSyncer(nil), input(t, "")
+		syncer, in := NewSyncer(Hooks{}), input(t, "")
 		defer syncer.Close()
 		check := func() Outcome {
-			out, err := syncer.Sync(t.Context(), in, Check)
-			labtest.Check(t, err)
-			return out
+			return settle(t, syncer, in, Check)
 		}
 		for _, tool := range []string{"iptables", "ip6tables"} {
 			check()

@@ -68,7 +68,7 @@ type nodePortAnswer struct {
 func (s *Server) serveNodePort(w http.ResponseWriter, r *http.Request) {
 	view := s.view.Load()
 	asked := r.Context().Value(http.LocalAddrContextKey).(*net.TCPAddr).AddrPort()
-	answer := nodePortAnswer{ProxyHealthy: view.Node.State.Healthy()}
+	answer := nodePortAnswer{ProxyHealthy: view.Healthy}
 	for _, service := range view.Catalog.Services() {
 		if service.HealthCheckNodePort == asked.Port() && len(service.ClusterIPs) > 0 && view.Locality != nil {
 			answer.Service.Namespace, answer.Service.Name = service.Name.Namespace, service.Name.Name

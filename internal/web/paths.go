@@ -27,12 +27,12 @@ func metricsPaths(metrics http.Handler) http.Handler {
 
 // serveHealth answers with kube-proxy's field names.
 func (s *Server) serveHealth(w http.ResponseWriter, _ *http.Request) {
-	node := s.view.Load().Node
-	writeJSON(w, node.State.Healthy(), struct {
+	view := s.view.Load()
+	writeJSON(w, view.Healthy, struct {
 		LastUpdated time.Time `json:"lastUpdated"`
 		CurrentTime time.Time `json:"currentTime"`
 		Healthy     bool      `json:"healthy"`
-	}{node.LastSync, time.Now(), node.State.Healthy()})
+	}{view.Node.LastSync, time.Now(), view.Healthy})
 }
 
 func writeJSON(w http.ResponseWriter, healthy bool, value any) {

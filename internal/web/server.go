@@ -21,7 +21,9 @@ const retryPeriod = 250 * time.Millisecond
 
 // View is what the daemon knows after a reconcile. None of it changes later.
 type View struct {
-	Node           status.Node
+	Node status.Node
+	// Healthy outlasts a short failure, which must not drain the node.
+	Healthy        bool
 	Catalog        *services.Catalog
 	Failing        services.Failing
 	Locality       *services.Locality

@@ -83,7 +83,7 @@ func expectRefused(t *testing.T, address netip.AddrPort) {
 func viewOf(name string, port uint16, endpoints ...services.Endpoint) View {
 	check := services.DefaultHealthCheck(services.ProbeTCP)
 	return View{
-		Node: status.Node{State: status.OK},
+		Healthy: true,
 		Catalog: services.NewCatalog([]*services.Service{{
 			Name:                services.Name{Namespace: "shop", Name: name},
 			ClusterIPs:          []netip.Addr{netip.MustParseAddr("172.21.0.1"), netip.MustParseAddr("fd00:21::1")},
@@ -104,7 +104,7 @@ func TestPaths(t *testing.T) {
 	expect(t, healthz, "GET /healthz", " 503 ")
 	expect(t, healthz, "GET /node", " 200 ", `"state": "starting"`)
 	for state, code := range map[status.State]string{status.OK: " 200 ", status.Degraded: " 200 ", status.Failing: " 503 "} {
-		s.Update(View{Node: status.Node{Node: "a", State: state, Revision: "abc"}})
+		s.Update(View{Healthy: state.Healthy(), Node: status.Node{Node: "a", State: state, Revision: "abc"}})
 		expect(t, healthz, "GET /healthz", code, "application/json", `"lastUpdated"`)
 		expect(t, healthz, "OPTIONS /livez", code)
 		expect(t, healthz, "GET /node", " 200 ", `"node": "a"`, `"revision": "abc"`, `"state": "`+string(state))
@@ -144,7 +144,7 @@ func TestNodePortCountsLocalReadyEndpoints(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			view := viewOf("web", address.Port(), c.endpoints...)
-			view.Failing, view.Node.State = c.failing, c.state
+			view.Failing, view.Healthy = c.failing, c.state.Healthy()
 			s.Update(view)
 			expect(t, address, "GET /any/path", fmt.Sprintf(" %d ", c.code), "X-Content-Type-Options: nosniff",
 				fmt.Sprintf("X-Load-Balancing-Endpoint-Weight: %d\r", c.count),

@@ -98,3 +98,24 @@ func TestWriteThatStopsBetweenTablesBreaksNothing(t *testing.T) {
 		expectNoLoss()
 	})
 }
+
+func TestDNSAndHealthPortFollowTheKernelWhileAWriteFails(t *testing.T) {
+	eachScene(t, rarelySync+"\n[dns]\naddress = '172.21.0.10'\nupstream = '10.62.66.1'", func(t *testing.T, s *scene) {
+		labtest.NeedTools(t, "dig", "curl")
+		expectAnswers := func(want string) {
+			t.Helper()
+			const name = " web.default.svc.cluster.local "
+			if got := strings.Fields(labtest.Shell(t, s.A1, "dig +short @172.21.0.10"+name+"A"+name+"AAAA")); strings.Join(got, " ") != want {
+				t.Errorf("DNS gives %q, want %q", got, want)
+			}
+		}
+		moved := strings.NewReplacer(`"172.21.1.1"`, `"172.21.1.9"`, "fd00:21::1", "fd00:21::9").Replace(steadyServices)
+		labtest.Check(t, s.node.ReplaceTool("iptables-restore", "exit 4"), s.node.WriteSource("steady.toml", moved))
+		s.awaitState("failing")
+		expectAnswers("172.21.1.1 fd00:21::9")
+		labtest.Shell(t, s.Outside, "curl --fail --noproxy '*' http://10.62.66.223:10256/healthz")
+		labtest.Check(t, s.node.RestoreTool("iptables-restore"))
+		s.awaitState("ok")
+		expectAnswers("172.21.1.9 fd00:21::9")
+	})
+}

@@ -53,7 +53,7 @@ func TestHTTPFollowsTheDaemon(t *testing.T) {
 		l := shopLab(t, backend)
 		node := l.NodeA
 		labtest.Check(t, node.WriteSource("extra.toml", extra("172.20.10.130")))
-		labtest.Start(t, node)
+		labtest.Start(t, node, "--iptables-sync-period=1s")
 		status, err := node.Status()
 		labtest.Check(t, err,
 			answers(l.Outside, healthz+"/healthz", 200),

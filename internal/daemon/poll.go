@@ -1,0 +1,51 @@
+package daemon
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"stillproxy/internal/iptables"
+	"stillproxy/services"
+)
+
+// polled is the part of the daemon's state that changes with no event.
+type polled struct {
+	problems, warnings []services.Problem
+	// overdue means that the kernel has been behind for too long to call this node healthy.
+	overdue bool
+}
+
+func (p polled) equal(other polled) bool {
+	return slices.Equal(p.problems, other.problems) && slices.Equal(p.warnings, other.warnings) && p.overdue == other.overdue
+}
+
+func (d *daemon) poll() polled {
+	p := polled{problems: d.watcher.Stalled()}
+	for _, message := range slices.Concat(d.syncer.MoveWarnings(), d.dns.Warnings()) {
+		p.warnings = append(p.warnings, services.Problem{Message: message})
+	}
+	if full := d.fullLists.Load(); full != nil {
+		p.warnings = append(p.warnings, *full...)
+	}
+	// kube-proxy allows two sync periods. The bounds keep an odd period from
+	// draining a node over one retry, or hiding an outage for hours.
+	patience := min(max(2*d.result.Settings.SyncPeriod, 5*time.Second), time.Minute)
+	p.overdue = !d.sync.behind.IsZero() && time.Since(d.sync.behind) > patience
+	return p
+}
+
+// watchAffinity looks for full lists beside the loop, as there may be thousands to read.
+func (d *daemon) watchAffinity(ctx context.Context) {
+	const period = 3 * time.Second
+	for pause := period; ; {
+		select {
+		case <-time.After(pause):
+		case <-ctx.Done():
+			return
+		}
+		began := time.Now()
+		d.fullLists.Store(new(iptables.FullAffinityLists(d.shown.Load().catalog)))
+		pause = max(period, 200*time.Since(began))
+	}
+}
