@@ -43,12 +43,12 @@ func doorsOf(catalog *services.Catalog, hostAddresses []netip.Addr) *doors {
 				d.clusterIPs[addr] = s
 			}
 		}
-		addresses := slices.Concat(s.ClusterIPs, s.ExternalIPs, s.LoadBalancerIPs)
+		outside := slices.Concat(s.ExternalIPs, s.LoadBalancerIPs)
 		for _, port := range s.Ports {
 			if port.NodePort != 0 {
 				d.single[door{protocol: port.Protocol, port: port.NodePort}] = s
 			}
-			for _, addr := range addresses {
+			for _, addr := range slices.Concat(s.ClusterIPs, port.NotAt.Without(outside)) {
 				if port.IsRange() {
 					d.ranges[addr] = append(d.ranges[addr], portRange{port, s})
 				} else {

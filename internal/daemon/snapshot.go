@@ -36,12 +36,13 @@ func (d *daemon) publish() {
 	before, now := d.shown.Load(), d.takeSnapshot(d.web.Warnings())
 	now.ready = before.ready || now.report.State.Healthy()
 	locality := &services.Locality{NodeName: now.report.Node.Node}
+	nodePortRanges := d.result.Settings.NodePortAddresses
 	if d.sync.site != nil {
-		locality = &d.sync.site.Locality
+		locality, nodePortRanges = &d.sync.site.Locality, d.sync.site.NodePortRanges
 	}
 	d.web.Update(web.View{
 		Node: now.report.Node, Healthy: now.ready && !now.polled.overdue, Catalog: cmp.Or(d.sync.served, now.catalog), Failing: now.failing,
-		Locality: locality, NodePortRanges: d.result.Settings.NodePortAddresses,
+		Locality: locality, NodePortRanges: nodePortRanges,
 	})
 	d.logVerdicts(before, now)
 	d.logProblems(&before.report, &now.report)

@@ -173,7 +173,7 @@ func (m *packetMaker) externalDoors(s *services.Service, port services.Port) (do
 		doors = append(doors, netip.AddrPortFrom(m.own, port.NodePort))
 	}
 	for _, list := range [][]netip.Addr{s.ExternalIPs, s.LoadBalancerIPs} {
-		for _, addr := range list {
+		for _, addr := range port.NotAt.Without(list) {
 			if m.family.Has(addr) {
 				doors = append(doors, netip.AddrPortFrom(addr, port.Port))
 			}
@@ -183,7 +183,7 @@ func (m *packetMaker) externalDoors(s *services.Service, port services.Port) (do
 }
 
 func (e *exam) answersNodePortsAt(addr netip.Addr) bool {
-	ranges := services.FamilyOf(addr).Ranges(e.Settings.NodePortAddresses)
+	ranges := services.FamilyOf(addr).Ranges(e.site.NodePortRanges)
 	return e.owns(addr) && (len(ranges) == 0 || services.InRanges(ranges, addr))
 }
 

@@ -207,7 +207,7 @@ func (e *exam) isOnHostNetwork(addr netip.Addr) bool {
 func (e *exam) nodeAddresses() map[string]netip.Addr {
 	addresses := map[string]netip.Addr{}
 	for _, node := range e.Catalog.Cluster().Nodes {
-		if node.Name != "" {
+		if node.Name != "" && node.Address.IsValid() {
 			addresses[strings.ToLower(node.Name)] = node.Address
 		}
 	}

@@ -57,7 +57,7 @@ func (e *Explainer) find(target Target) (found definition) {
 		for i, port := range s.Ports {
 			switch {
 			case port.Protocol != target.Protocol:
-			case has && port.Port <= number && number <= port.Last():
+			case has && (slices.Contains(s.ClusterIPs, addr) || !slices.Contains(port.NotAt.List(), addr)) && port.Port <= number && number <= port.Last():
 				found = definition{s, port, s.PortLabels()[i], number - port.Port, ""}
 				if atNode && slices.Contains(e.in.Settings.ProtectedPorts, number) {
 					found.withheld = "the port is in protected_ports, so no service takes it at this host's own addresses"
@@ -72,7 +72,7 @@ func (e *Explainer) find(target Target) (found definition) {
 }
 
 func (e *Explainer) withholdsNodePorts(addr netip.Addr) string {
-	ranges := services.FamilyOf(addr).Ranges(e.in.Settings.NodePortAddresses)
+	ranges := services.FamilyOf(addr).Ranges(e.host.NodePortRanges)
 	switch {
 	case addr.IsLoopback():
 		return "node ports do not answer at loopback addresses: use another of this host's"
@@ -98,8 +98,12 @@ func (e *Explainer) compareWithFiles(f *Flow, d definition, ways []packet) {
 	if picked != nil && picked.chain.role == render.RolePickLocal {
 		only = &e.host.Locality
 	}
+	targets := s.TargetsFrom(d.port, family, e.in.Failing[s.Name], &e.host.Locality)
+	if only != nil {
+		targets = s.Targets(d.port, family, e.in.Failing[s.Name], only)
+	}
 	var usable []netip.AddrPort
-	for _, t := range s.Targets(d.port, family, e.in.Failing[s.Name], only) {
+	for _, t := range targets {
 		usable = append(usable, d.at(t.Address.Addr(), t.Address.Port()))
 	}
 	barred := ways[0].last(render.RoleDrop)
@@ -151,6 +155,8 @@ func (e *Explainer) whyUnused(s *services.Service, endpoint *services.Endpoint, 
 		return "draining"
 	case endpoint.Backup:
 		return "a backup"
+	case only == nil && endpoint.Hints != nil && !sticky:
+		return "hinted for another node or zone"
 	case sticky:
 		return "for other clients"
 	}

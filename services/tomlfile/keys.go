@@ -54,9 +54,9 @@ var (
 		Example: `health_check = { type = "http", path = "/healthz" }, or false for none`,
 	}
 
-	clusterKeys = tomlvalue.Keys{Known: []string{"service_cidr", "nodes"}, Example: "a [cluster] header"}
+	clusterKeys = tomlvalue.Keys{Known: []string{"service_cidr", "added_service_cidr", "nodes"}, Example: "a [cluster] header"}
 
-	nodeKeys = tomlvalue.Keys{Known: []string{"name", "address"}, Aliases: map[string]string{"ip": "address"}, Guess: true}
+	nodeKeys = tomlvalue.Keys{Known: []string{"name", "address", "zone"}, Aliases: map[string]string{"ip": "address"}, Guess: true}
 )
 
 var (

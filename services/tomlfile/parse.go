@@ -203,6 +203,8 @@ func (d *decoder) cluster(table tomlvalue.Value) {
 		switch v.Key {
 		case "service_cidr":
 			tomlvalue.SetList(&cluster.ServiceCIDRs, v, tomlvalue.Range)
+		case "added_service_cidr":
+			tomlvalue.SetList(&cluster.AddedCIDRs, v, tomlvalue.Range)
 		case "nodes":
 			tomlvalue.SetList(&cluster.Nodes, v, readNode)
 		}
@@ -223,10 +225,18 @@ func readNode(item tomlvalue.Value) (node services.Node, err error) {
 			tomlvalue.Set(&node.Name, v, tomlvalue.Text)
 		case "address":
 			given = true
-			tomlvalue.Set(&node.Address, v, tomlvalue.Address)
+			var addresses []netip.Addr
+			tomlvalue.SetList(&addresses, v, tomlvalue.Address)
+			if v.Len() == 0 || len(addresses) > 2 || len(addresses) == 2 && addresses[0].Is4() == addresses[1].Is4() {
+				v.Fail("a node has one address, or one for each family: correct the list")
+			}
+			addresses = append(addresses, netip.Addr{}, netip.Addr{})
+			node.Address, node.SecondAddress = addresses[0], addresses[1]
+		case "zone":
+			tomlvalue.Set(&node.Zone, v, tomlvalue.Text)
 		}
 	})
-	if !given {
+	if !given && node.Zone == "" {
 		return node, errors.New(`a node has no address: add one, such as address = "10.0.0.1"`)
 	}
 	return node, nil

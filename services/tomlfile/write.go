@@ -21,7 +21,7 @@ func Write(w io.Writer, list []*services.Service, cluster services.Cluster) erro
 	// The library's encoder cannot write a table inside a list on one line,
 	// which is how people write ports and endpoints.
 	const chunk = 64 << 10
-	out := make(text, 0, chunk).cluster(cluster)
+	out := make(text, 0, chunk).cluster(cluster, slices.ContainsFunc(list, steersByZone))
 	started := len(out) > 0
 	for _, s := range slices.SortedFunc(slices.Values(list), func(a, b *services.Service) int { return a.Name.Compare(b.Name) }) {
 		if len(out) > chunk {
@@ -42,18 +42,42 @@ func Write(w io.Writer, list []*services.Service, cluster services.Cluster) erro
 // text is TOML in the making.
 type text []byte
 
-func (t text) cluster(c services.Cluster) text {
-	c.Nodes = slices.DeleteFunc(slices.Clone(c.Nodes), func(n services.Node) bool { return !n.Address.IsValid() })
-	if len(c.ServiceCIDRs)+len(c.Nodes) == 0 {
+func steersByZone(s *services.Service) bool {
+	_, byZone := s.Steering()
+	return byZone
+}
+
+func (t text) cluster(c services.Cluster, withZones bool) text {
+	var nodes []services.Node
+	for _, n := range c.Nodes {
+		if !withZones {
+			n.Zone = ""
+		}
+		if n.Address.IsValid() || n.Zone != "" {
+			nodes = append(nodes, n)
+		}
+	}
+	if len(c.ServiceCIDRs)+len(nodes) == 0 {
 		return t
 	}
 	t = inline(t.raw("[cluster]\n"), "service_cidr", c.ServiceCIDRs, text.prefix)
-	return column(t, "nodes", c.Nodes, func(t text, n services.Node) text {
-		if n.Name == "" {
-			return t.address(n.Address)
-		}
-		return t.raw("{ name = ").quoted(n.Name).raw(", address = ").address(n.Address).raw(" }")
-	})
+	if !slices.Equal(c.AddedCIDRs, c.ServiceCIDRs) {
+		t = inline(t, "added_service_cidr", c.AddedCIDRs, text.prefix)
+	}
+	return column(t, "nodes", nodes, text.node)
+}
+
+func (t text) node(n services.Node) text {
+	if n == (services.Node{Address: n.Address}) {
+		return t.address(n.Address)
+	}
+	t = t.raw("{ name = ").quoted(n.Name)
+	if n.SecondAddress.IsValid() {
+		t = listField(t, "address", []netip.Addr{n.Address, n.SecondAddress}, text.address)
+	} else if n.Address.IsValid() {
+		t = t.raw(", address = ").address(n.Address)
+	}
+	return t.textField("zone", n.Zone, "").raw(" }")
 }
 
 func (t text) service(s *services.Service) text {
