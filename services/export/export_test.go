@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"reflect"
@@ -85,6 +86,10 @@ func TestEveryFormatOfOneClusterGivesTheSameServices(t *testing.T) {
 	want, problems := tomlfile.Parse("shop.toml", mustRead(t, "testdata/shop.toml"))
 	if len(problems) > 0 {
 		t.Fatal(problems)
+	}
+	// The exports also record each node's IPv6 address.
+	for i, n := range want.Cluster.Nodes {
+		want.Cluster.Nodes[i].SecondAddress = netip.MustParseAddr(fmt.Sprintf("fd00:62::%d", n.Address.As4()[3]))
 	}
 	for name, wantFormat := range shopFiles {
 		t.Run(name, func(t *testing.T) {
