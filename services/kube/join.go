@@ -78,7 +78,7 @@ func (c *content) document(backendsOf func(services.Name) []*backends) *services
 			d.Services, d.Warnings = append(d.Services, s), append(d.Warnings, warnings[i]...)
 			continue
 		}
-		faults[i][0].Message += "; until then it is skipped"
+		faults[i][0].Message = forObject(faults[i][0].Message) + "; until then it is skipped"
 		d.Warnings = append(d.Warnings, faults[i][0])
 	}
 	slices.SortFunc(d.Services, func(a, b *services.Service) int { return a.Name.Compare(b.Name) })

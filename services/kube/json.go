@@ -13,6 +13,7 @@ import (
 	"sync/atomic"
 
 	"stillproxy/services/internal/jsonstream"
+	"stillproxy/services/internal/slip"
 )
 
 // maxUntyped bounds the items that wait for their list to name their kind.
@@ -32,13 +33,15 @@ func ReadJSON(ctx context.Context, file string, r io.Reader) (*Objects, error) {
 
 type jsonReader struct {
 	*collector
-	stream  *jsonstream.Stream
-	untyped atomic.Int64
+	stream    *jsonstream.Stream
+	untyped   atomic.Int64
+	documents int
 }
 
 // document reads an object or a list. kubectl writes a list's kind after its items.
 func (j *jsonReader) document() error {
 	at := place{j.file, j.stream.Line()}
+	j.documents++
 	fields := map[string]json.RawMessage{}
 	var list header
 	hasItems := false
@@ -70,8 +73,10 @@ func (j *jsonReader) document() error {
 	switch {
 	case list.Kind == "" && hasItems:
 		return j.stream.Problem(at.line, "the list has no kind, so it may be cut short: export or copy the file again")
+	case list.Kind == "" && j.documents == 1 && fields["apiversion"] == nil && fields["metadata"] == nil:
+		return place{file: j.file}.problem(slip.NoObjects)
 	case list.Kind == "":
-		return j.stream.Problem(at.line, "this has no kind, so it is neither a Kubernetes object nor an etcd key dump: check that the command that made the file succeeded")
+		return j.stream.Problem(at.line, "this has no kind, so it is no Kubernetes object: add one, such as kind: Service, remove it, or %s", slip.Export)
 	case list.Kind == "Status":
 		return j.stream.Problem(at.line, "this is an error from the API server, not an export: mend the request or its permissions, and export again")
 	case list.Metadata.Continue != "":

@@ -14,6 +14,7 @@ import (
 	netutils "k8s.io/utils/net"
 
 	"stillproxy/services"
+	"stillproxy/services/internal/slip"
 )
 
 const (
@@ -161,7 +162,7 @@ func (p place) warning(id identity, format string, args ...any) services.Problem
 }
 
 func (p place) invalid(id identity, cause error) *entry {
-	return &entry{id: id, invalid: true, warnings: []services.Problem{p.warning(id, "%v; until then %s", cause, keptAsBefore)}}
+	return &entry{id: id, invalid: true, warnings: []services.Problem{p.warning(id, "%s; until then %s", forObject(cause.Error()), keptAsBefore)}}
 }
 
 // reduce boils the object down. It returns nil where nothing of it counts.
@@ -184,6 +185,8 @@ func (o *object) reduce(k kind, at place) *entry {
 		result = o.allocation()
 	}
 	switch {
+	case strings.Contains(id.Namespace+id.Name, "{{"):
+		return at.invalid(id, errors.New(slip.Template))
 	case errors.Is(err, errNoAddress):
 		return &entry{id: id, warnings: []services.Problem{at.warning(id, "%v", err)}}
 	case errors.Is(err, errNothingLeft):
@@ -261,6 +264,9 @@ func parseAddress(field, text string) (netip.Addr, error) {
 	}
 	if address, ok := netip.AddrFromSlice(netutils.ParseIPSloppy(text)); ok {
 		return address.Unmap(), nil
+	}
+	if r, err := netip.ParsePrefix(text); err == nil {
+		return netip.Addr{}, fmt.Errorf("%s has %q, which is a range (CIDR), not an IP address: give one host's address, without the prefix length /%d", field, text, r.Bits())
 	}
 	return netip.Addr{}, fmt.Errorf("%s has %.60q, which is not an IP address: correct it", field, text)
 }
