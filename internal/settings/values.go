@@ -107,7 +107,7 @@ func node(v tomlvalue.Value) (string, error) {
 	if _, ok := tomlvalue.ParsePort(port); isHost(text) || err == nil && ok && isHost(host) {
 		return text, nil
 	}
-	return "", fmt.Errorf(`%s is not a node's address: write one such as "10.0.0.1", "node-a" or "node-a:10256"`, v)
+	return "", cmp.Or(v.RangeForAddress(), fmt.Errorf(`%s is not a node's address: write one such as "10.0.0.1", "node-a" or "node-a:10256"`, v))
 }
 
 // listenAddress returns a converter that takes a missing host or port from the
@@ -127,7 +127,7 @@ func listenAddress(usual string) func(tomlvalue.Value) (string, error) {
 		}
 		number, err := strconv.ParseUint(port, 10, 16)
 		if err != nil || host != "" && !isHost(host) {
-			return "", fmt.Errorf(`%s is not an address to listen on: write one such as %q, or "" for none`, v, usual)
+			return "", cmp.Or(v.RangeForAddress(), fmt.Errorf(`%s is not an address to listen on: write one such as %q, or "" for none`, v, usual))
 		}
 		return net.JoinHostPort(host, strconv.FormatUint(number, 10)), nil
 	}

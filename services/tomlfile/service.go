@@ -265,9 +265,9 @@ func readHealthCheck(table tomlvalue.Value) *services.HealthCheck {
 		case "path":
 			tomlvalue.Set(&h.Path, v, tomlvalue.Text)
 		case "interval":
-			tomlvalue.Set(&h.Interval, v, tomlvalue.Duration)
+			tomlvalue.Set(&h.Interval, v, tomlvalue.ShortDuration)
 		case "timeout":
-			tomlvalue.Set(&h.Timeout, v, tomlvalue.Duration)
+			tomlvalue.Set(&h.Timeout, v, tomlvalue.ShortDuration)
 		case "fall":
 			tomlvalue.Set(&h.Fall, v, tomlvalue.Between(1, math.MaxUint16))
 		case "rise":
