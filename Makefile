@@ -45,10 +45,10 @@ test-package:
 
 bench: build
 	@.ci/install.sh demo
-	go run ./internal/bench $(BENCH)
+	go run ./internal/testing/bench $(BENCH)
 
 soak:
-	go test ./internal/e2e/soak -run TestSoak -timeout 0 -v -args -steps=$(STEPS) -seed=$(SEED)
+	go test ./internal/testing/e2e/soak -run TestSoak -timeout 0 -v -args -steps=$(STEPS) -seed=$(SEED)
 
 clean:
 	rm -rf bin dist .cache

@@ -6,8 +6,8 @@ import (
 	"strings"
 	"testing"
 
-	"stillproxy/internal/settings"
-	"stillproxy/internal/sources"
+	"stillproxy/internal/config"
+	"stillproxy/internal/source"
 )
 
 func TestEveryExampleWorksAsItIs(t *testing.T) {
@@ -16,7 +16,7 @@ func TestEveryExampleWorksAsItIs(t *testing.T) {
 		t.Fatalf("found only %v", paths)
 	}
 	for _, path := range paths {
-		result := sources.Load(t.Context(), sources.Options{ConfigPath: path, ConfigRequired: true})
+		result := source.Load(t.Context(), source.Options{ConfigPath: path, ConfigRequired: true})
 		if count := len(result.Catalog.Services()); count == 0 || len(result.Problems)+len(result.Warnings) > 0 {
 			t.Errorf("%s: %d services, problems %v, warnings %v", path, count, result.Problems, result.Warnings)
 		}
@@ -30,7 +30,7 @@ func TestTheTourAndTheReferenceShowEveryKey(t *testing.T) {
 	reference := read(t, "../docs/configuration.md")
 	for _, table := range []string{"", "dns.", "cluster.", "services.a.", "services.a.ports.", "services.a.endpoints.", "services.a.health_check."} {
 		var known string
-		_, _, problems := settings.Parse("a.toml", []byte(table+"zzzzzzzzzz = 1"), nil)
+		_, _, problems := config.Parse("a.toml", []byte(table+"zzzzzzzzzz = 1"), nil)
 		for _, p := range problems {
 			_, list, _ := strings.Cut(p.Message, "use one of ")
 			known += list

@@ -13,7 +13,7 @@ import (
 	"testing"
 	"time"
 
-	"stillproxy/internal/lab/labtest"
+	"stillproxy/internal/testing/lab/labtest"
 )
 
 // run returns all that a command prints, which must succeed.

@@ -11,7 +11,7 @@ import (
 	"strings"
 	"testing"
 
-	"stillproxy/internal/fixtures/churn"
+	"stillproxy/internal/testing/fixtures/churn"
 	"stillproxy/services"
 	"stillproxy/services/tomlfile"
 )

@@ -11,7 +11,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
-	"stillproxy/internal/nlattr"
+	"stillproxy/internal/dataplane/nlattr"
 	"stillproxy/services"
 )
 

@@ -8,7 +8,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
-	"stillproxy/internal/nlattr"
+	"stillproxy/internal/dataplane/nlattr"
 )
 
 // BaseChain is an nftables chain that hangs on a hook, named as nft names it.

@@ -12,8 +12,8 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
-	"stillproxy/internal/lab"
-	"stillproxy/internal/lab/labtest"
+	"stillproxy/internal/testing/lab"
+	"stillproxy/internal/testing/lab/labtest"
 	"stillproxy/services"
 )
 

@@ -8,7 +8,7 @@ import (
 	"testing"
 	"time"
 
-	"stillproxy/internal/lab/labtest"
+	"stillproxy/internal/testing/lab/labtest"
 )
 
 func TestMain(m *testing.M) { labtest.Main(m) }

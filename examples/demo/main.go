@@ -13,7 +13,7 @@ import (
 	"os/signal"
 	"syscall"
 
-	"stillproxy/internal/lab"
+	"stillproxy/internal/testing/lab"
 )
 
 func main() {

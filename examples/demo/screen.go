@@ -6,7 +6,7 @@ import (
 	"strings"
 	"time"
 
-	"stillproxy/internal/lab"
+	"stillproxy/internal/testing/lab"
 )
 
 // A screen does things in the lab and prints what happened. After the first error or an interrupt

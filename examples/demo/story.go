@@ -8,7 +8,7 @@ import (
 	"strings"
 	"time"
 
-	"stillproxy/internal/lab"
+	"stillproxy/internal/testing/lab"
 )
 
 var service = lab.TCP("172.21.145.28:5000")

@@ -11,9 +11,9 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/sys/unix"
 
-	"stillproxy/internal/control"
-	"stillproxy/internal/settings"
-	"stillproxy/internal/sources"
+	"stillproxy/internal/config"
+	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/source"
 	"stillproxy/route"
 	"stillproxy/services"
 	"stillproxy/services/tomlfile"
@@ -46,12 +46,12 @@ func (a *app) printJSON(value any) error {
 }
 
 // options says what to read, given a command's SOURCE arguments.
-func (a *app) options(args []string) sources.Options {
+func (a *app) options(args []string) source.Options {
 	config, err := filepath.Abs(a.config)
 	if err != nil {
 		config = a.config
 	}
-	return sources.Options{ConfigPath: config, ConfigRequired: a.configGiven, Sources: args, Gateways: route.Gateways}
+	return source.Options{ConfigPath: config, ConfigRequired: a.configGiven, Sources: args, Gateways: route.Gateways}
 }
 
 // report prints problems and warnings, and returns errReported if there is a problem.
@@ -75,20 +75,20 @@ func (a *app) list(kind string, problems []services.Problem) {
 }
 
 // settings reads the settings file alone, and makes do with a broken one.
-func (a *app) settings() *settings.Settings {
+func (a *app) settings() *config.Settings {
 	path := a.options(nil).ConfigPath
 	var text []byte
 	if info, err := os.Stat(path); err == nil && info.Mode().IsRegular() && info.Size() <= tomlfile.MaxSize {
 		text, _ = os.ReadFile(path)
 	}
-	parsed, _, _ := settings.Parse(path, text, nil)
+	parsed, _, _ := config.Parse(path, text, nil)
 	return parsed
 }
 
 // ask sends a request to the daemon, even while the files are broken: that is
 // when people need its word most.
-func (a *app) ask(ctx context.Context, request control.Request) (control.Answer, error) {
-	return control.Ask(ctx, a.settings().RunDir, request)
+func (a *app) ask(ctx context.Context, request api.Request) (api.Answer, error) {
+	return api.Ask(ctx, a.settings().RunDir, request)
 }
 
 // sourceArgs keeps a script's unset variable from standing for the current directory.

@@ -5,9 +5,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"stillproxy/internal/control"
-	"stillproxy/internal/proxy"
-	"stillproxy/internal/screen"
+	"stillproxy/internal/cli/screen"
+	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/dataplane"
 )
 
 func applyCommand(a *app) *cobra.Command {
@@ -25,7 +25,7 @@ daemon, and max_removal does not bind this command.`,
 			if err := needRoot("apply"); err != nil {
 				return err
 			}
-			claim, err := control.TakeClaim()
+			claim, err := api.TakeClaim()
 			if err != nil {
 				return err
 			}
@@ -38,9 +38,9 @@ daemon, and max_removal does not bind this command.`,
 				a.complain("warning: there is no settings file and no source, so the kernel is left as it is")
 				return nil
 			}
-			syncer := proxy.NewSyncer(proxy.Hooks{})
+			syncer := dataplane.NewSyncer(dataplane.Hooks{})
 			defer syncer.Close()
-			out, err := syncer.Apply(cmd.Context(), proxy.InputOf(result))
+			out, err := syncer.Apply(cmd.Context(), dataplane.InputOf(result))
 			a.sayOutcome(out)
 			if err != nil {
 				return err
@@ -60,7 +60,7 @@ daemon, and max_removal does not bind this command.`,
 	}
 }
 
-func (a *app) sayOutcome(out proxy.Outcome) {
+func (a *app) sayOutcome(out dataplane.Outcome) {
 	for _, warning := range append(out.Problems, out.Warnings...) {
 		a.complain("warning: %s", warning)
 	}

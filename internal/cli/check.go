@@ -8,9 +8,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"stillproxy/internal/screen"
-	"stillproxy/internal/sources"
-	"stillproxy/internal/status"
+	"stillproxy/internal/cli/screen"
+	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/source"
 	"stillproxy/services"
 )
 
@@ -22,7 +22,7 @@ type checkReport struct {
 	ServiceCIDRs  []netip.Prefix     `json:"service_cidr"`
 	Problems      []services.Problem `json:"problems"`
 	Warnings      []services.Problem `json:"warnings"`
-	Sources       []status.Source    `json:"sources"`
+	Sources       []api.Source       `json:"sources"`
 	Skipped       []string           `json:"skipped"`
 }
 
@@ -78,12 +78,12 @@ in a source directory. This suits Ansible's "validate:".`,
 	return cmd
 }
 
-func newCheckReport(r *sources.Result) checkReport {
+func newCheckReport(r *source.Result) checkReport {
 	report := checkReport{
 		Revision: r.Catalog.Revision(), ServiceCount: len(r.Catalog.Services()),
 		ServiceCIDRs: append([]netip.Prefix{}, r.ServiceCIDRs...),
 		Problems:     append([]services.Problem{}, r.Problems...), Warnings: append([]services.Problem{}, r.Warnings...),
-		Sources: append([]status.Source{}, r.Sources...), Skipped: append([]string{}, r.Skipped...),
+		Sources: append([]api.Source{}, r.Sources...), Skipped: append([]string{}, r.Skipped...),
 	}
 	for _, s := range r.Catalog.Services() {
 		report.EndpointCount += len(s.Endpoints)

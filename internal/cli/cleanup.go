@@ -6,9 +6,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"stillproxy/internal/control"
-	"stillproxy/internal/proxy"
-	"stillproxy/internal/screen"
+	"stillproxy/internal/cli/screen"
+	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/dataplane"
 )
 
 func cleanupCommand(a *app) *cobra.Command {
@@ -31,7 +31,7 @@ sparing kubelet's chains. That is safe while the daemon runs.`,
 			if err := needRoot("cleanup"); err != nil {
 				return err
 			}
-			removal, err := proxy.CleanupKubeProxy(cmd.Context())
+			removal, err := dataplane.CleanupKubeProxy(cmd.Context())
 			a.sayLeft(removal)
 			if err == nil {
 				a.say("removed %s of kube-proxy", screen.Count(removal.Chains, "chain"))
@@ -48,12 +48,12 @@ func (a *app) cleanup(ctx context.Context) error {
 		return err
 	}
 	// A daemon would put everything back.
-	claim, err := control.TakeClaim()
+	claim, err := api.TakeClaim()
 	if err != nil {
 		return err
 	}
 	defer claim.Release()
-	removal, err := proxy.Cleanup(ctx)
+	removal, err := dataplane.Cleanup(ctx)
 	a.sayLeft(removal)
 	if err == nil {
 		a.say("removed %s and %s", screen.Count(removal.Chains, "chain"), screen.Count(len(removal.Routes), "route"))
@@ -61,7 +61,7 @@ func (a *app) cleanup(ctx context.Context) error {
 	return err
 }
 
-func (a *app) sayLeft(removal proxy.Removal) {
+func (a *app) sayLeft(removal dataplane.Removal) {
 	if len(removal.Left) > 0 {
 		a.complain("warning: left %s that another program's rules point at: %.500s", screen.Count(len(removal.Left), "chain"), strings.Join(removal.Left, " "))
 	}

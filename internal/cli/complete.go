@@ -7,8 +7,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"stillproxy/internal/control"
-	"stillproxy/internal/sources"
+	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/source"
 	"stillproxy/services"
 )
 
@@ -33,13 +33,13 @@ func (a *app) completeServices(cmd *cobra.Command, args []string, typed string) 
 
 // serviceNames asks the daemon, or else reads the files.
 func (a *app) serviceNames(ctx context.Context) (names []services.Name) {
-	if answer, err := a.ask(ctx, control.Request{Verb: control.Status}); err == nil {
+	if answer, err := a.ask(ctx, api.Request{Verb: api.Status}); err == nil {
 		for _, s := range answer.Report.Services {
 			names = append(names, s.Name)
 		}
 		return names
 	}
-	for _, s := range sources.Load(ctx, a.options(nil)).Catalog.Services() {
+	for _, s := range source.Load(ctx, a.options(nil)).Catalog.Services() {
 		names = append(names, s.Name)
 	}
 	return names

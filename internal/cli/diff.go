@@ -6,9 +6,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"stillproxy/internal/diff"
-	"stillproxy/internal/proxy"
-	"stillproxy/internal/screen"
+	"stillproxy/internal/cli/screen"
+	"stillproxy/internal/dataplane"
+	"stillproxy/internal/inspect/diff"
 )
 
 func diffCommand(a *app) *cobra.Command {
@@ -59,7 +59,7 @@ func (a *app) compare(ctx context.Context, args []string) (*diff.Difference, err
 	} else if problems, _ := in.sources.Faults(); a.report(problems, nil) != nil {
 		return nil, errors.New("cannot compare, as the sources are invalid")
 	}
-	site, err := proxy.Survey(in.Input)
+	site, err := dataplane.Survey(in.Input)
 	if err != nil {
 		return nil, err
 	}

@@ -6,8 +6,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"stillproxy/internal/doctor"
-	"stillproxy/internal/screen"
+	"stillproxy/internal/cli/screen"
+	"stillproxy/internal/inspect/doctor"
 )
 
 func doctorCommand(a *app) *cobra.Command {

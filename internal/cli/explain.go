@@ -12,8 +12,8 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
-	"stillproxy/internal/explain"
-	"stillproxy/internal/screen"
+	"stillproxy/internal/cli/screen"
+	"stillproxy/internal/inspect/explain"
 	"stillproxy/services"
 )
 

@@ -5,18 +5,17 @@ import (
 	"errors"
 	"os"
 
-	"stillproxy/internal/control"
-	"stillproxy/internal/proxy"
-	"stillproxy/internal/sources"
-	"stillproxy/internal/status"
+	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/dataplane"
+	"stillproxy/internal/source"
 )
 
 // inForce is what the kernel should hold.
 type inForce struct {
-	proxy.Input
-	options sources.Options
-	sources *sources.Result
-	daemon  *status.Report // nil when none runs
+	dataplane.Input
+	options source.Options
+	sources *source.Result
+	daemon  *api.Report // nil when none runs
 	// unanswered tells a daemon that hangs, or has lost its socket, from one that is stopped.
 	unanswered error
 }
@@ -27,22 +26,22 @@ type inForce struct {
 // that is not the daemon's.
 func (a *app) inForce(ctx context.Context, args []string) inForce {
 	options := a.options(args)
-	answer, err := a.ask(ctx, control.Request{Verb: control.Inspect})
+	answer, err := a.ask(ctx, api.Request{Verb: api.Inspect})
 	if err != nil {
-		if errors.Is(err, control.ErrNotRunning) {
+		if errors.Is(err, api.ErrNotRunning) {
 			err = nil
 		} else {
 			a.complain("warning: %v; a daemon's flags and health verdicts may look like drift", err)
 		}
 		result := a.load(ctx, options)
-		return inForce{Input: proxy.InputOf(result), options: options, sources: result, unanswered: err}
+		return inForce{Input: dataplane.InputOf(result), options: options, sources: result, unanswered: err}
 	}
 	if !a.configGiven {
 		options.ConfigPath = answer.Runtime.ConfigPath
 	}
 	options.Flags, options.LastGood = answer.Runtime.Flags, len(args) == 0 && sameFile(options.ConfigPath, answer.Runtime.ConfigPath)
 	result := a.load(ctx, options)
-	in := proxy.InputOf(result)
+	in := dataplane.InputOf(result)
 	in.Failing, in.DNSPort = answer.Runtime.Failing, answer.Runtime.DNSPort
 	in.LastFlannel.Networks = answer.Runtime.FlannelNetworks
 	return inForce{Input: in, options: options, sources: result, daemon: answer.Report}

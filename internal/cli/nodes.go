@@ -8,7 +8,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"stillproxy/internal/nodes"
+	"stillproxy/internal/cli/nodes"
 )
 
 func nodesCommand(a *app) *cobra.Command {

@@ -9,13 +9,13 @@ import (
 
 	"golang.org/x/term"
 
-	"stillproxy/internal/sources"
+	"stillproxy/internal/source"
 )
 
 // load reads once, and shows the progress of a long read on a terminal.
-func (a *app) load(ctx context.Context, options sources.Options) *sources.Result {
+func (a *app) load(ctx context.Context, options source.Options) *source.Result {
 	if !term.IsTerminal(int(a.stderr.Fd())) {
-		return sources.Load(ctx, options)
+		return source.Load(ctx, options)
 	}
 	const clearLine = "\r\x1b[K"
 	drawn, next := false, time.Now().Add(500*time.Millisecond)
@@ -25,7 +25,7 @@ func (a *app) load(ctx context.Context, options sources.Options) *sources.Result
 			next, drawn = now.Add(100*time.Millisecond), true
 		}
 	}
-	result := sources.Load(ctx, options)
+	result := source.Load(ctx, options)
 	if drawn {
 		_, _ = io.WriteString(a.stderr, clearLine)
 	}

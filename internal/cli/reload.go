@@ -5,9 +5,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"stillproxy/internal/control"
-	"stillproxy/internal/screen"
-	"stillproxy/internal/status"
+	"stillproxy/internal/cli/screen"
+	"stillproxy/internal/daemon/api"
 )
 
 func reloadCommand(a *app) *cobra.Command {
@@ -23,14 +22,14 @@ last good content then stays in force.`,
   stillproxy reload --force`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			answer, err := a.ask(cmd.Context(), control.Request{Verb: control.Reload, Force: force})
+			answer, err := a.ask(cmd.Context(), api.Request{Verb: api.Reload, Force: force})
 			if err != nil {
 				return err
 			}
 			report := answer.Report
 			inForce := fmt.Sprintf("%s, revision %s", screen.Count(report.ServiceCount, "service"), report.Revision)
 			switch failed := a.report(report.Problems, report.Warnings); {
-			case report.State == status.Failing:
+			case report.State == api.Failing:
 				return fmt.Errorf("the kernel does not hold what is in force (%s)", inForce)
 			case failed != nil:
 				return fmt.Errorf("reloaded with %s; still serving %s", screen.Count(len(report.Problems), "problem"), inForce)

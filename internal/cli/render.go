@@ -6,8 +6,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"stillproxy/internal/iptables"
-	"stillproxy/internal/proxy"
+	"stillproxy/internal/dataplane"
+	"stillproxy/internal/dataplane/iptables"
 	"stillproxy/route"
 	"stillproxy/services"
 )
@@ -31,8 +31,8 @@ with the routes as comments. The same input on the same host gives the same byte
 			if ipv6 {
 				family = services.IPv6
 			}
-			in := proxy.InputOf(result)
-			site, err := proxy.Survey(in)
+			in := dataplane.InputOf(result)
+			site, err := dataplane.Survey(in)
 			if err != nil {
 				return err
 			}

@@ -12,7 +12,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"stillproxy/internal/settings"
+	"stillproxy/internal/config"
 	"stillproxy/internal/version"
 )
 
@@ -87,7 +87,7 @@ traffic goes on while the daemon is down.`,
 	root.SetGlobalNormalizationFunc(func(_ *pflag.FlagSet, name string) pflag.NormalizedName {
 		return pflag.NormalizedName(strings.ReplaceAll(name, "_", "-"))
 	})
-	root.PersistentFlags().StringVar(&a.config, "config", settings.DefaultPath, "settings `FILE`")
+	root.PersistentFlags().StringVar(&a.config, "config", config.DefaultPath, "settings `FILE`")
 	root.AddCommand(
 		runCommand(a),
 		applyCommand(a),

@@ -11,9 +11,9 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"stillproxy/internal/config"
 	"stillproxy/internal/daemon"
-	"stillproxy/internal/settings"
-	"stillproxy/internal/systemd"
+	"stillproxy/internal/daemon/systemd"
 )
 
 // settingFlags are kube-proxy's flags, and the settings that they beat.
@@ -98,7 +98,7 @@ func (f *flagText) Set(text string) error {
 	return nil
 }
 
-func flagSettings(flags *pflag.FlagSet) (settings.Flags, error) {
+func flagSettings(flags *pflag.FlagSet) (config.Flags, error) {
 	for _, name := range apiFlags {
 		if flags.Changed(name) {
 			return nil, usageError(`--%s is not supported, as stillproxy never talks to an API server: export the services instead, with "kubectl get services,endpointslices -A -o json", into a source directory`, name)
@@ -107,7 +107,7 @@ func flagSettings(flags *pflag.FlagSet) (settings.Flags, error) {
 	if mode := flags.Lookup("proxy-mode").Value.String(); mode != "" && !strings.EqualFold(mode, "iptables") {
 		return nil, usageError("--proxy-mode %q is not supported: the only mode is iptables", mode)
 	}
-	given := settings.Flags{}
+	given := config.Flags{}
 	if flags.Changed("masquerade-all") {
 		given["masquerade_all"] = flags.Lookup("masquerade-all").Value.String()
 	}

@@ -6,7 +6,7 @@ import (
 
 	"github.com/rogpeppe/go-internal/testscript"
 
-	"stillproxy/internal/fixtures"
+	"stillproxy/internal/testing/fixtures"
 )
 
 func TestMain(m *testing.M) {

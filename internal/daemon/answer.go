@@ -6,43 +6,42 @@ import (
 	"fmt"
 	"net/netip"
 
-	"stillproxy/internal/control"
-	"stillproxy/internal/counts"
-	"stillproxy/internal/sources"
-	"stillproxy/internal/status"
-	"stillproxy/internal/systemd"
+	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/daemon/counts"
+	"stillproxy/internal/daemon/systemd"
+	"stillproxy/internal/source"
 	"stillproxy/services"
 )
 
 // answer serves the control socket, beside the loop.
-func (d *daemon) answer(ctx context.Context, request control.Request) control.Answer {
-	if request.Verb == control.Reload {
+func (d *daemon) answer(ctx context.Context, request api.Request) api.Answer {
+	if request.Verb == api.Reload {
 		ctx, cancel := request.Within(ctx)
 		defer cancel()
 		if err := d.reload(ctx, request.Force); err != nil {
-			return control.Answer{Error: "the daemon is stopping"}
+			return api.Answer{Error: "the daemon is stopping"}
 		}
 	}
 	shown := d.shown.Load()
 	report := shown.report
-	answer := control.Answer{Report: &report}
+	answer := api.Answer{Report: &report}
 	switch request.Verb {
-	case control.Reload:
-	case control.Inspect:
-		answer.Runtime = &control.Runtime{
+	case api.Reload:
+	case api.Inspect:
+		answer.Runtime = &api.Runtime{
 			ConfigPath: d.options.ConfigPath, Flags: d.options.Flags, Failing: shown.failing, DNSPort: shown.dnsPort,
 			FlannelNetworks: shown.flannel,
 		}
-	case control.Status:
+	case api.Status:
 		if request.Service == nil {
 			for _, s := range shown.catalog.Services() {
 				report.Services = append(report.Services, summary(s, shown.failing[s.Name]))
 			}
 		} else if s := shown.catalog.Find(*request.Service); s != nil {
-			report.Services = []status.Service{d.details(ctx, shown, s)}
+			report.Services = []api.Service{d.details(ctx, shown, s)}
 		}
 	default:
-		return control.Answer{Error: fmt.Sprintf("the running daemon does not know %q: restart it", request.Verb)}
+		return api.Answer{Error: fmt.Sprintf("the running daemon does not know %q: restart it", request.Verb)}
 	}
 	return answer
 }
@@ -57,7 +56,7 @@ func (d *daemon) reload(ctx context.Context, force bool) error {
 		defer func() { systemd.Ready(d.shown.Load().statusLine()) }()
 	}
 	// A read that hangs is among the problems that the answer lists.
-	if _, err := d.watcher.Reload(ctx, force); err != nil && !errors.Is(err, sources.ErrStalled) {
+	if _, err := d.watcher.Reload(ctx, force); err != nil && !errors.Is(err, source.ErrStalled) {
 		return err
 	}
 	done := make(chan struct{})
@@ -91,8 +90,8 @@ func inUse(s *services.Service, failing services.ProbeSet) map[*services.Endpoin
 	return used
 }
 
-func summary(s *services.Service, failing services.ProbeSet) status.Service {
-	one := status.Service{
+func summary(s *services.Service, failing services.ProbeSet) api.Service {
+	one := api.Service{
 		Name: s.Name, ClusterIPs: append([]netip.Addr{}, s.ClusterIPs...), ExternalName: s.ExternalName, Ports: []string{},
 		EndpointCount: len(s.Endpoints), UsableCount: len(inUse(s, failing)), File: s.Origin.File, Line: s.Origin.Line,
 	}
@@ -110,11 +109,11 @@ func summary(s *services.Service, failing services.ProbeSet) status.Service {
 	return one
 }
 
-func (d *daemon) details(ctx context.Context, shown *snapshot, s *services.Service) status.Service {
+func (d *daemon) details(ctx context.Context, shown *snapshot, s *services.Service) api.Service {
 	used, one := inUse(s, shown.failing[s.Name]), summary(s, shown.failing[s.Name])
 	for i := range s.Endpoints {
 		e := &s.Endpoints[i]
-		line := status.Endpoint{Address: e.String(), IP: e.Address, Node: e.Node, State: e.State.String(), Weight: e.Share(), Backup: e.Backup, InUse: used[e]}
+		line := api.Endpoint{Address: e.String(), IP: e.Address, Node: e.Node, State: e.State.String(), Weight: e.Share(), Backup: e.Backup, InUse: used[e]}
 		if v, probed := d.checker.Verdict(s, e); probed {
 			line.Health, line.Since, line.LastError = v.State.String(), v.Since, v.LastError
 		}

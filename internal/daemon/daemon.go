@@ -10,34 +10,33 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"stillproxy/internal/control"
-	"stillproxy/internal/counts"
-	"stillproxy/internal/dns"
+	"stillproxy/internal/config"
+	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/daemon/counts"
+	"stillproxy/internal/daemon/dns"
+	"stillproxy/internal/daemon/httpserver"
+	"stillproxy/internal/daemon/systemd"
+	"stillproxy/internal/dataplane"
+	"stillproxy/internal/dataplane/iptables"
 	"stillproxy/internal/health"
-	"stillproxy/internal/iptables"
-	"stillproxy/internal/metrics"
-	"stillproxy/internal/proxy"
-	"stillproxy/internal/settings"
-	"stillproxy/internal/sources"
-	"stillproxy/internal/systemd"
+	"stillproxy/internal/source"
 	"stillproxy/internal/version"
-	"stillproxy/internal/web"
 	"stillproxy/route"
 	"stillproxy/services"
 )
 
 type daemon struct {
 	log     *slog.Logger
-	options sources.Options
+	options source.Options
 	// started holds the settings that only a restart changes.
-	started *settings.Settings
+	started *config.Settings
 
-	watcher *sources.Watcher
-	syncer  *proxy.Syncer
+	watcher *source.Watcher
+	syncer  *dataplane.Syncer
 	checker *health.Checker
-	metrics *metrics.Metrics
+	metrics *httpserver.Metrics
 	totals  *iptables.Totals
-	web     *web.Server
+	web     *httpserver.Server
 	dns     *dns.Server // nil while DNS is off
 
 	hostChanged, healthChanged, portsChanged, checked nudge
@@ -48,7 +47,7 @@ type daemon struct {
 	fullLists atomic.Pointer[[]services.Problem]
 
 	// The rest belongs to the loop.
-	result   *sources.Result
+	result   *source.Result
 	sync     syncState
 	schedule schedule
 	heap     *heapKeeper
@@ -69,11 +68,11 @@ func (n nudge) send() {
 
 // Run serves until ctx ends, and leaves the rules in the kernel. Each value on
 // hangups asks for a reload.
-func Run(ctx context.Context, log *slog.Logger, options sources.Options, hangups <-chan os.Signal) error {
+func Run(ctx context.Context, log *slog.Logger, options source.Options, hangups <-chan os.Signal) error {
 	if err := options.CheckSettingsFile(); err != nil {
 		return err
 	}
-	claim, err := control.TakeClaim()
+	claim, err := api.TakeClaim()
 	if err != nil {
 		return err
 	}
@@ -87,14 +86,14 @@ func Run(ctx context.Context, log *slog.Logger, options sources.Options, hangups
 		log: log, options: options, heap: newHeapKeeper(), checked: newNudge(),
 		hostChanged: newNudge(), healthChanged: newNudge(), portsChanged: newNudge(), reloads: make(chan chan<- struct{}),
 	}
-	d.syncer = proxy.NewSyncer(proxy.Hooks{Alive: feedWatchdog(), Checked: d.checked.send, Moved: func(connections int) {
+	d.syncer = dataplane.NewSyncer(dataplane.Hooks{Alive: feedWatchdog(), Checked: d.checked.send, Moved: func(connections int) {
 		log.Info("moved connections", "flows_moved", connections)
 	}})
 	defer d.syncer.Close()
 	if err := route.Watch(ctx, d.hostChanged.send); err != nil {
 		return err
 	}
-	d.watcher, d.result = sources.Watch(ctx, options)
+	d.watcher, d.result = source.Watch(ctx, options)
 	defer d.watcher.Close()
 	d.started = d.result.Settings
 	log.Info("starting", "version", version.Version, "node", d.started.NodeName)
@@ -104,17 +103,17 @@ func Run(ctx context.Context, log *slog.Logger, options sources.Options, hangups
 	defer d.checker.Close()
 	defer verdicts.keep(d.checker)()
 
-	d.metrics = metrics.New(d.report, d.checker.Totals)
+	d.metrics = httpserver.NewMetrics(d.report, d.checker.Totals)
 	d.totals = d.syncer.KeepTotals()
 	d.metrics.Register(counts.NewCollector(ctx, d.scraped))
 	d.metrics.Register(dns.Collector{})
 	d.shown.Store(d.takeSnapshot(nil))
-	stopControl, err := claim.Serve(d.started.RunDir, func(r control.Request) control.Answer { return d.answer(ctx, r) })
+	stopControl, err := claim.Serve(d.started.RunDir, func(r api.Request) api.Answer { return d.answer(ctx, r) })
 	if err != nil {
 		return err
 	}
 	defer stopControl()
-	d.web = web.Start(d.started.HealthzAddress, d.started.MetricsAddress, d.metrics.Handler(), d.portsChanged.send)
+	d.web = httpserver.Start(d.started.HealthzAddress, d.started.MetricsAddress, d.metrics.Handler(), d.portsChanged.send)
 	defer d.web.Close()
 	d.publish()
 

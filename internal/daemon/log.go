@@ -6,17 +6,17 @@ import (
 	"slices"
 	"time"
 
-	"stillproxy/internal/proxy"
-	"stillproxy/internal/sources"
-	"stillproxy/internal/status"
-	"stillproxy/internal/systemd"
+	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/daemon/systemd"
+	"stillproxy/internal/dataplane"
+	"stillproxy/internal/source"
 	"stillproxy/services"
 )
 
 // logLimit bounds the lines of one kind that one sync logs.
 const logLimit = 20
 
-func (d *daemon) logOutcome(out proxy.Outcome) {
+func (d *daemon) logOutcome(out dataplane.Outcome) {
 	if out.Repaired > 0 {
 		d.metrics.Repaired("rules")
 		d.log.Warn("repaired rules that someone else had changed", "chains_and_jumps", out.Repaired)
@@ -37,7 +37,7 @@ func (d *daemon) logOutcome(out proxy.Outcome) {
 }
 
 // logSync says what changed, by service. A sync that wrote nothing is no news.
-func (d *daemon) logSync(out proxy.Outcome, took time.Duration) {
+func (d *daemon) logSync(out dataplane.Outcome, took time.Duration) {
 	catalog, first := d.result.Catalog, d.sync.last.IsZero()
 	var changes []services.Change
 	if catalog != d.sync.catalog {
@@ -94,7 +94,7 @@ func (d *daemon) logVerdicts(before, now *snapshot) {
 }
 
 // logProblems tells each problem and warning once, when it appears.
-func (d *daemon) logProblems(before, now *status.Report) {
+func (d *daemon) logProblems(before, now *api.Report) {
 	told := map[services.Problem]bool{}
 	tell := func(level slog.Level, list []services.Problem) {
 		fresh := 0
@@ -118,7 +118,7 @@ func (d *daemon) logProblems(before, now *status.Report) {
 }
 
 // countRejected counts each save of a file that was turned down.
-func (d *daemon) countRejected(previous *sources.Result) {
+func (d *daemon) countRejected(previous *source.Result) {
 	for _, source := range d.result.Sources {
 		if source.Rejected && (previous == nil || !slices.Contains(previous.Sources, source)) {
 			d.metrics.FileRejected()

@@ -5,8 +5,8 @@ import (
 	"slices"
 	"time"
 
-	"stillproxy/internal/proxy"
-	"stillproxy/internal/systemd"
+	"stillproxy/internal/daemon/systemd"
+	"stillproxy/internal/dataplane"
 	"stillproxy/route"
 )
 
@@ -43,7 +43,7 @@ func (d *daemon) loop(ctx context.Context) {
 	var reloads []chan<- struct{}
 
 	d.countRejected(nil)
-	d.reconcile(ctx, proxy.Check)
+	d.reconcile(ctx, dataplane.Check)
 	for ctx.Err() == nil {
 		alive()
 		if !d.syncer.Checking() {
@@ -57,11 +57,11 @@ func (d *daemon) loop(ctx context.Context) {
 		case <-ctx.Done():
 		case <-d.watcher.Updates():
 			if d.adopt() {
-				d.reconcile(ctx, proxy.Trust)
+				d.reconcile(ctx, dataplane.Trust)
 			}
 		case <-d.healthChanged:
 			d.metrics.Queued()
-			d.reconcile(ctx, proxy.Trust)
+			d.reconcile(ctx, dataplane.Trust)
 		case <-d.hostChanged:
 			if d.schedule.survey.IsZero() {
 				d.schedule.survey = time.Now().Add(min(max(hostPause, 10*d.schedule.hostCost), pulse))
@@ -71,10 +71,10 @@ func (d *daemon) loop(ctx context.Context) {
 		case done := <-d.reloads:
 			d.adopt()
 			d.syncer.HostChanged()
-			d.reconcile(ctx, proxy.Check)
+			d.reconcile(ctx, dataplane.Check)
 			reloads = append(reloads, done)
 		case <-d.checked:
-			d.reconcile(ctx, proxy.Trust)
+			d.reconcile(ctx, dataplane.Trust)
 		case now := <-timer.C:
 			pulsed := !now.Before(nextPulse)
 			if pulsed {
@@ -120,9 +120,9 @@ func (d *daemon) wake(ctx context.Context, now time.Time, pulsed bool) {
 	}
 	switch {
 	case due(s.check), (due(s.retry) || pulsed && s.retry.IsZero()) && d.syncer.Touched():
-		d.reconcile(ctx, proxy.Check)
+		d.reconcile(ctx, dataplane.Check)
 	case hostChanged, due(s.retry):
-		d.reconcile(ctx, proxy.Trust)
+		d.reconcile(ctx, dataplane.Trust)
 	case pulsed && !d.poll().equal(d.shown.Load().polled):
 		d.publish()
 	case pulsed:
@@ -139,9 +139,9 @@ func (d *daemon) flannelChanged() bool {
 }
 
 // reschedule plans what follows a sync.
-func (d *daemon) reschedule(began time.Time, depth proxy.Depth, out proxy.Outcome, err error) {
+func (d *daemon) reschedule(began time.Time, depth dataplane.Depth, out dataplane.Outcome, err error) {
 	s, now := &d.schedule, time.Now()
-	if depth != proxy.Trust {
+	if depth != dataplane.Trust {
 		// Never back to back, however short the period.
 		d.scheduleCheck(began)
 		if rest := now.Add(now.Sub(began)); s.check.Before(rest) {

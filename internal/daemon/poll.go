@@ -5,7 +5,7 @@ import (
 	"slices"
 	"time"
 
-	"stillproxy/internal/iptables"
+	"stillproxy/internal/dataplane/iptables"
 	"stillproxy/services"
 )
 

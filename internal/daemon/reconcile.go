@@ -5,8 +5,8 @@ import (
 	"context"
 	"time"
 
-	"stillproxy/internal/dns"
-	"stillproxy/internal/proxy"
+	"stillproxy/internal/daemon/dns"
+	"stillproxy/internal/dataplane"
 	"stillproxy/services"
 )
 
@@ -18,17 +18,17 @@ type syncState struct {
 	catalog  *services.Catalog // in the kernel since then
 	behind   time.Time         // since when every sync has failed
 	served   *services.Catalog // what the kernel has rules for
-	input    proxy.Input
-	site     *proxy.Site
-	outcome  proxy.Outcome
+	input    dataplane.Input
+	site     *dataplane.Site
+	outcome  dataplane.Outcome
 	dnsFault error
 }
 
 // reconcile brings the kernel, DNS and every report up to what is in force.
-func (d *daemon) reconcile(ctx context.Context, depth proxy.Depth) {
+func (d *daemon) reconcile(ctx context.Context, depth dataplane.Depth) {
 	began := time.Now()
 	var (
-		out proxy.Outcome
+		out dataplane.Outcome
 		err error
 	)
 	// With nothing valid to go by, the rules of an earlier run are the best there is.
@@ -63,15 +63,15 @@ func (d *daemon) reconcile(ctx context.Context, depth proxy.Depth) {
 	d.publish()
 }
 
-func (d *daemon) write(ctx context.Context, depth proxy.Depth) (proxy.Outcome, error) {
-	in := proxy.InputOf(d.result)
+func (d *daemon) write(ctx context.Context, depth dataplane.Depth) (dataplane.Outcome, error) {
+	in := dataplane.InputOf(d.result)
 	d.checker.Set(in.Catalog)
 	in.Failing = d.checker.Failing()
 
 	began := time.Now()
 	site, err := d.syncer.Site(in)
 	if err != nil {
-		return proxy.Outcome{}, err
+		return dataplane.Outcome{}, err
 	}
 	if site != d.sync.site {
 		d.schedule.hostCost = time.Since(began)
@@ -126,7 +126,7 @@ func (d *daemon) handBackDNS() {
 	defer cancel()
 	in := d.sync.input
 	in.DNSPort = 0
-	if _, err := d.syncer.Sync(ctx, in, proxy.Trust); err != nil {
+	if _, err := d.syncer.Sync(ctx, in, dataplane.Trust); err != nil {
 		d.log.Error("port 53 still leads to the stopped DNS server", "error", err)
 	}
 	d.syncer.AwaitMoves(ctx)

@@ -7,17 +7,17 @@ import (
 	"slices"
 	"strings"
 
-	"stillproxy/internal/screen"
-	"stillproxy/internal/status"
-	"stillproxy/internal/systemd"
+	"stillproxy/internal/cli/screen"
+	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/daemon/httpserver"
+	"stillproxy/internal/daemon/systemd"
 	"stillproxy/internal/version"
-	"stillproxy/internal/web"
 	"stillproxy/services"
 )
 
 // snapshot is what other goroutines may see of the loop. It never changes.
 type snapshot struct {
-	report  status.Report
+	report  api.Report
 	catalog *services.Catalog
 	failing services.Failing
 	dnsPort uint16
@@ -29,7 +29,7 @@ type snapshot struct {
 	ready bool
 }
 
-func (d *daemon) report() *status.Report { return &d.shown.Load().report }
+func (d *daemon) report() *api.Report { return &d.shown.Load().report }
 
 // publish shows the loop's state to commands, HTTP, the log and systemd.
 func (d *daemon) publish() {
@@ -40,7 +40,7 @@ func (d *daemon) publish() {
 	if d.sync.site != nil {
 		locality, nodePortRanges = &d.sync.site.Locality, d.sync.site.NodePortRanges
 	}
-	d.web.Update(web.View{
+	d.web.Update(httpserver.View{
 		Node: now.report.Node, Healthy: now.ready && !now.polled.overdue, Catalog: cmp.Or(d.sync.served, now.catalog), Failing: now.failing,
 		Locality: locality, NodePortRanges: nodePortRanges,
 	})
@@ -69,12 +69,12 @@ func (d *daemon) takeSnapshot(portWarnings []services.Problem) *snapshot {
 	if d.sync.site != nil {
 		s.flannel = d.sync.site.Flannel.Networks
 	}
-	s.report = status.Report{
-		Node:         status.Node{Node: result.Settings.NodeName, Version: version.Version, Revision: result.Catalog.Revision(), LastSync: d.sync.last},
+	s.report = api.Report{
+		Node:         api.Node{Node: result.Settings.NodeName, Version: version.Version, Revision: result.Catalog.Revision(), LastSync: d.sync.last},
 		ServiceCount: len(result.Catalog.Services()),
 		Problems:     append(append(d.ownProblems(), s.polled.problems...), result.Problems...),
 		Warnings:     append(append(d.ownWarnings(), portWarnings...), slices.Concat(s.polled.warnings, result.Warnings)...),
-		Sources:      append([]status.Source{}, result.Sources...),
+		Sources:      append([]api.Source{}, result.Sources...),
 		Routes:       []string{},
 	}
 	for _, service := range result.Catalog.Services() {
@@ -85,13 +85,13 @@ func (d *daemon) takeSnapshot(portWarnings []services.Problem) *snapshot {
 	}
 	switch {
 	case !d.sync.tried:
-		s.report.State = status.Starting
+		s.report.State = api.Starting
 	case d.sync.err != nil:
-		s.report.State = status.Failing
+		s.report.State = api.Failing
 	case len(s.report.Problems) > 0:
-		s.report.State = status.Degraded
+		s.report.State = api.Degraded
 	default:
-		s.report.State = status.OK
+		s.report.State = api.OK
 	}
 	return s
 }

@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"stillproxy/internal/health"
-	"stillproxy/internal/state"
+	"stillproxy/internal/source/store"
 )
 
 const saveRetry = 2 * time.Second
@@ -28,7 +28,7 @@ func newVerdictKeeper(log *slog.Logger, dir string) *verdictKeeper {
 // keep restores the stored verdicts, then stores each change until stop is called.
 func (k *verdictKeeper) keep(checker *health.Checker) (stop func()) {
 	k.saved = checker.Export()
-	stored, err := state.LoadHealth(k.dir)
+	stored, err := store.LoadHealth(k.dir)
 	if err == nil && stored != nil {
 		k.saved, err = stored, checker.Restore(stored)
 	}
@@ -69,7 +69,7 @@ func (k *verdictKeeper) save(verdicts []byte) {
 		k.failed = false
 		return
 	}
-	err := state.SaveHealth(k.dir, verdicts)
+	err := store.SaveHealth(k.dir, verdicts)
 	if err == nil {
 		k.saved = verdicts
 	} else if !k.failed {

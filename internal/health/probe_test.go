@@ -17,8 +17,8 @@ import (
 
 	"github.com/miekg/dns"
 
-	"stillproxy/internal/lab"
-	"stillproxy/internal/lab/labtest"
+	"stillproxy/internal/testing/lab"
+	"stillproxy/internal/testing/lab/labtest"
 	"stillproxy/services"
 )
 

@@ -11,7 +11,7 @@ import (
 	"net/http/httptest"
 	"testing"
 
-	"stillproxy/internal/lab/labtest"
+	"stillproxy/internal/testing/lab/labtest"
 	"stillproxy/services"
 )
 

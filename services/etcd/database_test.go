@@ -17,7 +17,7 @@ import (
 	"go.etcd.io/bbolt"
 	"golang.org/x/sys/unix"
 
-	"stillproxy/internal/fixtures"
+	"stillproxy/internal/testing/fixtures"
 	"stillproxy/services"
 	"stillproxy/services/etcd"
 	"stillproxy/services/kube"

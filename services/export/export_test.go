@@ -14,7 +14,7 @@ import (
 	"testing"
 	"unicode/utf16"
 
-	"stillproxy/internal/fixtures"
+	"stillproxy/internal/testing/fixtures"
 	"stillproxy/services"
 	"stillproxy/services/export"
 	"stillproxy/services/kube"

@@ -3,7 +3,7 @@ package tomlfile
 import (
 	"slices"
 
-	"stillproxy/internal/tomlvalue"
+	"stillproxy/internal/config/tomlvalue"
 )
 
 // settingKeys are read by the caller of Decode. They stand here so that a

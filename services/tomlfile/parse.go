@@ -8,7 +8,7 @@ import (
 	"slices"
 	"strings"
 
-	"stillproxy/internal/tomlvalue"
+	"stillproxy/internal/config/tomlvalue"
 	"stillproxy/services"
 )
 

@@ -8,7 +8,7 @@ import (
 	"strings"
 	"time"
 
-	"stillproxy/internal/tomlvalue"
+	"stillproxy/internal/config/tomlvalue"
 	"stillproxy/services"
 )
 

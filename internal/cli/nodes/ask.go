@@ -1,0 +1,178 @@
+// Package nodes asks the daemon of every node how it is, and compares the answers.
+package nodes
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"stillproxy/internal/daemon/api"
+)
+
+const (
+	// atOnce stays below the kernel's usual limit of 1,024 neighbours.
+	atOnce    = 500
+	maxAnswer = 8 << 10
+	maxField  = 64
+	// pause lies between two rounds of a wait.
+	pause = 500 * time.Millisecond
+)
+
+// The states of a node that has not told its own.
+const (
+	Down       api.State = "down"
+	Firewalled api.State = "firewalled"
+)
+
+// Options say what to ask for.
+type Options struct {
+	Expect  string        // the revision that every node must have; empty for any one
+	Wait    time.Duration // how long to go on asking until all is well
+	Timeout time.Duration // for one node's answer
+
+	dial func(ctx context.Context, network, address string) (net.Conn, error)
+}
+
+// Row is what one node answered just now, or why it did not. Its texts hold no
+// control characters.
+type Row struct {
+	api.Node
+	Address string `json:"address"`
+	// Problem is empty for a node that is ok and has the right revision.
+	Problem string `json:"problem,omitempty"`
+
+	age time.Duration // of the last sync, by the node's own clock
+}
+
+// Survey asks all nodes, again and again while it may wait. Every round asks
+// every node, so no row is older than the last one.
+func Survey(ctx context.Context, targets []Target, o Options) *Report {
+	if o.dial == nil {
+		o.dial = dial
+	}
+	// Not http.DefaultTransport, which takes a proxy from the environment.
+	transport := &http.Transport{DisableKeepAlives: true, DisableCompression: true, MaxResponseHeaderBytes: maxAnswer}
+	transport.DialContext = func(ctx context.Context, network, address string) (net.Conn, error) {
+		// The transport lets a dial outlive its request.
+		ctx, cancel := context.WithTimeout(ctx, o.Timeout)
+		defer cancel()
+		return o.dial(ctx, network, address)
+	}
+	for end := time.Now().Add(o.Wait); ; {
+		rows := make([]Row, len(targets))
+		var asking errgroup.Group
+		asking.SetLimit(atOnce)
+		for i, target := range targets {
+			asking.Go(func() error {
+				rows[i] = ask(ctx, transport, target, o.Timeout)
+				return nil
+			})
+		}
+		_ = asking.Wait() // failures are in the rows
+		report := compare(rows, o.Expect)
+		if report.OK || !time.Now().Before(end) {
+			return report
+		}
+		select {
+		case <-ctx.Done():
+			return report
+		case <-time.After(min(pause, time.Until(end))):
+		}
+	}
+}
+
+func ask(ctx context.Context, transport http.RoundTripper, target Target, timeout time.Duration) Row {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	row := Row{Address: target.Address}
+	node, clock, err := fetch(ctx, transport, target.Address)
+	if err != nil {
+		row.Node.Node = plain(target.Name)
+		row.State, row.Problem = diagnose(err, target.Address, timeout)
+		return row
+	}
+	row.Node = api.Node{
+		Node: plain(node.Node), Version: plain(node.Version), State: api.State(plain(string(node.State))),
+		Revision: plain(node.Revision), LastSync: node.LastSync,
+	}
+	row.age = max(0, clock.Sub(node.LastSync))
+	return row
+}
+
+var errForeign = errors.New("the answer is not stillproxy's")
+
+// fetch returns what a node says, and the time on its clock.
+func fetch(ctx context.Context, transport http.RoundTripper, address string) (node api.Node, clock time.Time, err error) {
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://"+strings.ReplaceAll(address, "%", "%25")+"/node", nil)
+	if err != nil {
+		return node, clock, err
+	}
+	response, err := transport.RoundTrip(request)
+	if err != nil {
+		return node, clock, err
+	}
+	defer response.Body.Close()
+	body, err := io.ReadAll(io.LimitReader(response.Body, maxAnswer))
+	if err != nil {
+		return node, clock, err
+	}
+	if response.StatusCode != http.StatusOK || json.Unmarshal(body, &node) != nil || node.State == "" || node.State == api.OK && node.Revision == "" {
+		return node, clock, fmt.Errorf("%w (HTTP status %d)", errForeign, response.StatusCode)
+	}
+	if clock, err = http.ParseTime(response.Header.Get("Date")); err != nil {
+		clock = time.Now()
+	}
+	return node, clock, nil
+}
+
+// diagnose says why a node gave no answer, and what to do about it.
+func diagnose(err error, address string, timeout time.Duration) (api.State, string) {
+	_, port, _ := net.SplitHostPort(address)
+	var nameErr *net.DNSError
+	var netErr net.Error
+	switch {
+	case errors.Is(err, errFirewall):
+		return Firewalled, fmt.Sprintf("a firewall rejects the port; on the node, run: firewall-cmd --permanent --add-port=%[1]s/tcp && firewall-cmd --reload "+
+			"(without firewalld: %[2]s -I INPUT -p tcp --dport %[1]s -j ACCEPT)", port, firewallTool(address))
+	case errors.Is(err, syscall.ECONNREFUSED):
+		return Down, "the host is up, but the daemon is not running or not on port " + port + "; on the node, run: systemctl status stillproxy"
+	case errors.Is(err, errForeign):
+		return Down, err.Error() + "; another program, such as kube-proxy, holds port " + port
+	case errors.As(err, &nameErr):
+		return Down, "the name does not resolve; give the node's address"
+	case errors.As(err, &netErr) && netErr.Timeout():
+		return Down, "no answer within " + timeout.String() + "; the host is off, or a firewall drops port " + port
+	case errors.Is(err, syscall.EHOSTUNREACH), errors.Is(err, syscall.ENETUNREACH):
+		return Down, "the host cannot be reached; it is off, or there is no route to it"
+	}
+	return Down, "no valid answer: " + printable(err.Error(), 3*maxField)
+}
+
+func firewallTool(address string) string {
+	if strings.HasPrefix(address, "[") {
+		return "ip6tables"
+	}
+	return "iptables"
+}
+
+// plain makes a field of an answer safe for a terminal and a table.
+func plain(text string) string { return printable(text, maxField) }
+
+func printable(text string, limit int) string {
+	return strings.Map(func(r rune) rune {
+		if !strconv.IsPrint(r) {
+			return '?'
+		}
+		return r
+	}, fmt.Sprintf("%.*s", limit, text))
+}

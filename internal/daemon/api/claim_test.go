@@ -1,0 +1,51 @@
+package api
+
+import (
+	"net"
+	"strings"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"stillproxy/internal/testing/lab"
+	"stillproxy/internal/testing/lab/labtest"
+)
+
+func TestClaimOfAKilledDaemonIsWaitedFor(t *testing.T) {
+	labtest.EachBackendInside(t, func(t *testing.T, _ lab.Backend) {
+		// As a child between fork and exec holds it: never accepting, and soon gone.
+		orphan, err := net.ListenUnix("unix", &net.UnixAddr{Name: claimName, Net: "unix"})
+		labtest.Check(t, err)
+		raw, err := orphan.SyscallConn()
+		labtest.Check(t, err)
+		go func() {
+			_ = raw.Control(func(fd uintptr) {
+				for waiting := 0; waiting <= 0; {
+					waiting, _ = unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, -1)
+				}
+			})
+			_ = orphan.Close()
+		}()
+		claim, err := TakeClaim()
+		labtest.Check(t, err)
+		defer claim.Release()
+		if _, err := TakeClaim(); err == nil || !strings.Contains(err.Error(), "another stillproxy") {
+			t.Errorf("a second claim gives %v", err)
+		}
+	})
+}
+
+func TestClaimOfAnEarlierReleaseIsSeen(t *testing.T) {
+	labtest.EachBackendInside(t, func(t *testing.T, _ lab.Backend) {
+		earlier, err := net.Listen("unix", claimName)
+		labtest.Check(t, err)
+		go acceptAll(earlier, func(net.Conn) {})
+		if _, err := TakeClaim(); err == nil || !strings.Contains(err.Error(), "another stillproxy") {
+			t.Errorf("a second claim gives %v", err)
+		}
+		labtest.Check(t, earlier.Close())
+		claim, err := TakeClaim()
+		labtest.Check(t, err)
+		claim.Release()
+	})
+}

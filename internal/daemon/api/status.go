@@ -1,0 +1,105 @@
+// Package api holds what a daemon says of itself, over its control socket
+// and over HTTP, and prints it. The JSON field names are a promise to scripts.
+package api
+
+import (
+	"net/netip"
+	"time"
+
+	"stillproxy/services"
+)
+
+// State sums a daemon up in one word.
+type State string
+
+// The states of a daemon.
+const (
+	Starting State = "starting" // the first sync is not done
+	Failing  State = "failing"  // the kernel does not hold what is in force
+	Degraded State = "degraded" // there is a problem, and traffic goes on
+	OK       State = "ok"
+)
+
+// Healthy reports whether the kernel holds what is in force. A rejected file
+// does not count, or one typo would pull every node out of a load balancer.
+func (s State) Healthy() bool { return s == OK || s == Degraded }
+
+// Node is what anyone on the network may know. It holds no service data.
+type Node struct {
+	Node     string    `json:"node"`
+	Version  string    `json:"version"`
+	State    State     `json:"state"`
+	Revision string    `json:"revision"`
+	LastSync time.Time `json:"last_sync,omitzero"`
+}
+
+// Report is the whole state of a daemon, for root.
+type Report struct {
+	Node
+	ServiceCount  int                `json:"service_count"`
+	EndpointCount int                `json:"endpoint_count"`
+	Problems      []services.Problem `json:"problems"`
+	Warnings      []services.Problem `json:"warnings"`
+	Sources       []Source           `json:"sources"`
+	Routes        []string           `json:"routes"`
+	// Services is filled in only for the status command.
+	Services []Service `json:"services,omitzero"`
+}
+
+// Source is one file that is read.
+type Source struct {
+	Path     string    `json:"path"`
+	Format   string    `json:"format"`
+	Modified time.Time `json:"modified,omitzero"`
+	Services int       `json:"services"`
+	// Rejected means that the file's last good content, if any, is in force.
+	Rejected bool `json:"rejected"`
+}
+
+// IsExport reports whether the file is written by a program, and so can be stale.
+func (s *Source) IsExport() bool {
+	return s.Format != "" && s.Format != "toml" && s.Format != "settings"
+}
+
+// Service sums up one service in force.
+type Service struct {
+	Name          services.Name `json:"name"`
+	ClusterIPs    []netip.Addr  `json:"cluster_ips"`
+	ExternalName  string        `json:"external_name,omitempty"`
+	Ports         []string      `json:"ports"`
+	NodePorts     []string      `json:"node_ports,omitempty"`
+	EndpointCount int           `json:"endpoint_count"`
+	UsableCount   int           `json:"usable_count"`
+	FailingCount  int           `json:"failing_count"` // kept out by the health check
+	File          string        `json:"file"`
+	Line          int           `json:"line"`
+	// Endpoints is filled in only when one service is asked for.
+	Endpoints []Endpoint `json:"endpoints,omitzero"`
+	// CountError says why connections could not be counted.
+	CountError string `json:"count_error,omitempty"`
+}
+
+// Unserved reports whether the service needs an endpoint, and has none to use.
+func (s *Service) Unserved() bool { return s.ExternalName == "" && s.UsableCount == 0 }
+
+// Removed is the state of an endpoint of which only connections remain.
+const Removed = "removed"
+
+// Endpoint is one endpoint of a service, as this node sees it.
+type Endpoint struct {
+	Address string     `json:"address"` // with a port, where it has its own
+	IP      netip.Addr `json:"ip"`
+	Node    string     `json:"node,omitempty"`
+	State   string     `json:"state"` // what the source says, or Removed
+	Weight  int        `json:"weight"`
+	Backup  bool       `json:"backup"`
+	InUse   bool       `json:"in_use"` // it takes new flows
+
+	Health    string    `json:"health,omitempty"` // empty without a health check
+	Since     time.Time `json:"since,omitzero"`
+	LastError string    `json:"last_error,omitempty"`
+
+	// A count that is not known is null: a script must not take it for zero.
+	TotalConnections *uint64 `json:"total_connections"`
+	OpenConnections  *int    `json:"open_connections"`
+}

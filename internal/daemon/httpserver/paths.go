@@ -1,0 +1,50 @@
+package httpserver
+
+import (
+	"encoding/json"
+	"fmt"
+	"net/http"
+	"time"
+)
+
+func (s *Server) healthzPaths() http.Handler {
+	mux := http.NewServeMux()
+	// Any method is answered: HAProxy checks with OPTIONS unless told otherwise.
+	mux.HandleFunc("/healthz", s.serveHealth)
+	mux.HandleFunc("/livez", s.serveHealth)
+	mux.HandleFunc("GET /node", func(w http.ResponseWriter, _ *http.Request) {
+		writeJSON(w, true, s.view.Load().Node)
+	})
+	return mux
+}
+
+func metricsPaths(metrics http.Handler) http.Handler {
+	mux := http.NewServeMux()
+	mux.Handle("GET /metrics", metrics)
+	mux.HandleFunc("GET /proxyMode", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, "iptables") })
+	return mux
+}
+
+// serveHealth answers with kube-proxy's field names.
+func (s *Server) serveHealth(w http.ResponseWriter, _ *http.Request) {
+	view := s.view.Load()
+	writeJSON(w, view.Healthy, struct {
+		LastUpdated time.Time `json:"lastUpdated"`
+		CurrentTime time.Time `json:"currentTime"`
+		Healthy     bool      `json:"healthy"`
+	}{view.Node.LastSync, time.Now(), view.Healthy})
+}
+
+func writeJSON(w http.ResponseWriter, healthy bool, value any) {
+	body, err := json.MarshalIndent(value, "", "\t")
+	if err != nil {
+		http.Error(w, err.Error(), http.StatusInternalServerError)
+		return
+	}
+	w.Header().Set("Content-Type", "application/json")
+	w.Header().Set("X-Content-Type-Options", "nosniff")
+	if !healthy {
+		w.WriteHeader(http.StatusServiceUnavailable)
+	}
+	_, _ = w.Write(body) // the client may have gone
+}

@@ -1,0 +1,110 @@
+package httpserver
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"log"
+	"net"
+	"net/http"
+	"slices"
+	"sync"
+	"syscall"
+	"time"
+
+	"stillproxy/services"
+)
+
+// Anyone on the network can reach these ports, so a client gets little of anything.
+const (
+	readLimit      = 5 * time.Second
+	writeLimit     = 30 * time.Second
+	idleLimit      = 90 * time.Second
+	maxHeaderBytes = 8 << 10
+	maxConnections = 256
+)
+
+// port is one address that is listened on, or should be.
+type port struct {
+	address     string
+	handler     http.Handler
+	connections *connections
+	about       services.Problem // where the address was asked for; Message is the key
+
+	server   *http.Server // nil until it is open
+	listener net.Listener
+}
+
+func (p *port) open() error {
+	if p.server != nil {
+		return nil
+	}
+	listener, err := net.Listen("tcp", p.address)
+	if err != nil {
+		return err
+	}
+	server := &http.Server{
+		Handler:        withoutBody(p.handler),
+		ReadTimeout:    readLimit,
+		WriteTimeout:   writeLimit,
+		IdleTimeout:    idleLimit,
+		MaxHeaderBytes: maxHeaderBytes,
+		ConnState:      p.connections.track,
+		ErrorLog:       log.New(io.Discard, "", 0), // strangers must not fill the journal
+	}
+	p.server, p.listener = server, listener
+	go func() { _ = server.Serve(listener) }() // returns when the port is closed
+	return nil
+}
+
+func (p *port) close() {
+	if p.server != nil {
+		p.server.Close()
+		// The server does not know the listener until its goroutine has run.
+		p.listener.Close()
+	}
+}
+
+func (p *port) warning(err error) services.Problem {
+	warning := p.about
+	if errors.Is(err, syscall.EADDRINUSE) {
+		warning.Message = fmt.Sprintf("%s %s is in use by another program, such as kube-proxy; it is taken when it comes free",
+			p.about.Message, p.address)
+	} else {
+		warning.Message = fmt.Sprintf("%s cannot be opened, and is tried again: %v", p.about.Message, err)
+	}
+	return warning
+}
+
+func withoutBody(next http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if r.ContentLength != 0 {
+			w.Header().Set("Connection", "close")
+			http.Error(w, "no request here takes a body", http.StatusRequestEntityTooLarge)
+			return
+		}
+		next.ServeHTTP(w, r)
+	})
+}
+
+// connections bounds the open connections by ending the one that has been
+// quiet for longest. Turning new ones away instead would let a few idle
+// clients fail a load balancer's checks.
+type connections struct {
+	mu   sync.Mutex
+	open []net.Conn // the longest quiet first
+}
+
+func (c *connections) track(conn net.Conn, state http.ConnState) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.open = slices.DeleteFunc(c.open, func(other net.Conn) bool { return other == conn })
+	if state == http.StateClosed {
+		return
+	}
+	if len(c.open) == maxConnections {
+		c.open[0].Close()
+		c.open = slices.Delete(c.open, 0, 1)
+	}
+	c.open = append(c.open, conn)
+}

@@ -1,0 +1,58 @@
+package dataplane
+
+import (
+	"context"
+	"errors"
+	"os/exec"
+
+	"stillproxy/internal/dataplane/iptables"
+	"stillproxy/route"
+	"stillproxy/services"
+)
+
+// Removal says what a clean-up did.
+type Removal struct {
+	iptables.Removal
+	Routes []route.Route
+}
+
+// Cleanup removes our routes and rules. The routes go first: without the rules
+// they would send service traffic into the bridge.
+func Cleanup(ctx context.Context) (Removal, error) {
+	net, err := route.Inspect(route.Wanted{Bridge: route.NoBridge})
+	if err != nil {
+		return Removal{}, err
+	}
+	routed, routeErr := net.Set(nil)
+	removal, err := eachFamily(ctx, (*iptables.Tools).Cleanup)
+	return Removal{removal, routed.Removed}, errors.Join(routeErr, err)
+}
+
+// CleanupKubeProxy removes what a stopped kube-proxy left in iptables.
+func CleanupKubeProxy(ctx context.Context) (Removal, error) {
+	removal, err := eachFamily(ctx, (*iptables.Tools).CleanupKubeProxy)
+	return Removal{Removal: removal}, err
+}
+
+func eachFamily(ctx context.Context, clean func(*iptables.Tools, context.Context) (iptables.Removal, error)) (iptables.Removal, error) {
+	var (
+		total iptables.Removal
+		errs  []error
+	)
+	// The size is not known yet, so the time limit is that of a large host.
+	runner := &iptables.Runner{Rules: 200_000}
+	for _, family := range services.Families() {
+		tools, err := runner.Open(ctx, family)
+		if family == services.IPv6 && (errors.Is(err, exec.ErrNotFound) || !route.HasIPv6()) {
+			continue
+		}
+		if err == nil {
+			var removal iptables.Removal
+			removal, err = clean(tools, ctx)
+			total.Chains += removal.Chains
+			total.Left = append(total.Left, removal.Left...)
+		}
+		errs = append(errs, err)
+	}
+	return total, errors.Join(errs...)
+}

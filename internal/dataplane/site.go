@@ -1,0 +1,143 @@
+// Package dataplane is the one way from services to the kernel. The daemon and
+// apply write through a Syncer; render, diff, explain and doctor look at the
+// same Site and the same plans.
+package dataplane
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"stillproxy/internal/config"
+	"stillproxy/internal/source"
+	"stillproxy/render"
+	"stillproxy/route"
+	"stillproxy/services"
+)
+
+// Input is what is in force.
+type Input struct {
+	Settings      *config.Settings
+	Catalog       *services.Catalog
+	ServiceRanges []netip.Prefix
+
+	// Only a daemon has the rest.
+	Failing services.Failing
+	DNSPort uint16
+	// LastFlannel stands in for flannel's file, which goes while flannel
+	// restarts. The pods stay where they are.
+	LastFlannel route.Flannel
+}
+
+// InputOf returns what the sources say, with no health verdicts and no DNS.
+func InputOf(r *source.Result) Input {
+	return Input{Settings: r.Settings, Catalog: r.Catalog, ServiceRanges: r.ServiceCIDRs}
+}
+
+// node returns what the sources record of this host.
+func (in Input) node() services.Node { return in.Catalog.Cluster().Node(in.Settings.NodeName) }
+
+// Site is the host as one set of settings sees it, at one moment.
+type Site struct {
+	Net       *route.Host
+	Flannel   route.Flannel
+	Locality  services.Locality
+	PodRanges []netip.Prefix
+	// Guessed lists the pod ranges that are only the bridge's subnets.
+	Guessed []netip.Prefix
+	// NodePortRanges is nodeport_addresses, with "primary" worked out.
+	NodePortRanges []netip.Prefix
+	Warnings       []string
+
+	settings      *config.Settings
+	node          services.Node
+	serviceRanges []netip.Prefix
+	openBridge    [2]string // by family
+	formerBridges [2][]string
+}
+
+// Survey looks at the host. It needs no privilege and changes nothing.
+func Survey(in Input) (*Site, error) {
+	net, err := route.Inspect(route.Wanted{Bridge: in.Settings.Bridge, ServiceRanges: in.ServiceRanges})
+	if err != nil {
+		return nil, err
+	}
+	s := &Site{Net: net, Locality: net.Locality(in.Settings.NodeName), settings: in.Settings, serviceRanges: in.ServiceRanges}
+	s.node = in.node()
+	s.Locality.Zone = cmp.Or(in.Settings.Zone, s.node.Zone)
+	if s.NodePortRanges = in.Settings.NodePortAddresses; in.Settings.NodePortPrimary {
+		if err := s.findPrimary(); err != nil {
+			return nil, err
+		}
+	}
+	if s.Flannel, err = route.ReadFlannel(in.Settings.FlannelEnv); err != nil {
+		s.Warnings = append(s.Warnings, err.Error())
+	}
+	if len(s.Flannel.Networks) == 0 {
+		s.Flannel = in.LastFlannel
+	}
+	for _, family := range services.Families() {
+		pods := family.Ranges(in.Settings.ClusterCIDRs)
+		if len(pods) == 0 {
+			pods = family.Ranges(s.Flannel.Networks)
+		}
+		if len(pods) == 0 {
+			pods = family.Ranges(s.Locality.BridgeSubnets)
+			s.Guessed = append(s.Guessed, pods...)
+		}
+		s.PodRanges = append(s.PodRanges, pods...)
+		if route.AllBridgesFiltered(family) {
+			continue
+		}
+		if net.HasBridge() {
+			s.openBridge[family] = net.Bridge.Name
+		}
+		s.formerBridges[family] = net.FormerBridges(family)
+	}
+	return s, nil
+}
+
+func (s *Site) suits(in Input) bool {
+	return s != nil && s.settings == in.Settings && s.node == in.node() && slices.Equal(s.serviceRanges, in.ServiceRanges)
+}
+
+// Plan renders one family's rules for the site. previous may be nil.
+func (s *Site) Plan(family services.Family, in Input, randomFully bool, previous *render.Plan) *render.Plan {
+	return render.Render(family, in.Catalog, in.Failing, render.Host{
+		Locality:       s.Locality,
+		ServiceRanges:  s.Net.FreeRanges(),
+		PodRanges:      s.PodRanges,
+		NodePortRanges: s.NodePortRanges,
+		Attached:       s.Net.Attached(s.PodRanges),
+		ProtectedPorts: in.Settings.ProtectedPorts,
+		MasqueradeAll:  in.Settings.MasqueradeAll,
+		MarkBit:        in.Settings.MasqueradeBit,
+		RandomFully:    randomFully,
+		OpenBridge:     s.openBridge[family],
+		FormerBridges:  s.formerBridges[family],
+		DNSAddresses:   in.Settings.DNS.Addresses,
+		DNSPort:        in.DNSPort,
+	}, previous)
+}
+
+// Needs reports whether there is anything to serve in the family. Where there is
+// not, a kernel without our rules gets none.
+func (in Input) Needs(family services.Family) bool {
+	return len(family.Ranges(in.ServiceRanges)) > 0 ||
+		in.DNSPort != 0 && slices.ContainsFunc(in.Settings.DNS.Addresses, family.Has) ||
+		in.hasClusterIP(family)
+}
+
+func (in Input) hasClusterIP(family services.Family) bool {
+	return slices.ContainsFunc(in.Catalog.Services(), func(s *services.Service) bool { return slices.ContainsFunc(s.ClusterIPs, family.Has) })
+}
+
+func (in Input) missingRanges() (warnings []string) {
+	for _, family := range services.Families() {
+		if in.Settings.Bridge != route.NoBridge && len(family.Ranges(in.ServiceRanges)) == 0 && in.hasClusterIP(family) {
+			warnings = append(warnings, fmt.Sprintf("no %s service range is known, so no route is set and unused addresses are not refused: set service_cidr", family))
+		}
+	}
+	return warnings
+}

@@ -1,0 +1,185 @@
+package diff
+
+import (
+	"fmt"
+	"maps"
+	"math"
+	"slices"
+	"strings"
+
+	"stillproxy/internal/cli/screen"
+	"stillproxy/render"
+)
+
+// compareServices also returns the addresses of the changed services' endpoints.
+func compareServices(readings []*reading) (changes []Change, endpoints set) {
+	touched := set{}
+	for _, r := range readings {
+		for _, side := range [...]forest{r.before, r.after} {
+			for service := range side.leaves {
+				if !touched[service] && r.touches(service) {
+					touched[service] = true
+				}
+			}
+		}
+	}
+	endpoints = set{}
+	for _, service := range touched.sorted() {
+		before, after := newFacts(), newFacts()
+		for _, r := range readings {
+			slices.Sort(r.chains[service])
+			before.read(r.version, r.before.leaves[service], r.chains[service], r.have[render.NAT])
+			after.read(r.version, r.after.leaves[service], r.chains[service], r.want[render.NAT])
+		}
+		maps.Copy(endpoints, before.hosts())
+		maps.Copy(endpoints, after.hosts())
+		switch {
+		case !before.exists:
+			changes = append(changes, Change{Add, service, []string{after.outline()}})
+		case !after.exists:
+			changes = append(changes, Change{Remove, service, []string{before.outline()}})
+		default:
+			details := differences(before, after)
+			if len(details) == 0 {
+				details = unexplained(readings, service)
+			}
+			changes = append(changes, Change{Alter, service, details})
+		}
+	}
+	return changes, endpoints
+}
+
+func (f *facts) outline() string {
+	return brief(f.values[clusterIPs].sorted()) + " " + brief(f.values[ports].sorted()) + ", " + screen.Count(len(f.hosts()), "endpoint")
+}
+
+func differences(before, after *facts) (details []string) {
+	for a := range aspects {
+		was, is := before.values[a], after.values[a]
+		switch {
+		case maps.Equal(was, is):
+		case a < internalPolicy:
+			details = append(details, signed(aspectNames[a], without(is, was), without(was, is))...)
+		case len(was) > 0 && len(is) > 0:
+			details = append(details, aspectNames[a]+" "+strings.Join(was.sorted(), ", ")+" -> "+strings.Join(is.sorted(), ", "))
+		}
+	}
+	details = append(details, endpointDifferences(before, after)...)
+	for _, stray := range before.strays {
+		details = append(details, "foreign rule: "+stray)
+	}
+	return details
+}
+
+// endpointDifferences looks at ports that both sides have, or that take the
+// place of others: a further port's endpoints are no news.
+func endpointDifferences(before, after *facts) (details []string) {
+	var all, local struct{ added, removed set }
+	all.added, all.removed, local.added, local.removed = set{}, set{}, set{}, set{}
+	shares := set{}
+	for at, is := range after.shares {
+		was, both := before.shares[at]
+		if !both {
+			continue
+		}
+		moved := &all
+		if role, _ := render.RoleOf(at.chain); role == render.RolePickLocal {
+			moved = &local
+		}
+		maps.Copy(moved.added, without(is, was))
+		maps.Copy(moved.removed, without(was, is))
+		if moved == &all && (!isEven(was) || !isEven(is)) {
+			for endpoint, share := range is {
+				if old, kept := was[endpoint]; kept && math.Abs(old-share) > tolerance {
+					shares[fmt.Sprintf("%s %s -> %s", endpoint, percent(old), percent(share))] = true
+				}
+			}
+		}
+	}
+	// A port's chain is named after its label, so a new name is a new chain.
+	if was, is := before.ownEndpoints(after), after.ownEndpoints(before); was != nil && is != nil {
+		maps.Copy(all.added, without(is, was))
+		maps.Copy(all.removed, without(was, is))
+	}
+	details = slices.Concat(
+		signed("endpoints", all.added, all.removed),
+		signed("local endpoints", without(local.added, all.added), without(local.removed, all.removed)))
+	for _, line := range shares.sorted() {
+		details = append(details, "share of "+line)
+	}
+	return details
+}
+
+// ownEndpoints pools the ports that the other side lacks. It is nil with no such port.
+func (f *facts) ownEndpoints(other *facts) (pool map[string]float64) {
+	for at, shares := range f.shares {
+		_, both := other.shares[at]
+		if role, _ := render.RoleOf(at.chain); both || role != render.RolePick {
+			continue
+		}
+		if pool == nil {
+			pool = map[string]float64{}
+		}
+		maps.Copy(pool, shares)
+	}
+	return pool
+}
+
+// tolerance is well above the rounding of the kernel's 31-bit probabilities.
+const tolerance = 1e-7
+
+func isEven(shares map[string]float64) bool {
+	for _, share := range shares {
+		if math.Abs(share-1/float64(len(shares))) > tolerance {
+			return false
+		}
+	}
+	return true
+}
+
+func percent(share float64) string { return fmt.Sprintf("%.3g%%", 100*share) }
+
+// unexplained falls back on the rules themselves.
+func unexplained(readings []*reading, service string) (details []string) {
+	for _, r := range readings {
+		details = append(details, ruleChanges(r.before.leaves[service], r.after.leaves[service], "")...)
+		for _, chain := range r.chains[service] {
+			details = append(details, r.chainChanges(render.NAT, chain)...)
+		}
+	}
+	return details
+}
+
+func without[V any](these, those map[string]V) set {
+	rest := set{}
+	for key := range these {
+		if _, both := those[key]; !both {
+			rest[key] = true
+		}
+	}
+	return rest
+}
+
+// signed gives a line for every few values that come or go.
+func signed(label string, added, removed set) (lines []string) {
+	const perLine = 2
+	var words []string
+	for _, value := range added.sorted() {
+		words = append(words, "+"+value)
+	}
+	for _, value := range removed.sorted() {
+		words = append(words, "-"+value)
+	}
+	for some := range slices.Chunk(words, perLine) {
+		lines = append(lines, label+" "+strings.Join(some, " "))
+	}
+	return lines
+}
+
+func brief(words []string) string {
+	const shown = 4
+	if len(words) > shown+1 {
+		return fmt.Sprintf("%s (and %d more)", strings.Join(words[:shown], " "), len(words)-shown)
+	}
+	return strings.Join(words, " ")
+}

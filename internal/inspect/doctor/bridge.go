@@ -1,0 +1,142 @@
+package doctor
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"stillproxy/internal/cli/screen"
+	"stillproxy/route"
+	"stillproxy/services"
+)
+
+// keptBy says who sees to a setting from then on.
+func (e *exam) keptBy() string {
+	if e.Daemon == nil {
+		return "A running daemon sees to this by itself."
+	}
+	return "The daemon sets this within sync_period: if it stays off, look for the program that turns it off."
+}
+
+func checkForwarding(e *exam) {
+	for _, family := range e.served {
+		if !e.speaks(family) {
+			continue
+		}
+		name := route.ForwardingSysctl(family)
+		if on, err := route.Sysctl(name); err == nil && on == 0 {
+			name = strings.ReplaceAll(name, "/", ".")
+			c := run("sysctl -w %s=1", name).and("%s", e.keptBy())
+			if family == services.IPv6 {
+				c = run("%s", e.sync()).and("Unlike sysctl, that keeps a default route learned from router advertisements.")
+			}
+			e.found(c, "%s is 0, so this host passes on no packet between pods, endpoints and other hosts", name)
+			continue
+		}
+		// IPv4 has a further switch on the interface that a packet comes in by.
+		for _, link := range slices.Compact([]*route.Link{e.site.Net.Bridge, e.hops[farAway[family]].Link}) {
+			if link == nil || family != services.IPv4 {
+				continue
+			}
+			name := "net/ipv4/conf/" + link.Name + "/forwarding"
+			if on, err := route.Sysctl(name); err == nil && on == 0 {
+				e.found(run("%s", shell("sysctl", "-w", name+"=1")), "forwarding is off on %s, so what comes in there reaches no endpoint beyond this host", link.Name)
+			}
+		}
+	}
+}
+
+func checkBridgeNetfilter(e *exam) {
+	net := e.site.Net
+	for _, family := range e.served {
+		if !net.HasBridge() || len(family.Ranges(net.Bridge.Addresses)) == 0 {
+			continue
+		}
+		on, err := net.BridgeFiltered(family)
+		if errors.Is(err, route.ErrNoBridgeNetfilter) {
+			e.foundNoBridgeNetfilter(net.Bridge.Name)
+			return
+		} else if err != nil {
+			e.blind(err)
+		} else if !on {
+			name, option := net.Bridge.Name, "nf_call_"+iptablesProgram(family)
+			command := shell("ip", "link", "set", "dev", name, "type", "bridge", option, "1")
+			if e.drifted {
+				command = e.sync() // Without our rules, a FORWARD policy would then stop the pods.
+			} else if strings.HasPrefix(e.modules().release, "3.") {
+				command = "echo 1 > " + shell("/sys/class/net/"+name+"/bridge/"+option)
+			}
+			e.found(run("%s", command).and("%s", e.keptBy()),
+				"%s is off on %s: an answer from one of its pods to another is not translated back, so they cannot reach each other through a service", option, name)
+		}
+	}
+}
+
+func (e *exam) foundNoBridgeNetfilter(bridge string) {
+	const name = "br_netfilter"
+	c := run("modprobe %s && %s", name, e.sync()).and("Name it in a file in /etc/modules-load.d, so that it is loaded at boot.")
+	if m := e.modules(); m.listed && !m.loadable(name) {
+		c = m.cure()
+	}
+	e.found(c, "the %s module is not loaded, so pods on %s cannot reach each other through a service", name, bridge)
+}
+
+func checkHairpin(e *exam) {
+	if len(e.served) == 0 {
+		return
+	}
+	ports, err := e.site.Net.PortsWithoutHairpin()
+	if err != nil {
+		e.blind(err)
+	}
+	var names []string
+	for _, port := range ports {
+		names = append(names, port.Name)
+	}
+	if len(names) == 0 {
+		return
+	}
+	command := e.sync()
+	if len(names) == 1 {
+		command = shell("bridge", "link", "set", "dev", names[0], "hairpin", "on")
+	}
+	e.found(run("%s", command).and("%s", e.keptBy()),
+		"hairpin mode is off on %s, so a pod there hangs whenever its own service picks it", screen.Some(names, 3))
+}
+
+// overlay returns the narrowest tunnel that leads to other nodes' pods, or nil.
+func (e *exam) overlay() (narrowest *route.Link) {
+	used := map[*route.Link]bool{}
+	e.eachEndpoint(func(_ *services.Service, endpoint *services.Endpoint) {
+		if hop := e.hops[endpoint.Address]; services.InRanges(e.site.PodRanges, endpoint.Address) && !hop.ByDefault {
+			used[hop.Link] = true
+		}
+	})
+	for _, link := range e.site.Net.Links {
+		tunnel := slices.Contains([]string{"vxlan", "geneve", "wireguard", "ipip", "gre", "gretap", "tuntap"}, link.Kind)
+		// A tap with no address is a virtual machine's.
+		if tunnel && link.Up && len(link.Addresses) > 0 && (used[link] || strings.HasPrefix(link.Name, "flannel")) && (narrowest == nil || link.MTU < narrowest.MTU) {
+			narrowest = link
+		}
+	}
+	return narrowest
+}
+
+func checkMTU(e *exam) {
+	// An empty bridge takes the MTU of its first port, and one outside the pod
+	// ranges sends nothing into the overlay.
+	bridge := e.site.Net.Bridge
+	if len(e.served) == 0 || !e.site.Net.BridgeInUse() || !services.InRanges(e.site.PodRanges, bridge.Addresses[0].Addr()) {
+		return
+	}
+	mtu, of := e.site.Flannel.MTU, "FLANNEL_MTU"
+	if link := e.overlay(); link != nil {
+		mtu, of = link.MTU, link.Name
+	}
+	if mtu > 0 && bridge.MTU > mtu {
+		e.found(run("%s", shell("ip", "link", "set", "dev", bridge.Name, "mtu", fmt.Sprint(mtu))).
+			and("Pods keep their own MTU until they are made anew: give Docker --mtu=%d, or the network plug-in its mtu, and restart them.", mtu),
+			"%s has MTU %d, above the %d of %s: connections to other nodes open, and may hang at their first large packet", bridge.Name, bridge.MTU, mtu, of)
+	}
+}

@@ -1,0 +1,106 @@
+// Package doctor looks for what keeps services from working on this host, and
+// says how to mend each thing. It changes nothing.
+//
+// A check is a name and a function in the list below. It reads an exam, which
+// holds what was gathered once for all checks, and calls found or note.
+package doctor
+
+import (
+	"context"
+	"fmt"
+	"os"
+
+	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/dataplane"
+	"stillproxy/internal/source"
+)
+
+// Causes come before what follows from them, so the cures are run in order.
+// The names are a promise to scripts.
+var checks = []struct {
+	name string
+	run  func(*exam)
+}{
+	{"daemon", checkDaemon},
+	{"problem", checkProblems},
+	{"stale-export", checkStaleExports},
+	{"iptables", checkPrograms},
+	{"modules", checkModules},
+	{"range-overlap", checkRangeOverlap},
+	{"rules", checkRules},
+	{"service-route", checkServiceRoutes},
+	{"forwarding", checkForwarding},
+	{"bridge-netfilter", checkBridgeNetfilter},
+	{"hairpin", checkHairpin},
+	{"mtu", checkMTU},
+	{"pod-range", checkPodRange},
+	{"node-name", checkNodeName},
+	{"endpoints", checkEndpoints},
+	{"endpoint-route", checkEndpointRoutes},
+	{"kube-proxy", checkKubeProxy},
+	{"firewall", checkFirewall},
+	{"other-backend", checkOtherBackend},
+	{"nftables", checkNFTables},
+	{"conntrack", checkConntrack},
+	{"affinity", checkAffinity},
+	{"shadowed-port", checkShadowedPorts},
+	{"resolv-conf", checkResolvConf},
+}
+
+// Subject is what the host should be doing.
+type Subject struct {
+	dataplane.Input
+	Sources *source.Result
+	Daemon  *api.Report // nil when none answers
+	// Unanswered is why a daemon that is there could not be asked.
+	Unanswered error
+	// Options says how the sources were read: the settings file and the daemon's flags.
+	Options source.Options
+	// ResolvConf names a container's resolv.conf to try, if any.
+	ResolvConf string
+}
+
+// Examine runs every check.
+func Examine(ctx context.Context, subject Subject) (*Report, error) {
+	e, err := gather(ctx, subject, os.DirFS("/"))
+	if err != nil {
+		return nil, err
+	}
+	for _, check := range checks {
+		e.check = check.name
+		check.run(e)
+	}
+	e.report.OK = len(e.report.Findings) == 0
+	return &e.report, nil
+}
+
+// A cure is a command, or words where only a person can decide.
+type cure struct {
+	text     string
+	runnable bool
+	advice   string
+}
+
+func run(format string, args ...any) cure {
+	return cure{text: fmt.Sprintf(format, args...), runnable: true}
+}
+
+func byHand(format string, args ...any) cure { return cure{text: fmt.Sprintf(format, args...)} }
+
+func (c cure) and(format string, args ...any) cure {
+	c.advice = fmt.Sprintf(format, args...)
+	return c
+}
+
+func (e *exam) found(c cure, format string, args ...any) {
+	e.report.Findings = append(e.report.Findings, Finding{e.check, fmt.Sprintf(format, args...), c.text, c.runnable, c.advice})
+}
+
+func (e *exam) note(format string, args ...any) {
+	e.report.Notes = append(e.report.Notes, Note{e.check, fmt.Sprintf(format, args...)})
+}
+
+// blind is a finding too: silence would say that all is well.
+func (e *exam) blind(err error) {
+	e.found(byHand("mend that, and run doctor again"), "this could not be checked: %v", err)
+}

@@ -1,0 +1,77 @@
+package doctor
+
+import (
+	"net/netip"
+	"slices"
+	"strconv"
+
+	"stillproxy/internal/cli/screen"
+	"stillproxy/services"
+)
+
+func checkPodRange(e *exam) {
+	var strays []netip.Addr
+	e.eachEndpoint(func(_ *services.Service, endpoint *services.Endpoint) {
+		addr := endpoint.Address
+		family := services.FamilyOf(addr)
+		guessed := len(family.Ranges(e.site.Guessed)) == len(family.Ranges(e.site.PodRanges))
+		if guessed && e.speaks(family) && e.site.Locality.IsLocal(endpoint) && !services.InRanges(e.site.PodRanges, addr) && !e.owns(addr) && !e.onLink(addr) {
+			strays = append(strays, addr)
+		}
+	})
+	if len(strays) == 0 {
+		return
+	}
+	slices.SortFunc(strays, netip.Addr.Compare)
+	strays = slices.Compact(strays)
+	ranges := slices.Clone(e.site.PodRanges)
+	for _, addr := range strays {
+		// The usual size of one node's share.
+		ranges = append(ranges, netip.PrefixFrom(addr, [...]int{24, 64}[services.FamilyOf(addr)]))
+	}
+	guess := "no pod range is known"
+	if len(e.site.Guessed) > 0 {
+		guess = "the pod range is only guessed from the bridge (" + screen.Some(e.site.Guessed, 3) + ")"
+	}
+	e.found(e.set("cluster_cidr", tomlList(services.SortedRanges(ranges))).and("That covers this node's endpoints. If you know the whole cluster's pod range, set that instead."),
+		"%s, and this node has endpoints outside it (%s): they count as outside clients, lose their source address, and get no built-in DNS", guess, screen.Some(strays, 3))
+}
+
+func checkNodeName(e *exam) {
+	var (
+		affected []services.Name
+		matched  bool
+		// called is what the sources call this host, going by its addresses.
+		called, proof string
+		here          = &e.site.Locality
+	)
+	e.eachEndpoint(func(s *services.Service, endpoint *services.Endpoint) {
+		if endpoint.Node == "" {
+			return
+		}
+		matched = matched || here.IsLocal(endpoint)
+		if called == "" && (e.owns(endpoint.Address) || services.InRanges(here.BridgeSubnets, endpoint.Address)) {
+			called, proof = endpoint.Node, "the endpoint "+endpoint.Address.String()
+		}
+		local := s.InternalPolicy == services.PolicyLocal || s.ExternalPolicy == services.PolicyLocal
+		if local && (len(affected) == 0 || affected[len(affected)-1] != s.Name) {
+			affected = append(affected, s.Name)
+		}
+	})
+	if matched || len(affected) == 0 {
+		return
+	}
+	for _, node := range e.Catalog.Cluster().Nodes {
+		if node.Name != "" && e.owns(node.Address) {
+			called, proof = node.Name, "the address "+node.Address.String()
+		}
+	}
+	if called == "" || services.SameNode(called, here.NodeName) {
+		// As on any master without pods.
+		e.note("no endpoint names this node (%s), so the Local policy of %s drops traffic here; if it has pods, set node_name", here.NodeName, screen.Some(affected, 3))
+		return
+	}
+	e.found(e.set("node_name", strconv.Quote(called)),
+		"this node is named %s, but the sources put %s, which is here, on node %s: no endpoint counts as local, so the Local policy of %s drops traffic",
+		here.NodeName, proof, called, screen.Some(affected, 3))
+}

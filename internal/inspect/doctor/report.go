@@ -1,0 +1,74 @@
+package doctor
+
+import (
+	"fmt"
+
+	"stillproxy/internal/cli/screen"
+)
+
+// Report is the outcome of all checks. Its JSON is a promise to scripts.
+type Report struct {
+	OK       bool      `json:"ok"`
+	Findings []Finding `json:"findings"`
+	Notes    []Note    `json:"notes"`
+}
+
+// Finding is something that is wrong.
+type Finding struct {
+	Check string `json:"check"`
+	Cause string `json:"cause"`
+	// Cure is a shell command if Runnable, and else says what to do.
+	Cure     string `json:"cure"`
+	Runnable bool   `json:"runnable"`
+	// Advice is what to know before or after the cure.
+	Advice string `json:"advice,omitempty"`
+}
+
+// Note is worth knowing, and may well be meant.
+type Note struct {
+	Check   string `json:"check"`
+	Message string `json:"message"`
+}
+
+// Print shows the first few findings and notes of each check. A command stands
+// alone on its line, ready to be copied.
+func (r *Report) Print(out *screen.Screen) {
+	const shown = 5
+	seen, hidden := map[string]int{}, 0
+	for _, f := range r.Findings {
+		if seen[f.Check]++; seen[f.Check] > shown {
+			hidden++
+			continue
+		}
+		out.Line("%s %s", screen.Bad.Of(f.Check+":"), f.Cause)
+		if f.Runnable {
+			out.Line("  To mend it, run:\n    %s", screen.Bold.Of(f.Cure))
+		} else {
+			out.Line("  To mend it, %s.", f.Cure)
+		}
+		if f.Advice != "" {
+			out.Line("  %s", f.Advice)
+		}
+		out.Line("")
+	}
+	clear(seen)
+	for _, n := range r.Notes {
+		if seen[n.Check]++; seen[n.Check] > shown {
+			hidden++
+			continue
+		}
+		out.Line("%s %s", screen.Warn.Of("note:"), n.Message)
+	}
+	if len(r.Notes) > 0 {
+		out.Line("")
+	}
+	verdict := screen.Good.Of("no findings")
+	if !r.OK {
+		verdict = screen.Bad.Of(screen.Count(len(r.Findings), "finding"))
+	}
+	var rest string
+	if hidden > 0 {
+		rest = fmt.Sprintf("; --json also lists the %d findings and notes that are left out here", hidden)
+	}
+	out.Line("%s in %d checks%s", verdict, len(checks), rest)
+}

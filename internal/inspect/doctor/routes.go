@@ -1,0 +1,222 @@
+package doctor
+
+import (
+	"cmp"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"stillproxy/internal/cli/screen"
+	"stillproxy/route"
+	"stillproxy/services"
+)
+
+func (e *exam) clusterIPs(keep func(netip.Addr) bool) (ips []netip.Addr) {
+	for _, s := range e.Catalog.Services() {
+		for _, ip := range s.ClusterIPs {
+			if keep(ip) {
+				ips = append(ips, ip)
+			}
+		}
+	}
+	return ips
+}
+
+func checkRangeOverlap(e *exam) {
+	for _, family := range e.served {
+		link := e.hops[farAway[family]].Link
+		if link == nil || link == e.site.Net.Bridge {
+			continue
+		}
+		for _, lan := range family.Ranges(link.Addresses) {
+			if i := slices.IndexFunc(e.site.PodRanges, lan.Overlaps); i >= 0 {
+				e.note("the pod range %s overlaps %s on %s: clients there are taken for pods, and keep their source address", e.site.PodRanges[i], lan.Masked(), link.Name)
+			}
+		}
+	}
+	if e.overlap == nil {
+		for _, pods := range e.site.PodRanges {
+			if i := slices.IndexFunc(e.ServiceRanges, pods.Overlaps); i >= 0 {
+				e.note("the pod range %s overlaps the service range %s: a pod that is given an address in both cannot be reached", pods, e.ServiceRanges[i])
+			}
+		}
+		return
+	}
+	cause, _, _ := strings.Cut(e.overlap.Error(), "; ")
+	c := byHand("move that network, or give service_cidr and the services' cluster IPs a range that this host's networks do not use")
+	if ranges := e.narrowedRanges(); ranges != nil {
+		c = e.set("service_cidr", tomlList(ranges)).and("That holds every cluster IP of today. If you know the cluster's true range, set that instead.")
+	}
+	e.found(c, "%s", cause)
+}
+
+// narrowedRanges returns service ranges that hold every cluster IP and overlap
+// nothing, or nil. It changes only the ranges that overlap.
+func (e *exam) narrowedRanges() []netip.Prefix {
+	free := func(r netip.Prefix) bool {
+		host, err := route.Inspect(route.Wanted{Bridge: route.NoBridge, ServiceRanges: []netip.Prefix{r}})
+		return err == nil && host.CheckRanges() == nil && !slices.ContainsFunc(e.site.PodRanges, r.Overlaps)
+	}
+	ranges := slices.Clone(e.ServiceRanges)
+	for i, r := range ranges {
+		if free(r) {
+			continue
+		}
+		ips := append(e.clusterIPs(r.Contains), slices.DeleteFunc(slices.Clone(e.Settings.DNS.Addresses), func(a netip.Addr) bool { return !r.Contains(a) })...)
+		if len(ips) == 0 {
+			return nil
+		}
+		// From 65,536 addresses down to 256.
+		first, last := slices.MinFunc(ips, netip.Addr.Compare), slices.MaxFunc(ips, netip.Addr.Compare)
+		for bits := first.BitLen() - 16; ranges[i] == r; bits++ {
+			narrow := netip.PrefixFrom(first, bits).Masked()
+			if bits > first.BitLen()-8 || !narrow.Contains(last) {
+				return nil
+			} else if bits > r.Bits() && free(narrow) {
+				ranges[i] = narrow
+			}
+		}
+	}
+	return ranges
+}
+
+func checkServiceRoutes(e *exam) {
+	// A sync sets the routes too, and they must not come before the rules.
+	if e.drifted {
+		return
+	}
+	wanted, warnings := e.site.Net.Routes()
+	for _, warning := range warnings {
+		if e.Daemon == nil { // Its own warnings are notes already.
+			e.note("%s", warning)
+		}
+	}
+	present := e.site.Net.Present()
+	for _, r := range present {
+		if !slices.ContainsFunc(wanted, func(w route.Route) bool { return w.Range == r.Range }) {
+			e.found(run("%s", e.sync()), "stillproxy's route %s is left over from other settings", r)
+		}
+	}
+	for _, serviceRange := range services.SortedRanges(e.ServiceRanges) {
+		i := slices.IndexFunc(wanted, func(w route.Route) bool { return w.Range == serviceRange })
+		switch {
+		case i >= 0 && !slices.Contains(present, wanted[i]):
+			e.found(run("%s", e.sync()), "the route %s is missing: this host's own connections to services get another source address, or find no route at all", wanted[i])
+		case i >= 0:
+			e.checkLookup(serviceRange, wanted[i].Device)
+		case e.speaks(services.FamilyOf(serviceRange.Addr())):
+			e.checkLookup(serviceRange, "")
+		}
+	}
+	lost := e.clusterIPs(func(ip netip.Addr) bool {
+		return e.hops[ip].Link == nil && !services.InRanges(e.ServiceRanges, ip) && e.speaks(services.FamilyOf(ip))
+	})
+	if len(lost) > 0 {
+		e.found(byHand("set service_cidr in %s to the range of the cluster IPs", e.Options.ConfigPath),
+			"this host has no route to %s, so its own connections fail before the rules see them", screen.Some(lost, 3))
+	}
+}
+
+// checkLookup asks the kernel which route wins in a service range. device is that
+// of our route, if there is one.
+func (e *exam) checkLookup(serviceRange netip.Prefix, device string) {
+	family, rivals := services.FamilyOf(serviceRange.Addr()), e.site.Net.Rivals(serviceRange)
+	if bridge := e.site.Net.Bridge; device == "" && len(rivals) > 0 && bridge != nil && e.Settings.Bridge != route.NoBridge && family == services.IPv4 {
+		device = bridge.Name // Only the rival keeps our route from being there.
+	}
+	ips := append(e.clusterIPs(serviceRange.Contains), firstIn(serviceRange))
+	i := slices.IndexFunc(ips, func(ip netip.Addr) bool {
+		// Addresses that IPVS left on its link are local, and are translated all the same.
+		hop := e.hops[ip]
+		return hop.Link == nil || device != "" && hop.Link.Name != device && !hop.Local && !e.isOnHostNetwork(ip)
+	})
+	if i < 0 {
+		return
+	}
+	ip, outcome := ips[i], "this host's own connections to it fail as unreachable"
+	if link := e.hops[ip].Link; link != nil {
+		outcome = "it leads to " + link.Name + ", not " + device
+	}
+	rivals = slices.DeleteFunc(rivals, func(r route.Route) bool { return !r.Range.Contains(ip) })
+	switch {
+	case len(rivals) > 0:
+		winner := slices.MaxFunc(rivals, func(a, b route.Route) int { return cmp.Compare(a.Range.Bits(), b.Range.Bits()) })
+		e.found(run("%s route del %s && %s", ipProgram(family), winner.Range, e.sync()).and("Remove it also from wherever it is configured."),
+			"someone else's route for %s wins the look-up of %s: %s", winner.Range, ip, outcome)
+	case device != "":
+		e.found(run("%s rule add to %s lookup main pref 1", ipProgram(family), serviceRange).and(`"%s rule" lists the rules.`, ipProgram(family)),
+			"a routing rule wins the look-up of %s over the service route: %s", ip, outcome)
+	case e.Settings.Bridge == route.NoBridge:
+		e.found(e.set("bridge", `"auto"`), `no route covers %s, and bridge = "none" sets none: %s`, ip, outcome)
+	default:
+		e.found(byHand("bring up an interface with an %s address, or remove the route or rule that makes %s unreachable", family, serviceRange), "no route leads to %s: %s", ip, outcome)
+	}
+}
+
+func checkEndpointRoutes(e *exam) {
+	type group struct {
+		why  string
+		node netip.Addr // where a plain route would do
+	}
+	var order []group
+	lost, seen, overlay, nodes := map[group][]netip.Addr{}, map[netip.Addr]bool{}, e.overlay(), e.nodeAddresses()
+	users := map[group]services.Name{}
+	e.eachEndpoint(func(s *services.Service, endpoint *services.Endpoint) {
+		addr, g := endpoint.Address, group{}
+		family := services.FamilyOf(addr)
+		tunnelled := overlay != nil && len(family.Ranges(overlay.Addresses)) > 0
+		switch hop := e.hops[addr]; {
+		case seen[addr] || !e.speaks(family):
+			return
+		case hop.Link == nil:
+			g.why = "no route leads to"
+		case services.InRanges(e.ServiceRanges, addr) && e.overlap == nil && !hop.Local && !slices.Contains(s.ClusterIPs, addr):
+			g.why = "only the service route, which ends at this host, covers"
+		case hop.ByDefault && tunnelled && services.InRanges(e.site.PodRanges, addr):
+			g.why = "the overlay " + overlay.Name + " has no route, so the default gateway gets the packets for"
+		default:
+			return
+		}
+		if via := nodes[strings.ToLower(endpoint.Node)]; !tunnelled && e.hops[addr].Link == nil && family.Has(via) && e.onLink(via) {
+			g.node = via
+		}
+		if seen[addr] = true; lost[g] == nil {
+			order, users[g] = append(order, g), s.Name
+		}
+		lost[g] = append(lost[g], addr)
+	})
+	for _, g := range order {
+		c := byHand("see that the pod network (such as flanneld) runs here and on their nodes, or correct the endpoints")
+		if g.node.IsValid() {
+			var commands []string
+			for _, addr := range lost[g] {
+				commands = append(commands, shell("ip", "route", "replace", addr.String(), "via", g.node.String()))
+			}
+			c = run("%s", strings.Join(commands, " && ")).and("That is a stopgap: the pod network should route their node's whole subnet.")
+		}
+		e.found(c, "%s %s (%s, of %s)", g.why, screen.Count(len(lost[g]), "endpoint"), screen.Some(lost[g], 3), users[g])
+	}
+}
+
+// isOnHostNetwork reports whether an address is the host's own, or in a subnet of
+// one of its links. The host keeps those, also inside a service range.
+func (e *exam) isOnHostNetwork(addr netip.Addr) bool {
+	return slices.ContainsFunc(e.site.Net.Links, func(l *route.Link) bool { return services.InRanges(l.Addresses, addr) })
+}
+
+func (e *exam) nodeAddresses() map[string]netip.Addr {
+	addresses := map[string]netip.Addr{}
+	for _, node := range e.Catalog.Cluster().Nodes {
+		if node.Name != "" && node.Address.IsValid() {
+			addresses[strings.ToLower(node.Name)] = node.Address
+		}
+	}
+	return addresses
+}
+
+// onLink reports whether an address is a neighbour of this host, but not one of its pods.
+func (e *exam) onLink(addr netip.Addr) bool {
+	return !e.owns(addr) && slices.ContainsFunc(e.site.Net.Links, func(l *route.Link) bool {
+		return l.Kind != "bridge" && services.InRanges(l.Addresses, addr)
+	})
+}

@@ -1,0 +1,205 @@
+package explain
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"stillproxy/internal/cli/screen"
+)
+
+// shownItems is how many of a kind are printed. JSON has them all.
+const shownItems = 10
+
+// page prints labelled paragraphs.
+type page struct {
+	*screen.Screen
+	width int // zero for no wrapping
+}
+
+// Print writes the flow for people. Lines are folded to width, unless it is zero.
+func (f *Flow) Print(s *screen.Screen, width int) {
+	p := page{s, width}
+	s.Line("%s from %s", screen.Bold.Of(f.Destination.String()+"/"+f.Protocol), f.Client)
+	p.say("service", screen.Plain, f.serviceLine())
+	p.say("route", screen.Plain, f.routeLine())
+	var hooks []string
+	for _, hook := range f.Hooks {
+		chains := hook.Chains
+		if more := len(chains) - 2*shownItems; more > 1 {
+			chains = append(slices.Clone(chains[:2*shownItems]), fmt.Sprintf("(%d more)", more))
+		}
+		hooks = append(hooks, hook.Table+" "+strings.Join(chains, " > "))
+	}
+	p.say("chains", screen.Dim, hooks...)
+	f.printPaths(p)
+	p.say("unused", screen.Plain, screen.Some(each(f.Unused, func(u Unused) string { return fmt.Sprintf("%s (%s)", u.Endpoint, u.Cause) }), 4))
+	p.say("source", screen.Plain, f.sourceLines()...)
+	p.say("unknown", screen.Warn, each(f.Unjudged, func(rule string) string { return "cannot be judged: " + rule })...)
+	p.say("warning", screen.Warn, f.Warnings...)
+	if f.Probe == nil {
+		p.say("verdict", f.style(), f.Verdict)
+		return
+	}
+	p.say("rules", f.style(), f.Verdict)
+	p.say("probe", screen.Plain, f.probeLines()...)
+	style := screen.Good
+	if f.Probe.Fault != "" {
+		style = screen.Bad
+	} else if f.Probe.Service[ReplyOK] == 0 {
+		style = screen.Warn
+	}
+	p.say("verdict", style, f.Probe.Finding)
+}
+
+func (p page) say(label string, style screen.Style, paragraphs ...string) {
+	const margin = len("  service  ")
+	if more := len(paragraphs) - shownItems - 1; more > 1 {
+		paragraphs = append(paragraphs[:shownItems+1:shownItems+1], fmt.Sprintf("and %d more; --json lists them all", more))
+	}
+	for _, text := range paragraphs {
+		for indent := ""; text != ""; indent = "  " {
+			line, rest := text, ""
+			if room := p.width - margin - len(indent); room > 20 && len(text) > room {
+				if cut := strings.LastIndexByte(text[:room+1], ' '); cut > 0 {
+					line, rest = text[:cut], text[cut+1:]
+				}
+			}
+			p.Line("  %-7s  %s%s", label, indent, style.Of(line))
+			label, text = "", rest
+		}
+	}
+}
+
+func each[T any](items []T, text func(T) string) []string {
+	lines := make([]string, len(items))
+	for i, item := range items {
+		lines[i] = text(item)
+	}
+	return lines
+}
+
+func (f *Flow) style() screen.Style {
+	style := screen.Good
+	if len(f.Unjudged) > 0 {
+		return screen.Warn
+	}
+	for _, path := range f.Paths {
+		if path.Outcome == Unknown || path.Outcome == Bypassed {
+			style = screen.Warn
+		} else if path.Outcome != Delivered {
+			return screen.Bad
+		}
+	}
+	return style
+}
+
+func (f *Flow) serviceLine() string {
+	line := f.Service
+	if f.Port != "" {
+		line += ", port " + f.Port
+	}
+	if f.File != "" {
+		line += ", defined in " + f.File
+	}
+	if f.Line > 0 {
+		line += fmt.Sprintf(":%d", f.Line)
+	}
+	return line
+}
+
+func (f *Flow) routeLine() string {
+	var parts []string
+	if f.Source.IsValid() {
+		parts = append(parts, "source "+f.Source.String())
+	}
+	if r := f.Route; r.Via.IsValid() {
+		parts = append(parts, "out of "+r.Interface+" via "+r.Via.String())
+	} else if r.Interface != "" {
+		parts = append(parts, "out of "+r.Interface)
+	}
+	if f.Route.Arrives != "" {
+		parts = append(parts, "into this host's "+f.Route.Arrives)
+	}
+	if f.isTranslated() {
+		parts = append(parts, "before DNAT")
+	}
+	return cmp.Or(strings.Join(parts, ", "), "none")
+}
+
+func (f *Flow) printPaths(p page) {
+	if !f.isTranslated() {
+		return
+	}
+	// What fails comes first, so that it is never among those left out.
+	paths := slices.Clone(f.Paths)
+	if len(paths) > shownItems+1 {
+		slices.SortStableFunc(paths, func(a, b Path) int {
+			return cmp.Compare(truthOf(a.Outcome == Delivered), truthOf(b.Outcome == Delivered))
+		})
+		paths = paths[:shownItems]
+	}
+	table, label := p.Table(), "sent to"
+	table.Indent = "  "
+	for _, path := range paths {
+		to, by, source := "no endpoint", "by "+path.Interface, "source kept"
+		if path.Endpoint.IsValid() {
+			to = path.Endpoint.String()
+		}
+		if path.Interface == loopback {
+			by = "this host"
+		}
+		if path.Masqueraded {
+			source = "masqueraded to " + path.Source.String()
+		}
+		share := fmt.Sprintf("%4s", percent(path.Share))
+		switch {
+		case path.Interface == "":
+			table.Row(label, to, share, screen.Bad.Of(path.Outcome))
+		case path.Outcome != Delivered:
+			table.Row(label, to, share, by, screen.Bad.Of(source))
+		default:
+			table.Row(label, to, share, by, source)
+		}
+		label = ""
+	}
+	table.Print()
+	if more := len(f.Paths) - len(paths); more > 0 {
+		p.say("", screen.Plain, fmt.Sprintf("and %d more; --json lists them all", more))
+	}
+}
+
+func (f *Flow) sourceLines() (lines []string) {
+	for _, path := range f.Paths {
+		line := "kept: " + path.Why
+		if path.Masqueraded {
+			line = "masqueraded: " + path.Why
+		}
+		if path.Why != "" && (path.Endpoint.IsValid() || path.Masqueraded) && !slices.Contains(lines, line) {
+			lines = append(lines, line)
+		}
+	}
+	return lines
+}
+
+func (f *Flow) probeLines() []string {
+	var tally []string
+	for _, reply := range slices.Sorted(maps.Keys(f.Probe.Service)) {
+		tally = append(tally, fmt.Sprintf("%d %s", f.Probe.Service[reply], reply))
+	}
+	lines := []string{f.Destination.String() + ": " + strings.Join(tally, ", ")}
+	byReply := map[Reply][]string{}
+	for _, e := range f.Probe.Endpoints {
+		byReply[e.Reply] = append(byReply[e.Reply], e.Endpoint.String())
+	}
+	for _, reply := range slices.Sorted(maps.Keys(byReply)) {
+		words := string(reply)
+		if reply == ReplyBlocked {
+			words = "blocked by this host's rules"
+		}
+		lines = append(lines, screen.Some(byReply[reply], 3)+" directly: "+words)
+	}
+	return lines
+}

@@ -1,0 +1,161 @@
+package source
+
+import (
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+
+	"github.com/fsnotify/fsnotify"
+)
+
+// notifier gets file events for the places that a scan has looked at. An event
+// only ever asks for another scan. A nil notifier watches nothing.
+type notifier struct {
+	watcher   *fsnotify.Watcher
+	overflows chan struct{} // tells that events were lost
+	// dirs holds the watched directories, by paths that are free of links.
+	dirs, earlier map[string]*interest
+	outdated      bool  // the watcher has a watch that is not wanted, or not where it says
+	failure       error // why a directory of the last scan is not watched
+}
+
+// interest says which entries of a directory matter.
+type interest struct {
+	directory stamp
+	names     map[string]bool
+	contents  bool // every file with the name of a source
+}
+
+func newNotifier() (*notifier, error) {
+	n := &notifier{overflows: make(chan struct{}, 1)}
+	if err := n.open(); err != nil {
+		return nil, err
+	}
+	return n, nil
+}
+
+func (n *notifier) open() error {
+	watcher, err := fsnotify.NewBufferedWatcher(64)
+	if err != nil {
+		return err
+	}
+	n.watcher = watcher
+	// fsnotify reports a directory that was moved and then deleted with its lock
+	// held, so whoever adds watches cannot also be the one to take its errors.
+	go func() {
+		for err := range watcher.Errors {
+			if errors.Is(err, fsnotify.ErrEventOverflow) {
+				select {
+				case n.overflows <- struct{}{}:
+				default:
+				}
+			}
+		}
+	}()
+	return nil
+}
+
+// begin starts a scan. fsnotify knows a watch by its path and mixes up
+// directories that have moved, so after a move the scan gets a new watcher.
+func (n *notifier) begin() {
+	if n == nil {
+		return
+	}
+	for dir, in := range n.dirs {
+		n.outdated = n.outdated || !stampAt(dir).sameFile(in.directory)
+	}
+	n.earlier, n.dirs, n.failure = n.dirs, map[string]*interest{}, nil
+	if old := n.watcher; n.outdated {
+		if n.failure = n.open(); n.failure == nil {
+			n.earlier, n.outdated = nil, false
+			go old.Close() // It waits for the kernel, and the scan need not.
+		}
+	}
+}
+
+// end notes what has moved during the scan, or is no longer wanted.
+func (n *notifier) end() {
+	if n == nil {
+		return
+	}
+	for dir, was := range n.earlier {
+		n.outdated = n.outdated || n.dirs[dir] == nil || !n.dirs[dir].directory.sameFile(was.directory)
+	}
+	n.earlier = nil
+}
+
+// watch adds the watch at every scan, as a directory made anew may get the old one's inode.
+func (n *notifier) watch(dir string) *interest {
+	if n.dirs[dir] == nil {
+		n.dirs[dir] = &interest{directory: stampAt(dir), names: map[string]bool{}}
+		err := n.watcher.Add(dir)
+		if err != nil && !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, fs.ErrPermission) && !errors.Is(err, syscall.ENOTDIR) {
+			n.failure = err
+		}
+	}
+	return n.dirs[dir]
+}
+
+// follow watches each step on the way to a path, through every link, since a
+// change to any of them changes what the path means. It returns where the way ends.
+func (n *notifier) follow(path string) string {
+	if n == nil {
+		return ""
+	}
+	const mostLinks = 40 // as in the kernel
+	path, _ = filepath.Abs(path)
+	at, ahead := "/", strings.Split(path, "/")
+	for links := 0; len(ahead) > 0 && links <= mostLinks; {
+		name := ahead[0]
+		ahead = ahead[1:]
+		next := filepath.Join(at, name)
+		if name == "" || name == "." || name == ".." {
+			at = next
+			continue
+		}
+		n.watch(at).names[name] = true
+		target, err := os.Readlink(next)
+		switch {
+		case errors.Is(err, syscall.EINVAL): // not a link
+			at = next
+		case err != nil:
+			return ""
+		default:
+			if links++; filepath.IsAbs(target) {
+				at = "/"
+			}
+			ahead = append(strings.Split(target, "/"), ahead...)
+		}
+	}
+	return at
+}
+
+// followContents watches the files of a source directory.
+func (n *notifier) followContents(dir string) {
+	if at := n.follow(dir); at != "" {
+		n.watch(at).contents = true
+	}
+}
+
+// matters reports whether the event may mean a change to a source.
+func (n *notifier) matters(event fsnotify.Event) bool {
+	path := filepath.Clean(event.Name)
+	in, name := n.dirs[filepath.Dir(path)], filepath.Base(path)
+	return in != nil && (in.names[name] || in.contents && isSourceName(name))
+}
+
+func (n *notifier) channels() (<-chan fsnotify.Event, <-chan struct{}) {
+	if n == nil {
+		return nil, nil
+	}
+	return n.watcher.Events, n.overflows
+}
+
+func (n *notifier) close() {
+	if n != nil {
+		_ = n.watcher.Close()
+	}
+}

@@ -1,0 +1,50 @@
+package source
+
+import (
+	"bytes"
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"regexp"
+	"syscall"
+
+	"stillproxy/services"
+	"stillproxy/services/export"
+)
+
+// setAside matches the names of drafts and of files that are switched off.
+var setAside = regexp.MustCompile(`(?i)^[.#]|~$|\.(te?mp|part|partial|new|old|bak|backup|orig|save|sw.|disabled|off|example|sample|md|rpm\w+|dpkg-\w+)$`)
+
+// overlooked warns of the skipped files that look like sources. They are not
+// simply read: k3s, for one, keeps many snapshots of a cluster side by side.
+func (l *listing) overlooked() (warnings []services.Problem) {
+	for _, path := range l.ignored() {
+		if setAside.MatchString(filepath.Base(path)) || isSourceName(filepath.Base(path)) {
+			continue
+		}
+		switch info, err := os.Lstat(path); {
+		case err != nil:
+		case info.IsDir() && len(l.files) == 0:
+			warnings = append(warnings, services.Problem{File: path, Message: "it is skipped, as subdirectories are not read: to serve it, add it to the setting sources"})
+		case looksLikeSource(path):
+			warnings = append(warnings, services.Problem{File: path, Message: "it is skipped because of its name: to serve it, rename it to end in " +
+				".db (an etcd snapshot), .zip, .json, .yaml or .toml, or add it to the setting sources"})
+		}
+	}
+	return warnings
+}
+
+func looksLikeSource(path string) bool {
+	if info, err := os.Stat(path); err != nil || !info.Mode().IsRegular() {
+		return false
+	}
+	f, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK|syscall.O_NOCTTY, 0)
+	if err != nil {
+		return errors.Is(err, fs.ErrPermission) // as a snapshot would be
+	}
+	defer func() { _ = f.Close() }()
+	head, _ := readStart(f, headSize)
+	// Under a TOML name, only the bytes can make it an export.
+	return export.Recognise(path+".toml", head) || bytes.Contains(head, []byte("[services"))
+}

@@ -1,0 +1,60 @@
+package source
+
+import "time"
+
+const (
+	// loneDelay lets the few events of one save arrive together.
+	loneDelay = time.Millisecond
+	// Within burstWindow of a change, the next waits for burstQuiet of silence,
+	// but for no longer than burstLimit.
+	burstWindow = 100 * time.Millisecond
+	burstQuiet  = 18 * time.Millisecond
+	burstLimit  = 250 * time.Millisecond
+	// After streamScans scans with no pause of streamQuiet between them, the
+	// changes are a stream, and only such a pause ends it.
+	streamScans = 3
+	streamQuiet = 50 * time.Millisecond
+)
+
+// pace says when file events lead to a scan: at once for a lone change, and
+// seldom during a burst.
+type pace struct {
+	first, last time.Time // of the events that await a scan
+	busyUntil   time.Time
+	streak      int
+}
+
+// event reports whether it is the first since the last scan. Later ones can only put that off.
+func (p *pace) event(now time.Time) bool {
+	pause := now.Sub(p.last)
+	if p.last = now; !p.first.IsZero() {
+		return false
+	}
+	if p.streak++; pause >= streamQuiet {
+		p.streak = 0
+	}
+	p.first = now
+	return true
+}
+
+// due returns the zero time when no event waits.
+func (p *pace) due() time.Time {
+	switch {
+	case p.first.IsZero():
+		return time.Time{}
+	case p.first.After(p.busyUntil):
+		return p.first.Add(loneDelay)
+	case p.streak >= streamScans:
+		return earliest(p.last.Add(streamQuiet), p.first.Add(burstLimit))
+	}
+	return earliest(p.last.Add(burstQuiet), p.first.Add(burstLimit))
+}
+
+// take is for a scan that starts. It returns when the first waiting event came.
+func (p *pace) take() time.Time {
+	first := p.first
+	p.first = time.Time{}
+	return first
+}
+
+func (p *pace) changed(now time.Time) { p.busyUntil = now.Add(burstWindow) }

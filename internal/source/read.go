@@ -1,0 +1,252 @@
+package source
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"hash/maphash"
+	"io"
+	"io/fs"
+	"os"
+	"syscall"
+	"time"
+
+	"stillproxy/internal/config"
+	"stillproxy/internal/source/store"
+	"stillproxy/services"
+	"stillproxy/services/etcd"
+	"stillproxy/services/export"
+	"stillproxy/services/kube"
+	"stillproxy/services/tomlfile"
+)
+
+const (
+	// quickSize is the largest file that is read in step with the others that
+	// changed. Larger ones are read in the background.
+	quickSize = 512 << 10
+	// checksumSize bounds the exports that are compared with their last reading.
+	// Larger ones are snapshots, which differ each time.
+	checksumSize = 256 << 20
+	headSize     = 4 << 10
+	formatTOML   = "toml"
+)
+
+// content is what a file held at one time. A pointer stands for it.
+type content struct {
+	kind     store.Kind
+	format   string
+	identity string // equal for equal content; empty when that cannot be told
+	checksum uint64 // of a large export's bytes, or zero
+	prefix   string // the etcd_prefix that an export was read with
+
+	data     []byte // the bytes of TOML
+	document *services.Document
+	settings *config.Settings
+	objects  *kube.Objects
+	// problems make it invalid. The document then holds what is sound by itself.
+	problems []services.Problem
+
+	completed bool      // the ledger has given invalid objects their last good definitions
+	stored    store.Sum // once in force, for the saver alone
+}
+
+// reading is the outcome of looking at a path.
+type reading struct {
+	content  *content // nil with a fault
+	fault    string   // why there is no content, and what to do
+	missing  bool
+	busy     bool
+	modified time.Time
+}
+
+// attempt is a reading, with the stamp that it is sure to be of, if any.
+type attempt struct {
+	reading
+	stamp stamp
+	slow  bool // nothing was read, as it would take long
+}
+
+// job is one file to read.
+type job struct {
+	path       string // as the configuration knows it
+	from       string // where the bytes are
+	isSettings bool
+	prefix     string
+	previous   *content // returned again if the file still holds it
+	patient    bool     // the read may take long
+	progress   func(done, total int64)
+}
+
+func faulty(err error) attempt {
+	var pathErr *fs.PathError
+	if errors.As(err, &pathErr) {
+		err = pathErr.Err
+	}
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		return attempt{reading: reading{missing: true, fault: "there is no such file or directory: put it in place, or stop naming it"}}
+	case errors.Is(err, syscall.EWOULDBLOCK):
+		return stillWritten
+	}
+	return attempt{reading: reading{fault: fmt.Sprintf("it cannot be read (%v): check the path and its permissions", err)}}
+}
+
+var stillWritten = attempt{reading: reading{busy: true, fault: "another program is still writing it: close it, or write a copy and rename that " +
+	"into place (for a running etcd, use `etcdctl snapshot save`)"}}
+
+func irregular(mode fs.FileMode) attempt {
+	kind := "a device"
+	switch {
+	case mode.IsDir():
+		kind = "a directory"
+	case mode&fs.ModeNamedPipe != 0:
+		kind = "a pipe"
+	case mode&fs.ModeSocket != 0:
+		kind = "a socket"
+	}
+	return attempt{reading: reading{fault: "it is " + kind + ", not a regular file: save the content as a file, and use that"}}
+}
+
+// read reads one file, unless it is being written.
+func read(ctx context.Context, j job, o *Options) attempt {
+	// Merely opening a device or a pipe has effects, so look first.
+	info, err := os.Stat(j.from)
+	if err != nil {
+		return faulty(err)
+	} else if !info.Mode().IsRegular() {
+		return irregular(info.Mode())
+	}
+	if j.patient {
+		// A settled stamp saves reading the file a second time.
+		time.Sleep(clockTick - stampOf(info).age())
+	}
+	f, err := os.OpenFile(j.from, os.O_RDONLY|syscall.O_NONBLOCK|syscall.O_NOCTTY, 0)
+	if err != nil {
+		return faulty(err)
+	}
+	defer func() { _ = f.Close() }()
+	if info, err = f.Stat(); err != nil {
+		return faulty(err)
+	} else if !info.Mode().IsRegular() {
+		return irregular(info.Mode())
+	}
+	before := stampOf(info)
+	settled := before.settled()
+	if beingWritten(f, before) {
+		return stillWritten
+	}
+	a := j.decode(ctx, f, before, o)
+	if after, err := f.Stat(); err != nil {
+		return faulty(err)
+	} else if stampOf(after).writtenSince(before) {
+		return stillWritten
+	}
+	a.modified = info.ModTime()
+	if settled && a.content != nil {
+		a.stamp = before
+	}
+	return a
+}
+
+func (j job) decode(ctx context.Context, f *os.File, s stamp, o *Options) attempt {
+	if s.size == 0 {
+		return attempt{reading: reading{fault: "the file has zero bytes, as after a failed write: write it again, or put a comment in it if it is meant to be empty"}}
+	}
+	head, err := readStart(f, min(s.size, headSize))
+	if err != nil {
+		return faulty(err)
+	}
+	// A small archive may unpack to any size.
+	quick := j.isSettings || s.size <= quickSize && !bytes.HasPrefix(head, []byte("PK"))
+	if !quick && !j.patient {
+		return attempt{slow: true}
+	}
+	isExport := !j.isSettings && export.Recognise(j.path, head)
+	if isExport && !quick {
+		return holding(j.decodeLargeExport(ctx, f, s))
+	}
+	if s.size > tomlfile.MaxSize {
+		return attempt{reading: reading{fault: fmt.Sprintf("it is past the limit of %d MiB for a TOML file: split it into several", tomlfile.MaxSize>>20)}}
+	}
+	data, err := readStart(f, s.size)
+	if err != nil {
+		return faulty(err)
+	}
+	identity := string(store.SumOf(data))
+	if isExport {
+		identity += j.prefix
+	}
+	switch {
+	case j.previous != nil && j.previous.identity == identity:
+		return holding(j.previous)
+	case isExport:
+		return holding(j.decodeExport(ctx, f, identity))
+	case j.isSettings:
+		return holding(parseSettings(j.path, data, identity, o.Flags))
+	default:
+		return holding(parseServices(j.path, data, identity))
+	}
+}
+
+func holding(c *content) attempt { return attempt{reading: reading{content: c}} }
+
+func readStart(f *os.File, size int64) ([]byte, error) {
+	data := make([]byte, size)
+	n, err := f.ReadAt(data, 0)
+	if errors.Is(err, io.EOF) {
+		err = nil // the stamp tells whether it has shrunk
+	}
+	return data[:n], err
+}
+
+var checksumSeed = maphash.MakeSeed()
+
+// decodeLargeExport does not decode the same bytes twice: a timer that exports
+// a quiet cluster gives a new file every few seconds.
+func (j job) decodeLargeExport(ctx context.Context, f *os.File, s stamp) *content {
+	var checksum uint64
+	if s.size <= checksumSize {
+		var h maphash.Hash
+		h.SetSeed(checksumSeed)
+		if _, err := io.Copy(&h, io.NewSectionReader(f, 0, s.size)); err == nil {
+			checksum = h.Sum64()
+		}
+	}
+	if j.previous != nil && checksum != 0 && j.previous.checksum == checksum && j.previous.prefix == j.prefix {
+		return j.previous
+	}
+	identity := ""
+	if s.settled() {
+		identity = s.identity() + j.prefix
+	}
+	c := j.decodeExport(ctx, f, identity)
+	if len(c.problems) == 0 {
+		c.checksum = checksum
+	}
+	return c
+}
+
+func (j job) decodeExport(ctx context.Context, f *os.File, identity string) *content {
+	objects, format, err := export.ReadCluster(ctx, j.path, f, etcd.Prefix(j.prefix), j.progress)
+	if err == nil {
+		return &content{kind: store.Export, format: format, prefix: j.prefix, identity: identity, objects: objects}
+	}
+	// It has no identity, as the cause may lie outside the file and pass.
+	problem := services.Problem{File: j.path, Message: err.Error()}
+	errors.As(err, &problem)
+	problem.File = j.path
+	return &content{kind: store.Export, format: format, prefix: j.prefix, problems: []services.Problem{problem}}
+}
+
+func parseServices(path string, data []byte, identity string) *content {
+	c := &content{kind: store.Services, format: formatTOML, identity: identity, data: data}
+	c.document, c.problems = tomlfile.Parse(path, data)
+	return c
+}
+
+func parseSettings(path string, data []byte, identity string, flags config.Flags) *content {
+	c := &content{kind: store.Settings, format: "settings", identity: identity, data: data}
+	c.settings, c.document, c.problems = config.Parse(path, data, flags)
+	return c
+}

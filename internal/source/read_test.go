@@ -1,0 +1,66 @@
+package source
+
+import (
+	"bytes"
+	"os"
+	"path/filepath"
+	"testing"
+
+	"stillproxy/internal/testing/fixtures"
+)
+
+func TestLargeExportIsDecodedAgainOnlyWhenItsBytesChange(t *testing.T) {
+	text, err := os.ReadFile(fixtures.Path("shop/kubectl.json"))
+	if err != nil {
+		t.Fatal(err)
+	}
+	text = append(text, bytes.Repeat([]byte(" "), quickSize)...)
+	path := filepath.Join(t.TempDir(), "export.json")
+	save := func(text []byte, previous *content) *content {
+		if err := os.WriteFile(path, text, 0o644); err != nil {
+			t.Fatal(err)
+		}
+		a := read(t.Context(), job{path: path, from: path, previous: previous, patient: true}, &Options{})
+		if a.content == nil || len(a.content.problems) > 0 {
+			t.Fatalf("the export was not read: %+v", a)
+		}
+		return a.content
+	}
+	first := save(text, nil)
+	if save(text, first) != first {
+		t.Error("the same bytes were decoded again")
+	}
+	if save(bytes.ReplaceAll(text, []byte("172.20.10.130"), []byte("172.20.10.139")), first) == first {
+		t.Error("a change of the same size went unnoticed")
+	}
+}
+
+func TestRangeThatLeavesOutMostOfAnExportIsAProblem(t *testing.T) {
+	config := filepath.Join(t.TempDir(), "stillproxy.toml")
+	for cidr, problems := range map[string]int{"172.22.0.0/16": 1, "172.21.0.0/17": 0} {
+		if err := os.WriteFile(config, []byte("service_cidr = '"+cidr+"'"), 0o644); err != nil {
+			t.Fatal(err)
+		}
+		o := Options{ConfigPath: config, Sources: []string{fixtures.Path("shop/snapshot.db")}}
+		if r := Load(t.Context(), o); len(r.Problems) != problems || len(r.Warnings) == 0 {
+			t.Errorf("%s: problems %v, and %d warnings", cidr, r.Problems, len(r.Warnings))
+		}
+		o.NoSettings = true
+		if r := Load(t.Context(), o); len(r.Problems)+len(r.Warnings) > 0 {
+			t.Errorf("%s counts without settings: %v %v", cidr, r.Problems, r.Warnings)
+		}
+	}
+}
+
+func TestNoFilesAtAllLeaveTheKernelAlone(t *testing.T) {
+	config := filepath.Join(t.TempDir(), "stillproxy.toml")
+	if r := Load(t.Context(), Options{ConfigPath: config}); !r.Nothing || len(r.Problems) > 0 {
+		t.Errorf("with no files: Nothing is %v, problems %v", r.Nothing, r.Problems)
+	}
+	if err := os.WriteFile(config, []byte("# meant to be empty\n"), 0o644); err != nil {
+		t.Fatal(err)
+	}
+	if Load(t.Context(), Options{ConfigPath: config}).Nothing {
+		t.Error("a settings file of only comments is no source")
+	}
+}

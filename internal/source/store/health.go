@@ -1,0 +1,20 @@
+package store
+
+import (
+	"os"
+	"path/filepath"
+)
+
+const healthFile = "health.json"
+
+// SaveHealth stores the health verdicts.
+func SaveHealth(dir string, data []byte) error { return replace(dir, healthFile, data) }
+
+// LoadHealth returns the stored health verdicts, or nil when there are none.
+func LoadHealth(dir string) ([]byte, error) {
+	data, err := os.ReadFile(filepath.Join(dir, healthFile))
+	if absent(err) {
+		return nil, nil
+	}
+	return data, err
+}

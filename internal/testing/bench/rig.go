@@ -1,0 +1,111 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"time"
+
+	"stillproxy/internal/testing/lab"
+)
+
+var lan = netip.MustParsePrefix("10.62.0.0/16")
+
+// site is what outlives the nodes: the LAN, with the old endpoints and the API
+// server on one host, and the new endpoints on another.
+type site struct {
+	old, new *lab.Host
+	binary   string
+	nodes    int
+}
+
+func onLAN(n int) netip.Prefix { return netip.PrefixFrom(nth(lan, n), lan.Bits()) }
+
+func newSite(binary string) (s *site, err error) {
+	s = &site{binary: binary}
+	if s.old, err = lab.NewHost("old", lab.Options{Backend: lab.Legacy}); err != nil {
+		return nil, err
+	}
+	if s.new, err = lab.NewHost("new", lab.Options{Backend: lab.Legacy}); err != nil {
+		return nil, err
+	}
+	return s, errors.Join(
+		s.old.AddBridge("lan", onLAN(1)),
+		s.old.Plug(s.new, "lan", 1500, onLAN(2)),
+		s.old.Run("ip", "route", "add", "local", oldEndpoints.String(), "dev", "lo"),
+		// A packet that nobody translated is refused at once, so probes never wait.
+		s.old.Run("ip", "route", "add", "local", lab.ServiceRange.String(), "dev", "lo"),
+		s.new.Run("ip", "route", "add", "local", newEndpoints.String(), "dev", "lo"),
+		s.old.Echo.Serve(targetPort), s.new.Echo.Serve(targetPort),
+	)
+}
+
+func (s *site) close() { _, _ = s.old.Close(), s.new.Close() }
+
+// node is a host with an empty kernel, and the pod that is the client.
+type node struct {
+	*lab.Host
+	pod     *lab.Host
+	address netip.Addr
+}
+
+func (s *site) newNode(backend lab.Backend) (n *node, err error) {
+	s.nodes++
+	address := onLAN(10 + s.nodes)
+	// Each node has a subnet of its own, as several run side by side.
+	gateway, client := nth(nodeSubnet, 4*s.nodes+1), nth(nodeSubnet, 4*s.nodes+2)
+	subnet := netip.PrefixFrom(gateway, 30)
+	n = &node{address: address.Addr()}
+	options := lab.Options{Backend: backend, Binary: lab.Prebuilt(s.binary)}
+	if n.Host, err = lab.NewHost(fmt.Sprint("node", s.nodes), options); err != nil {
+		return nil, err
+	}
+	if n.pod, err = lab.NewHost("pod", options); err != nil {
+		return nil, err
+	}
+	everywhere := netip.MustParsePrefix("0.0.0.0/0")
+	return n, errors.Join(
+		s.old.Plug(n.Host, "lan", 1500, address),
+		s.old.AddRoute(subnet.Masked(), n.address), s.new.AddRoute(subnet.Masked(), n.address),
+		n.AddRoute(everywhere, onLAN(1).Addr()), n.AddRoute(newEndpoints, onLAN(2).Addr()),
+		n.AddBridge(lab.Bridge, subnet),
+		n.Plug(n.pod, lab.Bridge, 1500, netip.PrefixFrom(client, 30)),
+		n.pod.AddRoute(everywhere, gateway),
+		n.SetSysctls("net.ipv4.ip_forward=1", "net.bridge.bridge-nf-call-iptables=1"),
+		n.WriteSettings(fmt.Sprintf("service_cidr = %q\ncluster_cidr = %q\n", lab.ServiceRange, podRange)),
+		n.await(lab.TCP(netip.AddrPortFrom(onLAN(1).Addr(), targetPort).String()), "old", 1),
+		n.await(lab.TCP(netip.AddrPortFrom(onLAN(2).Addr(), targetPort).String()), "new", 1),
+	)
+}
+
+func (n *node) close() { _, _ = n.pod.Close(), n.Close() }
+
+const (
+	patience = 3 * time.Minute
+	// Probes pause this long, or for a hundredth of the time so far, so that they
+	// take little of a core from the proxy.
+	probePause = 2 * time.Millisecond
+)
+
+// await sends bursts of flows from the pod until the backend answers one.
+func (n *node) await(flow lab.Flow, backend string, burst int) error {
+	var last lab.Answer
+	for began := time.Now(); time.Since(began) < patience; time.Sleep(max(probePause, time.Since(began)/100)) {
+		for range burst {
+			if last = n.pod.Ask(flow.Within(200 * time.Millisecond)); last.Backend == backend {
+				return nil
+			}
+		}
+	}
+	return fmt.Errorf("%s never reached %s; at last it met %s", flow, backend, last)
+}
+
+// expectAll proves that a time which ended at one service held for all.
+func (n *node) expectAll(w workload) error {
+	for i := range w.services {
+		if answer := n.pod.Ask(serviceFlow(i)); answer.Err != nil {
+			return fmt.Errorf("service %d: %w", i, answer.Err)
+		}
+	}
+	return nil
+}
