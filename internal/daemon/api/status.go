@@ -1,5 +1,3 @@
-// Package api holds what a daemon says of itself, over its control socket
-// and over HTTP, and prints it. The JSON field names are a promise to scripts.
 package api
 
 import (

@@ -1,5 +1,3 @@
-// Package httpserver gives the daemon's state and history to Prometheus. The
-// names are a promise to dashboards and alert rules.
 package httpserver
 
 import (

@@ -1,5 +1,6 @@
-// Package httpserver serves the daemon's HTTP ports, which only ever report: its own
-// health, its metrics, and each service's health check node port.
+// Package httpserver serves the daemon's HTTP ports, which only ever report:
+// its own health, its metrics, and each service's health check node port.
+// Metric names are a promise to dashboards and alert rules.
 package httpserver
 
 import (
