@@ -9,6 +9,7 @@ import (
 	"stillproxy/internal/cli/screen"
 	"stillproxy/internal/daemon/api"
 	"stillproxy/internal/dataplane"
+	"stillproxy/internal/inspect/trace"
 )
 
 func cleanupCommand(a *app) *cobra.Command {
@@ -46,6 +47,12 @@ sparing kubelet's chains. That is safe while the daemon runs.`,
 func (a *app) cleanup(ctx context.Context) error {
 	if err := needRoot("cleanup"); err != nil {
 		return err
+	}
+	switch removed, err := trace.Cleanup(); {
+	case err != nil:
+		a.complain("warning: cannot remove the nftables table %s: %v", trace.TableName, err)
+	case removed:
+		a.say("removed the nftables table %s", trace.TableName)
 	}
 	// A daemon would put everything back.
 	claim, err := api.TakeClaim()
