@@ -53,6 +53,12 @@ type Result struct {
 	// Nothing means that nothing is valid or remembered, as there are problems or
 	// no files at all: the kernel must be left as it is.
 	Nothing bool
+	// KeepUnknown means that some file is invalid and its earlier content is not
+	// known. Services that the kernel holds and Catalog lacks may be that file's,
+	// and must stay.
+	KeepUnknown bool
+	// SourceRevision is the lowest etcd revision over the active exports that have one, or 0.
+	SourceRevision int64
 	// Noticed is when the change was first seen, Took the time spent reading.
 	Noticed time.Time
 	Took    time.Duration
