@@ -4,37 +4,95 @@ import (
 	"crypto/sha256"
 	"encoding/hex"
 	"slices"
+	"sync"
 )
 
 // Catalog is a set of valid services with no conflicts among them. It never
 // changes. A nil Catalog is empty.
 type Catalog struct {
-	services []*Service
-	digests  []digest
-	cluster  Cluster
-	revision string
+	root    *entry
+	cluster Cluster
+	size    Size
+
+	// These cost as much as the whole catalog, so they wait until they are asked for.
+	listed, hashed sync.Once
+	list           []*Service
+	revision       string
+}
+
+// Size counts what a catalog holds.
+type Size struct {
+	Services, Ports, Endpoints int
+	// Proxied counts the services that get rules, by Family.
+	Proxied [2]int
+}
+
+func (n *Size) add(s *Service, times int) {
+	if s == nil {
+		return
+	}
+	n.Services += times
+	n.Ports += times * len(s.Ports)
+	n.Endpoints += times * len(s.Endpoints)
+	for _, family := range Families() {
+		if s.ProxiedIn(family) {
+			n.Proxied[family] += times
+		}
+	}
 }
 
 // NewCatalog sorts the services into a catalog, and keeps the slice. What was
 // worked out for a service in previous, which may be nil, is not worked out again.
 func NewCatalog(list []*Service, cluster Cluster, previous *Catalog) *Catalog {
 	slices.SortFunc(list, func(a, b *Service) int { return a.Name.Compare(b.Name) })
-	c := &Catalog{services: list, digests: make([]digest, len(list)), cluster: cluster}
-	sum := sha256.New()
-	old, j := previous.Services(), 0
+	c := &Catalog{cluster: cluster}
+	c.listed.Do(func() { c.list = list })
+	entries := make([]*entry, len(list))
 	for i, s := range list {
-		for j < len(old) && old[j] != s && old[j].Name.Compare(s.Name) <= 0 {
-			j++
-		}
-		if j < len(old) && old[j] == s {
-			c.digests[i] = previous.digests[j]
-		} else {
-			c.digests[i] = s.digest()
-		}
-		sum.Write(c.digests[i][:])
+		entries[i] = newEntry(s, previous.tree().find(s.Name))
+		c.size.add(s, 1)
 	}
-	c.revision = hex.EncodeToString(sum.Sum(nil)[:8])
+	c.root = treeOf(entries)
 	return c
+}
+
+// With returns the catalog without the services named in remove, and with those
+// in set added or replaced. It costs as much as the change, and so does
+// ChangesSince between the two.
+func (c *Catalog) With(set []*Service, remove []Name) *Catalog {
+	next := c.WithCluster(c.Cluster())
+	for _, name := range remove {
+		next.size.add(next.Find(name), -1)
+		next.root = next.root.without(name)
+	}
+	for _, s := range set {
+		if old := next.Find(s.Name); old != s {
+			next.size.add(old, -1)
+			next.size.add(s, 1)
+			next.root = next.root.with(newEntry(s, nil))
+		}
+	}
+	return next
+}
+
+// WithCluster returns the same services in another cluster.
+func (c *Catalog) WithCluster(cluster Cluster) *Catalog {
+	return &Catalog{root: c.tree(), cluster: cluster, size: c.Size()}
+}
+
+func (c *Catalog) tree() *entry {
+	if c == nil {
+		return nil
+	}
+	return c.root
+}
+
+// Size costs nothing, where counting Services costs as much as the catalog.
+func (c *Catalog) Size() Size {
+	if c == nil {
+		return Size{}
+	}
+	return c.size
 }
 
 // Services returns the services, sorted by name. The caller must not change them.
@@ -42,7 +100,11 @@ func (c *Catalog) Services() []*Service {
 	if c == nil {
 		return nil
 	}
-	return c.services
+	c.listed.Do(func() {
+		c.list = slices.Grow(c.list, c.size.Services)
+		c.root.each(func(e *entry) { c.list = append(c.list, e.service) })
+	})
+	return c.list
 }
 
 // Cluster returns what the sources record beside their services.
@@ -57,16 +119,20 @@ func (c *Catalog) Cluster() Cluster {
 // one, whatever their format, files or order.
 func (c *Catalog) Revision() string {
 	if c == nil {
-		return NewCatalog(nil, Cluster{}, nil).revision
+		c = &Catalog{}
 	}
+	c.hashed.Do(func() {
+		sum := sha256.New()
+		c.root.each(func(e *entry) { sum.Write(e.digest[:]) })
+		c.revision = hex.EncodeToString(sum.Sum(nil)[:8])
+	})
 	return c.revision
 }
 
 // Find returns the named service, or nil.
 func (c *Catalog) Find(name Name) *Service {
-	i, found := slices.BinarySearchFunc(c.Services(), name, func(s *Service, n Name) int { return s.Name.Compare(n) })
-	if !found {
-		return nil
+	if e := c.tree().find(name); e != nil {
+		return e.service
 	}
-	return c.services[i]
+	return nil
 }

@@ -2,6 +2,7 @@ package services
 
 import (
 	"fmt"
+	"maps"
 	"math/rand/v2"
 	"slices"
 	"testing"
@@ -145,6 +146,44 @@ func TestACatalogBuiltOnAnotherEqualsAFreshOne(t *testing.T) {
 		}
 		if current.Find(s.Name) != s || current.Find(Name{"b", fmt.Sprint(step)}) != nil {
 			t.Fatalf("step %d: Find is wrong", step)
+		}
+	}
+}
+
+func TestAnyRunOfChangesEqualsAFreshCatalog(t *testing.T) {
+	r := rand.New(rand.NewPCG(3, 4))
+	var current *Catalog
+	plain := map[Name]*Service{}
+	for step := range 500 {
+		before, was := current, maps.Clone(plain)
+		var (
+			set    []*Service
+			remove []Name
+		)
+		for range r.IntN(4) {
+			name := Name{"shop", fmt.Sprint("s", r.IntN(80))}
+			remove = append(remove, name)
+			delete(plain, name)
+		}
+		for range r.IntN(6) {
+			s := web(named(fmt.Sprint("s", r.IntN(80))), withPorts(Port{Port: uint16(1 + r.IntN(3))}))
+			set, plain[s.Name] = append(set, s), s
+		}
+		current = current.With(set, remove)
+		fresh := catalog(slices.Collect(maps.Values(plain))...)
+		if !slices.Equal(current.Services(), fresh.Services()) || current.Revision() != fresh.Revision() || current.Size() != fresh.Size() {
+			t.Fatalf("step %d: they differ", step)
+		}
+		var want []Change
+		for i := range 80 {
+			name := Name{"shop", fmt.Sprint("s", i)}
+			if a, b := was[name], plain[name]; a != b && (a == nil || b == nil || a.Ports[0] != b.Ports[0]) {
+				want = append(want, Change{name, a, b})
+			}
+		}
+		slices.SortFunc(want, func(a, b Change) int { return a.Name.Compare(b.Name) })
+		if got := current.ChangesSince(before); !slices.Equal(got, want) {
+			t.Fatalf("step %d: %v, want %v", step, summaries(got), summaries(want))
 		}
 	}
 }

@@ -16,22 +16,16 @@ type Change struct {
 // ChangesSince returns what differs from an earlier catalog, sorted by name.
 func (c *Catalog) ChangesSince(earlier *Catalog) []Change {
 	var changes []Change
-	before, after := earlier.Services(), c.Services()
-	for i, j := 0, 0; i < len(before) || j < len(after); {
+	compareTrees(earlier.tree(), c.tree(), func(before, after *entry) {
 		switch {
-		case i < len(before) && j < len(after) && before[i].Name == after[j].Name:
-			if earlier.digests[i] != c.digests[j] || !sameHints(before[i], after[j]) {
-				changes = append(changes, Change{after[j].Name, before[i], after[j]})
-			}
-			i, j = i+1, j+1
-		case j == len(after) || i < len(before) && before[i].Name.Compare(after[j].Name) < 0:
-			changes = append(changes, Change{Name: before[i].Name, Before: before[i]})
-			i++
-		default:
-			changes = append(changes, Change{Name: after[j].Name, After: after[j]})
-			j++
+		case before == nil:
+			changes = append(changes, Change{Name: after.service.Name, After: after.service})
+		case after == nil:
+			changes = append(changes, Change{Name: before.service.Name, Before: before.service})
+		case before.digest != after.digest || !sameHints(before.service, after.service):
+			changes = append(changes, Change{after.service.Name, before.service, after.service})
 		}
-	}
+	})
 	return changes
 }
 

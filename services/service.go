@@ -83,6 +83,9 @@ func (s *Service) ClusterIP(family Family) (netip.Addr, bool) {
 	return s.ClusterIPs[i], true
 }
 
+// ProxiedIn reports whether the service gets rules in the family.
+func (s *Service) ProxiedIn(family Family) bool { return slices.ContainsFunc(s.ClusterIPs, family.Has) }
+
 // StickyFor returns how long a client keeps its endpoint; zero without affinity.
 func (s *Service) StickyFor() time.Duration {
 	switch {
