@@ -25,6 +25,9 @@ type Cluster struct {
 	// AddedCIDRs are those of ServiceCIDRs that were added beside the API
 	// server's own range. They count even where service_cidr is set.
 	AddedCIDRs []netip.Prefix
+	// SourceRevision is etcd's revision when the file was published, and zero
+	// in any other file. It is no part of a catalog's revision.
+	SourceRevision int64
 }
 
 // Node is a host of the cluster. Name may be empty, and so may Address where there is a Zone.

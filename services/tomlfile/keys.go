@@ -54,7 +54,7 @@ var (
 		Example: `health_check = { type = "http", path = "/healthz" }, or false for none`,
 	}
 
-	clusterKeys = tomlvalue.Keys{Known: []string{"service_cidr", "added_service_cidr", "nodes"}, Example: "a [cluster] header"}
+	clusterKeys = tomlvalue.Keys{Known: []string{"service_cidr", "added_service_cidr", "nodes", "source_revision"}, Example: "a [cluster] header"}
 
 	nodeKeys = tomlvalue.Keys{Known: []string{"name", "address", "zone"}, Aliases: map[string]string{"ip": "address"}, Guess: true}
 )

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strconv"
 	"strings"
 
 	"stillproxy/internal/config/tomlvalue"
@@ -18,7 +19,10 @@ const MaxSize = tomlvalue.MaxSize
 // Parse reads a service file; file is only for origins and messages. It reports
 // every fault of form and those of Service.Validate, sorted by line. With
 // problems, the document holds only the services that are sound by themselves,
-// and must not be put in force.
+// and must not become active.
+//
+// A published file, which has a source revision, is read as exports are: an
+// invalid service or node is left out with a warning. Broken TOML is still a problem.
 func Parse(file string, data []byte) (*services.Document, []services.Problem) {
 	f := tomlvalue.Parse(file, data)
 	document, _ := Decode(f, nil)
@@ -36,10 +40,11 @@ func Decode(f *tomlvalue.File, setting func(tomlvalue.Value)) (*services.Documen
 		keys, f.Hints = &settingsFileKeys, settingsFileHints
 	}
 	d.faults()
+	d.published = setting == nil && isPublished(f.Root())
 	f.Root().Fields(keys, func(v tomlvalue.Value) {
 		switch v.Key {
 		case "services":
-			eachTable(v, `[services."shop/web"]`, d.service)
+			eachTable(v, `[services."shop/web"]`, func(v tomlvalue.Value) { d.alone(func() { d.service(v) }) })
 		case "overrides":
 			eachTable(v, `[overrides."shop/*"]`, d.override)
 		case "cluster":
@@ -59,6 +64,28 @@ type decoder struct {
 	lines     map[services.Name]int // where each service was defined
 	patterns  map[string]int        // and each override
 	cutShort  map[[2]string]bool    // tables that lost keys to a syntax error
+	published bool
+}
+
+func isPublished(root tomlvalue.Value) (published bool) {
+	root.Entries(func(v tomlvalue.Value) {
+		published = published || strings.EqualFold(v.Key, "cluster") && v.Has("source_revision")
+	})
+	return published
+}
+
+// alone turns the problems that read reports into warnings, in a published file
+// that is valid so far.
+func (d *decoder) alone(read func()) {
+	before := *d.file
+	if read(); !d.published || before.Count() > 0 || d.file.Count() == 0 {
+		return
+	}
+	for _, p := range d.file.Problems() {
+		p.Message += "; until then it is skipped"
+		d.document.Warnings = append(d.document.Warnings, p)
+	}
+	*d.file = before
 }
 
 func (d *decoder) faults() {
@@ -206,9 +233,23 @@ func (d *decoder) cluster(table tomlvalue.Value) {
 		case "added_service_cidr":
 			tomlvalue.SetList(&cluster.AddedCIDRs, v, tomlvalue.Range)
 		case "nodes":
-			tomlvalue.SetList(&cluster.Nodes, v, readNode)
+			d.alone(func() { tomlvalue.SetList(&cluster.Nodes, v, readNode) })
+		case "source_revision":
+			if !d.published {
+				v.Fail("source_revision marks a published file: remove it, or write the file with stillproxy convert --publish")
+			} else {
+				tomlvalue.Set(&cluster.SourceRevision, v, sourceRevision)
+			}
 		}
 	})
+}
+
+func sourceRevision(v tomlvalue.Value) (int64, error) {
+	revision, err := strconv.ParseInt(v.Peek(), 10, 64)
+	if err != nil || revision < 1 {
+		return 0, fmt.Errorf("%s is not a revision: use a whole number from 1", v)
+	}
+	return revision, nil
 }
 
 func readNode(item tomlvalue.Value) (node services.Node, err error) {

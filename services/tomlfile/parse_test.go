@@ -94,7 +94,7 @@ func TestEveryKeyIsRead(t *testing.T) {
 	if !reflect.DeepEqual(got, want) {
 		t.Errorf("got  %+v\nwant %+v", got, want)
 	}
-	if got, want := fmt.Sprint(document.Cluster), "{[172.21.0.0/16] [{ 10.62.66.223 invalid IP } {node-b 10.62.66.224 invalid IP }] []}"; got != want {
+	if got, want := fmt.Sprint(document.Cluster), "{[172.21.0.0/16] [{ 10.62.66.223 invalid IP } {node-b 10.62.66.224 invalid IP }] [] 0}"; got != want {
 		t.Errorf("cluster %s, want %s", got, want)
 	}
 }

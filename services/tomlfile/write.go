@@ -16,7 +16,8 @@ import (
 
 // Write prints valid services as TOML, sorted by name, that Parse reads back to
 // the same revision and cluster. Hints and zones are written only where they
-// steer traffic.
+// steer traffic. With a source revision, the cluster is written in full, as the
+// nodes that read it have settings and services of their own.
 func Write(w io.Writer, list []*services.Service, cluster services.Cluster) error {
 	// The library's encoder cannot write a table inside a list on one line,
 	// which is how people write ports and endpoints.
@@ -49,19 +50,23 @@ func steersByZone(s *services.Service) bool {
 
 func (t text) cluster(c services.Cluster, withZones bool) text {
 	var nodes []services.Node
+	published := c.SourceRevision > 0
 	for _, n := range c.Nodes {
-		if !withZones {
+		if !withZones && !published {
 			n.Zone = ""
 		}
 		if n.Address.IsValid() || n.Zone != "" {
 			nodes = append(nodes, n)
 		}
 	}
-	if len(c.ServiceCIDRs)+len(nodes) == 0 {
+	if len(c.ServiceCIDRs)+len(nodes) == 0 && !published {
 		return t
 	}
-	t = inline(t.raw("[cluster]\n"), "service_cidr", c.ServiceCIDRs, text.prefix)
-	if !slices.Equal(c.AddedCIDRs, c.ServiceCIDRs) {
+	if t = t.raw("[cluster]\n"); published {
+		t = t.key("source_revision").raw(strconv.FormatInt(c.SourceRevision, 10)).raw("\n")
+	}
+	t = inline(t, "service_cidr", c.ServiceCIDRs, text.prefix)
+	if published || !slices.Equal(c.AddedCIDRs, c.ServiceCIDRs) {
 		t = inline(t, "added_service_cidr", c.AddedCIDRs, text.prefix)
 	}
 	return column(t, "nodes", nodes, text.node)
