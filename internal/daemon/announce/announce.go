@@ -1,0 +1,153 @@
+// Package announce brings a LAN's traffic for floating addresses to one node each.
+//
+// Nodes tell each other what they hold and can serve (group.go), and all apply
+// one rule to that (assign.go). The holder answers ARP and NDP from a packet
+// socket (lan.go). The address is never bound to an interface, so the host's own
+// programs cannot be reached at it, and nothing stays in the kernel.
+//
+// There is no consensus. ARP is the second opinion (address.go): an address is
+// taken only if nobody answers for it, and two holders that cannot talk still
+// see each other there.
+package announce
+
+import (
+	"context"
+	"math/rand/v2"
+	"net/netip"
+	"sync/atomic"
+	"time"
+
+	"stillproxy/internal/config"
+	"stillproxy/route"
+)
+
+// Input is what the daemon knows.
+type Input struct {
+	Settings config.Announce
+	Node     string
+	// Uses comes from the function of that name.
+	Uses                 map[netip.Addr]bool
+	Failing, Maintenance bool
+}
+
+// Hooks are called from the announcer's goroutine, and must not wait.
+type Hooks struct {
+	Changed func() // View has news
+	Moved   func(Move)
+}
+
+// Move is an address changing hands, as this node saw it.
+type Move struct {
+	Time     time.Time
+	Address  netip.Addr
+	From, To string // node names; empty for nobody
+	Reason   string
+}
+
+// Announcer works beside the daemon's loop. Only Stop ever waits.
+type Announcer struct {
+	input atomic.Pointer[Input]
+	view  atomic.Pointer[View]
+	wake  chan struct{}
+	stop  chan bool
+	done  chan struct{}
+}
+
+const (
+	// tick is the time between steps while something is under way, and idleTick otherwise.
+	tick     = 100 * time.Millisecond
+	idleTick = 400 * time.Millisecond
+	// handOverWait bounds a shutdown's wait for peers to take over.
+	handOverWait = 2 * time.Second
+)
+
+// Start returns an announcer that does nothing until the first Update.
+func Start(runDir string, hooks Hooks) *Announcer {
+	a := &Announcer{wake: make(chan struct{}, 1), stop: make(chan bool), done: make(chan struct{})}
+	remembered := recall(runDir)
+	a.view.Store(&View{Floating: remembered.Floating})
+	go a.run(runDir, remembered, hooks)
+	return a
+}
+
+// Update replaces the input, which must not change afterwards.
+func (a *Announcer) Update(in Input) {
+	a.input.Store(&in)
+	nudge(a.wake)
+}
+
+// View returns the present state.
+func (a *Announcer) View() *View { return a.view.Load() }
+
+// Stop ends announcing. At a shutdown of the host it hands the addresses over
+// first. Otherwise it asks the peers to wait for the daemon's return.
+func (a *Announcer) Stop(shutdown bool) {
+	a.stop <- shutdown
+	<-a.done
+}
+
+func (a *Announcer) run(runDir string, remembered memory, hooks Hooks) {
+	defer close(a.done)
+	ctx, cancel := context.WithCancel(context.Background())
+	defer cancel()
+	wake := func() { nudge(a.wake) }
+	n := &node{
+		runDir: runDir, moved: hooks.Moved, lan: &lan{changed: wake}, addresses: map[netip.Addr]*address{}, peers: map[netip.Addr]*peer{},
+		group: &group{
+			changed: wake, reconfigure: make(chan struct{}, 1), own: claim{Run: rand.Uint32()},
+			heard: map[netip.Addr]heardClaim{}, errors: map[netip.Addr]error{},
+		},
+	}
+	defer n.lan.attach(nil, nil, nil)
+
+	var (
+		linksChanged atomic.Bool
+		watching     bool
+		timer        <-chan time.Time
+		leaveBy      time.Time
+	)
+	for {
+		select {
+		case <-a.wake:
+		case <-timer:
+		case shutdown := <-a.stop:
+			if n.in == nil {
+				return
+			} else if !shutdown {
+				n.pause(time.Now())
+				return
+			}
+			n.leaving, leaveBy = true, time.Now().Add(handOverWait)
+		}
+		in, now := a.input.Load(), time.Now()
+		if in == nil {
+			continue
+		}
+		if n.in == nil {
+			go n.group.run(ctx)
+			n.resume(remembered, now)
+		}
+		on := len(in.Settings.Addresses) > 0
+		if on && !watching {
+			// While this fails, the links are read at every step.
+			watching = route.Watch(ctx, func() { linksChanged.Store(true) }) == nil
+			n.linksStale = true
+		}
+		n.linksStale = linksChanged.Swap(false) || n.linksStale
+		view := n.step(in, now)
+		if !view.equal(a.view.Load()) {
+			a.view.Store(view)
+			hooks.Changed()
+		}
+		switch {
+		case n.leaving && (!n.handingOver || now.After(leaveBy)):
+			return
+		case !on:
+			timer = nil
+		case n.busy:
+			timer = time.After(tick)
+		default:
+			timer = time.After(idleTick)
+		}
+	}
+}

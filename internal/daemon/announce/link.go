@@ -1,0 +1,186 @@
+package announce
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/mdlayher/ndp"
+	"github.com/mdlayher/packet"
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"stillproxy/services"
+)
+
+const maxPacket = 1500
+
+// link is a network interface.
+type link struct {
+	net.Interface
+	addresses []netip.Prefix // with their host bits
+}
+
+type links []*link
+
+func readLinks() (links, error) {
+	interfaces, err := net.Interfaces()
+	if err != nil {
+		return nil, err
+	}
+	addresses, err := netlink.AddrList(nil, netlink.FAMILY_ALL)
+	var all links
+	for _, i := range interfaces {
+		l := &link{Interface: i}
+		for _, a := range addresses {
+			if a.LinkIndex == i.Index {
+				bits, _ := a.Mask.Size()
+				l.addresses = append(l.addresses, netip.PrefixFrom(addrOf(a.IP), bits))
+			}
+		}
+		all = append(all, l)
+	}
+	return all, err
+}
+
+func addrOf(ip net.IP) netip.Addr {
+	addr, _ := netip.AddrFromSlice(ip)
+	return addr.Unmap()
+}
+
+// have reports whether the address is the host's own.
+func (all links) have(addr netip.Addr) bool {
+	return slices.ContainsFunc(all, func(l *link) bool {
+		return slices.ContainsFunc(l.addresses, func(p netip.Prefix) bool { return p.Addr() == addr })
+	})
+}
+
+// find returns the link to announce an address on: the named one, or else the one with the narrowest subnet that holds it.
+func (all links) find(addr netip.Addr, name string) (*link, error) {
+	var found *link
+	bits := -1
+	for _, l := range all {
+		if l.Name == name {
+			found = l
+		}
+		for _, subnet := range l.addresses {
+			if name == "" && subnet.Contains(addr) && (subnet.Bits() > bits || subnet.Bits() == bits && !found.running()) {
+				found, bits = l, subnet.Bits()
+			}
+		}
+	}
+	switch {
+	case found == nil && name == "":
+		return nil, errors.New("no interface is in its subnet: correct the address, or set interface under [announce]")
+	case found == nil:
+		return nil, fmt.Errorf("there is no interface %s: correct interface under [announce]", name)
+	case len(found.HardwareAddr) != len(noMAC):
+		return nil, fmt.Errorf("%s is not an Ethernet interface: set another as interface under [announce]", found.Name)
+	case !found.running():
+		return nil, fmt.Errorf("the link of %s is down", found.Name)
+	case addr.Is6() && !found.source(addr).IsValid():
+		return nil, fmt.Errorf("%s has no IPv6 address: enable IPv6 on it", found.Name)
+	}
+	return found, nil
+}
+
+func (l *link) running() bool { return l.Flags&net.FlagRunning != 0 }
+
+// source returns an address of the link from which to ask for another, if it has one.
+func (l *link) source(to netip.Addr) (from netip.Addr) {
+	for _, p := range l.addresses {
+		if p.Contains(to) || !from.IsValid() && p.Addr().Is4() == to.Is4() {
+			from = p.Addr()
+		}
+	}
+	return from
+}
+
+// neighbours returns the few machines that the kernel has last heard from on the link.
+func (l *link) neighbours(except []netip.Addr) (found []netip.Addr) {
+	entries, _ := netlink.NeighList(l.Index, netlink.FAMILY_ALL) // Without them the node may take itself for cut off, no more.
+	slices.SortFunc(entries, func(a, b netlink.Neigh) int { return cmp.Compare(a.Confirmed, b.Confirmed) })
+	for _, e := range entries {
+		addr := addrOf(e.IP)
+		if len(found) < 4 && addr.IsValid() && e.State&netlink.NUD_NOARP == 0 && len(e.HardwareAddr) > 0 && !slices.Contains(except, addr) {
+			found = append(found, addr)
+		}
+	}
+	return found
+}
+
+// socketKey changes when a socket has to be opened again.
+type socketKey struct {
+	index  int
+	mac    string
+	family services.Family
+}
+
+func (l *link) key(addr netip.Addr) socketKey {
+	return socketKey{l.Index, l.HardwareAddr.String(), services.FamilyOf(addr)}
+}
+
+// socket speaks ARP or NDP on one link.
+type socket struct {
+	conn *packet.Conn
+	mac  net.HardwareAddr
+}
+
+// listen calls heard for each message, from a goroutine of its own, until the socket is closed.
+func (l *link) listen(family services.Family, heard func(*socket, message)) (*socket, error) {
+	protocol, parse := unix.ETH_P_ARP, parseARP
+	if family == services.IPv6 {
+		protocol, parse = unix.ETH_P_IPV6, parseNDP
+	}
+	program, err := filter(l.Index, family == services.IPv6)
+	if err != nil {
+		return nil, err
+	}
+	conn, err := packet.Listen(&l.Interface, packet.Datagram, protocol, &packet.Config{Filter: program})
+	if err != nil {
+		return nil, fmt.Errorf("cannot open a packet socket on %s: %w; the daemon needs CAP_NET_RAW and AF_PACKET", l.Name, err)
+	}
+	s := &socket{conn, l.HardwareAddr}
+	go func() {
+		data := make([]byte, maxPacket)
+		for {
+			n, from, err := conn.ReadFrom(data)
+			if errors.Is(err, unix.ENETDOWN) {
+				continue // Said once, and the socket works again when the link does.
+			} else if err != nil {
+				return
+			}
+			if m, ok := parse(data[:n], from.(*packet.Addr).HardwareAddr); ok {
+				heard(s, m)
+			}
+		}
+	}()
+	return s, nil
+}
+
+// send may lose a frame, as the network may: everything is repeated.
+func (s *socket) send(frames ...frame) {
+	for _, f := range frames {
+		_ = s.conn.SetWriteDeadline(time.Now().Add(tick))
+		_, _ = s.conn.WriteTo(f.data, &packet.Addr{HardwareAddr: f.to})
+	}
+}
+
+// subscribe makes the network card and the switches pass on the solicitations
+// for an IPv6 address, until the returned descriptor is closed.
+func (l *link) subscribe(addr netip.Addr) (int, error) {
+	group, _ := ndp.SolicitedNodeMulticast(addr)
+	fd, err := unix.Socket(unix.AF_INET6, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	if err == nil {
+		err = unix.SetsockoptIPv6Mreq(fd, unix.IPPROTO_IPV6, unix.IPV6_JOIN_GROUP, &unix.IPv6Mreq{Multiaddr: group.As16(), Interface: uint32(l.Index)})
+		if err == nil {
+			return fd, nil
+		}
+		unix.Close(fd)
+	}
+	return 0, fmt.Errorf("cannot join %s on %s: %w", group, l.Name, err)
+}

@@ -1,0 +1,112 @@
+package announce
+
+import (
+	"fmt"
+	"maps"
+	"net/netip"
+	"reflect"
+	"slices"
+	"time"
+
+	"stillproxy/internal/daemon/api"
+)
+
+// patience keeps what a start or a fail-over settles by itself out of the problems.
+const patience = 3 * time.Second
+
+// View is the announcer's state at one moment. It never changes, and its lists are sorted.
+type View struct {
+	// Held are the addresses that this node answers for.
+	Held []netip.Addr
+	// Floating are those that belong to this group of nodes, whichever holds
+	// them. The rules answer ping there, and refuse the ports of no service.
+	Floating []netip.Addr
+	// Addresses has the holder of each address that may be announced.
+	Addresses          []api.FloatingAddress
+	Peers              []api.Peer
+	Problems, Warnings []string
+}
+
+func (v *View) equal(other *View) bool { return reflect.DeepEqual(v, other) }
+
+func (v *View) problem(format string, args ...any) {
+	v.Problems = append(v.Problems, fmt.Sprintf(format, args...))
+}
+
+func (v *View) warn(format string, args ...any) {
+	v.Warnings = append(v.Warnings, fmt.Sprintf(format, args...))
+}
+
+func (n *node) view(now time.Time) *View {
+	v := &View{}
+	if len(n.in.Settings.Addresses) == 0 {
+		return v
+	}
+	if !n.self.IsValid() {
+		v.warn("this node announces nothing, as none of its addresses is in peers under [announce]")
+		return v
+	}
+	failures, err := n.group.failures()
+	if err != nil {
+		v.problem("%v", err)
+	}
+	if n.saveErr != nil {
+		v.warn("floating addresses may move at a restart: %v", n.saveErr)
+	}
+	if len(n.in.Uses) > maxAddresses {
+		v.problem("services use %d floating addresses, and only the lowest %d are announced: narrow addresses under [announce]", len(n.in.Uses), maxAddresses)
+	}
+	announcing := map[netip.Addr]bool{}
+	for _, addr := range slices.SortedFunc(maps.Keys(n.addresses), netip.Addr.Compare) {
+		a := n.addresses[addr]
+		n.describe(v, a, now)
+		announcing[a.rival.peer] = announcing[a.rival.peer] || now.Sub(a.rivalSince) > patience
+	}
+	for _, addr := range slices.SortedFunc(maps.Keys(n.peers), netip.Addr.Compare) {
+		p, failure, port := n.peers[addr], failures[addr], n.in.Settings.Port
+		v.Peers = append(v.Peers, api.Peer{Address: addr, Up: p.claim != nil})
+		hostIsUp := !p.onLAN.IsZero() && now.Sub(p.onLAN) > patience
+		switch {
+		case p.claim != nil || failure == nil:
+		case says(failure, "decrypt"):
+			v.problem("peer %s has a different key: give every node the same key_file", addr)
+		case announcing[addr] || hostIsUp && !says(failure, "refused"):
+			v.problem("peer %s is on the LAN but does not answer on port %d, so a firewall probably blocks it: open TCP and UDP port %[2]d on every node", addr, port)
+		case now.Sub(p.missing) > patience:
+			v.warn("peer %s does not answer: it is down, stillproxy is not running there, or a firewall blocks port %d", addr, port)
+		}
+	}
+	return v
+}
+
+func (n *node) describe(v *View, a *address, now time.Time) {
+	shown := api.FloatingAddress{Address: a.addr}
+	if !a.vacant {
+		shown.Holder = a.holderName
+	} else if p := n.peers[a.rival.peer]; p != nil {
+		shown.Holder = p.name
+	}
+	v.Addresses = append(v.Addresses, shown)
+	if a.term > 0 {
+		v.Held = append(v.Held, a.addr)
+	}
+	if a.floating {
+		v.Floating = append(v.Floating, a.addr)
+	}
+	// A moment later, it may turn out to be a peer.
+	stranger := a.rival.mac != "" && !a.rival.peer.IsValid() && now.Sub(a.rivalSince) > tick
+	switch {
+	case a.owned:
+		v.warn("%s is not announced, as %v", a.addr, errOwn)
+	case a.err != nil && shown.Holder != "":
+		v.warn("this node cannot take over %s, as %v", a.addr, a.err)
+	case a.err != nil:
+		v.problem("%s is not announced, as %v", a.addr, a.err)
+	case stranger && a.term > 0:
+		v.problem("another machine, %s, also answers for %s, which this node keeps: remove the address from that machine", a.rival.mac, a.addr)
+	case stranger && shown.Holder == "":
+		v.problem("%s is not announced, as another machine, %s, already uses it: remove it there, or give the service a free address", a.addr, a.rival.mac)
+	case a.overdue():
+		v.problem("no node has taken %s: run \"stillproxy status\" on the peers", a.addr)
+	}
+}
