@@ -32,24 +32,34 @@ func ReadZip(ctx context.Context, file string, f *os.File, progress func(done, t
 
 // ReadZip is the function of that name, for one cluster.
 func (p Prefix) ReadZip(ctx context.Context, file string, f *os.File, progress func(done, total int64)) (*kube.Objects, error) {
-	entry, err := findDatabase(f)
-	if err != nil {
-		return nil, inFile(file, err)
-	}
-	size := int64(entry.UncompressedSize64)
-	unpacked, err := scratchFile(size)
+	unpacked, err := unzip(ctx, f, func(done, size int64) { progress(done/2, size) })
 	if err != nil {
 		return nil, inFile(file, err)
 	}
 	defer unpacked.Close()
+	return p.ReadDatabase(ctx, file, unpacked, func(done, size int64) { progress((size+done)/2, size) })
+}
+
+// unzip returns the database in a zip file.
+func unzip(ctx context.Context, f *os.File, progress func(done, total int64)) (*os.File, error) {
+	entry, err := findDatabase(f)
+	if err != nil {
+		return nil, err
+	}
+	size := int64(entry.UncompressedSize64)
+	unpacked, err := scratchFile(size)
+	if err != nil {
+		return nil, err
+	}
 	err = unpack(entry, unpacked, func(done int64) error {
-		progress(done/2, size)
+		progress(done, size)
 		return ctx.Err()
 	})
 	if err != nil {
-		return nil, inFile(file, err)
+		_ = unpacked.Close()
+		return nil, err
 	}
-	return p.ReadDatabase(ctx, file, unpacked, func(done, _ int64) { progress((size+done)/2, size) })
+	return unpacked, nil
 }
 
 func findDatabase(f *os.File) (*zip.File, error) {

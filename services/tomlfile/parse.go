@@ -155,6 +155,11 @@ func (d *decoder) service(v tomlvalue.Value) {
 	} else {
 		d.lines[name] = v.Line
 	}
+	if d.published && v.Has("invalid") {
+		// This stands in the place of a service that its publisher could not read.
+		v.Entries(func(reason tomlvalue.Value) { v.Fail("it was invalid when it was published: %.500s", reason.Peek()) })
+		return
+	}
 	s, unread := readService(d.file.Name, v)
 	if d.cutShort[[2]string{"services", v.Key}] {
 		return

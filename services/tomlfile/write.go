@@ -16,7 +16,7 @@ import (
 
 // Write prints valid services as TOML, sorted by name, that Parse reads back to
 // the same revision and cluster. Hints and zones are written only where they
-// steer traffic. With a source revision, the cluster is written in full, as the
+// steer traffic. With a source revision, they are all written, as the
 // nodes that read it have settings and services of their own.
 func Write(w io.Writer, list []*services.Service, cluster services.Cluster) error {
 	// The library's encoder cannot write a table inside a list on one line,
@@ -34,7 +34,7 @@ func Write(w io.Writer, list []*services.Service, cluster services.Cluster) erro
 		if started {
 			out = out.raw("\n")
 		}
-		out, started = out.service(s), true
+		out, started = out.service(s, cluster.SourceRevision > 0), true
 	}
 	_, err := w.Write(out)
 	return err
@@ -85,7 +85,7 @@ func (t text) node(n services.Node) text {
 	return t.textField("zone", n.Zone, "").raw(" }")
 }
 
-func (t text) service(s *services.Service) text {
+func (t text) service(s *services.Service, allHints bool) text {
 	t = t.raw("[services.").quoted(s.Name.String()).raw("]\n")
 	switch {
 	case s.Headless:
@@ -102,10 +102,10 @@ func (t text) service(s *services.Service) text {
 	byNode, byZone := s.Steering()
 	t = column(t, services.KeyEndpoints, sortedEndpoints(s.Endpoints), func(t text, e services.Endpoint) text {
 		var hints services.Hints
-		if e.Hints != nil && byNode {
+		if e.Hints != nil && (byNode || allHints) {
 			hints.Nodes = e.Hints.Nodes
 		}
-		if e.Hints != nil && byZone {
+		if e.Hints != nil && (byZone || allHints) {
 			hints.Zones = e.Hints.Zones
 		}
 		return t.endpoint(e, hints)

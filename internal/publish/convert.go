@@ -1,0 +1,194 @@
+package publish
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"maps"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/BurntSushi/toml"
+
+	"stillproxy/services"
+	"stillproxy/services/etcd"
+	"stillproxy/services/export"
+	"stillproxy/services/kube"
+	"stillproxy/services/tomlfile"
+)
+
+// Options say how to publish.
+type Options struct {
+	Revision int64 // zero for the lowest that the exports record
+	Prefix   etcd.Prefix
+	// LastGood names a file in which to keep the exports' objects until the next
+	// time, so that one that has become invalid keeps its last good definition.
+	LastGood string
+}
+
+// inputs is what the files hold.
+type inputs struct {
+	objects   map[string]*kube.Objects
+	exports   []*kube.Objects
+	documents []*services.Document
+	revision  int64
+	checked   time.Time
+}
+
+// Convert returns the published file for some exports and service files. It
+// leaves service ranges and address conflicts to the nodes, which decide them as
+// they would for the exports themselves.
+func Convert(ctx context.Context, paths []string, o Options) (text []byte, warnings []services.Problem, err error) {
+	in := inputs{objects: map[string]*kube.Objects{}, checked: time.Now()}
+	for _, path := range paths {
+		if err := in.read(ctx, path, o); err != nil {
+			return nil, nil, err
+		}
+	}
+	cluster := services.Cluster{SourceRevision: cmp.Or(o.Revision, in.revision)}
+	if cluster.SourceRevision == 0 {
+		return nil, nil, errors.New("the sources record no etcd revision: give --source-revision a number that only grows, such as $(date +%s)")
+	}
+	if o.LastGood != "" {
+		if err := keepLastGood(o.LastGood, in.objects); err != nil {
+			warnings = append(warnings, services.Problem{File: o.LastGood, Message: fmt.Sprintf("last good definitions are not available: %v", err)})
+		}
+	}
+	var all []*services.Service
+	for _, d := range append(in.documents, kube.Join(in.exports)...) {
+		all, warnings = append(all, d.Services...), append(warnings, d.Warnings...)
+		cluster.ServiceCIDRs = services.SortedRanges(append(cluster.ServiceCIDRs, d.Cluster.ServiceCIDRs...))
+		cluster.AddedCIDRs = services.SortedRanges(append(cluster.AddedCIDRs, d.Cluster.AddedCIDRs...))
+		cluster.Nodes = append(cluster.Nodes, d.Cluster.Nodes...)
+	}
+	all, repeats := withoutRepeats(all)
+	warnings = append(warnings, repeats...)
+	text, err = write(services.NewCatalog(all, cluster, nil), warnings, in.checked)
+	return text, warnings, err
+}
+
+func (in *inputs) read(ctx context.Context, path string, o Options) error {
+	info, err := os.Stat(path)
+	if err != nil {
+		return err
+	} else if !info.Mode().IsRegular() {
+		return fmt.Errorf("%s is not a regular file: name each file to publish", path)
+	}
+	f, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	head := make([]byte, 4<<10)
+	n, _ := f.ReadAt(head, 0)
+	if n > 0 && !export.Recognise(path, head[:n]) {
+		return in.readServiceFile(path, f, info.ModTime())
+	}
+	objects, _, err := export.ReadCluster(ctx, path, f, o.Prefix, nil)
+	if err != nil {
+		return err
+	}
+	in.objects[path], in.exports = objects, append(in.exports, objects)
+	var revision int64
+	if o.Revision == 0 {
+		revision, err = export.Revision(ctx, path, f)
+	}
+	in.noteExport(revision, info.ModTime())
+	return err
+}
+
+func (in *inputs) readServiceFile(path string, f io.Reader, modified time.Time) error {
+	text, err := io.ReadAll(io.LimitReader(f, tomlfile.MaxSize+1))
+	if err != nil {
+		return err
+	}
+	document, problems := tomlfile.Parse(path, text)
+	if len(problems) > 0 {
+		return problems[0]
+	}
+	// Only exports age.
+	if revision := document.Cluster.SourceRevision; revision > 0 {
+		in.noteExport(revision, modified)
+	}
+	in.documents = append(in.documents, document)
+	return nil
+}
+
+// noteExport keeps the revision and the time of the oldest export.
+func (in *inputs) noteExport(revision int64, checked time.Time) {
+	if revision > 0 && (in.revision == 0 || revision < in.revision) {
+		in.revision = revision
+	}
+	if checked.Before(in.checked) {
+		in.checked = checked
+	}
+}
+
+// keepLastGood completes the exports from the file, and then saves them in it.
+func keepLastGood(path string, exports map[string]*kube.Objects) error {
+	var previous map[string]*kube.Objects
+	before, readErr := os.ReadFile(path)
+	if readErr == nil {
+		readErr = json.Unmarshal(before, &previous)
+	} else if errors.Is(readErr, fs.ErrNotExist) {
+		readErr = nil
+	}
+	for name, objects := range exports {
+		objects.KeepLastGood(previous[name])
+	}
+	after, err := json.Marshal(exports)
+	if err == nil && !bytes.Equal(before, after) {
+		err = Replace(path, after, 0o600, time.Now())
+	}
+	return errors.Join(readErr, err)
+}
+
+// withoutRepeats leaves out every service whose name has two different
+// definitions: only a node knows which of them is active.
+func withoutRepeats(all []*services.Service) (rest []*services.Service, warnings []services.Problem) {
+	revision := func(s *services.Service) string {
+		return services.NewCatalog([]*services.Service{s}, services.Cluster{}, nil).Revision()
+	}
+	first, contested := map[services.Name]*services.Service{}, map[services.Name]bool{}
+	for _, s := range all {
+		if other := first[s.Name]; other == nil {
+			first[s.Name], rest = s, append(rest, s)
+		} else if revision(other) != revision(s) {
+			contested[s.Name] = true
+			warnings = append(warnings, services.Problem{File: s.Origin.File, Line: s.Origin.Line, Service: s.Name.String(),
+				Message: fmt.Sprintf("it is also defined in %s: remove one, or rename it", other.Origin)})
+		}
+	}
+	return slices.DeleteFunc(rest, func(s *services.Service) bool { return contested[s.Name] }), warnings
+}
+
+func write(catalog *services.Catalog, warnings []services.Problem, checked time.Time) ([]byte, error) {
+	text := bytes.NewBufferString(firstLine + checked.UTC().Format(time.RFC3339) + ".\n# revision " + catalog.Revision() + "\n\n")
+	if err := tomlfile.Write(text, catalog.Services(), catalog.Cluster()); err != nil {
+		return nil, err
+	}
+	// An invalid service keeps its name, so that nodes do not take it for deleted.
+	invalid := map[services.Name]string{}
+	for _, w := range warnings {
+		if name, err := services.ParseName(w.Service); err == nil && catalog.Find(name) == nil {
+			invalid[name], _, _ = strings.Cut(w.Message, "; until then")
+		}
+	}
+	for _, name := range slices.SortedFunc(maps.Keys(invalid), services.Name.Compare) {
+		fmt.Fprintf(text, "\n[services.%q]\n", name)
+		if err := toml.NewEncoder(text).Encode(map[string]string{"invalid": strings.ToValidUTF8(invalid[name], "?")}); err != nil {
+			return nil, err
+		}
+	}
+	if text.WriteString("\n" + lastLine + "\n"); text.Len() > tomlfile.MaxSize {
+		return nil, fmt.Errorf("the output is past the limit of %d MiB that nodes read: publish the services as several files", tomlfile.MaxSize>>20)
+	}
+	return text.Bytes(), nil
+}
