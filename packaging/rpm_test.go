@@ -81,6 +81,8 @@ func holdsItsFiles(t *testing.T, b built) {
 		"-rw-r--r-- root /usr/lib/systemd/system/stillproxy.service ",
 		"-rw-r--r-- root /usr/lib/systemd/system/stillproxy-export.service ",
 		"-rw-r--r-- root /usr/lib/systemd/system/stillproxy-export.timer ",
+		"-rw-r--r-- root /usr/lib/systemd/system/stillproxy-publish.service ",
+		"-rw-r--r-- root /usr/lib/systemd/system/stillproxy-pull.service ",
 		"-rw-r--r-- root /usr/lib/modules-load.d/stillproxy.conf ",
 		"-rw-r--r-- root /usr/lib/modprobe.d/stillproxy.conf ",
 		"-rw-r--r-- root /usr/lib/firewalld/services/stillproxy.xml ",
@@ -101,7 +103,7 @@ func holdsItsFiles(t *testing.T, b built) {
 
 func suitsOldRPM(t *testing.T, b built) {
 	known := []string{
-		"/bin/sh", "coreutils", "iptables", "systemd", "config(stillproxy)",
+		"/bin/sh", "/usr/sbin/useradd", "coreutils", "iptables", "systemd", "config(stillproxy)",
 		"rpmlib(CompressedFileNames)", "rpmlib(FileDigests)", "rpmlib(PayloadFilesHavePrefix)", "rpmlib(TildeInVersions)",
 	}
 	for _, need := range strings.Fields(b.query(t, `[%{REQUIRENAME}\n]`)) {
@@ -162,7 +164,8 @@ func hasSoundManPages(t *testing.T, b built) {
 // knownTo219 lists the directives in use that systemd 219 has. It would ignore others.
 var knownTo219 = strings.Fields(`Description Documentation After WantedBy Type EnvironmentFile ExecStartPre ExecStart
 	ExecReload PermissionsStartOnly TimeoutStartSec WatchdogSec Restart RestartSec StartLimitInterval KillMode LimitNOFILE
-	OOMScoreAdjust CapabilityBoundingSet ProtectSystem ProtectHome PrivateTmp OnActiveSec OnUnitActiveSec AccuracySec`)
+	OOMScoreAdjust CapabilityBoundingSet ProtectSystem ProtectHome PrivateTmp OnActiveSec OnUnitActiveSec AccuracySec
+	User NoNewPrivileges PrivateDevices ReadOnlyDirectories ReadWriteDirectories RestartPreventExitStatus`)
 
 func hasSoundUnits(t *testing.T, b built) {
 	units, _ := filepath.Glob(filepath.Join(b.root, "usr/lib/systemd/system/*"))

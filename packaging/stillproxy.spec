@@ -19,7 +19,7 @@ License:    LicenseRef-Unspecified
 AutoReqProv: no
 Requires:   iptables
 Requires:   systemd
-Requires(post):   systemd
+Requires(post):   systemd, coreutils, /usr/sbin/useradd
 Requires(preun):  systemd, iptables
 Requires(postun): systemd, coreutils
 
@@ -43,6 +43,8 @@ put 600 stillproxy.sysconfig      /etc/sysconfig/stillproxy
 put 644 stillproxy.service        /usr/lib/systemd/system/stillproxy.service
 put 644 stillproxy-export.service /usr/lib/systemd/system/stillproxy-export.service
 put 644 stillproxy-export.timer   /usr/lib/systemd/system/stillproxy-export.timer
+put 644 stillproxy-publish.service /usr/lib/systemd/system/stillproxy-publish.service
+put 644 stillproxy-pull.service   /usr/lib/systemd/system/stillproxy-pull.service
 put 644 modules-load.conf         /usr/lib/modules-load.d/stillproxy.conf
 put 644 modprobe.conf             /usr/lib/modprobe.d/stillproxy.conf
 put 644 firewalld-service.xml     /usr/lib/firewalld/services/stillproxy.xml
@@ -61,6 +63,10 @@ done
 install -d %{buildroot}/etc/stillproxy/services.d %{buildroot}/var/lib/stillproxy
 
 %post
+# The directory is made here, as from 4.19 rpm wants a package for each user that owns a file.
+id stillproxy-pull >/dev/null 2>&1 || /usr/sbin/useradd --system --user-group --no-create-home \
+	--home-dir /var/lib/stillproxy-pull --shell /sbin/nologin --comment "stillproxy pull" stillproxy-pull
+install -d -m 750 -o stillproxy-pull -g stillproxy-pull /var/lib/stillproxy-pull || :
 if [ -d /run/systemd/system ]; then
 	systemctl daemon-reload || :
 fi
@@ -68,9 +74,9 @@ fi
 %preun
 # An upgrade leaves the rules. In an image that is being built, they are some other system's.
 if [ "$1" -eq 0 ]; then
-	systemctl --no-reload --quiet disable stillproxy-export.timer stillproxy.service || :
+	systemctl --no-reload --quiet disable stillproxy-export.timer stillproxy-publish.service stillproxy-pull.service stillproxy.service || :
 	if [ -d /run/systemd/system ]; then
-		systemctl stop stillproxy-export.timer stillproxy-export.service stillproxy.service || :
+		systemctl stop stillproxy-export.timer stillproxy-export.service stillproxy-publish.service stillproxy-pull.service stillproxy.service || :
 		/usr/bin/stillproxy cleanup || echo "stillproxy's rules could not be removed; they last until the next boot." >&2
 	fi
 fi
@@ -79,12 +85,12 @@ fi
 if [ -d /run/systemd/system ]; then
 	systemctl daemon-reload || :
 	if [ "$1" -ge 1 ]; then
-		systemctl try-restart stillproxy.service || :
+		systemctl try-restart stillproxy.service stillproxy-publish.service stillproxy-pull.service || :
 	fi
 fi
 # A later install must not bring back the services that this one remembered.
 if [ "$1" -eq 0 ]; then
-	rm -rf /var/lib/stillproxy /run/stillproxy
+	rm -rf /var/lib/stillproxy /var/lib/stillproxy-publish /var/lib/stillproxy-pull /run/stillproxy
 fi
 
 %files
@@ -98,6 +104,8 @@ fi
 /usr/lib/systemd/system/stillproxy.service
 /usr/lib/systemd/system/stillproxy-export.service
 /usr/lib/systemd/system/stillproxy-export.timer
+/usr/lib/systemd/system/stillproxy-publish.service
+/usr/lib/systemd/system/stillproxy-pull.service
 /usr/lib/modules-load.d/stillproxy.conf
 /usr/lib/modprobe.d/stillproxy.conf
 /usr/lib/firewalld/services/stillproxy.xml

@@ -197,3 +197,34 @@ func TestOnlyAWholeValidExportReplacesTheFile(t *testing.T) {
 		expectUntouched()
 	}
 }
+
+func TestNoOtherUserCanHoldUpAnExport(t *testing.T) {
+	t.Parallel()
+	labtest.NeedTools(t, "flock", "timeout")
+	h := labtest.NewHost(t, lab.NFT)
+	labtest.Check(t, os.MkdirAll(h.SourceDir(), 0o755))
+	// Whoever can read the directory can do this.
+	directory, err := os.Open(h.SourceDir())
+	labtest.Check(t, err)
+	defer directory.Close()
+	labtest.Check(t, syscall.Flock(int(directory.Fd()), syscall.LOCK_EX))
+
+	// Runs that overlap take turns, behind a file that only their user can open.
+	kubectl := h.Path("kubectl")
+	labtest.Check(t, lab.WriteProgram(kubectl, fmt.Appendf(nil, `#!/bin/sh -e
+mkdir '%[1]s'
+test "$(stat -c %%a:%%u '%[2]s/.export.json.lock')" = 600:0
+cat '%[3]s'
+rmdir '%[1]s'
+`, h.Path("running"), h.SourceDir(), fixtures.Path("shop/kubectl.json"))))
+	var runs []*lab.Cmd
+	for range 4 {
+		run := exporter(t, h, "STILLPROXY_EXPORT_FROM=kubectl", "STILLPROXY_EXPORT_COMMAND="+kubectl)
+		labtest.Check(t, run.Start())
+		runs = append(runs, run)
+	}
+	for _, run := range runs {
+		labtest.Check(t, run.Wait())
+	}
+	expectOnlyTheExport(t, h)
+}
