@@ -14,16 +14,20 @@ import (
 // BaseChain is an nftables chain that hangs on a hook, named as nft names it.
 type BaseChain struct{ Family, Table, Name string }
 
-// BaseChains lists those of the ip, ip6 and inet families. The nft program would
-// read every rule for this. Asking loads nf_tables, where that is a module.
+// traceTable is that of "stillproxy trace". It only watches.
+const traceTable = "stillproxy-trace"
+
+// BaseChains lists those of the ip, ip6 and inet families that can act on a packet. The nft
+// program would read every rule for this. Asking loads nf_tables, where that is a module.
 func BaseChains() ([]BaseChain, error) {
 	families := map[byte]string{unix.NFPROTO_IPV4: "ip", unix.NFPROTO_IPV6: "ip6", unix.NFPROTO_INET: "inet"}
 	request := nl.NewNetlinkRequest(unix.NFNL_SUBSYS_NFTABLES<<8|unix.NFT_MSG_GETCHAIN, unix.NLM_F_DUMP)
 	request.AddData(&nl.Nfgenmsg{Version: nl.NFNETLINK_V0})
 	var chains []BaseChain
 	err := request.ExecuteIter(unix.NETLINK_NETFILTER, 0, func(message []byte) bool {
-		if family, attributes := families[message[0]], message[nl.SizeofNfgenmsg:]; family != "" && nlattr.Get(attributes, unix.NFTA_CHAIN_HOOK) != nil {
-			chains = append(chains, BaseChain{family, nlattr.Text(attributes, unix.NFTA_CHAIN_TABLE), nlattr.Text(attributes, unix.NFTA_CHAIN_NAME)})
+		family, attributes := families[message[0]], message[nl.SizeofNfgenmsg:]
+		if table := nlattr.Text(attributes, unix.NFTA_CHAIN_TABLE); family != "" && table != traceTable && nlattr.Get(attributes, unix.NFTA_CHAIN_HOOK) != nil {
+			chains = append(chains, BaseChain{family, table, nlattr.Text(attributes, unix.NFTA_CHAIN_NAME)})
 		}
 		return true
 	})

@@ -1,0 +1,62 @@
+package trace
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"strconv"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"stillproxy/internal/cli/screen"
+	"stillproxy/services"
+)
+
+// TargetsOf returns all that a client of a service may dial, and its endpoints,
+// for packets that another node has translated. A port, by label or number, and
+// a protocol narrow that down.
+func TargetsOf(s *services.Service, port string, protocol *services.Protocol) ([]Target, error) {
+	if s.ExternalName != "" {
+		return nil, fmt.Errorf("%s is only a DNS name for %s: trace that host as ADDRESS:PORT", s.Name, s.ExternalName)
+	}
+	own, err := netlink.AddrList(nil, unix.AF_UNSPEC)
+	if err != nil && len(own) == 0 {
+		return nil, fmt.Errorf("listing this host's addresses: %w", err)
+	}
+	number, notNumber := strconv.ParseUint(port, 10, 16)
+	var targets []Target
+	var offered []string
+	for i, label := range s.PortLabels() {
+		p := s.Ports[i]
+		offered = append(offered, p.String())
+		first, last := p.Port, p.Last()
+		if n := uint16(number); notNumber == nil && first <= n && n <= last {
+			first, last = n, n
+		} else if port != "" && port != label {
+			continue
+		}
+		if protocol != nil && *protocol != p.Protocol {
+			continue
+		}
+		for _, addr := range slices.Concat(s.ClusterIPs, s.ExternalIPs, s.LoadBalancerIPs) {
+			targets = append(targets, Target{p.Protocol, addr, first, last, false})
+		}
+		for _, a := range own {
+			if addr, ok := netip.AddrFromSlice(a.IP); ok && p.NodePort != 0 {
+				targets = append(targets, Target{p.Protocol, addr.Unmap(), p.NodePort, p.NodePort, false})
+			}
+		}
+		for _, e := range s.Endpoints {
+			if target, ok := e.Serves(p); ok && p.IsRange() {
+				targets = append(targets, Target{p.Protocol, e.Address, first, last, !s.Headless})
+			} else if ok {
+				targets = append(targets, Target{p.Protocol, e.Address, target, target, !s.Headless})
+			}
+		}
+	}
+	if len(targets) == 0 {
+		return nil, fmt.Errorf("%s has no address and port that fit; its ports are: %s", s.Name, screen.Some(offered, 8))
+	}
+	return targets, nil
+}
