@@ -8,6 +8,8 @@ import (
 
 	"stillproxy/internal/cli/screen"
 	"stillproxy/internal/inspect/doctor"
+	"stillproxy/internal/inspect/tracer"
+	"stillproxy/services"
 )
 
 func doctorCommand(a *app) *cobra.Command {
@@ -17,13 +19,13 @@ func doctorCommand(a *app) *cobra.Command {
 	)
 	cmd := &cobra.Command{
 		Use:   "doctor",
-		Short: "Check this host, and say how to mend what is wrong",
+		Short: "Check this host, and say how to fix what is wrong",
 		Long: `Check the files, the kernel, the routes, the bridge and other firewalls for
 whatever keeps services from working on this host. It changes nothing, and works
 while the daemon is stopped.
 
-Each finding has its cause and its cure, and makes the exit status 1. Read a cure
-before you run it, and run them from the top. Notes change no exit status.`,
+Each finding has its cause and a suggested fix, and makes the exit status 1. Read
+a fix before you run it, and run them from the top. Notes change no exit status.`,
 		Example: `  stillproxy doctor
   stillproxy doctor --resolv-conf /proc/4711/root/etc/resolv.conf
   stillproxy doctor --json | jq -r '.findings[].cure'`,
@@ -65,6 +67,9 @@ before you run it, and run them from the top. Notes change no exit status.`,
 }
 
 func (a *app) doctorSubject(ctx context.Context) doctor.Subject {
+	kernel := tracer.NewKernel(ctx)
+	kernel.Prefetch(services.IPv4)
+	kernel.Prefetch(services.IPv6)
 	in := a.inForce(ctx, nil)
-	return doctor.Subject{Input: in.Input, Sources: in.sources, Daemon: in.daemon, Options: in.options, Unanswered: in.unanswered}
+	return doctor.Subject{Input: in.Input, Kernel: kernel, Sources: in.sources, Daemon: in.daemon, Options: in.options, Unanswered: in.unanswered}
 }

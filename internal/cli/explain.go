@@ -14,6 +14,7 @@ import (
 
 	"stillproxy/internal/cli/screen"
 	"stillproxy/internal/inspect/explain"
+	"stillproxy/internal/inspect/tracer"
 	"stillproxy/services"
 )
 
@@ -39,8 +40,9 @@ func explainCommand(a *app) *cobra.Command {
 		Use:   "explain ADDRESS:PORT|SERVICE[:PORT]",
 		Short: "Follow one packet through the live kernel",
 		Long: `Follow the first packet of a new connection through this host's routes and
-everyone's iptables rules, and say where it ends and why. Nothing is changed, and
-the daemon need not run. A SERVICE stands for each of its ports.
+everyone's iptables rules, and its reply back, and say where it ends and why.
+Nothing is changed, and the daemon need not run. A SERVICE stands for each of
+its ports.
 
 With --probe it also connects to the address and to each endpoint, says which
 part fails, and then exits 1.`,
@@ -129,7 +131,7 @@ func (q *question) parse(target, from string, fromGiven bool) error {
 }
 
 func (q *question) answer(ctx context.Context, a *app) ([]*explain.Flow, error) {
-	kernel := explain.NewKernel(ctx)
+	kernel := tracer.NewKernel(ctx)
 	if q.address.Addr().Is6() || q.origin.Address.Is6() {
 		kernel.Prefetch(services.IPv6)
 	} else {
@@ -147,7 +149,7 @@ func (q *question) answer(ctx context.Context, a *app) ([]*explain.Flow, error) 
 	if q.probe && !explainer.CanProbe() {
 		return nil, usageError("--probe cannot send from %s, which is not this host's address: for a container, use --netns PID", q.origin.Address)
 	}
-	targets := []explain.Target{{To: q.address}}
+	targets := []tracer.Target{{To: q.address}}
 	if !q.address.IsValid() {
 		if targets, err = explainer.Targets(q.service, q.port, q.protocol); err != nil {
 			return nil, err

@@ -3,12 +3,18 @@ package cli
 import (
 	"context"
 	"errors"
+	"fmt"
 	"os"
+	"time"
 
 	"stillproxy/internal/daemon/api"
 	"stillproxy/internal/dataplane"
 	"stillproxy/internal/source"
 )
+
+// inspectLimit is short, as a daemon answers from its last snapshot whatever it
+// is busy with, and these commands are needed most when it hangs.
+const inspectLimit = 3 * time.Second
 
 // inForce is what the kernel should hold.
 type inForce struct {
@@ -26,7 +32,13 @@ type inForce struct {
 // that is not the daemon's.
 func (a *app) inForce(ctx context.Context, args []string) inForce {
 	options := a.options(args)
-	answer, err := a.ask(ctx, api.Request{Verb: api.Inspect})
+	runDir := a.settings().RunDir
+	soon, cancel := context.WithTimeout(ctx, inspectLimit)
+	defer cancel()
+	answer, err := api.Ask(soon, runDir, api.Request{Verb: api.Inspect})
+	if err != nil && errors.Is(soon.Err(), context.DeadlineExceeded) {
+		err = fmt.Errorf("the daemon did not answer within %s", inspectLimit)
+	}
 	if err != nil {
 		if errors.Is(err, api.ErrNotRunning) {
 			err = nil

@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"stillproxy/internal/cli/screen"
+	"stillproxy/internal/inspect/tracer"
 	"stillproxy/route"
 	"stillproxy/services"
 )
@@ -35,7 +36,7 @@ func checkForwarding(e *exam) {
 			continue
 		}
 		// IPv4 has a further switch on the interface that a packet comes in by.
-		for _, link := range slices.Compact([]*route.Link{e.site.Net.Bridge, e.hops[farAway[family]].Link}) {
+		for _, link := range slices.Compact([]*route.Link{e.site.Net.Bridge, e.hops[tracer.FarAway[family]].Link}) {
 			if link == nil || family != services.IPv4 {
 				continue
 			}
@@ -60,7 +61,7 @@ func checkBridgeNetfilter(e *exam) {
 		} else if err != nil {
 			e.blind(err)
 		} else if !on {
-			name, option := net.Bridge.Name, "nf_call_"+iptablesProgram(family)
+			name, option := net.Bridge.Name, "nf_call_"+tracer.Program(family)
 			command := shell("ip", "link", "set", "dev", name, "type", "bridge", option, "1")
 			if e.drifted {
 				command = e.sync() // Without our rules, a FORWARD policy would then stop the pods.
@@ -77,7 +78,7 @@ func (e *exam) foundNoBridgeNetfilter(bridge string) {
 	const name = "br_netfilter"
 	c := run("modprobe %s && %s", name, e.sync()).and("Name it in a file in /etc/modules-load.d, so that it is loaded at boot.")
 	if m := e.modules(); m.listed && !m.loadable(name) {
-		c = m.cure()
+		c = m.fix()
 	}
 	e.found(c, "the %s module is not loaded, so pods on %s cannot reach each other through a service", name, bridge)
 }
@@ -107,16 +108,14 @@ func checkHairpin(e *exam) {
 
 // overlay returns the narrowest tunnel that leads to other nodes' pods, or nil.
 func (e *exam) overlay() (narrowest *route.Link) {
-	used := map[*route.Link]bool{}
-	e.eachEndpoint(func(_ *services.Service, endpoint *services.Endpoint) {
-		if hop := e.hops[endpoint.Address]; services.InRanges(e.site.PodRanges, endpoint.Address) && !hop.ByDefault {
-			used[hop.Link] = true
-		}
-	})
+	used := map[string]bool{}
+	for _, r := range e.podRoutes() {
+		used[r.Link] = true
+	}
 	for _, link := range e.site.Net.Links {
 		tunnel := slices.Contains([]string{"vxlan", "geneve", "wireguard", "ipip", "gre", "gretap", "tuntap"}, link.Kind)
 		// A tap with no address is a virtual machine's.
-		if tunnel && link.Up && len(link.Addresses) > 0 && (used[link] || strings.HasPrefix(link.Name, "flannel")) && (narrowest == nil || link.MTU < narrowest.MTU) {
+		if tunnel && link.Up && len(link.Addresses) > 0 && (used[link.Name] || strings.HasPrefix(link.Name, "flannel")) && (narrowest == nil || link.MTU < narrowest.MTU) {
 			narrowest = link
 		}
 	}
@@ -136,7 +135,7 @@ func checkMTU(e *exam) {
 	}
 	if mtu > 0 && bridge.MTU > mtu {
 		e.found(run("%s", shell("ip", "link", "set", "dev", bridge.Name, "mtu", fmt.Sprint(mtu))).
-			and("Pods keep their own MTU until they are made anew: give Docker --mtu=%d, or the network plug-in its mtu, and restart them.", mtu),
+			and("Pods keep their own MTU until they are made again: give Docker --mtu=%d, or the network plug-in its mtu, and restart them.", mtu),
 			"%s has MTU %d, above the %d of %s: connections to other nodes open, and may hang at their first large packet", bridge.Name, bridge.MTU, mtu, of)
 	}
 }

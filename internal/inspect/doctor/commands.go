@@ -54,13 +54,9 @@ func (e *exam) sync() string {
 	return e.self("apply")
 }
 
-func iptablesProgram(family services.Family) string {
-	return [...]string{"iptables", "ip6tables"}[family]
-}
-
 func ipProgram(family services.Family) string { return [...]string{"ip", "ip -6"}[family] }
 
-func install(name string) cure {
+func install(name string) fix {
 	for _, manager := range []string{"dnf", "yum", "apt-get"} {
 		if installed(manager) {
 			return run("%s", shell(manager, "install", "-y", name))
@@ -69,9 +65,9 @@ func install(name string) cure {
 	return byHand("install the package %s", name)
 }
 
-// set returns the cure that gives a setting a new value, written as TOML. It is
+// set returns the fix that gives a setting a new value, written as TOML. It is
 // a command only where the same edit, made here in memory, gives a valid file.
-func (e *exam) set(key, value string) cure {
+func (e *exam) set(key, value string) fix {
 	path, line := e.Options.ConfigPath, key+" = "+value
 	if _, given := e.Options.Flags[key]; given {
 		return byHand("restart the daemon without the flag that sets %s, and put %s in %s", key, line, path)

@@ -1,5 +1,5 @@
 // Package doctor looks for what keeps services from working on this host, and
-// says how to mend each thing. It changes nothing.
+// says how to fix each thing. It changes nothing.
 //
 // A check is a name and a function in the list below. It reads an exam, which
 // holds what was gathered once for all checks, and calls found or note.
@@ -12,10 +12,11 @@ import (
 
 	"stillproxy/internal/daemon/api"
 	"stillproxy/internal/dataplane"
+	"stillproxy/internal/inspect/tracer"
 	"stillproxy/internal/source"
 )
 
-// Causes come before what follows from them, so the cures are run in order.
+// Causes come before what follows from them, so the fixes are run in order.
 // The names are a promise to scripts.
 var checks = []struct {
 	name string
@@ -37,9 +38,10 @@ var checks = []struct {
 	{"node-name", checkNodeName},
 	{"endpoints", checkEndpoints},
 	{"endpoint-route", checkEndpointRoutes},
+	{"path", checkPaths},
 	{"kube-proxy", checkKubeProxy},
 	{"firewall", checkFirewall},
-	{"other-backend", checkOtherBackend},
+	{"other-backend", checkOtherVariant},
 	{"nftables", checkNFTables},
 	{"conntrack", checkConntrack},
 	{"affinity", checkAffinity},
@@ -50,6 +52,7 @@ var checks = []struct {
 // Subject is what the host should be doing.
 type Subject struct {
 	dataplane.Input
+	Kernel  tracer.Kernel
 	Sources *source.Result
 	Daemon  *api.Report // nil when none answers
 	// Unanswered is why a daemon that is there could not be asked.
@@ -74,33 +77,36 @@ func Examine(ctx context.Context, subject Subject) (*Report, error) {
 	return &e.report, nil
 }
 
-// A cure is a command, or words where only a person can decide.
-type cure struct {
+// A fix is a command, or words where only a person can decide.
+type fix struct {
 	text     string
 	runnable bool
 	advice   string
 }
 
-func run(format string, args ...any) cure {
-	return cure{text: fmt.Sprintf(format, args...), runnable: true}
+func run(format string, args ...any) fix {
+	return fix{text: fmt.Sprintf(format, args...), runnable: true}
 }
 
-func byHand(format string, args ...any) cure { return cure{text: fmt.Sprintf(format, args...)} }
+func byHand(format string, args ...any) fix { return fix{text: fmt.Sprintf(format, args...)} }
 
-func (c cure) and(format string, args ...any) cure {
+func (c fix) and(format string, args ...any) fix {
 	c.advice = fmt.Sprintf(format, args...)
 	return c
 }
 
-func (e *exam) found(c cure, format string, args ...any) {
+func (e *exam) found(c fix, format string, args ...any) {
 	e.report.Findings = append(e.report.Findings, Finding{e.check, fmt.Sprintf(format, args...), c.text, c.runnable, c.advice})
 }
 
-func (e *exam) note(format string, args ...any) {
-	e.report.Notes = append(e.report.Notes, Note{e.check, fmt.Sprintf(format, args...)})
+func (e *exam) note(format string, args ...any) { e.suggest(fix{}, format, args...) }
+
+// suggest is a note with a fix, for whoever finds that it matters.
+func (e *exam) suggest(f fix, format string, args ...any) {
+	e.report.Notes = append(e.report.Notes, Note{e.check, fmt.Sprintf(format, args...), f.text, f.runnable, f.advice})
 }
 
 // blind is a finding too: silence would say that all is well.
 func (e *exam) blind(err error) {
-	e.found(byHand("mend that, and run doctor again"), "this could not be checked: %v", err)
+	e.found(byHand("fix that, and run doctor again"), "this could not be checked: %v", err)
 }

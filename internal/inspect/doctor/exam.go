@@ -1,19 +1,17 @@
 package doctor
 
 import (
-	"bytes"
 	"context"
-	"fmt"
 	"io/fs"
 	"net/netip"
 	"os/exec"
 	"slices"
 	"strconv"
 	"strings"
-	"time"
+	"sync"
 
 	"stillproxy/internal/dataplane"
-	"stillproxy/internal/dataplane/iptables"
+	"stillproxy/internal/inspect/tracer"
 	"stillproxy/route"
 	"stillproxy/services"
 )
@@ -26,26 +24,51 @@ type exam struct {
 	machine fs.FS
 
 	site   *dataplane.Site
+	host   *tracer.Host
 	served []services.Family // those with something to serve
-	tables [2]familyRules
+	rules  [2]familyRules
 	hops   map[netip.Addr]route.Hop // to every service address and endpoint
-	// overlap is why a sync would be refused, if it would.
-	overlap error
+	walked func() walked
+	// overlaps are the host's own subnets in a service range.
+	overlaps []route.Overlap
 	// drifted means that the rules check has asked for a sync.
 	drifted bool
-	samples [2][]packet // made when first needed
-	// untracked holds what hostAnswers needs, read when first needed.
-	untracked *untracked
 
 	check  string
 	report Report
 }
 
-// familyRules is what iptables holds in one family.
+// familyRules is what the kernel holds in one family.
 type familyRules struct {
-	tools *iptables.Tools
-	dump  iptables.Dump
-	err   error
+	*tracer.Ruleset // nil with err
+	// other is the iptables variant that we do not use, if it has rules.
+	other                  *tracer.Ruleset
+	native                 []nativeTable
+	err, otherErr, listErr error
+}
+
+type nativeTable struct {
+	name string
+	err  error
+}
+
+// readRules reads everyone's tables into one rule set.
+func (e *exam) readRules(family services.Family) (r familyRules) {
+	if r.Ruleset, r.err = e.Kernel[family](); r.err != nil || !e.Needs(family) {
+		return r
+	}
+	var tables tracer.Tables
+	if tables, r.listErr = tracer.ListTables(family); r.NFT && tables.AnyLegacy || !r.NFT && len(tables.NFT) > 0 {
+		r.other, r.otherErr = r.ReadOther(e.ctx)
+	}
+	for _, name := range tables.Native {
+		t := nativeTable{name: name}
+		if !isKubeProxyTable(name) {
+			t.err = r.ReadNative(e.ctx, name)
+		}
+		r.native = append(r.native, t)
+	}
+	return r
 }
 
 func gather(ctx context.Context, subject Subject, machine fs.FS) (e *exam, err error) {
@@ -53,16 +76,12 @@ func gather(ctx context.Context, subject Subject, machine fs.FS) (e *exam, err e
 	if e.site, err = dataplane.Survey(e.Input); err != nil {
 		return nil, err
 	}
-	e.overlap = e.site.Net.CheckRanges()
+	e.host, e.walked, e.overlaps = tracer.NewHost(e.site), sync.OnceValue(e.walkLegs), subnetOverlaps(e.site.Net)
 	for _, family := range services.Families() {
 		if e.Needs(family) {
 			e.served = append(e.served, family)
 		}
-		t := &e.tables[family]
-		// The kernel may hold a large rule set however small the catalog is.
-		if t.tools, t.err = (&iptables.Runner{Rules: 100_000}).Open(ctx, family); t.err == nil {
-			t.dump, t.err = t.tools.Save(ctx)
-		}
+		e.rules[family] = e.readRules(family)
 	}
 	var addresses []netip.Addr
 	for _, r := range e.ServiceRanges {
@@ -75,14 +94,15 @@ func gather(ctx context.Context, subject Subject, machine fs.FS) (e *exam, err e
 		addresses = append(addresses, endpoint.Address)
 	})
 	for _, family := range e.served {
-		addresses = append(addresses, farAway[family])
+		addresses = append(addresses, tracer.FarAway[family])
 	}
 	e.hops, err = e.site.Net.Hops(addresses)
 	return e, err
 }
 
-// farAway is looked up, never sent to, to learn the way out of the host.
-var farAway = [2]netip.Addr{netip.MustParseAddr("203.0.113.1"), netip.MustParseAddr("2001:db8::1")}
+func subnetOverlaps(host *route.Host) []route.Overlap {
+	return slices.DeleteFunc(host.Overlaps(), func(o route.Overlap) bool { return o.Routed })
+}
 
 func firstIn(r netip.Prefix) netip.Addr {
 	if r.IsSingleIP() {
@@ -91,7 +111,7 @@ func firstIn(r netip.Prefix) netip.Addr {
 	return r.Masked().Addr().Next()
 }
 
-// eachEndpoint visits the endpoints to which the rules may send a flow.
+// eachEndpoint visits the endpoints to which the rules may send a connection.
 func (e *exam) eachEndpoint(visit func(*services.Service, *services.Endpoint)) {
 	for _, s := range e.Catalog.Services() {
 		for i := range s.Endpoints {
@@ -120,20 +140,6 @@ func (e *exam) machineNumber(path string) (int, bool) {
 	text, _ := e.machineText(path)
 	n, err := strconv.Atoi(text)
 	return n, err == nil
-}
-
-// output runs a program that only reads.
-func (e *exam) output(program string, args ...string) ([]byte, error) {
-	ctx, cancel := context.WithTimeout(e.ctx, time.Minute)
-	defer cancel()
-	var complaint bytes.Buffer
-	cmd := exec.CommandContext(ctx, program, args...)
-	cmd.Stderr, cmd.WaitDelay = &complaint, time.Second
-	text, err := cmd.Output()
-	if err != nil {
-		return nil, fmt.Errorf("%s failed: %w: %.300s", program, err, strings.Join(strings.Fields(complaint.String()), " "))
-	}
-	return text, nil
 }
 
 func installed(program string) bool {

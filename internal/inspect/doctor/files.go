@@ -7,6 +7,7 @@ import (
 
 	"stillproxy/internal/cli/screen"
 	"stillproxy/internal/daemon/api"
+	"stillproxy/route"
 	"stillproxy/services"
 )
 
@@ -51,7 +52,7 @@ func (e *exam) problems() []services.Problem {
 func checkProblems(e *exam) {
 	for _, p := range e.problems() {
 		switch {
-		case p.Kind == services.StaleExport, e.overlap != nil && strings.Contains(p.Message, e.overlap.Error()):
+		case p.Kind == services.StaleExport, slices.ContainsFunc(e.overlaps, func(o route.Overlap) bool { return strings.Contains(p.Message, o.String()) }):
 			// These have checks of their own.
 		case p.Kind == services.HeldChange:
 			e.found(run("%s", e.self("reload", "--force")).and("That lets the removal through. If it is a mistake, put the files back instead."), "%v", p)
@@ -74,7 +75,7 @@ func checkStaleExports(e *exam) {
 		switch age := now.Sub(s.Modified); {
 		case limit > 0 && age > limit:
 			e.found(run("systemctl start stillproxy-export.service").
-				and("If it fails, \"journalctl -u stillproxy-export\" says why; stillproxy-export.timer repeats it. If another job writes the file, mend that one."),
+				and("If it fails, \"journalctl -u stillproxy-export\" says why; stillproxy-export.timer repeats it. If another job writes the file, fix that one."),
 				"%s was written %s, and stale_after is %s: endpoints that have come or gone since are not known here", s.Path, api.Ago(now, s.Modified), limit)
 		case limit == 0 && age > old:
 			e.note("%s was written %s; set stale_after to make its age a problem", s.Path, api.Ago(now, s.Modified))

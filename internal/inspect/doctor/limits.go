@@ -15,7 +15,7 @@ func checkConntrack(e *exam) {
 	used, _ := e.machineNumber("proc/sys/net/netfilter/nf_conntrack_count")
 	if limit, _ := e.machineNumber("proc/sys/net/netfilter/nf_conntrack_max"); nearlyFull(used, limit) {
 		e.found(run("sysctl -w net.netfilter.nf_conntrack_max=%d", 2*max(used, limit)).and("Put the same in a file in /etc/sysctl.d, to keep it after a reboot."),
-			"the conntrack table holds %d of %d flows: once it is full, new connections are dropped", used, limit)
+			"the conntrack table holds %d of %d connections: once it is full, new connections are dropped", used, limit)
 	}
 }
 

@@ -15,12 +15,13 @@ import (
 
 	"stillproxy/internal/config"
 	"stillproxy/internal/dataplane"
+	"stillproxy/internal/inspect/tracer"
 	"stillproxy/internal/source"
 	"stillproxy/services"
 )
 
 // These checks are about the whole machine, which no test may change. They get
-// a made-up root directory, and their cures are read, not run.
+// a made-up root directory, and their fixes are read, not run.
 
 const sticky = `[services.web]
 cluster_ip = "172.21.1.1"
@@ -53,7 +54,7 @@ func examOn(t *testing.T, machine files) *exam {
 // said returns the findings so far, and forgets them.
 func (e *exam) said() (text string) {
 	for _, f := range e.report.Findings {
-		text += f.Cause + " => " + f.Cure + "\n"
+		text += f.Cause + " => " + f.Fix + "\n"
 	}
 	e.report.Findings = nil
 	return text
@@ -181,7 +182,7 @@ func TestSettingIsEditedOnlyWhereThatIsSafe(t *testing.T) {
 		}
 		c := e.set("bridge", `"cni7"`)
 		if c.runnable != runnable {
-			t.Errorf("%q: the cure is %+v", text, c)
+			t.Errorf("%q: the fix is %+v", text, c)
 		}
 		if edit, syncs := strings.CutSuffix(c.text, " && "+e.sync()); syncs {
 			if output, err := exec.Command("sh", "-c", edit).CombinedOutput(); err != nil {
@@ -195,12 +196,12 @@ func TestSettingIsEditedOnlyWhereThatIsSafe(t *testing.T) {
 	}
 }
 
-func TestNoCureWritesAnInvalidSetting(t *testing.T) {
+func TestNoFixWritesAnInvalidSetting(t *testing.T) {
 	e := examOn(t, nil)
 	e.Options.ConfigPath = filepath.Join(t.TempDir(), "missing.toml")
 	for _, value := range []string{`"rack 1"`, `"a\nb"`} {
 		if c := e.set("node_name", value); c.runnable {
-			t.Errorf("the cure is %s", c.text)
+			t.Errorf("the fix is %s", c.text)
 		}
 	}
 }
@@ -216,8 +217,8 @@ func TestOnlyAContainersOwnResolvConfIsRewritten(t *testing.T) {
 	e.machine, e.Settings.DNS.Addresses = os.DirFS(root), []netip.Addr{netip.MustParseAddr("172.21.0.10")}
 	for name, runnable := range map[string]bool{"container": true, "resolv.conf": false, "link": false} {
 		e.ResolvConf = at(name)
-		if c := e.resolverCure(func(netip.Addr) error { return nil }); c.runnable != runnable || !strings.Contains(c.text, "172.21.0.10") {
-			t.Errorf("%s: the cure is %+v", name, c)
+		if c := e.resolverFix(func(netip.Addr) error { return nil }); c.runnable != runnable || !strings.Contains(c.text, "172.21.0.10") {
+			t.Errorf("%s: the fix is %+v", name, c)
 		}
 	}
 }
@@ -235,8 +236,9 @@ func TestFirewalldIsToldOfABridgeOutsideThePodRange(t *testing.T) {
 	e := examOn(t, nil)
 	e.site.PodRanges = []netip.Prefix{netip.MustParsePrefix("10.244.0.0/16")}
 	e.site.Locality.BridgeSubnets = []netip.Prefix{netip.MustParsePrefix("172.17.0.0/16")}
-	c := e.nftCure(nftTable{"inet", "firewalld"}, &blockage{first: &packet{kind: toNeighbour, source: netip.MustParseAddr("172.17.0.2")}})
+	e.host = tracer.NewHost(e.site)
+	c := e.firewalldFix(stop{leg: &leg{Walk: tracer.Walk{Client: &tracer.Client{Source: netip.MustParseAddr("172.17.0.2"), Link: "docker0"}}}})
 	if !strings.Contains(c.text, "--add-source=10.244.0.0/16 --add-source=172.17.0.0/16 ") {
-		t.Errorf("the cure is %s", c.text)
+		t.Errorf("the fix is %s", c.text)
 	}
 }

@@ -3,11 +3,9 @@ package doctor
 import (
 	"io/fs"
 	"path"
-	"regexp"
 	"slices"
 	"strings"
 
-	"stillproxy/render"
 	"stillproxy/services"
 )
 
@@ -44,7 +42,7 @@ func (m kernelModules) loadable(name string) bool {
 	return !m.locked && strings.Contains(m.onDisk, "/"+name+".ko")
 }
 
-func (m kernelModules) cure() cure {
+func (m kernelModules) fix() fix {
 	switch {
 	case m.locked:
 		return byHand("name the modules in a file in /etc/modules-load.d and reboot, as kernel.modules_disabled is 1")
@@ -53,8 +51,6 @@ func (m kernelModules) cure() cure {
 	}
 	return byHand("install the rest of the modules of kernel %s, or boot a kernel that has them", m.release)
 }
-
-var extension = regexp.MustCompile(`-[mj] ([A-Za-z0-9]+)\b[ \n]`)
 
 // providers gives the modules of which one provides a match or target. Their
 // names have changed between kernels.
@@ -86,17 +82,16 @@ func checkModules(e *exam) {
 	}
 	needs := [][]string{{"nf_conntrack"}, {"nf_conntrack_netlink"}, {"nf_nat"}}
 	for _, family := range e.served {
-		switch tools := e.tables[family].tools; {
-		case tools == nil:
-		case tools.NFT():
+		switch rules := e.rules[family].Ruleset; {
+		case rules == nil:
+		case rules.NFT:
 			needs = append(needs, []string{"nf_tables"}, []string{"nft_compat"})
 		default:
 			prefix := [...]string{"iptable_", "ip6table_"}[family]
 			needs = append(needs, []string{prefix + "nat"}, []string{prefix + "filter"})
 		}
-		inUse := extensionsOf(e.tables[family].dump.Ours())
-		for name := range extensionsOf(e.site.Plan(family, e.Input, false, nil).Rules) {
-			if names := providers(family, name); names != nil && !inUse[name] {
+		for _, name := range e.rules[family].NewExtensions(family, e.Input, e.site) {
+			if names := providers(family, name); names != nil {
 				needs = append(needs, names)
 			}
 		}
@@ -108,18 +103,6 @@ func checkModules(e *exam) {
 		}
 	}
 	if slices.Sort(missing); len(missing) > 0 {
-		e.found(m.cure(), "the kernel cannot load %s, which the rules need", strings.Join(slices.Compact(missing), ", "))
+		e.found(m.fix(), "the kernel cannot load %s, which the rules need", strings.Join(slices.Compact(missing), ", "))
 	}
-}
-
-func extensionsOf(rules render.RuleSet) map[string]bool {
-	names := map[string]bool{}
-	for _, chains := range rules {
-		for _, text := range chains {
-			for _, match := range extension.FindAllStringSubmatch(text, -1) {
-				names[match[1]] = true
-			}
-		}
-	}
-	return names
 }

@@ -17,10 +17,10 @@ type Report struct {
 type Finding struct {
 	Check string `json:"check"`
 	Cause string `json:"cause"`
-	// Cure is a shell command if Runnable, and else says what to do.
-	Cure     string `json:"cure"`
+	// Fix is a shell command if Runnable, and else says what to do.
+	Fix      string `json:"cure"`
 	Runnable bool   `json:"runnable"`
-	// Advice is what to know before or after the cure.
+	// Advice is what to know before or after the fix.
 	Advice string `json:"advice,omitempty"`
 }
 
@@ -28,6 +28,21 @@ type Finding struct {
 type Note struct {
 	Check   string `json:"check"`
 	Message string `json:"message"`
+	// The rest is as in a Finding, for a note that may need a fix.
+	Fix      string `json:"cure,omitempty"`
+	Runnable bool   `json:"runnable,omitempty"`
+	Advice   string `json:"advice,omitempty"`
+}
+
+func printFix(out *screen.Screen, lead, text string, runnable bool, advice string) {
+	if runnable {
+		out.Line("  %s, run:\n    %s", lead, screen.Bold.Of(text))
+	} else {
+		out.Line("  %s, %s.", lead, text)
+	}
+	if advice != "" {
+		out.Line("  %s", advice)
+	}
 }
 
 // Print shows the first few findings and notes of each check. A command stands
@@ -41,14 +56,7 @@ func (r *Report) Print(out *screen.Screen) {
 			continue
 		}
 		out.Line("%s %s", screen.Bad.Of(f.Check+":"), f.Cause)
-		if f.Runnable {
-			out.Line("  To mend it, run:\n    %s", screen.Bold.Of(f.Cure))
-		} else {
-			out.Line("  To mend it, %s.", f.Cure)
-		}
-		if f.Advice != "" {
-			out.Line("  %s", f.Advice)
-		}
+		printFix(out, "To fix it", f.Fix, f.Runnable, f.Advice)
 		out.Line("")
 	}
 	clear(seen)
@@ -58,17 +66,20 @@ func (r *Report) Print(out *screen.Screen) {
 			continue
 		}
 		out.Line("%s %s", screen.Warn.Of("note:"), n.Message)
+		if n.Fix != "" {
+			printFix(out, "If that matters", n.Fix, n.Runnable, n.Advice)
+		}
 	}
 	if len(r.Notes) > 0 {
 		out.Line("")
 	}
-	verdict := screen.Good.Of("no findings")
+	summary := screen.Good.Of("no findings")
 	if !r.OK {
-		verdict = screen.Bad.Of(screen.Count(len(r.Findings), "finding"))
+		summary = screen.Bad.Of(screen.Count(len(r.Findings), "finding"))
 	}
 	var rest string
 	if hidden > 0 {
 		rest = fmt.Sprintf("; --json also lists the %d findings and notes that are left out here", hidden)
 	}
-	out.Line("%s in %d checks%s", verdict, len(checks), rest)
+	out.Line("%s in %d checks%s", summary, len(checks), rest)
 }

@@ -57,7 +57,7 @@ func checkResolvConf(e *exam) {
 	name := service.Name.Name + "." + service.Name.Namespace + "." + suffix
 	ask := func(server netip.Addr) error { return e.resolve(server, name, service) }
 	if len(config.Servers) == 0 {
-		e.found(e.resolverCure(ask), "%s names no name server", e.ResolvConf)
+		e.found(e.resolverFix(ask), "%s names no name server", e.ResolvConf)
 	}
 	// libc knows three, and asks a later one only when the first is silent.
 	for i, text := range config.Servers[:min(len(config.Servers), 3)] {
@@ -74,7 +74,7 @@ func checkResolvConf(e *exam) {
 			err = ask(server)
 		}
 		if err != nil && i == 0 {
-			e.found(e.resolverCure(ask), "the name server %s in %s %v, so service names do not resolve there", text, e.ResolvConf, err)
+			e.found(e.resolverFix(ask), "the name server %s in %s %v, so service names do not resolve there", text, e.ResolvConf, err)
 			return
 		} else if err != nil {
 			e.note("the spare name server %s in %s %v", text, e.ResolvConf, err)
@@ -125,8 +125,8 @@ func (e *exam) resolve(server netip.Addr, name string, s *services.Service) erro
 	return fmt.Errorf("answers %s for %s, which is at %s", cmp.Or(got, "nothing"), name, s.ClusterIPs[0])
 }
 
-// resolverCure names a server that was seen to answer.
-func (e *exam) resolverCure(ask func(netip.Addr) error) cure {
+// resolverFix names a server that was seen to answer.
+func (e *exam) resolverFix(ask func(netip.Addr) error) fix {
 	servers := slices.Clone(e.Settings.DNS.Addresses)
 	for _, s := range e.Catalog.Services() {
 		if len(s.Endpoints) > 0 && slices.ContainsFunc(s.Ports, func(p services.Port) bool { return p.Protocol == services.UDP && p.Port == 53 }) {
@@ -139,7 +139,7 @@ func (e *exam) resolverCure(ask func(netip.Addr) error) cure {
 		}
 		flags := fmt.Sprintf("give kubelet --cluster-dns=%[1]s or Docker --dns=%[1]s", server)
 		if !e.mayRewrite(e.ResolvConf) {
-			return byHand("%s, and make the containers anew", flags)
+			return byHand("%s, and make the containers again", flags)
 		}
 		// In place, as the file is often mounted into the container.
 		return run(`rest=$(sed /nameserver/d %[1]s) && printf '%%s\n' 'nameserver %[2]s' "$rest" > %[1]s`, shell(e.ResolvConf), server).

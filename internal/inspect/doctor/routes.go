@@ -2,11 +2,13 @@ package doctor
 
 import (
 	"cmp"
+	"fmt"
 	"net/netip"
 	"slices"
 	"strings"
 
 	"stillproxy/internal/cli/screen"
+	"stillproxy/internal/inspect/tracer"
 	"stillproxy/route"
 	"stillproxy/services"
 )
@@ -24,7 +26,7 @@ func (e *exam) clusterIPs(keep func(netip.Addr) bool) (ips []netip.Addr) {
 
 func checkRangeOverlap(e *exam) {
 	for _, family := range e.served {
-		link := e.hops[farAway[family]].Link
+		link := e.hops[tracer.FarAway[family]].Link
 		if link == nil || link == e.site.Net.Bridge {
 			continue
 		}
@@ -34,7 +36,7 @@ func checkRangeOverlap(e *exam) {
 			}
 		}
 	}
-	if e.overlap == nil {
+	if len(e.overlaps) == 0 {
 		for _, pods := range e.site.PodRanges {
 			if i := slices.IndexFunc(e.ServiceRanges, pods.Overlaps); i >= 0 {
 				e.note("the pod range %s overlaps the service range %s: a pod that is given an address in both cannot be reached", pods, e.ServiceRanges[i])
@@ -42,12 +44,15 @@ func checkRangeOverlap(e *exam) {
 		}
 		return
 	}
-	cause, _, _ := strings.Cut(e.overlap.Error(), "; ")
+	var causes []string
+	for _, o := range e.overlaps {
+		causes = append(causes, fmt.Sprintf("service range %s overlaps %s on %s", o.ServiceRange, o.Network, o.Link))
+	}
 	c := byHand("move that network, or give service_cidr and the services' cluster IPs a range that this host's networks do not use")
 	if ranges := e.narrowedRanges(); ranges != nil {
 		c = e.set("service_cidr", tomlList(ranges)).and("That holds every cluster IP of today. If you know the cluster's true range, set that instead.")
 	}
-	e.found(c, "%s", cause)
+	e.found(c, "%s: the host keeps its networks, but a service takes its address and ports from any machine there", strings.Join(causes, ", and "))
 }
 
 // narrowedRanges returns service ranges that hold every cluster IP and overlap
@@ -55,7 +60,7 @@ func checkRangeOverlap(e *exam) {
 func (e *exam) narrowedRanges() []netip.Prefix {
 	free := func(r netip.Prefix) bool {
 		host, err := route.Inspect(route.Wanted{Bridge: route.NoBridge, ServiceRanges: []netip.Prefix{r}})
-		return err == nil && host.CheckRanges() == nil && !slices.ContainsFunc(e.site.PodRanges, r.Overlaps)
+		return err == nil && len(subnetOverlaps(host)) == 0 && !slices.ContainsFunc(e.site.PodRanges, r.Overlaps)
 	}
 	ranges := slices.Clone(e.ServiceRanges)
 	for i, r := range ranges {
@@ -170,7 +175,7 @@ func checkEndpointRoutes(e *exam) {
 			return
 		case hop.Link == nil:
 			g.why = "no route leads to"
-		case services.InRanges(e.ServiceRanges, addr) && e.overlap == nil && !hop.Local && !slices.Contains(s.ClusterIPs, addr):
+		case services.InRanges(e.ServiceRanges, addr) && len(e.overlaps) == 0 && !hop.Local && !slices.Contains(s.ClusterIPs, addr):
 			g.why = "only the service route, which ends at this host, covers"
 		case hop.ByDefault && tunnelled && services.InRanges(e.site.PodRanges, addr):
 			g.why = "the overlay " + overlay.Name + " has no route, so the default gateway gets the packets for"

@@ -1,8 +1,7 @@
 package doctor
 
 import (
-	"encoding/binary"
-	"encoding/hex"
+	"cmp"
 	"fmt"
 	"net/netip"
 	"os"
@@ -12,51 +11,9 @@ import (
 	"strconv"
 	"strings"
 
+	"stillproxy/internal/inspect/tracer"
 	"stillproxy/services"
 )
-
-type listenPort struct {
-	protocol services.Protocol
-	port     uint16
-}
-
-type listener struct {
-	address netip.Addr
-	inode   string
-}
-
-// listeners reads the sockets that wait for clients.
-func (e *exam) listeners() map[listenPort][]listener {
-	all := map[listenPort][]listener{}
-	for _, file := range []string{"tcp", "tcp6", "udp", "udp6"} {
-		protocol, waiting := services.TCP, "0A"
-		if file[0] == 'u' {
-			protocol, waiting = services.UDP, "07"
-		}
-		text, _ := e.machineText("proc/net/" + file)
-		for line := range strings.Lines(text) {
-			fields := strings.Fields(line)
-			if len(fields) < 10 || fields[3] != waiting {
-				continue
-			}
-			addrText, portText, _ := strings.Cut(fields[1], ":")
-			raw, _ := hex.DecodeString(addrText)
-			// The kernel prints each four bytes as a number of the machine's own.
-			for i := 0; i+4 <= len(raw); i += 4 {
-				binary.NativeEndian.PutUint32(raw[i:], binary.BigEndian.Uint32(raw[i:]))
-			}
-			addr, _ := netip.AddrFromSlice(raw)
-			port, _ := strconv.ParseUint(portText, 16, 16)
-			at := listenPort{protocol, uint16(port)}
-			all[at] = append(all[at], listener{addr.Unmap(), fields[9]})
-		}
-	}
-	return all
-}
-
-func (l listener) hears(addr netip.Addr) bool {
-	return l.address == addr || l.address.IsUnspecified() && (l.address.Is6() || addr.Is4())
-}
 
 // socketOwners maps the inodes of sockets to the names of their programs.
 func socketOwners() map[string]string {
@@ -75,62 +32,73 @@ func socketOwners() map[string]string {
 	return owners
 }
 
-// A shadow is an address and port of this host that a service takes from a listener.
+// A shadow is an address and port of this host that a service and another program both want.
 type shadow struct {
+	tracer.Target
 	service  *services.Service
-	protocol services.Protocol
-	at       netip.AddrPort
 	nodePort bool
-	listener listener
+	// The program has a socket there, or else publishes a container's port there.
+	inode     uint32
+	publisher *tracer.Packet
 }
 
 func checkShadowedPorts(e *exam) {
 	var shadows []shadow
-	listeners := e.listeners()
 	for _, s := range e.Catalog.Services() {
 		for _, port := range s.Ports {
-			shadows = append(shadows, e.shadowsOf(s, port, listeners)...)
+			shadows = append(shadows, e.shadowsOf(s, port)...)
 		}
 	}
 	if len(shadows) == 0 {
 		return
 	}
-	// The cures are run one after another, so each allows for those before it.
+	// The fixes are run one after another, so each allows for those before it.
 	owners, taken, protected := socketOwners(), e.takenPorts(), slices.Clone(e.Settings.ProtectedPorts)
 	for _, sh := range shadows {
-		program := owners[sh.listener.inode]
+		program := cmp.Or(owners[fmt.Sprint(sh.inode)], "a program")
 		if program == "kube-proxy" {
 			continue // Older ones hold node ports open, only to reserve them.
-		} else if program == "" {
-			program = "a program"
 		}
-		var c cure
+		var c fix
 		key := services.KeyExternalIPs
 		if sh.nodePort {
-			key, c = services.KeyPorts, e.moveNodePort(sh, listeners, taken)
+			key, c = services.KeyPorts, e.moveNodePort(sh, taken)
 		} else {
-			if !slices.Contains(protected, sh.at.Port()) {
-				protected = append(protected, sh.at.Port())
+			if !slices.Contains(protected, sh.To.Port()) {
+				protected = append(protected, sh.To.Port())
 			}
 			c = e.protect(protected)
 		}
 		file, line := sh.service.Origin.At(key)
-		e.found(c, "%s listens on %s/%s, but %s (%s) takes every new connection to it",
-			program, sh.at, sh.protocol, sh.service.Name, services.Origin{File: file, Line: line})
+		service := fmt.Sprintf("%s (%s)", sh.service.Name, services.Origin{File: file, Line: line})
+		if p := sh.publisher; p != nil {
+			e.found(c, "%s/%s belongs both to %s and to the host port that %s sends to %s: only the one whose rule comes first gets connections",
+				sh.To, sh.Protocol, service, ownerOf(p), p.To)
+		} else {
+			e.found(c, "%s listens on %s/%s, but %s takes every new connection to it", program, sh.To, sh.Protocol, service)
+		}
 	}
 }
 
-func (e *exam) shadowsOf(s *services.Service, port services.Port, listeners map[listenPort][]listener) (shadows []shadow) {
+func (e *exam) shadowsOf(s *services.Service, port services.Port) (shadows []shadow) {
 	try := func(number uint16, nodePort bool, addresses []netip.Addr) {
-		for _, l := range listeners[listenPort{port.Protocol, number}] {
-			for _, addr := range addresses {
-				_, served := s.ClusterIP(services.FamilyOf(addr))
-				if served && l.hears(addr) && (!nodePort || e.answersNodePortsAt(addr)) && !slices.Contains(e.Settings.ProtectedPorts, number) && !e.leadsHere(s, port, number) &&
-					!e.hostAnswers(port.Protocol, netip.AddrPortFrom(addr, number)) {
-					shadows = append(shadows, shadow{s, port.Protocol, netip.AddrPortFrom(addr, number), nodePort, l})
-					return
-				}
+		if slices.Contains(e.Settings.ProtectedPorts, number) || len(addresses) == 0 || e.leadsHere(s, port, number) {
+			return
+		}
+		listeners := e.host.Listeners[port.Protocol]()[number]
+		for _, addr := range addresses {
+			sh := shadow{Target: tracer.Target{To: netip.AddrPortFrom(addr, number), Protocol: port.Protocol}, service: s, nodePort: nodePort}
+			if _, served := s.ClusterIP(services.FamilyOf(addr)); !served || nodePort && !e.answersNodePortsAt(addr) {
+				continue
 			}
+			p, i := e.withoutOurs(sh.Target), slices.IndexFunc(listeners, func(l tracer.Listener) bool { return l.Hears(addr) })
+			if sh.publisher = e.publisherOf(sh.Target, p); sh.publisher == nil && i >= 0 && p.ExemptedBy == nil {
+				sh.inode = listeners[i].Inode
+			} else if sh.publisher == nil {
+				continue
+			}
+			shadows = append(shadows, sh)
+			return
 		}
 	}
 	if port.NodePort != 0 {
@@ -143,6 +111,50 @@ func (e *exam) shadowsOf(s *services.Service, port services.Port, listeners map[
 	return shadows
 }
 
+// withoutOurs follows a connection from afar, as if stillproxy had no rules.
+func (e *exam) withoutOurs(to tracer.Target) *tracer.Packet {
+	family := services.FamilyOf(to.To.Addr())
+	if e.rules[family].Ruleset == nil {
+		return &tracer.Packet{}
+	}
+	far := tracer.FarAway[family]
+	w := tracer.Walk{Target: to, Client: e.host.Arrival(far, cmp.Or(e.host.WayTo(far), tracer.Loopback), to.To.Addr()), WithoutOurs: true, OneWay: true}
+	return &w.Follow(e.host, e.rules[family].Ruleset)[0]
+}
+
+// publisherOf returns the packet that withoutOurs gave, if another program
+// translates just that port of this host, as Docker and CNI's portmap do.
+func (e *exam) publisherOf(to tracer.Target, p *tracer.Packet) *tracer.Packet {
+	r := p.DirectedBy
+	if r == nil || r.Action != tracer.Translate || r.Chain.OfKubeProxy() || !e.owns(to.To.Addr()) {
+		return nil
+	}
+	if to.To = netip.AddrPortFrom(to.To.Addr(), 1); e.withoutOurs(to).DirectedBy == r {
+		return nil
+	}
+	return p
+}
+
+// ownerOf names who published a port: by the chains that lead there, and their comments.
+func ownerOf(p *tracer.Packet) string {
+	var chains []string
+	comment := p.DirectedBy.Comment
+	for s := p.Trail; s != nil; s = s.Previous {
+		if s.Chain == p.DirectedBy.Chain && len(chains) == 0 || len(chains) > 0 && s.By != nil {
+			if chains = append([]string{s.Chain.Name}, chains...); s.By != nil {
+				comment = cmp.Or(comment, s.By.Comment)
+			}
+		}
+		if len(chains) > 0 && s.By == nil {
+			break
+		}
+	}
+	if comment != "" {
+		comment = " (" + comment + ")"
+	}
+	return strings.Join(chains, " > ") + comment
+}
+
 // leadsHere reports whether the listener on a port number is the service's own endpoint.
 func (e *exam) leadsHere(s *services.Service, port services.Port, number uint16) bool {
 	return slices.ContainsFunc(s.Endpoints, func(endpoint services.Endpoint) bool {
@@ -151,7 +163,7 @@ func (e *exam) leadsHere(s *services.Service, port services.Port, number uint16)
 	})
 }
 
-func (e *exam) protect(ports []uint16) cure {
+func (e *exam) protect(ports []uint16) fix {
 	var words []string
 	for _, number := range ports {
 		words = append(words, strconv.Itoa(int(number)))
@@ -176,12 +188,12 @@ func (e *exam) takenPorts() map[uint16]bool {
 
 // moveNodePort is a command where the number stands once in a TOML file. It adds
 // the new number to taken.
-func (e *exam) moveNodePort(sh shadow, listeners map[listenPort][]listener, taken map[uint16]bool) cure {
+func (e *exam) moveNodePort(sh shadow, taken map[uint16]bool) fix {
 	free := uint16(30000)
-	for ; free < 32768 && (taken[free] || listeners[listenPort{sh.protocol, free}] != nil); free++ {
+	for ; free < 32768 && (taken[free] || e.host.Listeners[sh.Protocol]()[free] != nil); free++ {
 	}
 	file, _ := sh.service.Origin.At(services.KeyPorts)
-	old := fmt.Sprintf(`\b(node_port *= *)%d\b`, sh.at.Port())
+	old := fmt.Sprintf(`\b(node_port *= *)%d\b`, sh.To.Port())
 	if strings.EqualFold(filepath.Ext(file), ".toml") && free < 32768 {
 		if text, _ := os.ReadFile(file); len(regexp.MustCompile(old).FindAll(text, 2)) == 1 {
 			taken[free] = true

@@ -2,20 +2,24 @@ package explain
 
 import (
 	"cmp"
+	"net/netip"
 	"slices"
 
+	"stillproxy/internal/inspect/tracer"
 	"stillproxy/render"
 	"stillproxy/services"
 )
 
 // describe puts the packets' ways into words.
-func (e *Explainer) describe(w *walker, ways []packet) *Flow {
+func (e *Explainer) describe(w *walk) *Flow {
+	ways, c := w.ways, w.Client
 	f := &Flow{
-		Destination: w.target.To, Protocol: w.target.Protocol.String(), target: w.target,
-		Client: w.client.name, Source: w.client.source, Route: w.client.route, Hooks: hooksOf(ways),
+		Destination: w.To, Protocol: w.Protocol.String(), target: w.Target,
+		Client: c.Name, Source: w.Client.Source, Route: Route{c.Interface, c.Via, c.Link}, Hooks: hooksOf(ways),
+		leaks: map[netip.AddrPort]string{},
 	}
-	defined := e.definition(w.target, f, ways)
-	meant := f.Service != "" || services.InRanges(e.in.ServiceRanges, w.target.To.Addr())
+	defined := e.definition(w.Target, f, ways)
+	meant := f.Service != "" || services.InRanges(e.in.ServiceRanges, w.To.Addr())
 	places := map[Path]int{}
 	for i := range ways {
 		path := w.pathOf(&ways[i], meant)
@@ -24,7 +28,10 @@ func (e *Explainer) describe(w *walker, ways []packet) *Flow {
 			place, places[path] = len(f.Paths), len(f.Paths)
 			f.Paths = append(f.Paths, path)
 		}
-		f.Paths[place].Share += ways[i].share
+		f.Paths[place].Share += ways[i].Share
+		if ways[i].LeaksPodAddress() {
+			f.leaks[ways[i].To] = ways[i].Out
+		}
 		for _, warning := range w.warningsOf(&ways[i], meant) {
 			if len(f.Warnings) < maxWarnings && !slices.Contains(f.Warnings, warning) {
 				f.Warnings = append(f.Warnings, warning)
@@ -39,12 +46,12 @@ func (e *Explainer) describe(w *walker, ways []packet) *Flow {
 	}
 	f.endpoints = slices.Compact(f.endpoints)
 	if defined.service != nil {
-		e.compareWithFiles(f, defined, ways)
+		e.compareWithFiles(f, defined, w)
 	}
-	for _, r := range w.doubts {
+	for _, r := range w.Doubts {
 		f.Unjudged = append(f.Unjudged, r.String())
 	}
-	f.Verdict = f.verdict()
+	f.Summary = f.summary()
 	return f
 }
 
@@ -52,148 +59,140 @@ const maxWarnings = 5
 
 // hooksOf lists the chains in the order in which the ways first enter them. A
 // built-in chain with no rules is left out.
-func hooksOf(ways []packet) []Hook {
+func hooksOf(ways []tracer.Packet) []Hook {
 	hooks := []Hook{}
-	places, listed, walked := map[*chain]int{}, map[[2]*chain]bool{}, map[*step]*chain{}
-	var list func(s *step) (root *chain)
-	list = func(s *step) *chain {
+	places, listed, walked := map[*tracer.Chain]int{}, map[[2]*tracer.Chain]bool{}, map[*tracer.Step]*tracer.Chain{}
+	var list func(s *tracer.Step) (root *tracer.Chain)
+	list = func(s *tracer.Step) *tracer.Chain {
 		if root, done := walked[s]; done || s == nil {
 			return root
 		}
-		root := list(s.previous)
-		if s.by == nil {
-			root = s.chain
+		root := list(s.Previous)
+		if s.By == nil {
+			root = s.Chain
 		}
 		walked[s] = root
-		if len(root.rules) == 0 && root.policy != "DROP" || listed[[2]*chain{root, s.chain}] {
+		if len(root.Rules()) == 0 && !root.Drops || listed[[2]*tracer.Chain{root, s.Chain}] {
 			return root
 		}
-		listed[[2]*chain{root, s.chain}] = true
-		if s.by == nil {
+		listed[[2]*tracer.Chain{root, s.Chain}] = true
+		if s.By == nil {
 			places[root] = len(hooks)
-			hooks = append(hooks, Hook{Table: root.table})
+			hooks = append(hooks, Hook{Table: root.Table.Name})
 		}
-		hooks[places[root]].Chains = append(hooks[places[root]].Chains, s.chain.name)
+		hooks[places[root]].Chains = append(hooks[places[root]].Chains, s.Chain.Name)
 		return root
 	}
 	for i := range ways {
-		list(ways[i].trail)
+		list(ways[i].Trail)
 	}
 	return hooks
 }
 
 // pathOf leaves the share out. meant says that the address is a service's.
-func (w *walker) pathOf(p *packet, meant bool) Path {
-	path := Path{Outcome: p.outcome, Cause: cmp.Or(p.cause, w.causeOf(p)), Affinity: p.sticky}
-	translated := p.to != w.target.To || p.directedBy != nil && p.directedBy.target == "DNAT"
+func (w *walk) pathOf(p *tracer.Packet, meant bool) Path {
+	path := Path{Outcome: p.Outcome, Cause: cmp.Or(p.Cause, w.causeOf(p)), Affinity: p.Sticky}
+	translated := p.Translated() || p.DirectedBy != nil && p.DirectedBy.Action == tracer.Translate
 	if translated {
-		path.Endpoint = p.to
+		path.Endpoint = p.To
 	}
-	if p.outcome != Delivered && p.outcome != Unanswered {
+	if p.Outcome != tracer.Delivered && p.Outcome != tracer.Unanswered {
 		return path
 	}
-	path.Interface, path.Via = cmp.Or(p.out, loopback), p.via
-	path.Masqueraded, path.Source, path.Why = p.masqueraded, p.source, w.whySource(p)
-	if meant && !translated && p.out != "" {
-		path.Outcome, path.Cause = Untranslated, "no rule translates the address, so the packet leaves by "+p.out+" as it is"
+	path.Interface, path.Via = cmp.Or(p.Out, tracer.Loopback), p.Via
+	path.Masqueraded, path.Source, path.Why = p.Masqueraded, p.Source, w.whySource(p)
+	if meant && !translated && p.Out != "" {
+		path.Outcome, path.Cause = tracer.Untranslated, "no rule translates the address, so the packet leaves by "+p.Out+" as it is"
 	}
 	return path
 }
 
 // causeOf says why a rule ended a packet's way.
-func (w *walker) causeOf(p *packet) string {
-	switch r := p.endedBy; {
+func (w *walk) causeOf(p *tracer.Packet) string {
+	switch r := p.EndedBy; {
 	case r == nil:
 		return ""
-	case p.outcome == Unknown:
+	case p.Reply && p.Outcome != tracer.Unknown:
+		return "the reply is stopped by " + r.String()
+	case r.Text == "":
+		return "no rule accepts it, and " + r.String() + " is DROP"
+	case p.Outcome == tracer.Unknown:
 		return "it meets the rule " + r.String()
-	case r.isForeign():
+	case r.Foreign():
 		return "by another program's rule " + r.String()
-	case r.chain.role != render.RoleDeny:
+	case r.Chain.Role != render.RoleDeny:
 		return "by the rule " + r.String()
 	}
-	decision := p.last(render.RoleRefuse, render.RoleDrop)
+	decision := p.Last(render.RoleRefuse, render.RoleDrop)
 	if decision == nil {
-		if s := p.last(render.RolePick, render.RolePickLocal); s != nil {
-			return "no rule of " + s.chain.name + " picks an endpoint"
+		if s := p.Last(render.RolePick, render.RolePickLocal); s != nil {
+			return "no rule of " + s.Chain.Name + " picks an endpoint"
 		}
 		return "the rules have no service at this address and port"
 	}
-	switch from := decision.by.chain.role; {
+	switch from := decision.By.Chain.Role; {
 	case from == render.RoleDNS:
 		return "built-in DNS answers only this host and the pod ranges"
 	case from == render.RoleAllow:
-		return w.client.source.String() + " is not in the service's allow_from"
+		return w.Client.Source.String() + " is not in the service's allow_from"
 	case from == render.RoleFirewall:
-		return w.client.source.String() + " is not in the service's load_balancer_source_ranges"
-	case from != render.RolePickLocal && (from != render.RolePick || decision.chain.role == render.RoleDrop):
-		return "by the rule " + decision.by.String()
-	case decision.chain.role == render.RoleRefuse:
+		return w.Client.Source.String() + " is not in the service's load_balancer_source_ranges"
+	case from != render.RolePickLocal && (from != render.RolePick || decision.Chain.Role == render.RoleDrop):
+		return "by the rule " + decision.By.String()
+	case decision.Chain.Role == render.RoleRefuse:
 		return "the service has no usable endpoint for this port"
-	case p.last(render.RoleExternal) != nil:
+	case p.Last(render.RoleExternal) != nil:
 		return "external_traffic_policy is Local, and no usable endpoint is on this node"
 	}
 	return "internal_traffic_policy is Local, and no usable endpoint is on this node"
 }
 
 // whySource says why a packet is masqueraded, or why not.
-func (w *walker) whySource(p *packet) string {
-	by, decider := p.masqueradedBy, p.last(render.RoleCluster, render.RoleExternal)
-	external := decider != nil && decider.chain.role == render.RoleExternal
-	hasRule := func(is func(*rule) bool) bool { return slices.ContainsFunc(decider.chain.rules, is) }
-	local := external && hasRule(func(r *rule) bool {
-		role, _ := render.RoleOf(r.target)
-		return role == render.RolePickLocal
-	})
+func (w *walk) whySource(p *tracer.Packet) string {
+	by, decider := p.MasqueradedBy, p.Last(render.RoleCluster, render.RoleExternal)
+	external := decider != nil && decider.Chain.Role == render.RoleExternal
+	hasRule := func(is func(*tracer.Rule) bool) bool { return slices.ContainsFunc(decider.Chain.Rules(), is) }
+	local := external && hasRule(func(r *tracer.Rule) bool { return r.Next != nil && r.Next.Role == render.RolePickLocal })
 	switch {
-	case by.isForeign():
+	case by.Foreign():
 		return "by another program's rule " + by.String()
-	case by == nil && p.out == "" && !p.looped:
+	case by == nil && p.Out == "" && !p.Looped:
 		return "the packet ends on this host"
 	case by == nil && local:
 		return "external_traffic_policy is Local"
-	case by == nil && decider != nil && !external && w.client.forwarded() && w.host.isPod(p.source):
+	case by == nil && decider != nil && !external && w.Client.Forwarded() && w.host.IsPod(p.Source):
 		return "the client is in a pod range"
 	case by == nil:
 		return "no rule masquerades it"
-	case by.chain.role == render.RoleHairpin:
+	case by.Chain.Role == render.RoleHairpin:
 		return "the endpoint is the client itself (hairpin)"
 	case decider == nil:
 		return "by the rule " + by.String()
 	case external && !local:
-		return "external_traffic_policy is Cluster, and the answer must come back through this node"
-	case !w.client.forwarded():
+		return "external_traffic_policy is Cluster, and the reply must come back through this node"
+	case !w.Client.Forwarded():
 		return "the host itself sends it, and its source address may not suit the way out"
-	case !hasRule(func(r *rule) bool { return r.target == "RETURN" }):
+	case !hasRule(func(r *tracer.Rule) bool { return r.Action == tracer.Return }):
 		return "masquerade_all is on, or no pod range is known"
 	}
 	return "the client is outside the pod ranges"
 }
 
-func (w *walker) warningsOf(p *packet, meant bool) (warnings []string) {
-	translated, passedOver := p.to != w.target.To, p.last(render.RoleDispatch) == nil && w.rules.hasOurs()
-	switch r := p.directedBy; {
-	case meant && p.exemptedBy != nil && p.outcome == Delivered && p.out == "":
-		warnings = append(warnings, "the host answers in place of the service, as a node-local DNS cache does: it holds the address, and has the rule "+p.exemptedBy.String())
-	case meant && p.exemptedBy != nil:
-		warnings = append(warnings, "another program's rule takes the packet first, and keeps it from being translated: "+p.exemptedBy.String())
-	case r.isForeign() && passedOver && (meant || translated):
+func (w *walk) warningsOf(p *tracer.Packet, meant bool) (warnings []string) {
+	translated, passedOver := p.Translated(), p.Last(render.RoleDispatch) == nil && w.rules.HasOurs()
+	switch r := p.DirectedBy; {
+	case meant && p.ExemptedBy != nil && p.Outcome == tracer.Delivered && p.Out == "":
+		warnings = append(warnings, "the host answers in place of the service, as a node-local DNS cache does: it holds the address, and has the rule "+p.ExemptedBy.String())
+	case meant && p.ExemptedBy != nil:
+		warnings = append(warnings, "another program's rule takes the packet first, and keeps it from being translated: "+p.ExemptedBy.String())
+	case r.Foreign() && passedOver && (meant || translated):
 		warnings = append(warnings, "another program's rule takes the packet first: "+r.String())
-	case r.isForeign() && translated:
+	case r.Foreign() && translated:
 		warnings = append(warnings, "another program's rule translates the packet: "+r.String())
 	}
-	if p.outcome == Unanswered && w.entersOverlayFromLAN(p, translated) {
-		warnings = append(warnings, "the source "+p.source.String()+" is kept on the way into the overlay. Masquerade this traffic: "+
+	if p.Outcome == tracer.Unanswered && p.EntersOverlayFromLAN() {
+		warnings = append(warnings, "the source "+p.Source.String()+" is kept on the way into the overlay. Masquerade this traffic: "+
 			"stillproxy's own rules for a cluster IP do, and so does kube-proxy with --masquerade-all")
 	}
 	return warnings
-}
-
-func (s *ruleSet) hasOurs() bool {
-	for _, jump := range render.Jumps() {
-		if _, exists := s.dump[jump.Table.String()].Chains[jump.To]; exists {
-			return true
-		}
-	}
-	return false
 }

@@ -1,10 +1,12 @@
 package explain
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 
 	"stillproxy/internal/cli/screen"
+	"stillproxy/internal/inspect/tracer"
 	"stillproxy/services"
 )
 
@@ -13,11 +15,11 @@ type Fault string
 
 // The faults.
 const (
-	// FaultService means that this host gives the flow to no endpoint.
+	// FaultService means that this host gives the connection to no endpoint.
 	FaultService Fault = "service"
-	// FaultEndpoint means that an endpoint fails when asked directly too.
+	// FaultEndpoint means that an endpoint refuses when asked directly too, so the packet got there.
 	FaultEndpoint Fault = "endpoint"
-	// FaultPath means that endpoints answer directly, and not through the service.
+	// FaultPath means that packets are lost, and nothing shows that an endpoint is to blame.
 	FaultPath Fault = "path"
 )
 
@@ -27,20 +29,24 @@ func (f *Flow) diagnose() (Fault, string) {
 	for _, e := range f.Probe.Endpoints {
 		direct[e.Reply]++
 	}
-	var dead []string
+	var refusing, lost []string
+	leak := ""
 	for _, e := range f.Probe.Endpoints {
 		// Where one endpoint answers the query, silence is not this service's way.
-		if e.Reply.failed() || e.Reply == ReplySilent && direct[ReplyOK] > 0 {
-			dead = append(dead, fmt.Sprintf("%s (%s)", e.Endpoint, e.Reply))
+		if name := fmt.Sprintf("%s (%s)", e.Endpoint, e.Reply); e.Reply == ReplyRefused {
+			refusing = append(refusing, name)
+		} else if e.Reply.failed() || e.Reply == ReplySilent && direct[ReplyOK] > 0 {
+			lost, leak = append(lost, name), cmp.Or(leak, f.leaks[e.Endpoint])
 		}
 	}
+	dead, asked := append(refusing, lost...), len(f.Probe.Endpoints)-direct[ReplySkipped]-direct[ReplyBlocked]
 	var (
 		answered  = through[ReplyOK] > 0
 		failed    = through[ReplyRefused]+through[ReplyTimeout]+through[ReplyUnreachable] > 0
 		silent    = through[ReplySilent] > 0
 		allAnswer = direct[ReplyOK] > 0 && direct[ReplyOK] == len(f.Probe.Endpoints)
 		stopped   = len(f.Unjudged) == 0 && !slices.ContainsFunc(f.Paths, func(p Path) bool {
-			return !slices.Contains([]Outcome{Refused, Dropped, Unreachable, Untranslated}, p.Outcome)
+			return !slices.Contains([]tracer.Outcome{tracer.Refused, tracer.Dropped, tracer.Unreachable, tracer.Untranslated}, p.Outcome)
 		})
 	)
 	switch {
@@ -49,17 +55,24 @@ func (f *Flow) diagnose() (Fault, string) {
 	case !answered && !failed && !silent:
 		return "", "not probed, as the time for probes ran out"
 	case !answered && (stopped || failed && !f.isTranslated()):
-		if f.Service == "" && !stopped {
-			return FaultEndpoint, "the address does not answer, and this host has no service there"
+		if f.Service == "" && !stopped && through[ReplyRefused] > 0 {
+			return FaultEndpoint, "the address refuses, and this host has no service there"
+		} else if f.Service == "" && !stopped {
+			return FaultPath, "the address does not answer, and this host has no service there"
 		}
 		return FaultService, "the service fails: this host gives the connection to no endpoint"
 	case len(dead) > 0 && len(dead) == len(f.Probe.Endpoints) && answered && !failed && !silent:
 		return "", "the service answers, though no endpoint does when asked directly"
-	case len(dead) == 1:
-		return FaultEndpoint, "the endpoint " + dead[0] + " fails, also when asked directly"
-	case len(dead) > 1:
-		asked := len(f.Probe.Endpoints) - direct[ReplySkipped] - direct[ReplyBlocked]
+	case len(refusing) == 1 && len(lost) == 0:
+		return FaultEndpoint, "the endpoint " + refusing[0] + " fails, also when asked directly"
+	case len(refusing) > 0:
 		return FaultEndpoint, fmt.Sprintf("%d of %d endpoints asked directly fail: %s", len(dead), asked, screen.Some(dead, 3))
+	case leak != "":
+		return FaultPath, "the path fails: the pod's address leaves by " + leak + " with no masquerading, and " + screen.Some(lost, 3) +
+			` may have no route back to it: "stillproxy doctor" gives the fix`
+	case len(lost) > 0:
+		return FaultPath, fmt.Sprintf("%d of %d endpoints asked directly fail: %s, but nothing shows that the packet got there: "+
+			`run "stillproxy doctor" and "stillproxy trace" on the endpoint's node`, len(lost), asked, screen.Some(lost, 3))
 	case (failed || silent) && allAnswer:
 		return FaultPath, "the path fails: every endpoint answers directly, but " + f.pathFault(answered)
 	case failed:
@@ -79,8 +92,8 @@ func (f *Flow) pathFault(someAnswered bool) string {
 	if someAnswered {
 		text = "only some connections through the service do"
 	}
-	if len(f.Unjudged) == 0 && !slices.ContainsFunc(f.Paths, func(p Path) bool { return p.Outcome != Delivered }) {
-		text += ". This host sends them on: look at the far host's firewall, and at the answer's way back"
+	if len(f.Unjudged) == 0 && !slices.ContainsFunc(f.Paths, func(p Path) bool { return p.Outcome != tracer.Delivered }) {
+		text += ". This host sends them on: look at the far host's firewall, and at the reply's way back"
 	}
 	return text
 }

@@ -4,33 +4,41 @@ import (
 	"net/netip"
 	"strings"
 	"testing"
+
+	"stillproxy/internal/inspect/tracer"
 )
 
 func TestDiagnosis(t *testing.T) {
 	for name, c := range map[string]struct {
-		rules   Outcome
+		rules   tracer.Outcome
 		through map[Reply]int
 		direct  []Reply
 		fault   Fault
 		says    string
 	}{
 		"a name server is silent, and its peer answers": {
-			Delivered, map[Reply]int{ReplyOK: 8, ReplySilent: 8}, []Reply{ReplyOK, ReplySilent}, FaultEndpoint, "10.0.0.1:80 (silent)",
+			tracer.Delivered, map[Reply]int{ReplyOK: 8, ReplySilent: 8}, []Reply{ReplyOK, ReplySilent}, FaultPath, "10.0.0.1:80 (silent)",
 		},
 		"the ICMP rate limit swallows the direct refusal": {
-			Delivered, map[Reply]int{ReplyOK: 8, ReplyRefused: 1, ReplySilent: 7}, []Reply{ReplyOK, ReplySilent}, FaultEndpoint, "10.0.0.1:80 (silent)",
+			tracer.Delivered, map[Reply]int{ReplyOK: 8, ReplyRefused: 1, ReplySilent: 7}, []Reply{ReplyOK, ReplySilent}, FaultPath, "10.0.0.1:80 (silent)",
+		},
+		"only a refusal shows that the packet got there": {
+			tracer.Delivered, map[Reply]int{ReplyRefused: 8, ReplyTimeout: 8}, []Reply{ReplyTimeout, ReplyRefused}, FaultEndpoint, "10.0.0.1:80 (refused)",
+		},
+		"a time-out shows nothing of the endpoint": {
+			tracer.Delivered, map[Reply]int{ReplyTimeout: 1}, []Reply{ReplyTimeout}, FaultPath, "nothing shows that the packet got there",
 		},
 		"all are silent": {
-			Delivered, map[Reply]int{ReplySilent: 16}, []Reply{ReplySilent, ReplySilent}, "", "proves nothing",
+			tracer.Delivered, map[Reply]int{ReplySilent: 16}, []Reply{ReplySilent, ReplySilent}, "", "proves nothing",
 		},
 		"this host drops it after translation": {
-			Dropped, map[Reply]int{ReplyTimeout: 16}, []Reply{ReplyBlocked, ReplyBlocked}, FaultService, "this host",
+			tracer.Dropped, map[Reply]int{ReplyTimeout: 16}, []Reply{ReplyBlocked, ReplyBlocked}, FaultService, "this host",
 		},
 		"this host has no route to the endpoint": {
-			Unreachable, map[Reply]int{ReplyUnreachable: 1}, []Reply{ReplyUnreachable}, FaultService, "this host",
+			tracer.Unreachable, map[Reply]int{ReplyUnreachable: 1}, []Reply{ReplyUnreachable}, FaultService, "this host",
 		},
 		"only the way through the service fails": {
-			Delivered, map[Reply]int{ReplyTimeout: 1}, []Reply{ReplyOK}, FaultPath, "far host",
+			tracer.Delivered, map[Reply]int{ReplyTimeout: 1}, []Reply{ReplyOK}, FaultPath, "far host",
 		},
 	} {
 		f := &Flow{Probe: &Probe{Service: c.through}}
@@ -45,11 +53,11 @@ func TestDiagnosis(t *testing.T) {
 	}
 }
 
-func TestVerdictGivesNoCauseAnothersShare(t *testing.T) {
+func TestSummaryGivesNoCauseAnothersShare(t *testing.T) {
 	f := &Flow{Paths: []Path{
-		{Share: 0.25, Outcome: Dropped, Cause: "by A"}, {Share: 0.5, Outcome: Dropped, Cause: "by B"}, {Share: 0.25, Outcome: Dropped, Cause: "by B"},
+		{Share: 0.25, Outcome: tracer.Dropped, Cause: "by A"}, {Share: 0.5, Outcome: tracer.Dropped, Cause: "by B"}, {Share: 0.25, Outcome: tracer.Dropped, Cause: "by B"},
 	}}
-	if got, want := f.verdict(), "dropped (a time-out) by A (and 1 other cause; --json lists them all)"; got != want {
+	if got, want := f.summary(), "dropped (a time-out) by A (and 1 other cause; --json lists them all)"; got != want {
 		t.Errorf("got %q, want %q", got, want)
 	}
 }

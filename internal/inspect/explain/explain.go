@@ -1,4 +1,4 @@
-// Package explain follows the first packet of a flow through the live kernel:
+// Package explain follows the first packet of a connection through the live kernel:
 // through everyone's iptables rules, and through the routes before and after
 // translation. It changes nothing.
 //
@@ -7,67 +7,42 @@
 package explain
 
 import (
-	"context"
 	"net/netip"
 	"slices"
-	"sync"
+	"strings"
 
 	"stillproxy/internal/dataplane"
-	"stillproxy/internal/dataplane/iptables"
+	"stillproxy/internal/inspect/tracer"
 	"stillproxy/services"
 )
 
-// Kernel reads each family's rules once, when they are first asked for.
-type Kernel struct {
-	families [2]func() (*snapshot, error)
+// Origin says who sends the packet. The zero value is this host.
+type Origin struct {
+	// Address is the source address; the kernel picks one where it is zero.
+	Address netip.Addr
+	// PID is a process in whose network namespace the packet starts.
+	PID int
 }
-
-type snapshot struct {
-	rules *ruleSet
-	nft   bool
-}
-
-// NewKernel returns a Kernel that has read nothing yet.
-func NewKernel(ctx context.Context) *Kernel {
-	k := &Kernel{}
-	for _, family := range services.Families() {
-		k.families[family] = sync.OnceValues(func() (*snapshot, error) {
-			tools, err := (&iptables.Runner{Rules: 100_000}).Open(ctx, family)
-			if err != nil {
-				return nil, err
-			}
-			dump, err := tools.Save(ctx)
-			return &snapshot{newRuleSet(dump), tools.NFT()}, err
-		})
-	}
-	return k
-}
-
-// Prefetch starts to read a family's rules, so that the files can be read meanwhile.
-func (k *Kernel) Prefetch(family services.Family) { go func() { _, _ = k.families[family]() }() }
 
 // Explainer answers for one origin. It is for one goroutine.
 type Explainer struct {
-	kernel    *Kernel
+	kernel    tracer.Kernel
 	in        dataplane.Input
-	host      *host
+	host      *tracer.Host
 	origin    Origin
-	container *container // nil unless the origin is another namespace
+	container *tracer.Container // nil unless the origin is another namespace
 	unseen    map[services.Family][]string
 }
 
 // New looks at the host. Close the Explainer after use.
-func New(kernel *Kernel, in dataplane.Input, origin Origin) (*Explainer, error) {
+func New(kernel tracer.Kernel, in dataplane.Input, origin Origin) (*Explainer, error) {
 	site, err := dataplane.Survey(in)
 	if err != nil {
 		return nil, err
 	}
-	e := &Explainer{
-		kernel: kernel, in: in, origin: origin, unseen: map[services.Family][]string{},
-		host: &host{site, map[query]way{}, map[services.Protocol][]netip.AddrPort{}},
-	}
+	e := &Explainer{kernel: kernel, in: in, origin: origin, unseen: map[services.Family][]string{}, host: tracer.NewHost(site)}
 	if origin.PID != 0 {
-		e.container, err = openContainer(origin.PID)
+		e.container, err = tracer.OpenContainer(origin.PID)
 	}
 	return e, err
 }
@@ -75,46 +50,72 @@ func New(kernel *Kernel, in dataplane.Input, origin Origin) (*Explainer, error) 
 // Close lets go of the origin's namespace.
 func (e *Explainer) Close() {
 	if e.container != nil {
-		e.container.close()
+		e.container.Close()
 	}
 }
 
-// Explain follows new flows to a target.
-func (e *Explainer) Explain(target Target) (*Flow, error) {
-	family := services.FamilyOf(target.To.Addr())
-	k, err := e.kernel.families[family]()
+// walk is the ways that the origin's connections to one target take.
+type walk struct {
+	tracer.Walk
+	host  *tracer.Host
+	rules *tracer.Ruleset
+	ways  []tracer.Packet
+}
+
+func (e *Explainer) follow(target tracer.Target, unbound bool) (w *walk, err error) {
+	to := target.To.Addr()
+	w = &walk{Walk: tracer.Walk{Target: target, Unbound: unbound}, host: e.host}
+	if w.rules, err = e.kernel[services.FamilyOf(to)](); err != nil {
+		return nil, err
+	}
+	if e.container != nil {
+		w.Client = e.container.Client(e.host, e.origin.Address, to)
+	} else {
+		w.Client = e.host.Client(e.origin.Address, to)
+	}
+	w.ways = w.Follow(e.host, w.rules)
+	return w, nil
+}
+
+// Explain follows new connections to a target.
+func (e *Explainer) Explain(target tracer.Target) (*Flow, error) {
+	w, err := e.follow(target, false)
 	if err != nil {
 		return nil, err
 	}
-	w := e.newWalker(k.rules, target)
-	ways := w.follow()
-	flow := e.describe(w, ways)
-	if slices.ContainsFunc(ways, func(p packet) bool { return p.sticky }) {
+	f, family := e.describe(w), services.FamilyOf(target.To.Addr())
+	if slices.ContainsFunc(w.ways, func(p tracer.Packet) bool { return p.Sticky }) {
 		// A probe asks the endpoints of other clients too.
-		w = e.newWalker(k.rules, target)
-		w.unbound = true
-		flow.endpoints = e.describe(w, w.follow()).endpoints
+		w, _ = e.follow(target, true)
+		f.endpoints = e.describe(w).endpoints
 	}
-	if from := e.origin.Address; flow.Service != "" && e.container == nil && e.host.isRemotePod(from) && !e.host.isLocal(target.To.Addr()) {
-		flow.Warnings = append(flow.Warnings, from.String()+" is a pod of another node, whose rules take its connections first: run this there")
+	if from := e.origin.Address; f.Service != "" && e.container == nil && e.host.IsRemotePod(from) && !e.host.IsLocal(target.To.Addr()) {
+		f.Warnings = append(f.Warnings, from.String()+" is a pod of another node, whose rules take its connections first: run this there")
 	}
 	if _, asked := e.unseen[family]; !asked {
-		e.unseen[family] = e.unseenRules(family, k)
+		e.unseen[family] = e.unseenRules(family, w.rules.NFT)
 	}
-	flow.Warnings = append(flow.Warnings, e.unseen[family]...)
-	return flow, nil
+	f.Warnings = append(f.Warnings, e.unseen[family]...)
+	return f, nil
 }
 
-func (e *Explainer) newWalker(rules *ruleSet, target Target) *walker {
-	return &walker{rules: rules, host: e.host, client: e.clientFor(target.To.Addr()), target: target, futures: map[state]future{}}
-}
-
-// follow sends the client's packet on its way.
-func (w *walker) follow() []packet {
-	c := w.client
-	start := packet{state: state{source: c.source, to: w.target.To, in: c.link, outcome: c.outcome}, share: 1, cause: c.cause}
-	if !c.forwarded() {
-		start.out = c.route.Interface
+// unseenRules warns of tables that also judge the packet, and that iptables-save does not show.
+func (e *Explainer) unseenRules(family services.Family, nft bool) (warnings []string) {
+	warn := func(where string, legacy, nftables []string) {
+		names := append(each(nftables, func(name string) string { return "nftables table " + name }), each(legacy, func(name string) string { return "legacy table " + name })...)
+		if len(names) > 0 {
+			warnings = append(warnings, "rules "+where+" cannot be judged: "+strings.Join(names, ", "))
+		}
 	}
-	return w.walk(start)
+	t, _ := tracer.ListTables(family)
+	if nft {
+		t.NFT = nil
+	} else {
+		t.Legacy = nil
+	}
+	warn("that this host's iptables does not show", t.Legacy, append(t.NFT, t.Native...))
+	if e.container != nil && e.container.Do(func() { t, _ = tracer.ListTables(family) }) == nil {
+		warn("inside the container", t.Legacy, append(t.NFT, t.Native...))
+	}
+	return warnings
 }

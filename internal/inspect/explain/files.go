@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"stillproxy/internal/inspect/tracer"
 	"stillproxy/render"
 	"stillproxy/services"
 )
@@ -21,18 +22,18 @@ type definition struct {
 	withheld string
 }
 
-// definition names the flow's service as the rules do, or else as the files do.
-func (e *Explainer) definition(target Target, f *Flow, ways []packet) definition {
+// definition names the connection's service as the rules do, or else as the files do.
+func (e *Explainer) definition(target tracer.Target, f *Flow, ways []tracer.Packet) definition {
 	d := e.find(target)
 	if d.service != nil {
 		f.Service, f.Port = d.service.Name.String(), d.label
 	}
 	for i := range ways {
-		for s := ways[i].trail; s != nil; s = s.previous {
-			if s.by == nil || s.by.chain.role != render.RoleDispatch || s.by.comment == "" {
+		for s := ways[i].Trail; s != nil; s = s.Previous {
+			if s.By == nil || s.By.Chain.Role != render.RoleDispatch || s.By.Comment == "" {
 				continue
 			}
-			name, label, _ := strings.Cut(s.by.comment, ":")
+			name, label, _ := strings.Cut(s.By.Comment, ":")
 			if name != f.Service {
 				f.Warnings = append(f.Warnings, "the rules serve "+name+` here, and the files do not: see "stillproxy diff"`)
 				f.Service, f.Port = name, label
@@ -46,9 +47,9 @@ func (e *Explainer) definition(target Target, f *Flow, ways []packet) definition
 	return d
 }
 
-func (e *Explainer) find(target Target) (found definition) {
+func (e *Explainer) find(target tracer.Target) (found definition) {
 	addr, number := target.To.Addr(), target.To.Port()
-	atNode := e.host.isLocal(addr)
+	atNode := e.host.IsLocal(addr)
 	for _, s := range e.in.Catalog.Services() {
 		if _, served := s.ClusterIP(services.FamilyOf(addr)); !served {
 			continue
@@ -88,14 +89,15 @@ func (d definition) at(addr netip.Addr, port uint16) netip.AddrPort {
 
 // compareWithFiles says why each other endpoint gets nothing, and notices rules
 // that have fallen behind the files.
-func (e *Explainer) compareWithFiles(f *Flow, d definition, ways []packet) {
+func (e *Explainer) compareWithFiles(f *Flow, d definition, w *walk) {
+	ways := w.ways
 	s, family := d.service, services.FamilyOf(f.Destination.Addr())
-	var picked *step
+	var picked *tracer.Step
 	for i := 0; picked == nil && i < len(ways); i++ {
-		picked = ways[i].last(render.RolePick, render.RolePickLocal)
+		picked = ways[i].Last(render.RolePick, render.RolePickLocal)
 	}
 	var only *services.Locality
-	if picked != nil && picked.chain.role == render.RolePickLocal {
+	if picked != nil && picked.Chain.Role == render.RolePickLocal {
 		only = &e.host.Locality
 	}
 	targets := s.TargetsFrom(d.port, family, e.in.Failing[s.Name], &e.host.Locality)
@@ -106,24 +108,24 @@ func (e *Explainer) compareWithFiles(f *Flow, d definition, ways []packet) {
 	for _, t := range targets {
 		usable = append(usable, d.at(t.Address.Addr(), t.Address.Port()))
 	}
-	barred := ways[0].last(render.RoleDrop)
+	barred := ways[0].Last(render.RoleDrop)
 	switch {
-	case ways[0].last(render.RoleDNS) != nil:
+	case ways[0].Last(render.RoleDNS) != nil:
 		f.Service, f.Port, f.File, f.Line = "", "", "", 0
 		return
 	case picked == nil:
 		if len(f.endpoints) == 0 {
 			f.endpoints = usable
-			if len(f.Warnings) == 0 && f.isUnserved(ways) && ways[0].stage == unsent {
+			if len(f.Warnings) == 0 && w.isUnserved() && w.Client.Unsent() {
 				f.Warnings = append(f.Warnings, `the files have this service, and the host has no route for it: see "stillproxy doctor"`)
-			} else if len(f.Warnings) == 0 && f.isUnserved(ways) {
+			} else if len(f.Warnings) == 0 && w.isUnserved() {
 				f.Warnings = append(f.Warnings, cmp.Or(d.withheld, `the files have this service, and no rule serves it here: see "stillproxy diff"`))
 			}
 		}
 		return
-	case barred != nil && barred.by.chain.role == render.RoleAllow:
+	case barred != nil && barred.By.Chain.Role == render.RoleAllow:
 		return
-	case !ways[0].sticky && !slices.Equal(usable, f.endpoints):
+	case !ways[0].Sticky && !slices.Equal(usable, f.endpoints):
 		f.Warnings = append(f.Warnings, `the rules and the files differ in this service's endpoints: see "stillproxy diff"`)
 	}
 	for i := range s.Endpoints {
@@ -131,15 +133,15 @@ func (e *Explainer) compareWithFiles(f *Flow, d definition, ways []packet) {
 		port, serves := endpoint.Serves(d.port)
 		at := d.at(endpoint.Address, port)
 		if _, used := slices.BinarySearchFunc(f.endpoints, at, netip.AddrPort.Compare); serves && !used && family.Has(at.Addr()) {
-			f.Unused = append(f.Unused, Unused{at, e.whyUnused(s, endpoint, only, ways[0].sticky)})
+			f.Unused = append(f.Unused, Unused{at, e.whyUnused(s, endpoint, only, ways[0].Sticky)})
 		}
 	}
 }
 
 // isUnserved tells a missing rule from a packet that was stopped before it came to ours.
-func (f *Flow) isUnserved(ways []packet) bool {
-	p := &ways[0]
-	return p.last(render.RoleFirewall) == nil && !p.endedBy.isForeign() && (p.stage != unsent || f.Client == thisHost)
+func (w *walk) isUnserved() bool {
+	p := &w.ways[0]
+	return p.Last(render.RoleFirewall) == nil && !p.EndedBy.Foreign() && (!w.Client.Unsent() || w.Client.Name == tracer.ThisHost)
 }
 
 func (e *Explainer) whyUnused(s *services.Service, endpoint *services.Endpoint, only *services.Locality, sticky bool) string {

@@ -3,32 +3,11 @@ package explain
 import (
 	"net/netip"
 	"slices"
+
+	"stillproxy/internal/inspect/tracer"
 )
 
-// Outcome is how a packet's way ends. Scripts read these words.
-type Outcome string
-
-// The outcomes.
-const (
-	// Delivered packets leave for an endpoint, or reach a socket of this host.
-	Delivered Outcome = "delivered"
-	// Refused packets get a TCP reset or ICMP port unreachable.
-	Refused Outcome = "refused"
-	// Dropped packets get nothing.
-	Dropped Outcome = "dropped"
-	// Unreachable packets have no route, or are rejected as if they had none.
-	Unreachable Outcome = "unreachable"
-	// Unanswered packets leave, in a way that no answer is to be expected of.
-	Unanswered Outcome = "unanswered"
-	// Untranslated packets are for a service, and leave with its address.
-	Untranslated Outcome = "untranslated"
-	// Bypassed packets never meet this host's rules.
-	Bypassed Outcome = "bypassed"
-	// Unknown packets meet a target that cannot be judged.
-	Unknown Outcome = "unknown"
-)
-
-// Flow says what new flows from one client to one address meet.
+// Flow says what new connections from one client to one address meet.
 type Flow struct {
 	Destination netip.AddrPort `json:"destination"`
 	Protocol    string         `json:"protocol"`
@@ -48,12 +27,14 @@ type Flow struct {
 	Unused   []Unused `json:"unused_endpoints,omitempty"`
 	Unjudged []string `json:"unjudged_rules,omitempty"`
 	Warnings []string `json:"warnings,omitempty"`
-	Verdict  string   `json:"verdict"`
+	Summary  string   `json:"verdict"`
 	Probe    *Probe   `json:"probe,omitempty"`
 
-	target Target
+	target tracer.Target
 	// endpoints are those to probe: the rules' or, where they have none, the files'.
 	endpoints []netip.AddrPort
+	// leaks names the link by which a pod's address goes to an endpoint outside the pod network.
+	leaks map[netip.AddrPort]string
 }
 
 func (f *Flow) isTranslated() bool {
@@ -75,11 +56,11 @@ type Hook struct {
 	Chains []string `json:"chains"`
 }
 
-// Path is what a share of the flows meets.
+// Path is what a share of the connections meets.
 type Path struct {
-	Share   float64 `json:"share"`
-	Outcome Outcome `json:"outcome"`
-	Cause   string  `json:"cause,omitempty"`
+	Share   float64        `json:"share"`
+	Outcome tracer.Outcome `json:"outcome"`
+	Cause   string         `json:"cause,omitempty"`
 	// Endpoint is the destination after translation, if there is one.
 	Endpoint netip.AddrPort `json:"endpoint,omitzero"`
 	// Affinity means that the client is bound to the endpoint.

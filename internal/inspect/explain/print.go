@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"stillproxy/internal/cli/screen"
+	"stillproxy/internal/inspect/tracer"
 )
 
 // shownItems is how many of a kind are printed. JSON has them all.
@@ -19,7 +20,7 @@ type page struct {
 	width int // zero for no wrapping
 }
 
-// Print writes the flow for people. Lines are folded to width, unless it is zero.
+// Print writes the connection for people. Lines are folded to width, unless it is zero.
 func (f *Flow) Print(s *screen.Screen, width int) {
 	p := page{s, width}
 	s.Line("%s from %s", screen.Bold.Of(f.Destination.String()+"/"+f.Protocol), f.Client)
@@ -40,10 +41,10 @@ func (f *Flow) Print(s *screen.Screen, width int) {
 	p.say("unknown", screen.Warn, each(f.Unjudged, func(rule string) string { return "cannot be judged: " + rule })...)
 	p.say("warning", screen.Warn, f.Warnings...)
 	if f.Probe == nil {
-		p.say("verdict", f.style(), f.Verdict)
+		p.say("verdict", f.style(), f.Summary)
 		return
 	}
-	p.say("rules", f.style(), f.Verdict)
+	p.say("rules", f.style(), f.Summary)
 	p.say("probe", screen.Plain, f.probeLines()...)
 	style := screen.Good
 	if f.Probe.Fault != "" {
@@ -87,9 +88,9 @@ func (f *Flow) style() screen.Style {
 		return screen.Warn
 	}
 	for _, path := range f.Paths {
-		if path.Outcome == Unknown || path.Outcome == Bypassed {
+		if path.Outcome == tracer.Unknown || path.Outcome == tracer.Bypassed {
 			style = screen.Warn
-		} else if path.Outcome != Delivered {
+		} else if path.Outcome != tracer.Delivered {
 			return screen.Bad
 		}
 	}
@@ -136,8 +137,9 @@ func (f *Flow) printPaths(p page) {
 	// What fails comes first, so that it is never among those left out.
 	paths := slices.Clone(f.Paths)
 	if len(paths) > shownItems+1 {
+		rank := map[tracer.Outcome]int{tracer.Delivered: 1}
 		slices.SortStableFunc(paths, func(a, b Path) int {
-			return cmp.Compare(truthOf(a.Outcome == Delivered), truthOf(b.Outcome == Delivered))
+			return cmp.Compare(rank[a.Outcome], rank[b.Outcome])
 		})
 		paths = paths[:shownItems]
 	}
@@ -148,7 +150,7 @@ func (f *Flow) printPaths(p page) {
 		if path.Endpoint.IsValid() {
 			to = path.Endpoint.String()
 		}
-		if path.Interface == loopback {
+		if path.Interface == tracer.Loopback {
 			by = "this host"
 		}
 		if path.Masqueraded {
@@ -158,7 +160,7 @@ func (f *Flow) printPaths(p page) {
 		switch {
 		case path.Interface == "":
 			table.Row(label, to, share, screen.Bad.Of(path.Outcome))
-		case path.Outcome != Delivered:
+		case path.Outcome != tracer.Delivered:
 			table.Row(label, to, share, by, screen.Bad.Of(source))
 		default:
 			table.Row(label, to, share, by, source)

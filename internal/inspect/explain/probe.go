@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
+	"stillproxy/internal/inspect/tracer"
 	"stillproxy/services"
 )
 
@@ -45,7 +46,7 @@ func (r Reply) failed() bool { return r == ReplyRefused || r == ReplyTimeout || 
 
 // Probe is what real connections met.
 type Probe struct {
-	// Service counts the replies to connections to the flow's own address.
+	// Service counts the replies to connections to the connection's own address.
 	Service   map[Reply]int   `json:"service"`
 	Endpoints []EndpointProbe `json:"endpoints"`
 	// Fault is empty where nothing is known to fail.
@@ -61,13 +62,13 @@ type EndpointProbe struct {
 
 // CanProbe reports whether this machine can send packets as the origin.
 func (e *Explainer) CanProbe() bool {
-	return e.container != nil || !e.origin.Address.IsValid() || e.host.isLocal(e.origin.Address)
+	return e.container != nil || !e.origin.Address.IsValid() || e.host.IsLocal(e.origin.Address)
 }
 
-// Probe connects to each flow's address and to its endpoints, and adds what it met to the flow.
+// Probe connects to each connection's address and to its endpoints, and adds what it met to the connection.
 func (e *Explainer) Probe(ctx context.Context, flows []*Flow, timeout time.Duration) error {
 	type job struct {
-		Target
+		tracer.Target
 		reply *Reply
 	}
 	var first, rest []job
@@ -80,7 +81,7 @@ func (e *Explainer) Probe(ctx context.Context, flows []*Flow, timeout time.Durat
 		}
 		first = append(first, job{f.target, &tries[i][0]})
 		for j, endpoint := range f.endpoints {
-			direct, probe := Target{endpoint, f.target.Protocol}, &f.Probe.Endpoints[j]
+			direct, probe := tracer.Target{To: endpoint, Protocol: f.target.Protocol}, &f.Probe.Endpoints[j]
 			switch probe.Endpoint = endpoint; {
 			case j >= maxProbedEndpoints:
 				probe.Reply = ReplySkipped
@@ -104,7 +105,7 @@ func (e *Explainer) Probe(ctx context.Context, flows []*Flow, timeout time.Durat
 				return nil
 			}
 			var err error
-			entered := e.container.do(func() { *j.reply, err = connect(ctx, e.origin.Address, j.Target, timeout) })
+			entered := e.container.Do(func() { *j.reply, err = connect(ctx, e.origin.Address, j.Target, timeout) })
 			return errors.Join(entered, err)
 		})
 	}
@@ -122,14 +123,15 @@ func (e *Explainer) Probe(ctx context.Context, flows []*Flow, timeout time.Durat
 
 // blocks reports whether a firewall of this host stops a direct connection. It
 // may well let the service's traffic by, so the probe would prove nothing.
-func (e *Explainer) blocks(direct Target) bool {
-	k, _ := e.kernel.families[services.FamilyOf(direct.To.Addr())]()
-	ways := e.newWalker(k.rules, direct).follow()
-	return !slices.ContainsFunc(ways, func(p packet) bool { return p.endedBy == nil && p.outcome != Dropped || p.outcome == Unknown })
+func (e *Explainer) blocks(direct tracer.Target) bool {
+	w, err := e.follow(direct, false)
+	return err == nil && !slices.ContainsFunc(w.ways, func(p tracer.Packet) bool {
+		return p.EndedBy == nil && p.Outcome != tracer.Dropped || p.Outcome == tracer.Unknown
+	})
 }
 
 // connect returns an error only for a fault of the probe itself.
-func connect(ctx context.Context, from netip.Addr, target Target, timeout time.Duration) (Reply, error) {
+func connect(ctx context.Context, from netip.Addr, target tracer.Target, timeout time.Duration) (Reply, error) {
 	dialer := net.Dialer{Timeout: timeout}
 	if source := netip.AddrPortFrom(from, 0); from.IsValid() && target.Protocol == services.UDP {
 		dialer.LocalAddr = net.UDPAddrFromAddrPort(source)

@@ -39,12 +39,12 @@ func TestRangeOverTheLANIsNarrowed(t *testing.T) {
 		daemon, err := h.LaunchDaemon()
 		labtest.Check(t, err)
 		awaitProblem(t, h, "overlaps")
-		expectCure(t, h, "range-overlap", "service range 172.16.0.0/12 overlaps")
+		expectFix(t, h, "range-overlap", "service range 172.16.0.0/12 overlaps")
 		expectAnswer(t, l.A1, web)
 
 		labtest.Check(t, daemon.Stop(), h.AddAddress(lab.Uplink, netip.MustParsePrefix("172.21.1.200/24")))
 		if f := expectFinding(t, h, "range-overlap", "/24 on eth0")[0]; f.Runnable {
-			t.Errorf("no range can hold these cluster IPs, yet the cure is %s", f.Cure)
+			t.Errorf("no range can hold these cluster IPs, yet the fix is %s", f.Fix)
 		}
 	})
 }
@@ -54,7 +54,7 @@ func TestGuessedPodRangeIsWidened(t *testing.T) {
 		labtest.Check(t, h.WriteSettings(`service_cidr = "172.21.0.0/16"`), h.AddBridge("pods2", netip.MustParsePrefix("172.20.99.1/24")))
 		extra(t, h, `ports = 8080
 			endpoints = [{ address = "172.20.99.5", node = "node-a" }, { address = "10.62.66.223", node = "node-a" }]`)
-		expectCure(t, h, "pod-range", "endpoints outside it (172.20.99.5)")
+		expectFix(t, h, "pod-range", "endpoints outside it (172.20.99.5)")
 	})
 }
 
@@ -66,11 +66,11 @@ func TestNodeNameIsTakenFromTheEndpoints(t *testing.T) {
 		expectBroken(t, l.A1, flow)
 
 		daemon := labtest.Start(t, h, "--hostname-override", "wrong")
-		if f := expectFinding(t, h, "node-name", "named wrong")[0]; f.Runnable || !strings.Contains(f.Cure, "without the flag") {
-			t.Errorf("a flag beats the file, yet the cure is %s", f.Cure)
+		if f := expectFinding(t, h, "node-name", "named wrong")[0]; f.Runnable || !strings.Contains(f.Fix, "without the flag") {
+			t.Errorf("a flag beats the file, yet the fix is %s", f.Fix)
 		}
 		labtest.Check(t, daemon.Stop())
-		expectCure(t, h, "node-name", "on node worker-1")
+		expectFix(t, h, "node-name", "on node worker-1")
 		expectAnswer(t, l.A1, flow)
 	})
 }
@@ -90,7 +90,7 @@ func TestEndpointsWithNoRoute(t *testing.T) {
 			[cluster]
 			nodes = [{ name = "node-b", address = "10.62.66.224" }]`)
 		expectBroken(t, h, flow)
-		expectCure(t, h, "endpoint-route", "no route leads to 1 endpoint")
+		expectFix(t, h, "endpoint-route", "no route leads to 1 endpoint")
 		expectAnswer(t, h, flow)
 	})
 }
@@ -102,7 +102,7 @@ func TestHostWithNoWayToTheServiceRange(t *testing.T) {
 		expectSound(t, h)
 		labtest.Shell(t, h, "ip route del default")
 		expectBroken(t, h, web)
-		expectCure(t, h, "service-route", `bridge = "none" sets none`)
+		expectFix(t, h, "service-route", `bridge = "none" sets none`)
 		expectAnswer(t, h, web)
 	})
 }
@@ -122,7 +122,7 @@ func TestIPv6HasTheSameChecks(t *testing.T) {
 		} {
 			labtest.Shell(t, h, f.script)
 			expectBroken(t, f.from, flow)
-			expectCure(t, h, f.check, f.cause)
+			expectFix(t, h, f.check, f.cause)
 			expectAnswer(t, f.from, flow)
 		}
 	})
@@ -135,7 +135,7 @@ func TestMissingIPTablesIsInstalled(t *testing.T) {
 		labtest.Check(t, err, os.Rename(h.Path("bin", "iptables"), h.Path("packed")))
 		standIn(t, h, "dnf", fmt.Sprintf(`[ "$*" = "install -y iptables" ]; %s %q %q`, move, h.Path("packed"), h.Path("bin", "iptables")))
 		h.Setenv("PATH", h.Path("bin"))
-		expectCure(t, h, "iptables", "iptables is not on PATH")
+		expectFix(t, h, "iptables", "iptables is not on PATH")
 	})
 }
 
@@ -143,7 +143,7 @@ func TestShadowedPortsAreGivenBack(t *testing.T) {
 	withLab(t, func(t *testing.T, l *lab.Lab, h *lab.Host) {
 		labtest.Check(t, h.Echo.Serve(30080, 7000, 7001))
 		labtest.Stillproxy(t, h, "apply")
-		expectCure(t, h, "shadowed-port", "listens on 10.62.66.223:30080/tcp, but default/web")
+		expectFix(t, h, "shadowed-port", "listens on 10.62.66.223:30080/tcp, but default/web")
 		labtest.Expect(t, l.Outside, lab.TCP("10.62.66.223:30080"), "node-a")
 
 		extra(t, h, `ports = [{ port = 7000, target_port = 8080 }]
@@ -154,21 +154,21 @@ func TestShadowedPortsAreGivenBack(t *testing.T) {
 			ports = 7001
 			external_ips = "10.62.66.223"
 			endpoints = "10.62.66.223"`)
-		expectCure(t, h, "shadowed-port", "10.62.66.223:7000/tcp, but default/extra")
+		expectFix(t, h, "shadowed-port", "10.62.66.223:7000/tcp, but default/extra")
 		labtest.Expect(t, l.Outside, lab.TCP("10.62.66.223:7000"), "node-a")
 	})
 }
 
-func TestCuresOfSeveralShadowedPortsDoNotUndoEachOther(t *testing.T) {
+func TestFixesOfSeveralShadowedPortsDoNotUndoEachOther(t *testing.T) {
 	h := withNode(t, ranges4)
 	labtest.Check(t, h.Echo.Serve(30080, 30081, 7000, 7001))
 	extra(t, h, `ports = [{ port = 7000, node_port = 30081 }, 7001]
 		external_ips = "10.62.66.223"
 		endpoints = "172.20.10.67"`)
-	expectCure(t, h, "shadowed-port", "")
+	expectFix(t, h, "shadowed-port", "")
 }
 
-func TestStaleExportIsMadeAnew(t *testing.T) {
+func TestStaleExportIsMadeAgain(t *testing.T) {
 	withLab(t, func(t *testing.T, _ *lab.Lab, h *lab.Host) {
 		labtest.Check(t, h.RemoveSource("shop.toml"), h.WriteSettings(lab.Ranges), h.CopySource(fixtures.Path("shop/kubectl.json")))
 		labtest.Stillproxy(t, h, "apply")
@@ -178,7 +178,7 @@ func TestStaleExportIsMadeAnew(t *testing.T) {
 
 		labtest.Check(t, h.WriteSettings(lab.Ranges+`stale_after = "1h"`))
 		standIn(t, h, "systemctl", `[ "$*" = "start stillproxy-export.service" ]; touch '`+export+`'`)
-		expectCure(t, h, "stale-export", "stale_after is 1h")
+		expectFix(t, h, "stale-export", "stale_after is 1h")
 	})
 }
 
@@ -199,7 +199,7 @@ func TestProblemsOfTheDaemon(t *testing.T) {
 
 		labtest.Check(t, h.WriteSource("many.toml", "# none\n"))
 		awaitProblem(t, h, "a change is held")
-		expectCure(t, h, "problem", "a change is held")
+		expectFix(t, h, "problem", "a change is held")
 	})
 }
 
@@ -222,15 +222,15 @@ func TestResolvConfGetsAServerThatKnowsServices(t *testing.T) {
 			"nameserver 10.62.66.1\nsearch svc.cluster.local\n":             "answers NXDOMAIN for near.default.svc.cluster.local",
 		} {
 			labtest.Check(t, os.WriteFile(file, []byte(text), 0o644))
-			expectCure(t, h, "resolv-conf", cause, "--resolv-conf", file)
-			if mended, _ := os.ReadFile(file); !strings.HasPrefix(string(mended), "nameserver 172.21.0.10\nsearch svc.cluster.local") {
-				t.Errorf("the file now holds %q", mended)
+			expectFix(t, h, "resolv-conf", cause, "--resolv-conf", file)
+			if fixed, _ := os.ReadFile(file); !strings.HasPrefix(string(fixed), "nameserver 172.21.0.10\nsearch svc.cluster.local") {
+				t.Errorf("the file now holds %q", fixed)
 			}
 		}
 	})
 }
 
-// The limit belongs to the whole machine, so its cure is not run here.
+// The limit belongs to the whole machine, so its fix is not run here.
 func TestFullAffinityListIsFound(t *testing.T) {
 	withLab(t, func(t *testing.T, _ *lab.Lab, h *lab.Host) {
 		flow := extra(t, h, "ports = 8080\nsession_affinity = \"ClientIP\"\nendpoints = \"172.20.10.67\"")
@@ -238,8 +238,8 @@ func TestFullAffinityListIsFound(t *testing.T) {
 		expectSound(t, h)
 		labtest.Shell(t, h, `list=$(echo /proc/net/xt_recent/STILL-*)
 			for i in $(seq $(cat /sys/module/xt_recent/parameters/ip_list_tot)); do echo +10.9.$((i / 256)).$((i % 256)) > $list; done`)
-		if f := expectFinding(t, h, "affinity", "an endpoint of default/extra has")[0]; !strings.Contains(f.Cure, "ip_list_tot=") {
-			t.Errorf("the cure is %s", f.Cure)
+		if f := expectFinding(t, h, "affinity", "an endpoint of default/extra has")[0]; !strings.Contains(f.Fix, "ip_list_tot=") {
+			t.Errorf("the fix is %s", f.Fix)
 		}
 	})
 }

@@ -14,13 +14,13 @@ import (
 // A fault is a script that breaks node-a. OTHER stands for the other back end's iptables.
 type fault struct {
 	name, script, check, cause string
-	// from, if set, names a host whose flow fails until the cure.
+	// from, if set, names a host whose flow fails until the fix.
 	from string
 	flow lab.Flow
 }
 
-// cureEach uses one lab, as every cure leaves it sound.
-func cureEach(t *testing.T, faults []fault) {
+// fixEach uses one lab, as every fix leaves it sound.
+func fixEach(t *testing.T, faults []fault) {
 	t.Parallel()
 	labtest.NeedTools(t, "nft", "bridge", "sysctl")
 	labtest.EachBackend(t, func(t *testing.T, backend lab.Backend) {
@@ -32,7 +32,7 @@ func cureEach(t *testing.T, faults []fault) {
 				if f.from != "" {
 					expectBroken(t, l.Host(f.from), f.flow)
 				}
-				expectCure(t, l.NodeA, f.check, f.cause)
+				expectFix(t, l.NodeA, f.check, f.cause)
 				if f.from != "" {
 					expectAnswer(t, l.Host(f.from), f.flow)
 				}
@@ -44,8 +44,8 @@ func cureEach(t *testing.T, faults []fault) {
 	})
 }
 
-func TestCuresOfLinksAndRoutes(t *testing.T) {
-	cureEach(t, []fault{
+func TestFixesOfLinksAndRoutes(t *testing.T) {
+	fixEach(t, []fault{
 		{"forwarding", "sysctl -w net.ipv4.ip_forward=0", "forwarding", "ip_forward is 0", "a1", web},
 		{"forwarding on the bridge", "sysctl -w net.ipv4.conf.docker0.forwarding=0", "forwarding", "off on docker0", "a1", web},
 		{"bridge netfilter", "ip link set docker0 type bridge nf_call_iptables 0", "bridge-netfilter", "nf_call_iptables is off", "a1", near},
@@ -59,8 +59,8 @@ func TestCuresOfLinksAndRoutes(t *testing.T) {
 	})
 }
 
-func TestCuresOfRules(t *testing.T) {
-	cureEach(t, []fault{
+func TestFixesOfRules(t *testing.T) {
+	fixEach(t, []fault{
 		{"flushed", "iptables -t nat -F", "rules", "differ from the files", "a1", web},
 		{"edited", "iptables -t nat -F $(iptables-save | sed -n 's/.*172.21.1.1.* -g //p')", "rules", "default/web", "a1", web},
 		{"reject of all", "iptables -I FORWARD -j REJECT", "firewall", "iptables filter FORWARD stops", "a1", web},
@@ -73,8 +73,8 @@ func TestCuresOfRules(t *testing.T) {
 	})
 }
 
-func TestCuresOfOtherFirewalls(t *testing.T) {
-	cureEach(t, []fault{
+func TestFixesOfOtherFirewalls(t *testing.T) {
+	fixEach(t, []fault{
 		{"policy in the other back end", "OTHER -P FORWARD DROP", "other-backend", "its policy is to drop", "a1", web},
 		{name: "our rules in the other back end", script: "iptables-save -t nat | OTHER-restore", check: "other-backend", cause: "an old set of stillproxy's rules"},
 		{name: "kube-proxy in the other back end", check: "other-backend", cause: "kube-proxy's rules are hooked",
@@ -120,14 +120,14 @@ func TestFirewalldIsToldWhatToLetIn(t *testing.T) {
 		neighbour := lab.TCP("172.20.10.67:8080")
 		expectAnswer(t, l.A1, web)
 		expectBroken(t, l.A1, neighbour)
-		expectCure(t, l.NodeA, "nftables", "stops traffic between pods on docker0")
+		expectFix(t, l.NodeA, "nftables", "stops traffic between pods on docker0")
 		expectAnswer(t, l.A1, neighbour)
 
 		extra(t, l.NodeA, "ports = 8080\nload_balancer_ips = \"192.0.2.1\"\nexternal_traffic_policy = \"Local\"\nhealth_check_node_port = 32000")
 		labtest.Check(t, l.NodeA.Echo.Serve(32000))
 		probe := lab.TCP("10.62.66.223:32000")
 		expectBroken(t, l.Outside, probe)
-		expectCure(t, l.NodeA, "nftables", "stops health checks of default/extra on port 32000")
+		expectFix(t, l.NodeA, "nftables", "stops health checks of default/extra on port 32000")
 		expectAnswer(t, l.Outside, probe)
 	})
 }
@@ -143,7 +143,7 @@ func TestKubeProxyLeftoversAreRemoved(t *testing.T) {
 
 		labtest.Check(t, l.NodeA.WriteSettings(ranges4), l.NodeA.WriteSource("shop.toml", shop))
 		labtest.Start(t, l.NodeA)
-		expectCure(t, l.NodeA, "kube-proxy", "still hooked in")
+		expectFix(t, l.NodeA, "kube-proxy", "still hooked in")
 		expectAnswer(t, l.A1, web)
 	})
 }

@@ -77,15 +77,15 @@ func expectFinding(t *testing.T, h *lab.Host, check, cause string, flags ...stri
 	return findings
 }
 
-// expectCure runs the printed cures, after which nothing may be left.
-func expectCure(t *testing.T, h *lab.Host, check, cause string, flags ...string) {
+// expectFix runs the printed fixes, after which nothing may be left.
+func expectFix(t *testing.T, h *lab.Host, check, cause string, flags ...string) {
 	t.Helper()
 	for _, f := range expectFinding(t, h, check, cause, flags...) {
 		if !f.Runnable {
-			t.Fatalf("the cure is no command: %+v", f)
+			t.Fatalf("the fix is no command: %+v", f)
 		}
-		t.Logf("%s\n%s", f.Cause, f.Cure)
-		labtest.Shell(t, h, f.Cure)
+		t.Logf("%s\n%s", f.Cause, f.Fix)
+		labtest.Shell(t, h, f.Fix)
 	}
 	expectSound(t, h, flags...)
 }

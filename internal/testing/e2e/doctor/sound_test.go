@@ -9,13 +9,17 @@ import (
 	"stillproxy/internal/testing/lab/labtest"
 )
 
+const flannelRules = `-A FORWARD -s 172.20.0.0/16 -j ACCEPT
+-A FORWARD -d 172.20.0.0/16 -j ACCEPT
+`
+
 const centOSRules = `*filter
 -A INPUT -m state --state RELATED,ESTABLISHED -j ACCEPT
 -A INPUT -p icmp -j ACCEPT
 -A INPUT -i lo -j ACCEPT
 -A INPUT -p tcp -m state --state NEW -m tcp --dport 22 -j ACCEPT
 -A INPUT -j REJECT --reject-with icmp-host-prohibited
--A FORWARD -j REJECT --reject-with icmp-host-prohibited
+` + flannelRules + `-A FORWARD -j REJECT --reject-with icmp-host-prohibited
 COMMIT
 `
 
@@ -29,7 +33,7 @@ const dockerRules = `*filter
 -A FORWARD -j DOCKER-ISOLATION-STAGE-1
 -A FORWARD -o docker0 -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT
 -A FORWARD -o docker0 -j DOCKER
--A DOCKER-ISOLATION-STAGE-1 -i docker0 ! -o docker0 -j DOCKER-ISOLATION-STAGE-2
+` + flannelRules + `-A DOCKER-ISOLATION-STAGE-1 -i docker0 ! -o docker0 -j DOCKER-ISOLATION-STAGE-2
 -A DOCKER-ISOLATION-STAGE-2 -o docker0 -j DROP
 -A DOCKER-USER -s 198.51.100.0/24 -j DROP
 -A DOCKER-USER -d 172.20.10.67/32 -p tcp -m tcp --dport 22 -j DROP
@@ -44,11 +48,19 @@ COMMIT
 COMMIT
 `
 
+// clusterRules are what an administrator opens for other nodes.
+const clusterRules = `*filter
+-I INPUT -p udp --dport 8472 -j ACCEPT
+-I INPUT -s 10.62.66.0/24 -p tcp -j ACCEPT
+COMMIT
+`
+
 func TestSoundHostsHaveNoFinding(t *testing.T) {
 	labtest.EachBackend(t, func(t *testing.T, backend lab.Backend) {
 		l := labtest.New(t, lab.Options{Backend: backend})
 		for h, rules := range map[*lab.Host]string{l.NodeA: dockerRules, l.NodeB: centOSRules, l.Master: centOSRules} {
-			labtest.Check(t, h.CopySource(fixtures.Path("shop/snapshot.db")), h.Feed(rules, "iptables-restore"), l.WriteFlannelEnv(h))
+			labtest.Check(t, h.CopySource(fixtures.Path("shop/snapshot.db")), h.Feed(rules, "iptables-restore"))
+			labtest.Check(t, h.Feed(clusterRules, "iptables-restore", "--noflush"), l.WriteFlannelEnv(h))
 			daemon := labtest.Start(t, h)
 			expectSound(t, h)
 			if h == l.NodeA {

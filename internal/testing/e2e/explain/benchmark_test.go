@@ -22,7 +22,7 @@ func BenchmarkTenThousandServices(b *testing.B) {
 					labtest.Check(b, node.Run("iptables-save"))
 				}
 			})
-			for _, args := range [][]string{{"check"}, {"diff"}, {"explain", "other5000"}} {
+			for _, args := range [][]string{{"check"}, {"diff"}, {"explain", "other5000"}, {"doctor"}} {
 				b.Run(args[0], func(b *testing.B) {
 					for b.Loop() {
 						labtest.Stillproxy(b, node, args...)

@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"stillproxy/internal/inspect/explain"
+	"stillproxy/internal/inspect/tracer"
 	"stillproxy/internal/testing/lab"
 	"stillproxy/internal/testing/lab/labtest"
 )
@@ -31,7 +32,7 @@ func TestExplainPredictsRealPackets(t *testing.T) {
 			c.NodeA.Echo.Serve(8080), c.NodeA.LiftICMPLimits(),
 			c.Outside.AddRoute(lab.ServiceRange, c.NodeA.IP), c.Outside.AddRoute(lab.ServiceRange6, c.NodeA.IP6),
 			c.Outside.AddRoute(netip.MustParsePrefix("2001:db8::/64"), c.NodeA.IP6))
-		outcomes := map[explain.Outcome]int{}
+		outcomes := map[tracer.Outcome]int{}
 		for seed := *firstSeed; seed < *firstSeed+*seedCount; seed++ {
 			g := generator{c, rand.New(rand.NewPCG(seed, 0)), int(seed%32) * servicesPerSeed}
 			setUp := g.setUp()
@@ -77,9 +78,9 @@ func (c cluster) meets(client *lab.Host, flow lab.Flow, answer explain.Flow, tri
 	for _, path := range answer.Paths {
 		key := string(path.Outcome)
 		switch to := cmp.Or(path.Endpoint, flow.To); path.Outcome {
-		case explain.Delivered:
+		case tracer.Delivered:
 			key = fmt.Sprint(c.nameOf(to.Addr()), " ", to.Port(), " ", path.Source)
-		case explain.Dropped, explain.Unanswered, explain.Untranslated:
+		case tracer.Dropped, tracer.Unanswered, tracer.Untranslated:
 			key = string(lab.Timeout)
 		}
 		want[key] += path.Share

@@ -11,6 +11,7 @@ import (
 	"testing"
 
 	"stillproxy/internal/inspect/explain"
+	"stillproxy/internal/inspect/tracer"
 	"stillproxy/internal/testing/fixtures"
 	"stillproxy/internal/testing/lab"
 	"stillproxy/internal/testing/lab/labtest"
@@ -49,7 +50,7 @@ func TestExplainPredictsKubeProxysRecordedOutcomes(t *testing.T) {
 				got, want = sourceVerdict.ReplaceAllString(got, ""), sourceVerdict.ReplaceAllString(want, "")
 			}
 			if got != want {
-				t.Errorf("%s: got %q, want %q: %s", row, got, want, answer.Verdict)
+				t.Errorf("%s: got %q, want %q: %s", row, got, want, answer.Summary)
 			}
 		}
 	})
@@ -78,9 +79,9 @@ func (c cluster) recordedForm(flow explain.Flow) string {
 	var words []string
 	for _, path := range flow.Paths {
 		switch {
-		case path.Outcome == explain.Dropped:
+		case path.Outcome == tracer.Dropped:
 			words = append(words, "timeout")
-		case path.Outcome != explain.Delivered:
+		case path.Outcome != tracer.Delivered:
 			words = append(words, string(path.Outcome))
 		case path.Source == flow.Source:
 			words = append(words, fmt.Sprintf("%s:%d/kept", c.nameOf(path.Endpoint.Addr()), path.Endpoint.Port()))

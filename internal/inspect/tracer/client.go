@@ -1,4 +1,4 @@
-package explain
+package tracer
 
 import (
 	"cmp"
@@ -15,77 +15,78 @@ import (
 	"stillproxy/services"
 )
 
-// Origin says who sends the packet. The zero value is this host.
-type Origin struct {
-	// Address is the source address; the kernel picks one where it is zero.
-	Address netip.Addr
-	// PID is a process in whose network namespace the packet starts.
-	PID int
-}
+// ThisHost is the name of the host as a client.
+const ThisHost = "this host"
 
-const thisHost = "this host"
-
-// client is where a packet for one destination starts, and how it meets this host.
-type client struct {
-	name   string // in words
-	source netip.Addr
-	// link is the one it comes in by; empty for the host's own packets.
-	link           string
-	port           string // of the bridge that link is, where known
-	bridgeFiltered bool
-	route          Route
+// Client is where a packet for one destination starts, and how it meets this host.
+type Client struct {
+	Name   string // in words
+	Source netip.Addr
+	// Group, if set, makes the source stand for any address in it.
+	Group netip.Prefix
+	// Interface and Via are its own first hop, where that can be seen.
+	Interface string
+	Via       netip.Addr
+	// Link is the one it comes in by; empty for the host's own packets.
+	Link      string
+	port      string // of the bridge that Link is, where known
+	offBridge bool
 
 	// outcome is set for a packet that never meets this host's rules.
 	outcome Outcome
 	cause   string
 }
 
-func (c *client) forwarded() bool { return c.link != "" }
+// Forwarded reports whether the packet comes from elsewhere than this host.
+func (c *Client) Forwarded() bool { return c.Link != "" }
 
-func (e *Explainer) clientFor(to netip.Addr) *client {
-	h, from := e.host, e.origin.Address
-	switch {
-	case e.container != nil:
-		return e.container.clientFor(h, from, to)
-	case !from.IsValid() || h.isLocal(from):
+// Unsent reports whether the packet ends before it meets any rule.
+func (c *Client) Unsent() bool { return c.outcome != "" }
+
+// Client returns this host, for an address of its own or none. Any other is
+// taken to arrive by the link that leads back to it.
+func (h *Host) Client(from, to netip.Addr) *Client {
+	if !from.IsValid() || h.IsLocal(from) {
 		first := h.lookUp(query{to: to, from: from})
-		c := &client{name: thisHost, source: first.source, route: Route{Interface: first.link, Via: first.via}}
+		c := &Client{Name: ThisHost, Source: first.source, Interface: first.link, Via: first.via}
 		if first.err != nil {
 			c.outcome, c.cause = Unreachable, "this host has no route to "+to.String()+", and a route is needed before any rule is asked"
 		}
 		return c
 	}
-	c := &client{name: from.String(), source: from, link: h.wayBack(from)}
-	if c.link == "" {
+	c := h.Arrival(from, h.WayTo(from), to)
+	if c.Link == "" {
 		c.outcome, c.cause = Unanswered, "this host has no route back to "+from.String()
-		return c
+	} else if h.link(c.Link).Kind == "bridge" {
+		c.port = h.portOf(c.Link, from)
 	}
-	if h.link(c.link).Kind == "bridge" {
-		c.port = h.portOf(c.link, from)
-	}
-	c.arrive(h, h.neighbours(c.link, from, to) && !h.isLocal(to), to)
+	return c
+}
+
+// Arrival returns a client that comes in by a link.
+func (h *Host) Arrival(from netip.Addr, link string, to netip.Addr) *Client {
+	c := &Client{Name: from.String(), Source: from, Link: link}
+	c.arrive(h, h.neighbours(link, from, to) && !h.IsLocal(to), to)
 	return c
 }
 
 // arrive completes a client that comes in by a link. past says that its frame
 // is addressed to another machine on that link.
-func (c *client) arrive(h *host, past bool, to netip.Addr) {
-	c.route.Arrives = c.link
-	c.bridgeFiltered = h.filtersBridge(c.link, services.FamilyOf(to))
-	if past && !c.bridgeFiltered {
-		c.outcome, c.cause = Bypassed, "it goes straight to another machine on "+c.link+", and meets no rule of this host"
+func (c *Client) arrive(h *Host, past bool, to netip.Addr) {
+	if c.offBridge = h.filtersBridge(c.Link, services.FamilyOf(to)); past && !c.offBridge {
+		c.outcome, c.cause = Bypassed, "it goes straight to another machine on "+c.Link+", and meets no rule of this host"
 	}
 }
 
-// container is another network namespace of this machine.
-type container struct {
+// Container is another network namespace of this machine.
+type Container struct {
 	pid       int
 	namespace netns.NsHandle
 	netlink   *netlink.Handle
 }
 
-// openContainer returns nil for a process that shares this host's network.
-func openContainer(pid int) (*container, error) {
+// OpenContainer returns nil for a process that shares this host's network.
+func OpenContainer(pid int) (*Container, error) {
 	namespace, err := netns.GetFromPid(pid)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, fmt.Errorf("no process has the ID %d: a container's is shown by \"docker inspect -f '{{.State.Pid}}' NAME\"", pid)
@@ -103,17 +104,18 @@ func openContainer(pid int) (*container, error) {
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("entering the network namespace of process %d: %w", pid, err), namespace.Close())
 	}
-	return &container{pid, namespace, handle}, nil
+	return &Container{pid, namespace, handle}, nil
 }
 
-func (n *container) close() {
+// Close lets go of the namespace.
+func (n *Container) Close() {
 	n.netlink.Close()
 	_ = n.namespace.Close()
 }
 
-// do runs f inside the namespace, or where it is when n is nil. Sockets that f
+// Do runs f inside the namespace, or where it is when n is nil. Sockets that f
 // opens stay there.
-func (n *container) do(f func()) error {
+func (n *Container) Do(f func()) error {
 	if n == nil {
 		f()
 		return nil
@@ -136,9 +138,10 @@ func (n *container) do(f func()) error {
 	return err
 }
 
-func (n *container) clientFor(h *host, from, to netip.Addr) *client {
+// Client returns the container as a client. from may be zero.
+func (n *Container) Client(h *Host, from, to netip.Addr) *Client {
 	first := routeGet(n.netlink, query{to: to, from: from})
-	c := &client{name: fmt.Sprintf("process %d", n.pid), source: first.source}
+	c := &Client{Name: fmt.Sprintf("process %d", n.pid), Source: first.source}
 	inner, err := n.netlink.LinkByIndex(first.index)
 	if first.err != nil || err != nil {
 		c.outcome, c.cause = Unreachable, "its network namespace has no route to "+to.String()
@@ -147,7 +150,7 @@ func (n *container) clientFor(h *host, from, to netip.Addr) *client {
 		}
 		return c
 	}
-	c.route = Route{Interface: inner.Attrs().Name, Via: first.via}
+	c.Interface, c.Via = inner.Attrs().Name, first.via
 	if first.kind == unix.RTN_LOCAL {
 		c.outcome, c.cause = Bypassed, "the address is the container's own, so the packet meets no rule of this host"
 		return c
@@ -158,18 +161,18 @@ func (n *container) clientFor(h *host, from, to netip.Addr) *client {
 		c.cause = fmt.Sprintf("its %s (%s) is not one end of a veth pair with this host, so the packet may never meet this host's rules", inner.Attrs().Name, inner.Type())
 		return c
 	}
-	c.link = peer.Name
+	c.Link = peer.Name
 	if master := h.Net.Link(peer.MasterIndex); master != nil && master.Kind == "bridge" {
-		c.link, c.port = master.Name, peer.Name
+		c.Link, c.port = master.Name, peer.Name
 	}
 	nextHop := cmp.Or(first.via, to)
-	c.arrive(h, c.port != "" && !nextHop.IsLinkLocalUnicast() && !h.isLocal(nextHop), to)
+	c.arrive(h, c.port != "" && !nextHop.IsLinkLocalUnicast() && !h.IsLocal(nextHop), to)
 	return c
 }
 
 // peerOf returns this host's end of a veth pair. An index alone would not do:
 // every namespace counts its links from one.
-func (n *container) peerOf(inner netlink.Link) *netlink.LinkAttrs {
+func (n *Container) peerOf(inner netlink.Link) *netlink.LinkAttrs {
 	outer, err := netlink.LinkByIndex(inner.Attrs().ParentIndex)
 	if err != nil || outer.Attrs().ParentIndex != inner.Attrs().Index || inner.Type() != outer.Type() {
 		return nil

@@ -1,4 +1,4 @@
-package explain
+package tracer
 
 import (
 	"fmt"
@@ -8,6 +8,8 @@ import (
 	"strings"
 	"testing"
 
+	"golang.org/x/sys/unix"
+
 	"stillproxy/internal/dataplane"
 	"stillproxy/internal/dataplane/iptables"
 	"stillproxy/route"
@@ -15,19 +17,18 @@ import (
 )
 
 // walkOutput sends a TCP packet from 10.0.0.1 to 10.0.0.2:80 through a filter table.
-func walkOutput(t *testing.T, rules string) (*walker, []packet) {
+func walkOutput(t *testing.T, rules string) (*Walk, []Packet) {
 	t.Helper()
 	dump, err := iptables.ParseDump([]byte("*filter\n:OUTPUT ACCEPT [0:0]\n:A - [0:0]\n:B - [0:0]\n" + rules + "\nCOMMIT\n"))
 	if err != nil {
 		t.Fatal(err)
 	}
 	source, to := netip.MustParseAddr("10.0.0.1"), netip.MustParseAddrPort("10.0.0.2:80")
-	routes := map[query]way{{to: to.Addr(), from: source}: {link: "eth0"}}
-	w := &walker{
-		rules: newRuleSet(dump), host: &host{Site: &dataplane.Site{Net: &route.Host{}}, routes: routes},
-		client: &client{source: source}, target: Target{to, services.TCP}, futures: map[state]future{},
-	}
-	return w, w.walk(packet{state: state{source: source, to: to, out: "eth0"}, share: 1})
+	h, set := NewHost(&dataplane.Site{Net: &route.Host{}}), &Ruleset{}
+	h.routes[query{to: to.Addr(), from: source}] = way{link: "eth0", table: unix.RT_TABLE_MAIN}
+	set.attachIPTables(dump, "iptables", false)
+	w := &Walk{Client: &Client{Source: source, Interface: "eth0"}, Target: Target{to, services.TCP}, OneWay: true}
+	return w, w.Follow(h, set)
 }
 
 func TestMatches(t *testing.T) {
@@ -56,8 +57,8 @@ func TestMatches(t *testing.T) {
 		"-m limit --limit 1/sec -m conntrack --ctstate INVALID,DNAT": no,
 	} {
 		w, ways := walkOutput(t, "-A OUTPUT "+matches+" -j DROP")
-		got := truthOf(ways[0].outcome == Dropped)
-		if len(w.doubts) > 0 {
+		got := truthOf(ways[0].Outcome == Dropped)
+		if len(w.Doubts) > 0 {
 			got = unknown
 		}
 		if got != want || len(ways) != 1 {
@@ -76,8 +77,8 @@ func TestJumpsAndTargets(t *testing.T) {
 		"-A OUTPUT -j REJECT --reject-with icmp-host-prohibited":       Unreachable,
 		"-A OUTPUT -j REJECT --reject-with icmp-port-unreachable":      Refused,
 	} {
-		if _, ways := walkOutput(t, rules); ways[0].outcome != want {
-			t.Errorf("%q: got %s, want %s", rules, ways[0].outcome, want)
+		if _, ways := walkOutput(t, rules); ways[0].Outcome != want {
+			t.Errorf("%q: got %s, want %s", rules, ways[0].Outcome, want)
 		}
 	}
 }
@@ -85,21 +86,21 @@ func TestJumpsAndTargets(t *testing.T) {
 // Each rule here would double the ways, were they not joined again.
 func TestManyForksStayCheap(t *testing.T) {
 	w, _ := walkOutput(t, strings.Repeat("-A OUTPUT -m set --match-set a src -j A\n", 200)+"-A A -m limit --limit 1/sec -j ACCEPT")
-	if len(w.doubts) > 0 {
-		t.Errorf("%d rules are in doubt, though none can decide", len(w.doubts))
+	if len(w.Doubts) > 0 {
+		t.Errorf("%d rules are in doubt, though none can decide", len(w.Doubts))
 	}
 
 	const half = "-A OUTPUT -m statistic --mode nth --every 2 --packet 0 "
 	_, ways := walkOutput(t, strings.Repeat(half+"-j A\n", 200)+half+"-j DROP")
-	if len(ways) != 2 || math.Abs(ways[0].share-0.5) > 1e-9 {
-		t.Errorf("got %d ways, the first with a share of %g", len(ways), ways[0].share)
+	if len(ways) != 2 || math.Abs(ways[0].Share-0.5) > 1e-9 {
+		t.Errorf("got %d ways, the first with a share of %g", len(ways), ways[0].Share)
 	}
 
 	var marks strings.Builder
 	for bit := range 32 {
 		fmt.Fprintf(&marks, "-A OUTPUT -m limit --limit 1/sec -j MARK --set-xmark %#x/%#[1]x\n", 1<<bit)
 	}
-	if w, _ = walkOutput(t, marks.String()+"-A OUTPUT -m limit --limit 1/sec -j DROP"); len(w.doubts) == 0 {
+	if w, _ = walkOutput(t, marks.String()+"-A OUTPUT -m limit --limit 1/sec -j DROP"); len(w.Doubts) == 0 {
 		t.Error("past the bound of the search, nothing is in doubt")
 	}
 }
@@ -118,7 +119,7 @@ func TestFuturesAreNotCopiedForEachRule(t *testing.T) {
 			kept, counted[at] = kept+len(f), true
 		}
 	}
-	if kept > rules*endpoints/10 || len(w.doubts) != rules {
-		t.Errorf("%d endings are kept, and %d rules are in doubt", kept, len(w.doubts))
+	if kept > rules*endpoints/10 || len(w.Doubts) != rules {
+		t.Errorf("%d endings are kept, and %d rules are in doubt", kept, len(w.Doubts))
 	}
 }

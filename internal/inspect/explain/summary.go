@@ -6,19 +6,20 @@ import (
 	"strings"
 
 	"stillproxy/internal/cli/screen"
+	"stillproxy/internal/inspect/tracer"
 )
 
-var outcomeWords = map[Outcome]string{
-	Refused: "refused", Dropped: "dropped (a time-out)", Unreachable: "unreachable", Unanswered: "likely to time out",
-	Untranslated: "not served", Bypassed: "not decided here", Unknown: "cannot be judged",
+var outcomeWords = map[tracer.Outcome]string{
+	tracer.Refused: "refused", tracer.Dropped: "dropped (a time-out)", tracer.Unreachable: "unreachable", tracer.Unanswered: "likely to time out",
+	tracer.Untranslated: "not served", tracer.Bypassed: "not decided here", tracer.Unknown: "cannot be judged",
 }
 
-func (f *Flow) verdict() string {
+func (f *Flow) summary() string {
 	var (
 		parts     []string
 		delivered []Path
 		failures  []Path
-		causes    = map[Outcome]map[string]bool{}
+		causes    = map[tracer.Outcome]map[string]bool{}
 	)
 	for _, path := range f.Paths {
 		if causes[path.Outcome] == nil {
@@ -27,7 +28,7 @@ func (f *Flow) verdict() string {
 		causes[path.Outcome][path.Cause] = true
 		i := slices.IndexFunc(failures, func(p Path) bool { return p.Outcome == path.Outcome })
 		switch {
-		case path.Outcome == Delivered:
+		case path.Outcome == tracer.Delivered:
 			delivered = append(delivered, path)
 		case i < 0:
 			failures = append(failures, path)
@@ -59,11 +60,11 @@ func (f *Flow) verdict() string {
 		}
 		say(path.Share, outcomeWords[path.Outcome]+separator+path.Cause)
 	}
-	verdict := strings.Join(parts, "; ")
+	summary := strings.Join(parts, "; ")
 	if len(f.Unjudged) > 0 {
-		return "cannot be judged; if no unknown rule matches: " + verdict
+		return "cannot be judged; if no unknown rule matches: " + summary
 	}
-	return verdict
+	return summary
 }
 
 func deliveredTo(paths []Path) string {
@@ -75,7 +76,7 @@ func deliveredTo(paths []Path) string {
 		return "sent to " + path.Endpoint.String() + ", which session affinity binds this client to"
 	case path.Endpoint.IsValid():
 		return "sent to " + path.Endpoint.String()
-	case path.Interface == loopback:
+	case path.Interface == tracer.Loopback:
 		return "reaches a program on this host, untranslated: the host answers at this address itself"
 	default:
 		return "leaves by " + path.Interface + " untranslated: this host has no service there"

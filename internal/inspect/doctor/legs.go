@@ -1,0 +1,234 @@
+package doctor
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"stillproxy/internal/inspect/tracer"
+	"stillproxy/services"
+)
+
+// A leg is a kind of connection that must get through this host, and back.
+type leg struct {
+	tracer.Walk
+	kind    legKind
+	service services.Name
+	what    string // in words
+	// pass describes all of its kind, for rules that let them by.
+	pass []tracer.Traffic
+	// optional means that nothing shows that such a client exists. optionalRoute
+	// is the same, for routing alone.
+	optional, optionalRoute bool
+}
+
+type legKind uint8
+
+const (
+	toService     legKind = iota
+	toHealthCheck         // from a load balancer
+	betweenPods           // which meets the firewall only for the sake of services
+	toLocalPod            // translated by another node
+	toHostPort            // the same for a host endpoint, or the overlay's own packets
+	toOtherNode           // the overlay's own packets
+)
+
+// A frontend is an address and port of a service. A node port has no address.
+type frontend struct {
+	tracer.Target
+	external bool
+}
+
+// walkedInFull is how many services are walked even if an earlier one stands for them.
+const walkedInFull = 100
+
+// legMaker makes the legs of one family.
+type legMaker struct {
+	*exam
+	family  services.Family
+	clients clients
+	classOf func(netip.AddrPort) [2]int
+	seen    map[any]bool
+	legs    []*leg
+}
+
+// legs returns those that this host has. Among many services, one stands for all
+// that no rule or route tells from it.
+func (e *exam) legs(family services.Family, rules *tracer.Ruleset) []*leg {
+	m := &legMaker{exam: e, family: family, clients: e.clientsIn(family), classOf: rules.Classes(), seen: map[any]bool{}}
+	// A jump that is missing altogether is the rules check's finding.
+	if rules.Hooked() {
+		for i, s := range e.Catalog.Services() {
+			m.addService(s, i < walkedInFull)
+		}
+		for _, addr := range e.Settings.DNS.Addresses {
+			for _, protocol := range []services.Protocol{services.UDP, services.TCP} {
+				if family.Has(addr) && e.DNSPort != 0 {
+					m.addFrontend(services.Name{}, "built-in DNS", frontend{Target: tracer.Target{To: netip.AddrPortFrom(addr, 53), Protocol: protocol}}, nil)
+				}
+			}
+		}
+	}
+	for _, pod := range m.clients.pods {
+		if pod.subnet.IsValid() {
+			// Each end stands for any pod, so a rule that shields one does not stop it.
+			pod.group = pod.subnet
+			l := m.add(betweenPods, pod, tracer.Target{To: netip.AddrPortFrom(neighbourIn(pod.subnet, pod.own, pod.addr), 0)}, "traffic between "+pod.name)
+			l.Destinations, l.pass = pod.subnet, []tracer.Traffic{{In: pod.link, Out: pod.link}}
+		}
+	}
+	for _, s := range e.Catalog.Services() {
+		m.addArrivals(s)
+	}
+	m.addOverlay()
+	return m.legs
+}
+
+func (m *legMaker) add(kind legKind, from client, to tracer.Target, what string) *leg {
+	l := &leg{kind: kind, what: what, optionalRoute: from.optionalRoute}
+	if l.Target, l.Client = to, m.host.Client(netip.Addr{}, to.To.Addr()); from.link != "" {
+		l.Client = m.host.Arrival(from.addr, from.link, to.To.Addr())
+		l.Client.Group = from.group
+	}
+	l.pass = []tracer.Traffic{{Protocol: to.Protocol, Port: to.To.Port()}}
+	m.legs = append(m.legs, l)
+	return l
+}
+
+// class is all that rules and routes can tell of an address and port.
+type class struct {
+	ranges [2]int
+	link   string
+	via    netip.Addr
+}
+
+func (m *legMaker) class(at netip.AddrPort) class {
+	hop := m.hops[at.Addr()]
+	return class{m.classOf(at), linkName(hop), hop.Via}
+}
+
+func (m *legMaker) isNew(key any) bool {
+	seen := m.seen[key]
+	m.seen[key] = true
+	return !seen
+}
+
+func (m *legMaker) addService(s *services.Service, inFull bool) {
+	clusterIP, served := s.ClusterIP(m.family)
+	if !served {
+		return
+	}
+	type kind struct {
+		frontend, endpoint class
+		protocol           services.Protocol
+		traits             [7]bool
+	}
+	for _, port := range s.Ports {
+		at := func(addr netip.Addr, number uint16) tracer.Target {
+			return tracer.Target{To: netip.AddrPortFrom(addr, number), Protocol: port.Protocol}
+		}
+		frontends := []frontend{{at(clusterIP, port.Port), false}}
+		for _, addr := range port.NotAt.Without(slices.Concat(s.ExternalIPs, s.LoadBalancerIPs)) {
+			if m.family.Has(addr) {
+				frontends = append(frontends, frontend{at(addr, port.Port), true})
+			}
+		}
+		if port.NodePort != 0 {
+			frontends = append(frontends, frontend{at(netip.Addr{}, port.NodePort), true})
+		}
+		targets := s.Targets(port, m.family, m.Failing[s.Name], nil)
+		for _, f := range frontends {
+			k, walk := kind{frontend: m.class(f.To), protocol: port.Protocol, traits: [...]bool{
+				f.external, f.To.Addr().IsValid(), m.owns(f.To.Addr()), s.InternalPolicy == services.PolicyLocal,
+				s.ExternalPolicy == services.PolicyLocal, len(s.AllowFrom) > 0, len(s.LoadBalancerSourceRanges) > 0,
+			}}, inFull
+			for _, t := range targets {
+				k.endpoint = m.class(t.Address)
+				walk = m.isNew(k) || walk
+			}
+			if walk && len(targets) > 0 {
+				m.addFrontend(s.Name, s.Name.String(), f, m.clients.outsiders)
+			}
+		}
+	}
+	for _, from := range m.clients.outsiders {
+		if port := s.HealthCheckNodePort; port != 0 && m.answersNodePortsAt(from.own) {
+			m.add(toHealthCheck, from, tracer.Target{To: netip.AddrPortFrom(from.own, port)}, fmt.Sprintf("health checks of %s on port %d", s.Name, port))
+		}
+	}
+}
+
+func (m *legMaker) addFrontend(service services.Name, name string, f frontend, outsiders []client) {
+	// A finding speaks of the first client, so those come first whom the frontend is for.
+	clients := slices.Concat(m.clients.pods, []client{{name: "this host"}}, outsiders)
+	if f.external {
+		clients = slices.Concat(outsiders, clients[:len(clients)-len(outsiders)])
+	}
+	for _, from := range clients {
+		to, outside := f.Target, slices.Contains(outsiders, from)
+		if !to.To.Addr().IsValid() {
+			addr := from.own
+			if !outside {
+				addr = m.nodePortAddress(m.family)
+			}
+			if to.To = netip.AddrPortFrom(addr, to.To.Port()); !m.answersNodePortsAt(addr) {
+				continue
+			}
+		}
+		if m.owns(to.To.Addr()) && slices.Contains(m.Settings.ProtectedPorts, to.To.Port()) {
+			continue
+		}
+		l := m.add(toService, from, to, "traffic from "+from.name+" to "+name)
+		// Only a machine with a route for the service range can dial a cluster IP.
+		l.service, l.pass, l.optional = service, []tracer.Traffic{{Mark: 1 << m.Settings.MasqueradeBit}}, outside && !f.external
+	}
+}
+
+// addArrivals adds what other nodes send to the service's endpoints on this one.
+func (m *legMaker) addArrivals(s *services.Service) {
+	if _, served := s.ClusterIP(m.family); !served || s.InternalPolicy == services.PolicyLocal && s.ExternalPolicy == services.PolicyLocal {
+		return
+	}
+	for _, port := range s.Ports {
+		for _, t := range s.Targets(port, m.family, m.Failing[s.Name], nil) {
+			addr, to := t.Address.Addr(), tracer.Target{To: t.Address, Protocol: port.Protocol}
+			if m.owns(addr) && m.isNew(to) {
+				for _, from := range m.clients.outsiders {
+					if from.subnet.Contains(addr) {
+						l := m.add(toHostPort, from, to, fmt.Sprintf("traffic from other nodes to %s/%s, an endpoint of %s", to.To, to.Protocol, s.Name))
+						l.optional = len(m.clients.peers) == 0 && len(m.Catalog.Cluster().Nodes) < 2
+					}
+				}
+			} else if m.isLocalPod(addr) && m.isNew([...]any{m.class(t.Address), port.Protocol}) {
+				for _, from := range m.clients.peers {
+					l := m.add(toLocalPod, from, to, fmt.Sprintf("traffic from other nodes on %s to the pod %s of %s", from.link, to.To, s.Name))
+					pods := m.podRangeOf(netip.PrefixFrom(addr, addr.BitLen()))
+					l.service, l.pass = s.Name, []tracer.Traffic{{In: from.link, From: from.subnet, To: pods}, {Out: from.link, From: pods, Replies: true}}
+				}
+			}
+		}
+	}
+}
+
+func (m *legMaker) addOverlay() {
+	for _, t := range m.tunnels() {
+		if !m.family.Has(t.peer) {
+			continue
+		}
+		out := m.host.Client(netip.Addr{}, t.peer)
+		own := cmp.Or(t.own, out.Source)
+		link := cmp.Or(m.linkTo(t.peer), out.Interface)
+		if !m.isNew([...]any{t.link, link, m.classOf(netip.AddrPortFrom(t.peer, t.port))}) {
+			continue
+		}
+		what := fmt.Sprintf("the packets of the overlay %s (UDP port %d)", t.link, t.port)
+		to := func(addr netip.Addr) tracer.Target {
+			return tracer.Target{To: netip.AddrPortFrom(addr, t.port), Protocol: services.UDP}
+		}
+		m.add(toOtherNode, client{}, to(t.peer), what+" to "+t.peer.String()).OneWay = true
+		if own.IsValid() && link != "" {
+			m.add(toHostPort, client{addr: t.peer, link: link}, to(own), what+" from "+t.peer.String()).OneWay = true
+		}
+	}
+}

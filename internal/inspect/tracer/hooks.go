@@ -1,0 +1,183 @@
+package tracer
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"net/netip"
+
+	"golang.org/x/sys/unix"
+
+	"stillproxy/render"
+	"stillproxy/services"
+)
+
+// Misroute is a route lookup that ended a packet's way.
+type Misroute struct {
+	// Main is the main table's route, where a routing rule overrides that.
+	Main netip.Prefix
+	// FilteredOn is the link whose reverse-path filter dropped the packet.
+	FilteredOn string
+}
+
+// enterBaseChain goes on to the hook's next chain, or does what the kernel does after the hook.
+func (p *Packet) enterBaseChain() {
+	w := p.walk
+	if chains := w.rules.hooks[p.hook]; p.entered < len(chains) {
+		c := chains[p.entered]
+		p.entered, p.priority = p.entered+1, c.priority
+		// A nat chain sees a connection once, and only one that conntrack follows.
+		if (!c.NAT || p.tracked() && !p.Looped && !p.Reply && !p.settled) && (!w.WithoutOurs || c.Role == render.RoleForeign) {
+			p.enter(c, nil, nil)
+		}
+		return
+	}
+	p.priority = math.MaxInt
+	switch p.hook {
+	case output:
+		// The route changes earlier, but all of OUTPUT sees the old interface.
+		p.route(query{to: p.to().Addr(), from: p.from().Addr(), mark: p.mark})
+		p.reach(postrouting)
+	case prerouting:
+		if p.Looped || p.routeIn() {
+			p.reach(input)
+		} else {
+			p.reach(forward)
+		}
+	case forward:
+		p.in = ""
+		p.reach(postrouting)
+	case postrouting:
+		p.leave()
+	case input:
+		if !p.Reply && !w.host.listens(w.Protocol, p.To) {
+			p.end(Refused, "nothing on this host listens on "+p.To.String())
+		} else {
+			p.turnBack()
+		}
+	}
+}
+
+func (p *Packet) reach(next hook) {
+	p.hook, p.entered, p.priority, p.settled = next, 0, math.MinInt, false
+}
+
+func (p *Packet) leaveBy(link string, via netip.Addr) {
+	if p.out = link; !p.Reply {
+		p.Out, p.Via = link, via
+	}
+}
+
+// routeIn routes a packet that came in, and reports whether it is for this host.
+func (p *Packet) routeIn() (local bool) {
+	h, to := p.walk.host, p.to().Addr()
+	local = h.IsLocal(to)
+	if plain := h.lookUp(query{to: to}); !local && p.offBridge && plain.link == p.in {
+		// The bridge carries it, so forwarding need not be on.
+		p.leaveBy(p.in, plain.via)
+		p.bridged = true
+		return false
+	}
+	if setting := h.forwardingOff(p.in, to); !local && setting != "" {
+		p.end(Dropped, "this host does not forward: run \"sysctl -w "+setting+"=1\"")
+		return false
+	}
+	return p.route(query{to: to, from: p.from().Addr(), in: p.in, mark: p.mark})
+}
+
+// route asks the kernel, which applies its routing rules and its reverse-path filter.
+func (p *Packet) route(q query) (local bool) {
+	h := p.walk.host
+	found, back := h.lookUp(q), query{to: q.from}
+	fail := func(outcome Outcome, m Misroute, format string, args ...any) {
+		p.end(outcome, fmt.Sprintf(format, args...))
+		p.Misroute = &m
+	}
+	discarded := errors.Is(found.err, unix.EINVAL) || errors.Is(found.err, unix.EXDEV)
+	// Both a black hole and the filter say EINVAL; only the filter looks at the link.
+	filtered := discarded && q.in != "" && h.lookUp(back).link != q.in && h.lookUp(query{to: q.to, mark: q.mark}).err == nil
+	if filtered {
+		q = back
+	}
+	switch main, cause := h.detour(q, filtered || p.Reply && h.lookUp(q).link != p.walk.Client.Link); {
+	case cause != "" && found.err != nil && !discarded:
+		fail(Unreachable, Misroute{Main: main}, "%s", cause)
+	case cause != "":
+		fail(Dropped, Misroute{Main: main}, "%s", cause)
+	case filtered:
+		fail(Dropped, Misroute{FilteredOn: p.in}, "the reverse-path filter (rp_filter) drops a packet from %s on %s, as the route back does not lead there", q.to, p.in)
+	case discarded:
+		fail(Dropped, Misroute{}, "routing discards a packet from %s to %s: a reverse-path filter, a martian address or a black hole", q.from, q.to)
+	case found.err != nil:
+		fail(Unreachable, Misroute{}, "this host has no route to %s", q.to)
+	case found.kind == unix.RTN_LOCAL && q.in != "":
+		return true
+	default:
+		p.leaveBy(found.link, found.via)
+	}
+	return false
+}
+
+// leave judges what the rules do not show: whether a reply can come back.
+func (p *Packet) leave() {
+	h, c, to := p.walk.host, p.walk.Client, p.To.Addr()
+	switch {
+	case p.Reply:
+		p.Outcome = Delivered
+	case p.out == Loopback:
+		p.in, p.out, p.Out, p.Looped = Loopback, "", "", true
+		p.reach(prerouting)
+	case p.bridged && to == c.Source && h.lacksHairpin(c.Link, c.port):
+		p.end(Dropped, "the endpoint is the client itself, and its port on "+c.Link+" is not in hairpin mode")
+	case p.Masqueraded:
+		p.turnBack()
+	case p.Translated() && to == c.Source:
+		p.end(Unanswered, "the endpoint is the client itself and the source is kept, so it ignores a packet from its own address")
+	case p.Translated() && p.out == c.Link && !p.bridged && h.neighbours(c.Link, c.Source, to):
+		cause := "client and endpoint are both on " + c.Link + " and the source is kept, so the reply goes straight back, untranslated"
+		if h.Net.HasBridge() && h.Net.Bridge.Name == c.Link {
+			cause += ": the bridge does not hand its traffic to iptables (nf_call_iptables)"
+		}
+		p.end(Unanswered, cause)
+	case p.EntersOverlayFromLAN():
+		p.end(Unanswered, fmt.Sprintf("it enters the overlay (%s) with the LAN source address %s, not masqueraded, "+
+			"and the far host's reverse-path filter (rp_filter) drops it", p.out, p.Source))
+	case p.out == c.Link && !p.bridged:
+		p.Outcome = Delivered // The reply need not come by this host.
+	default:
+		p.turnBack()
+	}
+}
+
+// turnBack makes the packet its own reply, which comes in where it left.
+func (p *Packet) turnBack() {
+	h := p.walk.host
+	if p.Reply || p.Looped || p.exempt || p.walk.OneWay {
+		p.Outcome = Delivered
+		return
+	}
+	p.Reply, p.in, p.out, p.mark, p.bridged = true, p.Out, "", 0, false
+	p.offBridge = h.filtersBridge(p.in, services.FamilyOf(p.Source))
+	if p.reach(prerouting); p.Out == "" {
+		p.out = h.WayTo(p.Source)
+		p.reach(output)
+	}
+}
+
+// EntersOverlayFromLAN reports whether the packet takes a source address into
+// the overlay that the far host would not send back through it.
+func (p *Packet) EntersOverlayFromLAN() bool {
+	h, home := p.walk.host, p.walk.Client.Link
+	if home == "" {
+		home = h.owner(p.Source)
+	}
+	// IPv6 has no reverse-path filter in its routing.
+	return p.Source.Is4() && h.IsOverlay(p.Out) && !h.IsOverlay(home) && !h.IsPod(p.Source) && (p.Translated() || h.IsPod(p.To.Addr()))
+}
+
+// LeaksPodAddress reports whether the packet takes a pod's address to a machine
+// that is no pod, and so may have no route back.
+func (p *Packet) LeaksPodAddress() bool {
+	h := p.walk.host
+	return p.Out != "" && !p.Masqueraded && h.IsPod(p.Source) && !h.IsPod(p.To.Addr()) && !h.IsOverlay(p.Out) && !h.leadsToGuests(p.Out)
+}

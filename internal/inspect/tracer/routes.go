@@ -1,0 +1,89 @@
+package tracer
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+)
+
+// Route is an entry of a routing table. One that leads nowhere has no Link.
+type Route struct {
+	To    netip.Prefix
+	Via   netip.Addr
+	Link  string
+	Table int
+}
+
+// Routes lists one routing table, or with 0 all of them.
+func (h *Host) Routes(table int) (routes []Route) {
+	_ = netlink.RouteListFilteredIter(netlink.FAMILY_ALL, &netlink.Route{Table: table}, netlink.RT_FILTER_TABLE, func(r netlink.Route) bool {
+		hops := r.MultiPath
+		if len(hops) == 0 {
+			hops = []*netlink.NexthopInfo{{LinkIndex: r.LinkIndex, Gw: r.Gw}}
+		}
+		for _, hop := range hops {
+			found := Route{To: prefixOf(r.Dst), Via: addrOf(hop.Gw), Table: r.Table}
+			if link := h.Net.Link(hop.LinkIndex); link != nil && r.Type == unix.RTN_UNICAST {
+				found.Link = link.Name
+			}
+			routes = append(routes, found)
+		}
+		return true
+	})
+	return routes
+}
+
+// MainRoute returns the main table's route to an address, whatever routing rules say.
+func (h *Host) MainRoute(addr netip.Addr) (best Route) {
+	for _, r := range h.MainRoutes() {
+		if r.To.Contains(addr) && r.To.Bits() > best.To.Bits() {
+			best = r
+		}
+	}
+	return best
+}
+
+func prefixOf(n *net.IPNet) netip.Prefix {
+	if n == nil {
+		return netip.Prefix{}
+	}
+	ones, _ := n.Mask.Size()
+	return netip.PrefixFrom(addrOf(n.IP), ones)
+}
+
+func routingRuleEdges() (edges []netip.Addr) {
+	rules, _ := netlink.RuleList(netlink.FAMILY_ALL)
+	for _, r := range rules {
+		for _, p := range []netip.Prefix{prefixOf(r.Src), prefixOf(r.Dst)} {
+			edges = append(edges, p.Addr(), lastIn(p).Next())
+		}
+	}
+	return edges
+}
+
+// detour says how a routing rule keeps a lookup from the main table's own route
+// to a subnet, if that cannot be meant: for a pod, into a VPN, for no way at all,
+// or on the way back to a machine that is known to be elsewhere.
+func (h *Host) detour(q query, wayBack bool) (main netip.Prefix, cause string) {
+	found := h.lookUp(q)
+	// Network plug-ins that encrypt steer pods into a tunnel of their own.
+	plugIn := slices.ContainsFunc([]string{"flannel", "cali", "cilium"}, func(name string) bool { return strings.Contains(found.link, name) })
+	suspect := wayBack || h.IsPod(q.to) || slices.Contains([]string{"tuntap", "wireguard"}, h.link(found.link).Kind)
+	if found.err == nil && (found.table == unix.RT_TABLE_MAIN || found.kind == unix.RTN_LOCAL || plugIn || !suspect) {
+		return main, ""
+	}
+	switch best := h.MainRoute(q.to); {
+	case best.Link == "" || best.Link == found.link || best.To.Bits() == 0:
+	case found.err == nil:
+		return best.To, fmt.Sprintf("a routing rule sends packets for %s into %s (table %d), and not out of %s", best.To, found.link, found.table, best.Link)
+	case !errors.Is(found.err, unix.EINVAL) || !q.from.IsLoopback() && !h.IsLocal(q.from): // Else the source is a martian.
+		return best.To, fmt.Sprintf("a routing rule discards packets for %s, which %s leads to", best.To, best.Link)
+	}
+	return main, ""
+}
