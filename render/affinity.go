@@ -13,11 +13,11 @@ func AffinityLists(s *services.Service) (lists []string) {
 		return nil
 	}
 	for i, label := range s.PortLabels() {
-		w := portWriter{port: s.Ports[i], name: portName(s.Name, label)}
+		port := s.Ports[i]
 		for j := range s.Endpoints {
 			e := &s.Endpoints[j]
-			if number, serves := e.Serves(w.port); serves {
-				lists = append(lists, w.endpointName(services.Target{Address: netip.AddrPortFrom(e.Address, number)}))
+			if number, serves := e.Serves(port); serves {
+				lists = append(lists, endpointChain(portName(s.Name, label), port.Protocol, netip.AddrPortFrom(e.Address, number)))
 			}
 		}
 	}

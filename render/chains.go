@@ -1,6 +1,6 @@
-// Package render turns a catalog and the facts of a host into iptables rules,
-// and the difference between two rule sets into iptables-restore text. It does
-// no input or output.
+// Package render spells the plan for a catalog on a host as iptables rules, and
+// the difference between two rule sets as iptables-restore text. It decides no
+// policy, and does no input or output.
 //
 // Every decision is made in the nat table, so one atomic write changes a
 // service. The filter table only carries out what the marks say.
@@ -8,7 +8,7 @@
 //	nat PREROUTING, OUTPUT
 //	└─ STILL-SERVICES
 //	   ├─ STILL-DNS                      built-in DNS
-//	   ├─ STILL-CLUSTER                  marks a flow to a cluster IP
+//	   ├─ STILL-CLUSTER                  marks a connection to a cluster IP
 //	   ├─ STILL-ADDRESSES ─ STILL-AT-*   a tree of addresses and ports
 //	   └─ STILL-NODEPORTS ─ STILL-NP-*   a tree of node ports
 //	      both lead to the chains of one service port:
@@ -28,8 +28,8 @@
 //	   ├─ STILL-OPEN-PORTS ─ STILL-OP-*  health check node ports
 //	   └─ STILL-OPEN-OWN ─ STILL-OO-*    what STILL-SEP-* left untranslated
 //
-// One bit is used twice. In the connection mark it says that the flow is ours.
-// In the packet mark it asks for masquerading or, on a flow of ours that got no
+// One bit is used twice. In the connection mark it says that the connection is ours.
+// In the packet mark it asks for masquerading or, on a connection of ours that got no
 // endpoint, for a drop in place of a refusal. Other programs may use the same
 // bit, so nothing is done on a mark alone: STILL-MATCH, with its trees STILL-MA-*
 // and STILL-MP-*, goes on to STILL-MATCHED only if the client dialled a service.

@@ -5,13 +5,13 @@ import "stillproxy/services"
 // filterFrame returns the filter chains, but for the trees of open ports.
 func filterFrame(family services.Family, h *Host, used protocolSet) Chains {
 	ours := "-m connmark --mark " + h.bitSet() + " "
-	// Only a flow's very first packet: later ones belong to a flow that was let by.
+	// Only a connection's very first packet: later ones belong to a connection that was let by.
 	guard := ours + "-m conntrack --ctstate NEW -m conntrack ! --ctstate DNAT ! --ctstatus CONFIRMED -j " + chainMatch
-	// Not every translated flow, which would open Docker's published ports too.
+	// Not every translated connection, which would open Docker's published ports too.
 	accept := translated + "-j " + chainMatch
 	// Flows that kube-proxy translated before we took over carry no mark of ours.
 	inherited := "-m conntrack --ctstate RELATED,ESTABLISHED -m conntrack --ctstate DNAT -j ACCEPT"
-	// A flow that is never answered stays NEW, and may carry an earlier bit. Over
+	// A connection that is never answered stays NEW, and may carry an earlier bit. Over
 	// loopback a first packet is confirmed too.
 	oneWay := "! -i lo -p udp -m conntrack --ctstate DNAT --ctstatus CONFIRMED -j ACCEPT"
 

@@ -7,8 +7,6 @@ import (
 	"stillproxy/services"
 )
 
-const dnsPort = 53
-
 // protocolSet says which protocols are in use.
 type protocolSet [services.SCTP + 1]bool
 
@@ -58,8 +56,8 @@ func masquerade(h *Host) string {
 func servicesChain(family services.Family, h *Host, used protocolSet) string {
 	var r rules
 	r.WriteString(exemptions(family, h, used))
-	for _, at := range dnsSpots(h) {
-		r.add(at.match(), "-g ", chainDNS)
+	for _, at := range h.dnsSockets() {
+		r.add(destination(at), "-g ", chainDNS)
 	}
 	for _, serviceRange := range h.ServiceRanges {
 		r.add(to(serviceRange), "-j ", chainCluster)
@@ -90,13 +88,6 @@ func exemptions(family services.Family, h *Host, used protocolSet) string {
 		}
 	}
 	return r.String()
-}
-
-func dnsSpots(h *Host) (spots []spot) {
-	for _, addr := range h.DNSAddresses {
-		spots = append(spots, spot{addr, services.UDP, dnsPort, dnsPort}, spot{addr, services.TCP, dnsPort, dnsPort})
-	}
-	return spots
 }
 
 func nodePortAddresses(h *Host) (matches []string) {

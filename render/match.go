@@ -1,7 +1,5 @@
 package render
 
-import "stillproxy/services"
-
 const toMatched = "-g " + chainMatched + "\n"
 
 // matchChain leads to STILL-MATCHED, which each table has its own of, if the
@@ -11,8 +9,8 @@ func matchChain(h *Host, table Table) string {
 	for _, serviceRange := range h.ServiceRanges {
 		r.WriteString(dialledRange(serviceRange) + toMatched)
 	}
-	for _, at := range dnsSpots(h) {
-		r.WriteString(at.dialled() + toMatched)
+	for _, at := range h.dnsSockets() {
+		r.WriteString(dialled(at) + toMatched)
 	}
 	r.add("-j ", chainMatchAddresses)
 	if table == NAT {
@@ -26,15 +24,4 @@ func matchChain(h *Host, table Table) string {
 		r.add(match, untranslated, "-g ", chainMatchPorts)
 	}
 	return r.text()
-}
-
-// addMatchLeaves lists the part's frontends that no service range covers.
-func (p *part) addMatchLeaves(h *Host) {
-	for from, to := range map[treeKind]treeKind{addressTree: matchAddressTree, nodePortTree: matchPortTree} {
-		for _, l := range p.leaves[from] {
-			if !services.InRanges(h.ServiceRanges, l.address) {
-				p.leaves[to] = append(p.leaves[to], leaf{l.spot, l.dialled() + toMatched})
-			}
-		}
-	}
 }

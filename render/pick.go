@@ -3,11 +3,12 @@ package render
 import (
 	"net/netip"
 
+	"stillproxy/internal/plan"
 	"stillproxy/services"
 )
 
 // Pick is a nat chain that picks an endpoint for one port of a service. The nat
-// table sees only a flow's first packet, so its rules count connections.
+// table sees only a connection's first packet, so its rules count connections.
 type Pick struct {
 	Chain string
 
@@ -23,20 +24,14 @@ func Picks(s *services.Service) []Pick {
 		port, name := s.Ports[i], portName(s.Name, label)
 		hash := suffix(name + port.Protocol.String())
 		picks = append(picks, Pick{prefixService + hash, s, port, name})
-		if picksLocally(s, port) {
+		if plan.PicksLocally(s, port) {
 			picks = append(picks, Pick{prefixLocal + hash, s, port, name})
 		}
 	}
 	return picks
 }
 
-// picksLocally reports whether a port has a STILL-SVL chain, in every family alike.
-func picksLocally(s *services.Service, port services.Port) bool {
-	external := port.NodePort != 0 || len(s.ExternalIPs)+len(s.LoadBalancerIPs) > 0
-	return s.InternalPolicy == services.PolicyLocal || external && s.ExternalPolicy == services.PolicyLocal
-}
-
-// Target returns where a rule of the chain sends flows, given the rule's last
+// Target returns where a rule of the chain sends connections, given the rule's last
 // word. For a range of ports it holds the first.
 func (p Pick) Target(lastWord string) (netip.AddrPort, bool) {
 	if target, err := netip.ParseAddrPort(lastWord); err == nil {
@@ -45,11 +40,10 @@ func (p Pick) Target(lastWord string) (netip.AddrPort, bool) {
 	if addr, err := netip.ParseAddr(lastWord); err == nil {
 		return netip.AddrPortFrom(addr, p.port.Port), true
 	}
-	w := portWriter{port: p.port, name: p.name}
 	for i := range p.service.Endpoints {
 		e := &p.service.Endpoints[i]
 		number, serves := e.Serves(p.port)
-		if target := netip.AddrPortFrom(e.Address, number); serves && w.endpointName(services.Target{Address: target}) == lastWord {
+		if target := netip.AddrPortFrom(e.Address, number); serves && endpointChain(p.name, p.port.Protocol, target) == lastWord {
 			return target, true
 		}
 	}

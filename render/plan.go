@@ -2,9 +2,9 @@ package render
 
 import (
 	"maps"
-	"reflect"
 	"slices"
 
+	"stillproxy/internal/plan"
 	"stillproxy/services"
 )
 
@@ -39,36 +39,37 @@ var trees = [treeCount]struct {
 type Plan struct {
 	Rules RuleSet
 
-	family    services.Family
-	host      *Host
-	parts     []*part // in the catalog's order
-	trees     [treeCount]Chains
-	frontends []frontend // sorted
-	used      protocolSet
+	model *plan.Index
+	parts []*part // by name
+	trees [treeCount]Chains
 }
 
 // Render returns the rules for a catalog of valid services on a host. The
 // result does not depend on previous, which may be nil: that only saves working
 // out again what has not changed.
 func Render(family services.Family, catalog *services.Catalog, failing services.Failing, host Host, previous *Plan) *Plan {
-	p := &Plan{family: family, host: host.in(family)}
-	if previous == nil || previous.family != family || !reflect.DeepEqual(previous.host, p.host) {
+	p := &Plan{model: plan.New(family, catalog, failing, plan.Host(host)).Index()}
+	h := (*Host)(p.model.Host)
+	var changed [treeCount]bool
+	if previous == nil || previous.model.Family != family || previous.model.Host.RandomFully != h.RandomFully {
 		previous = &Plan{}
+		for s := range p.model.Services() {
+			p.parts = append(p.parts, renderService(family, h, s))
+		}
+	} else {
+		changed = p.update(previous.parts, p.model.Since(previous.model.Plan))
 	}
-	changed := p.renderServices(catalog, failing, previous.parts)
 
+	var used protocolSet
 	chainCount := 0
 	for _, part := range p.parts {
 		chainCount += len(part.chains)
 		for _, l := range part.leaves[addressTree] {
-			p.used[l.protocol] = true
+			used[l.Protocol] = true
 		}
-		p.frontends = append(p.frontends, part.frontends...)
 	}
-	slices.SortFunc(p.frontends, func(a, b frontend) int { return a.compare(b.spot) })
-
-	p.Rules = RuleSet{Filter: filterFrame(family, p.host, p.used), NAT: make(Chains, chainCount+chainCount/8)}
-	maps.Copy(p.Rules[NAT], natFrame(family, p.host, p.used))
+	p.Rules = RuleSet{Filter: filterFrame(family, h, used), NAT: make(Chains, chainCount+chainCount/8)}
+	maps.Copy(p.Rules[NAT], natFrame(family, h, used))
 	for kind, t := range trees {
 		if p.trees[kind] = previous.trees[kind]; changed[kind] || p.trees[kind] == nil {
 			p.trees[kind] = tree(t.root, t.prefix, t.matcher, p.leaves(treeKind(kind)))
@@ -85,40 +86,44 @@ func Render(family services.Family, catalog *services.Catalog, failing services.
 	return p
 }
 
-// renderServices fills in the parts, and says which trees' leaves differ from
-// those of the old parts.
-func (p *Plan) renderServices(catalog *services.Catalog, failing services.Failing, old []*part) (changed [treeCount]bool) {
-	none := &part{}
-	note := func(before, after *part) {
+// update renders the changed services into the old parts, and says which trees'
+// leaves then differ.
+func (p *Plan) update(old []*part, delta plan.Delta) (changed [treeCount]bool) {
+	p.parts = make([]*part, 0, p.model.Catalog.Size().Proxied[p.model.Family])
+	for _, change := range delta.Services {
+		at, existed := slices.BinarySearchFunc(old, change.Name, func(p *part, name services.Name) int { return p.name.Compare(name) })
+		p.parts, old = append(p.parts, old[:at]...), old[at:]
+		before, after := &part{}, &part{}
+		if existed {
+			before, old = old[0], old[1:]
+		}
+		if change.After != nil {
+			after = renderService(p.model.Family, (*Host)(p.model.Host), change.After)
+			p.parts = append(p.parts, after)
+		}
 		for kind := range changed {
 			changed[kind] = changed[kind] || !slices.Equal(before.leaves[kind], after.leaves[kind])
 		}
 	}
-	p.parts = make([]*part, 0, len(catalog.Services()))
-	for _, s := range catalog.Services() {
-		if _, served := s.ClusterIP(p.family); !served {
-			continue
-		}
-		for len(old) > 0 && old[0].service != s && old[0].service.Name.Compare(s.Name) < 0 {
-			note(old[0], none)
-			old = old[1:]
-		}
-		before := none
-		if len(old) > 0 && old[0].service.Name == s.Name {
-			before, old = old[0], old[1:]
-		}
-		after := before
-		if before.service != s || !maps.Equal(before.failing, failing[s.Name]) {
-			after = renderService(p.family, p.host, s, failing[s.Name])
-			after.addMatchLeaves(p.host)
-			note(before, after)
-		}
-		p.parts = append(p.parts, after)
-	}
-	for _, gone := range old {
-		note(gone, none)
-	}
+	p.parts = append(p.parts, old...)
 	return changed
+}
+
+// MovesFlows reports whether going from previous to p can leave a connection at
+// the wrong place. With no previous plan, anything may have changed.
+func (p *Plan) MovesFlows(previous *Plan) bool {
+	return previous == nil || p.model.Since(previous.model.Plan).MovesConnections()
+}
+
+// Stale reports whether conntrack sends a UDP or SCTP connection, or an unanswered
+// TCP handshake, somewhere that the plan does not. previous is the plan of the
+// last clean-up, or nil.
+func (p *Plan) Stale(previous *Plan, f services.Flow) bool {
+	if previous == nil {
+		marked, _ := p.model.Since(nil).Suspects()
+		return p.model.Stale(f, marked)
+	}
+	return p.model.Stale(f, previous.model.Covers)
 }
 
 func (p *Plan) leaves(kind treeKind) []leaf {

@@ -12,10 +12,10 @@ const (
 	RoleDispatch              // finds a service by address or node port
 	RoleHairpin               // masquerades an endpoint that reaches itself
 	RoleOpen                  // opens ports in the filter table
-	RoleCluster               // marks a flow to a cluster IP
+	RoleCluster               // marks a connection to a cluster IP
 	RoleDNS                   // leads to built-in DNS
-	RoleRefuse                // has the filter table refuse the flow
-	RoleDrop                  // has the filter table drop the flow
+	RoleRefuse                // has the filter table refuse the connection
+	RoleDrop                  // has the filter table drop the connection
 	RoleDeny                  // refuses or drops, as the marks say
 	RoleFirewall              // load balancer source ranges
 	RoleExternal              // the external traffic policy

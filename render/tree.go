@@ -7,48 +7,38 @@ import (
 	"slices"
 	"sort"
 
-	"stillproxy/services"
+	"stillproxy/internal/plan"
 )
 
 // fanOut trades rules walked for chains kept. With 16, a million leaves are five
 // chains deep, well inside the 16 nested chains that nftables allows.
 const fanOut = 16
 
-// spot is an address, protocol and run of ports. A node port has no address.
-type spot struct {
-	address     netip.Addr
-	protocol    services.Protocol
-	first, last uint16
+type socket = plan.Socket
+
+func destination(s socket) string {
+	return to(only(s.Address)) + portMatch(s.Protocol, s.First, s.Last)
 }
 
-func (s spot) compare(other spot) int {
-	if c := s.address.Compare(other.address); c != 0 {
-		return c
-	}
-	return cmp.Or(cmp.Compare(s.protocol, other.protocol), cmp.Compare(s.first, other.first))
-}
-
-func (s spot) match() string { return to(only(s.address)) + portMatch(s.protocol, s.first, s.last) }
-
-func (s spot) dialled() string {
-	return protocolMatch(s.protocol) + "-m conntrack " + originalDestination(only(s.address)) + "--ctorigdstport " + portRange(s.first, s.last) + " "
+func dialled(s socket) string {
+	return protocolMatch(s.Protocol) + "-m conntrack " + originalDestination(only(s.Address)) + "--ctorigdstport " + portRange(s.First, s.Last) + " "
 }
 
 // matcher spells the matches of a tree.
 type matcher struct {
 	addresses func(netip.Prefix) string
-	ports     func(spot) string
+	ports     func(socket) string
 }
 
 var (
-	byDestination = matcher{to, spot.match}
-	byDialled     = matcher{dialledRange, spot.dialled}
+	byDestination = matcher{to, destination}
+	byDialled     = matcher{dialledRange, dialled}
 )
 
-// leaf is the rules for one spot. The leaves of one tree never overlap, and
+// leaf is the rules for one socket. The leaves of one tree never overlap, and
 // either all or none of them have an address.
 type leaf struct {
-	spot
+	socket
 	rules string
 }
 
@@ -56,9 +46,9 @@ type leaf struct {
 // that grows with the logarithm of their count. It branches on the bits of the
 // leaves, not on their positions, so a new leaf changes few chains.
 func tree(root, prefix string, m matcher, leaves []leaf) Chains {
-	slices.SortFunc(leaves, func(a, b leaf) int { return cmp.Or(a.compare(b.spot), cmp.Compare(a.rules, b.rules)) })
+	slices.SortFunc(leaves, func(a, b leaf) int { return cmp.Or(a.Compare(b.socket), cmp.Compare(a.rules, b.rules)) })
 	t := treeBuilder{m, prefix, Chains{}}
-	t.node(root, slices.CompactFunc(leaves, func(a, b leaf) bool { return a.compare(b.spot) == 0 }))
+	t.node(root, slices.CompactFunc(leaves, func(a, b leaf) bool { return a.Compare(b.socket) == 0 }))
 	return t.chains
 }
 
@@ -87,7 +77,7 @@ func (t treeBuilder) branches(r *rules, leaves []leaf, size int) {
 		}
 		return
 	}
-	low, high := leaves[0].spot, leaves[len(leaves)-1].spot
+	low, high := leaves[0].socket, leaves[len(leaves)-1].socket
 	if match, exact := t.span(low, high); exact && len(leaves) <= size {
 		name := t.prefix + suffix(match)
 		r.add(match, "-g ", name)
@@ -95,32 +85,32 @@ func (t treeBuilder) branches(r *rules, leaves []leaf, size int) {
 		return
 	}
 	upper := upperHalf(low, high)
-	middle := sort.Search(len(leaves), func(i int) bool { return upper(leaves[i].spot) })
+	middle := sort.Search(len(leaves), func(i int) bool { return upper(leaves[i].socket) })
 	t.branches(r, leaves[:middle], size)
 	t.branches(r, leaves[middle:], size)
 }
 
 // span returns a match for all from low to high, unless no single rule can
 // match that and nothing of a neighbouring branch.
-func (m matcher) span(low, high spot) (match string, exact bool) {
-	if low.address != high.address {
-		return m.addresses(netip.PrefixFrom(low.address, sharedBits(low.address, high.address)).Masked()), true
+func (m matcher) span(low, high socket) (match string, exact bool) {
+	if low.Address != high.Address {
+		return m.addresses(netip.PrefixFrom(low.Address, sharedBits(low.Address, high.Address)).Masked()), true
 	}
-	low.last = high.last
-	return m.ports(low), low.protocol == high.protocol
+	low.Last = high.Last
+	return m.ports(low), low.Protocol == high.Protocol
 }
 
 // upperHalf returns a test for the first bit in which high differs from low.
-func upperHalf(low, high spot) func(spot) bool {
+func upperHalf(low, high socket) func(socket) bool {
 	switch {
-	case low.address != high.address:
-		shared := sharedBits(low.address, high.address)
-		return func(s spot) bool { return sharedBits(low.address, s.address) == shared }
-	case low.protocol != high.protocol:
-		return func(s spot) bool { return s.protocol != low.protocol }
+	case low.Address != high.Address:
+		shared := sharedBits(low.Address, high.Address)
+		return func(s socket) bool { return sharedBits(low.Address, s.Address) == shared }
+	case low.Protocol != high.Protocol:
+		return func(s socket) bool { return s.Protocol != low.Protocol }
 	}
-	bit := uint16(1) << (bits.Len16(low.first^high.first) - 1)
-	return func(s spot) bool { return s.first&bit != 0 }
+	bit := uint16(1) << (bits.Len16(low.First^high.First) - 1)
+	return func(s socket) bool { return s.First&bit != 0 }
 }
 
 func sharedBits(a, b netip.Addr) int {

@@ -13,7 +13,7 @@ import (
 )
 
 // walk follows a packet through a tree as the kernel would, from the rules' text.
-func walk(chains Chains, chain string, packet spot) (found string, rulesMet, depth int) {
+func walk(chains Chains, chain string, packet socket) (found string, rulesMet, depth int) {
 	for rule := range strings.Lines(chains[chain]) {
 		rulesMet++
 		words := strings.Fields(rule)
@@ -30,22 +30,22 @@ func walk(chains Chains, chain string, packet spot) (found string, rulesMet, dep
 	return "", rulesMet, 1
 }
 
-func matches(words []string, packet spot) bool {
+func matches(words []string, packet socket) bool {
 	for i := 0; i < len(words); i += 2 {
 		switch value := words[i+1]; words[i] {
 		case "-d":
-			if !netip.MustParsePrefix(value).Contains(packet.address) {
+			if !netip.MustParsePrefix(value).Contains(packet.Address) {
 				return false
 			}
 		case "-p":
-			if value != packet.protocol.String() {
+			if value != packet.Protocol.String() {
 				return false
 			}
 		case "--dport", "--dports":
 			ends := strings.Split(value, ":")
 			first, _ := strconv.Atoi(ends[0])
 			last, _ := strconv.Atoi(ends[len(ends)-1])
-			if int(packet.first) < first || int(packet.first) > last {
+			if int(packet.First) < first || int(packet.First) > last {
 				return false
 			}
 		}
@@ -53,8 +53,8 @@ func matches(words []string, packet spot) bool {
 	return true
 }
 
-func (s spot) overlaps(other spot) bool {
-	return s.address == other.address && s.protocol == other.protocol && s.first <= other.last && other.first <= s.last
+func overlaps(s, other socket) bool {
+	return s.Address == other.Address && s.Protocol == other.Protocol && s.First <= other.Last && other.First <= s.Last
 }
 
 func TestTreeFindsWhatALinearSearchFinds(t *testing.T) {
@@ -75,31 +75,31 @@ func TestTreeFindsWhatALinearSearchFinds(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			for seed, size := range []int{0, 1, 2, 16, 17, 100, 257, 700} {
 				r := rand.New(rand.NewPCG(uint64(seed), 1))
-				random := func() spot {
+				random := func() socket {
 					first := uint16(1 + r.IntN(3000))
-					return spot{address(r), services.Protocol(r.IntN(3)), first, first + uint16(r.IntN(2)*r.IntN(9))}
+					return ports(address(r), services.Protocol(r.IntN(3)), first, first+uint16(r.IntN(2)*r.IntN(9)))
 				}
-				var spots []spot
+				var sockets []socket
 				var leaves []leaf
-				linear := func(packet spot) string {
-					for i, s := range spots {
-						if s.overlaps(packet) {
+				linear := func(packet socket) string {
+					for i, s := range sockets {
+						if func(other socket) bool { return overlaps(s, other) }(packet) {
 							return fmt.Sprint("LEAF-", i)
 						}
 					}
 					return ""
 				}
-				for len(spots) < size {
+				for len(sockets) < size {
 					if s := random(); linear(s) == "" {
-						leaves = append(leaves, leaf{s, fmt.Sprintf("%s-g LEAF-%d\n", s.match(), len(spots))})
-						spots = append(spots, s)
+						leaves = append(leaves, leaf{s, fmt.Sprintf("%s-g LEAF-%d\n", destination(s), len(sockets))})
+						sockets = append(sockets, s)
 					}
 				}
 				chains := tree("ROOT", "T-", byDestination, leaves)
-				for _, s := range append(spots, random(), random()) {
-					other := spot{s.address, (s.protocol + 1) % 3, s.first, s.first}
-					for _, packet := range []spot{other, random(), {s.address, s.protocol, s.first - 1, 0}, s, {s.address, s.protocol, s.last, 0}, {s.address, s.protocol, s.last + 1, 0}} {
-						packet.last = packet.first
+				for _, s := range append(sockets, random(), random()) {
+					other := ports(s.Address, (s.Protocol+1)%3, s.First, s.First)
+					for _, packet := range []socket{other, random(), ports(s.Address, s.Protocol, s.First-1, 0), s, ports(s.Address, s.Protocol, s.Last, 0), ports(s.Address, s.Protocol, s.Last+1, 0)} {
+						packet.Last = packet.First
 						if got, _, _ := walk(chains, "ROOT", packet); got != linear(packet) {
 							t.Fatalf("%d leaves, packet %v: the tree finds %q, a linear search %q", size, packet, got, linear(packet))
 						}
@@ -114,8 +114,8 @@ func scatteredLeaves(n int) []leaf {
 	leaves := make([]leaf, n)
 	for i := range leaves {
 		x := uint32(i) * 2654435761 >> 8
-		s := spot{netip.AddrFrom4([4]byte{10, byte(x >> 16), byte(x >> 8), byte(x)}), services.TCP, 80, 80}
-		leaves[i] = leaf{s, s.match() + "-g LEAF\n"}
+		s := ports(netip.AddrFrom4([4]byte{10, byte(x >> 16), byte(x >> 8), byte(x)}), services.TCP, 80, 80)
+		leaves[i] = leaf{s, destination(s) + "-g LEAF\n"}
 	}
 	return leaves
 }
@@ -126,7 +126,7 @@ func TestLookUpIsLogarithmicAndShallow(t *testing.T) {
 		chains := tree("ROOT", "T-", byDestination, leaves)
 		levels := int(math.Ceil(math.Log(float64(n)) / math.Log(fanOut)))
 		for i := 0; i < n; i += n / 100 {
-			found, met, depth := walk(chains, "ROOT", leaves[i].spot)
+			found, met, depth := walk(chains, "ROOT", leaves[i].socket)
 			if found != "LEAF" || met > 2*fanOut*levels || depth > levels {
 				t.Fatalf("%d leaves: found %q after %d rules in %d chains", n, found, met, depth)
 			}
@@ -140,4 +140,8 @@ func TestNewLeafChangesFewChains(t *testing.T) {
 	if n := after.Since(before).Size(); n == 0 || n > 8 {
 		t.Errorf("one more leaf touches %d of %d chains", n, len(after[NAT]))
 	}
+}
+
+func ports(addr netip.Addr, protocol services.Protocol, first, last uint16) socket {
+	return socket{Address: addr, Protocol: protocol, First: first, Last: last}
 }

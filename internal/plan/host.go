@@ -1,0 +1,100 @@
+package plan
+
+import (
+	"net/netip"
+	"reflect"
+	"slices"
+
+	"stillproxy/services"
+)
+
+// DNSPort is where clients ask built-in DNS.
+const DNSPort = 53
+
+// Host is all that a plan depends on beside the services. Its lists may mix
+// both families.
+type Host struct {
+	services.Locality
+
+	ServiceRanges  []netip.Prefix
+	PodRanges      []netip.Prefix
+	NodePortRanges []netip.Prefix // a family with none answers at every address
+	// Attached is where pods hang on this host by a link of their own.
+	Attached       []netip.Prefix
+	ProtectedPorts []uint16
+
+	MasqueradeAll bool
+	MarkBit       uint8
+	RandomFully   bool // masquerading can pick source ports at random
+
+	// OpenBridge names a bridge whose port-to-port traffic meets the firewall only
+	// for the sake of services, and so must be let through.
+	OpenBridge string
+	// FormerBridges were that bridge once, and their traffic still meets the firewall.
+	FormerBridges []string
+
+	// Port 53 of DNSAddresses goes to the local DNSPort, unless that is zero.
+	DNSAddresses []netip.Addr
+	DNSPort      uint16
+}
+
+// in returns the part of the host that concerns one family, in a fixed order.
+func (h Host) in(family services.Family) *Host {
+	for _, ranges := range []*[]netip.Prefix{&h.BridgeSubnets, &h.ServiceRanges, &h.PodRanges, &h.NodePortRanges, &h.Attached} {
+		*ranges = services.SortedRanges(family.Ranges(*ranges))
+	}
+	h.Addresses, h.DNSAddresses = addressesIn(family, h.Addresses), addressesIn(family, h.DNSAddresses)
+	h.ProtectedPorts = slices.Compact(slices.Sorted(slices.Values(h.ProtectedPorts)))
+	if h.DNSPort == 0 || len(h.DNSAddresses) == 0 {
+		h.DNSAddresses, h.DNSPort = nil, 0
+	}
+	return &h
+}
+
+func addressesIn(family services.Family, all []netip.Addr) []netip.Addr {
+	var own []netip.Addr
+	for _, addr := range all {
+		if family.Has(addr) {
+			own = append(own, addr)
+		}
+	}
+	slices.SortFunc(own, netip.Addr.Compare)
+	return slices.Compact(own)
+}
+
+// sameBeyondPods ignores what changes whenever a pod starts.
+func (h *Host) sameBeyondPods(other *Host) bool {
+	a, b := *h, *other
+	a.Attached, b.Attached = nil, nil
+	return reflect.DeepEqual(a, b)
+}
+
+// Mark is the bit in the connection mark that says a connection is ours.
+func (h *Host) Mark() uint32 { return 1 << h.MarkBit }
+
+// DNSSockets returns where built-in DNS answers.
+func (h *Host) DNSSockets() (sockets []Socket) {
+	for _, addr := range h.DNSAddresses {
+		sockets = append(sockets, Socket{addr, services.UDP, DNSPort, DNSPort}, Socket{addr, services.TCP, DNSPort, DNSPort})
+	}
+	return sockets
+}
+
+// Owns reports whether the address is one of the host's.
+func (h *Host) Owns(addr netip.Addr) bool { return slices.Contains(h.Addresses, addr) }
+
+// AnswersNodePortsAt reports whether a client finds node ports at the address.
+func (h *Host) AnswersNodePortsAt(addr netip.Addr) bool {
+	ranges := services.FamilyOf(addr).Ranges(h.NodePortRanges)
+	return h.Owns(addr) && !addr.IsLoopback() && (len(ranges) == 0 || services.InRanges(ranges, addr))
+}
+
+// protects reports whether the socket covers a port of the host that no service may take.
+func (h *Host) protects(at Socket) bool {
+	return slices.ContainsFunc(h.ProtectedPorts, at.covers) && h.Owns(at.Address)
+}
+
+// mayHost reports whether the endpoint's own connections can start on this node.
+func (h *Host) mayHost(e *services.Endpoint) bool {
+	return h.IsLocal(e) || services.InRanges(h.BridgeSubnets, e.Address) || services.InRanges(h.Attached, e.Address)
+}

@@ -1,0 +1,110 @@
+package plan
+
+import (
+	"net/netip"
+	"slices"
+
+	"stillproxy/services"
+)
+
+// Service returns a service's part of the plan. It is nil for one that has no
+// rules in the family, and for nil.
+func (p *Plan) Service(s *services.Service) *Service {
+	if s == nil || !s.ProxiedIn(p.Family) {
+		return nil
+	}
+	planned := &Service{Name: s.Name, Ports: make([]Port, len(s.Ports)), Sticky: s.StickyFor(), HealthPort: s.HealthCheckNodePort}
+	if len(s.AllowFrom) > 0 {
+		planned.AllowFrom = new(Sources(services.SortedRanges(p.Family.Ranges(s.AllowFrom))))
+	}
+	for i, label := range s.PortLabels() {
+		planned.Ports[i] = p.port(s, s.Ports[i], label)
+	}
+	return planned
+}
+
+func (p *Plan) port(s *services.Service, port services.Port, label string) Port {
+	h, failing := p.Host, p.Failing[s.Name]
+	out := Port{Label: label, Protocol: port.Protocol, Span: port.Last() - port.Port, Frontends: p.frontends(s, port)}
+	all := s.TargetsFrom(port, p.Family, failing, &h.Locality)
+	out.Cluster = p.targets(s, port, all)
+
+	externalLocal := s.ExternalPolicy == services.PolicyLocal
+	if port.NodePort != 0 || slices.ContainsFunc(s.ExternalIPs, p.Family.Has) || slices.ContainsFunc(s.LoadBalancerIPs, p.Family.Has) {
+		out.External = &External{Policy: s.ExternalPolicy, Balancer: p.balancerSources(s)}
+		if externalLocal {
+			out.External.Insiders = h.PodRanges
+		}
+	}
+	for _, t := range all {
+		// With a Local policy even a pod of another node keeps its source.
+		if externalLocal && out.External != nil || h.mayHost(t.Endpoint) {
+			out.Hairpins = append(out.Hairpins, t.Address.Addr())
+		}
+	}
+	if PicksLocally(s, port) {
+		local := s.Targets(port, p.Family, failing, &h.Locality)
+		for _, t := range local {
+			out.Hairpins = append(out.Hairpins, t.Address.Addr())
+		}
+		out.Local = &Local{Targets: p.targets(s, port, local), Drop: len(all) > 0}
+	}
+	for _, e := range s.Usable(failing, func(e *services.Endpoint) bool { return e.State == services.Draining }) {
+		if number, serves := e.Serves(port); serves {
+			out.Draining = append(out.Draining, netip.AddrPortFrom(e.Address, number))
+		}
+	}
+	return out
+}
+
+// PicksLocally reports whether a Local policy applies to a port, in every family alike.
+func PicksLocally(s *services.Service, port services.Port) bool {
+	external := port.NodePort != 0 || len(s.ExternalIPs)+len(s.LoadBalancerIPs) > 0
+	return s.InternalPolicy == services.PolicyLocal || external && s.ExternalPolicy == services.PolicyLocal
+}
+
+func (p *Plan) frontends(s *services.Service, port services.Port) (list []Frontend) {
+	taken := map[netip.Addr]bool{}
+	add := func(kind Kind, policy services.Policy, addresses []netip.Addr) {
+		for _, addr := range addressesIn(p.Family, addresses) {
+			// Listed twice, an address keeps the first meaning, and so its source ranges.
+			if !taken[addr] {
+				at := Socket{addr, port.Protocol, port.Port, port.Last()}
+				list, taken[addr] = append(list, Frontend{at, kind, policy, services.InRanges(p.Host.ServiceRanges, addr)}), true
+			}
+		}
+	}
+	add(ClusterIP, s.InternalPolicy, s.ClusterIPs)
+	add(BalancerIP, s.ExternalPolicy, port.NotAt.Without(s.LoadBalancerIPs))
+	add(ExternalIP, s.ExternalPolicy, port.NotAt.Without(s.ExternalIPs))
+	if n := port.NodePort; n != 0 {
+		list = append(list, Frontend{Socket: Socket{Protocol: port.Protocol, First: n, Last: n}, Kind: NodePort, Policy: s.ExternalPolicy})
+	}
+	return list
+}
+
+func (p *Plan) balancerSources(s *services.Service) *Sources {
+	addresses, allowed := addressesIn(p.Family, s.LoadBalancerIPs), services.SortedRanges(p.Family.Ranges(s.LoadBalancerSourceRanges))
+	if len(addresses) == 0 || len(allowed) == 0 {
+		return nil
+	}
+	// A host that holds the load balancer's address sends from it.
+	if slices.ContainsFunc(p.Host.Addresses, func(a netip.Addr) bool { return services.InRanges(allowed, a) }) {
+		for _, addr := range addresses {
+			allowed = append(allowed, netip.PrefixFrom(addr, addr.BitLen()))
+		}
+	}
+	return new(Sources(allowed))
+}
+
+func (p *Plan) targets(s *services.Service, port services.Port, usable []services.Target) []Target {
+	list := make([]Target, len(usable))
+	for i, t := range usable {
+		addr, number := t.Address.Addr(), t.Address.Port()
+		own := number == port.NodePort && p.Host.AnswersNodePortsAt(addr) ||
+			number == port.Port && (slices.Contains(s.ClusterIPs, addr) || slices.Contains(s.ExternalIPs, addr) || slices.Contains(s.LoadBalancerIPs, addr))
+		at := Socket{addr, port.Protocol, number, number + port.Last() - port.Port}
+		list[i] = Target{t.Address, t.Endpoint.Share(), own, own && p.Host.Owns(addr) && !p.Host.protects(at)}
+	}
+	return list
+}
