@@ -8,6 +8,7 @@ import (
 	"stillproxy/internal/cli/screen"
 	"stillproxy/internal/daemon/api"
 	"stillproxy/internal/dataplane"
+	"stillproxy/internal/dataplane/backend"
 )
 
 func applyCommand(a *app) *cobra.Command {
@@ -38,7 +39,7 @@ daemon, and max_removal does not bind this command.`,
 				a.complain("warning: there is no settings file and no source, so the kernel is left as it is")
 				return nil
 			}
-			syncer := dataplane.NewSyncer(dataplane.Hooks{})
+			syncer := dataplane.NewSyncer(dataplane.Linux(backend.Hooks{}), nil)
 			defer syncer.Close()
 			out, err := syncer.Apply(cmd.Context(), dataplane.InputOf(result))
 			a.sayOutcome(out)
@@ -51,7 +52,7 @@ daemon, and max_removal does not bind this command.`,
 				}
 			}
 			written := screen.Count(out.Chains, "chain") + " written"
-			if out.Chains+out.Jumps == 0 {
+			if !out.Any() {
 				written = "the rules were up to date"
 			}
 			a.say("applied %s, revision %s: %s", screen.Count(len(result.Catalog.Services()), "service"), result.Catalog.Revision(), written)

@@ -49,7 +49,7 @@ with the routes as comments. The same input on the same host gives the same byte
 			}
 			// Without iptables, the rules are those that every version takes.
 			tools, err := new(iptables.Runner).Open(cmd.Context(), family)
-			_, err = a.stdout.Write(site.Plan(family, in, err == nil && tools.RandomFully(), nil).Rules.Text())
+			_, err = a.stdout.Write(iptables.Render(site.Plan(family, in), err == nil && tools.RandomFully(), nil).Rules.Text())
 			return err
 		},
 	}

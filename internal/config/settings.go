@@ -32,6 +32,7 @@ type Settings struct {
 	// NodePortPrimary means that nodeport_addresses is "primary".
 	NodePortPrimary bool
 
+	ProxyMode      ProxyMode
 	FlannelEnv     string
 	Bridge         string // "auto", "none" or a device name
 	NodeName       string

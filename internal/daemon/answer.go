@@ -72,7 +72,7 @@ func (d *daemon) reload(ctx context.Context, force bool) error {
 	return ctx.Err()
 }
 
-// inUse returns the endpoints that take new flows at some port.
+// inUse returns the endpoints that take new connections at some port.
 func inUse(s *services.Service, failing services.ProbeSet) map[*services.Endpoint]bool {
 	used := map[*services.Endpoint]bool{}
 	if len(s.ClusterIPs) == 0 {
@@ -124,7 +124,7 @@ func (d *daemon) details(ctx context.Context, shown *snapshot, s *services.Servi
 }
 
 func (d *daemon) counted(shown *snapshot) counts.Source {
-	return counts.Source{Catalog: shown.catalog, Totals: d.totals, DNSPort: shown.dnsPort}
+	return counts.Source{Catalog: shown.catalog, Rules: shown.rules}
 }
 
 // scraped says what the metrics count, and whether they are to.

@@ -17,7 +17,7 @@ import (
 	"stillproxy/internal/daemon/httpserver"
 	"stillproxy/internal/daemon/systemd"
 	"stillproxy/internal/dataplane"
-	"stillproxy/internal/dataplane/iptables"
+	"stillproxy/internal/dataplane/backend"
 	"stillproxy/internal/health"
 	"stillproxy/internal/source"
 	"stillproxy/internal/version"
@@ -31,11 +31,10 @@ type daemon struct {
 	// started holds the settings that only a restart changes.
 	started *config.Settings
 
-	watcher *source.Watcher
+	watcher watcher
 	syncer  *dataplane.Syncer
 	checker *health.Checker
 	metrics *httpserver.Metrics
-	totals  *iptables.Totals
 	web     *httpserver.Server
 	dns     *dns.Server // nil while DNS is off
 
@@ -52,6 +51,14 @@ type daemon struct {
 	schedule schedule
 	heap     *heapKeeper
 	told     map[services.Problem]bool
+}
+
+// watcher is the daemon's view of its files.
+type watcher interface {
+	Updates() <-chan struct{}
+	Latest() *source.Result
+	Stalled() []services.Problem
+	Reload(ctx context.Context, force bool) (*source.Result, error)
 }
 
 // nudge wakes the loop, and never blocks.
@@ -82,40 +89,18 @@ func Run(ctx context.Context, log *slog.Logger, options source.Options, hangups 
 	// The DNS server logs through the default logger.
 	slog.SetDefault(log)
 
-	d := &daemon{
-		log: log, options: options, heap: newHeapKeeper(), checked: newNudge(),
-		hostChanged: newNudge(), healthChanged: newNudge(), portsChanged: newNudge(), reloads: make(chan chan<- struct{}),
-	}
-	d.syncer = dataplane.NewSyncer(dataplane.Hooks{Alive: feedWatchdog(), Checked: d.checked.send, Moved: func(connections int) {
-		log.Info("moved connections", "flows_moved", connections)
-	}})
-	defer d.syncer.Close()
+	d := newDaemon(log, options)
 	if err := route.Watch(ctx, d.hostChanged.send); err != nil {
 		return err
 	}
-	d.watcher, d.result = source.Watch(ctx, options)
-	defer d.watcher.Close()
-	d.started = d.result.Settings
-	log.Info("starting", "version", version.Version, "node", d.started.NodeName)
-
-	verdicts := newVerdictKeeper(log, d.started.StateDir)
-	d.checker = health.New(func() { d.healthChanged.send(); verdicts.changed.send() })
-	defer d.checker.Close()
-	defer verdicts.keep(d.checker)()
-
-	d.metrics = httpserver.NewMetrics(d.report, d.checker.Totals)
-	d.totals = d.syncer.KeepTotals()
-	d.metrics.Register(counts.NewCollector(ctx, d.scraped))
-	d.metrics.Register(dns.Collector{})
-	d.shown.Store(d.takeSnapshot(nil))
+	files, result := source.Watch(ctx, options)
+	defer files.Close()
+	defer d.start(ctx, files, result, dataplane.Linux(backend.Hooks{Alive: feedWatchdog(), Checked: d.checked.send}))()
 	stopControl, err := claim.Serve(d.started.RunDir, func(r api.Request) api.Answer { return d.answer(ctx, r) })
 	if err != nil {
 		return err
 	}
 	defer stopControl()
-	d.web = httpserver.Start(d.started.HealthzAddress, d.started.MetricsAddress, d.metrics.Handler(), d.portsChanged.send)
-	defer d.web.Close()
-	d.publish()
 
 	go func() {
 		for {
@@ -134,6 +119,37 @@ func Run(ctx context.Context, log *slog.Logger, options source.Options, hangups 
 	d.handBackDNS()
 	log.Info("stopped; the rules stay in the kernel")
 	return nil
+}
+
+func newDaemon(log *slog.Logger, options source.Options) *daemon {
+	return &daemon{
+		log: log, options: options, heap: newHeapKeeper(), checked: newNudge(),
+		hostChanged: newNudge(), healthChanged: newNudge(), portsChanged: newNudge(), reloads: make(chan chan<- struct{}),
+	}
+}
+
+// start sets up all that the loop drives, and returns what takes it down again.
+func (d *daemon) start(ctx context.Context, files watcher, first *source.Result, system dataplane.System) (stop func()) {
+	d.watcher, d.result, d.started = files, first, first.Settings
+	d.log.Info("starting", "version", version.Version, "node", d.started.NodeName)
+	d.syncer = dataplane.NewSyncer(system, func(connections int) { d.log.Info("moved connections", "flows_moved", connections) })
+
+	results := newHealthKeeper(d.log, d.started.StateDir)
+	d.checker = health.New(func() { d.healthChanged.send(); results.changed.send() })
+	stopKeeping := results.keep(d.checker)
+
+	d.metrics = httpserver.NewMetrics(d.report, d.checker.Totals)
+	d.metrics.Register(counts.NewCollector(ctx, d.scraped))
+	d.metrics.Register(dns.Collector{})
+	d.shown.Store(d.takeSnapshot(nil))
+	d.web = httpserver.Start(d.started.HealthzAddress, d.started.MetricsAddress, d.metrics.Handler(), d.portsChanged.send)
+	d.publish()
+	return func() {
+		d.web.Close()
+		stopKeeping()
+		d.checker.Close()
+		d.syncer.Close()
+	}
 }
 
 // feedWatchdog returns what to call as a sign of life.

@@ -54,18 +54,21 @@ func (d *daemon) logSync(out dataplane.Outcome, took time.Duration) {
 		d.log.Log(context.Background(), level, "service "+change.Name.String()+": "+change.Summary(), systemd.Field("service", change.Name.String()))
 	}
 	level := slog.LevelDebug
-	if first || len(changes)+out.Chains+out.Jumps > 0 {
+	if first || len(changes) > 0 || out.Any() {
 		level = slog.LevelInfo
 	}
-	fields := []any{"revision", catalog.Revision(), "services", len(catalog.Services()), "changed", len(changes), "chains_written", out.Chains}
+	fields := []any{"revision", catalog.Revision(), "services", catalog.Size().Services, "changed", len(changes), "chains_written", out.Chains}
+	if out.Elements > 0 {
+		fields = append(fields, "elements_written", out.Elements)
+	}
 	if len(changes) > 0 {
 		fields = append(fields, "read", d.result.Took.Round(100*time.Microsecond))
 	}
 	d.log.Log(context.Background(), level, "synced", append(fields, "took", took.Round(100*time.Microsecond))...)
 }
 
-// logVerdicts names the endpoints that health checks took out or brought back.
-func (d *daemon) logVerdicts(before, now *snapshot) {
+// logHealth names the endpoints that health checks took out or brought back.
+func (d *daemon) logHealth(before, now *snapshot) {
 	lines := 0
 	tell := func(from, to services.Failing, say func(s *services.Service, e *services.Endpoint)) {
 		for name, set := range to {

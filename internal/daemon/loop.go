@@ -148,7 +148,7 @@ func (d *daemon) reschedule(began time.Time, depth dataplane.Depth, out dataplan
 			s.check = rest
 		}
 	}
-	d.heap.worked(now, out.Chains > 0)
+	d.heap.worked(now, out.Any())
 	if err == nil {
 		s.retry, s.backoff = time.Time{}, 0
 		return

@@ -5,7 +5,6 @@ import (
 	"slices"
 	"time"
 
-	"stillproxy/internal/dataplane/iptables"
 	"stillproxy/services"
 )
 
@@ -45,7 +44,7 @@ func (d *daemon) watchAffinity(ctx context.Context) {
 			return
 		}
 		began := time.Now()
-		d.fullLists.Store(new(iptables.FullAffinityLists(d.shown.Load().catalog)))
+		d.fullLists.Store(new(d.shown.Load().rules.FullAffinity()))
 		pause = max(period, 200*time.Since(began))
 	}
 }

@@ -21,10 +21,10 @@ type syncState struct {
 	input    dataplane.Input
 	site     *dataplane.Site
 	outcome  dataplane.Outcome
-	dnsFault error
+	dnsErr error
 }
 
-// reconcile brings the kernel, DNS and every report up to what is in force.
+// reconcile brings the kernel, DNS and every report up to the active configuration.
 func (d *daemon) reconcile(ctx context.Context, depth dataplane.Depth) {
 	began := time.Now()
 	var (
@@ -98,14 +98,14 @@ func (d *daemon) write(ctx context.Context, depth dataplane.Depth) (dataplane.Ou
 
 // startDNS returns the port that the rules send queries to, or zero.
 func (d *daemon) startDNS(view dns.View) uint16 {
-	d.sync.dnsFault = nil
+	d.sync.dnsErr = nil
 	if len(view.Settings.Addresses) == 0 {
 		return 0
 	}
 	if d.dns == nil {
 		server, err := dns.Listen()
 		if err != nil {
-			d.sync.dnsFault = err
+			d.sync.dnsErr = err
 			return 0
 		}
 		d.dns = server

@@ -11,6 +11,7 @@ import (
 	"stillproxy/internal/daemon/api"
 	"stillproxy/internal/daemon/httpserver"
 	"stillproxy/internal/daemon/systemd"
+	"stillproxy/internal/dataplane"
 	"stillproxy/internal/version"
 	"stillproxy/services"
 )
@@ -19,6 +20,7 @@ import (
 type snapshot struct {
 	report  api.Report
 	catalog *services.Catalog
+	rules   dataplane.Serving
 	failing services.Failing
 	dnsPort uint16
 	flannel []netip.Prefix
@@ -44,7 +46,7 @@ func (d *daemon) publish() {
 		Node: now.report.Node, Healthy: now.ready && !now.polled.overdue, Catalog: cmp.Or(d.sync.served, now.catalog), Failing: now.failing,
 		Locality: locality, NodePortRanges: nodePortRanges,
 	})
-	d.logVerdicts(before, now)
+	d.logHealth(before, now)
 	d.logProblems(&before.report, &now.report)
 	d.shown.Store(now)
 	if line := now.statusLine(); now.ready && !before.ready {
@@ -65,20 +67,17 @@ func (s *snapshot) statusLine() string {
 func (d *daemon) takeSnapshot(portWarnings []services.Problem) *snapshot {
 	result := d.result
 	s := &snapshot{catalog: result.Catalog, failing: d.sync.input.Failing, dnsPort: d.sync.input.DNSPort, counted: result.Settings.ConnectionMetrics}
-	s.polled = d.poll()
+	s.polled, s.rules = d.poll(), d.syncer.Serving()
 	if d.sync.site != nil {
 		s.flannel = d.sync.site.Flannel.Networks
 	}
 	s.report = api.Report{
 		Node:         api.Node{Node: result.Settings.NodeName, Version: version.Version, Revision: result.Catalog.Revision(), LastSync: d.sync.last},
-		ServiceCount: len(result.Catalog.Services()),
+		ServiceCount: result.Catalog.Size().Services, EndpointCount: result.Catalog.Size().Endpoints,
 		Problems:     append(append(d.ownProblems(), s.polled.problems...), result.Problems...),
 		Warnings:     append(append(d.ownWarnings(), portWarnings...), slices.Concat(s.polled.warnings, result.Warnings)...),
 		Sources:      append([]api.Source{}, result.Sources...),
 		Routes:       []string{},
-	}
-	for _, service := range result.Catalog.Services() {
-		s.report.EndpointCount += len(service.Endpoints)
 	}
 	for _, r := range d.sync.outcome.Routes {
 		s.report.Routes = append(s.report.Routes, r.String())
@@ -104,8 +103,8 @@ func (d *daemon) ownProblems() []services.Problem {
 	for _, message := range d.sync.outcome.Problems {
 		problems = append(problems, services.Problem{Message: message})
 	}
-	if d.sync.dnsFault != nil {
-		problems = append(problems, services.Problem{Message: "built-in DNS is off: " + d.sync.dnsFault.Error()})
+	if d.sync.dnsErr != nil {
+		problems = append(problems, services.Problem{Message: "built-in DNS is off: " + d.sync.dnsErr.Error()})
 	}
 	return problems
 }
@@ -135,7 +134,7 @@ func (d *daemon) ownWarnings() []services.Problem {
 	first := len(warnings)
 	for name, failing := range d.sync.input.Failing {
 		if s := d.result.Catalog.Find(name); s != nil && s.AllFail(failing) {
-			warnings = append(warnings, s.Problem(services.KeyHealthCheck, "every endpoint fails its health check, so all stay in use: see \"stillproxy status %s\"", name))
+			warnings = append(warnings, s.Problem(services.KeyHealthCheck, "all endpoints are failing their health check; traffic is still sent to them: see \"stillproxy status %s\"", name))
 		}
 	}
 	slices.SortFunc(warnings[first:], func(a, b services.Problem) int { return strings.Compare(a.Service, b.Service) })

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"os/exec"
 
+	"stillproxy/internal/dataplane/backend"
 	"stillproxy/internal/dataplane/iptables"
 	"stillproxy/route"
 	"stillproxy/services"
@@ -12,7 +13,7 @@ import (
 
 // Removal says what a clean-up did.
 type Removal struct {
-	iptables.Removal
+	backend.Removal
 	Routes []route.Route
 }
 
@@ -34,9 +35,9 @@ func CleanupKubeProxy(ctx context.Context) (Removal, error) {
 	return Removal{Removal: removal}, err
 }
 
-func eachFamily(ctx context.Context, clean func(*iptables.Tools, context.Context) (iptables.Removal, error)) (iptables.Removal, error) {
+func eachFamily(ctx context.Context, clean func(*iptables.Tools, context.Context) (backend.Removal, error)) (backend.Removal, error) {
 	var (
-		total iptables.Removal
+		total backend.Removal
 		errs  []error
 	)
 	// The size is not known yet, so the time limit is that of a large host.
@@ -47,7 +48,7 @@ func eachFamily(ctx context.Context, clean func(*iptables.Tools, context.Context
 			continue
 		}
 		if err == nil {
-			var removal iptables.Removal
+			var removal backend.Removal
 			removal, err = clean(tools, ctx)
 			total.Chains += removal.Chains
 			total.Left = append(total.Left, removal.Left...)

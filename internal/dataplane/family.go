@@ -2,110 +2,86 @@ package dataplane
 
 import (
 	"context"
-	"errors"
 	"net/netip"
-	"os/exec"
 	"slices"
-	"sync"
 
-	"stillproxy/internal/dataplane/iptables"
-	"stillproxy/render"
+	"stillproxy/internal/dataplane/backend"
+	"stillproxy/internal/plan"
 	"stillproxy/services"
 )
 
-// search says how far the look for chains of an earlier run has come.
+// search says how far the look for rules of an earlier run has come.
 type search uint8
 
 const (
 	searchDue search = iota
 	searchFailed
-	searchDone
+	foundNothing
+	// inUse lasts until cleanup, as open connections may need our rules.
+	inUse
 )
 
 // familySyncer holds what a Syncer knows of one address family.
 type familySyncer struct {
-	family services.Family
-	runner *iptables.Runner
+	family  services.Family
+	backend backend.Backend
+	rules   search
 
-	tools     *iptables.Tools
-	kernel    *iptables.Kernel // nil until the family has something to serve
-	leftovers search
-
-	rendered *render.Plan
-	inKernel *render.Plan      // the last that was written
-	catalog  *services.Catalog // of inKernel
-	failed   bool              // the last write did
+	inKernel *plan.Plan // the last that was written
+	fresh    bool       // the back end has written nothing yet
+	failed   bool       // the last write did
 	sweeper  sweeper
 
 	ranges []netip.Prefix // the service ranges of inKernel
 }
 
-func (f *familySyncer) syncRules(ctx context.Context, site *Site, in Input, depth Depth, total *iptables.Written) error {
-	if f.kernel == nil {
-		active, err := f.activate(ctx, in, depth)
-		if f.failed = err != nil; !active {
-			return err
-		}
+func (f *familySyncer) use(b backend.Backend) {
+	if f.backend != nil {
+		f.backend.Close()
 	}
-	previous := f.rendered
-	plan := sync.OnceValue(func() *render.Plan {
-		plan := site.Plan(f.family, in, f.tools.RandomFully(), previous)
-		f.sweeper.coming.Store(plan)
-		return plan
-	})
-	if previous == nil {
-		go plan()
+	if f.backend, f.fresh = b, true; f.rules != inUse {
+		f.rules = searchDue
 	}
-	written, err := f.kernel.Sync(ctx, func() render.RuleSet { return plan().Rules }, depth == Check)
-	f.rendered = plan()
-	total.Chains += written.Chains
-	total.Jumps += written.Jumps
-	total.Read = total.Read || written.Read
-	total.Repaired += written.Repaired
+}
+
+func (f *familySyncer) syncRules(ctx context.Context, site *Site, in Input, depth Depth) (backend.Written, error) {
+	if !f.activate(ctx, in, depth) {
+		return backend.Written{}, nil
+	}
+	from, to := f.inKernel, site.Plan(f.family, in)
+	if f.fresh {
+		from = nil
+	}
+	change := to.Since(from)
+	f.sweeper.coming.Store(to)
+	written, err := f.backend.Sync(ctx, change, depth == Check)
 	if err == nil {
-		f.inKernel, f.catalog, f.ranges = f.rendered, in.Catalog, f.family.Ranges(in.ServiceRanges)
-		f.sweeper.written(f.inKernel, written.Repaired > 0 || f.failed)
+		f.inKernel, f.fresh, f.ranges = to, false, f.family.Ranges(in.ServiceRanges)
+		f.sweeper.written(change, written.Repaired > 0 || f.failed)
 	}
 	f.failed = err != nil
-	return err
+	return written, err
 }
 
-// activate leaves a family with nothing to serve alone, and does not need its
-// programs. Once the kernel has chains of ours they stay until cleanup, as open
-// connections may need them.
-func (f *familySyncer) activate(ctx context.Context, in Input, depth Depth) (active bool, err error) {
-	if in.Needs(f.family) {
-		if f.tools, err = f.runner.Open(ctx, f.family); err != nil {
-			return false, err
+// activate leaves a family alone that has nothing to serve and no rules of an
+// earlier run. Failing to look is no error, as the host may lack the family, but
+// each check then looks again.
+func (f *familySyncer) activate(ctx context.Context, in Input, depth Depth) bool {
+	switch {
+	case in.Needs(f.family):
+		f.rules = inUse
+	case f.rules == searchDue, f.rules == searchFailed && depth == Check:
+		present, err := f.backend.Present(ctx)
+		if f.rules = foundNothing; present {
+			f.rules = inUse
+		} else if err != nil {
+			f.rules = searchFailed
 		}
-	} else if !f.findLeftovers(ctx, depth) {
-		return false, nil
 	}
-	f.kernel = iptables.NewKernel(f.tools)
-	return true, nil
+	return f.rules == inUse
 }
 
-// findLeftovers reports whether an earlier run left chains. Failing to look is
-// no fault, as the host may lack the family, but each check then looks again.
-func (f *familySyncer) findLeftovers(ctx context.Context, depth Depth) bool {
-	if f.leftovers == searchDone || f.leftovers == searchFailed && depth == Trust {
-		return false
-	}
-	var (
-		dump iptables.Dump
-		err  error
-	)
-	if f.tools, err = f.runner.Open(ctx, f.family); err == nil {
-		dump, err = f.tools.Save(ctx)
-	}
-	if f.leftovers = searchDone; err != nil && !errors.Is(err, exec.ErrNotFound) {
-		f.leftovers = searchFailed
-	}
-	ours := dump.Ours()
-	return len(ours[render.NAT])+len(ours[render.Filter]) > 0
-}
-
-// behind reports whether the kernel's rules serve other service ranges than those in force.
+// behind reports whether the kernel's rules serve other service ranges than the active ones.
 func (f *familySyncer) behind(in Input) bool {
 	return f.inKernel != nil && !slices.Equal(f.ranges, f.family.Ranges(in.ServiceRanges))
 }

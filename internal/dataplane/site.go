@@ -10,13 +10,13 @@ import (
 	"slices"
 
 	"stillproxy/internal/config"
+	"stillproxy/internal/plan"
 	"stillproxy/internal/source"
-	"stillproxy/render"
 	"stillproxy/route"
 	"stillproxy/services"
 )
 
-// Input is what is in force.
+// Input is the active configuration.
 type Input struct {
 	Settings      *config.Settings
 	Catalog       *services.Catalog
@@ -25,12 +25,12 @@ type Input struct {
 	// Only a daemon has the rest.
 	Failing services.Failing
 	DNSPort uint16
-	// LastFlannel stands in for flannel's file, which goes while flannel
+	// LastFlannel is used instead of flannel's file, which goes while flannel
 	// restarts. The pods stay where they are.
 	LastFlannel route.Flannel
 }
 
-// InputOf returns what the sources say, with no health verdicts and no DNS.
+// InputOf returns what the sources say, with no health results and no DNS.
 func InputOf(r *source.Result) Input {
 	return Input{Settings: r.Settings, Catalog: r.Catalog, ServiceRanges: r.ServiceCIDRs}
 }
@@ -50,9 +50,7 @@ type Site struct {
 	NodePortRanges []netip.Prefix
 	Warnings       []string
 
-	settings      *config.Settings
 	node          services.Node
-	serviceRanges []netip.Prefix
 	openBridge    [2]string // by family
 	formerBridges [2][]string
 }
@@ -63,7 +61,7 @@ func Survey(in Input) (*Site, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &Site{Net: net, Locality: net.Locality(in.Settings.NodeName), settings: in.Settings, serviceRanges: in.ServiceRanges}
+	s := &Site{Net: net, Locality: net.Locality(in.Settings.NodeName)}
 	s.node = in.node()
 	s.Locality.Zone = cmp.Or(in.Settings.Zone, s.node.Zone)
 	if s.NodePortRanges = in.Settings.NodePortAddresses; in.Settings.NodePortPrimary {
@@ -98,13 +96,9 @@ func Survey(in Input) (*Site, error) {
 	return s, nil
 }
 
-func (s *Site) suits(in Input) bool {
-	return s != nil && s.settings == in.Settings && s.node == in.node() && slices.Equal(s.serviceRanges, in.ServiceRanges)
-}
-
-// Plan renders one family's rules for the site. previous may be nil.
-func (s *Site) Plan(family services.Family, in Input, randomFully bool, previous *render.Plan) *render.Plan {
-	return render.Render(family, in.Catalog, in.Failing, render.Host{
+// Plan returns what one family should do on this host.
+func (s *Site) Plan(family services.Family, in Input) *plan.Plan {
+	return plan.New(family, in.Catalog, in.Failing, plan.Host{
 		Locality:       s.Locality,
 		ServiceRanges:  s.Net.FreeRanges(),
 		PodRanges:      s.PodRanges,
@@ -113,12 +107,11 @@ func (s *Site) Plan(family services.Family, in Input, randomFully bool, previous
 		ProtectedPorts: in.Settings.ProtectedPorts,
 		MasqueradeAll:  in.Settings.MasqueradeAll,
 		MarkBit:        in.Settings.MasqueradeBit,
-		RandomFully:    randomFully,
 		OpenBridge:     s.openBridge[family],
 		FormerBridges:  s.formerBridges[family],
 		DNSAddresses:   in.Settings.DNS.Addresses,
 		DNSPort:        in.DNSPort,
-	}, previous)
+	})
 }
 
 // Needs reports whether there is anything to serve in the family. Where there is
@@ -126,16 +119,12 @@ func (s *Site) Plan(family services.Family, in Input, randomFully bool, previous
 func (in Input) Needs(family services.Family) bool {
 	return len(family.Ranges(in.ServiceRanges)) > 0 ||
 		in.DNSPort != 0 && slices.ContainsFunc(in.Settings.DNS.Addresses, family.Has) ||
-		in.hasClusterIP(family)
-}
-
-func (in Input) hasClusterIP(family services.Family) bool {
-	return slices.ContainsFunc(in.Catalog.Services(), func(s *services.Service) bool { return slices.ContainsFunc(s.ClusterIPs, family.Has) })
+		in.Catalog.Size().Proxied[family] > 0
 }
 
 func (in Input) missingRanges() (warnings []string) {
 	for _, family := range services.Families() {
-		if in.Settings.Bridge != route.NoBridge && len(family.Ranges(in.ServiceRanges)) == 0 && in.hasClusterIP(family) {
+		if in.Settings.Bridge != route.NoBridge && len(family.Ranges(in.ServiceRanges)) == 0 && in.Catalog.Size().Proxied[family] > 0 {
 			warnings = append(warnings, fmt.Sprintf("no %s service range is known, so no route is set and unused addresses are not refused: set service_cidr", family))
 		}
 	}

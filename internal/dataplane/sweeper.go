@@ -6,8 +6,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"stillproxy/render"
-	"stillproxy/route"
+	"stillproxy/internal/plan"
 	"stillproxy/services"
 )
 
@@ -15,30 +14,36 @@ import (
 // That can take seconds, so it runs beside the writes, and many changes share
 // one pass.
 type sweeper struct {
-	family services.Family
+	remove func(stale func(services.Flow) bool) (int, error)
 	report func(moved int)
 	// coming is the newest plan, set before it is written. A pass that began
 	// earlier must not undo what it decides.
-	coming atomic.Pointer[render.Plan]
+	coming atomic.Pointer[plan.Plan]
 
 	mu      sync.Mutex
-	plan    *render.Plan   // in the kernel
-	earlier []*render.Plan // whose connections may be left; nil stands for an unknown one
-	queued  chan struct{}  // closed after the next pass; nil if none is due
-	running chan struct{}  // closed after this pass; nil if none runs
+	plan    *plan.Plan    // in the kernel
+	changes []suspects    // whose connections may be left
+	queued  chan struct{} // closed after the next pass; nil if none is due
+	running chan struct{} // closed after this pass; nil if none runs
 	err     error
 }
 
-// written notes that the kernel holds plan. With repaired, connections may have
-// begun while the rules were broken.
-func (s *sweeper) written(plan *render.Plan, repaired bool) {
+// suspects is what plan.Delta.Suspects returns.
+type suspects struct {
+	test   func(services.Flow) bool
+	narrow bool
+}
+
+// written notes that the kernel has taken a change. With repaired, connections
+// may have begun while the rules were broken.
+func (s *sweeper) written(change plan.Delta, repaired bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	previous := s.plan
-	if s.plan = plan; !repaired && s.err == nil && (plan == previous || !plan.MovesFlows(previous)) {
+	if s.plan = change.To; !repaired && s.err == nil && !change.MovesConnections() {
 		return
 	}
-	s.earlier = append(s.earlier, previous)
+	test, narrow := change.Suspects()
+	s.changes = append(s.changes, suspects{test, narrow && !repaired && s.err == nil})
 	if s.queued == nil {
 		s.queued = make(chan struct{})
 	}
@@ -49,18 +54,26 @@ func (s *sweeper) written(plan *render.Plan, repaired bool) {
 
 // start needs the lock.
 func (s *sweeper) start() {
-	plan, earlier, done := s.plan, s.earlier, s.queued
-	s.earlier, s.queued, s.running = nil, nil, done
+	current, changes, done := s.plan.Index(), s.changes, s.queued
+	s.changes, s.queued, s.running = nil, nil, done
+	everyone := slices.ContainsFunc(changes, func(c suspects) bool { return !c.narrow })
+	suspect := func(c services.Flow) bool {
+		return slices.ContainsFunc(changes, func(s suspects) bool { return s.test(c) })
+	}
 	go func() {
-		began := time.Now()
-		moved, err := route.DeleteFlows(s.family, func(flow services.Flow) bool {
-			return slices.ContainsFunc(earlier, func(previous *render.Plan) bool {
-				return plan.Stale(previous, flow) && s.coming.Load().Stale(previous, flow)
-			})
+		began, coming := time.Now(), current
+		moved, err := s.remove(func(c services.Flow) bool {
+			if !plan.Movable(c) || !everyone && !suspect(c) || !current.Stale(c, suspect) {
+				return false
+			}
+			if newest := s.coming.Load(); newest != coming.Plan {
+				coming = newest.Index()
+			}
+			return coming.Stale(c, suspect)
 		})
 		s.mu.Lock()
 		if s.err = err; err != nil {
-			s.earlier = append(s.earlier, earlier[0])
+			s.changes = append(s.changes, changes[0])
 		}
 		s.mu.Unlock()
 		if s.report != nil && moved > 0 {

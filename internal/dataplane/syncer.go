@@ -3,21 +3,22 @@ package dataplane
 import (
 	"context"
 	"errors"
-	"maps"
-	"net/netip"
 	"slices"
 
-	"stillproxy/internal/dataplane/iptables"
+	"stillproxy/internal/config"
+	"stillproxy/internal/dataplane/backend"
 	"stillproxy/route"
 	"stillproxy/services"
 )
 
-// Syncer makes the kernel hold what is in force. It is for one goroutine.
+// Syncer makes the kernel hold the active configuration. It is for one goroutine.
 type Syncer struct {
-	runner   *iptables.Runner
+	system   System
+	mode     config.ProxyMode
 	families [2]*familySyncer
 
 	site      *Site
+	surveyed  Input // what site was surveyed for
 	siteMoved bool
 	// routed is the outcome of the last route.Set; routesDue asks for another.
 	routed    route.Outcome
@@ -25,44 +26,30 @@ type Syncer struct {
 	routesDue bool
 }
 
-// Hooks tell a daemon what goes on beside its calls. Each may be nil.
-type Hooks struct {
-	// Alive is called often during a wait for a program that is within its time limit.
-	Alive func()
-	// Checked asks for a Sync, as the rules have been read back.
-	Checked func()
-	// Moved is told how many conntrack entries were deleted.
-	Moved func(connections int)
-}
-
-// NewSyncer returns a Syncer that knows nothing of the kernel yet.
-func NewSyncer(hooks Hooks) *Syncer {
-	s := &Syncer{runner: &iptables.Runner{Alive: hooks.Alive, Checked: hooks.Checked}}
+// NewSyncer returns a Syncer that knows nothing of the kernel yet. moved, which
+// may be nil, is told how many conntrack entries were deleted.
+func NewSyncer(system System, moved func(connections int)) *Syncer {
+	s := &Syncer{system: system}
 	for _, family := range services.Families() {
-		s.families[family] = &familySyncer{family: family, runner: s.runner, sweeper: sweeper{family: family, report: hooks.Moved}}
+		remove := func(stale func(services.Flow) bool) (int, error) { return system.DeleteConnections(family, stale) }
+		s.families[family] = &familySyncer{family: family, sweeper: sweeper{remove: remove, report: moved}}
 	}
 	return s
-}
-
-// KeepTotals makes syncs keep the connection counts of the chains that they rewrite.
-func (s *Syncer) KeepTotals() *iptables.Totals {
-	s.runner.Totals = iptables.NewTotals()
-	return s.runner.Totals
 }
 
 // Close leaves the kernel as it is.
 func (s *Syncer) Close() {
 	for _, f := range s.families {
-		if f.kernel != nil {
-			f.kernel.Close()
+		if f.backend != nil {
+			f.backend.Close()
 		}
 	}
-	s.runner.Close()
+	s.system.Close()
 }
 
 // Outcome says what one sync did.
 type Outcome struct {
-	iptables.Written
+	backend.Written
 	route.Outcome
 	// RouteRepaired means that a route of ours had gone.
 	RouteRepaired bool
@@ -70,33 +57,35 @@ type Outcome struct {
 	Problems []string
 }
 
-// HostChanged makes the next sync look at links, addresses and routes anew.
+// HostChanged makes the next sync look at links, addresses and routes again.
 func (s *Syncer) HostChanged() { s.siteMoved = true }
 
 // Site returns the host as the next sync will see it.
 func (s *Syncer) Site(in Input) (*Site, error) {
-	if s.site.suits(in) && !s.siteMoved {
+	was := s.surveyed
+	if s.site != nil && !s.siteMoved && was.Settings == in.Settings && s.site.node == in.node() && slices.Equal(was.ServiceRanges, in.ServiceRanges) {
 		return s.site, nil
 	}
-	if s.site != nil && s.site.settings.FlannelEnv == in.Settings.FlannelEnv {
+	if s.site != nil && was.Settings.FlannelEnv == in.Settings.FlannelEnv {
 		in.LastFlannel = s.site.Flannel
 	}
-	site, err := Survey(in)
+	site, err := s.system.Survey(in)
 	if err != nil {
 		return nil, err
 	}
 	s.site, s.siteMoved, s.routesDue = site, false, true
+	s.surveyed = Input{Settings: in.Settings, ServiceRanges: in.ServiceRanges}
 	return site, nil
 }
 
 // Touched reports, at almost no cost, whether someone else may have changed the rules.
 func (s *Syncer) Touched() bool {
-	return slices.ContainsFunc(s.families[:], func(f *familySyncer) bool { return f.kernel != nil && f.kernel.Touched() })
+	return slices.ContainsFunc(s.families[:], func(f *familySyncer) bool { return f.rules == inUse && f.backend.Drifted() })
 }
 
 // Checking reports whether the rules are being read back.
 func (s *Syncer) Checking() bool {
-	return slices.ContainsFunc(s.families[:], func(f *familySyncer) bool { return f.kernel != nil && f.kernel.Checking() })
+	return slices.ContainsFunc(s.families[:], func(f *familySyncer) bool { return f.rules == inUse && f.backend.Checking() })
 }
 
 // AwaitMoves waits until the syncs so far have moved their connections. Any
@@ -120,39 +109,6 @@ func (s *Syncer) MoveWarnings() (warnings []string) {
 		}
 	}
 	return slices.Compact(warnings)
-}
-
-// Served returns wanted, but with the cluster IPs that the kernel has rules for
-// where a write has failed.
-func (s *Syncer) Served(wanted *services.Catalog) *services.Catalog {
-	held := [2]*services.Catalog{wanted, wanted}
-	for family, f := range s.families {
-		if f.failed {
-			held[family] = f.catalog
-		}
-	}
-	if held[0] == wanted && held[1] == wanted {
-		return wanted
-	}
-	byName := map[services.Name]*services.Service{}
-	for _, service := range wanted.Services() {
-		if len(service.ClusterIPs) == 0 {
-			byName[service.Name] = service
-		}
-	}
-	for _, family := range services.Families() {
-		for _, service := range held[family].Services() {
-			if ip, served := service.ClusterIP(family); served {
-				if other := byName[service.Name]; other != nil && len(other.ClusterIPs) > 0 {
-					other.ClusterIPs = append(other.ClusterIPs, ip)
-				} else {
-					only := *service
-					only.ClusterIPs, byName[service.Name] = []netip.Addr{ip}, &only
-				}
-			}
-		}
-	}
-	return services.NewCatalog(slices.Collect(maps.Values(byName)), wanted.Cluster(), nil)
 }
 
 // Depth says how far a sync trusts what it remembers of the kernel.
@@ -181,21 +137,25 @@ func (s *Syncer) Sync(ctx context.Context, in Input, depth Depth) (Outcome, erro
 	if err != nil {
 		return out, err
 	}
-	s.runner.Rules = max(s.runner.Rules, ruleEstimate(in.Catalog))
-
+	if mode := in.Settings.ProxyMode; mode != s.mode || s.families[0].backend == nil {
+		s.mode = mode
+		for _, f := range s.families {
+			f.use(s.system.Backend(mode, f.family))
+		}
+	}
 	var errs []error
 	var served []services.Family
 	behind := false
 	for _, family := range services.Families() {
 		f := s.families[family]
-		errs = append(errs, f.syncRules(ctx, site, in, depth, &out.Written))
+		written, err := f.syncRules(ctx, site, in, depth)
+		out.Add(written)
+		errs = append(errs, err)
 		if f.inKernel != nil && in.Needs(family) {
 			served = append(served, family)
 		}
 		behind = behind || f.behind(in)
-		if f.kernel != nil && f.kernel.Unread() != nil {
-			out.Problems = append(out.Problems, "cannot read the rules back, so changes by other programs are not repaired: "+f.kernel.Unread().Error())
-		}
+		out.Problems = append(out.Problems, f.backend.Problems()...)
 	}
 	// While old rules stay, so do the routes that they need.
 	if !behind {
@@ -223,7 +183,7 @@ func (s *Syncer) syncRoutes(in Input, served []services.Family, out *Outcome) er
 		out.Routes, out.Warnings = s.routed.Routes, slices.Clone(s.routed.Warnings)
 		return nil
 	}
-	routed, err := s.site.Net.Set(served)
+	routed, err := s.system.SetRoutes(s.site, served)
 	out.Outcome = routed
 	out.Warnings = slices.Clone(routed.Warnings)
 	out.RouteRepaired = slices.ContainsFunc(routed.Added, func(r route.Route) bool {
@@ -234,12 +194,4 @@ func (s *Syncer) syncRoutes(in Input, served []services.Family, out *Outcome) er
 		s.routed, s.routedFor = routed, served
 	}
 	return err
-}
-
-func ruleEstimate(catalog *services.Catalog) int {
-	n := 0
-	for _, s := range catalog.Services() {
-		n += len(s.Ports) * (3 + len(s.Endpoints) + len(s.ExternalIPs))
-	}
-	return n
 }

@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"stillproxy/internal/config"
+	"stillproxy/internal/dataplane/backend"
 	"stillproxy/internal/dataplane/iptables"
 	"stillproxy/internal/testing/fixtures"
 	"stillproxy/internal/testing/fixtures/churn"
@@ -58,7 +59,7 @@ func expectFreshRender(t *testing.T, in Input) {
 		labtest.Check(t, err)
 		dump, err := tools.Save(t.Context())
 		labtest.Check(t, err)
-		want := site.Plan(family, in, tools.RandomFully(), nil).Rules
+		want := iptables.Render(site.Plan(family, in), tools.RandomFully(), nil).Rules
 		if missing := want.Since(dump.Ours()); missing.Size() > 0 || len(dump.JumpFaults()) > 0 {
 			t.Fatalf("the kernel has\n%s\nwhere a fresh render has\n%s\njump faults: %v", dump.Ours().Since(want).Text(false), missing.Text(false), dump.JumpFaults())
 		}
@@ -90,7 +91,7 @@ func TestPartialUpdatesLeaveWhatOneFullApplyWould(t *testing.T) {
 		}
 		r := rand.New(rand.NewPCG(1, 4))
 		world, in := churn.NewWorld(r, 80), variants[0]
-		syncer := NewSyncer(Hooks{})
+		syncer := NewSyncer(Linux(backend.Hooks{}), nil)
 		defer syncer.Close()
 		for step := range 40 {
 			if r.IntN(6) == 0 {
@@ -106,7 +107,7 @@ func TestPartialUpdatesLeaveWhatOneFullApplyWould(t *testing.T) {
 				expectFreshRender(t, in)
 			}
 		}
-		restarted := NewSyncer(Hooks{})
+		restarted := NewSyncer(Linux(backend.Hooks{}), nil)
 		defer restarted.Close()
 		out, err := restarted.Sync(t.Context(), in, Check)
 		if err != nil || out.Chains+out.Jumps+len(out.Added)+len(out.Removed)+len(out.Switched) > 0 {
@@ -119,7 +120,7 @@ func TestOwnWritesAreToldFromOthers(t *testing.T) {
 	labtest.EachBackendInside(t, func(t *testing.T, _ lab.Backend) {
 		addBridge(t)
 		world, in := churn.NewWorld(rand.New(rand.NewPCG(2, 4)), 30), input(t, "")
-		syncer := NewSyncer(Hooks{})
+		syncer := NewSyncer(Linux(backend.Hooks{}), nil)
 		defer syncer.Close()
 		sync := func(depth Depth) Outcome {
 			return settle(t, syncer, in, depth)
@@ -151,7 +152,7 @@ func TestChainThatAnotherRulePointsAtDoesNotBlockChanges(t *testing.T) {
 	labtest.EachBackendInside(t, func(t *testing.T, _ lab.Backend) {
 		addBridge(t)
 		shell(t, "iptables -t nat -N STILL-SVC-OLD; iptables -t nat -A STILL-SVC-OLD -j ACCEPT; iptables -t nat -A OUTPUT -d 192.0.2.1 -j STILL-SVC-OLD")
-		syncer := NewSyncer(Hooks{})
+		syncer := NewSyncer(Linux(backend.Hooks{}), nil)
 		defer syncer.Close()
 		_, err := syncer.Sync(t.Context(), input(t, ""), Check)
 		labtest.Check(t, err)
@@ -163,8 +164,8 @@ func TestChainThatAnotherRulePointsAtDoesNotBlockChanges(t *testing.T) {
 	})
 }
 
-// breakTool makes a program fail until mend is called.
-func breakTool(t *testing.T, name string) (mend func()) {
+// breakTool makes a program fail until fix is called.
+func breakTool(t *testing.T, name string) (fix func()) {
 	t.Helper()
 	dir := t.TempDir()
 	labtest.Check(t, lab.WriteProgram(filepath.Join(dir, name), []byte("#!/bin/sh\nexit 4\n")))
@@ -179,12 +180,12 @@ func TestLeftoversGoThoughTheFirstLookFails(t *testing.T) {
 		shell(t, "ip6tables -t nat -N STILL-SVC-OLD")
 		in := input(t, "")
 		in.ServiceRanges = services.IPv4.Ranges(in.ServiceRanges)
-		syncer := NewSyncer(Hooks{})
+		syncer := NewSyncer(Linux(backend.Hooks{}), nil)
 		defer syncer.Close()
-		mend := breakTool(t, "ip6tables-save")
+		fix := breakTool(t, "ip6tables-save")
 		_, err := syncer.Sync(t.Context(), in, Check)
 		labtest.Check(t, err)
-		mend()
+		fix()
 		_, err = syncer.Sync(t.Context(), in, Check)
 		labtest.Check(t, err)
 		expectFreshRender(t, in)
@@ -199,17 +200,17 @@ func TestRouteStaysWithTheOldRules(t *testing.T) {
 			shell(t, fmt.Sprintf(`test "$(ip route show proto %d | cut -d' ' -f1)" = %s`, route.Protocol, want))
 		}
 		in := input(t, "")
-		syncer := NewSyncer(Hooks{})
+		syncer := NewSyncer(Linux(backend.Hooks{}), nil)
 		defer syncer.Close()
 		_, err := syncer.Sync(t.Context(), in, Check)
 		labtest.Check(t, err)
-		mend := breakTool(t, "iptables-restore")
+		fix := breakTool(t, "iptables-restore")
 		in.ServiceRanges = []netip.Prefix{netip.MustParsePrefix("172.22.0.0/16")}
 		if _, err = syncer.Sync(t.Context(), in, Trust); err == nil {
 			t.Fatal("the write did not fail")
 		}
 		expectRoute("172.21.0.0/16")
-		mend()
+		fix()
 		_, err = syncer.Sync(t.Context(), in, Check)
 		labtest.Check(t, err)
 		expectRoute("172.22.0.0/16")
@@ -217,8 +218,8 @@ func TestRouteStaysWithTheOldRules(t *testing.T) {
 }
 
 func TestServicesWithoutARangeGetAWarning(t *testing.T) {
-	labtest.EachBackend(t, func(t *testing.T, backend lab.Backend) {
-		host := labtest.NewHost(t, backend)
+	labtest.EachBackend(t, func(t *testing.T, variant lab.Backend) {
+		host := labtest.NewHost(t, variant)
 		labtest.Check(t, host.WriteSettings("[services.web]\ncluster_ip = '172.21.0.2'\nports = 80"))
 		if r := host.Stillproxy("apply"); r.Code != 0 || !strings.Contains(r.Stderr, "no IPv4 service range") || strings.Contains(r.Stderr, "IPv6") {
 			t.Errorf("status %d, %q", r.Code, r.Stderr)
@@ -227,8 +228,8 @@ func TestServicesWithoutARangeGetAWarning(t *testing.T) {
 }
 
 func TestStaleExportIsStillApplied(t *testing.T) {
-	labtest.EachBackend(t, func(t *testing.T, backend lab.Backend) {
-		host := labtest.NewHost(t, backend)
+	labtest.EachBackend(t, func(t *testing.T, variant lab.Backend) {
+		host := labtest.NewHost(t, variant)
 		labtest.Check(t, host.WriteSettings("stale_after = '1m'"), host.CopySource(fixtures.Path("etcd2/kubernetes-1.1.json")))
 		labtest.Shell(t, host, "touch -d yesterday "+host.SourceDir()+"/*")
 		if r := host.Stillproxy("apply"); r.Code != 0 || !strings.Contains(r.Stderr, "the export is stale") {
@@ -241,7 +242,7 @@ func TestStaleExportIsStillApplied(t *testing.T) {
 func TestPeriodicCheckReadsOnlyWhatMayDiffer(t *testing.T) {
 	labtest.EachBackendInside(t, func(t *testing.T, _ lab.Backend) {
 		addBridge(t)
-		syncer, in := NewSyncer(Hooks{}), input(t, "")
+		syncer, in := NewSyncer(Linux(backend.Hooks{}), nil), input(t, "")
 		defer syncer.Close()
 		check := func() Outcome {
 			return settle(t, syncer, in, Check)

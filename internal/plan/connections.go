@@ -16,6 +16,8 @@ type Index struct {
 	// Node ports stand under no address.
 	sockets map[Socket]place
 	ranges  map[netip.Addr][]place
+	// An address that services share has no name.
+	clusterIPs map[netip.Addr]services.Name
 }
 
 // place is a frontend, with its port and service.
@@ -29,7 +31,7 @@ type place struct {
 func (p *Plan) Index() *Index { return &Index{Plan: p} }
 
 func (x *Index) build() {
-	x.sockets, x.ranges = map[Socket]place{}, map[netip.Addr][]place{}
+	x.sockets, x.ranges, x.clusterIPs = map[Socket]place{}, map[netip.Addr][]place{}, map[netip.Addr]services.Name{}
 	for s := range x.Services() {
 		x.add(s)
 	}
@@ -41,6 +43,11 @@ func (x *Index) add(s *Service) {
 			x.ranges[at.Address] = append(x.ranges[at.Address], at)
 		} else {
 			x.sockets[at.Socket] = at
+		}
+		if other, known := x.clusterIPs[at.Address]; known && other != s.Name {
+			x.clusterIPs[at.Address] = services.Name{}
+		} else if at.Kind == ClusterIP {
+			x.clusterIPs[at.Address] = s.Name
 		}
 	}
 }
@@ -71,11 +78,16 @@ func (at place) target(c services.Flow) netip.AddrPort {
 // Owner names the service that a connection was made to, and its target.
 func (x *Index) Owner(c services.Flow) (name services.Name, target netip.AddrPort, found bool) {
 	at, found := x.find(c)
-	// One that was not translated went past the rules, unless it dialled the target itself.
-	if !found || x.servesDNS(c) || c.Target == c.Dialled && !at.keeps(at.target(c)) {
-		return name, c.Target, false
+	switch {
+	case x.servesDNS(c):
+	case found:
+		// One that was not translated went past the rules, unless it dialled the target itself.
+		return at.service.Name, at.target(c), c.Target != c.Dialled || at.keeps(at.target(c))
+	case c.Target != c.Dialled:
+		// Connections outlive the port that they came through.
+		name = x.clusterIPs[c.Dialled.Addr()]
 	}
-	return at.service.Name, at.target(c), true
+	return name, c.Target, name != services.Name{}
 }
 
 // keeps reports whether a connection through the frontend may stay at the target.
@@ -105,13 +117,17 @@ func (p *Plan) servesDNS(c services.Flow) bool {
 	return c.Protocol != services.SCTP && c.Dialled.Port() == DNSPort && slices.Contains(p.Host.DNSAddresses, c.Dialled.Addr())
 }
 
-// Stale reports whether conntrack sends a UDP or SCTP connection, or an
-// unanswered TCP handshake, somewhere that the plan does not. It never meets the
-// rules again for as long as its client keeps sending. was tells whether a
+// Movable reports whether a connection can go on at another target: all but a
+// TCP connection that has been answered.
+func Movable(c services.Flow) bool { return c.Protocol != services.TCP || c.Unanswered }
+
+// Stale reports whether conntrack sends a movable connection somewhere that the
+// plan does not. It never meets the rules again for as long as its client keeps
+// sending. was tells whether a
 // translated connection to what is no frontend now was one of ours.
 func (x *Index) Stale(c services.Flow, was func(services.Flow) bool) bool {
 	h, dialled := x.Host, c.Dialled
-	if c.Protocol == services.TCP && !c.Unanswered || h.protects(Socket{dialled.Addr(), c.Protocol, dialled.Port(), dialled.Port()}) {
+	if !Movable(c) || h.protects(Socket{dialled.Addr(), c.Protocol, dialled.Port(), dialled.Port()}) {
 		return false
 	}
 	if x.servesDNS(c) {

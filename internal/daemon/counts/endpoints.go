@@ -10,8 +10,6 @@ import (
 	"time"
 
 	"stillproxy/internal/daemon/api"
-	"stillproxy/internal/dataplane/iptables"
-	"stillproxy/render"
 	"stillproxy/services"
 )
 
@@ -26,18 +24,12 @@ func (src Source) Fill(ctx context.Context, s *services.Service, report *api.Ser
 		return // Clients dial its endpoints themselves.
 	}
 	list := []*services.Service{s}
-	total, open := map[netip.AddrPort]uint64{}, map[netip.AddrPort]int{}
+	open := map[netip.AddrPort]int{}
 	ctx, cancel := context.WithTimeout(ctx, totalsLimit)
 	defer cancel()
-	totalErr := src.eachCounter(ctx, list, func(_ *services.Service, pick render.Pick, counters iptables.Counters) {
-		for word, n := range counters {
-			if target, known := pick.Target(word); known {
-				total[target] += n
-			}
-		}
-	})
-	openErr := src.eachOpen(list, func(owner *services.Service, target netip.AddrPort) {
-		if owner == s {
+	totals, totalErr := src.Rules.Counters(ctx, list)
+	openErr := src.eachOpen(list, func(owner services.Name, target netip.AddrPort) {
+		if owner == s.Name {
 			open[target]++
 		}
 	})
@@ -57,7 +49,7 @@ func (src Source) Fill(ctx context.Context, s *services.Service, report *api.Ser
 			report.Endpoints[i].OpenConnections = new(int)
 		}
 	}
-	for target, n := range total {
+	for target, n := range totals[s.Name] {
 		if i, listed := lines.find(target); listed && totalErr == nil {
 			*report.Endpoints[i].TotalConnections += n
 		}

@@ -9,8 +9,6 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
-	"stillproxy/internal/dataplane/iptables"
-	"stillproxy/render"
 	"stillproxy/services"
 )
 
@@ -92,15 +90,16 @@ func (src Source) readAll(ctx context.Context) reading {
 			r.total[s.Name], r.open[s.Name] = 0, 0
 		}
 	}
-	totalErr := src.eachCounter(ctx, list, func(s *services.Service, _ render.Pick, counters iptables.Counters) {
-		for _, n := range counters {
-			r.total[s.Name] += n
+	totals, totalErr := src.Rules.Counters(ctx, list)
+	for name, targets := range totals {
+		for _, n := range targets {
+			r.total[name] += n
 		}
-	})
+	}
 	if totalErr != nil {
 		r.total = nil
 	}
-	openErr := src.eachOpen(list, func(s *services.Service, _ netip.AddrPort) { r.open[s.Name]++ })
+	openErr := src.eachOpen(list, func(name services.Name, _ netip.AddrPort) { r.open[name]++ })
 	if openErr != nil {
 		r.open = nil
 	}

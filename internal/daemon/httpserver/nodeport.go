@@ -1,6 +1,7 @@
 package httpserver
 
 import (
+	"maps"
 	"net"
 	"net/http"
 	"net/netip"
@@ -10,14 +11,39 @@ import (
 	"stillproxy/services"
 )
 
+// follow keeps the services that have a health check node port, at the cost of the change.
+func (v *View) follow(previous *View) {
+	v.checked = previous.checked
+	copied := false
+	for _, change := range v.Catalog.ChangesSince(previous.Catalog) {
+		before, after := healthPort(change.Before), healthPort(change.After)
+		if before == after {
+			continue
+		}
+		if !copied {
+			v.checked, copied = maps.Collect(maps.All(v.checked)), true
+		}
+		if v.checked[before] == change.Name {
+			delete(v.checked, before)
+		}
+		if after != 0 {
+			v.checked[after] = change.Name
+		}
+	}
+}
+
+func healthPort(s *services.Service) uint16 {
+	if s == nil || !s.ProxiedIn(services.IPv4) && !s.ProxiedIn(services.IPv6) {
+		return 0
+	}
+	return s.HealthCheckNodePort
+}
+
 func (s *Server) wantedNodePorts(view *View) []*port {
 	hosts := view.nodePortHosts()
 	var ports []*port
-	for _, service := range view.Catalog.Services() {
-		number := service.HealthCheckNodePort
-		if number == 0 || len(service.ClusterIPs) == 0 {
-			continue
-		}
+	for _, number := range slices.Sorted(maps.Keys(view.checked)) {
+		service := view.Catalog.Find(view.checked[number])
 		for _, host := range hosts {
 			ports = append(ports, &port{
 				address:     net.JoinHostPort(host, strconv.Itoa(int(number))),
@@ -69,12 +95,9 @@ func (s *Server) serveNodePort(w http.ResponseWriter, r *http.Request) {
 	view := s.view.Load()
 	asked := r.Context().Value(http.LocalAddrContextKey).(*net.TCPAddr).AddrPort()
 	answer := nodePortAnswer{ProxyHealthy: view.Healthy}
-	for _, service := range view.Catalog.Services() {
-		if service.HealthCheckNodePort == asked.Port() && len(service.ClusterIPs) > 0 && view.Locality != nil {
-			answer.Service.Namespace, answer.Service.Name = service.Name.Namespace, service.Name.Name
-			answer.LocalEndpoints = view.localEndpoints(service, services.FamilyOf(asked.Addr().Unmap()))
-			break
-		}
+	if service := view.Catalog.Find(view.checked[asked.Port()]); service != nil && view.Locality != nil {
+		answer.Service.Namespace, answer.Service.Name = service.Name.Namespace, service.Name.Name
+		answer.LocalEndpoints = view.localEndpoints(service, services.FamilyOf(asked.Addr().Unmap()))
 	}
 	w.Header().Set("X-Load-Balancing-Endpoint-Weight", strconv.Itoa(answer.LocalEndpoints))
 	writeJSON(w, answer.ProxyHealthy && answer.LocalEndpoints > 0, answer)
@@ -83,8 +106,8 @@ func (s *Server) serveNodePort(w http.ResponseWriter, r *http.Request) {
 // localEndpoints counts this node's addresses that the rules send new flows to.
 // Draining ones are left out, so that the load balancer moves away from them.
 func (v *View) localEndpoints(service *services.Service, family services.Family) int {
-	if _, has := service.ClusterIP(family); !has {
-		family = services.FamilyOf(service.ClusterIPs[0])
+	if !service.ProxiedIn(family) {
+		family = services.IPv4 + services.IPv6 - family
 	}
 	ready := map[netip.Addr]bool{}
 	for _, p := range service.Ports {

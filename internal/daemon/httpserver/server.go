@@ -29,6 +29,8 @@ type View struct {
 	Failing        services.Failing
 	Locality       *services.Locality
 	NodePortRanges []netip.Prefix
+
+	checked map[uint16]services.Name // by health check node port
 }
 
 // Server keeps the wanted ports open.
@@ -64,6 +66,7 @@ func aboutSetting(key string) services.Problem { return services.Problem{Message
 // Update sets what the ports report, and opens and closes node ports to match.
 func (s *Server) Update(view View) {
 	s.mu.Lock()
+	view.follow(s.view.Load())
 	s.view.Store(&view)
 	s.nodePorts = carryOver(s.nodePorts, s.wantedNodePorts(&view))
 	s.mu.Unlock()

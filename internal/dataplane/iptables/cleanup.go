@@ -6,18 +6,12 @@ import (
 	"slices"
 	"strings"
 
+	"stillproxy/internal/dataplane/backend"
 	"stillproxy/render"
 )
 
-// Removal says what a clean-up did.
-type Removal struct {
-	Chains int
-	// Left lists chains that stay, because a rule of someone else's needs them.
-	Left []string
-}
-
 // Cleanup removes our chains and jumps.
-func (t *Tools) Cleanup(ctx context.Context) (Removal, error) {
+func (t *Tools) Cleanup(ctx context.Context) (backend.Removal, error) {
 	jumps := render.Jumps()
 	return t.remove(ctx, func(Table) func(string) bool { return isOurs }, true, func(chain, rule string) bool {
 		return slices.ContainsFunc(jumps, func(j render.Jump) bool { return j.From == chain && rule == "-j "+j.To })
@@ -25,7 +19,7 @@ func (t *Tools) Cleanup(ctx context.Context) (Removal, error) {
 }
 
 // CleanupKubeProxy removes what kube-proxy left, but not kubelet's chains.
-func (t *Tools) CleanupKubeProxy(ctx context.Context) (Removal, error) {
+func (t *Tools) CleanupKubeProxy(ctx context.Context) (backend.Removal, error) {
 	return t.remove(ctx, kubeProxyChains, false, func(chain, _ string) bool {
 		return slices.Contains([]string{"PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"}, chain)
 	})
@@ -57,8 +51,8 @@ func kubeProxyChains(table Table) func(string) bool {
 
 // remove deletes the doomed chains and the jumps to them, one atomic step for
 // each table. nat goes first, so no flow is translated and then not let through.
-func (t *Tools) remove(ctx context.Context, doomedIn func(Table) func(string) bool, emptyLeft bool, isJump func(chain, rule string) bool) (Removal, error) {
-	var removal Removal
+func (t *Tools) remove(ctx context.Context, doomedIn func(Table) func(string) bool, emptyLeft bool, isJump func(chain, rule string) bool) (backend.Removal, error) {
+	var removal backend.Removal
 	dump, err := t.Save(ctx)
 	if err != nil {
 		return removal, err

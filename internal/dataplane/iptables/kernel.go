@@ -7,6 +7,7 @@ import (
 	"strings"
 	"time"
 
+	"stillproxy/internal/dataplane/backend"
 	"stillproxy/render"
 )
 
@@ -50,23 +51,11 @@ func (k *Kernel) Close() {
 	}
 }
 
-// Written says what a sync wrote.
-type Written struct {
-	Chains, Jumps int
-	// Repaired counts the chains and jumps of ours that someone else had changed.
-	Repaired int
-	// Read means that the kernel's rules were read and compared.
-	Read bool
-}
-
-// Unread says why the rules could not be read back the last time, if so.
-func (k *Kernel) Unread() error { return k.unread }
-
 // Sync makes the kernel hold want. The first call reads the rules, and calls
 // want as late as it can so that rendering may run meanwhile. Later calls never
 // wait for a read: verify starts one if anything may differ, Runner.Checked is
 // called when it is over, and the next Sync repairs what it found.
-func (k *Kernel) Sync(ctx context.Context, want func() render.RuleSet, verify bool) (w Written, err error) {
+func (k *Kernel) Sync(ctx context.Context, want func() render.RuleSet, verify bool) (w backend.Written, err error) {
 	if !k.known {
 		k.observe(ownWrite{})
 		k.doubt = unchanged
@@ -93,7 +82,7 @@ func (k *Kernel) Sync(ctx context.Context, want func() render.RuleSet, verify bo
 }
 
 // repair writes want over what a check found.
-func (k *Kernel) repair(ctx context.Context, c *check, want render.RuleSet) (w Written, err error) {
+func (k *Kernel) repair(ctx context.Context, c *check, want render.RuleSet) (w backend.Written, err error) {
 	w.Read = true
 	changed := k.believe(c)
 	// Jumps go in ahead of the bulk, as legacy iptables copies the whole table

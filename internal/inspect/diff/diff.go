@@ -69,7 +69,7 @@ func Compare(ctx context.Context, in dataplane.Input, site *dataplane.Site) (*Di
 		case err != nil:
 			return nil, err
 		}
-		want := dump.WithPinned(site.Plan(f, in, tools.RandomFully(), nil).Rules)
+		want := dump.WithPinned(iptables.Render(site.Plan(f, in), tools.RandomFully(), nil).Rules)
 		families = append(families, family{f, have, want, want.Since(have), dump.JumpFaults()})
 	}
 	d := compareRules(families)

@@ -11,9 +11,9 @@ import (
 
 const saveRetry = 2 * time.Second
 
-// verdictKeeper stores health verdicts beside the loop, so that a restart does
+// healthKeeper stores health results beside the loop, so that a restart does
 // not bring back an endpoint known to be dead.
-type verdictKeeper struct {
+type healthKeeper struct {
 	log     *slog.Logger
 	dir     string
 	changed nudge
@@ -21,19 +21,19 @@ type verdictKeeper struct {
 	failed  bool
 }
 
-func newVerdictKeeper(log *slog.Logger, dir string) *verdictKeeper {
-	return &verdictKeeper{log: log, dir: dir, changed: newNudge()}
+func newHealthKeeper(log *slog.Logger, dir string) *healthKeeper {
+	return &healthKeeper{log: log, dir: dir, changed: newNudge()}
 }
 
-// keep restores the stored verdicts, then stores each change until stop is called.
-func (k *verdictKeeper) keep(checker *health.Checker) (stop func()) {
+// keep restores the stored results, then stores each change until stop is called.
+func (k *healthKeeper) keep(checker *health.Checker) (stop func()) {
 	k.saved = checker.Export()
 	stored, err := store.LoadHealth(k.dir)
 	if err == nil && stored != nil {
 		k.saved, err = stored, checker.Restore(stored)
 	}
 	if err != nil {
-		k.log.Warn("the stored health verdicts are ignored", "error", err)
+		k.log.Warn("the stored health results are ignored", "error", err)
 	}
 	quit, done := make(chan struct{}), make(chan struct{})
 	go func() {
@@ -64,16 +64,16 @@ func (k *verdictKeeper) keep(checker *health.Checker) (stop func()) {
 	}
 }
 
-func (k *verdictKeeper) save(verdicts []byte) {
-	if bytes.Equal(verdicts, k.saved) {
+func (k *healthKeeper) save(results []byte) {
+	if bytes.Equal(results, k.saved) {
 		k.failed = false
 		return
 	}
-	err := store.SaveHealth(k.dir, verdicts)
+	err := store.SaveHealth(k.dir, results)
 	if err == nil {
-		k.saved = verdicts
+		k.saved = results
 	} else if !k.failed {
-		k.log.Warn("health verdicts will not outlive a restart", "error", err)
+		k.log.Warn("health results will not outlive a restart", "error", err)
 	}
 	k.failed = err != nil
 }

@@ -1,0 +1,84 @@
+// Package backend is the seam between a plan and the kernel's packet filter.
+package backend
+
+import (
+	"context"
+	"net/netip"
+
+	"stillproxy/internal/plan"
+	"stillproxy/services"
+)
+
+// Backend makes the kernel hold the plans of one address family. Only the methods
+// of Reporter may be called from other goroutines.
+type Backend interface {
+	// Present reports whether an earlier run left rules.
+	Present(context.Context) (bool, error)
+	// Sync writes a change. The delta starts at the last plan that Sync took without
+	// an error. With verify it also repairs what others may have changed, now or,
+	// while Checking, in the call that follows Hooks.Checked.
+	Sync(ctx context.Context, change plan.Delta, verify bool) (Written, error)
+	// Drifted reports, at almost no cost, whether it is time to verify.
+	Drifted() bool
+	// Checking reports whether the rules are being read back.
+	Checking() bool
+	// Problems are what the operator must put right, though the last write worked.
+	Problems() []string
+	// Close leaves the rules as they are.
+	Close()
+
+	Reporter
+}
+
+// Reporter tells what the rules of a plan have met.
+type Reporter interface {
+	// Counters returns the connections that were sent to the targets of the listed services.
+	Counters(context.Context, *plan.Plan, []*services.Service) (Counts, error)
+	// FullAffinity warns of each service that has more clients than the kernel remembers.
+	FullAffinity(*plan.Plan) []services.Problem
+}
+
+// Counts holds connections by service and target. The zero target sums up those
+// that are no longer told apart.
+type Counts map[services.Name]map[netip.AddrPort]uint64
+
+// Add counts n more connections.
+func (c Counts) Add(name services.Name, target netip.AddrPort, n uint64) {
+	if c[name] == nil {
+		c[name] = map[netip.AddrPort]uint64{}
+	}
+	c[name][target] += n
+}
+
+// Hooks tell a daemon what goes on beside its calls. Each may be nil.
+type Hooks struct {
+	// Alive is called often during a wait that is within its time limit.
+	Alive func()
+	// Checked asks for a Sync, as the rules have been read back.
+	Checked func()
+}
+
+// Written says what a sync wrote.
+type Written struct {
+	Chains, Jumps int
+	Elements      int // of nftables sets and maps
+	// Repaired counts those of ours that someone else had changed.
+	Repaired int
+	// Read means that the kernel's rules were read and compared.
+	Read bool
+}
+
+// Add sums up two writes.
+func (w *Written) Add(other Written) {
+	*w = Written{w.Chains + other.Chains, w.Jumps + other.Jumps, w.Elements + other.Elements, w.Repaired + other.Repaired, w.Read || other.Read}
+}
+
+// Any reports whether anything was written.
+func (w Written) Any() bool { return w.Chains+w.Jumps+w.Elements > 0 }
+
+// Removal says what a clean-up did.
+type Removal struct {
+	Chains int
+	// Left lists chains that stay, because a rule of someone else's needs them.
+	Left []string
+}

@@ -1,0 +1,40 @@
+package dataplane
+
+import (
+	"stillproxy/internal/config"
+	"stillproxy/internal/dataplane/backend"
+	"stillproxy/internal/dataplane/iptables"
+	"stillproxy/route"
+	"stillproxy/services"
+)
+
+// System is all that a Syncer asks of the machine.
+type System interface {
+	Survey(Input) (*Site, error)
+	Backend(config.ProxyMode, services.Family) backend.Backend
+	SetRoutes(*Site, []services.Family) (route.Outcome, error)
+	DeleteConnections(services.Family, func(services.Flow) bool) (int, error)
+	Close()
+}
+
+// linux is this process's network namespace.
+type linux struct{ *iptables.Runner }
+
+// Linux returns the real System.
+func Linux(hooks backend.Hooks) System {
+	return linux{&iptables.Runner{Alive: hooks.Alive, Checked: hooks.Checked, Totals: iptables.NewTotals()}}
+}
+
+func (linux) Survey(in Input) (*Site, error) { return Survey(in) }
+
+func (l linux) Backend(_ config.ProxyMode, family services.Family) backend.Backend {
+	return l.Runner.Backend(family)
+}
+
+func (linux) SetRoutes(site *Site, families []services.Family) (route.Outcome, error) {
+	return site.Net.Set(families)
+}
+
+func (linux) DeleteConnections(family services.Family, stale func(services.Flow) bool) (int, error) {
+	return route.DeleteFlows(family, stale)
+}
