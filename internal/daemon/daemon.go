@@ -55,7 +55,7 @@ type daemon struct {
 
 // watcher is the daemon's view of its files.
 type watcher interface {
-	Updates() <-chan struct{}
+	Updates() <-chan *source.Result
 	Latest() *source.Result
 	Stalled() []services.Problem
 	Reload(ctx context.Context, force bool) (*source.Result, error)

@@ -12,16 +12,16 @@ import (
 
 // syncState is what the last sync left.
 type syncState struct {
-	tried    bool
-	err      error
-	last     time.Time         // of the last one that succeeded
-	catalog  *services.Catalog // in the kernel since then
-	behind   time.Time         // since when every sync has failed
-	served   *services.Catalog // what the kernel has rules for
-	input    dataplane.Input
-	site     *dataplane.Site
-	outcome  dataplane.Outcome
-	dnsErr error
+	tried   bool
+	err     error
+	last    time.Time         // of the last one that succeeded
+	catalog *services.Catalog // in the kernel since then
+	behind  time.Time         // since when every sync has failed
+	served  *services.Catalog // what the kernel has rules for
+	input   dataplane.Input
+	site    *dataplane.Site
+	outcome dataplane.Outcome
+	dnsErr  error
 }
 
 // reconcile brings the kernel, DNS and every report up to the active configuration.

@@ -74,10 +74,10 @@ func (d *daemon) takeSnapshot(portWarnings []services.Problem) *snapshot {
 	s.report = api.Report{
 		Node:         api.Node{Node: result.Settings.NodeName, Version: version.Version, Revision: result.Catalog.Revision(), LastSync: d.sync.last},
 		ServiceCount: result.Catalog.Size().Services, EndpointCount: result.Catalog.Size().Endpoints,
-		Problems:     append(append(d.ownProblems(), s.polled.problems...), result.Problems...),
-		Warnings:     append(append(d.ownWarnings(), portWarnings...), slices.Concat(s.polled.warnings, result.Warnings)...),
-		Sources:      append([]api.Source{}, result.Sources...),
-		Routes:       []string{},
+		Problems: append(append(d.ownProblems(), s.polled.problems...), result.Problems...),
+		Warnings: append(append(d.ownWarnings(), portWarnings...), slices.Concat(s.polled.warnings, result.Warnings)...),
+		Sources:  append([]api.Source{}, result.Sources...),
+		Routes:   []string{},
 	}
 	for _, r := range d.sync.outcome.Routes {
 		s.report.Routes = append(s.report.Routes, r.String())

@@ -99,4 +99,3 @@ func (s *Syncer) Served(wanted *services.Catalog) *services.Catalog {
 	}
 	return services.NewCatalog(slices.Collect(maps.Values(byName)), wanted.Cluster(), nil)
 }
-

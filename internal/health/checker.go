@@ -64,28 +64,14 @@ func (c *Checker) Set(catalog *services.Catalog) {
 	}
 	now := time.Now()
 	var made, replaced []*roster
-	checked := 0
-	for _, s := range catalog.Services() {
-		if s.HealthCheck == nil {
-			continue
-		}
-		checked++
-		old := c.rosters[s.Name]
-		if old != nil && old.service == s {
-			continue
-		}
-		if old != nil {
+	for _, change := range catalog.ChangesSince(c.catalog) {
+		old := c.rosters[change.Name]
+		if delete(c.rosters, change.Name); old != nil {
 			replaced = append(replaced, old)
 		}
-		c.rosters[s.Name] = c.enrol(s, old, now)
-		made = append(made, c.rosters[s.Name])
-	}
-	if len(c.rosters) > checked {
-		for name, r := range c.rosters {
-			if s := catalog.Find(name); s != r.service {
-				delete(c.rosters, name)
-				replaced = append(replaced, r)
-			}
+		if s := change.After; s != nil && s.HealthCheck != nil {
+			c.rosters[s.Name] = c.enrol(s, old, now)
+			made = append(made, c.rosters[s.Name])
 		}
 	}
 	// Only now, so that a target which moves between services lives on.

@@ -55,7 +55,7 @@ func TestDumpWithoutProtocolNamesReadsTheSame(t *testing.T) {
 }
 
 func TestTableThatIptablesCannotShowIsAnError(t *testing.T) {
-	if _, err := ParseDump([]byte("# Table `nat' is incompatible, use 'nft' tool.\n")); err == nil || !strings.Contains(err.Error(), "table of its own") {
+	if _, err := ParseDump([]byte("# Table `nat' is incompatible, use 'nft' tool.\n")); err == nil || !strings.Contains(err.Error(), "another program wrote to it with nft") {
 		t.Errorf("got %v", err)
 	}
 }

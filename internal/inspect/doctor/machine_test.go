@@ -15,6 +15,7 @@ import (
 
 	"stillproxy/internal/config"
 	"stillproxy/internal/dataplane"
+	"stillproxy/internal/dataplane/iptables"
 	"stillproxy/internal/inspect/tracer"
 	"stillproxy/internal/source"
 	"stillproxy/services"
@@ -154,7 +155,7 @@ func TestAffinityListNearlyFull(t *testing.T) {
 	for i := range 90 {
 		clients = fmt.Appendf(clients, "src=10.0.0.%d ttl: 64 last_seen: %d oldest_pkt: 1 %[2]d\n", i, uint32((now.Nano()-300e9)/tick.Nano()))
 	}
-	_, list, _ := strings.Cut(string(e.site.Plan(services.IPv4, e.Input, false, nil).Rules.Text()), "--set --name ")
+	_, list, _ := strings.Cut(string(iptables.Render(e.site.Plan(services.IPv4, e.Input), false, nil).Rules.Text()), "--set --name ")
 	for limit, want := range map[string][]string{"100": {"has 90 clients", "=> echo 'options xt_recent ip_list_tot=10000' > /etc/modprobe.d/"}, "10000": nil} {
 		machine := kernelWith("xt_recent")
 		machine["sys/module/xt_recent/parameters/ip_list_tot"] = limit

@@ -88,7 +88,7 @@ func (s *Ruleset) Holds(in dataplane.Input, site *dataplane.Site) bool {
 	if !in.Needs(s.family) && !s.HasOurs() {
 		return true
 	}
-	want := s.dump.WithPinned(site.Plan(s.family, in, s.randomFully, nil).Rules)
+	want := s.dump.WithPinned(iptables.Render(site.Plan(s.family, in), s.randomFully, nil).Rules)
 	return want.Since(s.dump.Ours()).Size()+len(s.dump.JumpFaults()) == 0
 }
 
@@ -101,7 +101,7 @@ func (s *Ruleset) NewExtensions(family services.Family, in dataplane.Input, site
 		have = s.dump.Ours()
 	}
 	names := map[string]bool{}
-	for i, rules := range []render.RuleSet{site.Plan(family, in, false, nil).Rules, have} {
+	for i, rules := range []render.RuleSet{iptables.Render(site.Plan(family, in), false, nil).Rules, have} {
 		for table, chains := range rules {
 			for chain, text := range chains {
 				if i == 0 && have[table][chain] == text || i == 1 && len(names) == 0 {
