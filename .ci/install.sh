@@ -1,7 +1,7 @@
 #!/bin/sh
 # Installs the programs that are missing for "demo" or "test", through dnf, yum or apt.
 set -eu
-PATH=$PATH:/usr/sbin:/sbin
+PATH=$PATH:/usr/sbin:/sbin:/usr/lib/cni:/usr/libexec/cni
 
 # A line holds a program, its package for apt, and its package for dnf and yum.
 demo='
@@ -11,6 +11,7 @@ test="$demo
 gcc              gcc             gcc
 conntrack        conntrack       conntrack-tools
 nft              nftables        nftables
+ptp              containernetworking-plugins containernetworking-plugins
 unshare          util-linux      util-linux
 mount            mount           util-linux
 etcd             etcd-server     etcd

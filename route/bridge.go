@@ -90,10 +90,16 @@ func (h *Host) BridgeFiltered(family services.Family) (bool, error) {
 }
 
 // FormerBridges names the other bridges that could be the pods' and whose
-// traffic meets iptables, as it does for good once one has been.
+// traffic meets iptables, as it does for good once one has been. The further
+// bridges of container runtimes count from the start, as Set filters them too.
 func (h *Host) FormerBridges(family services.Family) []string {
 	var names []string
+	further := h.runtimeBridges()
 	for _, link := range h.Links {
+		if slices.Contains(further, link) {
+			names = append(names, link.Name)
+			continue
+		}
 		if link == h.Bridge || link.Kind != "bridge" || link.Name != h.wanted.Bridge && !slices.Contains(usualBridges, link.Name) {
 			continue
 		}

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"regexp"
 	"slices"
 
 	"github.com/vishvananda/netlink"
@@ -23,6 +24,8 @@ const (
 )
 
 var usualBridges = []string{"cni0", "cbr0", "lbr0", "docker0"}
+
+var runtimeBridgeName = regexp.MustCompile(`^(cni|podman)[\w.-]*$`)
 
 // ipvsLink holds every service address after kube-proxy's IPVS mode.
 const ipvsLink = "kube-ipvs0"
@@ -110,7 +113,45 @@ func (h *Host) findBridge() *Link {
 			}
 		}
 	}
+	if others := h.runtimeBridges(); len(others) > 0 {
+		return others[0]
+	}
 	return nil
+}
+
+// runtimeBridges lists the further bridges that CNI plug-ins and Podman make for
+// their containers. A bridge of any other name is someone else's, unless the
+// settings name it: having it filtered could stop its traffic.
+func (h *Host) runtimeBridges() []*Link {
+	var bridges []*Link
+	for _, link := range h.Links {
+		if link.Kind != "bridge" || link == h.Bridge || len(link.Addresses) == 0 || !runtimeBridgeName.MatchString(link.Name) {
+			continue
+		}
+		toLAN := h.hasDefaultRoute(link) || slices.ContainsFunc(h.Links, func(port *Link) bool { return port.master == link.Index && !port.isGuest() })
+		if !toLAN && (h.wanted.Bridge == AutoBridge || h.wanted.Bridge == NoBridge) {
+			bridges = append(bridges, link)
+		}
+	}
+	return bridges
+}
+
+// podSubnets returns the bridges' subnets, and each container that hangs on a
+// link of its own with the gateway's address on this end, as with CNI's ptp.
+func (h *Host) podSubnets() []netip.Prefix {
+	var subnets []netip.Prefix
+	for _, bridge := range append(h.runtimeBridges(), h.Bridge) {
+		if bridge != nil {
+			subnets = append(subnets, bridge.Addresses...)
+		}
+	}
+	for _, r := range h.routes {
+		if addr := r.to.Addr(); r.leadsToGuests() && r.link.Kind == "veth" && r.to.IsSingleIP() && addr.IsGlobalUnicast() &&
+			slices.ContainsFunc(r.link.Addresses, netip.Prefix.IsSingleIP) && !h.holds(addr) && !h.hasDefaultRoute(r.link) {
+			subnets = append(subnets, r.to)
+		}
+	}
+	return services.SortedRanges(subnets)
 }
 
 // Link returns the link with the index, or nil.
@@ -131,9 +172,7 @@ func (h *Host) Locality(nodeName string) services.Locality {
 			}
 		}
 	}
-	if h.Bridge != nil {
-		l.BridgeSubnets = services.SortedRanges(h.Bridge.Addresses)
-	}
+	l.BridgeSubnets = h.podSubnets()
 	return l
 }
 

@@ -28,7 +28,9 @@ func (h *Host) Set(families []services.Family) (Outcome, error) {
 		h.forward(family, &out)
 	}
 	if len(families) > 0 {
-		h.prepareBridge(families, &out)
+		for _, bridge := range append([]*Link{h.Bridge}, h.runtimeBridges()...) {
+			(&Host{Links: h.Links, Bridge: bridge}).prepareBridge(families, &out)
+		}
 		tuneConntrack(&out)
 	}
 	for _, r := range out.Routes {

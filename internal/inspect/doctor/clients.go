@@ -33,20 +33,18 @@ type clients struct {
 
 func (e *exam) clientsIn(family services.Family) (all clients) {
 	net, routes := e.site.Net, e.host.Routes(unix.RT_TABLE_UNSPEC)
-	ports, _ := netlink.LinkList()
 	for _, link := range net.Links {
-		isPort := func(l netlink.Link) bool { return l.Attrs().MasterIndex == link.Index }
 		for _, own := range family.Ranges(link.Addresses) {
 			c := client{link: link.Name, addr: neighbourIn(own, own.Addr()), subnet: own.Masked(), own: own.Addr()}
 			isDefault := func(r tracer.Route) bool { return r.Link == link.Name && r.To.Bits() == 0 && family.Has(r.To.Addr()) }
 			switch uplink := slices.ContainsFunc(routes, isDefault); {
 			case !link.Up || link.Name == tracer.Loopback || e.host.IsOverlay(link.Name) || link.Kind == "tuntap":
 			case link.Kind == "bridge" && !uplink && e.host.IsPod(c.own) || link == net.Bridge:
-				if c.name = "pods on " + link.Name; c.addr.IsValid() && (link.Kind != "bridge" || slices.ContainsFunc(ports, isPort)) {
+				if c.name = "pods on " + link.Name; c.addr.IsValid() && (link.Kind != "bridge" || len(e.portsOf(link)) > 0) {
 					all.pods = append(all.pods, c)
 				}
-			case uplink || link.Kind != "bridge" && !e.host.IsPod(c.own):
-				// Any other bridge holds guests, whom their owner may well keep apart.
+			case uplink || !e.host.IsPod(c.own) && (link.Kind != "bridge" || len(e.portsOf(link)) > 0 && !e.holdsGuests(link)):
+				// A bridge of guests is no LAN: their owner may well keep them apart.
 				if c.name, c.group = "outside ("+link.Name+")", c.subnet; e.linkTo(c.addr) == link.Name {
 					all.outsiders = append(all.outsiders, c)
 				}
@@ -79,6 +77,25 @@ func (e *exam) clientsIn(family services.Family) (all clients) {
 		}
 	}
 	return all
+}
+
+// portsOf returns the kinds of a bridge's ports.
+func (e *exam) portsOf(bridge *route.Link) (kinds []string) {
+	for _, link := range e.links {
+		if link.Attrs().MasterIndex == bridge.Index {
+			kinds = append(kinds, link.Type())
+		}
+	}
+	return kinds
+}
+
+// holdsGuests reports whether a link is a bridge with only containers and virtual machines on it.
+func (e *exam) holdsGuests(link *route.Link) bool {
+	if link == nil || link.Kind != "bridge" || link == e.hops[tracer.FarAway[services.IPv4]].Link {
+		return false
+	}
+	kinds := e.portsOf(link)
+	return len(kinds) > 0 && !slices.ContainsFunc(kinds, func(kind string) bool { return kind != "veth" && kind != "tuntap" })
 }
 
 // neighbourIn returns an address of the subnet other than those taken, if it has one.
@@ -146,9 +163,8 @@ type tunnel struct {
 // tunnels lists those of the VXLAN and Geneve links that lead to pods.
 func (e *exam) tunnels() (all []tunnel) {
 	addrOf := func(ip []byte) netip.Addr { addr, _ := netip.AddrFromSlice(ip); return addr.Unmap() }
-	links, _ := netlink.LinkList()
 	routes := e.podRoutes()
-	for _, link := range links {
+	for _, link := range e.links {
 		t := tunnel{link: link.Attrs().Name}
 		var peers []netip.Addr
 		switch link := link.(type) {

@@ -10,6 +10,8 @@ import (
 	"strings"
 	"sync"
 
+	"github.com/vishvananda/netlink"
+
 	"stillproxy/internal/dataplane"
 	"stillproxy/internal/inspect/tracer"
 	"stillproxy/route"
@@ -24,6 +26,7 @@ type exam struct {
 	machine fs.FS
 
 	site   *dataplane.Site
+	links  []netlink.Link
 	host   *tracer.Host
 	served []services.Family // those with something to serve
 	rules  [2]familyRules
@@ -76,6 +79,7 @@ func gather(ctx context.Context, subject Subject, machine fs.FS) (e *exam, err e
 	if e.site, err = dataplane.Survey(e.Input); err != nil {
 		return nil, err
 	}
+	e.links, _ = netlink.LinkList() // A dump that a new pod interrupts still serves.
 	e.host, e.walked, e.overlaps = tracer.NewHost(e.site), sync.OnceValue(e.walkLegs), subnetOverlaps(e.site.Net)
 	for _, family := range services.Families() {
 		if e.Needs(family) {

@@ -9,7 +9,35 @@ import (
 	"stillproxy/services"
 )
 
+// checkStrayBridges finds endpoints on a bridge that is not known as the pods'.
+func checkStrayBridges(e *exam) {
+	var order []string
+	broken := map[string]bool{}
+	e.eachEndpoint(func(s *services.Service, endpoint *services.Endpoint) {
+		addr, hop := endpoint.Address, e.hops[endpoint.Address]
+		if hop.Local || hop.Via.IsValid() || e.host.IsPod(addr) && e.site.Locality.IsLocal(endpoint) || !e.holdsGuests(hop.Link) || services.InRanges(e.site.Locality.BridgeSubnets, addr) {
+			return
+		}
+		if _, known := broken[hop.Link.Name]; !known {
+			order = append(order, hop.Link.Name)
+		}
+		local := s.InternalPolicy == services.PolicyLocal || s.ExternalPolicy == services.PolicyLocal
+		broken[hop.Link.Name] = broken[hop.Link.Name] || local && endpoint.Node == "" || len(e.Settings.DNS.Addresses) > 0 && !e.host.IsPod(addr)
+	})
+	for _, name := range order {
+		c, report := e.set("bridge", strconv.Quote(name)), e.suggest
+		if e.site.Net.BridgeInUse() {
+			c = byHand("give those endpoints this node's name, and add the subnet of %s to cluster_cidr", name)
+		}
+		if broken[name] {
+			report = e.found
+		}
+		report(c, "endpoints are on the bridge %s, which is not known as the pods': a Local policy does not count them, they get no built-in DNS, and may not reach their own service", name)
+	}
+}
+
 func checkPodRange(e *exam) {
+	checkStrayBridges(e)
 	var strays []netip.Addr
 	e.eachEndpoint(func(_ *services.Service, endpoint *services.Endpoint) {
 		addr := endpoint.Address
