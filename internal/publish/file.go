@@ -16,11 +16,15 @@ package publish
 import (
 	"bytes"
 	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"regexp"
 	"strconv"
+	"sync"
 	"time"
+
+	"stillproxy/services/tomlfile"
 )
 
 const (
@@ -28,33 +32,48 @@ const (
 	lastLine  = "# End of the published file."
 )
 
-var start = regexp.MustCompile(`\A\x{FEFF}?` + regexp.QuoteMeta(firstLine) + `(\S+)\.\s+(?:#.*\s+)*\[cluster\]\s+source_revision = (\d+)\r?\n`)
+var start = regexp.MustCompile(`\A\x{FEFF}?` + regexp.QuoteMeta(firstLine) + `(\S+)\.\s+(?:#.*\s+)*\[cluster\]\s+source_revision = ([1-9]\d{0,17})\r?\n`)
 
-// File is a whole published file. Its services may still be invalid.
+// File is a valid service file with a source revision.
 type File struct {
 	Text     []byte
-	Checked  time.Time // when the source was last seen to hold this, by the publisher's clock
-	Revision int64     // the source revision
-	// Content is the end of Text, which a renewal leaves as it was.
-	Content []byte
+	Revision int64 // the source revision
+	// Checked is when the source was last seen to hold this, by the publisher's
+	// clock. It is zero in a file that another program wrote.
+	Checked time.Time
 }
 
-// Open checks that text is a whole published file.
+// lastValid is what followed the source revision in the last valid file. A
+// renewal leaves that as it was, and so needs no parsing.
+var lastValid struct {
+	sync.Mutex
+	content []byte
+}
+
+// Open checks a published file.
 func Open(text []byte) (File, error) {
-	notPublished := errors.New(`it is not a published file: check the address, and that "stillproxy convert --publish" wrote the file`)
-	m := start.FindSubmatch(text)
-	if m == nil {
-		return File{}, notPublished
+	lastValid.Lock()
+	defer lastValid.Unlock()
+	file, content := File{Text: text}, []byte(nil)
+	if m := start.FindSubmatch(text); m != nil {
+		if !bytes.HasSuffix(bytes.TrimSpace(text), []byte("\n"+lastLine)) {
+			return File{}, errors.New("the file is cut short: on the server, write it under another name and rename it into place")
+		}
+		file.Checked, _ = time.Parse(time.RFC3339, string(m[1]))
+		file.Revision, _ = strconv.ParseInt(string(m[2]), 10, 64)
+		if content = text[len(m[0]):]; bytes.Equal(content, lastValid.content) {
+			return file, nil
+		}
 	}
-	checked, timeErr := time.Parse(time.RFC3339, string(m[1]))
-	revision, err := strconv.ParseInt(string(m[2]), 10, 64)
-	switch {
-	case timeErr != nil || err != nil || revision == 0:
-		return File{}, notPublished
-	case !bytes.HasSuffix(bytes.TrimSpace(text), []byte("\n"+lastLine)):
-		return File{}, errors.New("the file is cut short: on the server, write it under another name and rename it into place")
+	document, problems := tomlfile.Parse("", text)
+	switch file.Revision = document.Cluster.SourceRevision; {
+	case content == nil && (file.Revision == 0 || bytes.Contains(text, []byte(firstLine)) && !bytes.Contains(text, []byte(lastLine))):
+		return File{}, errors.New(`it is not a published file: check the address, and that "stillproxy convert --publish" wrote the file`)
+	case len(problems) > 0:
+		return File{}, fmt.Errorf("the file is not valid, perhaps because the server's stillproxy is newer: %s", problems[0].Message)
 	}
-	return File{text, checked, revision, text[len(m[0]):]}, nil
+	lastValid.content = content
+	return file, nil
 }
 
 // Replace writes a file in one step. The draft is a dot file, which the daemon

@@ -3,7 +3,6 @@
 package pull
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -15,9 +14,6 @@ import (
 	"slices"
 	"sync"
 	"time"
-
-	"stillproxy/internal/publish"
-	"stillproxy/services/tomlfile"
 )
 
 // maxBackoff is the longest pause after a failure, unless the interval is longer.
@@ -122,7 +118,7 @@ func (p *Puller) judge(a answer, best *edition) string {
 	case a.err != nil:
 		return explain(a.err, p.options.Timeout)
 	case best.renewed.Sub(a.file.renewed) > renewedWithin:
-		return fmt.Sprintf("its file has not been renewed since %s, so a newer one is used: check stillproxy-publish.service there", a.file.Checked.Format(time.RFC3339))
+		return "its file is no longer being renewed, so a newer one is used: check stillproxy-publish.service there"
 	}
 	return ""
 }
@@ -151,26 +147,6 @@ func (p *Puller) poll(ctx context.Context, i int, answers chan<- answer) {
 			return
 		}
 	}
-}
-
-// lastValid is the content that was last found valid.
-var lastValid struct {
-	sync.Mutex
-	content []byte
-}
-
-// validate parses a file, unless it only renews the last one or repeats another server's.
-func validate(file publish.File) error {
-	lastValid.Lock()
-	defer lastValid.Unlock()
-	if bytes.Equal(file.Content, lastValid.content) {
-		return nil
-	}
-	if _, problems := tomlfile.Parse("", file.Text); len(problems) > 0 {
-		return fmt.Errorf("the file is not valid, so the server's stillproxy may be newer than this node's: %s", problems[0].Message)
-	}
-	lastValid.content = file.Content
-	return nil
 }
 
 // trouble holds what has been logged about something since it last worked.

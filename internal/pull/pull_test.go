@@ -155,11 +155,14 @@ func TestTwoExportsWithOneETagAreBothSeen(t *testing.T) {
 		m.publish(11)
 		n.expect(time.Second, 11)
 		n.expect(time.Minute, 11)
-		if m.requests < 60 || m.requests > 83 || m.bodies > 4 {
+		if m.requests < 60 || m.requests > 83 || m.bodies > 6 {
 			t.Errorf("a quiet minute took %d requests and %d downloads", m.requests, m.bodies)
 		}
 		labtest.Check(t, os.Remove(n.path))
 		n.expect(time.Second, 11)
+		// A third export of that second, which a copy with its time brings late.
+		m.change(func() { m.text = text(12, m.modified) })
+		n.expect(31*time.Second, 12)
 	})
 }
 
@@ -176,6 +179,7 @@ func TestABadAnswerLeavesTheFileAndIsLoggedOnce(t *testing.T) {
 		"404 Not Found":        http.NotFound,
 		"302 Found":            http.RedirectHandler("/elsewhere", http.StatusFound).ServeHTTP,
 		"not a published file": saying("<html>Please log in</html>"),
+		"convert --publish":    saying("[services.web]\ncluster_ip = 'None'\n"),
 		"cut short":            saying(newer[:strings.Index(newer, "[services")]),
 		"is not valid":         saying(strings.Replace(newer, "[80]", "[80", 1)),
 		"cut off": func(w http.ResponseWriter, r *http.Request) {
@@ -250,7 +254,7 @@ func TestAfterARestoreTheRenewedFileWins(t *testing.T) {
 		}
 		n.expect(time.Second, 50)
 		n.expect(time.Hour, 50)
-		n.expectWarnings("as after an etcd restore", "has not been renewed since")
+		n.expectWarnings("as after an etcd restore", "no longer being renewed")
 	})
 }
 
@@ -274,6 +278,11 @@ func TestTheFileIsAsOldAsItsExportWhateverTheServerSays(t *testing.T) {
 		expectTime(exported)
 		m.publish(1)
 		expectTime(time.Now())
+		// Another program's file has only the time that the server gives it.
+		for range 2 {
+			m.change(func() { m.text, m.modified = "cluster.source_revision = 1\n", time.Now().Add(m.skew) })
+			expectTime(time.Now())
+		}
 	})
 }
 

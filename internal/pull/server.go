@@ -2,6 +2,7 @@ package pull
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"crypto/rsa"
 	"crypto/tls"
@@ -33,8 +34,9 @@ type server struct {
 	url  string
 	name string // for messages: no password, and no query, which may hold a token
 
-	last      *edition
-	condition http.Header // asks whether the file is still last
+	last       *edition
+	condition  http.Header // asks whether the file is still last
+	downloaded time.Time
 }
 
 func newServer(position int, text string, allowHTTP bool) (*server, error) {
@@ -100,7 +102,8 @@ func (s *server) fetch(ctx context.Context, client *http.Client) (*edition, erro
 	if err != nil {
 		return nil, err
 	}
-	if s.condition != nil {
+	// A copy that keeps the files' times can repeat an ETag at any age.
+	if s.condition != nil && time.Since(s.downloaded) < renewedWithin {
 		request.Header = s.condition.Clone()
 	}
 	request.Header.Set("User-Agent", "stillproxy/"+version.Version)
@@ -121,18 +124,23 @@ func (s *server) fetch(ctx context.Context, client *http.Client) (*edition, erro
 		return nil, err
 	}
 	clock := serverTime(response.Header, received)
-	if s.last == nil || !bytes.Equal(text, s.last.Text) {
-		file, err := publish.Open(text)
-		if err == nil {
-			err = validate(file)
-		}
-		if err != nil {
-			return nil, err
-		}
-		// The age is taken on the server's clock, so this node's may be wrong.
-		s.last = &edition{File: file, from: s.name, renewed: received.Add(-max(0, clock.Sub(file.Checked)))}
+	var file publish.File
+	same := s.last != nil && bytes.Equal(text, s.last.Text)
+	if same {
+		file = s.last.File
+	} else if file, err = publish.Open(text); err != nil {
+		return nil, err
 	}
-	s.condition = conditionFor(response.Header, clock)
+	s.condition, s.downloaded = conditionFor(response.Header, clock), received
+	checked := file.Checked
+	if checked.IsZero() {
+		checked, _ = http.ParseTime(response.Header.Get("Last-Modified"))
+	}
+	if !same || !checked.Equal(s.last.checked) {
+		// The age is taken on the server's clock, so this node's may be wrong.
+		age := max(0, clock.Sub(cmp.Or(checked, clock)))
+		s.last = &edition{File: file, from: s.name, checked: checked, renewed: received.Add(-age)}
+	}
 	return s.last, nil
 }
 

@@ -19,7 +19,8 @@ const renewedWithin = 30 * time.Second
 type edition struct {
 	publish.File
 	from    string
-	renewed time.Time // File.Checked, on this node's clock
+	checked time.Time // File.Checked, or else the time that the server gives it, if any
+	renewed time.Time // the same on this node's clock
 }
 
 // choose returns the highest revision among the files that are being renewed.
@@ -59,7 +60,7 @@ func openTarget(path string, log *slog.Logger) *target {
 		return t
 	}
 	text, _ := os.ReadFile(path)
-	if file, err := publish.Open(text); err == nil && validate(file) == nil {
+	if file, err := publish.Open(text); err == nil {
 		t.own = &edition{File: file, from: path, renewed: time.Now().Add(-max(0, time.Since(info.ModTime())))}
 	}
 	return t
