@@ -19,6 +19,10 @@ etcdctl          etcd-client     etcd
 dig              dnsutils        bind-utils
 dnsmasq          dnsmasq-base    dnsmasq
 curl             curl            curl
+nginx            nginx           nginx
+ansible-playbook ansible-core    ansible-core
+openssl          openssl         openssl
+useradd          passwd          shadow-utils
 rpmbuild         rpm             rpm-build
 rpmlint          rpmlint         rpmlint
 cpio             cpio            cpio
