@@ -52,7 +52,9 @@ daemon, and max_removal does not bind this command.`,
 				}
 			}
 			written := screen.Count(out.Chains, "chain") + " written"
-			if !out.Any() {
+			if out.Elements > 0 {
+				written = screen.Count(out.Elements, "set element") + " and " + written
+			} else if !out.Any() {
 				written = "the rules were up to date"
 			}
 			a.say("applied %s, revision %s: %s", screen.Count(len(result.Catalog.Services()), "service"), result.Catalog.Revision(), written)

@@ -17,11 +17,11 @@ func cleanupCommand(a *app) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "cleanup",
 		Short: "Remove stillproxy's rules and routes",
-		Long: `Remove stillproxy's rules and routes, and nothing else. Stop the daemon first.
+		Long: `Remove stillproxy's rules, of both proxy modes, and its routes. Stop the daemon first.
 Sysctls and hairpin mode stay, as others may rely on them.
 
-With --kube-proxy, remove instead what a stopped kube-proxy left in iptables,
-sparing kubelet's chains. That is safe while the daemon runs.`,
+With --kube-proxy, remove instead what a stopped kube-proxy left in iptables
+or nftables, sparing kubelet's chains. That is safe while the daemon runs.`,
 		Example: `  stillproxy cleanup
   stillproxy cleanup --kube-proxy`,
 		Args: cobra.NoArgs,

@@ -6,8 +6,10 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"stillproxy/internal/config"
 	"stillproxy/internal/dataplane"
 	"stillproxy/internal/dataplane/iptables"
+	"stillproxy/internal/dataplane/nftables"
 	"stillproxy/route"
 	"stillproxy/services"
 )
@@ -18,7 +20,8 @@ func renderCommand(a *app) *cobra.Command {
 		Use:   "render [SOURCE...]",
 		Short: "Print the rules, and change nothing",
 		Long: `Print the rules for this host as text that "iptables-restore --noflush" takes,
-with the routes as comments. The same input on the same host gives the same bytes.`,
+or "nft -f" in nftables mode, with the routes as comments. The same input on the
+same host gives the same bytes.`,
 		Example: `  stillproxy render
   stillproxy render --ipv6 services.d`,
 		Args: sourceArgs,
@@ -47,13 +50,17 @@ with the routes as comments. The same input on the same host gives the same byte
 					a.say("# %s", routeComment(routes, r))
 				}
 			}
+			if in.Settings.ProxyMode == config.NFTables {
+				_, err = a.stdout.Write(nftables.Text(site.Plan(family, in)))
+				return err
+			}
 			// Without iptables, the rules are those that every version takes.
 			tools, err := new(iptables.Runner).Open(cmd.Context(), family)
 			_, err = a.stdout.Write(iptables.Render(site.Plan(family, in), err == nil && tools.RandomFully(), nil).Rules.Text())
 			return err
 		},
 	}
-	cmd.Flags().BoolVar(&ipv6, "ipv6", false, "print the IPv6 rules, for ip6tables-restore")
+	cmd.Flags().BoolVar(&ipv6, "ipv6", false, "print the IPv6 rules")
 	return cmd
 }
 

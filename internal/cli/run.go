@@ -18,6 +18,7 @@ import (
 
 // settingFlags are kube-proxy's flags, and the settings that they beat.
 var settingFlags = []struct{ flag, key, usage string }{
+	{"proxy-mode", "proxy_mode", "`MODE`: iptables or nftables"},
 	{"cluster-cidr", "cluster_cidr", "pod `RANGES`, whose source address is kept"},
 	{"service-cluster-ip-range", "service_cidr", "service `RANGES`"},
 	{"hostname-override", "node_name", "this node's `NAME`"},
@@ -68,7 +69,6 @@ The flags are kube-proxy's, and beat the settings file.`,
 		flags.Var(&flagText{list: strings.Contains(f.usage, "`RANGES`")}, f.flag, f.usage)
 	}
 	flags.Bool("masquerade-all", false, "rewrite the source of all traffic to cluster IPs")
-	flags.String("proxy-mode", "iptables", "the only `MODE` is iptables")
 	flags.IntVarP(&verbosity, "v", "v", 0, "log `LEVEL`; 3 and above logs every sync")
 	flags.Bool("logtostderr", true, "accepted; the log goes to standard error or the journal")
 	flags.BoolVar(&cleanup, "cleanup", false, `do what "stillproxy cleanup" does, and exit`)
@@ -103,9 +103,6 @@ func flagSettings(flags *pflag.FlagSet) (config.Flags, error) {
 		if flags.Changed(name) {
 			return nil, usageError(`--%s is not supported, as stillproxy never talks to an API server: export the services instead, with "kubectl get services,endpointslices -A -o json", into a source directory`, name)
 		}
-	}
-	if mode := flags.Lookup("proxy-mode").Value.String(); mode != "" && !strings.EqualFold(mode, "iptables") {
-		return nil, usageError("--proxy-mode %q is not supported: the only mode is iptables", mode)
 	}
 	given := config.Flags{}
 	if flags.Changed("masquerade-all") {

@@ -30,6 +30,8 @@ func (r reader) set(v tomlvalue.Value) {
 		tomlvalue.SetList(&r.ClusterCIDRs, v, tomlvalue.Range)
 	case "nodeport_addresses":
 		r.setNodePortAddresses(v)
+	case "proxy_mode":
+		tomlvalue.Set(&r.ProxyMode, v, proxyMode)
 	case "flannel_env":
 		tomlvalue.Set(&r.FlannelEnv, v, r.path)
 	case "bridge":

@@ -7,6 +7,7 @@ import (
 
 	"stillproxy/internal/dataplane/backend"
 	"stillproxy/internal/dataplane/iptables"
+	"stillproxy/internal/dataplane/nftables"
 	"stillproxy/route"
 	"stillproxy/services"
 )
@@ -17,7 +18,7 @@ type Removal struct {
 	Routes []route.Route
 }
 
-// Cleanup removes our routes and rules. The routes go first: without the rules
+// Cleanup removes our routes, and the rules of both modes. The routes go first: without the rules
 // they would send service traffic into the bridge.
 func Cleanup(ctx context.Context) (Removal, error) {
 	net, err := route.Inspect(route.Wanted{Bridge: route.NoBridge})
@@ -25,17 +26,17 @@ func Cleanup(ctx context.Context) (Removal, error) {
 		return Removal{}, err
 	}
 	routed, routeErr := net.Set(nil)
-	removal, err := eachFamily(ctx, (*iptables.Tools).Cleanup)
+	removal, err := eachFamily(ctx, nftables.TableName, (*iptables.Tools).Cleanup)
 	return Removal{removal, routed.Removed}, errors.Join(routeErr, err)
 }
 
-// CleanupKubeProxy removes what a stopped kube-proxy left in iptables.
+// CleanupKubeProxy removes what a stopped kube-proxy left, in either of its modes.
 func CleanupKubeProxy(ctx context.Context) (Removal, error) {
-	removal, err := eachFamily(ctx, (*iptables.Tools).CleanupKubeProxy)
+	removal, err := eachFamily(ctx, nftables.KubeProxyTable, (*iptables.Tools).CleanupKubeProxy)
 	return Removal{Removal: removal}, err
 }
 
-func eachFamily(ctx context.Context, clean func(*iptables.Tools, context.Context) (backend.Removal, error)) (backend.Removal, error) {
+func eachFamily(ctx context.Context, table string, clean func(*iptables.Tools, context.Context) (backend.Removal, error)) (backend.Removal, error) {
 	var (
 		total backend.Removal
 		errs  []error
@@ -43,12 +44,13 @@ func eachFamily(ctx context.Context, clean func(*iptables.Tools, context.Context
 	// The size is not known yet, so the time limit is that of a large host.
 	runner := &iptables.Runner{Rules: 200_000}
 	for _, family := range services.Families() {
+		removal, err := nftables.Remove(family, table)
+		total.Chains, errs = total.Chains+removal.Chains, append(errs, err)
 		tools, err := runner.Open(ctx, family)
-		if family == services.IPv6 && (errors.Is(err, exec.ErrNotFound) || !route.HasIPv6()) {
+		if errors.Is(err, exec.ErrNotFound) && !iptables.InUse(family) || family == services.IPv6 && !route.HasIPv6() {
 			continue
 		}
 		if err == nil {
-			var removal backend.Removal
 			removal, err = clean(tools, ctx)
 			total.Chains += removal.Chains
 			total.Left = append(total.Left, removal.Left...)

@@ -4,6 +4,7 @@ import (
 	"stillproxy/internal/config"
 	"stillproxy/internal/dataplane/backend"
 	"stillproxy/internal/dataplane/iptables"
+	"stillproxy/internal/dataplane/nftables"
 	"stillproxy/route"
 	"stillproxy/services"
 )
@@ -18,17 +19,23 @@ type System interface {
 }
 
 // linux is this process's network namespace.
-type linux struct{ *iptables.Runner }
+type linux struct {
+	*iptables.Runner
+	hooks backend.Hooks
+}
 
 // Linux returns the real System.
 func Linux(hooks backend.Hooks) System {
-	return linux{&iptables.Runner{Alive: hooks.Alive, Checked: hooks.Checked, Totals: iptables.NewTotals()}}
+	return linux{&iptables.Runner{Alive: hooks.Alive, Checked: hooks.Checked, Totals: iptables.NewTotals()}, hooks}
 }
 
 func (linux) Survey(in Input) (*Site, error) { return Survey(in) }
 
-func (l linux) Backend(_ config.ProxyMode, family services.Family) backend.Backend {
-	return l.Runner.Backend(family)
+func (l linux) Backend(mode config.ProxyMode, family services.Family) backend.Backend {
+	if mode == config.NFTables {
+		return nftablesMode{nftables.New(family, l.hooks), l.Accepts(family)}
+	}
+	return &iptablesMode{Backend: l.Runner.Backend(family), family: family}
 }
 
 func (linux) SetRoutes(site *Site, families []services.Family) (route.Outcome, error) {

@@ -9,7 +9,7 @@ import (
 // settingKeys are read by the caller of Decode. They stand here so that a
 // service file can say where they belong.
 var settingKeys = []string{
-	"sources", "etcd_prefix", "service_cidr", "cluster_cidr", "flannel_env", "bridge", "masquerade_all", "masquerade_bit",
+	"sources", "proxy_mode", "etcd_prefix", "service_cidr", "cluster_cidr", "flannel_env", "bridge", "masquerade_all", "masquerade_bit",
 	"node_name", "zone", "nodeport_addresses", "protected_ports", "watch", "sync_period", "max_removal", "stale_after",
 	"nodes", "healthz_address", "metrics_address", "connection_metrics", "state_dir", "run_dir",
 }
@@ -21,7 +21,7 @@ var (
 		Known: slices.Concat(settingKeys, []string{"dns", "overrides"}, serviceFileKeys.Known),
 		Aliases: map[string]string{
 			"serviceclusteriprange": "service_cidr", "podcidr": "cluster_cidr", "hostnameoverride": "node_name",
-			"hostname": "node_name", "iptablesmasqueradebit": "masquerade_bit", "iptablessyncperiod": "sync_period",
+			"mode": "proxy_mode", "hostname": "node_name", "iptablesmasqueradebit": "masquerade_bit", "iptablessyncperiod": "sync_period",
 			"healthzbindaddress": "healthz_address", "metricsbindaddress": "metrics_address",
 		},
 	}

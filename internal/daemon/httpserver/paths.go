@@ -18,10 +18,10 @@ func (s *Server) healthzPaths() http.Handler {
 	return mux
 }
 
-func metricsPaths(metrics http.Handler) http.Handler {
+func (s *Server) metricsPaths(metrics http.Handler) http.Handler {
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", metrics)
-	mux.HandleFunc("GET /proxyMode", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, "iptables") })
+	mux.HandleFunc("GET /proxyMode", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, s.view.Load().ProxyMode) })
 	return mux
 }
 

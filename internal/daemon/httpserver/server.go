@@ -11,6 +11,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"stillproxy/internal/config"
 	"stillproxy/internal/daemon/api"
 	"stillproxy/internal/version"
 	"stillproxy/services"
@@ -22,7 +23,8 @@ const retryPeriod = 250 * time.Millisecond
 
 // View is what the daemon knows after a reconcile. None of it changes later.
 type View struct {
-	Node api.Node
+	Node      api.Node
+	ProxyMode config.ProxyMode
 	// Healthy outlasts a short failure, which must not drain the node.
 	Healthy        bool
 	Catalog        *services.Catalog
@@ -55,7 +57,7 @@ func Start(healthzAddress, metricsAddress string, metrics http.Handler, onChange
 	s.view.Store(&View{Node: api.Node{Version: version.Version, State: api.Starting}})
 	s.own = slices.DeleteFunc([]*port{
 		{address: healthzAddress, handler: s.healthzPaths(), connections: &s.public, about: aboutSetting("healthz_address")},
-		{address: metricsAddress, handler: metricsPaths(metrics), connections: new(connections), about: aboutSetting("metrics_address")},
+		{address: metricsAddress, handler: s.metricsPaths(metrics), connections: new(connections), about: aboutSetting("metrics_address")},
 	}, func(p *port) bool { return p.address == "" })
 	s.openPorts()
 	return s

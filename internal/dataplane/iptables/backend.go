@@ -3,6 +3,7 @@ package iptables
 import (
 	"context"
 	"errors"
+	"fmt"
 	"os/exec"
 	"sync"
 
@@ -56,7 +57,9 @@ func (b *Backend) Present(ctx context.Context) (bool, error) {
 
 // Sync implements backend.Backend.
 func (b *Backend) Sync(ctx context.Context, change plan.Delta, verify bool) (backend.Written, error) {
-	if err := b.open(ctx); err != nil {
+	if err := b.open(ctx); errors.Is(err, exec.ErrNotFound) {
+		return backend.Written{}, fmt.Errorf(`%w, or set proxy_mode = "nftables", which needs no program`, err)
+	} else if err != nil {
 		return backend.Written{}, err
 	}
 	size, previous := change.To.Catalog.Size(), b.rendered

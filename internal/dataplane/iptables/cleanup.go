@@ -12,10 +12,11 @@ import (
 
 // Cleanup removes our chains and jumps.
 func (t *Tools) Cleanup(ctx context.Context) (backend.Removal, error) {
-	jumps := render.Jumps()
-	return t.remove(ctx, func(Table) func(string) bool { return isOurs }, true, func(chain, rule string) bool {
-		return slices.ContainsFunc(jumps, func(j render.Jump) bool { return j.From == chain && rule == "-j "+j.To })
-	})
+	return t.remove(ctx, func(Table) func(string) bool { return isOurs }, true, isJump)
+}
+
+func isJump(chain, rule string) bool {
+	return slices.ContainsFunc(allJumps, func(j render.Jump) bool { return j.From == chain && rule == "-j "+j.To })
 }
 
 // CleanupKubeProxy removes what kube-proxy left, but not kubelet's chains.

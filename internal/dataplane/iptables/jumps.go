@@ -12,7 +12,8 @@ import (
 type JumpFault struct {
 	render.Jump
 	Copies int // how many the chain has
-	// position is where it belongs among the rules of others, counting from 1.
+	// position is where it belongs among the rules of others, counting from 1. It
+	// is zero for a jump that is to go.
 	position int
 	last     bool
 }
@@ -86,19 +87,25 @@ func acceptPlace(table Table, rules []string) int {
 }
 
 // repairJumps works out each position on the chain as the earlier steps left it.
-func (k *Kernel) repairJumps(ctx context.Context, dump Dump) (repaired int, err error) {
+func (k *Kernel) repairJumps(ctx context.Context, dump Dump, want render.RuleSet) (repaired int, err error) {
 	type place struct {
 		table render.Table
 		chain string
 	}
 	edited := map[place][]string{}
-	for _, jump := range render.Jumps() {
+	// Those to chains that are to go are removed first, and in reverse.
+	unwanted := slices.DeleteFunc(render.Jumps(), func(j render.Jump) bool { return has(want, j) })
+	slices.Reverse(unwanted)
+	for _, jump := range append(unwanted, slices.DeleteFunc(render.Jumps(), func(j render.Jump) bool { return !has(want, j) })...) {
 		table, at := dump[jump.Table.String()], place{jump.Table, jump.From}
 		rules, known := edited[at]
 		if !known {
 			rules = table.Rules(jump.From)
 		}
 		fault, faulty := checkJump(jump, table, rules)
+		if !has(want, jump) {
+			fault.position, faulty = 0, fault.Copies > 0
+		}
 		if !faulty {
 			continue
 		}
@@ -106,8 +113,9 @@ func (k *Kernel) repairJumps(ctx context.Context, dump Dump) (repaired int, err 
 			return repaired, err
 		}
 		repaired++
-		rules = slices.DeleteFunc(rules, func(r string) bool { return r == "-j "+jump.To })
-		edited[at] = slices.Insert(rules, fault.position-1, "-j "+jump.To)
+		if edited[at] = slices.DeleteFunc(rules, func(r string) bool { return r == "-j "+jump.To }); fault.position > 0 {
+			edited[at] = slices.Insert(edited[at], fault.position-1, "-j "+jump.To)
+		}
 	}
 	return repaired, nil
 }
@@ -117,12 +125,12 @@ func (k *Kernel) repairJump(ctx context.Context, f JumpFault) error {
 		freeLockFile()
 	}
 	own := ownWrite{scope: builtIns}
-	own.add(f.Table, 1-f.Copies)
+	own.add(f.Table, min(f.position, 1)-f.Copies)
 	return k.step(own, 0, func() error {
 		if f.Copies > 0 || !k.tools.restoreLocks {
 			// One transaction leaves no moment without the jump.
 			var move render.Update
-			move[f.Table].Commands = append(slices.Repeat([]string{"-D " + f.From + " -j " + f.To}, f.Copies), f.insertion())
+			move[f.Table].Commands = append(slices.Repeat([]string{"-D " + f.From + " -j " + f.To}, f.Copies), f.insertion()...)
 			return k.tools.restoreText(ctx, move.Text(k.tools.nft), nil)
 		}
 		return k.tools.runner.call(ctx, k.tools.program(""), func() error {
@@ -134,9 +142,12 @@ func (k *Kernel) repairJump(ctx context.Context, f JumpFault) error {
 	})
 }
 
-func (f JumpFault) insertion() string {
-	if f.last {
-		return "-A " + f.From + " -j " + f.To
+func (f JumpFault) insertion() []string {
+	switch {
+	case f.position == 0:
+		return nil
+	case f.last:
+		return []string{"-A " + f.From + " -j " + f.To}
 	}
-	return "-I " + f.From + " " + strconv.Itoa(f.position) + " -j " + f.To
+	return []string{"-I " + f.From + " " + strconv.Itoa(f.position) + " -j " + f.To}
 }

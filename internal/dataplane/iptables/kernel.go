@@ -20,6 +20,8 @@ type Kernel struct {
 
 	have  render.RuleSet
 	known bool // have was read once
+	// firewall is what Dump.HasFirewall said at the last read.
+	firewall bool
 	// unsure names the chains of writes that failed, perhaps half-way.
 	unsure chainSet
 	failed bool // the last write did
@@ -63,12 +65,12 @@ func (k *Kernel) Sync(ctx context.Context, want func() render.RuleSet, verify bo
 		if c.dump, err = k.tools.Save(ctx); err != nil {
 			return w, err
 		}
-		w, err = k.repair(ctx, c, want())
+		w, err = k.repair(ctx, c, want)
 		w.Repaired, k.known = 0, err == nil
 		return w, err
 	}
 	if c := k.finishedCheck(); c != nil {
-		w, err = k.repair(ctx, c, want())
+		w, err = k.repair(ctx, c, want)
 	} else {
 		w.Chains, err = k.write(ctx, want())
 		// A write that fails may have counted on a chain that someone has removed.
@@ -82,30 +84,41 @@ func (k *Kernel) Sync(ctx context.Context, want func() render.RuleSet, verify bo
 }
 
 // repair writes want over what a check found.
-func (k *Kernel) repair(ctx context.Context, c *check, want render.RuleSet) (w backend.Written, err error) {
-	w.Read = true
-	changed := k.believe(c)
+func (k *Kernel) repair(ctx context.Context, c *check, wanted func() render.RuleSet) (w backend.Written, err error) {
+	hadFirewall := k.firewall
+	w.Read, k.firewall = true, c.dump.HasFirewall()
+	want, changed := wanted(), k.believe(c)
 	// Jumps go in ahead of the bulk, as legacy iptables copies the whole table
 	// for each. They lead to empty chains until then.
-	if _, err = k.replace(ctx, withEntryChains(k.have), chainSet{}); err != nil {
+	if _, err = k.replace(ctx, withEntryChains(k.have, want), chainSet{}); err != nil {
 		return w, err
 	}
-	if w.Jumps, err = k.repairJumps(ctx, c.dump); err != nil {
+	if w.Jumps, err = k.repairJumps(ctx, c.dump, want); err != nil {
 		return w, err
 	}
 	if w.Chains, err = k.write(ctx, c.dump.WithPinned(want)); err != nil {
 		return w, err
 	}
-	k.have, w.Repaired = want, changed+w.Jumps
+	// Accepts that come and go with a firewall are no repair.
+	if k.have, w.Repaired = want, changed; translates(want) || hadFirewall == k.firewall {
+		w.Repaired += w.Jumps
+	}
 	if w.Chains+w.Jumps+len(c.written[render.NAT])+len(c.written[render.Filter]) == 0 {
 		k.soundChecksum = c.checksum
 	}
 	return w, nil
 }
 
-func withEntryChains(have render.RuleSet) render.RuleSet {
+func translates(rules render.RuleSet) bool { return len(rules[render.NAT]) > 0 }
+
+func has(rules render.RuleSet, jump render.Jump) bool {
+	_, exists := rules[jump.Table][jump.To]
+	return exists
+}
+
+func withEntryChains(have, want render.RuleSet) render.RuleSet {
 	for _, jump := range render.Jumps() {
-		if _, exists := have[jump.Table][jump.To]; !exists {
+		if has(want, jump) && !has(have, jump) {
 			have[jump.Table] = maps.Clone(have[jump.Table])
 			have[jump.Table][jump.To] = ""
 		}
@@ -123,7 +136,7 @@ func (d Dump) WithPinned(want render.RuleSet) render.RuleSet {
 			}
 			for _, rule := range d[table.String()].Rules(name) {
 				target, _ := Target(rule)
-				if _, wanted := want[table][target]; isOurs(target) && !wanted {
+				if _, wanted := want[table][target]; isOurs(target) && !wanted && !isJump(name, rule) {
 					want[table] = maps.Clone(want[table])
 					want[table][target] = ""
 				}
@@ -134,7 +147,7 @@ func (d Dump) WithPinned(want render.RuleSet) render.RuleSet {
 }
 
 func (k *Kernel) write(ctx context.Context, want render.RuleSet) (chains int, err error) {
-	if interim, needed := want.Interim(k.have); needed {
+	if interim, needed := want.Interim(k.have); needed && translates(want) {
 		if chains, err = k.replace(ctx, interim, k.unsure); err != nil {
 			return 0, err
 		}

@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"stillproxy/internal/dataplane/nlattr"
 	"stillproxy/render"
 )
 
@@ -37,13 +38,13 @@ func (t *Tools) unlessStarved(ctx context.Context, call func(context.Context) er
 	defer cancel(nil)
 	// Most calls are over before this begins.
 	watch := time.AfterFunc(100*time.Millisecond, func() {
-		socket, err := openNFT()
+		socket, err := nlattr.Open()
 		if err != nil {
 			return
 		}
 		defer socket.Close()
-		first, err := socket.generation()
-		for now := first; err == nil && ctx.Err() == nil; now, err = socket.generation() {
+		first, err := socket.Generation()
+		for now := first; err == nil && ctx.Err() == nil; now, err = socket.Generation() {
 			if now-first > maxRestarts+uint32(len(render.Tables())) {
 				cancel(errBusy)
 			}
@@ -130,7 +131,7 @@ func targetsFirst(chains render.Chains) []string {
 }
 
 // list appends the chains of a table to text, as "iptables -S" prints them.
-func (t *Tools) list(ctx context.Context, socket nftSocket, text *bytes.Buffer, table string, chains []string, flags string) error {
+func (t *Tools) list(ctx context.Context, socket nlattr.Socket, text *bytes.Buffer, table string, chains []string, flags string) error {
 	var piece func(ctx context.Context, chains []string) error
 	piece = func(ctx context.Context, chains []string) error {
 		before := text.Len()
@@ -146,10 +147,10 @@ func (t *Tools) list(ctx context.Context, socket nftSocket, text *bytes.Buffer, 
 				err = piece(ctx, chains[len(chains)/2:])
 			}
 		} else if refused(err) {
-			var outline string
-			outline, err = socket.outline(t.family, table, chains[0])
+			var outlined string
+			outlined, err = outline(socket, t.family, table, chains[0])
 			text.Truncate(before)
-			text.WriteString(outline)
+			text.WriteString(outlined)
 		}
 		if err != nil {
 			text.Truncate(before)
@@ -177,12 +178,12 @@ func rank(chain string) int {
 
 // saveInPieces appends the wanted chains of every iptables table to text.
 func (t *Tools) saveInPieces(ctx context.Context, text *bytes.Buffer, flags string, wanted func(table, chain string) bool) error {
-	socket, err := openNFT()
+	socket, err := nlattr.Open()
 	if err != nil {
 		return err
 	}
 	defer socket.Close()
-	tables, err := socket.chains(t.family)
+	tables, err := nftChains(socket, t.family)
 	if err != nil {
 		return err
 	}

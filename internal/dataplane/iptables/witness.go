@@ -1,11 +1,8 @@
 package iptables
 
 import (
-	"errors"
 	"slices"
-	"syscall"
 
-	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
 	"stillproxy/internal/dataplane/nlattr"
@@ -84,9 +81,8 @@ func (w *legacyWitness) since(family services.Family, own ownWrite) (c change, e
 // nftWitness reads the kernel's events, and misses nothing. Commits to others'
 // chains and tables cost no read. One serves both families.
 type nftWitness struct {
-	events  *nl.NetlinkSocket
-	asker   nftSocket
-	buffer  []byte
+	events  *nlattr.Events
+	asker   nlattr.Socket
 	lost    bool      // events were dropped, or not asked for
 	next    uint32    // the generation, unless others have committed since the last event
 	current [2]change // what the commit being read has touched
@@ -94,21 +90,16 @@ type nftWitness struct {
 	commits [2][anything + 1]int
 }
 
-// eventRoom holds about 20,000 events, and takes memory only as they queue.
-const eventRoom = 8 << 20
-
 func newNFTWitness() (w *nftWitness, err error) {
-	w = &nftWitness{buffer: make([]byte, 1<<16)}
-	if w.asker, err = openNFT(); err != nil {
+	w = &nftWitness{}
+	if w.asker, err = nlattr.Open(); err != nil {
 		return nil, err
 	}
-	if w.events, err = nl.Subscribe(unix.NETLINK_NETFILTER, unix.NFNLGRP_NFTABLES); err != nil {
+	if w.events, err = nlattr.Subscribe(); err != nil {
 		w.asker.Close()
 		return nil, err
 	}
-	// With less room, events are lost sooner, which is noticed.
-	_ = w.events.SetReceiveBufferSize(eventRoom, true)
-	if w.next, err = w.asker.generation(); err != nil {
+	if w.next, err = w.asker.Generation(); err != nil {
 		w.close()
 	}
 	return w, err
@@ -119,22 +110,19 @@ func (w *nftWitness) close() {
 	w.asker.Close()
 }
 
-func (w *nftWitness) lookAway() { w.lost = w.membership(unix.NETLINK_DROP_MEMBERSHIP) == nil || w.lost }
-
-func (w *nftWitness) membership(option int) error {
-	return unix.SetsockoptInt(w.events.GetFd(), unix.SOL_NETLINK, option, unix.NFNLGRP_NFTABLES)
-}
+func (w *nftWitness) lookAway() { w.lost = w.events.Listen(false) == nil || w.lost }
 
 func (w *nftWitness) since(family services.Family, own ownWrite) (change, error) {
 	expected := w.next + uint32(own.commits)
 	w.commits[family][own.scope] -= own.commits
-	if err := w.drain(); err != nil {
+	lost, err := w.events.Drain(w.note)
+	if err != nil {
 		return unchanged, err
 	}
-	if w.lost {
-		err := w.membership(unix.NETLINK_ADD_MEMBERSHIP)
+	if w.lost = w.lost || lost; w.lost {
+		err := w.events.Listen(true)
 		if err == nil {
-			w.next, err = w.asker.generation()
+			w.next, err = w.asker.Generation()
 		}
 		if err != nil {
 			return unchanged, err
@@ -157,34 +145,10 @@ func (w *nftWitness) since(family services.Family, own ownWrite) (change, error)
 	return unchanged, nil
 }
 
-// drain reads the queued events. A commit's are queued before its program ends.
-func (w *nftWitness) drain() error {
-	for {
-		n, _, err := unix.Recvfrom(w.events.GetFd(), w.buffer, unix.MSG_DONTWAIT)
-		switch {
-		case errors.Is(err, unix.EAGAIN):
-			return nil
-		case errors.Is(err, unix.ENOBUFS):
-			w.lost = true
-		case err != nil:
-			return err
-		default:
-			messages, err := syscall.ParseNetlinkMessage(w.buffer[:n])
-			w.lost = w.lost || err != nil
-			for _, message := range messages {
-				w.note(message)
-			}
-		}
-	}
-}
-
-func (w *nftWitness) note(message syscall.NetlinkMessage) {
-	if len(message.Data) < nl.SizeofNfgenmsg {
-		return
-	}
-	attributes := message.Data[nl.SizeofNfgenmsg:]
+func (w *nftWitness) note(event nlattr.Event) {
+	attributes := event.Attributes
 	var table, chain string
-	switch message.Header.Type & 0xff {
+	switch event.Kind {
 	case unix.NFT_MSG_NEWGEN:
 		for family, scope := range w.current {
 			w.commits[family][scope]++
@@ -197,7 +161,7 @@ func (w *nftWitness) note(message syscall.NetlinkMessage) {
 	}
 	for _, family := range services.Families() {
 		switch {
-		case message.Data[0] != nftFamily(family) || table != render.NAT.String() && table != render.Filter.String():
+		case event.Family != nlattr.Family(family) || table != render.NAT.String() && table != render.Filter.String():
 		case isOurs(chain):
 			w.current[family] = anything
 		case holdsJump(table, chain):

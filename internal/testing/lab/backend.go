@@ -9,17 +9,22 @@ import (
 	"syscall"
 )
 
-// Backend is the kernel interface that a host's iptables programs use.
+// Backend is the way by which a host's stillproxy reaches the kernel.
 type Backend string
 
-// The two back ends of iptables 1.8.
 const (
+	// Legacy and NFT are iptables mode on the two variants of iptables 1.8.
 	Legacy Backend = "legacy"
 	NFT    Backend = "nft"
+	// Native is nftables mode. Other programs use iptables-nft there.
+	Native Backend = "native"
 )
 
-// Backends lists every back end.
-var Backends = []Backend{Legacy, NFT}
+// Backends lists every back end, and Variants those of iptables mode.
+var (
+	Variants = []Backend{Legacy, NFT}
+	Backends = append(Variants, map[string][]Backend{"1": {Native}}[os.Getenv("STILLPROXY_TEST_NATIVE")]...)
+)
 
 var toolNames = []string{
 	"iptables", "iptables-save", "iptables-restore",
@@ -28,6 +33,9 @@ var toolNames = []string{
 
 // Program returns the path of the program behind all of the back end's tools.
 func (b Backend) Program() (string, error) {
+	if b == Native {
+		return NFT.Program()
+	}
 	if b != Legacy && b != NFT {
 		return "", fmt.Errorf("unknown iptables back end %q", b)
 	}

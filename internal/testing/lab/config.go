@@ -29,11 +29,16 @@ func (h *Host) RunDir() string { return h.Path("run") }
 func (h *Host) FlannelEnv() string { return h.Path("subnet.env") }
 
 // WriteSettings replaces the settings file. Before the text it puts a line for each of state_dir,
-// run_dir and flannel_env that the text does not set, since their defaults are the machine's own.
+// run_dir and flannel_env that the text does not set, since their defaults are the machine's own, and
+// one for the proxy_mode of its back end.
 // There is no need for node_name: commands see the host's name as their host name.
 func (h *Host) WriteSettings(text string) error {
 	var own string
-	for _, s := range [][2]string{{"state_dir", h.StateDir()}, {"run_dir", h.RunDir()}, {"flannel_env", h.FlannelEnv()}} {
+	settings := [][2]string{{"state_dir", h.StateDir()}, {"run_dir", h.RunDir()}, {"flannel_env", h.FlannelEnv()}}
+	if h.Backend == Native {
+		settings = append(settings, [2]string{"proxy_mode", "nftables"})
+	}
+	for _, s := range settings {
 		if !regexp.MustCompile(`(?m)^\s*` + s[0] + `\s*=`).MatchString(text) {
 			own += fmt.Sprintf("%s = %q\n", s[0], s[1])
 		}
@@ -67,7 +72,7 @@ func (h *Host) CopyConfig(dir string) error {
 	if err != nil {
 		return err
 	}
-	own := strings.NewReplacer(
+	own := strings.NewReplacer(`proxy_mode = "iptables"`, "",
 		"/run/flannel/subnet.env", h.FlannelEnv(), "/var/lib/stillproxy", h.StateDir(), "/run/stillproxy", h.RunDir())
 	if err := h.WriteSettings(own.Replace(string(settings))); err != nil {
 		return err

@@ -1,0 +1,202 @@
+package iptables
+
+import (
+	"context"
+	"errors"
+	"hash/maphash"
+	"os"
+	"os/exec"
+	"slices"
+	"strings"
+
+	"stillproxy/internal/dataplane/backend"
+	"stillproxy/internal/dataplane/nlattr"
+	"stillproxy/internal/plan"
+	"stillproxy/render"
+	"stillproxy/services"
+)
+
+// Accepts is all that iptables holds in nftables mode. An accept in our own table
+// does not overrule a drop in iptables, so where INPUT or FORWARD has rules or
+// drops by default, service traffic is accepted there too. It removes every other
+// chain of ours, and runs no program on a host without iptables rules.
+type Accepts struct {
+	*Backend
+	asker   nlattr.Socket
+	rules   render.RuleSet // empty until they are needed
+	failure error
+	// legacy is the hash of a legacy filter table that lets everything by. A new
+	// policy does not change its size.
+	legacy uint64
+}
+
+// Accepts returns the part of nftables mode that needs iptables.
+func (r *Runner) Accepts(family services.Family) *Accepts {
+	return &Accepts{Backend: r.Backend(family)}
+}
+
+// inUse reports, without running a program, whether there may be a firewall or
+// chains of ours. sure means that there are rules.
+func (a *Accepts) inUse() (maybe, sure bool) {
+	names, _ := os.ReadFile([...]string{"/proc/net/ip_tables_names", "/proc/net/ip6_tables_names"}[a.family])
+	if maybe = slices.Contains(strings.Fields(string(names)), render.Filter.String()); maybe && LegacyTableInUse(a.family, render.Filter.String()) {
+		return true, true
+	}
+	if a.asker.SocketHandle == nil {
+		socket, err := nlattr.Open()
+		if err != nil {
+			return maybe, false
+		}
+		a.asker = socket
+	}
+	for _, chain := range []string{"INPUT", "FORWARD"} {
+		if text, _ := outline(a.asker, a.family, render.Filter.String(), chain); text != "" && text != "-P "+chain+" ACCEPT\n" {
+			return true, true
+		}
+	}
+	return maybe, false
+}
+
+// InUse reports whether the filter table has rules, as it does wherever we have any.
+func InUse(family services.Family) bool {
+	a := new(Runner).Accepts(family)
+	defer a.Close()
+	_, sure := a.inUse()
+	return sure
+}
+
+// Present implements backend.Backend.
+func (a *Accepts) Present(ctx context.Context) (bool, error) {
+	if _, sure := a.inUse(); !sure {
+		return false, nil
+	}
+	return a.Backend.Present(ctx)
+}
+
+// Sync never fails, as our own table may be serving well. Problems tells what went wrong.
+func (a *Accepts) Sync(ctx context.Context, change plan.Delta, verify bool) (w backend.Written, _ error) {
+	if change.HostChanged() || slices.ContainsFunc(change.Services, func(c plan.Change) bool { return !slices.Equal(openings(c.Before), openings(c.After)) }) {
+		a.rules = render.RuleSet{}
+	} else if !verify && a.failure == nil && !a.Checking() {
+		return w, nil
+	}
+	if a.kernel == nil {
+		maybe, sure := a.inUse()
+		if a.failure = nil; !maybe {
+			return w, nil
+		}
+		if err := a.open(ctx); err != nil {
+			if sure || !errors.Is(err, exec.ErrNotFound) {
+				a.failure = err
+			}
+			return w, nil
+		}
+	}
+	w, a.failure = a.kernel.Sync(ctx, func() render.RuleSet {
+		if !a.kernel.firewall {
+			return render.RuleSet{{}, {}}
+		}
+		if a.rules[render.Filter] == nil {
+			a.rules = AcceptRules(change.To)
+		}
+		return a.rules
+	}, verify)
+	return w, nil
+}
+
+// Drifted implements backend.Backend.
+func (a *Accepts) Drifted() bool {
+	if a.kernel == nil {
+		_, sure := a.inUse()
+		return sure && a.failure == nil
+	}
+	if !a.kernel.firewall && !a.kernel.tools.nft {
+		var sum maphash.Hash
+		sum.SetSeed(checksumSeed)
+		if hashLegacyTable(&sum, a.family, render.Filter.String()) && sum.Sum64() != a.legacy {
+			a.legacy, a.kernel.doubt = sum.Sum64(), anything
+		}
+	}
+	return a.Backend.Drifted() || a.failure != nil
+}
+
+// Problems implements backend.Backend.
+func (a *Accepts) Problems() []string {
+	if a.failure != nil {
+		return []string{"this host's iptables rules may block service traffic, as accepts cannot be added to them: " + a.failure.Error()}
+	}
+	return a.Backend.Problems()
+}
+
+// Close implements backend.Backend.
+func (a *Accepts) Close() {
+	if a.Backend.Close(); a.asker.SocketHandle != nil {
+		a.asker.Close()
+	}
+}
+
+// openings lists what of a service needs a rule of its own, as no service range covers it.
+func openings(s *plan.Service) (list []plan.Socket) {
+	if s == nil {
+		return nil
+	}
+	if s.HealthPort != 0 {
+		list = append(list, plan.Socket{First: s.HealthPort})
+	}
+	for i := range s.Ports {
+		port := &s.Ports[i]
+		for _, f := range port.Frontends {
+			if !f.InRange {
+				list = append(list, f.Socket)
+			}
+		}
+		for _, t := range port.Targets() {
+			if t.Open {
+				// Twice, to tell it from a frontend.
+				list = append(list, port.SocketOf(t), port.SocketOf(t))
+			}
+		}
+	}
+	return list
+}
+
+// AcceptRules returns the chains that let a plan's traffic through an iptables firewall.
+func AcceptRules(p *plan.Plan) render.RuleSet {
+	var list []*services.Service
+	for _, s := range p.Catalog.Services() {
+		if len(openings(p.Service(s))) > 0 {
+			list = append(list, s)
+		}
+	}
+	few := *p
+	few.Catalog = services.NewCatalog(list, services.Cluster{}, p.Catalog)
+	all, kept := Render(&few, false, nil).Rules[render.Filter], render.Chains{}
+	var keep func(chain string)
+	keep = func(chain string) {
+		if _, seen := kept[chain]; seen || !isOurs(chain) {
+			return
+		}
+		kept[chain] = all[chain]
+		if chain == "STILL-MATCHED" {
+			// Its first rule accepts. Our own table does the refusing.
+			kept[chain] = all[chain][:strings.IndexByte(all[chain], '\n')+1]
+		}
+		for rule := range strings.Lines(kept[chain]) {
+			keep(lastWord(rule))
+		}
+	}
+	for _, jump := range render.Jumps() {
+		if jump.Placement == render.AfterDrops {
+			keep(jump.To)
+		}
+	}
+	return render.RuleSet{render.Filter: kept, render.NAT: {}}
+}
+
+// HasFirewall reports whether others' rules or a policy may drop what comes in or passes through.
+func (d Dump) HasFirewall() bool {
+	filter := d[render.Filter.String()]
+	return slices.ContainsFunc([]string{"INPUT", "FORWARD"}, func(chain string) bool {
+		return filter.Policies[chain] == "DROP" || slices.ContainsFunc(filter.Rules(chain), func(rule string) bool { return mayDrop(filter, rule) })
+	})
+}

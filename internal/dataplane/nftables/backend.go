@@ -1,0 +1,264 @@
+package nftables
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"stillproxy/internal/dataplane/backend"
+	"stillproxy/internal/dataplane/nlattr"
+	"stillproxy/internal/plan"
+	"stillproxy/services"
+)
+
+const (
+	// The events of a larger write would slow it. Its counters start again.
+	maxWatched = 2000
+	// The kernel lists a set in quadratic time, so a larger table is replaced unread,
+	// unless it remembers clients.
+	maxRead = 250_000
+)
+
+// Backend serves one family from our table. It opens no socket until it is first used.
+type Backend struct {
+	family services.Family
+	alive  func()
+
+	// mu is held during a write, so that counters are never read half carried over.
+	mu       sync.Mutex
+	reader   reader
+	writer   *writer        // nil after an error
+	events   *nlattr.Events // of all tables
+	inKernel *plan.Plan     // nil when the table must be read
+	hairpins hairpins
+	drifted  bool // someone else has changed the table, or may have
+	carried  map[services.Name]*carried
+}
+
+// New returns a back end that knows nothing of the kernel yet.
+func New(family services.Family, hooks backend.Hooks) *Backend {
+	return &Backend{family: family, alive: hooks.Alive, carried: map[services.Name]*carried{}}
+}
+
+func (b *Backend) open() error {
+	if b.events == nil {
+		socket, err := nlattr.Open()
+		if err != nil {
+			return err
+		}
+		if b.events, err = nlattr.Subscribe(); err != nil {
+			socket.Close()
+			return err
+		}
+		b.reader = reader{socket, b.family}
+	}
+	if b.writer == nil {
+		w, err := newWriter(b.family, TableName)
+		if err != nil {
+			return err
+		}
+		b.writer = w
+	}
+	return nil
+}
+
+// Close implements backend.Backend.
+func (b *Backend) Close() {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.inKernel = nil; b.events != nil {
+		b.events.Close()
+		b.reader.Close()
+	}
+	if b.writer != nil {
+		_ = b.writer.CloseLasting()
+	}
+}
+
+// Present implements backend.Backend.
+func (b *Backend) Present(context.Context) (bool, error) { return Exists(b.family, TableName), nil }
+
+// Checking implements backend.Backend. Reading back is part of a Sync.
+func (*Backend) Checking() bool { return false }
+
+// Problems implements backend.Backend.
+func (*Backend) Problems() []string { return nil }
+
+// Drifted implements backend.Backend.
+func (b *Backend) Drifted() bool {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.inKernel != nil {
+		b.observe(func(nlattr.Event) {})
+	}
+	return b.drifted
+}
+
+// observe reads the queued events, and hands on those of our own writes.
+func (b *Backend) observe(own func(nlattr.Event)) {
+	lost, _ := b.events.Drain(func(e nlattr.Event) {
+		switch {
+		case e.Family != nlattr.Family(b.family) || nlattr.Text(e.Attributes, tableAttribute) != TableName:
+		case b.writer != nil && e.Sender == b.writer.port:
+			own(e)
+		default:
+			b.drifted = true
+		}
+	})
+	b.drifted = b.drifted || lost
+}
+
+// Sync implements backend.Backend. Events tell of every change by others, so
+// there is never more to verify.
+func (b *Backend) Sync(_ context.Context, change plan.Delta, _ bool) (w backend.Written, err error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	defer b.keepAlive()()
+	if err := b.open(); err != nil {
+		return w, unsupported(err)
+	}
+	b.observe(func(nlattr.Event) {})
+	if b.inKernel != nil && b.inKernel == change.From && !b.drifted {
+		if w, err = b.apply(change); err == nil {
+			b.inKernel = change.To
+			return w, nil
+		}
+	}
+	known, expected := b.inKernel != nil, 0
+	if b.inKernel = nil; known {
+		before, after, _ := b.tablesOf(change)
+		expected = after.since(before).size()
+	}
+	if w, err = b.resync(change.To); err != nil {
+		return backend.Written{}, unsupported(err)
+	}
+	if b.inKernel = change.To; known {
+		w.Repaired = max(0, w.Repaired-expected)
+	} else {
+		w.Repaired = 0
+	}
+	return w, nil
+}
+
+func unsupported(err error) error {
+	return fmt.Errorf(`%w; nothing was changed. proxy_mode = "nftables" needs Linux 5.10 or later with nftables and its NAT modules: load them, or set proxy_mode = "iptables"`, err)
+}
+
+// keepAlive gives signs of life while the kernel works on a large table.
+func (b *Backend) keepAlive() (stop func()) {
+	done := make(chan struct{})
+	timer := time.AfterFunc(time.Second, func() {
+		for limit := time.After(writeLimit); b.alive != nil; {
+			b.alive()
+			select {
+			case <-time.After(time.Second):
+			case <-limit:
+				return
+			case <-done:
+				return
+			}
+		}
+	})
+	return func() {
+		timer.Stop()
+		close(done)
+	}
+}
+
+// tablesOf returns the parts of the table that a change concerns, and what it adds to each hairpin.
+func (b *Backend) tablesOf(change plan.Delta) (before, after *table, uses hairpins) {
+	before, after, uses = newTable(b.family), newTable(b.family), hairpins{}
+	if change.From != nil && change.HostChanged() {
+		before.addFrame(change.From.Host)
+		after.addFrame(change.To.Host)
+	}
+	for _, c := range change.Services {
+		before.addService(c.Before)
+		after.addService(c.After)
+		uses.add(c.Before, -1)
+		uses.add(c.After, 1)
+	}
+	for addr, more := range uses {
+		if b.hairpins[addr] > 0 {
+			before.addHairpin(addr)
+		}
+		if b.hairpins[addr]+more > 0 {
+			after.addHairpin(addr)
+		}
+	}
+	return before, after, uses
+}
+
+// apply costs as much as the change.
+func (b *Backend) apply(change plan.Delta) (backend.Written, error) {
+	before, after, uses := b.tablesOf(change)
+	u := after.since(before)
+	lost := backend.Counts{}
+	if err := b.commit(u, false, func(e nlattr.Event) { before.addRemoved(lost, e) }); err != nil {
+		return backend.Written{}, err
+	}
+	for addr, more := range uses {
+		if b.hairpins[addr] += more; b.hairpins[addr] == 0 {
+			delete(b.hairpins, addr)
+		}
+	}
+	b.carry(change, lost)
+	return backend.Written{Chains: u.chains(), Elements: u.elements}, nil
+}
+
+// resync writes what the kernel's table lacks. Repaired is the size of that.
+func (b *Backend) resync(p *plan.Plan) (w backend.Written, err error) {
+	want, uses := wholeTable(p)
+	b.drifted, b.hairpins = false, uses
+	var have *table
+	if len(want.elements) <= maxRead || len(want.sets) > len(frameSets) {
+		if have, err = b.reader.read(want); err != nil {
+			return w, fmt.Errorf("cannot read nftables: %w", err)
+		}
+	}
+	var u *update
+	if have != nil {
+		u = want.since(have)
+		err = b.commit(u, false, func(nlattr.Event) {})
+	}
+	// What others have added may be in the way.
+	if have == nil || err != nil {
+		u = want.since(newTable(b.family))
+		err = b.commit(u, true, func(nlattr.Event) {})
+	}
+	return backend.Written{Chains: u.chains(), Elements: u.elements, Repaired: u.size(), Read: true}, err
+}
+
+// commit writes an update in one transaction, and hands on its events.
+func (b *Backend) commit(u *update, replace bool, own func(nlattr.Event)) error {
+	if u.size() == 0 {
+		return nil
+	}
+	if err := b.open(); err != nil {
+		return err
+	}
+	if u.size() > maxWatched {
+		defer b.lookAway()()
+	}
+	if err := b.writer.write(u, replace); err != nil {
+		_ = b.writer.CloseLasting()
+		b.writer = nil
+		return err
+	}
+	b.observe(own)
+	return nil
+}
+
+// lookAway turns the events off for one commit of ours. The generation still
+// tells whether anyone else wrote meanwhile.
+func (b *Backend) lookAway() (lookBack func()) {
+	before, beforeErr := b.reader.Generation()
+	offErr := b.events.Listen(false)
+	return func() {
+		onErr := b.events.Listen(true)
+		after, err := b.reader.Generation()
+		b.drifted = b.drifted || after != before+1 || errors.Join(beforeErr, offErr, onErr, err) != nil
+	}
+}

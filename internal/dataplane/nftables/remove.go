@@ -1,0 +1,53 @@
+package nftables
+
+import (
+	"fmt"
+
+	"golang.org/x/sys/unix"
+
+	"stillproxy/internal/dataplane/backend"
+	"stillproxy/internal/dataplane/nlattr"
+	"stillproxy/services"
+)
+
+// Exists reports whether a family has the table. A kernel without nftables has none.
+func Exists(family services.Family, table string) bool {
+	chains, _ := chainsOf(family, table)
+	return chains >= 0
+}
+
+// chainsOf counts the chains of a table, or returns -1.
+func chainsOf(family services.Family, table string) (int, error) {
+	socket, err := nlattr.Open()
+	if err != nil {
+		return -1, nil
+	}
+	defer socket.Close()
+	r := reader{socket, family}
+	if head, _ := r.get(unix.NFT_MSG_GETTABLE, table); head == nil {
+		return -1, nil
+	}
+	chains, err := r.list(unix.NFT_MSG_GETCHAIN, table)
+	return len(chains), err
+}
+
+// KubeProxyTable is where kube-proxy's nftables mode keeps its rules.
+const KubeProxyTable = "kube-proxy"
+
+// Remove deletes a table, if it is there.
+func Remove(family services.Family, table string) (backend.Removal, error) {
+	chains, err := chainsOf(family, table)
+	if chains < 0 || err != nil {
+		return backend.Removal{}, err
+	}
+	w, err := newWriter(family, table)
+	if err != nil {
+		return backend.Removal{}, err
+	}
+	defer func() { _ = w.CloseLasting() }()
+	w.DelTable(w.table)
+	if err := w.commit(); err != nil {
+		return backend.Removal{}, fmt.Errorf("cannot remove the table %s: %w", table, err)
+	}
+	return backend.Removal{Chains: chains}, nil
+}

@@ -1,0 +1,237 @@
+package nftables
+
+import (
+	"fmt"
+	"hash/crc32"
+	"net/netip"
+	"slices"
+	"strings"
+	"time"
+
+	"stillproxy/internal/plan"
+	"stillproxy/services"
+)
+
+const (
+	// maxClients is the size of each affinity set. The kernel takes the low 16 bits
+	// as the room to start with, so a multiple of 65,536 starts small.
+	maxClients = 1 << 16
+	// fullMemory is how long a client that found no room is reported.
+	fullMemory = time.Minute
+	// maxComment is nft's limit.
+	maxComment = 128
+	// A chain picks among this many endpoints. More are split over further chains.
+	maxChoices = 32
+)
+
+// portWriter adds one port of a service to a table.
+type portWriter struct {
+	*table
+	service *plan.Service
+	port    *plan.Port
+}
+
+func (t *table) addService(s *plan.Service) {
+	if s == nil {
+		return
+	}
+	for i := range s.Ports {
+		w := portWriter{t, s, &s.Ports[i]}
+		for _, f := range w.port.Frontends {
+			w.addFrontend(f)
+		}
+	}
+}
+
+func (w portWriter) addFrontend(f plan.Frontend) {
+	sp, k := spaceOf(f), socketKey(f.Socket)
+	put := func(set, data, comment string) {
+		w.elements[elementKey{set, k}] = element{data, comment, w.service.Name}
+	}
+	switch {
+	case f.Kind == plan.ClusterIP && f.InRange:
+	case f.Kind == plan.ClusterIP:
+		put(sp.sources(), chainSNATCluster, "")
+	case f.Policy == services.PolicyLocal:
+		put(sp.sources(), chainSNATHost, "")
+	default:
+		put(sp.sources(), chainSNATAll, "")
+	}
+	comment := w.service.Name.String()
+	if label := w.port.Label; label != "" && len(comment)+len(label) < maxComment {
+		comment += ":" + label
+	}
+	if !w.ordinary(f) {
+		put(sp.chains(), w.entry(f), comment)
+		return
+	}
+	put(sp.ordinary(), "", comment)
+	for i, t := range w.port.Cluster {
+		put(sp.slot(i), targetData(t.Address), "")
+	}
+}
+
+// ordinary reports whether all that the frontend does is to pick evenly among a few endpoints.
+func (w portWriter) ordinary(f plan.Frontend) bool {
+	targets := w.port.Cluster
+	return w.port.Span == 0 && w.service.Sticky == 0 && w.service.AllowFrom == nil && f.Policy == services.PolicyCluster && !w.limited(f) &&
+		len(targets) <= slots && !slices.ContainsFunc(targets, func(t plan.Target) bool { return t.Weight != targets[0].Weight })
+}
+
+// limited reports whether source ranges apply. A port with no endpoint refuses everyone.
+func (w portWriter) limited(f plan.Frontend) bool {
+	return f.Kind == plan.BalancerIP && w.port.External.Balancer != nil && len(w.port.Cluster) > 0
+}
+
+// name is such as "pick/shop/web/tcp/http".
+func (w portWriter) name(job string) string {
+	return strings.TrimSuffix(strings.Join([]string{job, w.service.Name.String(), w.port.Protocol.String(), w.port.Label}, "/"), "/")
+}
+
+// once returns the name of a chain, which fill has then made.
+func (w portWriter) once(name string, fill func(name string)) string {
+	if w.chains[name] == nil {
+		c := w.add(name)
+		if c.owner = w.service.Name; w.port.Span > 0 && len(w.port.Frontends) > 0 {
+			c.rangePort = w.port.Frontends[0].First
+		}
+		fill(name)
+	}
+	return name
+}
+
+// entry returns the chain that a frontend's connections go to.
+func (w portWriter) entry(f plan.Frontend) string {
+	var next string
+	switch {
+	case f.Policy == services.PolicyCluster:
+		next = w.pickAny()
+	case f.Kind == plan.ClusterIP:
+		next = w.pickLocal()
+	default:
+		next = w.once(w.name("external"), func(name string) {
+			w.add(name, fromHost, goTo(w.pickAny()))
+			for _, pods := range w.port.External.Insiders {
+				w.add(name, w.source().in(pods), goTo(w.pickAny()))
+			}
+			w.add(name, goTo(w.pickLocal()))
+		})
+	}
+	if !w.limited(f) {
+		return next
+	}
+	return w.once(w.name("balancer"), func(name string) {
+		for _, clients := range *w.port.External.Balancer {
+			w.add(name, w.source().in(clients), goTo(next))
+		}
+		w.add(name, drop)
+	})
+}
+
+func (w portWriter) pickAny() string { return w.pick("pick", w.port.Cluster, goTo(chainRefuse)) }
+
+func (w portWriter) pickLocal() string {
+	if w.port.Local.Drop {
+		return w.pick("local", w.port.Local.Targets, drop)
+	}
+	return w.pick("local", w.port.Local.Targets, goTo(chainRefuse))
+}
+
+func (w portWriter) pick(job string, targets []plan.Target, otherwise rule) string {
+	return w.once(w.name(job), func(name string) {
+		if w.service.AllowFrom != nil {
+			w.add(name, jump(w.allow()))
+		}
+		if len(targets) == 0 {
+			w.add(name, otherwise)
+			return
+		}
+		w.add(name, jump(chainClaim))
+		for _, t := range targets {
+			if w.service.Sticky > 0 {
+				w.add(name, key(w.source()).inSet(w.ofTarget("clients", t)), w.sendTo(t))
+			}
+		}
+		w.choose(name, targets, 0)
+	})
+}
+
+func (w portWriter) allow() string {
+	return w.once("allow/"+w.service.Name.String(), func(name string) {
+		for _, clients := range *w.service.AllowFrom {
+			w.add(name, w.source().in(clients), back)
+		}
+		w.add(name, fromHost, back)
+		w.add(name, drop)
+	})
+}
+
+// choose picks by weight. Many targets are split by a hash of each, so that a
+// connection meets few rules and a change rewrites few chains.
+func (w portWriter) choose(name string, targets []plan.Target, depth int) {
+	groups := slices.Collect(slices.Chunk(targets, 1))
+	if len(targets) > maxChoices && depth < 6 {
+		groups = make([][]plan.Target, 16)
+		for _, t := range targets {
+			digit := crc32.ChecksumIEEE([]byte(targetData(t.Address))) >> (4 * depth) % 16
+			groups[digit] = append(groups[digit], t)
+		}
+	}
+	left := weight(targets)
+	for digit, group := range groups {
+		switch share := weight(group); {
+		case len(group) == 1:
+			w.add(name, chance(share, left), w.sendTo(group[0]))
+		case len(group) > 1:
+			// No port's name has a dot.
+			below := w.once(fmt.Sprintf("%s.%x", name, digit), func(below string) { w.choose(below, group, depth+1) })
+			w.add(name, chance(share, left), goTo(below))
+		}
+		left -= weight(group)
+	}
+}
+
+func weight(targets []plan.Target) (sum int) {
+	for _, t := range targets {
+		sum += t.Weight
+	}
+	return sum
+}
+
+func (w portWriter) ofTarget(job string, t plan.Target) string {
+	return fmt.Sprintf("%s/%s_%d", w.name(job), strings.ReplaceAll(t.Address.Addr().String(), ":", "-"), t.Address.Port())
+}
+
+var clientSet = &set{key: []field{addressField}, dynamic: true}
+
+func (w portWriter) sendTo(t plan.Target) rule {
+	send := join(speaks(w.port.Protocol), count, w.translate(t.Address, w.port.Span > 0))
+	if w.service.Sticky == 0 {
+		return send
+	}
+	return goTo(w.once(w.ofTarget("to", t), func(name string) {
+		clients := w.ofTarget("clients", t)
+		w.sets[clients] = clientSet
+		w.add(name, remember(key(w.source()), clients, w.service.Sticky), send)
+		w.add(name, remember(addressSpace.key(w.destination(), port), setFull, fullMemory))
+		w.add(name, send)
+	}))
+}
+
+// hairpins counts the ports that need each address, as services share endpoints.
+type hairpins map[netip.Addr]int
+
+func (h hairpins) add(s *plan.Service, times int) {
+	if s == nil {
+		return
+	}
+	for i := range s.Ports {
+		for _, addr := range s.Ports[i].Hairpins {
+			h[addr] += times
+		}
+	}
+}
+
+func (t *table) addHairpin(addr netip.Addr) {
+	t.elements[elementKey{setHairpins, strings.Repeat(string(addr.AsSlice()), 2)}] = element{}
+}

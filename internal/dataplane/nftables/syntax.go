@@ -1,0 +1,254 @@
+package nftables
+
+import (
+	"encoding/binary"
+	"fmt"
+	"net"
+	"net/netip"
+	"strings"
+	"time"
+
+	"github.com/google/nftables/expr"
+	"golang.org/x/sys/unix"
+
+	"stillproxy/services"
+)
+
+// rule is a rule, or a part of one, spelt twice: as nft reads it, and as nft
+// would compile that. A table that was saved and loaded again thus equals ours.
+type rule struct {
+	text string
+	code []expr.Any
+}
+
+func part(text string, code ...expr.Any) rule { return rule{text, code} }
+
+func join(parts ...rule) (r rule) {
+	var words []string
+	for _, p := range parts {
+		if r.code = append(r.code, p.code...); p.text != "" {
+			words = append(words, p.text)
+		}
+	}
+	r.text = strings.Join(words, " ")
+	return r
+}
+
+// syntax spells what differs between the families.
+type syntax struct{ family services.Family }
+
+func (s syntax) ip() string { return [...]string{"ip", "ip6"}[s.family] }
+
+func (s syntax) addressSize() uint32 { return [...]uint32{4, 16}[s.family] }
+
+func be16(n uint16) []byte   { return binary.BigEndian.AppendUint16(nil, n) }
+func be32(n uint32) []byte   { return binary.BigEndian.AppendUint32(nil, n) }
+func native(n uint32) []byte { return binary.NativeEndian.AppendUint32(nil, n) }
+
+var protocolNumbers = [...]byte{services.TCP: unix.IPPROTO_TCP, services.UDP: unix.IPPROTO_UDP, services.SCTP: unix.IPPROTO_SCTP}
+
+// value is something of a packet or its connection that can be loaded into a register.
+type value struct {
+	text string
+	size uint32
+	load func(register uint32) expr.Any
+}
+
+func payload(text string, base expr.PayloadBase, offset, size uint32) value {
+	return value{text, size, func(r uint32) expr.Any { return &expr.Payload{DestRegister: r, Base: base, Offset: offset, Len: size} }}
+}
+
+func meta(text string, key expr.MetaKey) value {
+	return value{text, 4, func(r uint32) expr.Any { return &expr.Meta{Register: r, Key: key} }}
+}
+
+func ct(text string, key expr.CtKey, size uint32) value {
+	return value{text, size, func(r uint32) expr.Any { return &expr.Ct{Register: r, Key: key} }}
+}
+
+var (
+	protocol    = meta("meta l4proto", expr.MetaKeyL4PROTO)
+	port        = payload("th dport", expr.PayloadBaseTransportHeader, 2, 2)
+	dialledPort = ct("ct original proto-dst", expr.CtKeyPROTODST, 2)
+	packetMark  = meta("meta mark", expr.MetaKeyMARK)
+	ctMark      = ct("ct mark", expr.CtKeyMARK, 4)
+)
+
+func (s syntax) source() value {
+	return payload(s.ip()+" saddr", expr.PayloadBaseNetworkHeader, [...]uint32{12, 8}[s.family], s.addressSize())
+}
+
+func (s syntax) destination() value {
+	return payload(s.ip()+" daddr", expr.PayloadBaseNetworkHeader, [...]uint32{16, 24}[s.family], s.addressSize())
+}
+
+func (s syntax) dialled() value {
+	return ct("ct original "+s.ip()+" daddr", expr.CtKeyDST, s.addressSize())
+}
+
+// register numbers the 32-bit words as the kernel lists them.
+func register(word uint32) uint32 {
+	if word%4 == 0 {
+		return unix.NFT_REG_1 + word/4
+	}
+	return unix.NFT_REG32_00 + word
+}
+
+// key loads the values one after another.
+func key(values ...value) (r rule) {
+	var word uint32
+	for _, v := range values {
+		r.text, r.code = r.text+" . "+v.text, append(r.code, v.load(register(word)))
+		word += (v.size + 3) / 4
+	}
+	r.text = r.text[len(" . "):]
+	return r
+}
+
+func compare(op expr.CmpOp, data []byte) expr.Any { return &expr.Cmp{Register: 1, Op: op, Data: data} }
+
+func bitwise(and, xor []byte) expr.Any {
+	return &expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: uint32(len(and)), Mask: and, Xor: xor}
+}
+
+func (v value) is(text any, data []byte) rule {
+	return part(fmt.Sprint(v.text, " ", text), v.load(1), compare(expr.CmpOpEq, data))
+}
+
+func (v value) hasBit(text string, bit uint32) rule {
+	return part(v.text+" "+text, v.load(1), bitwise(native(bit), native(0)), compare(expr.CmpOpNeq, native(0)))
+}
+
+func (v value) in(r netip.Prefix) rule {
+	address, whole := r.Addr().AsSlice(), uint32(r.Bits()/8)
+	switch load := v.load(1); {
+	case r.Bits() == 0:
+		return rule{}
+	case r.IsSingleIP():
+		return v.is(r.Addr(), address)
+	case r.Bits()%8 == 0:
+		if header, loaded := load.(*expr.Payload); loaded {
+			header.Len = whole
+		}
+		return part(v.text+" "+r.String(), load, compare(expr.CmpOpEq, address[:whole]))
+	default:
+		mask := net.CIDRMask(r.Bits(), r.Addr().BitLen())
+		return part(v.text+" "+r.String(), load, bitwise(mask, make([]byte, len(mask))), compare(expr.CmpOpEq, address))
+	}
+}
+
+func speaks(p services.Protocol) rule { return protocol.is(p, []byte{protocolNumbers[p]}) }
+
+func toPort(n uint16) rule { return port.is(n, be16(n)) }
+
+// The first link of any network namespace is its loopback.
+func leavesBy(text string, op expr.CmpOp) rule {
+	return part(text, &expr.Meta{Register: 1, Key: expr.MetaKeyOIF}, compare(op, native(1)))
+}
+
+func local(text string, source bool, op expr.CmpOp) rule {
+	return part(text, &expr.Fib{Register: 1, ResultADDRTYPE: true, FlagSADDR: source, FlagDADDR: !source}, compare(op, native(unix.RTN_LOCAL)))
+}
+
+var (
+	fromHost    = local("fib saddr type local", true, expr.CmpOpEq)
+	notFromHost = local("fib saddr type != local", true, expr.CmpOpNeq)
+	toHost      = local("fib daddr type local", false, expr.CmpOpEq)
+	notToHost   = local("fib daddr type != local", false, expr.CmpOpNeq)
+
+	toLoopback    = leavesBy(`oif "lo"`, expr.CmpOpEq)
+	notToLoopback = leavesBy(`oif != "lo"`, expr.CmpOpNeq)
+
+	translated = ct("ct status", expr.CtKeySTATUS, 4).hasBit("dnat", 1<<5)
+	invalid    = ct("ct state", expr.CtKeySTATE, 4).hasBit("invalid", expr.CtStateBitINVALID)
+
+	icmpRedirect = part("icmpv6 type nd-redirect", protocol.load(1), compare(expr.CmpOpEq, []byte{unix.IPPROTO_ICMPV6}),
+		&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Len: 1}, compare(expr.CmpOpEq, []byte{137}))
+
+	count      = part("counter", &expr.Counter{})
+	back       = part("return", &expr.Verdict{Kind: expr.VerdictReturn})
+	drop       = part("drop", &expr.Verdict{Kind: expr.VerdictDrop})
+	reset      = part("reject with tcp reset", &expr.Reject{Type: unix.NFT_REJECT_TCP_RST})
+	masquerade = part("masquerade fully-random", &expr.Masq{FullyRandom: true})
+)
+
+func (s syntax) unreachable() rule {
+	return part("reject", &expr.Reject{Type: unix.NFT_REJECT_ICMP_UNREACH, Code: [...]uint8{3, 4}[s.family]})
+}
+
+func jump(chain string) rule {
+	return part("jump "+chain, &expr.Verdict{Kind: expr.VerdictJump, Chain: chain})
+}
+
+func goTo(chain string) rule {
+	return part("goto "+chain, &expr.Verdict{Kind: expr.VerdictGoto, Chain: chain})
+}
+
+// assign keeps the bits of a mark that are in keep, and then sets those in set.
+func assign(text string, mark value, keep, set uint32) rule {
+	var store expr.Any = &expr.Meta{Register: 1, SourceRegister: true, Key: expr.MetaKeyMARK}
+	if mark.text == ctMark.text {
+		store = &expr.Ct{Register: 1, SourceRegister: true, Key: expr.CtKeyMARK}
+	}
+	return part(mark.text+" set "+mark.text+" "+text, mark.load(1), bitwise(native(keep), native(set)), store)
+}
+
+func (v value) setBit(bit uint32) rule   { return assign(fmt.Sprintf("| %#x", bit), v, ^bit, bit) }
+func (v value) clearBit(bit uint32) rule { return assign(fmt.Sprintf("& %#x", ^bit), v, ^bit, 0) }
+
+func (v value) lacksBit(bit uint32) rule {
+	return part(fmt.Sprintf("%s & %#x == 0", v.text, bit), v.load(1), bitwise(native(bit), native(0)), compare(expr.CmpOpEq, native(0)))
+}
+
+// chance matches weight out of total packets.
+func chance(weight, total int) rule {
+	if weight == total {
+		return rule{}
+	}
+	scale := 1 + total>>31
+	weight, total = weight/scale, total/scale
+	return part(fmt.Sprintf("numgen random mod %d < %d", total, weight),
+		&expr.Numgen{Register: 1, Modulus: uint32(total), Type: unix.NFT_NG_RANDOM},
+		&expr.Byteorder{SourceRegister: 1, DestRegister: 1, Op: expr.ByteorderHton, Len: 4, Size: 4},
+		compare(expr.CmpOpLt, be32(uint32(weight))))
+}
+
+func (r rule) inSet(name string) rule {
+	return join(r, part("@"+name, &expr.Lookup{SourceRegister: 1, SetName: name}))
+}
+
+func (r rule) through(verdictMap string) rule {
+	return join(r, part("vmap @"+verdictMap, &expr.Lookup{SourceRegister: 1, SetName: verdictMap, IsDestRegSet: true}))
+}
+
+// remember ends its rule without a match when the set is full.
+func remember(k rule, set string, timeout time.Duration) rule {
+	return join(part("update @"+set+" {"), k, part(fmt.Sprintf("timeout %ds }", timeout/time.Second),
+		&expr.Dynset{SrcRegKey: 1, SetName: set, Operation: unix.NFT_DYNSET_OP_UPDATE, Timeout: timeout}))
+}
+
+func (s syntax) dnat() *expr.NAT {
+	return &expr.NAT{Type: expr.NATTypeDestNAT, Family: [...]uint32{unix.NFPROTO_IPV4, unix.NFPROTO_IPV6}[s.family], RegAddrMin: 1}
+}
+
+// translateBy ends its rule without a match when the map lacks the key.
+func (s syntax) translateBy(k rule, name string) rule {
+	nat := s.dnat()
+	nat.RegProtoMin = register(s.addressSize() / 4)
+	return join(part("dnat "+s.ip()+" addr . port to"), k,
+		part("map @"+name, &expr.Lookup{SourceRegister: 1, SetName: name, DestRegister: 1, IsDestRegSet: true}, nat))
+}
+
+func (s syntax) translate(target netip.AddrPort, keepPort bool) rule {
+	address, nat := &expr.Immediate{Register: 1, Data: target.Addr().AsSlice()}, s.dnat()
+	if keepPort {
+		return part("dnat to "+target.Addr().String(), address, nat)
+	}
+	nat.RegProtoMin, nat.Specified = 2, true
+	return part("dnat to "+target.String(), address, &expr.Immediate{Register: 2, Data: be16(target.Port())}, nat)
+}
+
+func redirect(to uint16) rule {
+	return part(fmt.Sprint("redirect to :", to), &expr.Immediate{Register: 1, Data: be16(to)},
+		&expr.Redir{RegisterProtoMin: 1, Flags: expr.NF_NAT_RANGE_PROTO_SPECIFIED})
+}

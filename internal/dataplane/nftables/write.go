@@ -1,0 +1,158 @@
+package nftables
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
+	"github.com/mdlayher/netlink"
+	"golang.org/x/sys/unix"
+
+	"stillproxy/internal/dataplane/nlattr"
+	"stillproxy/services"
+)
+
+const (
+	// A transaction is one message, and the kernel queues its answers all at once.
+	// The buffers take memory only as they fill.
+	bufferSize = 1 << 30
+	// An attribute holds 64 KiB, and an element with its comment up to 500 bytes.
+	elementsInMessage = 128
+	writeLimit        = 5 * time.Minute
+)
+
+// writer commits transactions to the table of one family.
+type writer struct {
+	*nftables.Conn
+	table  *nftables.Table
+	socket *netlink.Conn
+	port   uint32 // which the events of its commits carry
+}
+
+func newWriter(family services.Family, name string) (w *writer, err error) {
+	w = &writer{table: &nftables.Table{Name: name, Family: nftables.TableFamily(nlattr.Family(family))}}
+	w.Conn, err = nftables.New(nftables.AsLasting(), nftables.WithSockOptions(w.prepare))
+	return w, err
+}
+
+func (w *writer) prepare(socket *netlink.Conn) error {
+	w.socket = socket
+	raw, err := socket.SyscallConn()
+	if err != nil {
+		return err
+	}
+	return raw.Control(func(fd uintptr) {
+		// A user namespace may not do this, and then gets an error for a large write.
+		_ = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, bufferSize-1)
+		_ = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, bufferSize-1)
+		address, _ := unix.Getsockname(int(fd))
+		if own, known := address.(*unix.SockaddrNetlink); known {
+			w.port = own.Pid
+		}
+	})
+}
+
+// commit ends a transaction. After an error the socket may hold stray answers: close it.
+func (w *writer) commit() error {
+	if err := errors.Join(w.socket.SetDeadline(time.Now().Add(writeLimit)), w.Flush()); err != nil {
+		// Every message that depends on the first to fail fails too.
+		first, _, _ := strings.Cut(err.Error(), "\n")
+		return fmt.Errorf("the kernel refused the nftables table (%s)", first[strings.LastIndex(first, ": ")+2:])
+	}
+	return nil
+}
+
+// write commits an update. With replace it starts from no table at all.
+func (w *writer) write(u *update, replace bool) error {
+	if replace {
+		w.DelTable(w.AddTable(w.table))
+		w.AddTable(w.table)
+	}
+	for _, name := range u.writeChains {
+		if _, exists := u.from.chains[name]; exists {
+			w.FlushChain(w.chain(name, nil))
+		} else {
+			w.AddChain(w.chain(name, u.to.chains[name].hook))
+		}
+	}
+	for _, name := range u.deleteChains {
+		w.FlushChain(w.chain(name, nil))
+	}
+	var errs []error
+	for _, name := range u.addSets {
+		errs = append(errs, w.AddSet(w.set(name, u.to.syntax, u.to.sets[name]), nil))
+	}
+	for name, keys := range u.deleteElements {
+		errs = append(errs, w.elements(w.SetDeleteElements, name, keys, nil))
+	}
+	for name, keys := range u.addElements {
+		errs = append(errs, w.elements(w.SetAddElements, name, keys, u.to))
+	}
+	for _, name := range u.writeChains {
+		for _, r := range u.to.chains[name].rules {
+			w.AddRule(&nftables.Rule{Table: w.table, Chain: w.chain(name, nil), Exprs: r.code})
+		}
+	}
+	for _, name := range u.deleteSets {
+		w.DelSet(&nftables.Set{Table: w.table, Name: name})
+	}
+	for _, name := range u.deleteChains {
+		w.DelChain(w.chain(name, nil))
+	}
+	if err := errors.Join(errs...); err != nil {
+		return err
+	}
+	return w.commit()
+}
+
+func (w *writer) chain(name string, h *hook) *nftables.Chain {
+	if h == nil {
+		return &nftables.Chain{Table: w.table, Name: name}
+	}
+	return &nftables.Chain{Table: w.table, Name: name, Type: h.kind, Hooknum: &h.number, Priority: &h.priority}
+}
+
+func (w *writer) set(name string, s syntax, definition *set) *nftables.Set {
+	// The library would number it in a global variable. Rules find it by name.
+	out := &nftables.Set{
+		Table: w.table, Name: name, ID: 1, KeyType: s.datatype(definition.key), Counter: definition.counted,
+		Interval: definition.interval, Concatenation: definition.interval, Dynamic: definition.dynamic, HasTimeout: definition.dynamic,
+	}
+	if out.IsMap = definition.data != nil; out.IsMap {
+		out.DataType = s.datatype(definition.data)
+	}
+	if definition.dynamic {
+		out.Size = maxClients
+	}
+	return out
+}
+
+// elements adds or deletes keys. It takes their data from the table, which may be nil.
+func (w *writer) elements(do func(*nftables.Set, []nftables.SetElement) error, name string, keys []string, from *table) error {
+	definition := frameSets[name]
+	for chunk := range slices.Chunk(keys, elementsInMessage) {
+		list := make([]nftables.SetElement, len(chunk))
+		for i, k := range chunk {
+			if list[i].Key = []byte(k); definition.interval {
+				list[i].Key, list[i].KeyEnd = list[i].Key[:len(k)/2], list[i].Key[len(k)/2:]
+			}
+			if from == nil {
+				continue
+			}
+			e := from.elements[elementKey{name, k}]
+			if list[i].Comment = e.comment; slices.Contains(definition.data, verdictField) {
+				list[i].VerdictData = &expr.Verdict{Kind: expr.VerdictGoto, Chain: e.data}
+			} else {
+				list[i].Val = []byte(e.data)
+			}
+		}
+		if err := do(&nftables.Set{Table: w.table, Name: name}, list); err != nil {
+			return err
+		}
+	}
+	return nil
+}
