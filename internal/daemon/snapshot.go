@@ -44,7 +44,7 @@ func (d *daemon) publish() {
 	}
 	d.web.Update(httpserver.View{
 		Node: now.report.Node, Healthy: now.ready && !now.polled.overdue, Catalog: cmp.Or(d.sync.served, now.catalog), Failing: now.failing,
-		Locality: locality, NodePortRanges: nodePortRanges,
+		Locality: locality, NodePortRanges: nodePortRanges, ProxyMode: d.result.Settings.ProxyMode,
 	})
 	d.logHealth(before, now)
 	d.logProblems(&before.report, &now.report)

@@ -81,9 +81,18 @@ func finish(t testing.TB, hosts ...*lab.Host) {
 	}
 }
 
-// EachBackend runs a parallel subtest for each iptables back end.
+// EachBackend runs a parallel subtest for each back end.
 func EachBackend(t *testing.T, test func(t *testing.T, backend lab.Backend)) {
-	for _, backend := range lab.Backends {
+	each(t, lab.Backends, test)
+}
+
+// EachVariant is EachBackend for what concerns only iptables mode.
+func EachVariant(t *testing.T, test func(t *testing.T, backend lab.Backend)) {
+	each(t, lab.Variants, test)
+}
+
+func each(t *testing.T, backends []lab.Backend, test func(t *testing.T, backend lab.Backend)) {
+	for _, backend := range backends {
 		t.Run(string(backend), func(t *testing.T) {
 			t.Parallel()
 			test(t, backend)
@@ -95,8 +104,13 @@ func EachBackend(t *testing.T, test func(t *testing.T, backend lab.Backend)) {
 // in a copy of the process that lives wholly inside a bare host, with that host's environment.
 // Whatever the test does before this call is done again there.
 func EachBackendInside(t *testing.T, test func(t *testing.T, backend lab.Backend)) {
+	Inside(t, lab.Backends, test)
+}
+
+// Inside is EachBackendInside for some of the back ends.
+func Inside(t *testing.T, backends []lab.Backend, test func(t *testing.T, backend lab.Backend)) {
 	const insideVariable = "STILLPROXY_TEST_INSIDE"
-	EachBackend(t, func(t *testing.T, backend lab.Backend) {
+	each(t, backends, func(t *testing.T, backend lab.Backend) {
 		if os.Getenv(insideVariable) == t.Name() {
 			test(t, backend)
 			return
