@@ -9,10 +9,17 @@ PACKAGES ?= ./...
 STEPS ?= 1000
 SEED ?= 1
 
-.PHONY: build demo lint test test-tools rpm test-package bench soak clean
+PREFIX ?= /usr/local
+DESTDIR ?=
+
+.PHONY: build install demo lint test test-tools rpm test-package bench soak clean
 
 build:
 	CGO_ENABLED=0 go build -trimpath -ldflags '$(LDFLAGS)' -o bin/stillproxy .
+
+# sudo's PATH often lacks go. Then what "make" has built is installed.
+install: $(if $(shell command -v go),build)
+	PREFIX='$(PREFIX)' DESTDIR='$(DESTDIR)' packaging/install.sh
 
 demo: build
 	@.ci/install.sh demo
