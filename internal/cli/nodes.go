@@ -23,10 +23,14 @@ func nodesCommand(a *app) *cobra.Command {
 
 It asks the given addresses ("host" or "host:port"), else those of the nodes
 setting, else the nodes that the sources record. It exits 1 when a node is down,
-is not ok, or differs in revision.`,
+is not ok, or differs in revision. It warns where settings that should agree differ.
+
+With --at-least, nodes that pull a published file may differ in revision, as they do
+while a cluster keeps changing, but each must have reached that revision of etcd.`,
 		Example: `  stillproxy nodes
   stillproxy nodes node-a node-b 10.62.66.254
-  stillproxy nodes --expect 9f2c41d07be35a68 --wait 60s`,
+  stillproxy nodes --expect 9f2c41d07be35a68 --wait 60s
+  stillproxy nodes --at-least 48213 --wait 60s`,
 		ValidArgsFunction: cobra.NoFileCompletions,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			options.Expect = strings.ToLower(strings.TrimSpace(options.Expect))
@@ -34,6 +38,8 @@ is not ok, or differs in revision.`,
 			case cmd.Flags().Changed("expect") && options.Expect == "":
 				// A script whose variable is empty must not pass the gate.
 				return usageError(`--expect is empty: give the revision that "stillproxy check" prints`)
+			case cmd.Flags().Changed("at-least") && options.AtLeast < 1:
+				return usageError("--at-least takes a revision of etcd, a whole number from 1")
 			case options.Wait < 0 || options.Timeout <= 0:
 				return usageError("--wait and --timeout take a positive duration, such as 60s")
 			}
@@ -54,6 +60,7 @@ is not ok, or differs in revision.`,
 		},
 	}
 	cmd.Flags().StringVar(&options.Expect, "expect", "", "the `REVISION` that every node must have")
+	cmd.Flags().Int64Var(&options.AtLeast, "at-least", 0, "the source revision `N` that every node must have reached")
 	cmd.Flags().Var((*seconds)(&options.Wait), "wait", "ask again until all is well, for at most this long")
 	options.Timeout = 2 * time.Second
 	cmd.Flags().Var((*seconds)(&options.Timeout), "timeout", "how long a node has to answer")
@@ -90,7 +97,7 @@ func nodeTargets(ctx context.Context, a *app, args []string) ([]nodes.Target, er
 	result := a.load(ctx, a.options(nil))
 	// The file that cannot be read may be the one with the node that is down.
 	if a.report(result.Faults()) != nil {
-		return nil, exitError{exitFailure, errors.New("the list of nodes may be incomplete: mend the files, or give the nodes' addresses")}
+		return nil, exitError{exitFailure, errors.New("the list of nodes may be incomplete: fix the files, or give the nodes' addresses")}
 	}
 	targets := nodes.Recorded(result.Catalog.Cluster().Nodes)
 	if len(targets) == 0 {

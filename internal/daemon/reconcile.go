@@ -22,6 +22,8 @@ type syncState struct {
 	site    *dataplane.Site
 	outcome dataplane.Outcome
 	dnsErr  error
+
+	sourceRevision int64 // of catalog
 }
 
 // reconcile brings the kernel, DNS and every report up to the active configuration.
@@ -52,7 +54,7 @@ func (d *daemon) reconcile(ctx context.Context, depth dataplane.Depth) {
 		took := time.Since(began)
 		d.metrics.Synced(took)
 		d.logSync(out, took)
-		d.sync.last, d.sync.catalog = time.Now(), d.result.Catalog
+		d.sync.last, d.sync.catalog, d.sync.sourceRevision = time.Now(), d.result.Catalog, d.result.SourceRevision
 	}
 	if !d.shown.Load().ready {
 		// To be ready is to have moved the connections too, unless they are very many.

@@ -12,7 +12,6 @@ import (
 	"stillproxy/internal/daemon/httpserver"
 	"stillproxy/internal/daemon/systemd"
 	"stillproxy/internal/dataplane"
-	"stillproxy/internal/version"
 	"stillproxy/services"
 )
 
@@ -72,7 +71,7 @@ func (d *daemon) takeSnapshot(portWarnings []services.Problem) *snapshot {
 		s.flannel = d.sync.site.Flannel.Networks
 	}
 	s.report = api.Report{
-		Node:         api.Node{Node: result.Settings.NodeName, Version: version.Version, Revision: result.Catalog.Revision(), LastSync: d.sync.last},
+		Node:         d.node(),
 		ServiceCount: result.Catalog.Size().Services, EndpointCount: result.Catalog.Size().Endpoints,
 		Problems: append(append(d.ownProblems(), s.polled.problems...), result.Problems...),
 		Warnings: append(append(d.ownWarnings(), portWarnings...), slices.Concat(s.polled.warnings, result.Warnings)...),

@@ -37,6 +37,7 @@ const (
 // Options say what to ask for.
 type Options struct {
 	Expect  string        // the revision that every node must have; empty for any one
+	AtLeast int64         // the source revision that every node must have reached; revisions may then differ
 	Wait    time.Duration // how long to go on asking until all is well
 	Timeout time.Duration // for one node's answer
 
@@ -79,7 +80,7 @@ func Survey(ctx context.Context, targets []Target, o Options) *Report {
 			})
 		}
 		_ = asking.Wait() // failures are in the rows
-		report := compare(rows, o.Expect)
+		report := compare(rows, o)
 		if report.OK || !time.Now().Before(end) {
 			return report
 		}
@@ -103,7 +104,13 @@ func ask(ctx context.Context, transport http.RoundTripper, target Target, timeou
 	}
 	row.Node = api.Node{
 		Node: plain(node.Node), Version: plain(node.Version), State: api.State(plain(string(node.State))),
-		Revision: plain(node.Revision), LastSync: node.LastSync,
+		Revision: plain(node.Revision), LastSync: node.LastSync, SourceRevision: node.SourceRevision,
+	}
+	for key, value := range node.Settings {
+		if row.Settings == nil {
+			row.Settings = map[string]string{}
+		}
+		row.Settings[plain(key)] = printable(value, 4*maxField)
 	}
 	row.age = max(0, clock.Sub(node.LastSync))
 	return row

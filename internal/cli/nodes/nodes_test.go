@@ -58,7 +58,7 @@ func TestAddresses(t *testing.T) {
 	}
 }
 
-func TestWhichNodesAreOutOfOrder(t *testing.T) {
+func TestWhichNodesHaveAProblem(t *testing.T) {
 	a, b := serve(t, saying("a", api.OK, "new")), serve(t, saying("b", api.OK, "new"))
 	behind, degraded := serve(t, saying("c", api.OK, "old")), serve(t, saying("d", api.Degraded, "new"))
 	foreign := serve(t, http.NotFound)
@@ -69,13 +69,41 @@ func TestWhichNodesAreOutOfOrder(t *testing.T) {
 	}{
 		{[]Target{a, b}, "", "7s ago\n\n2 of 2 ok, at revision new\n", true},
 		{[]Target{a, b}, "new", "2 of 2 ok", true},
-		{[]Target{behind, a, b}, "", "\n\nc: revision old differs from new, which most nodes have\n1 of 3 not in order\n", false},
-		{[]Target{behind, a, b}, "old", "\n\na, b: revision new differs from the expected old\n2 of 3", false},
+		{[]Target{behind, a, b}, "", "\n\nc: revision old differs from new, which most nodes have\n3 nodes, 2 different revisions\n", false},
+		{[]Target{behind, a, b}, "old", "\n\na, b: revision new differs from the expected old\n3 nodes, 2 without the expected revision\n", false},
 		{[]Target{a, behind}, "", "a: revision new differs from that of other nodes\nc: revision old", false},
 		{[]Target{a, degraded}, "", "d: its state is degraded", false},
 		{[]Target{a, foreign}, "", "not stillproxy's (HTTP status 404)", false},
 	} {
 		report := Survey(t.Context(), c.targets, Options{Expect: c.expect, Timeout: ample})
+		if text := printed(t, report); report.OK != c.ok || !strings.Contains(text, c.want) {
+			t.Errorf("ok: %t\n%swant %q", report.OK, text, c.want)
+		}
+	}
+}
+
+func TestSourceRevisionsAndSettings(t *testing.T) {
+	node := func(name string, source int64, settings map[string]string) Target {
+		return serve(t, func(w http.ResponseWriter, _ *http.Request) {
+			_ = json.NewEncoder(w).Encode(api.Node{Node: name, State: api.OK, Revision: name, SourceRevision: source, Settings: settings})
+		})
+	}
+	a := node("a", 10, map[string]string{"masquerade_all": "true", "stale_after": "off"})
+	b := node("b", 12, map[string]string{"masquerade_all": "false\x1b", "stale_after": "off"})
+	earlierRelease := node("c", 0, nil)
+	for _, c := range []struct {
+		targets []Target
+		options Options
+		want    string
+		ok      bool
+	}{
+		{[]Target{a, b}, Options{AtLeast: 10}, " 12\n\nwarning: masquerade_all differs: false? on b; true on a\n2 of 2 ok, at source revision 10 or later\n", true},
+		{[]Target{a, b}, Options{AtLeast: 11}, "\na: source revision 10 is below 11; on the node, run: journalctl -u stillproxy-pull\n2 nodes, 1 behind\n", false},
+		{[]Target{a, b}, Options{AtLeast: 10, Expect: "b"}, "a: revision a differs from the expected b", false},
+		{[]Target{a, earlierRelease}, Options{AtLeast: 1}, "\n\nc: it has no source revision", false},
+	} {
+		c.options.Timeout = ample
+		report := Survey(t.Context(), c.targets, c.options)
 		if text := printed(t, report); report.OK != c.ok || !strings.Contains(text, c.want) {
 			t.Errorf("ok: %t\n%swant %q", report.OK, text, c.want)
 		}

@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"fmt"
 	"io"
+	"maps"
+	"slices"
 	"strings"
 	"time"
 
@@ -18,18 +20,37 @@ type Report struct {
 	// is empty where none leads.
 	Revision string `json:"revision"`
 	Nodes    []Row  `json:"nodes"`
+	// Differences gives the nodes that have each value of each setting on which
+	// they disagree. That may be meant, so it does not count against OK.
+	Differences map[string]map[string][]string `json:"differences,omitempty"`
+
+	options Options
 }
 
-func compare(rows []Row, expect string) *Report {
-	report := &Report{OK: true, Revision: cmp.Or(expect, commonest(rows)), Nodes: rows}
+func compare(rows []Row, o Options) *Report {
+	report := &Report{OK: true, Revision: cmp.Or(o.Expect, commonest(rows)), Nodes: rows, Differences: differences(rows), options: o}
 	for i := range rows {
 		row := &rows[i]
 		if row.Problem == "" {
-			row.Problem = row.faults(report.Revision, expect != "")
+			row.Problem = row.problems(report.Revision, o)
 		}
 		report.OK = report.OK && row.Problem == ""
 	}
 	return report
+}
+
+func differences(rows []Row) map[string]map[string][]string {
+	settings := map[string]map[string][]string{}
+	for _, row := range rows {
+		for key, value := range row.Settings {
+			if settings[key] == nil {
+				settings[key] = map[string][]string{}
+			}
+			settings[key][value] = append(settings[key][value], row.name())
+		}
+	}
+	maps.DeleteFunc(settings, func(_ string, values map[string][]string) bool { return len(values) < 2 })
+	return settings
 }
 
 func commonest(rows []Row) (revision string) {
@@ -49,52 +70,106 @@ func commonest(rows []Row) (revision string) {
 	return revision
 }
 
-// faults lists what is wrong with a node that answered.
-func (r *Row) faults(revision string, expected bool) string {
-	var faults []string
+// problems lists what is wrong with a node that answered.
+func (r *Row) problems(revision string, o Options) string {
+	var problems []string
+	add := func(format string, args ...any) { problems = append(problems, fmt.Sprintf(format, args...)) }
 	switch {
 	case r.Revision == revision || r.Revision == "":
-	case expected:
-		faults = append(faults, fmt.Sprintf("revision %s differs from the expected %s", r.Revision, plain(revision)))
+	case o.Expect != "":
+		add("revision %s differs from the expected %s", r.Revision, plain(revision))
+	case o.AtLeast > 0:
 	case revision == "":
-		faults = append(faults, fmt.Sprintf("revision %s differs from that of other nodes", r.Revision))
+		add("revision %s differs from that of other nodes", r.Revision)
 	default:
-		faults = append(faults, fmt.Sprintf("revision %s differs from %s, which most nodes have", r.Revision, revision))
+		add("revision %s differs from %s, which most nodes have", r.Revision, revision)
+	}
+	switch {
+	case o.AtLeast == 0 || r.SourceRevision >= o.AtLeast:
+	case r.SourceRevision == 0:
+		add("it has no source revision; add the pulled file to its sources, and upgrade it if it has no pull command")
+	default:
+		add("source revision %d is below %d; on the node, run: journalctl -u stillproxy-pull", r.SourceRevision, o.AtLeast)
 	}
 	if r.State != api.OK {
-		faults = append(faults, fmt.Sprintf("its state is %s; on the node, run: stillproxy status", r.State))
+		add("its state is %s; on the node, run: stillproxy status", r.State)
 	}
-	return strings.Join(faults, "; ")
+	return strings.Join(problems, "; ")
 }
 
 // Print writes the table, then each problem once with the nodes that have it.
 func (r *Report) Print(w io.Writer) error {
 	out := screen.New(w)
-	table := out.Table("NODE", "ADDRESS", "STATE", "REVISION", "VERSION", "LAST SYNC")
+	headings := []string{"NODE", "ADDRESS", "STATE", "REVISION", "VERSION", "LAST SYNC"}
+	if slices.ContainsFunc(r.Nodes, func(row Row) bool { return row.SourceRevision > 0 }) {
+		headings = append(headings, "SOURCE REVISION")
+	}
+	table := out.Table(headings...)
 	var problems []string
-	affected, count := map[string][]string{}, 0
+	affected := map[string][]string{}
 	for _, row := range r.Nodes {
-		table.Row(cmp.Or(row.Node.Node, "-"), row.Address, row.State.Style().Of(row.State), cmp.Or(row.Revision, "-"), cmp.Or(row.Version, "-"), row.lastSync())
-		if row.Problem == "" {
+		cells := []any{cmp.Or(row.Node.Node, "-"), row.Address, row.State.Style().Of(row.State), cmp.Or(row.Revision, "-"), cmp.Or(row.Version, "-"), row.lastSync(), "-"}
+		if row.SourceRevision > 0 {
+			cells[len(cells)-1] = fmt.Sprint(row.SourceRevision)
+		}
+		if table.Row(cells[:len(headings)]...); row.Problem == "" {
 			continue
 		}
-		if count++; affected[row.Problem] == nil {
+		if affected[row.Problem] == nil {
 			problems = append(problems, row.Problem)
 		}
-		affected[row.Problem] = append(affected[row.Problem], cmp.Or(row.Node.Node, row.Address))
+		affected[row.Problem] = append(affected[row.Problem], row.name())
 	}
 	table.Print()
 	out.Line("")
+	for _, key := range slices.Sorted(maps.Keys(r.Differences)) {
+		var values []string
+		for _, value := range slices.Sorted(maps.Keys(r.Differences[key])) {
+			values = append(values, value+" on "+screen.Some(r.Differences[key][value], 5))
+		}
+		out.Line("warning: %s differs: %s", key, strings.Join(values, "; "))
+	}
 	for _, problem := range problems {
 		out.Line("%s: %s", screen.Some(affected[problem], 10), problem)
 	}
-	if r.OK {
-		out.Line("%d of %[1]d ok, at revision %s", len(r.Nodes), r.Revision)
-	} else {
-		out.Line("%d of %d not in order", count, len(r.Nodes))
-	}
+	out.Line("%s", r.summary())
 	return out.Flush()
 }
+
+// summary gives a line such as "4 nodes, 1 down, 2 different revisions".
+func (r *Report) summary() string {
+	o := r.options
+	switch {
+	case r.OK && o.AtLeast > 0:
+		return fmt.Sprintf("%d of %[1]d ok, at source revision %d or later", len(r.Nodes), o.AtLeast)
+	case r.OK:
+		return fmt.Sprintf("%d of %[1]d ok, at revision %s", len(r.Nodes), r.Revision)
+	}
+	counts, revisions := map[string]int{}, map[string]bool{}
+	for _, row := range r.Nodes {
+		if row.Revision != "" {
+			revisions[row.Revision] = true
+		}
+		switch {
+		case row.State != api.OK:
+			counts[string(row.State)]++
+		case row.SourceRevision < o.AtLeast:
+			counts["behind"]++
+		case o.Expect != "" && row.Revision != o.Expect:
+			counts["without the expected revision"]++
+		}
+	}
+	line := screen.Count(len(r.Nodes), "node")
+	for _, what := range slices.Sorted(maps.Keys(counts)) {
+		line += fmt.Sprintf(", %d %s", counts[what], what)
+	}
+	if len(revisions) > 1 && o.AtLeast == 0 && o.Expect == "" {
+		line += fmt.Sprintf(", %d different revisions", len(revisions))
+	}
+	return line
+}
+
+func (r *Row) name() string { return cmp.Or(r.Node.Node, r.Address) }
 
 func (r *Row) lastSync() string {
 	if r.LastSync.IsZero() {

@@ -35,6 +35,9 @@ func (r *Report) Print(out *screen.Screen, now time.Time, all bool) {
 	head.Row("node", screen.Bold.Of(r.Node.Node))
 	head.Row("state", r.State.Style().Of(r.State))
 	head.Row("revision", r.Revision)
+	if r.SourceRevision > 0 {
+		head.Row("source revision", fmt.Sprint(r.SourceRevision))
+	}
 	head.Row("version", r.Version)
 	head.Row("last sync", Ago(now, r.LastSync))
 	head.Row("services", fmt.Sprintf("%d, with %s", r.ServiceCount, screen.Count(r.EndpointCount, "endpoint")))

@@ -29,6 +29,10 @@ type Node struct {
 	State    State     `json:"state"`
 	Revision string    `json:"revision"`
 	LastSync time.Time `json:"last_sync,omitzero"`
+	// SourceRevision is that of the published file whose rules are in the kernel.
+	SourceRevision int64 `json:"source_revision,omitempty"`
+	// Settings holds, by key, those that should be the same on every node.
+	Settings map[string]string `json:"settings,omitempty"`
 }
 
 // Report is the whole state of a daemon, for root.

@@ -58,7 +58,7 @@ func TestScrapeBeforeTheFirstReport(t *testing.T) {
 func TestScrapeShowsStateAndHistory(t *testing.T) {
 	began := time.Now()
 	report := &api.Report{
-		Node:         api.Node{Version: "1.2", State: api.Degraded, Revision: "abc", LastSync: time.Unix(1000, 0)},
+		Node:         api.Node{Version: "1.2", State: api.Degraded, Revision: "abc", LastSync: time.Unix(1000, 0), SourceRevision: 48213},
 		ServiceCount: 3, EndpointCount: 7,
 		Problems: []services.Problem{{Message: "a typo"}},
 		Sources: []api.Source{
@@ -82,6 +82,7 @@ func TestScrapeShowsStateAndHistory(t *testing.T) {
 		`stillproxy_state{state="degraded"}`:                         1,
 		`stillproxy_state{state="ok"}`:                               0,
 		`stillproxy_last_sync_timestamp_seconds`:                     1000,
+		`stillproxy_source_revision`:                                 48213,
 		`stillproxy_services`:                                        3,
 		`stillproxy_endpoints`:                                       7,
 		`stillproxy_problems`:                                        1,

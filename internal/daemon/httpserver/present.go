@@ -18,6 +18,7 @@ func describe(name, help string, labels ...string) *prometheus.Desc {
 var (
 	buildInfo      = describe("build_info", "The running version.", "version")
 	revisionInfo   = describe("revision_info", "The hash of the service definitions in force.", "revision")
+	sourceRevision = describe("source_revision", "The etcd revision of the published file whose rules are in the kernel.")
 	state          = describe("state", "1 for the state that the daemon is in.", "state")
 	lastSync       = describe("last_sync_timestamp_seconds", "When the kernel last held what is in force.")
 	serviceCount   = describe("services", "Services in force.")
@@ -71,6 +72,9 @@ func (p present) Collect(out chan<- prometheus.Metric) {
 	}
 	gauge(buildInfo, 1, report.Version)
 	gauge(revisionInfo, 1, report.Revision)
+	if report.SourceRevision > 0 {
+		gauge(sourceRevision, float64(report.SourceRevision))
+	}
 	if !report.LastSync.IsZero() {
 		gauge(lastSync, float64(report.LastSync.UnixMilli())/1000)
 	}

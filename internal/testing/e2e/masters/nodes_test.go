@@ -43,7 +43,7 @@ func TestNodesWithOneDownAndOneBehind(t *testing.T) {
 		revision := report(t, l.NodeA).Revision
 		revive := silence(t, l.Master)
 		expectNodes(t, l.NodeA, "--timeout 8s --expect "+revision, 1, `10.62.66.254:10256 +down +- +- +-$`, `^10.62.66.254:10256: no answer`,
-			`^node-b: revision `+old+` differs from the expected `+revision, "2 of 3 not in order")
+			`^node-b: revision `+old+` differs from the expected `+revision, "3 nodes, 1 down, 1 without the expected revision")
 		var survey nodes.Report
 		labtest.Check(t, json.Unmarshal([]byte(l.NodeA.Stillproxy("nodes", "--timeout", "8s", "--json").Stdout), &survey))
 		if survey.OK || survey.Nodes[1].Revision != old || survey.Nodes[2].State != nodes.Down || survey.Nodes[2].Revision != "" {

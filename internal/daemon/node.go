@@ -1,0 +1,38 @@
+package daemon
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+
+	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/version"
+)
+
+// node returns what anyone on the network may know, but for the state.
+func (d *daemon) node() api.Node {
+	s := d.result.Settings
+	staleAfter := "off"
+	if s.StaleAfter > 0 {
+		staleAfter = s.StaleAfter.String()
+	}
+	return api.Node{
+		Node: s.NodeName, Version: version.Version, Revision: d.result.Catalog.Revision(),
+		LastSync: d.sync.last, SourceRevision: d.sync.sourceRevision,
+		Settings: map[string]string{
+			"service_cidr": sortedList(d.result.ServiceCIDRs), "cluster_cidr": sortedList(s.ClusterCIDRs),
+			"masquerade_all": fmt.Sprint(s.MasqueradeAll), "max_removal": fmt.Sprint(s.MaxRemoval), "stale_after": staleAfter,
+			"dns.address": sortedList(s.DNS.Addresses), "dns.domain": s.DNS.Domain,
+		},
+	}
+}
+
+func sortedList[T fmt.Stringer](items []T) string {
+	var texts []string
+	for _, item := range items {
+		texts = append(texts, item.String())
+	}
+	slices.Sort(texts)
+	return cmp.Or(strings.Join(texts, ","), "none")
+}
