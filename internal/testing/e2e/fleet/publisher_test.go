@@ -1,0 +1,69 @@
+package fleet
+
+import (
+	"fmt"
+	"os"
+	"strings"
+	"testing"
+
+	"stillproxy/internal/testing/lab"
+	"stillproxy/internal/testing/lab/labtest"
+)
+
+func TestThePublisherReadsOnlyWhatChanged(t *testing.T) {
+	t.Parallel()
+	f := newFleet(t, labtest.NewHost(t, lab.NFT))
+	m := f.masters[0]
+	f.write(putService("a", "172.21.1.1"), putService("b", "172.21.1.2"), putSlice("a", "172.20.0.1"), putService("bad", "nonsense"))
+	startPublisher(t, m, "STILLPROXY_PUBLISH_INTERVAL=0.3")
+	awaitText(t, m.published(), "172.20.0.1")
+	reads := func() float64 { return m.metric(t, `grpc_server_started_total{grpc_method="Range"`) }
+	expectReads := func(want float64, commands ...string) string {
+		t.Helper()
+		before := reads()
+		awaitText(t, m.published(), fmt.Sprintf("source_revision = %d\n", f.write(commands...)))
+		if got := reads() - before; got != want {
+			t.Errorf("%s: %v reads, want %v", commands, got, want)
+		}
+		return read(t, m.published())
+	}
+	if text := expectReads(1, putSlice("a", "172.20.0.2")); !strings.Contains(text, "172.20.0.2") {
+		t.Errorf("after a change:\n%s", text)
+	}
+	if text := expectReads(1, "del /registry/services/specs/default/b"); strings.Contains(text, "default/b\"") {
+		t.Errorf("after a deletion:\n%s", text)
+	}
+	// This one arrives with the renewal.
+	expectReads(0, "put /registry/leases/a 1")
+	if unpacked, err := m.Output("gzip", "-dc", m.published()+".gz"); unpacked != read(t, m.published()) {
+		t.Errorf("the compressed copy differs (%v):\n%s", err, unpacked)
+	}
+	if info, err := os.Stat(m.published()); err != nil || info.Mode() != 0o644 {
+		t.Errorf("a web server cannot read the file: %v, %v", info, err)
+	}
+	if log := read(t, m.publisher.log); strings.Count(log, "\n") != 2 || !strings.Contains(log, "default/bad") {
+		t.Errorf("want a line for the start and one for the bad service:\n%s", log)
+	}
+}
+
+func TestThePublisherOutlastsAFailingAPIServer(t *testing.T) {
+	t.Parallel()
+	labtest.NeedTools(t, "flock", "timeout", "gzip")
+	m := &master{Host: labtest.NewHost(t, lab.NFT)}
+	// It fails the second and third time that it is asked for the revision.
+	labtest.Check(t, lab.WriteProgram(m.Path("kubectl"), fmt.Appendf(nil, `#!/bin/sh
+[ "$2" = --raw ] || exec cat '%s'
+echo >>'%[2]s'
+round=$(wc -l <'%[2]s')
+case $round in
+2|3) echo "dial tcp 127.0.0.1:4000$round: connection refused" >&2; exit 1 ;;
+1) echo '{"kind":"ServiceList","metadata":{"resourceVersion":"500"},"items":[{"metadata":{"resourceVersion":"7"}}]}' ;;
+*) echo '{"kind":"ServiceList","metadata":{"resourceVersion":"600"},"items":[]}' ;;
+esac
+`, labtest.Root("internal/testing/fixtures/testdata/shop/kubectl.json"), m.Path("rounds"))))
+	startPublisher(t, m, "STILLPROXY_EXPORT_FROM=kubectl", "STILLPROXY_EXPORT_COMMAND="+m.Path("kubectl"), "STILLPROXY_PUBLISH_INTERVAL=0.5")
+	awaitText(t, m.published(), "source_revision = 600\n")
+	if log := read(t, m.publisher.log); strings.Count(log, "connection refused") != 1 || strings.Count(log, "is left as it was") != 1 {
+		t.Errorf("want the failure once:\n%s", log)
+	}
+}
