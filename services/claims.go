@@ -12,6 +12,58 @@ import (
 type Claims struct {
 	names map[Name]*Service
 	ports map[claimKey][]claim // sorted, and never overlapping
+	base  *Claims              // of a draft: it counts for every key that the maps lack
+}
+
+// Draft returns claims that start as c and change without changing it, at the
+// cost of those changes alone. c must not change while the draft is used.
+func (c *Claims) Draft() *Claims { return &Claims{base: c} }
+
+// Commit moves a draft's changes into the claims that it was made from.
+func (c *Claims) Commit() {
+	for name, holder := range c.names {
+		c.base.setName(name, holder)
+	}
+	for key, held := range c.ports {
+		c.base.setPorts(key, held)
+	}
+	c.names, c.ports = nil, nil
+}
+
+func (c *Claims) holderOf(name Name) *Service {
+	if holder, ok := c.names[name]; ok || c.base == nil {
+		return holder
+	}
+	return c.base.holderOf(name)
+}
+
+func (c *Claims) setName(name Name, holder *Service) {
+	if c.names == nil {
+		c.names = map[Name]*Service{}
+	}
+	if c.names[name] = holder; holder == nil && c.base == nil {
+		delete(c.names, name)
+	}
+}
+
+// portsAt returns a slice that the caller may change.
+func (c *Claims) portsAt(key claimKey) []claim {
+	held, ok := c.ports[key]
+	if !ok && c.base != nil {
+		if held = slices.Clone(c.base.portsAt(key)); held != nil {
+			c.setPorts(key, held)
+		}
+	}
+	return held
+}
+
+func (c *Claims) setPorts(key claimKey, held []claim) {
+	if c.ports == nil {
+		c.ports = map[claimKey][]claim{}
+	}
+	if c.ports[key] = held; len(held) == 0 && c.base == nil {
+		delete(c.ports, key)
+	}
 }
 
 // claimKey has no address for a node port.
@@ -34,12 +86,12 @@ type wanted struct {
 // Add records all that a valid service claims. If another holds any of it, Add
 // records nothing, and returns that holder and the problem.
 func (c *Claims) Add(s *Service) (holder *Service, problem Problem) {
-	if holder := c.names[s.Name]; holder != nil {
+	if holder := c.holderOf(s.Name); holder != nil {
 		return holder, s.Problem("", "it is also defined at %s: remove one, or rename it", holder.Origin)
 	}
 	for w := range s.wants() {
-		if i, taken := c.find(w); taken {
-			holder := c.ports[w.claimKey][i].holder
+		if held, i, taken := c.find(w); taken {
+			holder := held[i].holder
 			port := Port{Protocol: w.protocol, Port: w.first, EndPort: w.last}
 			what := "node port " + port.String()
 			if w.address.IsValid() {
@@ -48,14 +100,11 @@ func (c *Claims) Add(s *Service) (holder *Service, problem Problem) {
 			return holder, s.Problem(w.key, "%s is already used by %s (%s): change the address or port of one", what, holder.Name, holder.Origin)
 		}
 	}
-	if c.names == nil {
-		c.names, c.ports = map[Name]*Service{}, map[claimKey][]claim{}
-	}
-	c.names[s.Name] = s
+	c.setName(s.Name, s)
 	for w := range s.wants() {
 		// A service may give one address twice, as external and load balancer IP.
-		if i, own := c.find(w); !own {
-			c.ports[w.claimKey] = slices.Insert(c.ports[w.claimKey], i, claim{w.first, w.last, s})
+		if held, i, own := c.find(w); !own {
+			c.setPorts(w.claimKey, slices.Insert(held, i, claim{w.first, w.last, s}))
 		}
 	}
 	return nil, Problem{}
@@ -63,26 +112,22 @@ func (c *Claims) Add(s *Service) (holder *Service, problem Problem) {
 
 // Remove gives up what the service holds.
 func (c *Claims) Remove(s *Service) {
-	if c.names[s.Name] != s {
+	if c.holderOf(s.Name) != s {
 		return
 	}
-	delete(c.names, s.Name)
+	c.setName(s.Name, nil)
 	for w := range s.wants() {
-		if i, held := c.find(w); !held {
-			continue
-		} else if rest := slices.Delete(c.ports[w.claimKey], i, i+1); len(rest) > 0 {
-			c.ports[w.claimKey] = rest
-		} else {
-			delete(c.ports, w.claimKey)
+		if held, i, found := c.find(w); found {
+			c.setPorts(w.claimKey, slices.Delete(held, i, i+1))
 		}
 	}
 }
 
-// find returns the place of the first claim that overlaps w, or where w belongs.
-func (c *Claims) find(w wanted) (int, bool) {
-	held := c.ports[w.claimKey]
+// find returns the claims at w's key, and the place of the first that overlaps w, or where w belongs.
+func (c *Claims) find(w wanted) ([]claim, int, bool) {
+	held := c.portsAt(w.claimKey)
 	i, _ := slices.BinarySearchFunc(held, w.first, func(h claim, first uint16) int { return cmp.Compare(h.last, first) })
-	return i, i < len(held) && held[i].first <= w.last
+	return held, i, i < len(held) && held[i].first <= w.last
 }
 
 func (s *Service) wants() iter.Seq[wanted] {

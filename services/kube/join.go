@@ -2,6 +2,7 @@ package kube
 
 import (
 	"cmp"
+	"maps"
 	"runtime"
 	"slices"
 	"sync"
@@ -14,14 +15,51 @@ const defaultServiceCIDR = "kubernetes"
 
 // Join gives every Service its endpoints, out of all the exports. Result i is
 // what export i defines; its services are valid by themselves.
-func Join(exports []*Objects) []*services.Document {
+func Join(exports []*Objects) []*services.Document { return Rejoin(exports, nil) }
+
+// Rejoin is Join after a change. earlier holds all of the last result. An export
+// keeps its document unless it, or the endpoints of one of its services, changed.
+func Rejoin(exports []*Objects, earlier map[*Objects]*services.Document) []*services.Document {
+	changed := map[services.Name]bool{}
+	note := func(o *Objects) {
+		for _, b := range slices.Concat(o.content.Slices, o.content.Endpoints) {
+			changed[b.Service] = true
+		}
+	}
+	documents, left := make([]*services.Document, len(exports)), maps.Clone(earlier)
+	for i, o := range exports {
+		documents[i] = earlier[o]
+		delete(left, o)
+	}
+	// Only documents that may be kept need to know what changed.
+	if len(left) < len(earlier) {
+		for o := range left {
+			note(o)
+		}
+		for i, o := range exports {
+			if documents[i] == nil {
+				note(o)
+			}
+		}
+	}
+	wanted := map[services.Name]bool{}
+	for i, o := range exports {
+		if documents[i] == nil || slices.ContainsFunc(o.content.Services, func(s *service) bool { return changed[s.Name] }) {
+			documents[i] = nil
+			for _, s := range o.content.Services {
+				wanted[s.Name] = true
+			}
+		}
+	}
 	slicesOf, endpointsOf := index{}, index{}
 	for i, o := range exports {
-		slicesOf.add(i, o.content.Slices)
-		endpointsOf.add(i, o.content.Endpoints)
+		slicesOf.add(i, o.content.Slices, wanted)
+		endpointsOf.add(i, o.content.Endpoints, wanted)
 	}
-	documents := make([]*services.Document, len(exports))
 	for i, o := range exports {
+		if documents[i] != nil {
+			continue
+		}
 		documents[i] = o.content.document(func(name services.Name) []*backends {
 			if found := slicesOf.find(name, i); len(found) > 0 {
 				return found
@@ -40,9 +78,11 @@ type indexed struct {
 	export int
 }
 
-func (x index) add(export int, list []*backends) {
+func (x index) add(export int, list []*backends, wanted map[services.Name]bool) {
 	for _, b := range list {
-		x[b.Service] = append(x[b.Service], indexed{b, export})
+		if wanted[b.Service] {
+			x[b.Service] = append(x[b.Service], indexed{b, export})
+		}
 	}
 }
 

@@ -30,7 +30,7 @@ func (f *serviceFile) parse(export string) (problems []services.Problem) {
 var ourTables = regexp.MustCompile(`(?im)^[\s\["']*(services|cluster)\b`)
 
 func readServiceFile(id identity, value []byte, at place) *entry {
-	if len(value) == 0 {
+	if len(bytes.TrimSpace(value)) == 0 {
 		return at.invalid(id, errors.New("the value is empty: put the file again, or delete the key to remove its services"))
 	}
 	f := &serviceFile{Key: id.Name, Text: value}
