@@ -11,7 +11,7 @@ import (
 	"stillproxy/internal/testing/fixtures"
 )
 
-func (s *site) restart(gateway string, flags config.Flags) {
+func (s *host) restart(gateway string, flags config.Flags) {
 	if s.watcher != nil {
 		s.watcher.Close()
 	}
@@ -19,10 +19,10 @@ func (s *site) restart(gateway string, flags config.Flags) {
 	o.Flags, o.Gateways = flags, func() (map[netip.Addr]string, error) {
 		return map[netip.Addr]string{netip.MustParseAddr(gateway): "the gateway"}, nil
 	}
-	s.watchWith(o, newNotifier)
+	s.watchWith(o, withEvents)
 }
 
-func (s *site) serves(ranges string, problems ...string) {
+func (s *host) serves(ranges string, problems ...string) {
 	s.t.Helper()
 	s.check(match(s.Problems, problems))
 	if got := fmt.Sprint(s.ServiceCIDRs); got != ranges || len(s.Catalog.Services()) == 0 {
@@ -32,7 +32,7 @@ func (s *site) serves(ranges string, problems ...string) {
 
 func TestOnlyANewRangeOverTheGatewayIsRejected(t *testing.T) {
 	const good, wide = "service_cidr = '172.21.0.0/16'\n", "service_cidr = '172.0.0.0/8'\n"
-	s := newSite(t, wide, web, "[services.x]\ncluster_ip = '172.21.0.5'\nports = [80]")
+	s := newHost(t, wide, web, "[services.x]\ncluster_ip = '172.21.0.5'\nports = [80]")
 	s.restart("172.1.0.1", nil)
 	s.serves("[]", "stillproxy.toml*covers 172.1.0.1")
 	s.configure(good)
@@ -48,7 +48,7 @@ func TestOnlyANewRangeOverTheGatewayIsRejected(t *testing.T) {
 }
 
 func TestARecordedRangeOverTheGatewayCostsOnlyItself(t *testing.T) {
-	s := newSite(t, "", web, "[cluster]\nservice_cidr = ['172.21.0.0/16', '10.9.0.0/16']\n[services.x]\ncluster_ip = '172.21.0.5'\nports = [80]")
+	s := newHost(t, "", web, "[cluster]\nservice_cidr = ['172.21.0.0/16', '10.9.0.0/16']\n[services.x]\ncluster_ip = '172.21.0.5'\nports = [80]")
 	for range 2 {
 		s.restart("172.21.0.1", nil)
 		s.serves("[10.9.0.0/16]", "web.toml*covers 172.21.0.1")
@@ -58,7 +58,7 @@ func TestARecordedRangeOverTheGatewayCostsOnlyItself(t *testing.T) {
 func TestChangingEtcdPrefixReadsExportsAgain(t *testing.T) {
 	const node = `{"key":"/%s/services/specs/default/x","value":"{\"kind\":\"Service\",\"spec\":{\"clusterIP\":\"%s\",\"ports\":[{\"port\":80}]}}"}`
 	for _, padding := range []int{0, quickSize} {
-		s := newSite(t, "", "services.d/a.json", fmt.Sprintf(`{"node":{"dir":true,"nodes":[`+node+","+node+"]}}", "prod", "10.1.0.1", "test", "10.2.0.1")+strings.Repeat(" ", padding))
+		s := newHost(t, "", "services.d/a.json", fmt.Sprintf(`{"node":{"dir":true,"nodes":[`+node+","+node+"]}}", "prod", "10.1.0.1", "test", "10.2.0.1")+strings.Repeat(" ", padding))
 		s.watch()
 		s.is("", `a.json*"/prod" and "/test"`)
 		s.configure("etcd_prefix = '/prod'\nservice_cidr = '10.1.0.0/16'")
@@ -76,7 +76,7 @@ func TestChangingEtcdPrefixReadsExportsAgain(t *testing.T) {
 
 func TestWhatIsNoSourceIsNamed(t *testing.T) {
 	snapshot, err := os.ReadFile(fixtures.Path("shop/snapshot.db"))
-	s := newSite(t, "", "services.d/on-demand-a.example.com-1700000000", string(snapshot), "services.d/next.db.part", string(snapshot), "services.d/README", "words")
+	s := newHost(t, "", "services.d/on-demand-a.example.com-1700000000", string(snapshot), "services.d/next.db.part", string(snapshot), "services.d/README", "words")
 	s.load(nil)
 	s.check(err, match(s.Warnings, []string{"on-demand*end in .db"}))
 	s.load(func(o *Options) { o.Sources = []string{"https://etcd.example:2379"} })
@@ -88,18 +88,18 @@ func TestWhatIsNoSourceIsNamed(t *testing.T) {
 
 func TestAHungReadDoesNotBlockTheStart(t *testing.T) {
 	t.Parallel()
-	s := newSite(t, "", web, toml("x@1>1"), "services.d/a.json", exported("y@2>1"))
+	s := newHost(t, "", web, toml("x@1>1"), "services.d/a.json", exported("y@2>1"))
 	released := make(chan struct{})
 	o := s.options()
 	o.Progress = func(string, int64, int64) { <-released }
-	s.watchWith(o, newNotifier)
+	s.watchWith(o, withEvents)
 	s.is("x@1>1", "a.json*does not end")
 	close(released)
 	s.becomes("x@1>1 y@2>1")
 }
 
 func TestALargeExportThatFailedIsTriedAgain(t *testing.T) {
-	s := newSite(t, "sync_period = '50ms'", "services.d/a.json", exported("y@2>1")+strings.Repeat(" ", quickSize))
+	s := newHost(t, "sync_period = '50ms'", "services.d/a.json", exported("y@2>1")+strings.Repeat(" ", quickSize))
 	o, failed := s.options(), false
 	o.Progress = func(string, int64, int64) {
 		if !failed {
@@ -107,7 +107,7 @@ func TestALargeExportThatFailedIsTriedAgain(t *testing.T) {
 			panic("a passing error")
 		}
 	}
-	s.watchWith(o, newNotifier)
+	s.watchWith(o, withEvents)
 	s.is("", "a.json")
 	s.becomes("y@2>1")
 }

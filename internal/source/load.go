@@ -3,11 +3,21 @@ package source
 import (
 	"cmp"
 	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"net/netip"
+	"os"
 	"path/filepath"
+	"slices"
+	"strings"
 	"sync"
 	"time"
 
 	"stillproxy/internal/config"
+	"stillproxy/internal/source/files"
+	"stillproxy/internal/source/merge"
 	"stillproxy/internal/source/store"
 	"stillproxy/services"
 )
@@ -16,16 +26,13 @@ import (
 func Load(ctx context.Context, o Options) *Result {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	r := newReader(o, nil)
-	if fault := o.standInFault(); fault != "" {
-		return nothing(r.scanner.defaults.settings, services.Problem{File: o.AsFile, Message: fault})
+	r := newReader(o)
+	if why := r.files.CheckAsFile(); why != "" {
+		return nothing(r.defaults().Settings, services.Problem{File: o.AsFile, Message: why})
 	}
-	r.oneShot = true
-	result, _ := r.first(ctx, o.LastGood)
-	result.Warnings = append(result.Warnings, r.memory.warnings()...)
-	if len(o.Sources) == 0 && o.AsDest == "" && !result.Nothing {
-		result.record = new(r.ledger.record())
-	}
+	result := r.first(ctx, false)
+	result.Warnings = append(result.Warnings, r.damage...)
+	result.storable = len(o.Sources) == 0 && o.AsDest == "" && !result.Nothing
 	return result
 }
 
@@ -34,114 +41,119 @@ func nothing(s *config.Settings, why services.Problem) *Result {
 	return &Result{Settings: s, Catalog: services.NewCatalog(nil, services.Cluster{}, nil), Nothing: true, Problems: []services.Problem{why}}
 }
 
-// reader is a scanner, and the ledger that judges what it finds.
+// reader takes what the scanner finds through the merge.
 type reader struct {
-	scanner *scanner
-	ledger  *ledger
-	memory  *memory // nil unless last good content is used
-	oneShot bool    // a command reads, maybe beside a daemon
+	options Options
+	files   *files.Options
+	scanner *files.Scanner
+	state   *merge.State
+	serving bool // something has been active, so an empty catalog is meant
+
+	stateDir             *store.Dir // nil unless last good content is used
+	flagProblems, damage []services.Problem
 }
 
-func newReader(o Options, n *notifier) *reader {
-	o.ConfigPath = cmp.Or(o.ConfigPath, config.DefaultPath)
-	if path, err := filepath.Abs(o.ConfigPath); err == nil {
-		o.ConfigPath = path
+func newReader(o Options) *reader {
+	f := &files.Options{ConfigPath: cmp.Or(o.ConfigPath, config.DefaultPath), Flags: o.Flags, AsDest: o.AsDest, AsFile: o.AsFile}
+	if path, err := filepath.Abs(f.ConfigPath); err == nil {
+		f.ConfigPath = path
 	}
 	if o.NoSettings {
-		o.ConfigPath, o.ConfigRequired = "", false
+		f.ConfigPath, o.ConfigRequired = "", false
 	}
-	if len(o.Sources) == 0 {
-		o.Sources = nil
+	if len(o.Sources) > 0 {
+		f.Sources = o.Sources
 	}
-	if progress := o.Progress; progress != nil {
+	if o.Progress != nil {
 		var one sync.Mutex
-		o.Progress = func(file string, done, total int64) {
+		f.Progress = func(file string, done, total int64) {
 			one.Lock()
 			defer one.Unlock()
-			progress(file, done, total)
+			o.Progress(file, done, total)
 		}
 	}
-	s := newScanner(&o, n)
-	return &reader{scanner: s, ledger: newLedger(&o, s.defaults)}
+	return &reader{options: o, files: f, scanner: files.NewScanner(f)}
+}
+
+func (r *reader) defaults() *files.Content {
+	return files.ParseSettings(r.files.ConfigPath, nil, r.files.Flags)
 }
 
 // first reads everything, and waits until it has.
-func (r *reader) first(ctx context.Context, lastGood bool) (*Result, time.Time) {
-	s, l, began := r.scanner, r.ledger, time.Now()
-	s.notifier.begin()
-	s.scanSettings(ctx, onDemand, began)
-	r.await(ctx)
-	stateDir := s.defaults.settings.StateDir
-	if own := s.settingsReading(); own != nil && own.content != nil {
-		stateDir = own.content.settings.StateDir
+func (r *reader) first(ctx context.Context, daemon bool) *Result {
+	o, s, began := r.options, r.scanner, time.Now()
+	own, defaults := s.ReadSettings(ctx, daemon), r.defaults()
+	dirs := defaults.Settings
+	if own != nil && own.Content != nil {
+		dirs = own.Content.Settings
 	}
-	m := openMemory(stateDir)
-	if l.served = m.index.ServiceCIDRs; l.replaceUnsafeFlag() {
-		s.defaults = l.defaults
-		delete(s.files, l.options.ConfigPath)
-		s.scanSettings(ctx, onDemand, began)
-		r.await(ctx)
+	dir, lastGood := store.At(dirs.StateDir), (daemon || o.LastGood) && r.files.Sources == nil
+	memory := dir.Recall(dirs.RunDir, lastGood && !daemon)
+	if r.replaceUnsafeFlag(defaults.Settings.ServiceCIDRs, memory.ServiceCIDRs) {
+		own, defaults = s.ReadSettings(ctx, daemon), r.defaults()
 	}
-	start := l.startingSettings(s.settingsReading())
-
-	var recalled *content
-	if lastGood && l.options.Sources == nil {
-		if r.memory = m; r.oneShot {
-			m.index, m.fault = m.dir.Snapshot()
-		}
-		recalled = r.memory.recallSettings(s)
+	options := merge.Options{
+		ConfigRequired: o.ConfigRequired, NoOverrides: o.NoOverrides, SourcesGiven: r.files.Sources != nil, Defaults: defaults, Gateways: o.Gateways,
 	}
-	l.settings = cmp.Or(recalled, start)
-	s.scanSources(ctx, l.settings.settings, onDemand, began)
-	s.notifier.end()
-	if r.await(ctx); ctx.Err() != nil {
-		return nothing(l.settings.settings, services.Problem{Message: "reading the sources was cut short: " + context.Cause(ctx).Error()}), time.Time{}
+	settings := options.FirstSettings(own, memory.ServiceCIDRs)
+	if lastGood {
+		memory.Current = func(path string) *files.Content { return s.Reading(path).Valid() }
+		settings = cmp.Or(memory.Settings(r.files.ConfigPath, r.files.Flags), settings)
 	}
-	if r.memory != nil && len(r.memory.index.Files) > 0 {
-		l.restore(r.memory.recallFiles(s, recalled), r.memory.index.HeldOf)
-		r.memory.index = store.Index{}
+	if s.ReadSources(ctx, settings.Settings, daemon); ctx.Err() != nil {
+		return nothing(settings.Settings, services.Problem{Message: "reading the sources was cut short: " + context.Cause(ctx).Error()})
 	}
-	v := s.view(l.settings.settings)
-	v.prompt, v.thorough = true, true
-	result, wake := r.decide(v)
+	if r.state = merge.New(options, settings, memory.ServiceCIDRs); lastGood {
+		memory.Restore(r.state)
+		r.stateDir, r.damage, r.serving = dir, memory.Warnings(), r.state.Catalog != nil
+	}
+	result := r.decide(merge.Input{View: s.View(settings.Settings), Now: time.Now(), Reload: true})
 	result.Noticed, result.Took = began, time.Since(began)
-	return result, wake
+	return result
 }
 
-// await returns when no reading is owed, or those that are hang.
-func (r *reader) await(ctx context.Context) {
-	s := r.scanner
-	patience := startPatience
-	if r.oneShot {
-		patience = stallTime
+func (r *reader) decide(in merge.Input) *Result {
+	result, s := ResultOf(r.state.Commit(merge.Decide(r.state, in))), r.scanner
+	result.Problems = slices.Concat(r.flagProblems, result.Problems)
+	result.Nothing = !r.serving && result.Catalog.Size().Services == 0 && (len(result.Problems) > 0 || len(result.Sources)+len(result.ServiceCIDRs) == 0)
+	r.serving = !result.Nothing
+	result.Noticed, result.Took = cmp.Or(s.Noticed, in.Now), s.Took+time.Since(in.Now)
+	s.Noticed, s.Took = time.Time{}, 0
+	return result
+}
+
+// replaceUnsafeFlag uses the served ranges instead of a flag that would cut the host
+// off. Unlike a file, it cannot be corrected while we run, so it must not block the
+// other settings. It reports whether the flags have changed.
+func (r *reader) replaceUnsafeFlag(flag, served []netip.Prefix) bool {
+	const key = "service_cidr"
+	why := r.options.CutsOff(flag, served)
+	if why == "" {
+		return false
 	}
-	for ctx.Err() == nil && !s.owedSince().IsZero() {
-		select {
-		case done := <-s.finished:
-			s.finish(ctx, done)
-		case <-at(s.nextRetry(false)):
-			s.retry(ctx)
-		case <-time.After(time.Second):
-			if s.underWay.silentFor(patience) {
-				s.giveUp()
-			}
-		case <-ctx.Done():
-		}
+	r.flagProblems = []services.Problem{{File: "command line", Message: "--service-cluster-ip-range (service_cidr): " + why + ": correct the flag, and restart"}}
+	r.files.Flags = maps.Clone(r.files.Flags)
+	if delete(r.files.Flags, key); len(served) > 0 {
+		r.files.Flags[key] = strings.ReplaceAll(strings.Trim(fmt.Sprint(served), "[]"), " ", ",")
 	}
+	return true
 }
 
-func (r *reader) decide(v view) (*Result, time.Time) {
-	s := r.scanner
-	result, wake := r.ledger.decide(v)
-	result.Noticed, result.Took = cmp.Or(s.noticed, v.now), s.took+time.Since(v.now)
-	s.noticed, s.took = time.Time{}, 0
-	return result, wake
-}
-
-// at returns a channel that delivers at the time, or never for the zero time.
-func at(t time.Time) <-chan time.Time {
-	if t.IsZero() {
+// CheckSettingsFile refuses a start without the settings file that is required,
+// or that the last run had. Last good settings would count their sources from
+// the wrong path, find none, and remove the services.
+func (o Options) CheckSettingsFile() error {
+	if _, err := os.Stat(o.ConfigPath); !errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}
-	return time.After(time.Until(t))
+	defaults, _, _ := config.Parse(o.ConfigPath, nil, o.Flags)
+	index, _ := store.At(defaults.StateDir).Index()
+	i := slices.IndexFunc(index.Files, func(f store.File) bool { return f.Kind == files.Settings })
+	switch {
+	case i >= 0 && index.Files[i].Path == o.ConfigPath, i < 0 && !o.ConfigRequired:
+		return nil
+	case o.ConfigRequired:
+		return fmt.Errorf("the settings file %s does not exist, so nothing was changed: put it in place, or correct --config", o.ConfigPath)
+	}
+	return fmt.Errorf("the last run had the settings file %s, and %s does not exist, so nothing was changed: give --config, or make that file", index.Files[i].Path, o.ConfigPath)
 }

@@ -13,7 +13,7 @@ import (
 	"stillproxy/services/tomlfile"
 )
 
-func (s *site) names(paths []string) (names []string) {
+func (s *host) names(paths []string) (names []string) {
 	for _, path := range paths {
 		names = append(names, filepath.Base(path))
 	}
@@ -22,7 +22,7 @@ func (s *site) names(paths []string) (names []string) {
 
 func TestDirectoryIsReadByName(t *testing.T) {
 	skipped := []string{".hidden.toml", "a.toml.rpmnew", "a.toml~", "b.part", "notes", "sub.toml"}
-	s := newSite(t, "", "services.d/A.TOML", toml("x@1>1"), "services.d/café.Json", exported("y@2>1"), "services.d/sub.toml/deep.toml", typo)
+	s := newHost(t, "", "services.d/A.TOML", toml("x@1>1"), "services.d/café.Json", exported("y@2>1"), "services.d/sub.toml/deep.toml", typo)
 	for _, name := range skipped[:5] {
 		s.write("services.d/"+name, typo)
 	}
@@ -34,7 +34,7 @@ func TestDirectoryIsReadByName(t *testing.T) {
 }
 
 func TestFileReachedTwiceIsReadOnce(t *testing.T) {
-	s := newSite(t, `sources = [".", "services.d", "services.d/web.toml", "services.d/../services.d", "services.d/snapshot"]`+"\n"+toml("own@3>1"),
+	s := newHost(t, `sources = [".", "services.d", "services.d/web.toml", "services.d/../services.d", "services.d/snapshot"]`+"\n"+toml("own@3>1"),
 		web, toml("x@1>1"), "services.d/snapshot", exported("y@2>1"))
 	s.link("services.d/zalias.toml", "web.toml")
 	s.link("services.d/settings.toml", "../stillproxy.toml")
@@ -46,7 +46,7 @@ func TestFileReachedTwiceIsReadOnce(t *testing.T) {
 }
 
 func TestSourcesOfACommandReplaceTheConfiguredOnes(t *testing.T) {
-	s := newSite(t, toml("own@3>1")+"[overrides.y]\nendpoints = \"10.0.0.9\"", web, toml("x@1>1"), "other", toml("y@2>1"))
+	s := newHost(t, toml("own@3>1")+"[overrides.y]\nendpoints = \"10.0.0.9\"", web, toml("x@1>1"), "other", toml("y@2>1"))
 	s.load(func(o *Options) { o.Sources = []string{s.path("other")} })
 	s.is("y@2>9")
 	s.check(s.Remember())
@@ -66,7 +66,7 @@ func TestSourcesOfACommandReplaceTheConfiguredOnes(t *testing.T) {
 }
 
 func TestSpecialFilesAreRefused(t *testing.T) {
-	s := newSite(t, "", web, toml("x@1>1"))
+	s := newHost(t, "", web, toml("x@1>1"))
 	s.check(syscall.Mkfifo(s.path("services.d/a.toml"), 0o600))
 	s.link("services.d/b.json", "/dev/zero")
 	t.Chdir(s.path("services.d")) // a socket's path is short
@@ -86,14 +86,14 @@ func TestSpecialFilesAreRefused(t *testing.T) {
 }
 
 func TestOneRunReportsEveryFault(t *testing.T) {
-	s := newSite(t, withRange+"brige = \"x\"", "services.d/a.toml", toml("x@1>1"),
+	s := newHost(t, withRange+"brige = \"x\"", "services.d/a.toml", toml("x@1>1"),
 		"services.d/b.toml", toml("y@1>1 z@10.9.9.9>1 w@127.0.0.1>1 v@5>1"), "services.d/c.toml", toml("u@5>1 t@0.0.0.0>1"))
 	s.load(nil)
-	s.is("x@1>1", "stillproxy.toml:4*bridge", "b.toml:2*already used", "b.toml:6*outside", "b.toml:10*loopback", "c.toml:2*already used", "c.toml:6*unspecified")
+	s.is("x@1>1", "stillproxy.toml:5*bridge", "b.toml:2*already used", "b.toml:6*outside", "b.toml:10*loopback", "c.toml:2*already used", "c.toml:6*unspecified")
 }
 
 func TestEveryFormatOfAnExportGivesOneRevision(t *testing.T) {
-	s := newSite(t, "")
+	s := newHost(t, "")
 	revisions := map[string]bool{}
 	for _, name := range []string{"snapshot.db", "snapshot.zip", "member.db", "etcdctl-get.json", "kubectl.json", "kubectl.yaml"} {
 		s.load(func(o *Options) { o.Sources = []string{fixtures.Path("shop/" + name)} })
@@ -104,7 +104,7 @@ func TestEveryFormatOfAnExportGivesOneRevision(t *testing.T) {
 }
 
 func TestLoadThatIsCutShortAppliesNothing(t *testing.T) {
-	s := newSite(t, "", web, toml("x@1>1"))
+	s := newHost(t, "", web, toml("x@1>1"))
 	ctx, cancel := context.WithCancel(t.Context())
 	cancel()
 	if s.Result = Load(ctx, s.options()); !s.Nothing {

@@ -3,7 +3,9 @@ package source
 import (
 	"flag"
 	"fmt"
+	"maps"
 	"os"
+	"reflect"
 	"slices"
 	"strings"
 	"testing"
@@ -12,6 +14,7 @@ import (
 	"pgregory.net/rapid"
 
 	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/source/merge"
 	"stillproxy/services"
 )
 
@@ -89,7 +92,7 @@ func TestAnyHistoryStaysSoundAndConverges(t *testing.T) {
 				w.reload(false)
 				before := w.Catalog.Revision()
 				if w.restart(stateDir, nil); w.Catalog.Revision() != before {
-					t.Fatalf("a restart changed what is in force to %s", summary(w.Catalog))
+					t.Fatalf("a restart changed what is active to %s", summary(w.Catalog))
 				}
 			},
 			"": func(t *rapid.T) { w.checkSound() },
@@ -106,38 +109,81 @@ func TestAnyHistoryStaysSoundAndConverges(t *testing.T) {
 	})
 }
 
-// checkSound compares the ledger's running accounts with a count from scratch.
+// checkSound compares the running accounts with a count from scratch.
 func (w *world) checkSound() {
 	var fresh services.Claims
 	for _, s := range w.Catalog.Services() {
 		if holder, problem := fresh.Add(s); holder != nil {
-			w.t.Fatalf("a conflict is in force: %v", problem)
-		}
-		if d := w.ledger.inForce[s.Name]; d == nil || d.service != s {
-			w.t.Fatalf("%s is in the catalog and not in force", s.Name)
+			w.t.Fatalf("a conflict is active: %v", problem)
 		}
 	}
-	placed := 0
-	for _, f := range w.ledger.files {
-		for _, d := range f.placed {
-			if placed++; w.ledger.inForce[d.base.Name] != d || d.file != f.path {
-				w.t.Fatalf("%s is wrongly counted to %s", d.base.Name, f.path)
+	counted := map[string]int{}
+	for _, s := range w.Catalog.Services() {
+		counted[s.Origin.File]++
+	}
+	for _, f := range w.state.Files {
+		if counted[f.Path] -= f.Services(); counted[f.Path] != 0 {
+			w.t.Fatalf("%s has %d services, which is %d too few", f.Path, f.Services(), counted[f.Path])
+		}
+		delete(counted, f.Path)
+	}
+	if len(counted) > 0 {
+		w.t.Fatalf("services of no file are active: %v", counted)
+	}
+	// A decision changes nothing, so it can ask who holds each name and address.
+	w2 := *w
+	settled := merge.Decide(w.state, w.input()).Catalog
+	for i := 0; i < 7 && settled == w.Catalog && len(w.Settings.Overrides) == 0 && w.wake.IsZero() && len(w.Problems)+len(w.Warnings) == 0; i++ {
+		for _, probe := range []string{fmt.Sprintf("n%d@99>3", i), fmt.Sprintf("probe@%d>3", i+1)} {
+			w2.files = maps.Clone(w.files)
+			w2.put("z.toml", toml(probe))
+			s := w2.files[worldDir+"/z.toml"].Content.Document.Services[0]
+			holder, _ := fresh.Draft().Add(s)
+			if got := merge.Decide(w.state, w2.input()).Catalog.Find(s.Name) == s; got != (holder == nil) && w.ServiceCIDRs[0].Bits() == 16 {
+				w.t.Fatalf("%s is placed: %v, though its holder is %v", probe, got, holder)
 			}
 		}
 	}
-	if count := len(w.Catalog.Services()); placed != count || len(w.ledger.inForce) != count {
-		w.t.Fatalf("%d services in the catalog, %d in force, %d in files", count, len(w.ledger.inForce), placed)
-	}
-	for i := range 7 {
-		for _, probe := range []string{fmt.Sprintf("n%d@99", i), fmt.Sprintf("probe@%d", i)} {
-			s := parseServices("probe", []byte(toml(probe)), "").document.Services[0]
-			want, _ := fresh.Add(s)
-			got, _ := w.ledger.claims.Add(s)
-			if got != want {
-				w.t.Fatalf("%s is held by %v, want %v", probe, got, want)
+}
+
+// Where nothing conflicts, nothing depends on what came before.
+func TestAnyRunOfChangesEqualsOneFullComputation(t *testing.T) {
+	names := []string{"a.toml", "b.toml", "published.toml", "c.json", "d.json"}
+	rapid.Check(t, func(t *rapid.T) {
+		settings := "max_removal = 1\n"
+		w := newWorld(t, settings)
+		for range rapid.IntRange(1, 8).Draw(t, "steps") {
+			// Each service is in one file or none, and an exported one's endpoints may be in the other export.
+			own, slicesOf := map[string]string{}, map[string]string{}
+			for n, address := range rapid.Permutation([]int{1, 2, 3, 4, 5, 6}).Draw(t, "addresses") {
+				text := fmt.Sprintf(" n%d@%d%s", n, address, rapid.SampledFrom([]string{">1", ">1", ">2", ""}).Draw(t, "endpoint"))
+				own[rapid.SampledFrom(append(names, "")).Draw(t, "file")] += text
+				slicesOf[rapid.SampledFrom(names[3:]).Draw(t, "slices")] += text
 			}
-			fresh.Remove(s)
-			w.ledger.claims.Remove(s)
+			for _, name := range rapid.Permutation(names).Draw(t, "order") {
+				text := strings.Repeat("# moved\n", rapid.IntRange(0, 1).Draw(t, "comments")) + toml(own[name])
+				switch {
+				case strings.HasSuffix(name, ".json"):
+					text = objects(own[name], true, false) + objects(slicesOf[name], false, true)
+				case own[name] == "":
+					text = ""
+				case name == "published.toml":
+					text = published(1, own[name])
+				}
+				if w.put(name, text); rapid.Bool().Draw(t, "seen") {
+					w.decide(false, false)
+					w.pass(time.Duration(rapid.IntRange(0, 400).Draw(t, "ms")) * time.Millisecond)
+				}
+			}
+			w.editSettings(settings + rapid.SampledFrom([]string{"", withRange, "[overrides.\"*\"]\nallow_from = \"10.0.0.0/8\""}).Draw(t, "settings"))
+			w.pass(time.Minute)
+
+			full := &world{t: t, now: w.now, files: w.files}
+			full.start(nil)
+			if !reflect.DeepEqual(w.Catalog.Services(), full.Catalog.Services()) && w.Catalog.Size().Services+full.Catalog.Size().Services > 0 ||
+				!slices.Equal(w.Sources, full.Sources) || !slices.Equal(w.Problems, full.Problems) || !slices.Equal(w.Warnings, full.Warnings) {
+				t.Fatalf("step by step: %s %v %v\nat once: %s %v %v", summary(w.Catalog), w.Sources, w.Problems, summary(full.Catalog), full.Sources, full.Problems)
+			}
 		}
-	}
+	})
 }

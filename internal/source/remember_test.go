@@ -2,21 +2,24 @@ package source
 
 import (
 	"bytes"
+	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
 	"strings"
 	"testing"
 
+	"stillproxy/internal/source/files"
+	"stillproxy/internal/source/merge"
 	"stillproxy/internal/source/store"
 	"stillproxy/internal/testing/fixtures"
 	"stillproxy/services"
 )
 
-// stopped is a site whose daemon has run once.
-func stopped(t *testing.T) *site {
+// stopped is a host whose daemon has run once.
+func stopped(t *testing.T) *host {
 	t.Helper()
-	s := newSite(t, withRange+toml("own@3>1"), web, toml("x@1>1"), "services.d/export.json", exported("y@2>1"))
+	s := newHost(t, withRange+toml("own@3>1"), web, toml("x@1>1"), "services.d/export.json", exported("y@2>1"))
 	s.watch()
 	s.is(remembers)
 	s.watcher.Close()
@@ -35,10 +38,10 @@ func TestStartWithInvalidFilesUsesTheLastGood(t *testing.T) {
 		t.Errorf("a plain load used the state directory: %s", summary(s.Catalog))
 	}
 	s.load(func(o *Options) { o.LastGood = true })
-	s.is(remembers, "stillproxy.toml:3", "export.json", "web.toml:1")
+	s.is(remembers, "stillproxy.toml:4", "export.json", "web.toml:1")
 	for range 2 {
 		s.watch()
-		s.is(remembers, "stillproxy.toml:3", "export.json", "web.toml:1")
+		s.is(remembers, "stillproxy.toml:4", "export.json", "web.toml:1")
 		if len(s.ServiceCIDRs) != 1 {
 			t.Errorf("ranges: %v", s.ServiceCIDRs)
 		}
@@ -73,10 +76,10 @@ func TestMissingSettingsFileMustBeARememberedOne(t *testing.T) {
 }
 
 func TestKeptDefinitionsThatCannotBeReadAreDamage(t *testing.T) {
-	s := newSite(t, "", web, toml("x@1>1"))
+	s := newHost(t, "", web, toml("x@1>1"))
 	_, err := store.At(s.path("state")).Save(func(batch *store.Batch) (store.Index, error) {
 		kept, err := batch.Put([]byte("[broken"))
-		return store.Index{Files: []store.File{{Path: s.path(web), Kind: store.Services, Kept: kept}}}, err
+		return store.Index{Files: []store.File{{Path: s.path(web), Kind: files.Services, Kept: kept}}}, err
 	})
 	s.check(err)
 	s.load(func(o *Options) { o.LastGood = true })
@@ -85,7 +88,7 @@ func TestKeptDefinitionsThatCannotBeReadAreDamage(t *testing.T) {
 }
 
 func TestApplyIsRemembered(t *testing.T) {
-	s := newSite(t, "", web, toml("x@1>1"))
+	s := newHost(t, "", web, toml("x@1>1"))
 	s.load(nil)
 	s.check(s.Remember())
 	s.write(web, typo)
@@ -93,7 +96,7 @@ func TestApplyIsRemembered(t *testing.T) {
 	s.is("x@1>1", "web.toml:1")
 }
 
-func (s *site) eachStored(visit func(path string)) {
+func (s *host) eachStored(visit func(path string)) {
 	s.check(filepath.WalkDir(s.path("state"), func(path string, e fs.DirEntry, err error) error {
 		if err == nil && !e.IsDir() {
 			visit(path)
@@ -102,7 +105,7 @@ func (s *site) eachStored(visit func(path string)) {
 	}))
 }
 
-func TestDamagedStateIsWrittenAnew(t *testing.T) {
+func TestDamagedStateIsWrittenAgain(t *testing.T) {
 	for _, part := range []string{"state", "content"} {
 		t.Run(part, func(t *testing.T) {
 			s := stopped(t)
@@ -126,9 +129,9 @@ func TestDamagedStateIsWrittenAnew(t *testing.T) {
 	}
 }
 
-func TestUnwritableStateIsAProblemUntilItIsMended(t *testing.T) {
+func TestUnwritableStateIsAProblemUntilItIsFixed(t *testing.T) {
 	t.Parallel()
-	s := newSite(t, "", web, toml("x@1>1"), "state", "a file is in the way")
+	s := newHost(t, "", web, toml("x@1>1"), "state", "a file is in the way")
 	s.watch()
 	s.becomes("x@1>1", "state*cannot be saved")
 	s.write(web, toml("x@1>2"))
@@ -140,9 +143,62 @@ func TestUnwritableStateIsAProblemUntilItIsMended(t *testing.T) {
 	s.is("x@1>2", "web.toml:1")
 }
 
+func (s *host) keepsUnknown(want bool) {
+	s.t.Helper()
+	if s.KeepUnknown != want || strings.Contains(fmt.Sprint(s.Problems), "reload --force") != want {
+		s.t.Fatalf("KeepUnknown is %v; problems: %v", s.KeepUnknown, s.Problems)
+	}
+}
+
+func TestLostContentIsNotGuessed(t *testing.T) {
+	for name, lose := range map[string]func(s *host){
+		"lost":    func(s *host) { s.remove("state") },
+		"damaged": func(s *host) { s.write("state/index.json", "{") },
+		"content": func(s *host) { s.remove("state/content/" + files.Sum([]byte(toml("x@1>1")))) },
+		"outdated": func(s *host) {
+			s.rename("state/content", "aside")
+			s.write("state/content", "a file is in the way")
+			s.write(web, toml("x@1>2"))
+			s.watch()
+			s.reload()
+			s.watcher.Close()
+			s.remove("state/content")
+			s.rename("aside", "state/content")
+		},
+	} {
+		for _, force := range []bool{true, false} {
+			t.Run(fmt.Sprint(name, ", force ", force), func(t *testing.T) {
+				s := stopped(t)
+				lose(s)
+				s.write(web, typo)
+				for range 2 {
+					s.watch()
+					s.is("own@3>1 y@2>1", "web.toml:1")
+					s.keepsUnknown(true)
+					s.watcher.Close()
+				}
+				if s.watch(); !force {
+					s.replace(web, toml("x@1>3"))
+				}
+				var err error
+				s.Result, err = s.watcher.Reload(t.Context(), force)
+				s.check(err)
+				s.keepsUnknown(false)
+			})
+		}
+	}
+}
+
+func TestFileThatWasNeverValidHasNoUnknownContent(t *testing.T) {
+	s := stopped(t)
+	s.write("services.d/new.toml", typo)
+	s.watch()
+	s.keepsUnknown(false)
+}
+
 func TestStateOfANewerReleaseIsLeftAlone(t *testing.T) {
 	const newer = `{"version": 2, "files": {}}`
-	s := newSite(t, "", web, toml("x@1>1"), "state/index.json", newer)
+	s := newHost(t, "", web, toml("x@1>1"), "state/index.json", newer)
 	s.watch()
 	s.becomes("x@1>1", "newer release*format 2")
 	s.watcher.Close()
@@ -152,7 +208,7 @@ func TestStateOfANewerReleaseIsLeftAlone(t *testing.T) {
 }
 
 func TestStateHoldsNoSecret(t *testing.T) {
-	s := newSite(t, `sources = "`+fixtures.Path("shop/snapshot.db")+`"`)
+	s := newHost(t, `sources = "`+fixtures.Path("shop/snapshot.db")+`"`)
 	s.watch()
 	s.watcher.Close()
 	stored := 0
@@ -170,18 +226,16 @@ func TestStateHoldsNoSecret(t *testing.T) {
 
 // The sample must never be changed: it stands for the state of hosts that upgrade.
 func TestFormatOneOpens(t *testing.T) {
-	m := openMemory("testdata/state-v1")
-	o := &Options{ConfigPath: worldSettings}
-	s := newScanner(o, nil)
-	l := newLedger(o, s.defaults)
-	if l.settings = m.recallSettings(s); l.settings == nil {
-		t.Fatalf("no settings: %v", m.fault)
+	m := store.At("testdata/state-v1").Recall("", false)
+	settings := m.Settings(worldSettings, nil)
+	if settings == nil {
+		t.Fatalf("no settings: %v", m.Warnings())
 	}
-	l.restore(m.recallFiles(s, l.settings), m.index.HeldOf)
-	if m.fault != nil {
-		t.Fatal(m.fault)
+	state := merge.New(merge.Options{}, settings, nil)
+	if m.Restore(state); m.Warnings() != nil {
+		t.Fatal(m.Warnings())
 	}
-	got := l.catalog
+	got := state.Catalog
 	if count, revision := len(got.Services()), got.Revision(); count != 22 || revision != "f2185ccd57c6255a" {
 		t.Errorf("%d services, revision %s", count, revision)
 	}

@@ -8,6 +8,11 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/fsnotify/fsnotify"
+
+	"stillproxy/internal/source/files"
+	"stillproxy/internal/source/merge"
+	"stillproxy/internal/source/store"
 	"stillproxy/services"
 )
 
@@ -18,17 +23,15 @@ type Watcher struct {
 	reloads chan *reload
 	cancel  context.CancelFunc
 	done    chan struct{}
-	saver   *saver // nil when nothing is remembered
+	saver   *store.Saver // nil when nothing is remembered
+	ahead   atomic.Int64 // of the clock that Stalled reads, for tests
 
 	// The rest belongs to the goroutine in run.
 	*reader
-	openNotifier func() (*notifier, error)
-	deaf         error // why there is no notifier
-	damage       []services.Problem
+	open         files.OpenWatcher
 	waiting      []*reload
-	pace         pace
 	polled, wake time.Time
-	decided      *Result // the ledger's last word
+	decided      *Result // without the watcher's own troubles
 }
 
 type reload struct {
@@ -40,20 +43,20 @@ type reload struct {
 
 // Watch reads everything, falling back on the state directory, and then follows
 // the files until Close is called or ctx ends.
-func Watch(ctx context.Context, o Options) (*Watcher, *Result) { return watch(ctx, o, newNotifier) }
+func Watch(ctx context.Context, o Options) (*Watcher, *Result) {
+	return watch(ctx, o, fsnotify.NewBufferedWatcher)
+}
 
-func watch(ctx context.Context, o Options, openNotifier func() (*notifier, error)) (*Watcher, *Result) {
+func watch(ctx context.Context, o Options, open files.OpenWatcher) (*Watcher, *Result) {
 	ctx, cancel := context.WithCancel(ctx)
 	w := &Watcher{
 		updates: make(chan *Result, 1), reloads: make(chan *reload), cancel: cancel, done: make(chan struct{}),
-		openNotifier: openNotifier, polled: time.Now(),
+		reader: newReader(o), open: open, polled: time.Now(),
 	}
-	var n *notifier
-	n, w.deaf = openNotifier()
-	w.reader = newReader(o, n)
-	w.decided, w.wake = w.first(ctx, true)
-	if w.damage = w.memory.warnings(); w.memory != nil {
-		w.saver = startSaver(w.memory.dir)
+	w.scanner.Listen(open)
+	w.decided = w.first(ctx, true)
+	if w.wake = w.decided.outcome.Wake; w.stateDir != nil {
+		w.saver = w.stateDir.StartSaver(ctx, w.damage)
 	}
 	first := w.annotated()
 	w.latest.Store(first)
@@ -71,7 +74,9 @@ func (w *Watcher) Latest() *Result { return w.latest.Load() }
 
 // Stalled returns a problem for each read that hangs. No Result can hold them,
 // as none may come until it ends.
-func (w *Watcher) Stalled() []services.Problem { return w.scanner.underWay.stalled() }
+func (w *Watcher) Stalled() []services.Problem {
+	return w.scanner.Stalled(time.Now().Add(time.Duration(w.ahead.Load())))
+}
 
 var errClosed = errors.New("the sources are no longer watched")
 
@@ -79,10 +84,10 @@ var errClosed = errors.New("the sources are no longer watched")
 var ErrStalled = errors.New("reading the sources hangs")
 
 // Reload reads everything now. It returns after its Result, which is always a
-// new one, has been put on Updates. With force, the brake lets go.
+// new one, has been put on Updates. With force, the mass-removal guard lets the change through.
 func (w *Watcher) Reload(ctx context.Context, force bool) (*Result, error) {
-	if w.saver != nil && w.saver.failure.Load() != nil {
-		w.saver.flush(ctx) // the operator may just have mended it
+	if w.saver != nil && w.saver.Failing() {
+		w.saver.Flush(ctx) // the operator may just have fixed it
 	}
 	ctx, giveUp := context.WithCancel(ctx)
 	defer giveUp()
@@ -95,7 +100,7 @@ func (w *Watcher) Reload(ctx context.Context, force bool) (*Result, error) {
 			requests = nil
 		case result := <-r.result:
 			if w.saver != nil {
-				w.saver.flush(ctx)
+				w.saver.Flush(ctx)
 			}
 			return result, nil
 		case <-second.C:
@@ -122,47 +127,41 @@ func (w *Watcher) Close() {
 func (w *Watcher) run(ctx context.Context) {
 	defer close(w.done)
 	s := w.scanner
-	defer func() { s.notifier.close() }()
+	defer s.Close()
 	var saves <-chan struct{}
 	if w.saver != nil {
-		saves = w.saver.changed
-		defer func() { close(w.saver.stop); <-w.saver.stopped }()
+		saves = w.saver.Changed
+		defer w.saver.Flush(context.WithoutCancel(ctx))
 	}
 	if ctx.Err() != nil {
 		return
 	}
 	w.listen()
-	turn := func(do func()) {
-		defer s.underWay.begin("").end()
-		do()
-	}
 	timer := time.NewTimer(0)
 	defer timer.Stop()
 	for {
-		events, overflows := s.notifier.channels()
+		events, overflows := s.Events()
 		select {
 		case <-ctx.Done():
 			return
 		case event := <-events:
-			if !s.notifier.matters(event) || !w.pace.event(time.Now()) {
+			if !s.Event(event) {
 				continue
 			}
 		case <-overflows:
-			w.pace.event(time.Now())
-		case done := <-s.finished:
-			turn(func() { s.finish(ctx, done); w.update(ctx) })
+			s.Overflow()
+		case finish := <-s.Finished:
+			s.Turn(func() { finish(); w.update(ctx) })
 		case r := <-w.reloads:
 			r.at = time.Now()
 			w.waiting = append(w.waiting, r)
-			turn(func() { w.scan(ctx, onDemand, r.at); w.update(ctx) })
+			s.Turn(func() { s.Scan(ctx, w.decided.Settings, files.OnDemand, r.at); w.update(ctx) })
 		case <-saves:
 			w.publish(false)
 		case <-timer.C:
-			turn(func() { w.tick(ctx) })
+			s.Turn(func() { w.tick(ctx) })
 		}
-		if next := w.nextTick(); !next.IsZero() {
-			timer.Reset(time.Until(next))
-		}
+		timer.Reset(time.Until(files.Earliest(s.NextRetry(w.watching()), s.NextScan(), w.wake, w.nextPoll())))
 	}
 }
 
@@ -171,15 +170,11 @@ func (w *Watcher) watching() bool { return w.decided.Settings.Watch }
 // nextPoll is a little early, so that the sync too falls within the period.
 func (w *Watcher) nextPoll() time.Time { return w.polled.Add(w.decided.Settings.SyncPeriod / 10 * 9) }
 
-func (w *Watcher) nextTick() time.Time {
-	next := earliest(w.scanner.nextRetry(w.watching()), w.pace.due())
-	return earliest(earliest(next, w.wake), w.nextPoll())
-}
-
 func (w *Watcher) tick(ctx context.Context) {
-	now := time.Now()
+	s, now := w.scanner, time.Now()
 	come := func(t time.Time) bool { return !t.IsZero() && !t.After(now) }
-	poll, wake := come(w.nextPoll()), come(w.wake)
+	scan := func(d files.Depth, at time.Time) { s.Scan(ctx, w.decided.Settings, d, at) }
+	poll, wake, settings := come(w.nextPoll()), come(w.wake), s.Reading(w.files.ConfigPath)
 	if wake {
 		w.wake = time.Time{}
 	}
@@ -189,64 +184,52 @@ func (w *Watcher) tick(ctx context.Context) {
 	}
 	switch {
 	case w.watching() && poll:
-		w.scan(ctx, onPoll, now)
-	case w.watching() && (wake || come(w.pace.due())):
+		scan(files.OnPoll, now)
+	case w.watching() && wake:
 		// Look again before a service goes: its new file may have come with no event.
-		w.scan(ctx, onEvent, now)
-	case come(w.scanner.nextRetry(w.watching())) && w.retry(ctx):
+		scan(files.Relist, now)
+	case w.watching() && come(s.NextScan()):
+		scan(files.OnEvent, now)
+	case come(s.NextRetry(w.watching())) && s.Retry(ctx):
+		// What has been read may name other sources, or have become a directory.
+		if len(w.waiting) > 0 && settings != s.Reading(w.files.ConfigPath) {
+			scan(files.OnDemand, w.waiting[0].at)
+		} else if w.watching() {
+			scan(files.Relist, time.Now())
+		}
 	case !poll && !wake:
 		return
 	}
 	w.update(ctx)
 }
 
-// retry reports whether a file that was in the middle of a save has been read.
-func (w *Watcher) retry(ctx context.Context) bool {
-	settings := w.scanner.settingsReading()
-	if !w.scanner.retry(ctx) {
-		return false
-	}
-	// It may name other sources, or have become a directory.
-	if len(w.waiting) > 0 && settings != w.scanner.settingsReading() {
-		w.scan(ctx, onDemand, w.waiting[0].at)
-	} else if w.watching() {
-		w.scan(ctx, onEvent, time.Now())
-	}
-	return true
-}
-
-func (w *Watcher) scan(ctx context.Context, d depth, now time.Time) {
-	w.scanner.scan(ctx, w.decided.Settings, d, earliest(w.pace.take(), now))
-}
-
-// update decides what is in force, and answers the reloads that have been read in full.
+// update decides what is active, and answers the reloads that have been read in full.
 func (w *Watcher) update(ctx context.Context) {
 	if ctx.Err() != nil {
 		return // a read that was cut short says nothing of its file
 	}
-	v := w.scanner.view(w.decided.Settings)
+	before := w.decided
+	in := merge.Input{View: w.scanner.View(before.Settings), Now: time.Now()}
 	var answered []*reload
 	w.waiting = slices.DeleteFunc(w.waiting, func(r *reload) bool {
-		if !v.owedSince.IsZero() && !v.owedSince.After(r.at) {
+		if !in.DirtySince.IsZero() && !in.DirtySince.After(r.at) {
 			return false
 		}
 		// A caller that has given up no longer means its force.
-		answered, v.force = append(answered, r), v.force || r.force && r.ctx.Err() == nil
+		answered, in.Force = append(answered, r), in.Force || r.force && r.ctx.Err() == nil
 		return true
 	})
-	if v.prompt = len(answered) > 0; !v.prompt && !w.watching() && len(w.waiting) > 0 {
+	if in.Reload = len(answered) > 0; !in.Reload && !w.watching() && len(w.waiting) > 0 {
 		return // the files of one reload take effect together
 	}
-	v.thorough = v.prompt
-	before := w.decided
-	if w.decided, w.wake = w.decide(v); w.decided.Catalog != before.Catalog {
-		w.pace.changed(time.Now())
+	w.decided = w.decide(in)
+	if w.wake = w.decided.outcome.Wake; w.decided.Catalog != before.Catalog {
+		w.scanner.Changed()
 	}
-	if v.prompt && w.saver != nil && w.saver.failure.Load() == nil {
-		w.damage = nil
-		w.saver.mended.Store(false)
+	if in.Reload && w.saver != nil {
+		w.saver.Acknowledge()
 	}
-	w.publish(v.prompt)
+	w.publish(in.Reload)
 	w.remember()
 	for _, r := range answered {
 		r.result <- w.Latest()
@@ -258,52 +241,40 @@ func (w *Watcher) update(ctx context.Context) {
 
 func (w *Watcher) remember() {
 	if w.saver != nil && !w.decided.Nothing {
-		replaceIn(w.saver.records, w.ledger.record())
+		w.saver.Put(w.state.Outcome)
 	}
 }
 
-// listen opens or closes the notifier, as the settings have it.
+// listen starts or stops file events, as the settings have it.
 func (w *Watcher) listen() {
-	s := w.scanner
-	switch {
-	case !w.watching():
-		s.notifier.close()
-		s.notifier, w.deaf = nil, nil
-		w.pace.take()
-	case s.notifier == nil:
-		if s.notifier, w.deaf = w.openNotifier(); w.deaf == nil {
-			w.pace.event(time.Now()) // the scan sets the watches
-		}
+	if w.watching() {
+		w.scanner.Listen(w.open)
+	} else {
+		w.scanner.Close()
 	}
 }
 
 func (w *Watcher) publish(always bool) {
 	if r := w.annotated(); always || !r.sameAs(w.Latest()) {
 		w.latest.Store(r)
-		replaceIn(w.updates, r)
+		select {
+		case <-w.updates:
+		default:
+		}
+		w.updates <- r
 	}
 }
 
-// annotated adds the watcher's own troubles to the ledger's last word.
+// annotated adds the watcher's own troubles to the last decision.
 func (w *Watcher) annotated() *Result {
 	r := *w.decided
 	if w.saver != nil {
-		if failure := w.saver.failure.Load(); failure != nil {
-			r.Problems = append(slices.Clip(r.Problems), *failure)
-		}
-		if w.damage == nil && w.saver.mended.Load() {
-			w.damage = []services.Problem{damaged(w.saver.dir, "content did not match its checksum")}
-		}
+		problems, warnings := w.saver.Messages()
+		r.Problems, r.Warnings = append(slices.Clip(r.Problems), problems...), append(slices.Clip(r.Warnings), warnings...)
 	}
-	r.Warnings = slices.Concat(r.Warnings, w.damage)
-	deaf := w.deaf
-	if n := w.scanner.notifier; n != nil {
-		deaf = n.failure
-	}
-	if deaf != nil && w.watching() {
-		r.Warnings = append(r.Warnings, services.Problem{Message: fmt.Sprintf(
-			"file events are not to be had (%v), so a change may take %s to be noticed: raise fs.inotify.max_user_watches and max_user_instances",
-			deaf, r.Settings.SyncPeriod)})
+	if err := w.scanner.Deaf(); err != nil && w.watching() {
+		r.Warnings = append(slices.Clip(r.Warnings), services.Problem{Message: fmt.Sprintf(
+			"cannot watch for file changes (%v); polling every %s: raise fs.inotify.max_user_watches and max_user_instances", err, r.Settings.SyncPeriod)})
 	}
 	return &r
 }

@@ -9,57 +9,64 @@ import (
 	"syscall"
 	"testing"
 	"time"
+
+	"github.com/fsnotify/fsnotify"
+
+	"stillproxy/internal/source/files"
 )
 
 const web = "services.d/web.toml"
 
-func noEvents() (*notifier, error) { return nil, syscall.EMFILE }
+// quickSize is the largest file that is not read in the background.
+const quickSize = 512 << 10
+
+func noEvents(uint) (*fsnotify.Watcher, error) { return nil, syscall.EMFILE }
 
 // Each way is given a new directory name at each use.
-var waysOfSaving = map[string]func(s *site, text, fresh string){
-	"in place":    func(s *site, text, _ string) { s.write(web, text) },
-	"rename over": func(s *site, text, _ string) { s.replace(web, text) },
-	"vim": func(s *site, text, _ string) {
+var waysOfSaving = map[string]func(s *host, text, fresh string){
+	"in place":    func(s *host, text, _ string) { s.write(web, text) },
+	"rename over": func(s *host, text, _ string) { s.replace(web, text) },
+	"vim": func(s *host, text, _ string) {
 		s.rename(web, web+"~")
 		time.Sleep(5 * time.Millisecond)
 		s.write(web, text)
 		s.remove(web + "~")
 	},
-	"same size and time": func(s *site, text, _ string) {
+	"same size and time": func(s *host, text, _ string) {
 		info, err := os.Stat(s.path(web))
 		s.check(err)
 		s.write(web, text)
 		s.check(os.Chtimes(s.path(web), time.Time{}, info.ModTime()))
 	},
-	"link to a file": func(s *site, text, fresh string) {
+	"link to a file": func(s *host, text, fresh string) {
 		s.write(fresh+"/any-name", text)
 		s.link(web, "../"+fresh+"/any-name")
 	},
-	"target of a link": func(s *site, text, _ string) {
+	"target of a link": func(s *host, text, _ string) {
 		s.replace("elsewhere/web", text)
 		if _, err := os.Readlink(s.path(web)); err != nil {
 			s.link(web, s.path("elsewhere/web"))
 		}
 	},
-	"link on the way, as in a ConfigMap": func(s *site, text, fresh string) {
+	"link on the way, as in a ConfigMap": func(s *host, text, fresh string) {
 		s.write("services.d/.."+fresh+"/web.toml", text)
 		s.link("services.d/..data", ".."+fresh)
 		if _, err := os.Readlink(s.path(web)); err != nil {
 			s.link(web, "..data/web.toml")
 		}
 	},
-	"link to the directory": func(s *site, text, fresh string) {
+	"link to the directory": func(s *host, text, fresh string) {
 		s.write(fresh+"/web.toml", text)
 		if _, err := os.Readlink(s.path("services.d")); err != nil {
 			s.rename("services.d", "first")
 		}
 		s.link("services.d", fresh)
 	},
-	"directory made anew": func(s *site, text, _ string) {
+	"directory made again": func(s *host, text, _ string) {
 		s.remove("services.d")
 		s.write(web, text)
 	},
-	"directory renamed into place": func(s *site, text, fresh string) {
+	"directory renamed into place": func(s *host, text, fresh string) {
 		s.write("next/web.toml", text)
 		s.rename("services.d", fresh)
 		s.rename("next", "services.d")
@@ -71,18 +78,18 @@ func TestEveryWayOfSavingIsNoticed(t *testing.T) {
 		for _, events := range []bool{true, false} {
 			t.Run(fmt.Sprintf("%s, events %v", name, events), func(t *testing.T) {
 				t.Parallel()
-				s := newSite(t, "", web, toml("x@1>1"))
+				s := newHost(t, "", web, toml("x@1>1"))
 				if events {
 					s.watch()
 				} else {
 					s.configure(`sync_period = "1s"`)
 					s.watchWith(s.options(), noEvents)
-					s.check(match(s.Warnings, []string{"file events*1s"}))
+					s.check(match(s.Warnings, []string{"cannot watch*1s"}))
 				}
 				for i := 2; i <= 4 && (events || i == 2); i++ {
 					want := fmt.Sprintf("x@1>%d", i)
 					began := time.Now()
-					if save(s, toml(want), fmt.Sprint("v", i)); time.Since(began) >= moveTime {
+					if save(s, toml(want), fmt.Sprint("v", i)); time.Since(began) >= files.MoveTime {
 						// The machine stalled, and the file may have been gone long enough to count as deleted.
 						s.await(func() error { return s.state(want, nil) })
 					}
@@ -96,7 +103,7 @@ func TestEveryWayOfSavingIsNoticed(t *testing.T) {
 }
 
 func TestDirectoryThatComesLate(t *testing.T) {
-	s := newSite(t, `sources = "deep/er/services"`)
+	s := newHost(t, `sources = "deep/er/services"`)
 	s.watch()
 	s.is("", "deep/er/services*no such file")
 	s.write("deep/er/services/a.toml", toml("x@1>1"))
@@ -105,7 +112,7 @@ func TestDirectoryThatComesLate(t *testing.T) {
 
 func TestFileOpenForWritingIsNotRead(t *testing.T) {
 	t.Parallel()
-	s := newSite(t, "", web, toml("x@1>1 y@2>1"))
+	s := newHost(t, "", web, toml("x@1>1 y@2>1"))
 	s.watch()
 	f, err := os.Create(s.path(web))
 	s.check(err)
@@ -123,7 +130,7 @@ func TestFileOpenForWritingIsNotRead(t *testing.T) {
 
 func TestZeroBytesAndMissingSourcesKeepTheirContent(t *testing.T) {
 	t.Parallel()
-	s := newSite(t, `sources = ["services.d", "named"]`, web, toml("x@1>1"), "named", toml("y@2>1"))
+	s := newHost(t, `sources = ["services.d", "named"]`, web, toml("x@1>1"), "named", toml("y@2>1"))
 	s.watch()
 	s.write(web, "")
 	s.remove("named")
@@ -135,9 +142,22 @@ func TestZeroBytesAndMissingSourcesKeepTheirContent(t *testing.T) {
 	s.becomes("y@2>1", "named*a pipe")
 }
 
+func TestFailedWritesKeepTheLastGoodContent(t *testing.T) {
+	s := newHost(t, withRange, web, toml("x@1>1"), "services.d/a.yaml", exported("y@2>1"))
+	s.watch()
+	for _, text := range []string{"\n", " \t\r\n", "\ufeff\r\n", "\xff\xfe\r\x00\n\x00", "\x00\x00\x00"} {
+		for _, name := range []string{"stillproxy.toml", web, "services.d/a.yaml"} {
+			s.replace(name, text)
+		}
+		s.reload()
+		s.is("x@1>1 y@2>1", "stillproxy.toml*failed write", "a.yaml*failed write", "web.toml*failed write")
+		s.serves("[172.21.0.0/16]", "", "", "")
+	}
+}
+
 func TestChangedSettingsTakeEffect(t *testing.T) {
 	t.Parallel()
-	s := newSite(t, "", web, toml("x@1>1"), "other/a.toml", toml("y@2>1"))
+	s := newHost(t, "", web, toml("x@1>1"), "other/a.toml", toml("y@2>1"))
 	s.watch()
 	s.configure(`sources = "others"`)
 	s.becomes("x@1>1", "settings are not used*others", "others*no such file")
@@ -153,7 +173,7 @@ func TestChangedSettingsTakeEffect(t *testing.T) {
 
 func TestWithoutWatchOnlyAReloadReads(t *testing.T) {
 	t.Parallel()
-	s := newSite(t, "watch = false\nsync_period = \"1s\"", web, toml("x@1>1"))
+	s := newHost(t, "watch = false\nsync_period = \"1s\"", web, toml("x@1>1"))
 	s.watch()
 	s.write(web, toml("x@1>2"))
 	select {
@@ -171,7 +191,7 @@ func TestWithoutWatchOnlyAReloadReads(t *testing.T) {
 
 func TestSteadyStreamStarvesNoChange(t *testing.T) {
 	t.Parallel()
-	s := newSite(t, "", web, toml("x@1>1"))
+	s := newHost(t, "", web, toml("x@1>1"))
 	s.watch()
 	stop := make(chan struct{})
 	var writer sync.WaitGroup
@@ -199,49 +219,21 @@ func TestSteadyStreamStarvesNoChange(t *testing.T) {
 	}
 }
 
-func TestPace(t *testing.T) {
-	const ms = time.Millisecond
-	for _, c := range []struct {
-		apart, longestWait time.Duration
-		fewest, most       int // scans in 2 s
-	}{{500 * ms, ms, 4, 4}, {80 * ms, 20 * ms, 25, 25}, {30 * ms, 50 * ms, 7, 12}, {5 * ms, 50 * ms, 7, 10}} {
-		var p pace
-		start, scans := time.Unix(1e9, 0), 0
-		for passed := time.Duration(0); passed < 2*time.Second; passed += ms {
-			now := start.Add(passed)
-			if due := p.due(); !due.IsZero() && !due.After(now) {
-				p.take()
-				p.changed(now)
-				scans++
-			}
-			if passed%c.apart != 0 {
-				continue
-			}
-			if p.event(now); p.due().Sub(now) > c.longestWait {
-				t.Fatalf("with changes %s apart, the last would wait %s", c.apart, p.due().Sub(now))
-			}
-		}
-		if scans < c.fewest || scans > c.most {
-			t.Errorf("changes %s apart gave %d scans", c.apart, scans)
-		}
-	}
-}
-
-// gatedSite has a large export, whose next read waits until the gate is closed.
-func gatedSite(t *testing.T) (s *site, large func(string) string, reading, gate chan struct{}) {
+// gatedHost has a large export, whose next read waits until the gate is closed.
+func gatedHost(t *testing.T) (s *host, large func(string) string, reading, gate chan struct{}) {
 	t.Helper()
 	large = func(summary string) string { return exported(summary) + strings.Repeat(" ", quickSize) }
-	s = newSite(t, "", web, toml("x@1>1"))
+	s = newHost(t, "", web, toml("x@1>1"))
 	reading, gate = make(chan struct{}), make(chan struct{})
 	o := s.options()
 	first := sync.OnceFunc(func() { close(reading); <-gate })
 	o.Progress = func(string, int64, int64) { first() }
-	s.watchWith(o, newNotifier)
+	s.watchWith(o, withEvents)
 	return s, large, reading, gate
 }
 
 func TestSlowExportHoldsUpNoOtherChange(t *testing.T) {
-	s, large, reading, gate := gatedSite(t)
+	s, large, reading, gate := gatedHost(t)
 	s.replace("services.d/big.json", large("y@2>1"))
 	<-reading
 	s.replace(web, toml("x@1>2"))
@@ -253,14 +245,14 @@ func TestSlowExportHoldsUpNoOtherChange(t *testing.T) {
 }
 
 func TestFileThatChangesWhileItIsReadIsReadAgain(t *testing.T) {
-	s, large, reading, gate := gatedSite(t)
+	s, large, reading, gate := gatedHost(t)
 	s.replace("services.d/big.json", large("y@2>1"))
 	<-reading
 	s.write("services.d/big.json", large("y@2>2"))
 	close(gate)
 	s.await(func() error {
 		if summary(s.Catalog) == "x@1>1 y@2>1" {
-			t.Fatal("what was read of a changing file is in force")
+			t.Fatal("what was read of a changing file is active")
 		}
 		return s.state("x@1>1 y@2>2", nil)
 	})

@@ -1,6 +1,7 @@
 package source
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"maps"
@@ -9,6 +10,8 @@ import (
 	"strings"
 	"time"
 
+	"stillproxy/internal/source/files"
+	"stillproxy/internal/source/merge"
 	"stillproxy/internal/source/store"
 	"stillproxy/services"
 	"stillproxy/services/kube"
@@ -25,27 +28,28 @@ const (
 	worldDir      = "/etc/stillproxy/services.d"
 )
 
-// world drives a ledger with files and a clock that exist only in memory.
+// world drives a merge with files and a clock that exist only in memory.
 type world struct {
-	t       checker
-	options Options
-	ledger  *ledger
-	now     time.Time
-	files   map[string]*reading
+	t     checker
+	state *merge.State
+	now   time.Time
+	files map[string]*files.Reading
 	// dirMissing makes the source directory unreachable.
 	dirMissing bool
-	owedSince  time.Time
+	dirtySince time.Time
+	gateways   merge.Gateways
 
 	*Result
-	wake time.Time
+	reader reader
+	wake   time.Time
 }
 
 // newWorld takes pairs of name and text.
-func newWorld(t checker, settings string, files ...string) *world {
+func newWorld(t checker, settings string, texts ...string) *world {
 	t.Helper()
-	w := &world{t: t, options: Options{ConfigPath: worldSettings}, now: time.Unix(1e9, 0), files: map[string]*reading{}}
+	w := &world{t: t, now: time.Unix(1e9, 0), files: map[string]*files.Reading{}}
 	w.putSettings(settings)
-	w.put(files...)
+	w.put(texts...)
 	w.start(nil)
 	return w
 }
@@ -53,36 +57,30 @@ func newWorld(t checker, settings string, files ...string) *world {
 // start is the start of a daemon, which remembers what is in dir.
 func (w *world) start(dir *store.Dir) {
 	w.t.Helper()
-	s := newScanner(&w.options, nil)
-	for path, r := range w.files {
-		s.track(path).reading = r
-	}
-	w.ledger = newLedger(&w.options, s.defaults)
-	w.ledger.settings = w.ledger.startingSettings(w.files[worldSettings])
-	if dir != nil {
-		m := openMemory(dir.Path())
-		settings := m.recallSettings(s)
-		if settings != nil {
-			w.ledger.settings = settings
-		}
-		w.ledger.restore(m.recallFiles(s, settings), m.index.HeldOf)
-		if m.fault != nil {
-			w.t.Fatalf("recalling: %v", m.fault)
+	options := merge.Options{Defaults: files.ParseSettings(worldSettings, nil, nil), Gateways: w.gateways}
+	settings := options.FirstSettings(w.files[worldSettings], nil)
+	if w.state = merge.New(options, settings, nil); dir != nil {
+		m := dir.Recall("", false)
+		m.Current = func(path string) *files.Content { return w.files[path].Valid() }
+		w.state = merge.New(options, cmp.Or(m.Settings(worldSettings, nil), settings), m.ServiceCIDRs)
+		if m.Restore(w.state); m.Warnings() != nil {
+			w.t.Fatalf("recalling: %v", m.Warnings())
 		}
 	}
+	w.reader = reader{state: w.state, scanner: files.NewScanner(nil), serving: w.state.Catalog != nil}
 	w.reload(false)
 }
 
-// restart saves what is in force, makes a change while the daemon is down, and starts again.
+// restart saves what is active, makes a change while the daemon is down, and starts again.
 func (w *world) restart(path string, change func()) {
 	w.t.Helper()
 	dir := store.At(path)
-	if _, err := w.ledger.record().save(dir); err != nil {
+	if _, err := dir.Remember(w.state.Outcome); err != nil {
 		w.t.Fatalf("saving: %v", err)
 	}
 	for path, r := range w.files {
-		if c := r.content; c != nil && c.kind == store.Services {
-			w.files[path] = &reading{content: parseServices(path, c.data, c.identity), modified: r.modified}
+		if c := r.Content; c != nil && c.Kind == files.Services {
+			w.files[path] = &files.Reading{Content: files.ParseServices(path, c.Data), Modified: r.Modified}
 		}
 	}
 	if change != nil {
@@ -92,16 +90,14 @@ func (w *world) restart(path string, change func()) {
 }
 
 func (w *world) putSettings(text string) {
-	data := []byte(text + "\n")
-	w.files[worldSettings] = &reading{content: parseSettings(worldSettings, data, string(store.SumOf(data)), w.options.Flags)}
+	w.files[worldSettings] = &files.Reading{Content: files.ParseSettings(worldSettings, []byte(text+"\n"), nil)}
 }
 
 // put takes pairs of name and text. No text deletes the file.
-func (w *world) put(files ...string) {
+func (w *world) put(texts ...string) {
 	w.t.Helper()
-	for pair := range slices.Chunk(files, 2) {
+	for pair := range slices.Chunk(texts, 2) {
 		path, data := filepath.Join(worldDir, pair[0]), []byte(pair[1])
-		identity := string(store.SumOf(data))
 		switch {
 		case len(data) == 0:
 			delete(w.files, path)
@@ -110,30 +106,37 @@ func (w *world) put(files ...string) {
 			if err != nil {
 				w.t.Fatalf("%v", err)
 			}
-			w.files[path] = &reading{content: &content{kind: store.Export, identity: identity, objects: objects}, modified: w.now}
+			w.files[path] = &files.Reading{Content: &files.Content{Kind: files.Export, Identity: files.Sum(data), Objects: objects}, Modified: w.now}
 		default:
-			w.files[path] = &reading{content: parseServices(path, data, identity), modified: w.now}
+			w.files[path] = &files.Reading{Content: files.ParseServices(path, data), Modified: w.now}
 		}
 	}
 }
 
-func (w *world) decide(prompt, force bool) {
-	entries := []entry{{path: worldSettings, reading: w.files[worldSettings]}}
+func (w *world) input() merge.Input {
+	entries := []files.Entry{{Path: worldSettings, Reading: w.files[worldSettings]}}
 	for _, path := range slices.Sorted(maps.Keys(w.files)) {
 		if path != worldSettings && !w.dirMissing {
-			entries = append(entries, entry{path: path, reading: w.files[path]})
+			entries = append(entries, files.Entry{Path: path, Reading: w.files[path]})
 		}
 	}
 	if w.dirMissing {
-		entries = append(entries, entry{path: worldDir, reading: &reading{missing: true, fault: "no such directory"}, unreachable: true})
+		entries = append(entries, files.Entry{Path: worldDir, Reading: &files.Reading{State: files.Missing, Error: "no such directory"}, Unreachable: true})
 	}
-	l := layout{entries: entries}
-	w.Result, w.wake = w.ledger.decide(view{current: l, next: l, now: w.now, owedSince: w.owedSince, prompt: prompt, force: force, thorough: prompt})
+	l := files.Layout{Entries: entries}
+	return merge.Input{View: files.View{Current: l, Next: l, DirtySince: w.dirtySince}, Now: w.now}
+}
+
+func (w *world) decide(reload, force bool) {
+	in := w.input()
+	in.Reload, in.Force = reload, force
+	w.Result = w.reader.decide(in)
+	w.wake = w.state.Wake
 }
 
 // edit is a change that file events report.
-func (w *world) edit(files ...string) {
-	w.put(files...)
+func (w *world) edit(texts ...string) {
+	w.put(texts...)
 	w.decide(false, false)
 }
 
@@ -144,7 +147,7 @@ func (w *world) editSettings(text string) {
 
 func (w *world) reload(force bool) { w.decide(true, force) }
 
-// pass lets time go by, and decides only when the ledger has asked for it.
+// pass lets time go by, and decides only when the merge has asked for it.
 func (w *world) pass(d time.Duration) {
 	end := w.now.Add(d)
 	for !w.wake.IsZero() && !w.wake.After(end) {
@@ -157,14 +160,14 @@ func (w *world) pass(d time.Duration) {
 func (w *world) serves(want string) {
 	w.t.Helper()
 	if got := summary(w.Catalog); got != want {
-		w.t.Fatalf("in force: %q, want %q; problems: %v", got, want, w.Problems)
+		w.t.Fatalf("active: %q, want %q; problems: %v", got, want, w.Problems)
 	}
 }
 
 func (w *world) counts(want int) {
 	w.t.Helper()
 	if got := len(w.Catalog.Services()); got != want {
-		w.t.Fatalf("%d services are in force, want %d; problems: %v", got, want, w.Problems)
+		w.t.Fatalf("%d services are active, want %d; problems: %v", got, want, w.Problems)
 	}
 }
 
@@ -249,6 +252,10 @@ func objects(summary string, withServices, withSlices bool) string {
 		}
 	})
 	return `{"apiVersion":"v1","kind":"List","items":[` + strings.Join(items, ",") + "]}"
+}
+
+func published(revision int, summary string) string {
+	return toml(summary) + fmt.Sprintf("[cluster]\nsource_revision = %d\n", revision)
 }
 
 func exported(summary string) string { return objects(summary, true, true) }

@@ -13,12 +13,12 @@ import (
 // Batch collects the content of one Save. Content that is neither kept nor put
 // is removed once the new index is in place.
 type Batch struct {
-	dir     *Dir
-	path    string
-	present map[Sum]bool // every name in the content directory
-	used    map[Sum]bool
-	added   []Sum
-	mended  bool
+	dir      *Dir
+	path     string
+	present  map[Sum]bool // every name in the content directory
+	used     map[Sum]bool
+	added    []Sum
+	repaired bool
 }
 
 func (d *Dir) begin() (*Batch, error) {
@@ -40,7 +40,7 @@ func (b *Batch) Keep(sum Sum) bool {
 	}
 	if !b.dir.checked[sum] && !b.used[sum] {
 		if _, err := b.dir.Content(sum); err != nil {
-			b.mended = true
+			b.repaired = true
 			return false
 		}
 	}

@@ -7,10 +7,10 @@ import (
 
 const healthFile = "health.json"
 
-// SaveHealth stores the health verdicts.
+// SaveHealth stores the health status.
 func SaveHealth(dir string, data []byte) error { return replace(dir, healthFile, data) }
 
-// LoadHealth returns the stored health verdicts, or nil when there are none.
+// LoadHealth returns the stored health status, or nil when there is none.
 func LoadHealth(dir string) ([]byte, error) {
 	data, err := os.ReadFile(filepath.Join(dir, healthFile))
 	if absent(err) {

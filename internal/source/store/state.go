@@ -1,4 +1,4 @@
-// Package store keeps the last good definitions and the health verdicts in a
+// Package store keeps the last good definitions and the health status in a
 // directory, so that they outlive a restart. Every write is atomic and synced.
 //
 // The format is described in docs/reloads.md. Each version of it must open in
@@ -17,7 +17,9 @@ import (
 	"path/filepath"
 	"reflect"
 
+	"stillproxy/internal/source/files"
 	"stillproxy/services"
+	"stillproxy/services/kube"
 )
 
 const (
@@ -30,50 +32,41 @@ const (
 // then neither read nor written.
 var ErrNewer = errors.New("a newer release of stillproxy wrote it")
 
-// Index says what was in force.
+// Index says what was active.
 type Index struct {
 	Files []File `json:"files"`
-	// HeldOf is how many services were in force when the brake began to hold a change.
-	HeldOf int `json:"held_of,omitempty"`
+	// BlockedOf is how many services were active when the guard began to block a change.
+	BlockedOf int `json:"held_of,omitempty"`
 	// ServiceCIDRs are the service ranges that were served.
 	ServiceCIDRs []netip.Prefix `json:"service_cidr,omitempty"`
 }
 
 // File is the last good content of one source.
 type File struct {
-	Path string `json:"path"`
-	Kind Kind   `json:"kind"`
+	Path string     `json:"path"`
+	Kind files.Kind `json:"kind"`
 	// Format is the source's format as it is shown to users.
 	Format string `json:"format,omitempty"`
 	// Identity tells whether the source still holds Content, without decoding that.
 	Identity string `json:"identity,omitempty"`
 	Content  Sum    `json:"content,omitempty"`
-	// LeftOut names the services of Content that were not in force.
+	// LeftOut names the services of Content that were not active.
 	LeftOut []services.Name `json:"left_out,omitempty"`
-	// Kept is a service file with the earlier definitions that were still in force.
+	// Kept is a service file with the earlier definitions that were still active.
 	Kept Sum `json:"kept,omitempty"`
-	// Held is the identity of a change to the source that the brake holds, or "deleted".
-	Held string `json:"held,omitempty"`
+	// BlockedAs is the identity of a change whose removals are blocked, or "deleted".
+	BlockedAs string `json:"held,omitempty"`
+	// Revision is the etcd revision that an export had reached in the kernel.
+	Revision int64 `json:"revision,omitempty"`
+	// Unknown means that the source is invalid, and its last good content was lost.
+	Unknown bool `json:"unknown,omitempty"`
 }
-
-// Kind says how a file's content is stored.
-type Kind string
-
-// The kinds of content.
-const (
-	Settings Kind = "settings" // the bytes of the settings file
-	Services Kind = "services" // the bytes of a service file
-	Export   Kind = "export"   // kube.Objects as JSON
-)
 
 // Sum names stored content by its SHA-256.
 type Sum string
 
 // SumOf returns the name under which data is stored.
-func SumOf(data []byte) Sum {
-	sum := sha256.Sum256(data)
-	return Sum(hex.EncodeToString(sum[:]))
-}
+func SumOf(data []byte) Sum { return Sum(files.Sum(data)) }
 
 func (s Sum) valid() bool {
 	raw, err := hex.DecodeString(string(s))
@@ -89,16 +82,14 @@ type versioned struct {
 // called at any time; Save by one goroutine at a time.
 type Dir struct {
 	path    string
-	checked map[Sum]bool   // content that is known to be whole
-	loaded  map[Sum][]byte // by Snapshot
-	written []byte         // the index, once this process has written it
+	checked map[Sum]bool          // content that is known to be whole
+	loaded  map[Sum][]byte        // by Snapshot
+	sums    map[*kube.Objects]Sum // of the last save
+	written []byte                // the index, once this process has written it
 }
 
 // At returns the state directory at path.
 func At(path string) *Dir { return &Dir{path: path} }
-
-// Path returns where the directory is.
-func (d *Dir) Path() string { return d.path }
 
 // Index returns what was last saved, which is empty if nothing was.
 func (d *Dir) Index() (Index, error) {
@@ -170,8 +161,8 @@ func (d *Dir) Content(sum Sum) ([]byte, error) {
 
 // Save replaces what is stored by the index that build returns, and writes only
 // what differs. Until it succeeds, the earlier state stays whole. It also
-// reports whether it found content damaged, and wrote that anew.
-func (d *Dir) Save(build func(*Batch) (Index, error)) (mended bool, err error) {
+// reports whether it found content damaged, and wrote that again.
+func (d *Dir) Save(build func(*Batch) (Index, error)) (repaired bool, err error) {
 	onDisk, _ := os.ReadFile(filepath.Join(d.path, indexFile))
 	if !bytes.Equal(onDisk, d.written) {
 		if _, err := decodeIndex(onDisk); errors.Is(err, ErrNewer) {
@@ -191,7 +182,7 @@ func (d *Dir) Save(build func(*Batch) (Index, error)) (mended bool, err error) {
 		return false, err
 	}
 	batch.prune()
-	return batch.mended, nil
+	return batch.repaired, nil
 }
 
 func (d *Dir) commit(batch *Batch, index Index, onDisk []byte) error {

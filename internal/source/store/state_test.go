@@ -10,14 +10,14 @@ import (
 	"testing"
 )
 
-func save(d *Dir, failure error, texts ...string) (mended bool, err error) {
+func save(d *Dir, failure error, texts ...string) (repaired bool, err error) {
 	return d.Save(func(b *Batch) (index Index, err error) {
 		for _, text := range texts {
 			sum, err := b.Put([]byte(text))
 			if err != nil {
 				return index, err
 			}
-			index.Files = append(index.Files, File{Path: "/" + text, Kind: Services, Content: sum})
+			index.Files = append(index.Files, File{Path: "/" + text, Kind: "services", Content: sum})
 		}
 		return index, failure
 	})
@@ -88,7 +88,7 @@ func TestFailedSaveLeavesTheEarlierState(t *testing.T) {
 	holds(t, d.path, "a")
 }
 
-func TestDamageIsFoundAndMended(t *testing.T) {
+func TestDamageIsFoundAndRepaired(t *testing.T) {
 	d := At(t.TempDir())
 	mustSave(t, d, "a")
 	if err := os.WriteFile(contentPath(d, "a"), []byte("b"), 0o600); err != nil {
@@ -99,8 +99,8 @@ func TestDamageIsFoundAndMended(t *testing.T) {
 			t.Errorf("%s gave %q", sum, data)
 		}
 	}
-	if mended, err := save(At(d.path), nil, "a"); !mended || err != nil {
-		t.Errorf("mended %v, %v", mended, err)
+	if repaired, err := save(At(d.path), nil, "a"); !repaired || err != nil {
+		t.Errorf("repaired %v, %v", repaired, err)
 	}
 	holds(t, d.path, "a")
 

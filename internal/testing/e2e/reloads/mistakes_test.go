@@ -44,7 +44,7 @@ func TestBadSettingsTakeNothingDown(t *testing.T) {
 	})
 }
 
-func TestDefinitionInForceWinsAConflict(t *testing.T) {
+func TestActiveDefinitionWinsAConflict(t *testing.T) {
 	eachNode(t, func(_ *testing.T, n *node) {
 		n.write("services.d/m.toml", n.service(1, "b1"))
 		n.write("services.d/z.toml", n.service(1, "a2"))
@@ -89,7 +89,7 @@ func TestDeletedEmptiedAndMissingFiles(t *testing.T) {
 	})
 }
 
-func TestBrakeHoldsAMassRemoval(t *testing.T) {
+func TestGuardBlocksAMassRemoval(t *testing.T) {
 	eachNode(t, func(t *testing.T, n *node) {
 		fill := func(pod string) {
 			for i := range 6 {

@@ -66,7 +66,7 @@ func (n *node) provesRemembered(pod string) {
 	n.stillReaches(1, pod)
 }
 
-func TestDamagedStateIsWrittenAnew(t *testing.T) {
+func TestDamagedStateIsWrittenAgain(t *testing.T) {
 	eachNode(t, func(t *testing.T, n *node) {
 		n.write(webFile, n.service(1, "b1"))
 		n.start()
@@ -97,7 +97,7 @@ func TestFullOrReadOnlyStateStopsNoChange(t *testing.T) {
 		n.start()
 		defer n.steady(1)()
 
-		for _, fault := range []struct{ cause, cure, problem, pod string }{
+		for _, fault := range []struct{ cause, fix, problem, pod string }{
 			{"head -c 300k /dev/zero >filler || true", "rm filler", "no space left", "b2"},
 			{`mount -o remount,ro "$0"`, `mount -o remount,rw "$0"`, "read-only", "a2"},
 		} {
@@ -106,7 +106,7 @@ func TestFullOrReadOnlyStateStopsNoChange(t *testing.T) {
 			n.write(webFile, n.service(1, fault.pod))
 			n.reaches(1, fault.pod)
 			n.reports("cannot be saved in state_dir", fault.problem)
-			inState(fault.cure)
+			inState(fault.fix)
 			n.reports()
 			if stored := inState("cat content/*"); !strings.Contains(stored, n.service(1, fault.pod)) {
 				t.Errorf("the change was not saved afterwards:\n%s", stored)

@@ -1,6 +1,7 @@
 package reloads
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"strings"
@@ -65,7 +66,16 @@ func TestWithoutWatchOnlyAReloadReads(t *testing.T) {
 		n.start()
 		defer n.steady(1)()
 		n.write(webFile, n.service(1, "b2"))
-		time.Sleep(1500 * time.Millisecond)
+		// A repair shows that the period has come round since the save.
+		for range 2 {
+			n.shell("ip route del 172.21.0.0/16")
+			labtest.Eventually(t, func() error {
+				if n.shell("ip route show 172.21.0.0/16") == "" {
+					return errors.New("the route is not back")
+				}
+				return nil
+			})
+		}
 		n.stillReaches(1, "b1")
 		labtest.Stillproxy(t, n.Host, "reload")
 		n.stillReaches(1, "b2")
@@ -167,13 +177,14 @@ func TestServiceThatIsInNoFileForAMomentHasNoGap(t *testing.T) {
 	const moved, swap = "services.d/moved.toml", "services.d/.web.toml.swp"
 	eachNode(t, func(t *testing.T, n *node) {
 		n.start()
+		tries := 0
 		// Each way leaves the service in no file, and later puts the file "next" in place.
 		for _, way := range []struct {
 			name          string
 			leave, arrive func()
 		}{
 			{
-				"the directory made anew",
+				"the directory made again",
 				func() { n.remove("services.d"); n.check(os.Mkdir(n.SourceDir(), 0o755)) },
 				func() { n.rename("next", webFile) },
 			},
@@ -197,8 +208,13 @@ func TestServiceThatIsInNoFileForAMomentHasNoGap(t *testing.T) {
 				n.write("next", n.service(1, "b2"))
 			}, func() {
 				way.leave()
-				time.Sleep(60 * time.Millisecond) // for the daemon to see it
+				// The scan that finds this new file also finds the gap.
+				tries++
+				witness := fmt.Sprintf("services.d/witness-%d.toml", tries)
+				n.replace(witness, typo)
+				n.check(n.daemon.WaitLog(witness))
 				way.arrive()
+				n.remove(witness)
 			}, 1)
 			n.reaches(1, "b2")
 			n.reports()

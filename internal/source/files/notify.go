@@ -1,19 +1,26 @@
-package source
+package files
 
 import (
+	"cmp"
 	"errors"
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
+	"time"
 
 	"github.com/fsnotify/fsnotify"
 )
 
-// notifier gets file events for the places that a scan has looked at. An event
-// only ever asks for another scan. A nil notifier watches nothing.
+// OpenWatcher is fsnotify.NewBufferedWatcher, or a test's own.
+type OpenWatcher func(size uint) (*fsnotify.Watcher, error)
+
+// notifier gets file events for the places that a scan has looked at. A nil
+// notifier watches nothing.
 type notifier struct {
+	opener    OpenWatcher
 	watcher   *fsnotify.Watcher
 	overflows chan struct{} // tells that events were lost
 	// dirs holds the watched directories, by paths that are free of links.
@@ -26,11 +33,11 @@ type notifier struct {
 type interest struct {
 	directory stamp
 	names     map[string]bool
-	contents  bool // every file with the name of a source
+	listedAs  string // for a source directory, its path in the listing
 }
 
-func newNotifier() (*notifier, error) {
-	n := &notifier{overflows: make(chan struct{}, 1)}
+func newNotifier(open OpenWatcher) (*notifier, error) {
+	n := &notifier{opener: open, overflows: make(chan struct{}, 1)}
 	if err := n.open(); err != nil {
 		return nil, err
 	}
@@ -38,7 +45,7 @@ func newNotifier() (*notifier, error) {
 }
 
 func (n *notifier) open() error {
-	watcher, err := fsnotify.NewBufferedWatcher(64)
+	watcher, err := n.opener(64)
 	if err != nil {
 		return err
 	}
@@ -87,7 +94,7 @@ func (n *notifier) end() {
 	n.earlier = nil
 }
 
-// watch adds the watch at every scan, as a directory made anew may get the old one's inode.
+// watch adds the watch at every scan, as a directory made again may get the old one's inode.
 func (n *notifier) watch(dir string) *interest {
 	if n.dirs[dir] == nil {
 		n.dirs[dir] = &interest{directory: stampAt(dir), names: map[string]bool{}}
@@ -136,26 +143,67 @@ func (n *notifier) follow(path string) string {
 // followContents watches the files of a source directory.
 func (n *notifier) followContents(dir string) {
 	if at := n.follow(dir); at != "" {
-		n.watch(at).contents = true
+		in := n.watch(at)
+		in.listedAs = cmp.Or(in.listedAs, dir)
 	}
 }
 
-// matters reports whether the event may mean a change to a source.
-func (n *notifier) matters(event fsnotify.Event) bool {
-	path := filepath.Clean(event.Name)
-	in, name := n.dirs[filepath.Dir(path)], filepath.Base(path)
-	return in != nil && (in.names[name] || in.contents && isSourceName(name))
+// Listen starts file events, unless they are on. The next scan sets the watches.
+func (s *Scanner) Listen(open OpenWatcher) {
+	if s.notifier == nil {
+		if s.notifier, s.deaf = newNotifier(open); s.deaf == nil {
+			s.Overflow()
+		}
+	}
 }
 
-func (n *notifier) channels() (<-chan fsnotify.Event, <-chan struct{}) {
-	if n == nil {
+// Close stops file events.
+func (s *Scanner) Close() {
+	if s.notifier != nil {
+		_ = s.notifier.watcher.Close()
+	}
+	s.notifier, s.deaf = nil, nil
+	s.pace.take()
+}
+
+// Deaf returns why some or all file events are missing, or nil.
+func (s *Scanner) Deaf() error {
+	if s.notifier != nil {
+		return s.notifier.failure
+	}
+	return s.deaf
+}
+
+// Events returns what to hand to Event and Overflow. The channels may change with each scan.
+func (s *Scanner) Events() (events <-chan fsnotify.Event, overflows <-chan struct{}) {
+	if s.notifier == nil {
 		return nil, nil
 	}
-	return n.watcher.Events, n.overflows
+	return s.notifier.watcher.Events, s.notifier.overflows
 }
 
-func (n *notifier) close() {
-	if n != nil {
-		_ = n.watcher.Close()
+// Event notes what a file event may have changed, and reports whether that moves NextScan forward.
+func (s *Scanner) Event(event fsnotify.Event) bool {
+	dir, name := filepath.Dir(event.Name), filepath.Base(event.Name)
+	switch in := s.notifier.dirs[dir]; {
+	case in == nil:
+		return false
+	case in.names[name]:
+		s.relist = true
+	case in.listedAs == "":
+		return false
+	case isSourceName(name):
+		s.dirty[filepath.Join(in.listedAs, name)] = true
+	case event.Has(fsnotify.Remove|fsnotify.Rename) && s.next != nil && slices.Contains(s.next.skipped, filepath.Join(in.listedAs, name)):
+		s.relist = true
+	default:
+		return false
 	}
+	return s.pace.event(time.Now())
+}
+
+// Overflow notes that events may have been lost.
+func (s *Scanner) Overflow() {
+	s.relist = true
+	s.pace.event(time.Now())
 }

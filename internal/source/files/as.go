@@ -1,4 +1,4 @@
-package source
+package files
 
 import (
 	"os"
@@ -9,7 +9,7 @@ import (
 	"stillproxy/services"
 )
 
-// This file lets Options.AsFile stand in for Options.AsDest.
+// This file reads Options.AsFile in place of Options.AsDest.
 
 // resolved gives one spelling for a path, of which the end need not exist.
 func resolved(path string) string {
@@ -51,8 +51,8 @@ func (o *Options) isCandidate(path string) bool {
 
 func (o *Options) replacesSettings(path string) bool { return o.isDest(path) && o.isDest(o.ConfigPath) }
 
-// standInFault says why there is nothing to stand in.
-func (o *Options) standInFault() string {
+// CheckAsFile says why AsFile cannot be read, or returns "".
+func (o *Options) CheckAsFile() string {
 	if o.AsDest == "" {
 		return ""
 	}
@@ -61,9 +61,9 @@ func (o *Options) standInFault() string {
 	}
 	info, err := os.Stat(o.AsFile)
 	if err != nil {
-		return faulty(err).fault
+		return faulty(err).Error
 	} else if !info.Mode().IsRegular() {
-		return irregular(info.Mode()).fault
+		return irregular(info.Mode()).Error
 	}
 	return ""
 }

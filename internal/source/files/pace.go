@@ -1,4 +1,4 @@
-package source
+package files
 
 import "time"
 
@@ -45,9 +45,9 @@ func (p *pace) due() time.Time {
 	case p.first.After(p.busyUntil):
 		return p.first.Add(loneDelay)
 	case p.streak >= streamScans:
-		return earliest(p.last.Add(streamQuiet), p.first.Add(burstLimit))
+		return Earliest(p.last.Add(streamQuiet), p.first.Add(burstLimit))
 	}
-	return earliest(p.last.Add(burstQuiet), p.first.Add(burstLimit))
+	return Earliest(p.last.Add(burstQuiet), p.first.Add(burstLimit))
 }
 
 // take is for a scan that starts. It returns when the first waiting event came.
@@ -58,3 +58,9 @@ func (p *pace) take() time.Time {
 }
 
 func (p *pace) changed(now time.Time) { p.busyUntil = now.Add(burstWindow) }
+
+// NextScan returns when the events so far ask for a scan, or the zero time.
+func (s *Scanner) NextScan() time.Time { return s.pace.due() }
+
+// Changed tells that a scan has changed the services, so that a burst may be under way.
+func (s *Scanner) Changed() { s.pace.changed(time.Now()) }

@@ -1,4 +1,4 @@
-package source
+package files
 
 import (
 	"errors"
@@ -67,15 +67,14 @@ func (u *underWay) silentFor(d time.Duration) bool {
 	return len(u.work) > 0
 }
 
-// giveUp makes a problem of each read in the background, until it ends.
-func (s *scanner) giveUp() {
-	for _, t := range s.files {
-		if t.cancel != nil {
-			t.hurried = true
-			s.record(t, faulty(errHangs))
-		}
-	}
+// Turn runs one step of the caller's loop, so that Stalled can tell when it hangs.
+func (s *Scanner) Turn(step func()) {
+	defer s.underWay.begin("").end()
+	step()
 }
+
+// Stalled returns a problem for each read that hangs by the given time. Any goroutine may call it.
+func (s *Scanner) Stalled(now time.Time) []services.Problem { return s.underWay.stalled(now) }
 
 var errHangs = errors.New("the read does not end")
 
@@ -109,14 +108,14 @@ func answers(path string) bool {
 }
 
 // stalled names the files that hang, or else the sources as a whole.
-func (u *underWay) stalled() (problems []services.Problem) {
+func (u *underWay) stalled(now time.Time) (problems []services.Problem) {
 	const rest = " has hung for over a minute, so changes may go unnoticed: check the file system, then run \"systemctl restart stillproxy\""
 	u.mu.Lock()
 	defer u.mu.Unlock()
 	turn := false
 	for w, last := range u.work {
 		switch {
-		case time.Since(last) < stallTime:
+		case now.Sub(last) < stallTime:
 		case w.path == "":
 			turn = true
 		default:

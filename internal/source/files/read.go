@@ -1,4 +1,4 @@
-package source
+package files
 
 import (
 	"bytes"
@@ -11,13 +11,11 @@ import (
 	"os"
 	"syscall"
 	"time"
+	"unicode"
 
-	"stillproxy/internal/config"
-	"stillproxy/internal/source/store"
 	"stillproxy/services"
 	"stillproxy/services/etcd"
 	"stillproxy/services/export"
-	"stillproxy/services/kube"
 	"stillproxy/services/tomlfile"
 )
 
@@ -29,40 +27,11 @@ const (
 	// Larger ones are snapshots, which differ each time.
 	checksumSize = 256 << 20
 	headSize     = 4 << 10
-	formatTOML   = "toml"
 )
-
-// content is what a file held at one time. A pointer stands for it.
-type content struct {
-	kind     store.Kind
-	format   string
-	identity string // equal for equal content; empty when that cannot be told
-	checksum uint64 // of a large export's bytes, or zero
-	prefix   string // the etcd_prefix that an export was read with
-
-	data     []byte // the bytes of TOML
-	document *services.Document
-	settings *config.Settings
-	objects  *kube.Objects
-	// problems make it invalid. The document then holds what is sound by itself.
-	problems []services.Problem
-
-	completed bool      // the ledger has given invalid objects their last good definitions
-	stored    store.Sum // once in force, for the saver alone
-}
-
-// reading is the outcome of looking at a path.
-type reading struct {
-	content  *content // nil with a fault
-	fault    string   // why there is no content, and what to do
-	missing  bool
-	busy     bool
-	modified time.Time
-}
 
 // attempt is a reading, with the stamp that it is sure to be of, if any.
 type attempt struct {
-	reading
+	Reading
 	stamp stamp
 	slow  bool // nothing was read, as it would take long
 }
@@ -73,27 +42,30 @@ type job struct {
 	from       string // where the bytes are
 	isSettings bool
 	prefix     string
-	previous   *content // returned again if the file still holds it
+	previous   *Content // returned again if the file still holds it
 	patient    bool     // the read may take long
 	progress   func(done, total int64)
 }
 
+func failed(state ReadState, message string) attempt {
+	return attempt{Reading: Reading{State: state, Error: message}}
+}
+
 func faulty(err error) attempt {
-	var pathErr *fs.PathError
-	if errors.As(err, &pathErr) {
+	if pathErr, ok := errors.AsType[*fs.PathError](err); ok {
 		err = pathErr.Err
 	}
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
-		return attempt{reading: reading{missing: true, fault: "there is no such file or directory: put it in place, or stop naming it"}}
+		return failed(Missing, "there is no such file or directory: put it in place, or stop naming it")
 	case errors.Is(err, syscall.EWOULDBLOCK):
 		return stillWritten
 	}
-	return attempt{reading: reading{fault: fmt.Sprintf("it cannot be read (%v): check the path and its permissions", err)}}
+	return failed(Unreadable, fmt.Sprintf("it cannot be read (%v): check the path and its permissions", err))
 }
 
-var stillWritten = attempt{reading: reading{busy: true, fault: "another program is still writing it: close it, or write a copy and rename that " +
-	"into place (for a running etcd, use `etcdctl snapshot save`)"}}
+var stillWritten = failed(Busy, "another program is still writing it: close it, or write a copy and rename that "+
+	"into place (for a running etcd, use `etcdctl snapshot save`)")
 
 func irregular(mode fs.FileMode) attempt {
 	kind := "a device"
@@ -105,7 +77,7 @@ func irregular(mode fs.FileMode) attempt {
 	case mode&fs.ModeSocket != 0:
 		kind = "a socket"
 	}
-	return attempt{reading: reading{fault: "it is " + kind + ", not a regular file: save the content as a file, and use that"}}
+	return failed(Unreadable, "it is "+kind+", not a regular file: save the content as a file, and use that")
 }
 
 // read reads one file, unless it is being written.
@@ -142,8 +114,8 @@ func read(ctx context.Context, j job, o *Options) attempt {
 	} else if stampOf(after).writtenSince(before) {
 		return stillWritten
 	}
-	a.modified = info.ModTime()
-	if settled && a.content != nil {
+	a.Modified = info.ModTime()
+	if settled && a.Content != nil {
 		a.stamp = before
 	}
 	return a
@@ -151,7 +123,7 @@ func read(ctx context.Context, j job, o *Options) attempt {
 
 func (j job) decode(ctx context.Context, f *os.File, s stamp, o *Options) attempt {
 	if s.size == 0 {
-		return attempt{reading: reading{fault: "the file has zero bytes, as after a failed write: write it again, or put a comment in it if it is meant to be empty"}}
+		return failedWrite("zero bytes")
 	}
 	head, err := readStart(f, min(s.size, headSize))
 	if err != nil {
@@ -167,29 +139,41 @@ func (j job) decode(ctx context.Context, f *os.File, s stamp, o *Options) attemp
 		return holding(j.decodeLargeExport(ctx, f, s))
 	}
 	if s.size > tomlfile.MaxSize {
-		return attempt{reading: reading{fault: fmt.Sprintf("it is past the limit of %d MiB for a TOML file: split it into several", tomlfile.MaxSize>>20)}}
+		return failed(Unreadable, fmt.Sprintf("it is past the limit of %d MiB for a TOML file: split it into several", tomlfile.MaxSize>>20))
 	}
 	data, err := readStart(f, s.size)
 	if err != nil {
 		return faulty(err)
 	}
-	identity := string(store.SumOf(data))
+	if len(bytes.TrimFunc(data, isBlank)) == 0 {
+		return failedWrite("only white space or zeros")
+	}
+	identity := Sum(data)
 	if isExport {
 		identity += j.prefix
 	}
 	switch {
-	case j.previous != nil && j.previous.identity == identity:
+	case j.previous != nil && j.previous.Identity == identity:
 		return holding(j.previous)
 	case isExport:
 		return holding(j.decodeExport(ctx, f, identity))
 	case j.isSettings:
-		return holding(parseSettings(j.path, data, identity, o.Flags))
+		return holding(ParseSettings(j.path, data, o.Flags))
 	default:
-		return holding(parseServices(j.path, data, identity))
+		return holding(ParseServices(j.path, data))
 	}
 }
 
-func holding(c *content) attempt { return attempt{reading: reading{content: c}} }
+func holding(c *Content) attempt { return attempt{Reading: Reading{Content: c}} }
+
+func failedWrite(what string) attempt {
+	return failed(Unreadable, "the file has "+what+", as after a failed write: write it again, or put a comment in it if it is meant to be empty")
+}
+
+// isBlank covers the byte order marks of UTF-8 and UTF-16, and the zeros that a crash leaves.
+func isBlank(r rune) bool {
+	return unicode.IsSpace(r) || r == 0 || r == '\ufeff' || r == unicode.ReplacementChar
+}
 
 func readStart(f *os.File, size int64) ([]byte, error) {
 	data := make([]byte, size)
@@ -204,7 +188,7 @@ var checksumSeed = maphash.MakeSeed()
 
 // decodeLargeExport does not decode the same bytes twice: a timer that exports
 // a quiet cluster gives a new file every few seconds.
-func (j job) decodeLargeExport(ctx context.Context, f *os.File, s stamp) *content {
+func (j job) decodeLargeExport(ctx context.Context, f *os.File, s stamp) *Content {
 	var checksum uint64
 	if s.size <= checksumSize {
 		var h maphash.Hash
@@ -221,32 +205,24 @@ func (j job) decodeLargeExport(ctx context.Context, f *os.File, s stamp) *conten
 		identity = s.identity() + j.prefix
 	}
 	c := j.decodeExport(ctx, f, identity)
-	if len(c.problems) == 0 {
+	if len(c.Problems) == 0 {
 		c.checksum = checksum
 	}
 	return c
 }
 
-func (j job) decodeExport(ctx context.Context, f *os.File, identity string) *content {
+func (j job) decodeExport(ctx context.Context, f *os.File, identity string) *Content {
 	objects, format, err := export.ReadCluster(ctx, j.path, f, etcd.Prefix(j.prefix), j.progress)
+	c := &Content{Kind: Export, Format: format, prefix: j.prefix}
 	if err == nil {
-		return &content{kind: store.Export, format: format, prefix: j.prefix, identity: identity, objects: objects}
+		c.Identity, c.Objects = identity, objects
+		c.Revision, _ = export.Revision(ctx, j.path, f) // the services are good without it
+		return c
 	}
 	// It has no identity, as the cause may lie outside the file and pass.
-	problem := services.Problem{File: j.path, Message: err.Error()}
+	problem := services.Problem{Message: err.Error()}
 	errors.As(err, &problem)
 	problem.File = j.path
-	return &content{kind: store.Export, format: format, prefix: j.prefix, problems: []services.Problem{problem}}
-}
-
-func parseServices(path string, data []byte, identity string) *content {
-	c := &content{kind: store.Services, format: formatTOML, identity: identity, data: data}
-	c.document, c.problems = tomlfile.Parse(path, data)
-	return c
-}
-
-func parseSettings(path string, data []byte, identity string, flags config.Flags) *content {
-	c := &content{kind: store.Settings, format: "settings", identity: identity, data: data}
-	c.settings, c.document, c.problems = config.Parse(path, data, flags)
+	c.Problems = []services.Problem{problem}
 	return c
 }

@@ -7,7 +7,7 @@ import (
 	"testing"
 	"time"
 
-	"stillproxy/internal/source/store"
+	"stillproxy/internal/source/files"
 	"stillproxy/services"
 )
 
@@ -50,12 +50,12 @@ func TestUnchangedServicesKeepTheirPointers(t *testing.T) {
 }
 
 func TestConflictsBetweenFiles(t *testing.T) {
-	t.Run("with none in force the first wins", func(t *testing.T) {
+	t.Run("with none active the first wins", func(t *testing.T) {
 		w := newWorld(t, "", "a.toml", toml("x@1>1"), "b.toml", toml("x@2>2 y@1>2 z@3>2"))
 		w.serves("x@1>1 z@3>2")
 		w.problems("b.toml:1*also defined at*a.toml:1", "b.toml:6*already used by default/x")
 	})
-	t.Run("the one in force wins, until it goes", func(t *testing.T) {
+	t.Run("the one active wins, until it goes", func(t *testing.T) {
 		w := newWorld(t, "", "b.toml", toml("x@1>1"))
 		w.edit("a.toml", toml("y@1>2 z@3>2"), "b.toml", toml("x@1>5"))
 		w.serves("x@1>5 z@3>2")
@@ -129,7 +129,7 @@ func TestMoveBetweenFilesHasNoGap(t *testing.T) {
 			w.problems()
 
 			w.edit("c.toml", without)
-			w.pass(moveTime)
+			w.pass(files.MoveTime)
 			w.serves("")
 		})
 	}
@@ -137,13 +137,13 @@ func TestMoveBetweenFilesHasNoGap(t *testing.T) {
 
 func TestRemovalWaitsForAFileThatIsBeingRead(t *testing.T) {
 	w := newWorld(t, "", "a.toml", toml("x@1>1"), "old.json", exported("y@2>1"))
-	w.owedSince = w.now
+	w.dirtySince = w.now
 	w.edit("a.toml", "", "old.json", "")
 	w.pass(time.Second)
 	w.serves("x@1>1 y@2>1")
 	w.pass(time.Minute)
 	w.serves("y@2>1")
-	w.owedSince = time.Time{}
+	w.dirtySince = time.Time{}
 	w.edit("new.json", exported("y@2>2"))
 	w.serves("y@2>2")
 }
@@ -282,12 +282,12 @@ func TestStaleExport(t *testing.T) {
 
 func TestTotalLimits(t *testing.T) {
 	endpoints := make([]services.Endpoint, services.MaxEndpoints/2)
-	sized := func(namespace string, count int, endpoints []services.Endpoint) *reading {
+	sized := func(namespace string, count int, endpoints []services.Endpoint) *files.Reading {
 		list := make([]*services.Service, count)
 		for i := range list {
 			list[i] = &services.Service{Name: services.Name{Namespace: namespace, Name: strconv.Itoa(i)}, Headless: true, Endpoints: endpoints}
 		}
-		return &reading{content: &content{kind: store.Services, document: &services.Document{Services: list}}}
+		return &files.Reading{Content: &files.Content{Kind: files.Services, Document: &services.Document{Services: list}}}
 	}
 	w := newWorld(t, "")
 	w.files[worldDir+"/b.toml"] = sized("b", 2, endpoints)

@@ -1,4 +1,4 @@
-package source
+package files
 
 import (
 	"io/fs"
@@ -23,9 +23,10 @@ type listing struct {
 
 type listed struct {
 	path  string
-	stamp stamp // zero when it cannot be had
+	found stamp // zero when it cannot be had
 	// unreachable is why a named source, which may be a directory, cannot be looked at.
 	unreachable error
+	*tracked
 }
 
 // isSourceName reports whether a file of this name in a source directory is read.
@@ -65,7 +66,7 @@ func list(roots []string, o *Options, n *notifier) *listing {
 		info, err := os.Stat(o.bytesOf(root))
 		switch {
 		case err == nil && !info.IsDir():
-			l.add(listed{path: root, stamp: stampOf(info)})
+			l.add(listed{path: root, found: stampOf(info)})
 		case err == nil:
 			n.followContents(root)
 			l.addDirectory(root)
@@ -75,6 +76,8 @@ func list(roots []string, o *Options, n *notifier) *listing {
 			l.add(listed{path: root, unreachable: err})
 		}
 	}
+	// What is skipped in a directory may be named outright.
+	l.skipped = slices.DeleteFunc(slices.Compact(slices.Sorted(slices.Values(l.skipped))), func(path string) bool { return l.paths[path] })
 	if len(l.skipped) > 0 {
 		l.warnings, _ = within(startPatience, l.overlooked)
 	}
@@ -115,7 +118,7 @@ func (l *lister) addDirectory(dir string) {
 		case info.IsDir() || l.options.isCandidate(path):
 			l.skip(path)
 		default:
-			l.add(listed{path: path, stamp: stampOf(info)})
+			l.add(listed{path: path, found: stampOf(info)})
 		}
 	}
 }
@@ -123,26 +126,14 @@ func (l *lister) addDirectory(dir string) {
 func (l *lister) skip(path string) { l.skipped = append(l.skipped, path) }
 
 func (l *lister) add(file listed) {
-	known := file.stamp != stamp{}
-	if file.path == l.options.ConfigPath || known && (file.stamp == l.settings || l.options.replacesSettings(file.path)) {
+	known := file.found != stamp{}
+	if file.path == l.options.ConfigPath || known && (file.found == l.settings || l.options.replacesSettings(file.path)) {
 		l.hasSettings = true
 		return
 	}
-	if l.paths[file.path] || known && l.stamps[file.stamp] {
+	if l.paths[file.path] || known && l.stamps[file.found] {
 		return
 	}
-	l.paths[file.path], l.stamps[file.stamp] = true, true
+	l.paths[file.path], l.stamps[file.found] = true, true
 	l.files = append(l.files, file)
-}
-
-// ignored returns what was skipped in a directory and is not named outright either.
-func (l *listing) ignored() []string {
-	if len(l.skipped) == 0 {
-		return nil
-	}
-	read := make(map[string]bool, len(l.files))
-	for _, f := range l.files {
-		read[f.path] = true
-	}
-	return slices.DeleteFunc(slices.Compact(slices.Sorted(slices.Values(l.skipped))), func(path string) bool { return read[path] })
 }

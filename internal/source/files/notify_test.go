@@ -1,17 +1,19 @@
-package source
+package files
 
 import (
 	"fmt"
 	"os"
 	"testing"
 	"time"
+
+	"github.com/fsnotify/fsnotify"
 )
 
 // notified returns a notifier, and a function that makes it follow directories as a scan does.
-func (s *site) notified() (n *notifier, scan func(dirs ...string)) {
-	n, err := newNotifier()
+func (s *host) notified() (n *notifier, scan func(dirs ...string)) {
+	n, err := newNotifier(fsnotify.NewBufferedWatcher)
 	s.check(err)
-	s.t.Cleanup(n.close)
+	s.t.Cleanup((&Scanner{notifier: n}).Close)
 	return n, func(dirs ...string) {
 		n.begin()
 		defer n.end()
@@ -22,14 +24,15 @@ func (s *site) notified() (n *notifier, scan func(dirs ...string)) {
 }
 
 // hears makes a new file, and waits for its event.
-func (s *site) hears(n *notifier, name string) {
+func (s *host) hears(n *notifier, name string) {
 	s.t.Helper()
 	s.write(name, "")
-	events, _ := n.channels()
+	scanner := NewScanner(nil)
+	scanner.notifier = n
 	for limit := time.After(patience); ; {
 		select {
-		case event := <-events:
-			if event.Name == resolved(s.path(name)) && n.matters(event) {
+		case event := <-n.watcher.Events:
+			if event.Name == resolved(s.path(name)) && (scanner.Event(event) || len(scanner.dirty) > 0) {
 				return
 			}
 		case <-limit:
@@ -39,7 +42,7 @@ func (s *site) hears(n *notifier, name string) {
 }
 
 func TestDirectoryMovedAsideAndDeletedHangsNoScan(t *testing.T) {
-	s := newSite(t, "", "other/a.toml", "")
+	s := newHost(t, "other/a.toml", "")
 	n, scan := s.notified()
 	scan("services.d", "other")
 	// With its queue full, fsnotify comes to the move only after the deletion.
@@ -56,7 +59,7 @@ func TestDirectoryMovedAsideAndDeletedHangsNoScan(t *testing.T) {
 }
 
 func TestDirectoriesThatSwapPlacesAreBothWatched(t *testing.T) {
-	s := newSite(t, "", "blue/d/a.toml", "", "green/d/a.toml", "")
+	s := newHost(t, "blue/d/a.toml", "", "green/d/a.toml", "")
 	n, scan := s.notified()
 	scan("blue/d", "green/d")
 	s.swap("blue", "green")
@@ -66,7 +69,7 @@ func TestDirectoriesThatSwapPlacesAreBothWatched(t *testing.T) {
 }
 
 func TestDirectoriesThatSwapPlacesDuringAScanCanBeDropped(t *testing.T) {
-	s := newSite(t, "", "blue/d/a.toml", "", "green/d/a.toml", "")
+	s := newHost(t, "blue/d/a.toml", "", "green/d/a.toml", "")
 	n, scan := s.notified()
 	scan("blue/d", "green/d")
 	n.begin()
@@ -78,7 +81,7 @@ func TestDirectoriesThatSwapPlacesDuringAScanCanBeDropped(t *testing.T) {
 	s.hears(n, "green/d/b.toml")
 }
 
-func (s *site) swap(a, b string) {
+func (s *host) swap(a, b string) {
 	s.t.Helper()
 	s.rename(a, "aside")
 	s.rename(b, a)

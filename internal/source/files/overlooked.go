@@ -1,4 +1,4 @@
-package source
+package files
 
 import (
 	"bytes"
@@ -19,7 +19,7 @@ var setAside = regexp.MustCompile(`(?i)^[.#]|~$|\.(te?mp|part|partial|new|old|ba
 // overlooked warns of the skipped files that look like sources. They are not
 // simply read: k3s, for one, keeps many snapshots of a cluster side by side.
 func (l *listing) overlooked() (warnings []services.Problem) {
-	for _, path := range l.ignored() {
+	for _, path := range l.skipped {
 		if setAside.MatchString(filepath.Base(path)) || isSourceName(filepath.Base(path)) {
 			continue
 		}

@@ -1,0 +1,186 @@
+// Package merge decides which services are active when files are invalid, in
+// conflict or gone. It knows no disk and no clock, and Decide changes nothing.
+//
+// A decision takes these steps, each in a file of its own, and does work only
+// for the files that have changed or have something left to settle. file.go
+// picks each file's content, new or last good; offer.go validates it; place.go
+// settles conflicts; removals.go delays or blocks removals; report.go words
+// the outcome.
+package merge
+
+import (
+	"fmt"
+	"net/netip"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"stillproxy/internal/config"
+	"stillproxy/internal/source/files"
+	"stillproxy/services"
+)
+
+// Options are fixed for the life of a State. source.Options explains them.
+type Options struct {
+	ConfigRequired, NoOverrides bool
+	// SourcesGiven means that a command's arguments replace the configured sources.
+	SourcesGiven bool
+	// Defaults is used instead of a settings file that need not exist.
+	Defaults *files.Content
+	Gateways Gateways
+}
+
+// Input is all that a decision is told of the world.
+type Input struct {
+	files.View
+	Now time.Time
+	// Reload means that someone waits for the answer: removals are not delayed,
+	// and rejected files are searched for further errors.
+	Reload bool
+	// Force turns the mass-removal guard off, and gives up on unknown content.
+	Force bool
+}
+
+// Outcome is what a decision makes active. It never changes.
+type Outcome struct {
+	Settings *config.Settings
+	Catalog  *services.Catalog
+	// Files starts with the settings file. One that has not changed keeps its Good pointer.
+	Files        []*File
+	ServiceCIDRs []netip.Prefix
+	Skipped      []string
+
+	Problems, Warnings []services.Problem
+	// Unrouted holds those of Problems that cost only a recorded range.
+	Unrouted []services.Problem
+	// BlockedOf is not zero while the guard blocks: the number of services when it began to.
+	BlockedOf int
+	// Wake is when to decide again though no file has changed, or zero.
+	Wake time.Time
+
+	settings *files.Content // invalid only if there has never been a valid one
+	rules    *rules
+	cluster  services.Cluster
+	removals []removal
+	firmAt   time.Time // until then a block may be no more than a directory being filled again
+}
+
+// State is the last outcome, with an index of its services.
+type State struct {
+	*Outcome
+	options Options
+	active  map[services.Name]*definition
+	claims  services.Claims
+	// guessing means that the first decision cannot tell what an invalid file held before.
+	guessing bool
+}
+
+// New returns a state with no services. served are the ranges of the last run, if any.
+func New(o Options, settings *files.Content, served []netip.Prefix) *State {
+	return &State{
+		Outcome: &Outcome{Settings: settings.Settings, settings: settings, ServiceCIDRs: served},
+		options: o, active: map[services.Name]*definition{},
+	}
+}
+
+// Decision is an outcome that is not yet the state's.
+type Decision struct {
+	*Outcome
+	from   *State
+	in     Input
+	layout files.Layout
+	*placement
+	blocks []services.Problem
+}
+
+// Decide works out what follows from the state and the files. New settings are
+// used if they do no harm; otherwise the files are merged under the old ones.
+func Decide(s *State, in Input) *Decision {
+	var refusal []services.Problem
+	blockedOf := 0
+	if next := s.offeredSettings(in.Next.Entries[0].Reading); next != nil && next != s.settings {
+		if refusal = s.options.Gateways.refuse(in.Next.Entries[0].Path, next, s.ServiceCIDRs); refusal == nil {
+			d := s.decide(in, next, in.Next, nil)
+			if refusal = d.objections(); refusal == nil {
+				return d.conclude()
+			} else if d.overruns {
+				blockedOf = d.BlockedOf
+			}
+		}
+	}
+	d := s.decide(in, s.settings, in.Current, refusal)
+	d.BlockedOf = max(d.BlockedOf, blockedOf)
+	return d.conclude()
+}
+
+// Commit makes a decision the state's. Other decisions from that state are then void.
+func (s *State) Commit(d *Decision) *Outcome {
+	for name, next := range d.changes {
+		if s.active[name] = next; next == nil {
+			delete(s.active, name)
+		}
+	}
+	d.claims.Commit()
+	s.Outcome, s.guessing = d.Outcome, false
+	return s.Outcome
+}
+
+func (s *State) begin(in Input, settings *files.Content, layout files.Layout) *Decision {
+	return &Decision{
+		Outcome: &Outcome{Settings: settings.Settings, settings: settings, Skipped: layout.Skipped},
+		from:    s, in: in, layout: layout,
+	}
+}
+
+func (s *State) decide(in Input, settings *files.Content, layout files.Layout, refusal []services.Problem) *Decision {
+	d := s.begin(in, settings, layout)
+	if d.gatherFiles(); refusal != nil {
+		d.Files[0].reject(refusal...)
+	}
+	// Rejecting a file may change the service range, and with it what is valid.
+	for again := true; again; again = d.rejectInvalid() || d.rejectPastLimits() {
+		d.makeOffers()
+	}
+	d.settle()
+	return d
+}
+
+// offeredSettings returns the settings that the file asks for, if they are valid.
+func (s *State) offeredSettings(r *files.Reading) *files.Content {
+	if s.needsNoSettingsFile(r) {
+		return s.options.Defaults
+	}
+	return r.Valid()
+}
+
+func (s *State) needsNoSettingsFile(r *files.Reading) bool {
+	return r != nil && r.State == files.Missing && !s.options.ConfigRequired && s.settings == s.options.Defaults
+}
+
+// objections looks at a decision under new settings for harm that they do.
+func (d *Decision) objections() []services.Problem {
+	own := d.Files[0]
+	say := func(rest []services.Problem, format string, args ...any) []services.Problem {
+		const shown = 10
+		first := services.Problem{File: own.Path, Message: "these settings are not used, as " + fmt.Sprintf(format, args...)}
+		return append([]services.Problem{first}, rest[:min(len(rest), shown)]...)
+	}
+	switch {
+	case own.Good != d.settings:
+		return own.errors
+	case len(d.strained) > 0:
+		return say(d.strained, "they would make active services invalid: fix the settings, or change those services with them")
+	case d.overruns:
+		block := d.blocks[0]
+		block.File = own.Path
+		return []services.Problem{block}
+	}
+	before := d.from.Settings.Sources
+	for _, f := range d.Files[1:] {
+		isNew := !slices.Contains(before, f.Path) && !slices.Contains(before, filepath.Dir(f.Path))
+		if d.losses > 0 && isNew && (f.entry.Unreachable || len(f.errors) > 0 && f.Good == nil) {
+			return say(f.errors, "services would go while the new source %s is missing or invalid: fix it, or its name", f.Path)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,201 @@
+package merge
+
+import (
+	"slices"
+
+	"stillproxy/services"
+)
+
+// candidate is an offered definition that is not active.
+type candidate struct {
+	*definition
+	// holder is the service that it has lost to, with the problem; nil if none.
+	holder  *services.Service
+	problem services.Problem
+	// frozen means that it lost to a file that is being saved, and gets no new try.
+	frozen   bool
+	placed   bool
+	replaces *definition // what stays if it fails
+}
+
+// differences is what a decision has to settle, in the order of the files.
+type differences struct {
+	offered   []candidate
+	displaced []*definition // active, and no longer offered
+}
+
+// placement is who holds each name and address after a decision.
+type placement struct {
+	from       *State
+	claims     *services.Claims
+	changes    map[services.Name]*definition // nil for a service that goes
+	candidates []candidate
+	kept       []*definition
+	// strained lists the errors that new rules find in what stays active.
+	strained []services.Problem
+	// overruns means that new overrides would take away what the guard keeps.
+	overruns bool
+	losses   int
+}
+
+func (d *Decision) differences() (diff differences) {
+	saving := map[string]bool{}
+	for f := range d.drafts() {
+		if d.justGone(f) {
+			saving[f.Path] = true
+		}
+	}
+	active := d.from.active
+	for f := range d.drafts() {
+		if f.offer == f.before.offer {
+			for _, c := range f.before.waiting {
+				c.frozen = c.holder != nil && active[c.holder.Name] != nil && saving[active[c.holder.Name].file]
+				diff.offered = append(diff.offered, c)
+			}
+			diff.displaced = append(diff.displaced, f.before.kept...)
+			continue
+		}
+		stays := make(map[*definition]bool, len(f.offer.definitions))
+		for _, next := range f.offer.definitions {
+			if active[next.base.Name] == next {
+				stays[next] = true
+			} else {
+				diff.offered = append(diff.offered, candidate{definition: next})
+			}
+		}
+		for _, old := range slices.Concat(f.before.offer.definitions, f.before.kept) {
+			if !stays[old] && active[old.base.Name] == old {
+				diff.displaced = append(diff.displaced, old)
+			}
+		}
+	}
+	return diff
+}
+
+func (s *State) newPlacement(size int) *placement {
+	return &placement{from: s, claims: s.claims.Draft(), changes: make(map[services.Name]*definition, size)}
+}
+
+// place makes each offered definition active as far as it conflicts with nothing
+// that is. The services in stay keep their definitions.
+func (d *Decision) place(diff differences, stay map[services.Name]removalState) *placement {
+	p := d.from.newPlacement(len(diff.offered))
+	p.candidates = slices.Clone(diff.offered)
+	// A service's replacement is the candidate from the same file, or else the first.
+	replacements := make(map[services.Name]*candidate, len(diff.displaced))
+	for i := range p.candidates {
+		c := &p.candidates[i]
+		if old := d.from.active[c.base.Name]; old != nil {
+			if first := replacements[c.base.Name]; first == nil || first.file != old.file && c.file == old.file {
+				replacements[c.base.Name] = c
+			}
+		}
+	}
+	// A file that has a service in an invalid form has not given it up.
+	invalid, ownInvalid := map[services.Name]bool{}, map[services.Name]bool{}
+	for i := 0; i < len(d.Files) && len(diff.displaced) > 0; i++ {
+		for _, name := range d.Files[i].offer.invalid {
+			if old := d.from.active[name]; old != nil {
+				invalid[name], ownInvalid[name] = true, ownInvalid[name] || old.file == d.Files[i].Path
+			}
+		}
+	}
+	for _, old := range diff.displaced {
+		name := old.base.Name
+		c := replacements[name]
+		if stay[name] != served || ownInvalid[name] || c == nil && invalid[name] {
+			p.kept = append(p.kept, old)
+			continue
+		}
+		p.claims.Remove(old.service)
+		if p.changes[name] = nil; c != nil {
+			c.replaces = old
+		}
+	}
+	for _, c := range p.replace(replacements) {
+		p.kept = append(p.kept, c.replaces)
+		delete(p.changes, c.base.Name)
+	}
+	for i := 0; i < len(p.kept) && d.rules != d.from.rules; i++ {
+		p.kept[i] = d.overrideAgain(p, p.kept[i], stay[p.kept[i].base.Name])
+	}
+	for i := range p.candidates {
+		if c := &p.candidates[i]; c.placed || c.replaces == nil && p.claim(c) {
+			p.changes[c.base.Name] = c.definition
+		}
+	}
+	return p
+}
+
+// replace starts with the old definitions released, so that services can swap
+// addresses. It returns the candidates that failed, whose old definitions stand again.
+func (p *placement) replace(replacements map[services.Name]*candidate) (failed []*candidate) {
+	for i := range p.candidates {
+		c := &p.candidates[i]
+		if c.replaces == nil || p.claim(c) {
+			continue
+		}
+		// Old definitions never conflict with each other, so whatever is in the way is a replacement.
+		for fallen := []*candidate{c}; len(fallen) > 0; {
+			last := fallen[len(fallen)-1]
+			holder, _ := p.claims.Add(last.replaces.service)
+			if holder == nil {
+				failed, fallen = append(failed, last), fallen[:len(fallen)-1]
+				continue
+			}
+			evicted := replacements[holder.Name]
+			p.claims.Remove(evicted.service)
+			evicted.placed, fallen = false, append(fallen, evicted)
+		}
+	}
+	// One may have failed only because of another that has been evicted since.
+	for count := -1; count != len(failed); {
+		count = len(failed)
+		failed = slices.DeleteFunc(failed, func(c *candidate) bool {
+			if p.claims.Remove(c.replaces.service); !p.claim(c) {
+				_, _ = p.claims.Add(c.replaces.service)
+			}
+			return c.placed
+		})
+	}
+	return failed
+}
+
+func (p *placement) claim(c *candidate) bool {
+	if !c.frozen {
+		c.holder, c.problem = p.claims.Add(c.service)
+		c.placed = c.holder == nil
+	}
+	return c.placed
+}
+
+// overrideAgain returns a definition that no file offers now, under new rules.
+func (d *Decision) overrideAgain(p *placement, old *definition, state removalState) *definition {
+	next, problems, _ := d.define(old.base, old.file, old.exported, d.rules)
+	if state == blocked && (len(problems) > 0 || !answersLike(next.service, old.service) || !slices.Equal(next.service.ClusterIPs, old.service.ClusterIPs)) {
+		p.overruns = true
+		return old
+	}
+	if len(problems) == 0 && next != old {
+		p.claims.Remove(old.service)
+		holder, problem := p.claims.Add(next.service)
+		if holder == nil {
+			p.changes[old.base.Name] = next
+			return next
+		}
+		_, _ = p.claims.Add(old.service)
+		problems = append(problems, problem)
+	}
+	if state == served {
+		p.strained = append(p.strained, problems...)
+	}
+	return old
+}
+
+// find returns the named service as the placement has it, or nil.
+func (p *placement) find(name services.Name) *definition {
+	if next, changed := p.changes[name]; changed {
+		return next
+	}
+	return p.from.active[name]
+}

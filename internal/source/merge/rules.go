@@ -1,0 +1,113 @@
+package merge
+
+import (
+	"fmt"
+	"net/netip"
+	"reflect"
+	"slices"
+	"strings"
+
+	"stillproxy/services"
+)
+
+// rules is the part of the settings that changes a service or decides whether
+// it is valid. A pointer stands for it.
+type rules struct {
+	ranges    []netip.Prefix
+	protected []uint16
+	patterns  []services.Override
+	exact     map[string]services.Override
+}
+
+// rulesFor returns the earlier rules if the settings and the cluster come to the
+// same. Ranges that the cluster has added count even beside service_cidr.
+func (d *Decision) rulesFor(cluster services.Cluster, earlier *rules) *rules {
+	r := &rules{ranges: d.Settings.ServiceCIDRs, protected: d.Settings.ProtectedPorts, exact: map[string]services.Override{}}
+	if len(r.ranges) == 0 {
+		r.ranges = cluster.ServiceCIDRs
+	}
+	for _, cidr := range cluster.AddedCIDRs {
+		if !slices.ContainsFunc(r.ranges, func(p netip.Prefix) bool { return p.Bits() <= cidr.Bits() && p.Contains(cidr.Addr()) }) {
+			r.ranges = append(slices.Clip(r.ranges), cidr)
+		}
+	}
+	for _, o := range d.Settings.Overrides {
+		switch {
+		case d.from.options.NoOverrides:
+		case strings.Contains(o.Pattern, "*"):
+			r.patterns = append(r.patterns, o)
+		default:
+			r.exact[o.Pattern] = o
+		}
+	}
+	if reflect.DeepEqual(r, earlier) {
+		return earlier
+	}
+	return r
+}
+
+// trim takes from an exported service the node ports and the one cluster IP of
+// two that this host cannot serve, so that they cost only themselves.
+func (r *rules) trim(s *services.Service) (*services.Service, []services.Problem) {
+	warnings, _ := s.ValidateIn(r.ranges, r.protected)
+	if len(warnings) == 0 {
+		return s, nil
+	}
+	rest := *s
+	rest.ClusterIPs = slices.DeleteFunc(slices.Clone(s.ClusterIPs), func(ip netip.Addr) bool {
+		return len(services.FamilyOf(ip).Ranges(r.ranges)) > 0 && !services.InRanges(r.ranges, ip)
+	})
+	if len(rest.ClusterIPs) == 0 {
+		return s, nil
+	}
+	rest.Ports = slices.Clone(s.Ports)
+	for i, p := range rest.Ports {
+		if slices.Contains(r.protected, p.NodePort) {
+			rest.Ports[i].NodePort = 0
+		}
+	}
+	if slices.Contains(r.protected, s.HealthCheckNodePort) {
+		rest.HealthCheckNodePort = 0
+	}
+	for i := range warnings {
+		warnings[i].Message += "; until then only that is skipped"
+	}
+	return &rest, warnings
+}
+
+// apply lays the overrides over a service that is valid by itself, and checks the outcome.
+func (r *rules) apply(base *services.Service) (s *services.Service, problems, warnings []services.Problem) {
+	overrides := r.patterns
+	if len(r.exact) > 0 {
+		if o, ok := r.exact[base.Name.String()]; ok {
+			overrides = append(slices.Clip(overrides), o)
+		}
+	}
+	if s = base.WithOverrides(overrides); s != base {
+		if problems, warnings = s.Validate(); len(warnings) > 0 {
+			_, known := base.Validate()
+			warnings = slices.DeleteFunc(warnings, func(w services.Problem) bool { return slices.Contains(known, w) })
+		}
+	}
+	moreProblems, moreWarnings := s.ValidateIn(r.ranges, r.protected)
+	return s, append(problems, moreProblems...), append(warnings, moreWarnings...)
+}
+
+// misfit blames the range when most of an export lies outside it. A warning for
+// each service would let a mistyped service_cidr pass every check.
+func (r *rules) misfit(path string, document *services.Document) []services.Problem {
+	proxied, outside := 0, 0
+	for _, s := range document.Services {
+		if len(s.ClusterIPs) > 0 {
+			proxied++
+		}
+		if problems, _ := s.ValidateIn(r.ranges, nil); len(problems) > 0 {
+			outside++
+		}
+	}
+	if outside < 2 || 2*outside <= proxied {
+		return nil
+	}
+	return []services.Problem{{File: path, Message: fmt.Sprintf(
+		"%d of its %d services lie outside the service range %v: correct service_cidr, or check that this is the right cluster's export", outside, proxied, r.ranges)}}
+}
