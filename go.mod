@@ -2,7 +2,7 @@ module stillproxy
 
 go 1.26.8
 
-// For https health checks, which verify nothing and are our only use of TLS.
+// For https health checks, which verify nothing. pull, which does, refuses short keys itself.
 godebug (
 	rsa1024min=0
 	tlssha1=1
