@@ -148,14 +148,14 @@ func (v Value) RangeForAddress() error {
 }
 
 func (v Value) notAddress(what, example string, cause error) error {
-	cure := "write one such as " + example
+	fix := "write one such as " + example
 	switch text := v.Peek(); {
 	case strings.ContainsAny(text, ", "):
-		cure += `, and several as a list: ["a", "b"]`
+		fix += `, and several as a list: ["a", "b"]`
 	case cause != nil && strings.Contains(cause.Error(), "leading zero"):
-		cure = "remove the leading zeros, which some programs read as octal"
+		fix = "remove the leading zeros, which some programs read as octal"
 	case !strings.Contains(text, ":") && strings.ContainsAny(text, "abcdefghijklmnopqrstuvwxyz"):
-		cure += "; host names are not looked up"
+		fix += "; host names are not looked up"
 	}
-	return fmt.Errorf("%s is not %s: %s", v, what, cure)
+	return fmt.Errorf("%s is not %s: %s", v, what, fix)
 }

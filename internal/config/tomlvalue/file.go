@@ -1,5 +1,5 @@
 // Package tomlvalue reads a TOML file into values that know their lines, turns
-// them into precise types, and collects every fault on the way.
+// them into precise types, and collects every error on the way.
 package tomlvalue
 
 import (
@@ -124,7 +124,7 @@ func (f *File) Count() int { return f.count }
 func (f *File) Problems() []services.Problem {
 	slices.SortStableFunc(f.problems, func(a, b services.Problem) int { return cmp.Compare(a.Line, b.Line) })
 	if more := f.count - len(f.problems); more > 0 {
-		return append(f.problems, services.Problem{File: f.Name, Message: fmt.Sprintf("and %d more problems: mend those above first", more)})
+		return append(f.problems, services.Problem{File: f.Name, Message: fmt.Sprintf("and %d more problems: fix those above first", more)})
 	}
 	return f.problems
 }

@@ -38,7 +38,7 @@ var (
 	bareValue = regexp.MustCompile(`^[^"#]*([=,\[]|^)\s*\d+[a-zA-Z/:]`)
 )
 
-// explain adds the likely cause and the cure to the library's message about a
+// explain adds the likely cause and the fix to the library's message about a
 // line, in the statement that starts on the line start.
 func explain(message, text string, line, start int) string {
 	content := nthLine(text, line)

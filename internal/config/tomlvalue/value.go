@@ -22,7 +22,7 @@ type Value struct {
 	file    *File
 	raw     any
 	node    int32 // zero in the root, and where there is none
-	guessed bool  // the key was misspelt, so faults in the value may be none
+	guessed bool  // the key was misspelt, so errors in the value may be none
 }
 
 // commaList is text from the command line, which may stand for a list.
@@ -121,18 +121,27 @@ func (v Value) child(key string, raw any, index int32) Value {
 	return v
 }
 
-// Len returns the number of items that Items visits.
-func (v Value) Len() int {
+// list returns a list's items. Any other value is a list of one.
+func (v Value) list() (items []any) {
 	switch raw := v.raw.(type) {
 	case []any:
-		return len(raw)
+		return raw
 	case []map[string]any:
-		return len(raw)
+		for _, table := range raw {
+			items = append(items, table)
+		}
 	case commaList:
-		return len(raw.items())
+		for text := range strings.FieldsFuncSeq(string(raw), func(r rune) bool { return r == ',' }) {
+			items = append(items, text)
+		}
+	default:
+		return []any{raw}
 	}
-	return 1
+	return items
 }
+
+// Len returns the number of items that Items visits.
+func (v Value) Len() int { return len(v.list()) }
 
 // Items visits a list's items. Any other value is a list of one.
 func (v Value) Items(visit func(Value)) {
@@ -140,35 +149,17 @@ func (v Value) Items(visit func(Value)) {
 	if v.node != 0 {
 		next = v.file.nodes[v.node].first
 	}
-	item := func(raw any) {
-		var index int32
+	for _, raw := range v.list() {
+		item := v
+		item.raw = raw
 		switch raw.(type) {
 		case map[string]any, []any:
-			index, next = next, v.file.nodes[next].next
+			if !v.IsTable() {
+				item, next = v.child(v.Key, raw, next), v.file.nodes[next].next
+			}
 		}
-		visit(v.child(v.Key, raw, index))
+		visit(item)
 	}
-	switch list := v.raw.(type) {
-	case []any:
-		for _, raw := range list {
-			item(raw)
-		}
-	case []map[string]any:
-		for _, raw := range list {
-			item(raw)
-		}
-	case commaList:
-		for _, text := range list.items() {
-			v.raw = text
-			visit(v)
-		}
-	default:
-		visit(v)
-	}
-}
-
-func (l commaList) items() []string {
-	return strings.FieldsFunc(string(l), func(r rune) bool { return r == ',' })
 }
 
 // Set stores the converted value, or reports why not and leaves target as it is.

@@ -45,32 +45,10 @@ func Field(key, value string) slog.Attr { return slog.Any(key, unsaid(value)) }
 
 type unsaid string
 
-type field struct {
-	key, value string
-	unsaid     bool
-}
-
 type entry struct {
-	level   slog.Level
-	message string
-	fields  []field
-}
-
-// String gives "message key=value" on one line.
-func (e entry) String() string {
-	var line strings.Builder
-	line.WriteString(oneLine(e.message))
-	for _, f := range e.fields {
-		if f.unsaid {
-			continue
-		}
-		value := oneLine(f.value)
-		if f.value == "" || strings.ContainsAny(f.value, ` ="`) {
-			value = strconv.QuoteToGraphic(f.value)
-		}
-		line.WriteString(" " + oneLine(f.key) + "=" + value)
-	}
-	return line.String()
+	level  slog.Level
+	text   string            // "message key=value", on one line
+	fields map[string]string // for the journal
 }
 
 // oneLine quotes text that could start a new line or steer a terminal.
@@ -83,19 +61,13 @@ func oneLine(text string) string {
 
 func toText(w io.Writer) func(entry) error {
 	out := log.New(w, "", log.LstdFlags|log.Lmicroseconds)
-	return func(e entry) error { return out.Output(0, e.level.String()+" "+e.String()) }
+	return func(e entry) error { return out.Output(0, e.level.String()+" "+e.text) }
 }
 
 // toJournal hands what the journal does not take to otherwise.
 func toJournal(send func(string, journal.Priority, map[string]string) error, otherwise func(entry) error) func(entry) error {
 	return func(e entry) error {
-		fields := map[string]string{"SYSLOG_IDENTIFIER": "stillproxy"}
-		for _, f := range e.fields {
-			if f.value != "" {
-				fields[fieldName(f.key)] = f.value
-			}
-		}
-		if send(e.String(), priority(e.level), fields) != nil {
+		if send(e.text, priority(e.level), e.fields) != nil {
 			return otherwise(e)
 		}
 		return nil
@@ -124,45 +96,44 @@ func priority(level slog.Level) journal.Priority {
 	return journal.PriDebug
 }
 
-// handler flattens slog's records into entries.
+// handler makes entries of slog's records.
 type handler struct {
-	least  slog.Level
-	write  func(entry) error
-	group  string // ends in a dot unless empty
-	fields []field
+	least slog.Level
+	write func(entry) error
+	with  []func(slog.Handler) slog.Handler // the calls of WithAttrs and WithGroup
 }
 
 func (h handler) Enabled(_ context.Context, level slog.Level) bool { return level >= h.least }
 
-func (h handler) Handle(_ context.Context, r slog.Record) error {
-	fields := slices.Clip(h.fields)
-	for a := range r.Attrs {
-		fields = flatten(fields, h.group, a)
+// Handle has slog spell the attributes, and notes each one as it goes by.
+func (h handler) Handle(ctx context.Context, r slog.Record) error {
+	var text strings.Builder
+	fields := map[string]string{"SYSLOG_IDENTIFIER": "stillproxy"}
+	var speller slog.Handler = slog.NewTextHandler(&text, &slog.HandlerOptions{ReplaceAttr: func(groups []string, a slog.Attr) slog.Attr {
+		if len(groups) == 0 && (a.Key == slog.TimeKey || a.Key == slog.LevelKey || a.Key == slog.MessageKey) {
+			return slog.Attr{}
+		}
+		if value := a.Value.String(); value != "" {
+			fields[fieldName(strings.Join(append(slices.Clip(groups), a.Key), "."))] = value
+		}
+		if _, hidden := a.Value.Any().(unsaid); hidden {
+			return slog.Attr{}
+		}
+		return a
+	}})
+	for _, with := range h.with {
+		speller = with(speller)
 	}
-	return h.write(entry{r.Level, r.Message, fields})
+	_ = speller.Handle(ctx, r) // a Builder takes everything
+	return h.write(entry{r.Level, strings.TrimSpace(oneLine(r.Message) + " " + text.String()), fields})
 }
 
 func (h handler) WithAttrs(attrs []slog.Attr) slog.Handler {
-	h.fields = flatten(slices.Clip(h.fields), h.group, attrs...)
+	h.with = append(slices.Clip(h.with), func(next slog.Handler) slog.Handler { return next.WithAttrs(attrs) })
 	return h
 }
 
 func (h handler) WithGroup(name string) slog.Handler {
-	h.group += name + "."
+	h.with = append(slices.Clip(h.with), func(next slog.Handler) slog.Handler { return next.WithGroup(name) })
 	return h
-}
-
-func flatten(fields []field, group string, attrs ...slog.Attr) []field {
-	for _, a := range attrs {
-		switch value := a.Value.Resolve(); {
-		case value.Kind() == slog.KindGroup && a.Key == "":
-			fields = flatten(fields, group, value.Group()...)
-		case value.Kind() == slog.KindGroup:
-			fields = flatten(fields, group+a.Key+".", value.Group()...)
-		case a.Key != "":
-			_, hidden := value.Any().(unsaid)
-			fields = append(fields, field{group + a.Key, value.String(), hidden})
-		}
-	}
-	return fields
 }

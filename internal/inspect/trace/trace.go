@@ -91,12 +91,7 @@ func subscribe() (*netlink.Conn, error) {
 
 // growBuffers makes room for a burst. Where that is refused, events may be lost, and the report says so.
 func growBuffers(conn *netlink.Conn) {
-	if raw, err := conn.SyscallConn(); err == nil {
-		_ = raw.Control(func(fd uintptr) {
-			_ = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, 32<<20)
-			_ = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, 32<<20)
-		})
-	}
+	_, _ = conn.SetReadBuffer(32<<20), conn.SetWriteBuffer(32<<20)
 }
 
 // receive reads events until stop is closed and the socket is quiet.
