@@ -19,24 +19,24 @@ import (
 // The netlink package's own conntrack calls hold the whole table in memory and
 // skip SCTP's ports, so the entries are read here.
 
-// EachFlow calls visit for every TCP, UDP and SCTP flow that conntrack knows.
+// EachFlow calls visit for every TCP, UDP and SCTP connection that conntrack knows.
 func EachFlow(family services.Family, visit func(services.Flow)) error {
 	return eachEntry(family, func(entry []byte) {
-		if flow, ok := parseFlow(entry); ok {
-			visit(flow)
+		if conn, ok := parseConnection(entry); ok {
+			visit(conn)
 		}
 	})
 }
 
-// DeleteFlows makes conntrack forget the UDP and SCTP flows and the unanswered
+// DeleteFlows makes conntrack forget the UDP and SCTP connections and the unanswered
 // TCP handshakes for which stale is true, so that their next packet meets the
 // rules again. It reads the table once.
 func DeleteFlows(family services.Family, stale func(services.Flow) bool) (deleted int, err error) {
 	var datagrams, handshakes [][]byte
 	err = eachEntry(family, func(entry []byte) {
-		switch flow, ok := parseFlow(entry); {
-		case !ok || flow.Protocol == services.TCP && !flow.Unanswered || !stale(flow):
-		case flow.Unanswered:
+		switch conn, ok := parseConnection(entry); {
+		case !ok || conn.Protocol == services.TCP && !conn.Unanswered || !stale(conn):
+		case conn.Unanswered:
 			handshakes = append(handshakes, identify(entry))
 		default:
 			datagrams = append(datagrams, identify(entry))
@@ -66,7 +66,7 @@ func DeleteFlows(family services.Family, stale func(services.Flow) bool) (delete
 			replies, _ := send(nl.IPCTNL_MSG_CT_GET, unix.NLM_F_ACK, entry)
 			if len(replies) == 0 {
 				continue
-			} else if now, _ := parseFlow(replies[0][nl.SizeofNfgenmsg:]); !now.Unanswered {
+			} else if now, _ := parseConnection(replies[0][nl.SizeofNfgenmsg:]); !now.Unanswered {
 				continue
 			}
 		}
@@ -113,19 +113,19 @@ func conntrackRequest(kind, flags int, family services.Family) *nl.NetlinkReques
 	return request
 }
 
-func parseFlow(entry []byte) (flow services.Flow, ok bool) {
+func parseConnection(entry []byte) (conn services.Flow, ok bool) {
 	original := nlattr.Get(entry, nl.CTA_TUPLE_ORIG)
-	if flow.Protocol, ok = protocolOf(original); !ok {
-		return flow, false
+	if conn.Protocol, ok = protocolOf(original); !ok {
+		return conn, false
 	}
-	flow.Client, flow.Dialled = parseTuple(original)
-	flow.Target, _ = parseTuple(nlattr.Get(entry, nl.CTA_TUPLE_REPLY))
-	flow.Mark = nlattr.Uint32(entry, nl.CTA_MARK)
+	conn.Client, conn.Dialled = parseTuple(original)
+	conn.Target, _ = parseTuple(nlattr.Get(entry, nl.CTA_TUPLE_REPLY))
+	conn.Mark = nlattr.Uint32(entry, nl.CTA_MARK)
 	if state := nlattr.Get(entry, nl.CTA_PROTOINFO, nl.CTA_PROTOINFO_TCP, nl.CTA_PROTOINFO_TCP_STATE); len(state) > 0 {
-		flow.Closed = state[0] == nl.TCP_CONNTRACK_TIME_WAIT || state[0] == nl.TCP_CONNTRACK_CLOSE
-		flow.Unanswered = state[0] == nl.TCP_CONNTRACK_SYN_SENT
+		conn.Closed = state[0] == nl.TCP_CONNTRACK_TIME_WAIT || state[0] == nl.TCP_CONNTRACK_CLOSE
+		conn.Unanswered = state[0] == nl.TCP_CONNTRACK_SYN_SENT
 	}
-	return flow, true
+	return conn, true
 }
 
 func protocolOf(tuple []byte) (services.Protocol, bool) {

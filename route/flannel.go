@@ -44,7 +44,7 @@ func ReadFlannel(path string) (Flannel, error) {
 			for _, item := range strings.FieldsFunc(value, func(r rune) bool { return r == ',' || r == ' ' }) {
 				network, err := netip.ParsePrefix(item)
 				if err != nil {
-					return Flannel{}, fmt.Errorf("%s: %s is %.60q, which is not a range: mend the file, or set cluster_cidr", path, key, item)
+					return Flannel{}, fmt.Errorf("%s: %s is %.60q, which is not a range: fix the file, or set cluster_cidr", path, key, item)
 				}
 				f.Networks = append(f.Networks, network.Masked())
 			}

@@ -88,7 +88,7 @@ func (h *Host) Routes() (routes []Route, warnings []string) {
 		return nil, nil
 	}
 	if h.Bridge == nil && h.wanted.Bridge != AutoBridge && len(h.wanted.ServiceRanges) > 0 {
-		warnings = append(warnings, fmt.Sprintf("the bridge %s does not exist or has no address, so the LAN stands in until it does: check the bridge setting", h.wanted.Bridge))
+		warnings = append(warnings, fmt.Sprintf("the bridge %s does not exist or has no address, so the LAN is used instead until it does: check the bridge setting", h.wanted.Bridge))
 	}
 	for _, serviceRange := range h.wanted.ServiceRanges {
 		family := services.FamilyOf(serviceRange.Addr())

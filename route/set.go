@@ -18,7 +18,7 @@ type Outcome struct {
 }
 
 // Set routes the families' service ranges, prepares the host to forward them,
-// and removes routes of ours that are not wanted. On a host inspected anew, a
+// and removes routes of ours that are not wanted. On a host inspected again, a
 // second call does nothing. The families' rules must be in first: they keep the
 // route and the bridge options from breaking any traffic.
 func (h *Host) Set(families []services.Family) (Outcome, error) {

@@ -77,7 +77,7 @@ func (r reader) nodeName(v tomlvalue.Value) (string, error) {
 
 func syncPeriod(v tomlvalue.Value) (time.Duration, error) {
 	const shortest = 10 * time.Millisecond
-	d, err := tomlvalue.Duration(v)
+	d, err := tomlvalue.ShortDuration(v)
 	if err == nil && d < shortest {
 		err = fmt.Errorf(`%s is too short: use at least %s, such as "30s"`, v, shortest)
 	}

@@ -1,5 +1,5 @@
 // Package health probes the endpoints of services that have a health check,
-// and says which of them must get no new flows.
+// and says which of them must get no new connections.
 //
 // A target is one address under one check, shared by all the services that
 // list it. A roster ties one service's endpoints to their targets.
@@ -14,10 +14,10 @@ import (
 	"stillproxy/services"
 )
 
-// settleDelay folds the verdicts of one batch of probes into one change.
+// settleDelay folds the statuses of one batch of probes into one change.
 const settleDelay = 5 * time.Millisecond
 
-// Checker keeps a verdict on every checked endpoint. It is safe for concurrent use.
+// Checker keeps the status of every checked endpoint. It is safe for concurrent use.
 type Checker struct {
 	onChange func()
 	probe    func(context.Context, plan, *sourcePort) error
@@ -70,13 +70,13 @@ func (c *Checker) Set(catalog *services.Catalog) {
 			replaced = append(replaced, old)
 		}
 		if s := change.After; s != nil && s.HealthCheck != nil {
-			c.rosters[s.Name] = c.enrol(s, old, now)
+			c.rosters[s.Name] = c.addRoster(s, old, now)
 			made = append(made, c.rosters[s.Name])
 		}
 	}
 	// Only now, so that a target which moves between services lives on.
 	for _, r := range replaced {
-		c.dismiss(r, now)
+		c.removeRoster(r, now)
 	}
 	c.begin(made, now)
 	c.catalog = catalog
@@ -93,25 +93,25 @@ func (c *Checker) Failing() services.Failing {
 
 // Verdict returns what is known of an endpoint. It is false for one that is
 // not probed.
-func (c *Checker) Verdict(s *services.Service, e *services.Endpoint) (Verdict, bool) {
+func (c *Checker) Verdict(s *services.Service, e *services.Endpoint) (Status, bool) {
 	address, probed := s.ProbeAddress(e)
 	if !probed || e.State == services.Down {
-		return Verdict{}, false
+		return Status{}, false
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	t := c.targets[planOf(s.HealthCheck, address)]
 	if t == nil {
-		return Verdict{}, false
+		return Status{}, false
 	}
-	verdict := t.Verdict
-	if verdict.State == Unknown && c.failing[s.Name][address] {
-		verdict.State = Waiting
+	status := t.Status
+	if status.State == Unknown && c.failing[s.Name][address] {
+		status.State = Waiting
 	}
-	return verdict, true
+	return status, true
 }
 
-// Totals sums up the verdicts. An endpoint that services share counts once.
+// Totals sums up the statuses. An endpoint that services share counts once.
 func (c *Checker) Totals() Totals {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -122,7 +122,7 @@ func (c *Checker) Totals() Totals {
 	return Totals{Up: count[Up], Down: count[Down], Unknown: count[Unknown], Probes: c.probes, Failures: c.failures}
 }
 
-// Close ends the probes. The verdicts can still be read and exported.
+// Close ends the probes. The statuses can still be read and exported.
 func (c *Checker) Close() {
 	c.mu.Lock()
 	c.cancel()

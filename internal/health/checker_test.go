@@ -145,9 +145,9 @@ func TestDeadEndpointIsOutInTimeAndComesBack(t *testing.T) {
 				r.fault(fault, one)
 				r.after(2*time.Second, "")
 				r.after(time.Second+timeout+moment, one)
-				verdict, _ := r.Verdict(web, &web.Endpoints[0])
-				if verdict.State != Down || verdict.LastError != fault.Error() || time.Since(verdict.Since) > timeout+2*moment {
-					t.Errorf("verdict: %+v", verdict)
+				status, _ := r.Verdict(web, &web.Endpoints[0])
+				if status.State != Down || status.LastError != fault.Error() || time.Since(status.Since) > timeout+2*moment {
+					t.Errorf("status: %+v", status)
 				}
 				if totals := r.Totals(); totals.Up != 1 || totals.Down != 1 || totals.Failures < 3 || totals.Probes <= totals.Failures {
 					t.Errorf("totals: %+v", totals)
@@ -227,8 +227,8 @@ func TestAddedEndpointWaitsWhileAnotherIsUp(t *testing.T) {
 		web := service("web", one, two, three)
 		web.HealthCheck.Fall = 100
 		r.set(web)
-		if verdict, _ := r.Verdict(web, &web.Endpoints[1]); verdict.State != Waiting {
-			t.Errorf("the added endpoint is %s", verdict.State)
+		if status, _ := r.Verdict(web, &web.Endpoints[1]); status.State != Waiting {
+			t.Errorf("the added endpoint is %s", status.State)
 		}
 		r.after(moment, two)
 		r.set(service("web", one, two, three))
@@ -326,7 +326,7 @@ func TestRemovedServiceIsLeftAlone(t *testing.T) {
 	})
 }
 
-func TestRestartKeepsVerdicts(t *testing.T) {
+func TestRestartKeepsStatuses(t *testing.T) {
 	withRig(t, func(t *testing.T, r *rig) {
 		r.fault(errRefused, two)
 		r.fault(errShortage, three)
@@ -338,7 +338,7 @@ func TestRestartKeepsVerdicts(t *testing.T) {
 		r.fault(errSilent, two)
 		r.after(time.Minute, two+" "+three)
 		if now := r.Export(); !bytes.Equal(now, saved) {
-			t.Errorf("with no new verdict, the export went from %s to %s", saved, now)
+			t.Errorf("with no new status, the export went from %s to %s", saved, now)
 		}
 
 		next := newRig(t)
@@ -351,7 +351,7 @@ func TestRestartKeepsVerdicts(t *testing.T) {
 		next.after(0, two+" "+three)
 		was, _ := r.Verdict(web, &web.Endpoints[1])
 		if is, _ := next.Verdict(web, &web.Endpoints[1]); is.State != Down || !is.Since.Equal(was.Since) {
-			t.Errorf("the verdict was %+v and is %+v", was, is)
+			t.Errorf("the status was %+v and is %+v", was, is)
 		}
 		if err := newRig(t).Restore(saved[:len(saved)/2]); err == nil {
 			t.Error("half an export was accepted")

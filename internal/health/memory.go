@@ -12,24 +12,24 @@ import (
 	"stillproxy/services"
 )
 
-// memorySpan is how long a verdict outlives its last service, so that a file
+// memorySpan is how long a status outlives its last service, so that a file
 // which goes and comes back does not bring back the dead.
 const memorySpan = 10 * time.Minute
 
-// memory holds verdicts on subjects that are not being probed.
-type memory map[subject]recollection
+// memory holds the statuses of subjects that are not being probed.
+type memory map[subject]remembered
 
-type recollection struct {
+type remembered struct {
 	standing
 	stored time.Time
 }
 
 func (m memory) forgetOld(now time.Time) {
-	maps.DeleteFunc(m, func(_ subject, r recollection) bool { return now.Sub(r.stored) > memorySpan })
+	maps.DeleteFunc(m, func(_ subject, r remembered) bool { return now.Sub(r.stored) > memorySpan })
 }
 
-// savedVerdict is how a verdict is kept on disk. Later releases must read it.
-type savedVerdict struct {
+// savedStatus is how a status is kept on disk. Later releases must read it.
+type savedStatus struct {
 	Type    string         `json:"type"`
 	Address netip.AddrPort `json:"address"`
 	Path    string         `json:"path,omitempty"`
@@ -38,25 +38,25 @@ type savedVerdict struct {
 	Error   string         `json:"error,omitempty"`
 }
 
-type savedVerdicts struct {
-	Verdicts []savedVerdict `json:"verdicts"`
+type savedStatuses struct {
+	Statuses []savedStatus `json:"verdicts"`
 }
 
-// Export returns the verdicts as JSON for Restore. The bytes stay the same
-// while no verdict changes.
+// Export returns the statuses as JSON for Restore. The bytes stay the same
+// while no status changes.
 func (c *Checker) Export() []byte {
-	saved := savedVerdicts{[]savedVerdict{}}
+	saved := savedStatuses{[]savedStatus{}}
 	for about, s := range c.standings() {
-		saved.Verdicts = append(saved.Verdicts, savedVerdict{about.kind.String(), about.address, about.path, s.State.String(), s.Since.UTC(), s.cause})
+		saved.Statuses = append(saved.Statuses, savedStatus{about.kind.String(), about.address, about.path, s.State.String(), s.Since.UTC(), s.cause})
 	}
-	slices.SortFunc(saved.Verdicts, func(a, b savedVerdict) int {
+	slices.SortFunc(saved.Statuses, func(a, b savedStatus) int {
 		return cmp.Or(a.Address.Compare(b.Address), cmp.Compare(a.Type, b.Type), cmp.Compare(a.Path, b.Path))
 	})
 	data, _ := json.Marshal(saved) // nothing in it can fail to encode
 	return data
 }
 
-// standings returns one verdict for each subject. Where checks of different
+// standings returns one status for each subject. Where checks of different
 // pace disagree, the one that keeps the endpoint out wins.
 func (c *Checker) standings() map[subject]standing {
 	c.mu.Lock()
@@ -65,7 +65,7 @@ func (c *Checker) standings() map[subject]standing {
 	for about, r := range c.memory {
 		all[about] = r.standing
 	}
-	gravity := [...]int{Unknown: 0, Up: 1, Waiting: 2, Down: 3}
+	severity := [...]int{Unknown: 0, Up: 1, Waiting: 2, Down: 3}
 	for _, t := range c.targets {
 		s := t.standing
 		for r := range t.rosters {
@@ -74,7 +74,7 @@ func (c *Checker) standings() map[subject]standing {
 			}
 		}
 		other := all[t.subject]
-		if s.State != Unknown && cmp.Or(cmp.Compare(gravity[s.State], gravity[other.State]), other.Since.Compare(s.Since)) > 0 {
+		if s.State != Unknown && cmp.Or(cmp.Compare(severity[s.State], severity[other.State]), other.Since.Compare(s.Since)) > 0 {
 			all[t.subject] = s
 		}
 	}
@@ -87,21 +87,21 @@ func (c *Checker) Restore(data []byte) error {
 	if len(data) == 0 {
 		return nil
 	}
-	var saved savedVerdicts
+	var saved savedStatuses
 	if err := json.Unmarshal(data, &saved); err != nil {
-		return fmt.Errorf("reading the saved health verdicts: %w", err)
+		return fmt.Errorf("reading the saved health status: %w", err)
 	}
 	now := time.Now()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for _, v := range saved.Verdicts {
+	for _, v := range saved.Statuses {
 		kind, err := services.ParseProbeType(v.Type)
 		state := slices.Index(stateWords[:], v.State)
 		if err != nil || state < 0 {
 			continue // from a later release
 		}
-		s := standing{Verdict: Verdict{State(state), v.Since, v.Error}, cause: v.Error}
-		c.memory[subject{kind, v.Address, v.Path}] = recollection{s, now}
+		s := standing{Status: Status{State(state), v.Since, v.Error}, cause: v.Error}
+		c.memory[subject{kind, v.Address, v.Path}] = remembered{s, now}
 	}
 	return nil
 }

@@ -23,8 +23,8 @@ type member struct {
 // idOf tells an endpoint again after its service's check or ports have changed.
 func idOf(e *services.Endpoint) netip.AddrPort { return netip.AddrPortFrom(e.Address, e.Port) }
 
-// enrol ties a service to its targets. old is its roster so far, if it had a check.
-func (c *Checker) enrol(s *services.Service, old *roster, now time.Time) *roster {
+// addRoster ties a service to its targets. old is its roster so far, if it had a check.
+func (c *Checker) addRoster(s *services.Service, old *roster, now time.Time) *roster {
 	running := c.catalog.Find(s.Name)
 	before := earlierMembers(running, old)
 	r := &roster{service: s, members: make([]member, 0, len(s.Endpoints))}
@@ -73,8 +73,8 @@ func earlierMembers(running *services.Service, old *roster) map[netip.AddrPort]m
 	return before
 }
 
-// dismiss lets go of a roster, and of the targets that no other one needs.
-func (c *Checker) dismiss(r *roster, now time.Time) {
+// removeRoster lets go of a roster, and of the targets that no other one needs.
+func (c *Checker) removeRoster(r *roster, now time.Time) {
 	c.unsettled[r] = true
 	for _, m := range r.members {
 		delete(m.rosters, r)
@@ -84,7 +84,7 @@ func (c *Checker) dismiss(r *roster, now time.Time) {
 		delete(c.targets, m.plan)
 		c.unschedule(m.target)
 		if m.State == Down {
-			c.memory[m.subject] = recollection{m.standing, now}
+			c.memory[m.subject] = remembered{m.standing, now}
 		}
 	}
 }
@@ -121,7 +121,7 @@ func (c *Checker) begin(rosters []*roster, now time.Time) {
 	c.place(urgent, others, now)
 }
 
-// failing returns the addresses that must get no new flows; nil for none.
+// failing returns the addresses that must get no new connections; nil for none.
 func (r *roster) failing() services.ProbeSet {
 	if r == nil {
 		return nil

@@ -33,11 +33,11 @@ type target struct {
 	due   time.Time
 	index int // in the agenda, or one of the values below
 
-	wanted, queued  bool // a probe is due; it stands in a lane
-	running         int
-	started, judged uint64 // serial numbers of probes
-	silent          bool   // the latest probe timed out
-	ports           []*sourcePort
+	wanted, queued    bool // a probe is due; it stands in a lane
+	running           int
+	started, recorded uint64 // serial numbers of probes
+	silent            bool   // the latest probe timed out
+	ports             []*sourcePort
 }
 
 const (
@@ -46,7 +46,7 @@ const (
 )
 
 // overlap is how many of a target's probes may be under way. With a timeout
-// above the interval, one at a time would put off the verdict.
+// above the interval, one at a time would put off the result.
 func (p pace) overlap() int { return min(int((p.timeout-1)/p.interval)+1, p.fall) }
 
 // A probe of a silent endpoint holds its socket for the whole timeout. Such
@@ -164,7 +164,7 @@ func (c *Checker) start(t *target, l lane) {
 		c.busy[l]--
 		t.running--
 		t.ports = append(t.ports, port)
-		c.judge(t, serial, err)
+		c.recordResult(t, serial, err)
 		c.enqueue(t)
 		c.dispatch()
 	})
@@ -180,7 +180,7 @@ func (t *target) takePort() *sourcePort {
 	return port
 }
 
-func (c *Checker) judge(t *target, serial uint64, err error) {
+func (c *Checker) recordResult(t *target, serial uint64, err error) {
 	if errors.Is(err, errShortage) {
 		t.LastError = err.Error()
 		return
@@ -189,10 +189,10 @@ func (c *Checker) judge(t *target, serial uint64, err error) {
 	if err != nil {
 		c.failures++
 	}
-	if serial < t.judged || t.index == unscheduled {
+	if serial < t.recorded || t.index == unscheduled {
 		return // a later probe has overtaken it, or nobody asks any more
 	}
-	t.judged, t.silent = serial, errors.Is(err, errSilent)
+	t.recorded, t.silent = serial, errors.Is(err, errSilent)
 	if t.record(err, t.pace, time.Now()) {
 		c.changed(t)
 	}

@@ -7,8 +7,11 @@ import (
 	"math"
 	"strconv"
 	"strings"
+	"unicode"
+	"unicode/utf8"
 
 	"github.com/agnivade/levenshtein"
+	"golang.org/x/text/width"
 	discoveryv1 "k8s.io/api/discovery/v1"
 )
 
@@ -80,15 +83,20 @@ func (t typeName) intended() (kind, bool) {
 	if grouped && strings.Contains(group, ".") && group != discoveryv1.GroupName && group != "networking.k8s.io" {
 		return "", false
 	}
+	// A kind is ASCII letters and digits. With anything else it is a slip for certain, and only the guess can be wrong.
 	typed := strings.ToLower(strings.TrimSpace(t.Kind))
+	invalid := strings.ContainsFunc(typed, func(r rune) bool { return (r < 'a' || r > 'z') && (r < '0' || r > '9') })
+	typed = strings.TrimFunc(width.Fold.String(typed), func(r rune) bool { return !unicode.IsLetter(r) })
 	for _, k := range [...]kind{kindService, kindEndpoints, kindSlice} {
 		const slips = 2
-		if len(typed) <= len(k)+slips && levenshtein.ComputeDistance(typed, strings.ToLower(string(k))) <= slips {
+		if len(typed) <= utf8.UTFMax*len(k) && levenshtein.ComputeDistance(typed, strings.ToLower(string(k))) <= slips {
 			return k, true
 		}
 	}
-	k, short := map[string]kind{"svc": kindService, "ep": kindEndpoints}[typed]
-	return k, short
+	if k, short := map[string]kind{"svc": kindService, "ep": kindEndpoints}[typed]; short {
+		return k, true
+	}
+	return kindService, invalid
 }
 
 func (t typeName) slipFor(k kind) error {

@@ -12,7 +12,7 @@ import (
 	"stillproxy/services"
 )
 
-// nameIndex stands in for the catalog's binary search, whose cache misses cost
+// nameIndex is used instead of the catalog's binary search, whose cache misses cost
 // as much as the rest of an answer.
 type nameIndex map[services.Name]*services.Service
 

@@ -99,7 +99,7 @@ func (m *Metrics) SyncFailed() {
 	m.kubeFailures.Inc()
 }
 
-// FileRejected notes that a file's new content was not put in force.
+// FileRejected notes that a file's new content was not made active.
 func (m *Metrics) FileRejected() { m.rejections.Inc() }
 
 // Repaired notes that "rules" or a "route" had to be put back.

@@ -103,7 +103,7 @@ func (s *Server) serveNodePort(w http.ResponseWriter, r *http.Request) {
 	writeJSON(w, answer.ProxyHealthy && answer.LocalEndpoints > 0, answer)
 }
 
-// localEndpoints counts this node's addresses that the rules send new flows to.
+// localEndpoints counts this node's addresses that the rules send new connections to.
 // Draining ones are left out, so that the load balancer moves away from them.
 func (v *View) localEndpoints(service *services.Service, family services.Family) int {
 	if !service.ProxiedIn(family) {

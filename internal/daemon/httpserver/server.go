@@ -83,8 +83,8 @@ func carryOver(old, wanted []*port) []*port {
 		byAddress[p.address] = p
 	}
 	for _, p := range old {
-		if heir := byAddress[p.address]; heir != nil {
-			heir.server, heir.listener = p.server, p.listener
+		if replacement := byAddress[p.address]; replacement != nil {
+			replacement.server, replacement.listener = p.server, p.listener
 		} else {
 			p.close()
 		}

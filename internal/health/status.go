@@ -12,7 +12,7 @@ type State uint8
 
 // The states of an endpoint.
 const (
-	Unknown State = iota // no verdict yet; it counts as up
+	Unknown State = iota // no status yet; it counts as up
 	Up
 	Down
 	Waiting // new in its service, and left out until its first good probe
@@ -22,8 +22,8 @@ var stateWords = [...]string{"unknown", "up", "down", "waiting"}
 
 func (s State) String() string { return stateWords[s] }
 
-// Verdict is an endpoint's state, and how it came about.
-type Verdict struct {
+// Status is an endpoint's state, and how it came about.
+type Status struct {
 	State State
 	Since time.Time
 	// LastError is why the latest failed probe failed. It outlasts a recovery.
@@ -37,7 +37,7 @@ type Totals struct {
 	Probes, Failures  uint64
 }
 
-// subject is what a verdict is about, whatever the pace of the probes.
+// subject is what a status is about, whatever the pace of the probes.
 type subject struct {
 	kind    services.ProbeType
 	address netip.AddrPort
@@ -64,10 +64,10 @@ func planOf(check *services.HealthCheck, address netip.AddrPort) plan {
 	return plan{subject{check.Type, address, path}, pace{check.Interval, check.Timeout, check.Fall, check.Rise}}
 }
 
-// standing is a verdict in the making. Its state is never Waiting, which
+// standing is a status in the making. Its state is never Waiting, which
 // depends on the service.
 type standing struct {
-	Verdict
+	Status
 	cause  string // the error that made it Down
 	streak int    // results in a row that speak against the state
 }
