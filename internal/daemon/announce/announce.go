@@ -14,6 +14,8 @@ import (
 	"context"
 	"math/rand/v2"
 	"net/netip"
+	"os/exec"
+	"strings"
 	"sync/atomic"
 	"time"
 
@@ -81,9 +83,17 @@ func (a *Announcer) View() *View { return a.view.Load() }
 
 // Stop ends announcing. At a shutdown of the host it hands the addresses over
 // first. Otherwise it asks the peers to wait for the daemon's return.
-func (a *Announcer) Stop(shutdown bool) {
-	a.stop <- shutdown
+func (a *Announcer) Stop() {
+	a.stop <- len(a.View().Addresses) > 0 && shuttingDown()
 	<-a.done
+}
+
+func shuttingDown() bool {
+	ctx, cancel := context.WithTimeout(context.Background(), handOverWait)
+	defer cancel()
+	// It exits with 1 in that state. Without systemd, every stop is taken for a restart.
+	state, _ := exec.CommandContext(ctx, "systemctl", "is-system-running").Output()
+	return strings.TrimSpace(string(state)) == "stopping"
 }
 
 func (a *Announcer) run(runDir string, remembered memory, hooks Hooks) {
@@ -92,7 +102,9 @@ func (a *Announcer) run(runDir string, remembered memory, hooks Hooks) {
 	defer cancel()
 	wake := func() { nudge(a.wake) }
 	n := &node{
-		runDir: runDir, moved: hooks.Moved, lan: &lan{changed: wake}, addresses: map[netip.Addr]*address{}, peers: map[netip.Addr]*peer{},
+		runDir: runDir, moved: hooks.Moved,
+		addresses: map[netip.Addr]*address{}, peers: map[netip.Addr]*peer{}, neighbours: map[int][]netip.Addr{},
+		lan: &lan{changed: wake, sockets: map[socketKey]*socket{}},
 		group: &group{
 			changed: wake, reconfigure: make(chan struct{}, 1), own: claim{Run: rand.Uint32()},
 			heard: map[netip.Addr]heardClaim{}, errors: map[netip.Addr]error{},

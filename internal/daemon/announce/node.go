@@ -39,7 +39,7 @@ type node struct {
 	stepped, gatherUntil, asked time.Time
 	neighbours                  map[int][]netip.Addr // by link
 	cutOff                      bool                 // neighbours that used to answer do not
-	reach                       int
+	reach, company              int                  // company counts the peers at the last step
 	reachAt                     time.Time
 	saved                       []netip.Addr
 	saveErr                     error
@@ -206,9 +206,11 @@ func (n *node) meet(claims []*claim, seen map[netip.Addr]sighting, now time.Time
 		reach = 0
 	}
 	n.cutOff = silent && len(n.neighbours) > 0
-	if reach <= n.reach || now.Sub(n.reachAt) > reachMemory {
+	// Losing a peer may be the start of a split, and what came before says nothing of that.
+	if reach <= n.reach || len(claims) < n.company || now.Sub(n.reachAt) > reachMemory {
 		n.reach, n.reachAt = reach, now
 	}
+	n.company = len(claims)
 }
 
 // askAround learns the MAC addresses of missing peers. A node that has none
@@ -277,7 +279,6 @@ func (n *node) pause(now time.Time) {
 // resume takes up what the last run held, if the peers are still waiting. It
 // waits for them in turn, as they may be restarting too.
 func (n *node) resume(m memory, now time.Time) {
-	n.neighbours = map[int][]netip.Addr{}
 	for _, addr := range m.Floating {
 		n.addresses[addr] = &address{addr: addr, floating: true}
 	}
