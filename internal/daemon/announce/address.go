@@ -97,7 +97,9 @@ func (n *node) decide(a *address, own *claim, o outcome, claims []*claim, r riva
 		o.holder = nil
 	case o.next == own && (o.holder != nil || a.probes >= probesToTake && now.Sub(a.probed) >= tick && now.After(n.gatherUntil)):
 		// A holder that is less fit answers until it hears of this, so there is no gap.
-		a.newestTerm++
+		if a.newestTerm++; a.addr.Is4() {
+			a.link.stopRedirects()
+		}
 		a.term, o.holder = a.newestTerm, own
 		a.announceAgain(now)
 	case o.holder != own:

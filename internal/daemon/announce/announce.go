@@ -104,7 +104,7 @@ func (a *Announcer) run(runDir string, remembered memory, hooks Hooks) {
 	n := &node{
 		runDir: runDir, moved: hooks.Moved,
 		addresses: map[netip.Addr]*address{}, peers: map[netip.Addr]*peer{}, neighbours: map[int][]netip.Addr{},
-		lan: &lan{changed: wake, sockets: map[socketKey]*socket{}},
+		lan: newLAN(wake),
 		group: &group{
 			changed: wake, reconfigure: make(chan struct{}, 1), own: claim{Run: rand.Uint32()},
 			heard: map[netip.Addr]heardClaim{}, errors: map[netip.Addr]error{},

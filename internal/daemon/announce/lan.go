@@ -38,6 +38,8 @@ type sighting struct {
 	at  time.Time
 }
 
+func newLAN(changed func()) *lan { return &lan{changed: changed, sockets: map[socketKey]*socket{}} }
+
 func (n *lan) heard(s *socket, m message) {
 	mac, now := m.mac.String(), time.Now()
 	n.mu.Lock()

@@ -114,6 +114,14 @@ func (l *link) neighbours(except []netip.Addr) (found []netip.Addr) {
 	return found
 }
 
+// stopRedirects is for traffic that leaves by the link that it came in on. Redirects
+// for it would use up the rate limit that refusals need, and do no other harm.
+func (l *link) stopRedirects() {
+	for _, name := range []string{"all", l.Name} {
+		_ = os.WriteFile("/proc/sys/net/ipv4/conf/"+name+"/send_redirects", []byte("0"), 0)
+	}
+}
+
 // socketKey changes when a socket has to be opened again.
 type socketKey struct {
 	index  int
@@ -144,13 +152,6 @@ func (l *link) listen(family services.Family, heard func(*socket, message)) (*so
 	conn, err := packet.Listen(&l.Interface, packet.Datagram, protocol, &packet.Config{Filter: program})
 	if err != nil {
 		return nil, fmt.Errorf("cannot open a packet socket on %s: %w; the daemon needs CAP_NET_RAW and AF_PACKET", l.Name, err)
-	}
-	if family == services.IPv4 {
-		// Traffic leaves by the link that it came in on. Redirects for it would use
-		// up the rate limit that refusals need, and do no other harm.
-		for _, name := range []string{"all", l.Name} {
-			_ = os.WriteFile("/proc/sys/net/ipv4/conf/"+name+"/send_redirects", []byte("0"), 0)
-		}
 	}
 	s := &socket{conn, l.HardwareAddr}
 	go func() {
