@@ -55,6 +55,7 @@ func (a *app) inForce(ctx context.Context, args []string) inForce {
 	result := a.load(ctx, options)
 	in := dataplane.InputOf(result)
 	in.Failing, in.DNSPort = answer.Runtime.Failing, answer.Runtime.DNSPort
+	in.Floating = answer.Runtime.Floating
 	in.LastFlannel.Networks = answer.Runtime.FlannelNetworks
 	return inForce{Input: in, options: options, sources: result, daemon: answer.Report}
 }

@@ -69,6 +69,8 @@ func (r reader) set(v tomlvalue.Value) {
 		tomlvalue.Set(&r.StateDir, v, r.path)
 	case "run_dir":
 		tomlvalue.Set(&r.RunDir, v, r.path)
+	case "announce":
+		r.Announce = r.announce(v)
 	case "dns":
 		v.Fields(&dnsKeys, r.DNS.set)
 	default:

@@ -52,6 +52,7 @@ type Settings struct {
 	StateDir, RunDir               string
 
 	DNS       DNS
+	Announce  Announce
 	Overrides []services.Override
 }
 

@@ -30,7 +30,7 @@ func (d *daemon) answer(ctx context.Context, request api.Request) api.Answer {
 	case api.Inspect:
 		answer.Runtime = &api.Runtime{
 			ConfigPath: d.options.ConfigPath, Flags: d.options.Flags, Failing: shown.failing, DNSPort: shown.dnsPort,
-			FlannelNetworks: shown.flannel,
+			FlannelNetworks: shown.flannel, Floating: shown.floating,
 		}
 	case api.Status:
 		if request.Service == nil {

@@ -11,6 +11,7 @@ import (
 	"sync/atomic"
 
 	"stillproxy/internal/config"
+	"stillproxy/internal/daemon/announce"
 	"stillproxy/internal/daemon/api"
 	"stillproxy/internal/daemon/counts"
 	"stillproxy/internal/daemon/dns"
@@ -38,6 +39,9 @@ type daemon struct {
 	web     *httpserver.Server
 	dns     *dns.Server // nil while DNS is off
 
+	announcer        *announce.Announcer
+	announcerChanged nudge
+
 	hostChanged, healthChanged, portsChanged, checked nudge
 	reloads                                           chan chan<- struct{}
 	reloading                                         sync.Mutex
@@ -46,11 +50,12 @@ type daemon struct {
 	fullLists atomic.Pointer[[]services.Problem]
 
 	// The rest belongs to the loop.
-	result   *source.Result
-	sync     syncState
-	schedule schedule
-	heap     *heapKeeper
-	told     map[services.Problem]bool
+	result    *source.Result
+	sync      syncState
+	announced *announce.View
+	schedule  schedule
+	heap      *heapKeeper
+	told      map[services.Problem]bool
 }
 
 // watcher is the daemon's view of its files.
@@ -123,7 +128,7 @@ func Run(ctx context.Context, log *slog.Logger, options source.Options, hangups 
 
 func newDaemon(log *slog.Logger, options source.Options) *daemon {
 	return &daemon{
-		log: log, options: options, heap: newHeapKeeper(), checked: newNudge(),
+		log: log, options: options, heap: newHeapKeeper(), checked: newNudge(), announcerChanged: newNudge(),
 		hostChanged: newNudge(), healthChanged: newNudge(), portsChanged: newNudge(), reloads: make(chan chan<- struct{}),
 	}
 }
@@ -141,10 +146,12 @@ func (d *daemon) start(ctx context.Context, files watcher, first *source.Result,
 	d.metrics = httpserver.NewMetrics(d.report, d.checker.Totals)
 	d.metrics.Register(counts.NewCollector(ctx, d.scraped))
 	d.metrics.Register(dns.Collector{})
+	d.startAnnouncer()
 	d.shown.Store(d.takeSnapshot(nil))
 	d.web = httpserver.Start(d.started.HealthzAddress, d.started.MetricsAddress, d.metrics.Handler(), d.portsChanged.send)
 	d.publish()
 	return func() {
+		d.announcer.Stop()
 		d.web.Close()
 		stopKeeping()
 		d.checker.Close()

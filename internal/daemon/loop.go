@@ -66,6 +66,8 @@ func (d *daemon) loop(ctx context.Context) {
 			if d.schedule.survey.IsZero() {
 				d.schedule.survey = time.Now().Add(min(max(hostPause, 10*d.schedule.hostCost), pulse))
 			}
+		case <-d.announcerChanged:
+			d.followAnnouncer(ctx)
 		case <-d.portsChanged:
 			d.publish()
 		case done := <-d.reloads:

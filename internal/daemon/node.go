@@ -17,7 +17,7 @@ func (d *daemon) node() api.Node {
 	if s.StaleAfter > 0 {
 		staleAfter = s.StaleAfter.String()
 	}
-	return api.Node{
+	node := api.Node{
 		Node: s.NodeName, Version: version.Version, Revision: d.result.Catalog.Revision(),
 		LastSync: d.sync.last, SourceRevision: d.sync.sourceRevision,
 		Settings: map[string]string{
@@ -26,6 +26,10 @@ func (d *daemon) node() api.Node {
 			"dns.address": sortedList(s.DNS.Addresses), "dns.domain": s.DNS.Domain,
 		},
 	}
+	if a := s.Announce; len(a.Addresses) > 0 {
+		node.Settings["announce.addresses"], node.Settings["announce.peers"] = sortedList(a.Addresses), sortedList(a.Peers)
+	}
+	return node
 }
 
 func sortedList[T fmt.Stringer](items []T) string {

@@ -47,6 +47,7 @@ func (d *daemon) reconcile(ctx context.Context, depth dataplane.Depth) {
 	} else if d.sync.behind.IsZero() {
 		d.sync.behind = began
 	}
+	d.tellAnnouncer()
 	d.logOutcome(out)
 	if err != nil {
 		d.metrics.SyncFailed()
@@ -82,7 +83,7 @@ func (d *daemon) write(ctx context.Context, depth dataplane.Depth) (dataplane.Ou
 		Settings: in.Settings.DNS, Catalog: in.Catalog, Failing: in.Failing,
 		ServiceRanges: in.ServiceRanges, PodRanges: site.PodRanges, HostAddresses: site.Locality.Addresses,
 	}
-	in.DNSPort = d.startDNS(view)
+	in.DNSPort, in.Floating = d.startDNS(view), d.floating()
 	d.sync.input, d.sync.site = in, site
 
 	out, err := d.syncer.Sync(ctx, in, depth)

@@ -17,13 +17,14 @@ import (
 
 // snapshot is what other goroutines may see of the loop. It never changes.
 type snapshot struct {
-	report  api.Report
-	catalog *services.Catalog
-	rules   dataplane.Serving
-	failing services.Failing
-	dnsPort uint16
-	flannel []netip.Prefix
-	polled  polled
+	report   api.Report
+	catalog  *services.Catalog
+	rules    dataplane.Serving
+	failing  services.Failing
+	dnsPort  uint16
+	floating []netip.Addr
+	flannel  []netip.Prefix
+	polled   polled
 	// counted means that connection_metrics is on.
 	counted bool
 	// ready means that systemd has been told so.
@@ -81,6 +82,8 @@ func (d *daemon) takeSnapshot(portWarnings []services.Problem) *snapshot {
 	for _, r := range d.sync.outcome.Routes {
 		s.report.Routes = append(s.report.Routes, r.String())
 	}
+	s.floating = d.sync.input.Floating
+	d.reportFloating(&s.report)
 	switch {
 	case !d.sync.tried:
 		s.report.State = api.Starting

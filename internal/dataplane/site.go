@@ -23,8 +23,9 @@ type Input struct {
 	ServiceRanges []netip.Prefix
 
 	// Only a daemon has the rest.
-	Failing services.Failing
-	DNSPort uint16
+	Failing  services.Failing
+	DNSPort  uint16
+	Floating []netip.Addr
 	// LastFlannel is used instead of flannel's file, which goes while flannel
 	// restarts. The pods stay where they are.
 	LastFlannel route.Flannel

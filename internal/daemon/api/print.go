@@ -50,6 +50,7 @@ func (r *Report) Print(out *screen.Screen, now time.Time, all bool) {
 	}
 	printProblems(out, screen.Bad.Of("problem:"), "problem", r.Problems, limit)
 	printProblems(out, screen.Warn.Of("warning:"), "warning", r.Warnings, limit)
+	printFloating(out, r.Floating, r.Node.Node, limit)
 	printSources(out, r.Sources, now, limit)
 	printServices(out, r.Services, serviceLimit)
 }

@@ -84,6 +84,7 @@ type Runtime struct {
 	Flags      config.Flags     `json:"flags"`
 	Failing    services.Failing `json:"failing"`
 	DNSPort    uint16           `json:"dns_port"`
+	Floating   []netip.Addr     `json:"floating,omitempty"`
 	// FlannelNetworks are the last that the daemon saw in flannel's file.
 	FlannelNetworks []netip.Prefix `json:"flannel_networks"`
 }

@@ -29,6 +29,8 @@ type Node struct {
 	State    State     `json:"state"`
 	Revision string    `json:"revision"`
 	LastSync time.Time `json:"last_sync,omitzero"`
+	// Announced are the floating addresses that the node holds, which its LAN knows anyway. Nil: it is off.
+	Announced []netip.Addr `json:"announced,omitzero"`
 	// SourceRevision is that of the published file whose rules are in the kernel.
 	SourceRevision int64 `json:"source_revision,omitempty"`
 	// Settings holds, by key, those that should be the same on every node.
@@ -44,6 +46,8 @@ type Report struct {
 	Warnings      []services.Problem `json:"warnings"`
 	Sources       []Source           `json:"sources"`
 	Routes        []string           `json:"routes"`
+	Floating      []FloatingAddress  `json:"floating,omitzero"`
+	Peers         []Peer             `json:"peers,omitzero"`
 	// Services is filled in only for the status command.
 	Services []Service `json:"services,omitzero"`
 }

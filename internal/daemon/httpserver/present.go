@@ -1,6 +1,7 @@
 package httpserver
 
 import (
+	"slices"
 	"strconv"
 	"time"
 	"unicode/utf8"
@@ -30,6 +31,8 @@ var (
 	sourceServices = describe("source_services", "Services that the file defines.", "file")
 	verdicts       = describe("health_endpoints", "Probed endpoints, by verdict.", "state")
 	probes         = describe("health_probes_total", "Health probes made.")
+	announced      = describe("announced", "1 while this node holds the floating address.", "address")
+	peerUp         = describe("announce_peer_up", "1 while the peer is in touch, or restarting.", "peer")
 	probeFailures  = describe("health_probe_failures_total", "Health probes that failed.")
 )
 
@@ -82,6 +85,12 @@ func (p present) Collect(out chan<- prometheus.Metric) {
 	gauge(endpointCount, float64(report.EndpointCount))
 	gauge(problemCount, float64(len(report.Problems)))
 	gauge(warningCount, float64(len(report.Warnings)))
+	for _, f := range report.Floating {
+		gauge(announced, oneIf(slices.Contains(report.Announced, f.Address)), f.Address.String())
+	}
+	for _, peer := range report.Peers {
+		gauge(peerUp, oneIf(peer.Up), peer.Address.String())
+	}
 	for _, source := range report.Sources {
 		gauge(sourceRejected, oneIf(source.Rejected), source.Path)
 		gauge(sourceServices, float64(source.Services), source.Path)

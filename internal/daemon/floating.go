@@ -1,0 +1,74 @@
+package daemon
+
+import (
+	"cmp"
+	"context"
+	"net/netip"
+	"slices"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	"stillproxy/internal/daemon/announce"
+	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/dataplane"
+	"stillproxy/services"
+)
+
+func (d *daemon) startAnnouncer() {
+	moves := prometheus.NewCounter(prometheus.CounterOpts{
+		Name: "stillproxy_announce_moves_total", Help: "Times that this node saw a floating address change hands.",
+	})
+	d.metrics.Register(moves)
+	d.announcer = announce.Start(d.started.RunDir, announce.Hooks{Changed: d.announcerChanged.send, Moved: func(m announce.Move) {
+		moves.Inc()
+		d.log.Info("floating address moved", "address", m.Address, "from", cmp.Or(m.From, "nobody"), "to", cmp.Or(m.To, "nobody"), "reason", m.Reason)
+	}})
+	d.announced = d.announcer.View()
+}
+
+// tellAnnouncer passes on what the last sync left.
+func (d *daemon) tellAnnouncer() {
+	// A node that cannot write may still have the rules of an earlier run.
+	catalog, here := d.result.Catalog, &services.Locality{}
+	if d.sync.err == nil {
+		catalog = d.sync.served
+	}
+	if d.sync.site != nil {
+		here = &d.sync.site.Locality
+	}
+	settings := d.result.Settings
+	d.announcer.Update(announce.Input{
+		Settings: settings.Announce, Node: settings.NodeName, Failing: d.sync.err != nil,
+		Uses: announce.Uses(settings.Announce.Addresses, catalog, d.sync.input.Failing, here),
+	})
+}
+
+// followAnnouncer shows the announcer's news, once the rules agree with it.
+func (d *daemon) followAnnouncer(ctx context.Context) {
+	if d.announced = d.announcer.View(); slices.Equal(d.floating(), d.sync.input.Floating) {
+		d.publish()
+	} else {
+		d.reconcile(ctx, dataplane.Trust)
+	}
+}
+
+// floating leaves out what an earlier run announced under other settings.
+func (d *daemon) floating() []netip.Addr {
+	return slices.DeleteFunc(slices.Clone(d.announced.Floating), func(addr netip.Addr) bool {
+		return !services.InRanges(d.result.Settings.Announce.Addresses, addr)
+	})
+}
+
+func (d *daemon) reportFloating(r *api.Report) {
+	if len(d.result.Settings.Announce.Addresses) == 0 {
+		return
+	}
+	v := d.announced
+	r.Announced, r.Floating, r.Peers = append([]netip.Addr{}, v.Held...), v.Addresses, v.Peers
+	for _, message := range v.Problems {
+		r.Problems = append(r.Problems, services.Problem{Message: message})
+	}
+	for _, message := range v.Warnings {
+		r.Warnings = append(r.Warnings, services.Problem{Message: message})
+	}
+}
