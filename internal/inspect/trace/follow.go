@@ -4,7 +4,6 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
-	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -28,9 +27,8 @@ type connection struct {
 	requests, replies []*packet
 	icmp              string
 	icmpFrom          netip.Addr
+	awaited           bool // a request got through, and nothing has come back
 }
-
-func (c *connection) answered() bool { return len(c.replies) > 0 || c.icmp != "" }
 
 // quote is what an ICMP error shows of the request that it is about.
 type quote struct {
@@ -43,7 +41,7 @@ type follower struct {
 	findRule    func(ruleID) *Rule
 	connections []*connection
 	lostEvents  bool
-	unanswered  atomic.Int64 // read by another goroutine
+	awaited     int // connections
 
 	headers  map[uint32]*header // by event ID, as are the next two
 	starts   map[uint32]bool    // the packet has just passed the rate limit for new connections
@@ -99,7 +97,7 @@ func (f *follower) pass(id uint32, h *header, at checkpoint) {
 	if h.icmp != "" {
 		delete(f.packets, id)
 		if c := f.byQuote[quote{h.to.Addr(), h.mark}]; c != nil && c.icmp == "" && at.isEntry() && h.icmp != icmpRedirect {
-			f.answer(c)
+			f.await(c, false)
 			c.icmp, c.icmpFrom = h.icmp, h.from.Addr()
 		}
 		return
@@ -125,6 +123,7 @@ func (f *follower) pass(id uint32, h *header, at checkpoint) {
 	}
 	if c := f.owners[p]; c != nil && at.isExit() {
 		f.byReply[h.reversed()], f.byQuote[quote{h.from.Addr(), h.mark}] = c, c
+		f.await(c, len(c.replies) == 0 && c.icmp == "")
 	}
 }
 
@@ -149,7 +148,7 @@ func (f *follower) resume(id uint32, h *header) *packet {
 func (f *follower) begin(id uint32, h *header) *packet {
 	p := &packet{first: *h}
 	if c := f.byReply[h.tuple]; c != nil {
-		f.answer(c)
+		f.await(c, false)
 		c.replies = append(c.replies, p)
 		return p
 	}
@@ -159,14 +158,16 @@ func (f *follower) begin(id uint32, h *header) *packet {
 	} else if c == nil {
 		c = &connection{began: time.Now()}
 		f.connections, f.byRequest[h.tuple] = append(f.connections, c), c
-		f.unanswered.Add(1)
 	}
 	c.requests, f.owners[p] = append(c.requests, p), c
 	return p
 }
 
-func (f *follower) answer(c *connection) {
-	if !c.answered() {
-		f.unanswered.Add(-1)
+func (f *follower) await(c *connection, awaited bool) {
+	if awaited && !c.awaited {
+		f.awaited++
+	} else if c.awaited && !awaited {
+		f.awaited--
 	}
+	c.awaited = awaited
 }

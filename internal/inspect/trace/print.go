@@ -61,7 +61,7 @@ func (c *Connection) lines(detail bool) (lines [][2]string) {
 	addDrop := func(leg *Leg) {
 		d := leg.Drop
 		add("dropped", "%s", d.cause())
-		for _, rule := range d.rules()[:min(len(d.rules()), 5)] {
+		for _, rule := range d.rules() {
 			if len(d.Suspects) > 1 {
 				add("", "%s", rule)
 			}
@@ -94,7 +94,10 @@ func (c *Connection) lines(detail bool) (lines [][2]string) {
 		addDrop(request)
 	}
 	if reply := c.Reply; reply != nil {
-		way := []string{c.Refusal, "from this host", "to this host"}
+		way := []string{"", "from this host", "to this host"}
+		if c.Outcome == Refused {
+			way[0] = c.Refusal
+		}
 		if reply.In != "" {
 			way[1] = "in " + reply.In
 		}
@@ -106,6 +109,9 @@ func (c *Connection) lines(detail bool) (lines [][2]string) {
 		add("reply", "%s", strings.Join(slices.DeleteFunc(way, func(s string) bool { return s == "" }), ", "))
 		if reply.Drop != nil {
 			addDrop(reply)
+		}
+		if c.Refusal != "" && c.Outcome != Refused {
+			add("also", "%s", c.Refusal)
 		}
 	} else if c.Outcome != Dropped {
 		add("reply", "%s", cmp.Or(c.Refusal, "none"))
@@ -119,11 +125,12 @@ func (c *Connection) lines(detail bool) (lines [][2]string) {
 
 func (c Counter) String() string { return fmt.Sprintf("%s rose by %d: %s", c.Name, c.Rise, c.Meaning) }
 
+// rules returns those that are worth a line each.
 func (d *Drop) rules() []*Rule {
 	if d.Rule != nil {
 		return []*Rule{d.Rule}
 	}
-	return d.Suspects
+	return d.Suspects[:min(len(d.Suspects), 5)]
 }
 
 func (d *Drop) cause() string {
@@ -136,16 +143,18 @@ func (d *Drop) cause() string {
 		return fmt.Sprintf("in iptables-legacy's %s, by one of %d rules whose counters rose:", d.Where, len(d.Suspects))
 	case len(d.Counters) > 0:
 		return fmt.Sprintf("in %s, by no rule", d.Where)
-	case d.Where == string(stageRouting):
-		return "in routing, by no rule, and no counter rose: look for a blackhole or prohibit route with \"ip route get\""
 	}
-	return fmt.Sprintf("in %s, by nothing that gives a trace event or has a counter", d.Where)
+	return fmt.Sprintf("in %s, by no rule that gives trace events, and no counter rose", d.Where)
 }
 
-// String is the whole cause in one line.
-func (d *Drop) String() string {
-	parts := []string{strings.TrimSuffix(d.cause(), ":")}
-	for _, rule := range d.rules()[:min(len(d.rules()), 5)] {
+// Cause says in one line what dropped a packet of a dropped connection.
+func (c *Connection) Cause() string {
+	what, d := "the request", c.Request.Drop
+	if d == nil {
+		what, d = "the reply", c.Reply.Drop
+	}
+	parts := []string{what + " was dropped " + strings.TrimSuffix(d.cause(), ":")}
+	for _, rule := range d.rules() {
 		if rule.Text != "" || len(d.Suspects) > 1 {
 			parts = append(parts, cmp.Or(rule.Text, rule.String()))
 		}

@@ -139,9 +139,11 @@ func (r *reporter) connection(c *connection) *Connection {
 	case out.Reply != nil || request.stoppedBy != nil:
 	case r.silent[to]:
 		out.Hint = fmt.Sprintf("%s does not answer ARP or neighbour discovery", to)
-	case request.at.next == stageRouting && to == request.now.from.Addr():
+	case request.at.next == stageRouting && out.Outcome == Dropped && to == request.now.from.Addr():
 		out.Hint = "the client was sent to itself, which takes hairpin mode on its bridge port"
-	case out.Outcome == Unanswered && request.first.in == request.out && request.now.from == request.first.from && request.now.to != request.first.to:
+	case request.at.next == stageRouting && out.Outcome == Dropped && len(out.Request.Drop.Counters) == 0:
+		out.Hint = fmt.Sprintf(`look for a blackhole or prohibit route: "ip route get %s"`, to)
+	case out.Outcome == Unanswered && request.out != 0 && request.first.in == request.out && request.now.from == request.first.from && request.now.to != request.first.to:
 		out.Hint = "it left by the link that it came in on with its source unchanged, so a reply may go straight to the client, which ignores it"
 	}
 	return out

@@ -13,6 +13,9 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
+	"slices"
+	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/mdlayher/netlink"
@@ -47,6 +50,21 @@ type Filter struct {
 
 // Watch traces while during runs, and for no longer than limit.
 func Watch(ctx context.Context, filter Filter, limit time.Duration, during func()) (*Report, error) {
+	return watch(ctx, filter, limit, replyWait, during)
+}
+
+// Drops runs connect, and returns the connections of which this host dropped a
+// packet meanwhile. Where it cannot trace, as beside another trace, there are none.
+func Drops(ctx context.Context, filter Filter, limit time.Duration, connect func()) []*Connection {
+	once := sync.OnceFunc(connect)
+	report, err := watch(ctx, filter, min(limit, MaxDuration), 0, once)
+	if once(); err != nil {
+		return nil
+	}
+	return slices.DeleteFunc(report.Connections, func(c *Connection) bool { return c.Outcome != Dropped })
+}
+
+func watch(ctx context.Context, filter Filter, limit, wait time.Duration, during func()) (*Report, error) {
 	events, err := subscribe()
 	if err != nil {
 		return nil, fmt.Errorf("cannot trace, as this kernel gives no nftables events: %w", err)
@@ -64,17 +82,12 @@ func Watch(ctx context.Context, filter Filter, limit time.Duration, during func(
 	}
 
 	follower := newFollower(rules.find)
-	stop, stopped := make(chan struct{}), make(chan error, 1)
-	go func() { stopped <- receive(events, follower, stop) }()
+	var over atomic.Bool
+	received := make(chan error)
+	go func() { received <- receive(events, follower, over.Load) }()
 	during()
-	err = table.expire(setOpen)
-	for end := time.Now().Add(replyWait); follower.unanswered.Load() > 0 && time.Now().Before(end); {
-		time.Sleep(quiet / 10)
-	}
-	// Packets that are on their way still pass the checkpoints, or they would look dropped.
-	err = errors.Join(err, table.expire(setRunning))
-	close(stop)
-	if err := errors.Join(err, <-stopped); err != nil {
+	over.Store(true)
+	if err := errors.Join(<-received, finish(table, events, follower, wait)); err != nil {
 		return nil, fmt.Errorf("the trace was cut short; did another program remove the table %s? %w", TableName, err)
 	}
 	rules.wait()
@@ -94,38 +107,41 @@ func growBuffers(conn *netlink.Conn) {
 	_, _ = conn.SetReadBuffer(32<<20), conn.SetWriteBuffer(32<<20)
 }
 
-// receive reads events until stop is closed and the socket is quiet.
-func receive(events *netlink.Conn, f *follower, stop <-chan struct{}) error {
-	var end time.Time
-	for {
-		select {
-		case <-stop:
-			// Another program's tracing may never fall quiet.
-			stop, end = nil, time.Now().Add(3*time.Second)
-		default:
+// finish traces no more new connections, waits for replies, and reads the last events.
+func finish(t *table, events *netlink.Conn, f *follower, wait time.Duration) error {
+	err, began := t.expire(setOpen), time.Now()
+	err = errors.Join(err, receive(events, f, func() bool { return f.awaited == 0 && !readable(events) || time.Since(began) > wait }))
+	// Packets that are on their way still pass the checkpoints, or they would look dropped.
+	err, began = errors.Join(err, t.expire(setRunning)), time.Now()
+	return errors.Join(err, receive(events, f, func() bool {
+		// Another program's tracing may never fall quiet.
+		if time.Since(began) > 10*time.Second && readable(events) {
+			f.lostEvents = true
+			return true
 		}
-		if err := events.SetReadDeadline(time.Now().Add(quiet)); err != nil {
+		return time.Since(began) > quiet && !readable(events)
+	}))
+}
+
+func receive(events *netlink.Conn, f *follower, done func() bool) error {
+	for !done() {
+		if err := events.SetReadDeadline(time.Now().Add(quiet / 5)); err != nil {
 			return err
 		}
 		messages, err := events.Receive()
-		switch idle := errors.Is(err, os.ErrDeadlineExceeded); {
-		case errors.Is(err, unix.ENOBUFS):
+		if errors.Is(err, unix.ENOBUFS) {
 			f.lostEvents = true
-		case err != nil && !idle:
+		} else if err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
 			return err
-		case stop == nil && idle && !readable(events):
-			return nil
-		case stop == nil && time.Now().After(end):
-			f.lostEvents = true
-			return nil
 		}
 		for _, m := range messages {
 			f.take(parseEvent(m.Data))
 		}
 	}
+	return nil
 }
 
-// readable tells a quiet socket from a deadline that passed while this process waited for a CPU.
+// readable reports whether events wait to be read.
 func readable(conn *netlink.Conn) (ready bool) {
 	if raw, err := conn.SyscallConn(); err == nil {
 		_ = raw.Control(func(fd uintptr) {

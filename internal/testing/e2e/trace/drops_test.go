@@ -1,6 +1,9 @@
 package trace_test
 
 import (
+	"encoding/binary"
+	"hash/crc32"
+	"net"
 	"strings"
 	"testing"
 
@@ -92,7 +95,7 @@ func TestADropByNoRuleGivesTheCounterThatRose(t *testing.T) {
 		labtest.Shell(t, l.NodeA, "ip route add blackhole 172.20.10.130")
 		r = start(t, l.NodeA, "shop/web")
 		fails(t, l.Outside, lab.TCP("10.62.66.223:30080"))
-		r.end(t, 1, "translated to 172.20.10.130:8080 dropped in routing, by no rule, and no counter rose: look for a blackhole")
+		r.end(t, 1, "translated to 172.20.10.130:8080 dropped in routing, by no rule * no counter rose look for a blackhole")
 	})
 }
 
@@ -109,6 +112,32 @@ func TestFaultsOfTheBridgeGetAHint(t *testing.T) {
 		r = start(t, l.NodeA, "near")
 		fails(t, l.A1, near)
 		r.end(t, 0, "reply none * a reply may go straight to the client")
+	})
+}
+
+func TestSCTPAndAPacketThatIsTooLarge(t *testing.T) {
+	eachCluster(t, func(t *testing.T, l *lab.Lab) {
+		r := start(t, l.NodeA, "172.20.10.130:2905/sctp")
+		sender, err := l.A1.ListenPacket("ip4:132", "")
+		labtest.Check(t, err)
+		defer sender.Close()
+		packet := []byte{
+			0x9c, 0x40, 0x0b, 0x59, 0, 0, 0, 0, 0, 0, 0, 0, // ports 40000 and 2905, tag, checksum
+			1, 0, 0, 20, 0, 0, 0, 7, 0, 1, 0, 0, 0, 1, 0, 1, 0, 0, 0, 1, // INIT
+		}
+		binary.LittleEndian.PutUint32(packet[8:], crc32.Checksum(packet, crc32.MakeTable(crc32.Castagnoli)))
+		_, err = sender.WriteTo(packet, &net.IPAddr{IP: l.B1.IP.AsSlice()})
+		labtest.Check(t, err)
+		r.end(t, 0, "sctp 172.20.10.66:40000 → 172.20.10.130:2905: * in docker0 out flannel.1 reply")
+
+		labtest.Shell(t, l.NodeA, "ip link set flannel.1 mtu 1000")
+		r = start(t, l.NodeA, "172.21.1.1:53 --udp")
+		conn, err := l.A1.Dial("udp", "172.21.1.1:53")
+		labtest.Check(t, err)
+		defer conn.Close()
+		_, err = conn.Write(make([]byte, 1200))
+		labtest.Check(t, err)
+		r.end(t, 1, "IpFragFails rose by 1: the packet is larger than the next link's MTU")
 	})
 }
 
