@@ -56,11 +56,13 @@ func (m nftablesMode) Present(ctx context.Context) (bool, error) {
 }
 
 func (m nftablesMode) Sync(ctx context.Context, change plan.Delta, verify bool) (backend.Written, error) {
-	written, err := m.Backend.Sync(ctx, change, verify)
-	if err != nil {
+	written := m.accepts.Widen(ctx, change)
+	more, err := m.Backend.Sync(ctx, change, verify)
+	if written.Add(more); err != nil {
+		m.accepts.Forget()
 		return written, err
 	}
-	more, err := m.accepts.Sync(ctx, change, verify)
+	more, err = m.accepts.Sync(ctx, change, verify)
 	written.Add(more)
 	return written, err
 }

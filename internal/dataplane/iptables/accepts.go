@@ -8,6 +8,7 @@ import (
 	"os/exec"
 	"slices"
 	"strings"
+	"time"
 
 	"stillproxy/internal/dataplane/backend"
 	"stillproxy/internal/dataplane/nlattr"
@@ -24,7 +25,9 @@ type Accepts struct {
 	*Backend
 	asker   nlattr.Socket
 	rules   render.RuleSet // empty until they are needed
+	due     bool           // they have changed
 	failure error
+	retry   time.Time // after a failure, which may have kept the caller waiting
 	// legacy is the hash of a legacy filter table that lets everything by. A new
 	// policy does not change its size.
 	legacy uint64
@@ -73,13 +76,37 @@ func (a *Accepts) Present(ctx context.Context) (bool, error) {
 	return a.Backend.Present(ctx)
 }
 
+// Widen comes before our table takes a change. It accepts what either plan
+// needs, as the two cannot change in one step.
+func (a *Accepts) Widen(ctx context.Context, change plan.Delta) (w backend.Written) {
+	if !change.HostChanged() && !slices.ContainsFunc(change.Services, func(c plan.Change) bool { return !slices.Equal(openings(c.Before), openings(c.After)) }) {
+		return w
+	}
+	old := a.rules
+	if a.rules, a.due = (render.RuleSet{}), true; old[render.Filter] == nil || !a.kernel.firewall || a.failure != nil {
+		return w
+	}
+	a.rules = acceptRules(change.To)
+	both, _ := a.rules.Interim(old)
+	// Sync tries again, and reports an error.
+	w.Chains, _ = a.kernel.write(ctx, filterOf(both))
+	return w
+}
+
+// Forget follows a change that our table did not take. The next may start from the same plan.
+func (a *Accepts) Forget() { a.rules = render.RuleSet{} }
+
 // Sync never fails, as our own table may be serving well. Problems tells what went wrong.
 func (a *Accepts) Sync(ctx context.Context, change plan.Delta, verify bool) (w backend.Written, _ error) {
-	if change.HostChanged() || slices.ContainsFunc(change.Services, func(c plan.Change) bool { return !slices.Equal(openings(c.Before), openings(c.After)) }) {
-		a.rules = render.RuleSet{}
-	} else if !verify && a.failure == nil && !a.Checking() {
+	began := time.Now()
+	if !a.Checking() && (!a.due && !verify || began.Before(a.retry)) {
 		return w, nil
 	}
+	defer func() {
+		if a.due = a.failure != nil; a.due {
+			a.retry = time.Now().Add(min(5*time.Since(began), time.Minute))
+		}
+	}()
 	if a.kernel == nil {
 		maybe, sure := a.inUse()
 		if a.failure = nil; !maybe {
@@ -97,9 +124,9 @@ func (a *Accepts) Sync(ctx context.Context, change plan.Delta, verify bool) (w b
 			return render.RuleSet{{}, {}}
 		}
 		if a.rules[render.Filter] == nil {
-			a.rules = AcceptRules(change.To)
+			a.rules = acceptRules(change.To)
 		}
-		return a.rules
+		return filterOf(a.rules)
 	}, verify)
 	return w, nil
 }
@@ -117,7 +144,7 @@ func (a *Accepts) Drifted() bool {
 			a.legacy, a.kernel.doubt = sum.Sum64(), anything
 		}
 	}
-	return a.Backend.Drifted() || a.failure != nil
+	return a.Backend.Drifted() || a.due && time.Now().After(a.retry)
 }
 
 // Problems implements backend.Backend.
@@ -161,7 +188,14 @@ func openings(s *plan.Service) (list []plan.Socket) {
 }
 
 // AcceptRules returns the chains that let a plan's traffic through an iptables firewall.
-func AcceptRules(p *plan.Plan) render.RuleSet {
+func AcceptRules(p *plan.Plan) render.RuleSet { return filterOf(acceptRules(p)) }
+
+func filterOf(rules render.RuleSet) render.RuleSet {
+	return render.RuleSet{render.Filter: rules[render.Filter], render.NAT: {}}
+}
+
+// acceptRules adds the one nat chain from which RuleSet.Interim learns the mark.
+func acceptRules(p *plan.Plan) render.RuleSet {
 	var list []*services.Service
 	for _, s := range p.Catalog.Services() {
 		if len(openings(p.Service(s))) > 0 {
@@ -170,7 +204,8 @@ func AcceptRules(p *plan.Plan) render.RuleSet {
 	}
 	few := *p
 	few.Catalog = services.NewCatalog(list, services.Cluster{}, p.Catalog)
-	all, kept := Render(&few, false, nil).Rules[render.Filter], render.Chains{}
+	rules := Render(&few, false, nil).Rules
+	all, kept := rules[render.Filter], render.Chains{}
 	var keep func(chain string)
 	keep = func(chain string) {
 		if _, seen := kept[chain]; seen || !isOurs(chain) {
@@ -190,7 +225,7 @@ func AcceptRules(p *plan.Plan) render.RuleSet {
 			keep(jump.To)
 		}
 	}
-	return render.RuleSet{render.Filter: kept, render.NAT: {}}
+	return render.RuleSet{render.Filter: kept, render.NAT: {"STILL-MASQ": rules[render.NAT]["STILL-MASQ"]}}
 }
 
 // HasFirewall reports whether others' rules or a policy may drop what comes in or passes through.

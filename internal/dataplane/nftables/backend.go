@@ -7,6 +7,8 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"stillproxy/internal/dataplane/backend"
 	"stillproxy/internal/dataplane/nlattr"
 	"stillproxy/internal/plan"
@@ -117,7 +119,7 @@ func (b *Backend) Sync(_ context.Context, change plan.Delta, _ bool) (w backend.
 	defer b.mu.Unlock()
 	defer b.keepAlive()()
 	if err := b.open(); err != nil {
-		return w, unsupported(err)
+		return w, withAdvice(err)
 	}
 	b.observe(func(nlattr.Event) {})
 	if b.inKernel != nil && b.inKernel == change.From && !b.drifted {
@@ -132,7 +134,7 @@ func (b *Backend) Sync(_ context.Context, change plan.Delta, _ bool) (w backend.
 		expected = after.since(before).size()
 	}
 	if w, err = b.resync(change.To); err != nil {
-		return backend.Written{}, unsupported(err)
+		return backend.Written{}, withAdvice(err)
 	}
 	if b.inKernel = change.To; known {
 		w.Repaired = max(0, w.Repaired-expected)
@@ -142,8 +144,15 @@ func (b *Backend) Sync(_ context.Context, change plan.Delta, _ bool) (w backend.
 	return w, nil
 }
 
-func unsupported(err error) error {
-	return fmt.Errorf(`%w; nothing was changed. proxy_mode = "nftables" needs Linux 5.10 or later with nftables and its NAT modules: load them, or set proxy_mode = "iptables"`, err)
+// withAdvice adds what an operator can do about an error.
+func withAdvice(err error) error {
+	switch cause, _ := errors.AsType[unix.Errno](err); cause {
+	case unix.ENOENT, unix.EOPNOTSUPP, unix.EINVAL, unix.EPROTONOSUPPORT, unix.EAFNOSUPPORT:
+		return fmt.Errorf(`%w; nothing was changed: nftables mode needs Linux 5.10 or later with the nftables modules, so install them or set proxy_mode = "iptables"`, err)
+	case unix.EPERM:
+		return fmt.Errorf(`%w: another program may own the table, which "nft list tables" shows`, err)
+	}
+	return err
 }
 
 // keepAlive gives signs of life while the kernel works on a large table.

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/google/nftables"
@@ -58,12 +57,12 @@ func (w *writer) prepare(socket *netlink.Conn) error {
 
 // commit ends a transaction. After an error the socket may hold stray answers: close it.
 func (w *writer) commit() error {
-	if err := errors.Join(w.socket.SetDeadline(time.Now().Add(writeLimit)), w.Flush()); err != nil {
-		// Every message that depends on the first to fail fails too.
-		first, _, _ := strings.Cut(err.Error(), "\n")
-		return fmt.Errorf("the kernel refused the nftables table (%s)", first[strings.LastIndex(first, ": ")+2:])
+	err := errors.Join(w.socket.SetDeadline(time.Now().Add(writeLimit)), w.Flush())
+	// Every message that depends on the first to fail fails too.
+	if first, found := errors.AsType[unix.Errno](err); found {
+		return fmt.Errorf("the kernel refused to change the nftables table %s: %w", w.table.Name, first)
 	}
-	return nil
+	return err
 }
 
 // write commits an update. With replace it starts from no table at all.

@@ -26,6 +26,10 @@ func (s *scene) rejectTheRest() {
 // It checks then, after the write was tried again, and once the change is whole.
 func (s *scene) betweenTables(change func() error, check func()) {
 	s.t.Helper()
+	if s.node.Backend == lab.Native {
+		s.betweenWrites(change, check)
+		return
+	}
 	labtest.Check(s.t, s.node.ReplaceTool("iptables-restore", `sed '/^\*nat/,$d' | "$REAL" "$@"; exit 1`), change())
 	for range 2 {
 		if r := s.node.Stillproxy("reload"); r.Code != 1 {
@@ -37,6 +41,18 @@ func (s *scene) betweenTables(change func() error, check func()) {
 	labtest.Stillproxy(s.t, s.node, "reload")
 	check()
 	labtest.Stillproxy(s.t, s.node, "diff")
+}
+
+// betweenWrites checks when our table has a change, and iptables has taken only its first write.
+func (s *scene) betweenWrites(change func() error, check func()) {
+	s.t.Helper()
+	once := s.node.Path("written")
+	labtest.Check(s.t, s.node.ReplaceTool("iptables-restore", `[ ! -e `+once+` ] && touch `+once+` && exec "$REAL" "$@"`), change())
+	s.expectProblem(s.awaitState("degraded"), "accepts cannot be added")
+	check()
+	labtest.Check(s.t, s.node.RestoreTool("iptables-restore"))
+	s.awaitState("ok")
+	check()
 }
 
 func TestNewMasqueradeBitLeavesNoGapBetweenTables(t *testing.T) {

@@ -54,11 +54,13 @@ func TestExportIsServedBesideADNSCacheAndABusyProgram(t *testing.T) {
 		expectServed("a1 b1 b2")
 		labtest.Check(t, s.node.WriteSource("shop.json", strings.ReplaceAll(string(export), "172.20.10.130", "172.20.10.66")))
 		expectServed("a1 b2")
-		if backend == lab.NFT && strings.Contains(s.daemon.Log(), "repaired") {
+		if backend != lab.Legacy && strings.Contains(s.daemon.Log(), "repaired") {
 			t.Error("the other program's writes led to a repair")
 		}
 
-		labtest.Shell(t, s.node, `if [ `+string(backend)+` = nft ]; then nft flush table ip nat; else iptables -w -t nat -F; fi`)
+		labtest.Shell(t, s.node, map[lab.Backend]string{
+			lab.Legacy: "iptables -w -t nat -F", lab.NFT: "nft flush table ip nat", lab.Native: "nft delete table ip stillproxy",
+		}[backend])
 		labtest.Check(t, s.daemon.WaitLog("repaired rules"))
 		expectServed("a1 b2")
 
@@ -69,13 +71,12 @@ func TestExportIsServedBesideADNSCacheAndABusyProgram(t *testing.T) {
 		labtest.Stillproxy(t, s.node, "diff")
 		labtest.Check(t, s.daemon.Stop())
 		labtest.Stillproxy(t, s.node, "cleanup")
-		labtest.Shell(t, s.node, "! iptables -w -t nat -S | grep STILL")
-		t.Log(s.node.Daemons()[0].Log(), s.daemon.Log())
+		labtest.Shell(t, s.node, "! iptables -w -t nat -S | grep STILL && ! nft list tables | grep stillproxy")
 	})
 }
 
 func TestWriteNeverWaitsForAReadBack(t *testing.T) {
-	eachScene(t, "sync_period = '1s'", func(t *testing.T, s *scene) {
+	eachIPTablesScene(t, "sync_period = '1s'", func(t *testing.T, s *scene) {
 		gate, reading := s.node.Path("gate"), s.node.Path("reading")
 		// What it prints is from before the writes below.
 		labtest.Check(t, s.node.ReplaceTool("iptables-save", `"$REAL" "$@" >`+reading+`.new; mv `+reading+`.new `+reading+`; until [ -e `+gate+` ]; do sleep 0.05; done; cat `+reading))
@@ -93,7 +94,7 @@ func TestWriteNeverWaitsForAReadBack(t *testing.T) {
 }
 
 func TestRulesThatCannotBeReadBackAreAProblem(t *testing.T) {
-	eachScene(t, rarelySync, func(t *testing.T, s *scene) {
+	eachIPTablesScene(t, rarelySync, func(t *testing.T, s *scene) {
 		want := s.rules()
 		labtest.Check(t, s.node.ReplaceTool("iptables-save", "exit 1"))
 		labtest.Shell(t, s.node, "iptables -w -t nat -F STILL-DROP")

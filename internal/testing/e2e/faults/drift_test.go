@@ -9,11 +9,11 @@ import (
 	"stillproxy/internal/testing/lab/labtest"
 )
 
-// With an hour between periodic syncs, only the quick checks can mend in time.
+// With an hour between periodic syncs, only the quick checks can repair in time.
 const rarelySync = "sync_period = '1h'"
 
-func TestFlushedRulesAreMended(t *testing.T) {
-	eachScene(t, rarelySync, func(t *testing.T, s *scene) {
+func TestFlushedRulesAreRepaired(t *testing.T) {
+	eachIPTablesScene(t, rarelySync, func(t *testing.T, s *scene) {
 		want := s.rules()
 		for i, damage := range []string{
 			"iptables -w -F",
@@ -40,7 +40,7 @@ func TestFlushedRulesAreMended(t *testing.T) {
 }
 
 func TestUDPClientThatBeganDuringAFlushRecovers(t *testing.T) {
-	eachScene(t, rarelySync, func(t *testing.T, s *scene) {
+	eachIPTablesScene(t, rarelySync, func(t *testing.T, s *scene) {
 		gate := s.node.Path("gate")
 		labtest.Check(t, s.node.ReplaceTool("iptables-save", `until [ -e `+gate+` ]; do sleep 0.05; done; exec "$REAL" "$@"`))
 		labtest.Shell(t, s.node, "iptables -w -t nat -F PREROUTING")
@@ -53,8 +53,8 @@ func TestUDPClientThatBeganDuringAFlushRecovers(t *testing.T) {
 	})
 }
 
-func TestEditedRuleIsMended(t *testing.T) {
-	eachScene(t, "sync_period = '1s'", func(t *testing.T, s *scene) {
+func TestEditedRuleIsRepaired(t *testing.T) {
+	eachIPTablesScene(t, "sync_period = '1s'", func(t *testing.T, s *scene) {
 		want, expectNoLoss := s.rules(), s.traffic()
 		// The same size and count: on legacy only a full read shows it.
 		labtest.Shell(t, s.node, `
@@ -76,7 +76,7 @@ func TestFirewallAddedLaterIsPassed(t *testing.T) {
 	})
 }
 
-func TestRouteIsMended(t *testing.T) {
+func TestRouteIsRepaired(t *testing.T) {
 	eachScene(t, rarelySync, func(t *testing.T, s *scene) {
 		want, expectNoLoss := s.rules(), s.traffic()
 		labtest.Shell(t, s.node, "ip route del 172.21.0.0/16")
@@ -98,7 +98,7 @@ func TestPodRangeOutlastsARestartOfFlannel(t *testing.T) {
 		want := s.rules()
 		labtest.Shell(t, s.node, "rm "+s.node.FlannelEnv())
 		labtest.Stillproxy(t, s.node, "reload")
-		if got := s.rules(); got != want || !strings.Contains(got, "-s 172.20.0.0/16") {
+		if got := s.rules(); got != want || !strings.Contains(got, " 172.20.0.0/16") {
 			t.Errorf("the kernel has\n%s\nand had\n%s", got, want)
 		}
 		labtest.Stillproxy(t, s.node, "diff")

@@ -42,9 +42,22 @@ type scene struct {
 }
 
 func eachScene(t *testing.T, settings string, test func(t *testing.T, s *scene)) {
+	scenes(t, labtest.EachBackend, settings, test)
+}
+
+// eachIPTablesScene is for what concerns only the iptables programs and chains.
+func eachIPTablesScene(t *testing.T, settings string, test func(t *testing.T, s *scene)) {
+	scenes(t, labtest.EachVariant, settings, test)
+}
+
+func nftablesScene(t *testing.T, settings string, test func(t *testing.T, s *scene)) {
+	scenes(t, func(t *testing.T, test func(*testing.T, lab.Backend)) { test(t, lab.Native) }, settings, test)
+}
+
+func scenes(t *testing.T, each func(*testing.T, func(*testing.T, lab.Backend)), settings string, test func(t *testing.T, s *scene)) {
 	t.Parallel()
-	labtest.EachBackend(t, func(t *testing.T, backend lab.Backend) {
-		labtest.NeedTools(t, "ip")
+	each(t, func(t *testing.T, backend lab.Backend) {
+		labtest.NeedTools(t, "ip", "nft")
 		l := labtest.New(t, lab.Options{Backend: backend, OverlayMasquerade: true})
 		s := &scene{Lab: l, t: t, node: l.NodeA}
 		labtest.Check(t, s.node.WriteSettings(lab.Ranges+settings), s.node.WriteSource("steady.toml", steadyServices))
@@ -90,7 +103,11 @@ func (s *scene) traffic() (expectNoLoss func()) {
 
 // rules returns what of the node's rules is ours, and our routes.
 func (s *scene) rules() string {
-	return labtest.Shell(s.t, s.node, `{ iptables-save; ip6tables-save; } | grep STILL | sed 's/ \[.*\]$//' | sort; ip route show proto 115`)
+	return labtest.Shell(s.t, s.node, `
+		{ iptables-save; ip6tables-save; } | grep STILL | sed 's/ \[.*\]$//' | sort
+		for family in ip ip6; do nft --stateless list table $family stillproxy 2>/dev/null || true; done |
+			sed 's/elements = //; s/[{},]//g; s/^\s*//; s/\s*$//' | grep -v 'expires\|timeout 3h$' | grep . | sort
+		ip route show proto 115`)
 }
 
 func (s *scene) awaitRules(want string) {

@@ -23,7 +23,7 @@ func TestRestartsLoseNoConnectionAndKeepAffinity(t *testing.T) {
 				s.daemon.Kill()
 			}
 			s.move(to)
-			// A new time-out has the sticky service's own chain written anew.
+			// A new time-out has the sticky service's own chain written again.
 			labtest.Check(t, s.node.WriteSource("steady.toml", steadyServices+fmt.Sprintf("session_affinity_timeout = %d", 600+i)))
 			s.daemon = labtest.Start(t, s.node)
 			labtest.Expect(t, s.A1, moving, to.Name)
@@ -36,7 +36,7 @@ func TestRestartsLoseNoConnectionAndKeepAffinity(t *testing.T) {
 }
 
 func TestStartWithNothingChangedWritesNothing(t *testing.T) {
-	eachScene(t, "", func(t *testing.T, s *scene) {
+	eachIPTablesScene(t, "", func(t *testing.T, s *scene) {
 		s.daemon.Kill()
 		log := s.node.Path("writes")
 		for _, tool := range writingTools {
@@ -56,7 +56,7 @@ func TestStartWithNothingChangedWritesNothing(t *testing.T) {
 }
 
 func TestKillAfterAnyWriteOfAFirstStartConverges(t *testing.T) {
-	eachScene(t, "", func(t *testing.T, s *scene) {
+	eachIPTablesScene(t, "", func(t *testing.T, s *scene) {
 		want := s.rules()
 		labtest.Check(t, s.daemon.Stop())
 		labtest.Stillproxy(t, s.node, "cleanup")
@@ -90,6 +90,7 @@ func TestNextStartRemovesLeftovers(t *testing.T) {
 		labtest.Check(t, s.node.RemoveSource("extra.toml"))
 		labtest.Shell(t, s.node, `
 			iptables -w -t nat -N STILL-SVC-HALFDONE
+			iptables -w -t nat -N STILL-SERVICES || true
 			iptables -w -t nat -A PREROUTING -j STILL-SERVICES
 			ip route add 172.29.0.0/16 dev docker0 proto 115`)
 		labtest.Start(t, s.node)

@@ -11,24 +11,24 @@ import (
 	"stillproxy/internal/testing/lab/labtest"
 )
 
-// expectHeldThenApplied makes two changes while the kernel cannot be written.
-func (s *scene) expectHeldThenApplied(cause string, mend func()) {
+// expectKeptThenApplied makes two changes while the kernel cannot be written.
+func (s *scene) expectKeptThenApplied(cause string, fix func()) {
 	s.t.Helper()
 	expectNoLoss := s.traffic()
 	s.move(s.A2)
 	s.expectProblem(s.awaitState("failing"), cause)
 	labtest.Expect(s.t, s.A1, moving, "b1")
 	s.move(s.B2)
-	mend()
+	fix()
 	labtest.Await(s.t, s.A1, moving, "b2")
 	s.awaitState("ok")
 	expectNoLoss()
 }
 
 func TestFailingRestoreLosesNoChange(t *testing.T) {
-	eachScene(t, rarelySync, func(t *testing.T, s *scene) {
+	eachIPTablesScene(t, rarelySync, func(t *testing.T, s *scene) {
 		labtest.Check(t, s.node.ReplaceTool("iptables-restore", "echo 'out of memory' >&2; exit 4"))
-		s.expectHeldThenApplied("out of memory", func() {
+		s.expectKeptThenApplied("out of memory", func() {
 			if r := s.node.Stillproxy("reload"); r.Code != 1 || !strings.Contains(r.Stderr, "out of memory") {
 				t.Errorf("reload: status %d, %q", r.Code, r.Stderr)
 			}
@@ -38,17 +38,17 @@ func TestFailingRestoreLosesNoChange(t *testing.T) {
 }
 
 func TestHangingRestoreIsEnded(t *testing.T) {
-	eachScene(t, rarelySync, func(t *testing.T, s *scene) {
+	eachIPTablesScene(t, rarelySync, func(t *testing.T, s *scene) {
 		once := s.node.Path("hung")
 		labtest.Check(t, s.node.ReplaceTool("iptables-restore", `[ -e `+once+`.over ] && exec "$REAL" "$@"; echo $$ >>`+once+`; sleep 600; exit 1`))
-		s.expectHeldThenApplied("did not finish", func() {
+		s.expectKeptThenApplied("did not finish", func() {
 			labtest.Shell(t, s.node, "touch "+once+".over; ! kill -0 $(head -n1 "+once+")")
 		})
 	})
 }
 
 func TestHangingJumpCallIsEnded(t *testing.T) {
-	eachScene(t, rarelySync, func(t *testing.T, s *scene) {
+	eachIPTablesScene(t, rarelySync, func(t *testing.T, s *scene) {
 		want, hung := s.rules(), s.node.Path("hung")
 		labtest.Check(t, s.node.ReplaceTool("iptables", `[ -e `+hung+` ] && exec "$REAL" "$@"; echo $$ >`+hung+`; sleep 600; exit 1`))
 		labtest.Check(t, s.node.Run(s.node.RealTool("iptables"), "-w", "-D", "INPUT", "-j", "STILL-INPUT"))
@@ -60,7 +60,7 @@ func TestHangingJumpCallIsEnded(t *testing.T) {
 }
 
 func TestHeldLockLosesNoChange(t *testing.T) {
-	eachScene(t, rarelySync, func(t *testing.T, s *scene) {
+	eachIPTablesScene(t, rarelySync, func(t *testing.T, s *scene) {
 		lock, err := os.OpenFile(s.node.LockFile(), os.O_CREATE|os.O_RDONLY, 0o600)
 		labtest.Check(t, err)
 		defer lock.Close()
@@ -71,12 +71,12 @@ func TestHeldLockLosesNoChange(t *testing.T) {
 			labtest.Await(t, s.A1, moving, "b2")
 			return
 		}
-		s.expectHeldThenApplied("xtables lock", func() { labtest.Check(t, unix.Flock(int(lock.Fd()), unix.LOCK_UN)) })
+		s.expectKeptThenApplied("xtables lock", func() { labtest.Check(t, unix.Flock(int(lock.Fd()), unix.LOCK_UN)) })
 	})
 }
 
 func TestFaultInOneFamilyDoesNotHoldUpTheOther(t *testing.T) {
-	eachScene(t, rarelySync, func(t *testing.T, s *scene) {
+	eachIPTablesScene(t, rarelySync, func(t *testing.T, s *scene) {
 		labtest.Check(t, s.node.ReplaceTool("iptables-restore", "exit 4"))
 		labtest.Check(t, s.node.WriteSource("steady.toml", strings.NewReplacer("::130", "::131", `["172.20.10.130",`, `["172.20.10.131",`).Replace(steadyServices)))
 		s.awaitState("failing")
@@ -86,7 +86,7 @@ func TestFaultInOneFamilyDoesNotHoldUpTheOther(t *testing.T) {
 }
 
 func TestWriteThatStopsBetweenTablesBreaksNothing(t *testing.T) {
-	eachScene(t, rarelySync, func(t *testing.T, s *scene) {
+	eachIPTablesScene(t, rarelySync, func(t *testing.T, s *scene) {
 		labtest.Shell(t, s.node, "iptables -w -P FORWARD DROP")
 		labtest.Check(t, s.node.ReplaceTool("iptables-restore", `sed '/^\*nat/,$d' | "$REAL" "$@"; exit 1`))
 		expectNoLoss := s.traffic()
@@ -100,7 +100,7 @@ func TestWriteThatStopsBetweenTablesBreaksNothing(t *testing.T) {
 }
 
 func TestDNSAndHealthPortFollowTheKernelWhileAWriteFails(t *testing.T) {
-	eachScene(t, rarelySync+"\n[dns]\naddress = '172.21.0.10'\nupstream = '10.62.66.1'", func(t *testing.T, s *scene) {
+	eachIPTablesScene(t, rarelySync+"\n[dns]\naddress = '172.21.0.10'\nupstream = '10.62.66.1'", func(t *testing.T, s *scene) {
 		labtest.NeedTools(t, "dig", "curl")
 		expectAnswers := func(want string) {
 			t.Helper()

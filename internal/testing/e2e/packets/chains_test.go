@@ -16,7 +16,7 @@ func TestChainsHaveTheirKnownNames(t *testing.T) {
 		sum := sha256.Sum256([]byte(port))
 		return ":STILL-SVC-" + base32.StdEncoding.EncodeToString(sum[:])[:16] + " "
 	}
-	eachCluster(t, func(t *testing.T, c cluster) {
+	eachIPTablesCluster(t, func(t *testing.T, c cluster) {
 		c.write(c.NodeA, web("$b1")+`
 			[services.nc-service]
 			cluster_ip = [$2]
@@ -43,7 +43,7 @@ func TestChainsHaveTheirKnownNames(t *testing.T) {
 }
 
 func TestLookUpGrowsWithTheLogarithmOfTheServiceCount(t *testing.T) {
-	eachCluster(t, func(t *testing.T, c cluster) {
+	eachIPTablesCluster(t, func(t *testing.T, c cluster) {
 		const few, many = 32, 32 * 32
 		walks := map[int][]int{}
 		for _, count := range []int{few, many} {

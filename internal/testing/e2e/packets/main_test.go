@@ -29,9 +29,22 @@ type cluster struct {
 }
 
 func eachCluster(t *testing.T, test func(t *testing.T, c cluster)) {
+	clusters(t, labtest.EachBackend, test)
+}
+
+// eachIPTablesCluster is for what concerns only iptables chains.
+func eachIPTablesCluster(t *testing.T, test func(t *testing.T, c cluster)) {
+	clusters(t, labtest.EachVariant, test)
+}
+
+func nftablesCluster(t *testing.T, test func(t *testing.T, c cluster)) {
+	clusters(t, func(t *testing.T, test func(*testing.T, lab.Backend)) { test(t, lab.Native) }, test)
+}
+
+func clusters(t *testing.T, each func(*testing.T, func(*testing.T, lab.Backend)), test func(t *testing.T, c cluster)) {
 	t.Parallel()
-	labtest.EachBackend(t, func(t *testing.T, backend lab.Backend) {
-		labtest.NeedTools(t, "ip")
+	each(t, func(t *testing.T, backend lab.Backend) {
+		labtest.NeedTools(t, "ip", "nft")
 		test(t, cluster{labtest.New(t, lab.Options{Backend: backend, OverlayMasquerade: true}), t})
 	})
 }
@@ -188,6 +201,7 @@ func (c cluster) kernel(h *lab.Host) string {
 	// iptables-save would also show whether an empty table was ever used, which nothing can undo.
 	return c.shell(h, `
 		for table in raw mangle nat filter; do iptables -w -t $table -S; ip6tables -w -t $table -S; done
+		nft list tables | grep stillproxy || true
 		ip -4 route show table all; ip -6 route show table all`)
 }
 

@@ -61,7 +61,7 @@ func TestOtherProgramsRulesAndRoutesAreUntouched(t *testing.T) {
 		c.expect(path{c.A1, "$1:80", "b2"}, path{c.A1, "$2:8080", "a2"})
 
 		ours := func(line string) bool {
-			return strings.Contains(line, "STILL-") || strings.HasPrefix(line, "172.21.0.0/16 ") || strings.HasPrefix(line, "fd00:21::/112 ")
+			return strings.Contains(line, "STILL-") || strings.HasSuffix(line, " stillproxy\n") || strings.HasPrefix(line, "172.21.0.0/16 ") || strings.HasPrefix(line, "fd00:21::/112 ")
 		}
 		if after := strings.Join(slices.DeleteFunc(slices.Collect(strings.Lines(c.kernel(c.NodeA))), ours), ""); after != before {
 			t.Errorf("before:\n%s\nafter, without stillproxy's own:\n%s", before, after)

@@ -91,6 +91,10 @@ func TestMarkIsOneBitAndGoesBeforeEncapsulation(t *testing.T) {
 			return nil
 		})
 
+		if c.NodeA.Backend == lab.Native {
+			c.expectText("the table", c.shell(c.NodeA, "nft list table ip stillproxy"), "ct mark | 0x00000020", "masquerade fully-random")
+			return
+		}
 		canRandomise := strings.Contains(c.shell(c.NodeA, "iptables -j MASQUERADE --help"), "--random-fully")
 		rules := c.shell(c.NodeA, "iptables-save -t nat; ip6tables-save -t nat")
 		c.expectText("the nat table", rules, "0x20/0x20")

@@ -1,0 +1,132 @@
+package nftables
+
+import (
+	"bytes"
+	"math/rand/v2"
+	"net/netip"
+	"os/exec"
+	"testing"
+
+	"stillproxy/internal/dataplane/backend"
+	"stillproxy/internal/plan"
+	"stillproxy/internal/testing/fixtures/churn"
+	"stillproxy/internal/testing/lab"
+	"stillproxy/internal/testing/lab/labtest"
+	"stillproxy/services"
+)
+
+func TestMain(m *testing.M) { labtest.Main(m) }
+
+func inside(t *testing.T, test func(t *testing.T)) {
+	labtest.NeedTools(t, "nft")
+	labtest.Inside(t, []lab.Backend{lab.Native}, func(t *testing.T, _ lab.Backend) { test(t) })
+}
+
+func nft(t *testing.T, input []byte, args ...string) []byte {
+	t.Helper()
+	cmd := exec.Command("nft", args...)
+	cmd.Stdin = bytes.NewReader(input)
+	out, err := cmd.CombinedOutput()
+	if err != nil {
+		t.Fatalf("nft %v: %v\n%.2000s", args, err, out)
+	}
+	return out
+}
+
+func prefixes(texts ...string) (list []netip.Prefix) {
+	for _, text := range texts {
+		list = append(list, netip.MustParsePrefix(text))
+	}
+	return list
+}
+
+func hosts() []plan.Host {
+	usual := plan.Host{
+		Locality:      services.Locality{NodeName: "node-a", BridgeSubnets: prefixes("172.20.10.64/26", "fd00:20:64::/64")},
+		ServiceRanges: prefixes("172.21.0.0/16", "fd00:21::/112"), PodRanges: prefixes("172.20.0.0/15", "fd00:20::/33"), MarkBit: 14,
+	}
+	other := usual
+	other.MasqueradeAll, other.MarkBit, other.ProtectedPorts, other.NodePortRanges = true, 31, []uint16{22}, prefixes("10.62.66.0/24", "10.0.0.1/32")
+	other.DNSAddresses, other.DNSPort = []netip.Addr{netip.MustParseAddr("172.21.0.10"), netip.MustParseAddr("fd00:21::a")}, 10053
+	return []plan.Host{usual, other, {}}
+}
+
+// expectWritten requires that a back end which knows nothing finds nothing to write.
+func expectWritten(t *testing.T, when string, p *plan.Plan) {
+	t.Helper()
+	b := New(p.Family, backend.Hooks{})
+	defer b.Close()
+	labtest.Check(t, b.open())
+	want, _ := wholeTable(p)
+	have, err := b.reader.read(want)
+	if have == nil {
+		t.Fatalf("%s the %s table cannot be kept: %v", when, p.Family, err)
+	}
+	if u := want.since(have); u.size() > 0 {
+		t.Fatalf("%s the %s table differs: chains %v %v, sets %v %v, elements %q %q", when, p.Family,
+			u.writeChains, u.deleteChains, u.addSets, u.deleteSets, u.addElements, u.deleteElements)
+	}
+}
+
+func TestChangesLeaveWhatOneFullWriteAndWhatNftWould(t *testing.T) {
+	inside(t, func(t *testing.T) {
+		for _, family := range services.Families() {
+			r := rand.New(rand.NewPCG(1, uint64(family)))
+			world, host, b := churn.NewWorld(r, 80), hosts()[0], New(family, backend.Hooks{})
+			defer b.Close()
+			var from *plan.Plan
+			for step := range 45 {
+				if step%5 == 4 {
+					host = hosts()[r.IntN(3)]
+				}
+				to := plan.New(family, world.Step(), nil, host)
+				written, err := b.Sync(t.Context(), to.Since(from), false)
+				if labtest.Check(t, err); written.Read != (step%15 == 0) || written.Repaired > 0 {
+					t.Fatalf("step %d wrote %+v", step, written)
+				}
+				if expectWritten(t, "after a change", to); b.Drifted() {
+					t.Fatalf("step %d: our own write looks like someone else's", step)
+				}
+				if from = to; step%15 == 14 {
+					saved := nft(t, nil, "list", "ruleset")
+					nft(t, append([]byte("flush ruleset\n"), saved...), "-f", "-")
+					expectWritten(t, "saved and loaded again,", to)
+					nft(t, Text(to), "-f", "-")
+					expectWritten(t, "loaded from its text,", to)
+				}
+			}
+		}
+	})
+}
+
+func TestWritesToOtherTablesCostNoRead(t *testing.T) {
+	inside(t, func(t *testing.T) {
+		b, p := New(services.IPv4, backend.Hooks{}), plan.New(services.IPv4, nil, nil, hosts()[0])
+		defer b.Close()
+		_, err := b.Sync(t.Context(), p.Since(nil), true)
+		labtest.Check(t, err)
+		nft(t, nil, "add table ip other; add chain ip other services; add table inet stillproxy; add table ip6 stillproxy")
+		if written, err := b.Sync(t.Context(), p.Since(p), true); err != nil || written.Read || b.Drifted() {
+			t.Errorf("it wrote %+v, %v", written, err)
+		}
+	})
+}
+
+func TestOneOfFiveThousandEndpointsIsFoundAndChangedInFewSteps(t *testing.T) {
+	tableOf := func(first int) *table {
+		s := &services.Service{Name: services.Name{Namespace: "a", Name: "b"}, ClusterIPs: []netip.Addr{netip.MustParseAddr("10.0.0.1")}, Ports: []services.Port{{Port: 80}}}
+		for i := first; i < first+5000; i++ {
+			s.Endpoints = append(s.Endpoints, services.Endpoint{Address: netip.AddrFrom4([4]byte{10, 1, byte(i >> 8), byte(i)})})
+		}
+		return partOf(plan.New(services.IPv4, nil, nil, plan.Host{}), []*services.Service{s})
+	}
+	before, after := tableOf(0), tableOf(1)
+	for name, c := range after.chains {
+		if len(c.rules) > maxChoices || len(name) > len("pick/a/b/tcp.1.2.3") {
+			t.Errorf("%s has %d rules", name, len(c.rules))
+		}
+	}
+	if n := after.since(before).size(); n == 0 || n > 7 {
+		t.Errorf("one replaced endpoint rewrites %d chains", n)
+	}
+}
