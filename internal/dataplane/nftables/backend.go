@@ -21,6 +21,8 @@ const (
 	// The kernel lists a set in quadratic time, so a larger table is replaced unread,
 	// unless it remembers clients.
 	maxRead = 250_000
+	// A write that takes longer is taken for hung.
+	writeLimit = 5 * time.Minute
 )
 
 // Backend serves one family from our table. It opens no socket until it is first used.

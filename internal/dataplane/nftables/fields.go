@@ -41,9 +41,11 @@ func appendPort(b []byte, port uint16) []byte {
 
 func socketKey(at plan.Socket) string {
 	var room [48]byte
-	b := appendPort(append(append(room[:0], at.Address.AsSlice()...), protocolNumbers[at.Protocol], 0, 0, 0), at.First)
+	b := append(room[:0], at.Address.AsSlice()...)
 	if at.Last > at.First {
-		b = appendPort(append(b, b[:len(b)-4]...), at.Last)
+		b = appendPort(append(appendPort(b, at.First), b...), at.Last)
+	} else {
+		b = appendPort(append(b, protocolNumbers[at.Protocol], 0, 0, 0), at.First)
 	}
 	return string(b)
 }

@@ -37,16 +37,21 @@ type space string
 
 const (
 	addressSpace  space = "address"
-	rangeSpace    space = "range"
 	nodePortSpace space = "nodeport"
 )
+
+// Ranges have a space for each protocol, as nft 1.0.6 cannot load a rule that
+// looks up a protocol in an interval map.
+func rangeSpace(p services.Protocol) space { return space(p.String() + "-range") }
+
+func (sp space) isRange() bool { return sp != addressSpace && sp != nodePortSpace }
 
 func spaceOf(f plan.Frontend) space {
 	switch {
 	case f.Kind == plan.NodePort:
 		return nodePortSpace
 	case f.Last > f.First:
-		return rangeSpace
+		return rangeSpace(f.Protocol)
 	}
 	return addressSpace
 }
@@ -64,18 +69,19 @@ func (sp space) slot(i int) string { return string(sp) + "-slot-" + strconv.Itoa
 func (sp space) chains() string    { return string(sp) + "-chains" }
 func (sp space) sources() string   { return string(sp) + "-sources" }
 
-func (sp space) fields() []field {
-	if sp == nodePortSpace {
-		return []field{protocolField, portField}
-	}
-	return []field{addressField, protocolField, portField}
-}
+func (sp space) fields() []field { return keyOf(sp, addressField, protocolField, portField) }
 
-func (sp space) key(address, port value) rule {
-	if sp == nodePortSpace {
-		return key(protocol, port)
+func (sp space) key(address, port value) rule { return key(keyOf(sp, address, protocol, port)...) }
+
+// keyOf returns the parts that a space's keys have.
+func keyOf[T any](sp space, address, protocol, port T) []T {
+	switch sp {
+	case addressSpace:
+		return []T{address, protocol, port}
+	case nodePortSpace:
+		return []T{protocol, port}
 	}
-	return key(address, protocol, port)
+	return []T{address, port}
 }
 
 // frameSets are the same on every host.
@@ -84,9 +90,9 @@ var frameSets = func() map[string]*set {
 		setHairpins: {key: []field{addressField, addressField}},
 		setFull:     {key: addressSpace.fields(), dynamic: true},
 	}
-	for _, sp := range []space{addressSpace, rangeSpace, nodePortSpace} {
-		jumps := &set{key: sp.fields(), data: []field{verdictField}, interval: sp == rangeSpace}
-		if sets[sp.chains()], sets[sp.sources()] = jumps, jumps; sp == rangeSpace {
+	for _, sp := range []space{addressSpace, nodePortSpace, rangeSpace(services.TCP), rangeSpace(services.UDP), rangeSpace(services.SCTP)} {
+		jumps := &set{key: sp.fields(), data: []field{verdictField}, interval: sp.isRange()}
+		if sets[sp.chains()], sets[sp.sources()] = jumps, jumps; sp.isRange() {
 			continue
 		}
 		sets[sp.ordinary()] = &set{key: sp.fields()}
@@ -162,7 +168,9 @@ func (t *table) addDispatch(h *plan.Host) {
 	address, nodePort := addressSpace.key(to, port), nodePortSpace.key(to, port)
 	t.add(chainServices, address.inSet(addressSpace.ordinary()), goTo(addressSpace.pick()))
 	t.add(chainServices, address.through(addressSpace.chains()))
-	t.add(chainServices, address.through(rangeSpace.chains()))
+	for p := range services.SCTP + 1 {
+		t.add(chainServices, speaks(p), rangeSpace(p).key(to, port).through(rangeSpace(p).chains()))
+	}
 	nodePortRanges := h.NodePortRanges
 	if len(nodePortRanges) == 0 {
 		nodePortRanges = []netip.Prefix{netip.PrefixFrom(netip.IPv4Unspecified(), 0)}
@@ -196,20 +204,21 @@ func (t *table) addMasquerading(h *plan.Host) {
 	t.add(chainSource, key(t.source(), t.destination()).inSet(setHairpins), masquerade)
 
 	// nft knows the type of a dialled port only after a match on the protocol.
-	lookUp := func(spaces ...space) {
-		for p := range services.SCTP + 1 {
-			for _, sp := range spaces {
-				t.add(chainByFrontend, speaks(p), sp.key(t.dialled(), dialledPort).through(sp.sources()))
-			}
-		}
+	lookUp := func(p services.Protocol, sp space) {
+		t.add(chainByFrontend, speaks(p), sp.key(t.dialled(), dialledPort).through(sp.sources()))
 	}
-	lookUp(addressSpace, rangeSpace)
+	for p := range services.SCTP + 1 {
+		lookUp(p, addressSpace)
+		lookUp(p, rangeSpace(p))
+	}
 	// Another proxy may have translated the rest.
 	t.add(chainByFrontend, ctMark.lacksBit(h.Mark()), packetMark.lacksBit(h.Mark()), back)
 	for _, serviceRange := range h.ServiceRanges {
 		t.add(chainByFrontend, t.dialled().in(serviceRange), goTo(chainSNATCluster))
 	}
-	lookUp(nodePortSpace)
+	for p := range services.SCTP + 1 {
+		lookUp(p, nodePortSpace)
+	}
 
 	for _, name := range []string{chainSNATCluster, chainSNATAll, chainSNATHost} {
 		// An overlay's outer packet inherits the mark, and kube-proxy's rules act on it.

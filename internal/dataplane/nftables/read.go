@@ -165,9 +165,6 @@ func sameAttributes(expression string, wanted, found []byte) bool {
 	same := func(kind uint16) bool {
 		a, b := nlattr.Get(wanted, kind), nlattr.Get(found, kind)
 		switch {
-		case expression == "ct" && kind == unix.NFTA_CT_KEY && nlattr.Uint32(wanted, kind) == unix.NFT_CT_DST:
-			// nft compiles a key for each family, to which the library gives no direction.
-			return slices.Contains([]uint32{unix.NFT_CT_DST, unix.NFT_CT_DST_IP, unix.NFT_CT_DST_IP6}, nlattr.Uint32(found, kind))
 		case expression == "immediate" && nlattr.Uint32(wanted, unix.NFTA_IMMEDIATE_DREG) == unix.NFT_REG_VERDICT && kind == unix.NFTA_IMMEDIATE_DATA:
 			return bytes.Equal(nlattr.Get(a, unix.NFTA_DATA_VERDICT), nlattr.Get(b, unix.NFTA_DATA_VERDICT))
 		case (expression == "nat" || expression == "redir") && (a == nil || kind == unix.NFTA_NAT_FLAGS):

@@ -83,7 +83,7 @@ func (s syntax) destination() value {
 }
 
 func (s syntax) dialled() value {
-	return ct("ct original "+s.ip()+" daddr", expr.CtKeyDST, s.addressSize())
+	return ct("ct original "+s.ip()+" daddr", [...]expr.CtKey{expr.CtKeyDSTIP, expr.CtKeyDSTIP6}[s.family], s.addressSize())
 }
 
 // register numbers the 32-bit words as the kernel lists them.

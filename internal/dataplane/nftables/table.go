@@ -6,7 +6,7 @@
 //	   ├─ dns                            built-in DNS
 //	   ├─ @addresses ─ pick-address      ordinary ports, which need no chain of their own
 //	   ├─ @nodeports ─ pick-nodeport
-//	   └─ @address-chains, @range-chains, @nodeport-chains, to the chains of one port:
+//	   └─ @address-chains, @*-range-chains, @nodeport-chains, to the chains of one port:
 //	      balancer/*   load balancer source ranges
 //	      external/*   a Local policy for external addresses and node ports
 //	      pick/*       picks an endpoint; local/* picks a local one

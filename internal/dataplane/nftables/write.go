@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"time"
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
@@ -15,50 +14,40 @@ import (
 	"stillproxy/services"
 )
 
-const (
-	// A transaction is one message, and the kernel queues its answers all at once.
-	// The buffers take memory only as they fill.
-	bufferSize = 1 << 30
-	// An attribute holds 64 KiB, and an element with its comment up to 500 bytes.
-	elementsInMessage = 128
-	writeLimit        = 5 * time.Minute
-)
+// A transaction is one message, and the kernel queues its answers all at once.
+// The buffers take memory only as they fill.
+const bufferSize = 1<<30 - 1
 
 // writer commits transactions to the table of one family.
 type writer struct {
 	*nftables.Conn
-	table  *nftables.Table
-	socket *netlink.Conn
-	port   uint32 // which the events of its commits carry
+	table *nftables.Table
+	port  uint32 // which the events of its commits carry
 }
 
 func newWriter(family services.Family, name string) (w *writer, err error) {
 	w = &writer{table: &nftables.Table{Name: name, Family: nftables.TableFamily(nlattr.Family(family))}}
-	w.Conn, err = nftables.New(nftables.AsLasting(), nftables.WithSockOptions(w.prepare))
+	if w.Conn, err = nftables.New(nftables.AsLasting(), nftables.WithSockOptions(enlarge)); err == nil {
+		w.port, err = w.GetPortID()
+	}
 	return w, err
 }
 
-func (w *writer) prepare(socket *netlink.Conn) error {
-	w.socket = socket
+func enlarge(socket *netlink.Conn) error {
 	raw, err := socket.SyscallConn()
 	if err != nil {
 		return err
 	}
 	return raw.Control(func(fd uintptr) {
 		// A user namespace may not do this, and then gets an error for a large write.
-		_ = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, bufferSize-1)
-		_ = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, bufferSize-1)
-		address, _ := unix.Getsockname(int(fd))
-		if own, known := address.(*unix.SockaddrNetlink); known {
-			w.port = own.Pid
-		}
+		_ = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, bufferSize)
+		_ = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, bufferSize)
 	})
 }
 
 // commit ends a transaction. After an error the socket may hold stray answers: close it.
 func (w *writer) commit() error {
-	err := errors.Join(w.socket.SetDeadline(time.Now().Add(writeLimit)), w.Flush())
-	// Every message that depends on the first to fail fails too.
+	err := w.Flush()
 	if first, found := errors.AsType[unix.Errno](err); found {
 		return fmt.Errorf("the kernel refused to change the nftables table %s: %w", w.table.Name, first)
 	}
@@ -116,9 +105,8 @@ func (w *writer) chain(name string, h *hook) *nftables.Chain {
 }
 
 func (w *writer) set(name string, s syntax, definition *set) *nftables.Set {
-	// The library would number it in a global variable. Rules find it by name.
 	out := &nftables.Set{
-		Table: w.table, Name: name, ID: 1, KeyType: s.datatype(definition.key), Counter: definition.counted,
+		Table: w.table, Name: name, KeyType: s.datatype(definition.key), Counter: definition.counted,
 		Interval: definition.interval, Concatenation: definition.interval, Dynamic: definition.dynamic, HasTimeout: definition.dynamic,
 	}
 	if out.IsMap = definition.data != nil; out.IsMap {
@@ -133,25 +121,20 @@ func (w *writer) set(name string, s syntax, definition *set) *nftables.Set {
 // elements adds or deletes keys. It takes their data from the table, which may be nil.
 func (w *writer) elements(do func(*nftables.Set, []nftables.SetElement) error, name string, keys []string, from *table) error {
 	definition := frameSets[name]
-	for chunk := range slices.Chunk(keys, elementsInMessage) {
-		list := make([]nftables.SetElement, len(chunk))
-		for i, k := range chunk {
-			if list[i].Key = []byte(k); definition.interval {
-				list[i].Key, list[i].KeyEnd = list[i].Key[:len(k)/2], list[i].Key[len(k)/2:]
-			}
-			if from == nil {
-				continue
-			}
-			e := from.elements[elementKey{name, k}]
-			if list[i].Comment = e.comment; slices.Contains(definition.data, verdictField) {
-				list[i].VerdictData = &expr.Verdict{Kind: expr.VerdictGoto, Chain: e.data}
-			} else {
-				list[i].Val = []byte(e.data)
-			}
+	list := make([]nftables.SetElement, len(keys))
+	for i, k := range keys {
+		if list[i].Key = []byte(k); definition.interval {
+			list[i].Key, list[i].KeyEnd = list[i].Key[:len(k)/2], list[i].Key[len(k)/2:]
 		}
-		if err := do(&nftables.Set{Table: w.table, Name: name}, list); err != nil {
-			return err
+		if from == nil {
+			continue
+		}
+		e := from.elements[elementKey{name, k}]
+		if list[i].Comment = e.comment; slices.Contains(definition.data, verdictField) {
+			list[i].VerdictData = &expr.Verdict{Kind: expr.VerdictGoto, Chain: e.data}
+		} else {
+			list[i].Val = []byte(e.data)
 		}
 	}
-	return nil
+	return do(&nftables.Set{Table: w.table, Name: name}, list)
 }
