@@ -13,12 +13,12 @@ type State string
 // The states of a daemon.
 const (
 	Starting State = "starting" // the first sync is not done
-	Failing  State = "failing"  // the kernel does not hold what is in force
+	Failing  State = "failing"  // the kernel's rules do not match the active configuration
 	Degraded State = "degraded" // there is a problem, and traffic goes on
 	OK       State = "ok"
 )
 
-// Healthy reports whether the kernel holds what is in force. A rejected file
+// Healthy reports whether the kernel's rules match the active configuration. A rejected file
 // does not count, or one typo would pull every node out of a load balancer.
 func (s State) Healthy() bool { return s == OK || s == Degraded }
 
@@ -58,7 +58,7 @@ type Source struct {
 	Format   string    `json:"format"`
 	Modified time.Time `json:"modified,omitzero"`
 	Services int       `json:"services"`
-	// Rejected means that the file's last good content, if any, is in force.
+	// Rejected means that the file's last good content, if any, is active.
 	Rejected bool `json:"rejected"`
 }
 
@@ -67,7 +67,7 @@ func (s *Source) IsExport() bool {
 	return s.Format != "" && s.Format != "toml" && s.Format != "settings"
 }
 
-// Service sums up one service in force.
+// Service sums up one active service.
 type Service struct {
 	Name          services.Name `json:"name"`
 	ClusterIPs    []netip.Addr  `json:"cluster_ips"`
@@ -99,7 +99,7 @@ type Endpoint struct {
 	State   string     `json:"state"` // what the source says, or Removed
 	Weight  int        `json:"weight"`
 	Backup  bool       `json:"backup"`
-	InUse   bool       `json:"in_use"` // it takes new flows
+	InUse   bool       `json:"in_use"` // it takes new connections
 
 	Health    string    `json:"health,omitempty"` // empty without a health check
 	Since     time.Time `json:"since,omitzero"`

@@ -18,18 +18,18 @@ func describe(name, help string, labels ...string) *prometheus.Desc {
 
 var (
 	buildInfo      = describe("build_info", "The running version.", "version")
-	revisionInfo   = describe("revision_info", "The hash of the service definitions in force.", "revision")
+	revisionInfo   = describe("revision_info", "The hash of the active service definitions.", "revision")
 	sourceRevision = describe("source_revision", "The etcd revision of the published file whose rules are in the kernel.")
 	state          = describe("state", "1 for the state that the daemon is in.", "state")
-	lastSync       = describe("last_sync_timestamp_seconds", "When the kernel last held what is in force.")
-	serviceCount   = describe("services", "Services in force.")
-	endpointCount  = describe("endpoints", "Endpoints of the services in force.")
+	lastSync       = describe("last_sync_timestamp_seconds", "When the kernel's rules last matched the active configuration.")
+	serviceCount   = describe("services", "Active services.")
+	endpointCount  = describe("endpoints", "Endpoints of the active services.")
 	problemCount   = describe("problems", "Problems that the status command lists.")
 	warningCount   = describe("warnings", "Warnings that the status command lists.")
 	sourceAge      = describe("source_age_seconds", "Time since the file was last written.", "file", "format")
 	sourceRejected = describe("source_rejected", "1 while the file's content is rejected.", "file")
 	sourceServices = describe("source_services", "Services that the file defines.", "file")
-	verdicts       = describe("health_endpoints", "Probed endpoints, by verdict.", "state")
+	healthEndpoints       = describe("health_endpoints", "Probed endpoints, by health status.", "state")
 	probes         = describe("health_probes_total", "Health probes made.")
 	announced      = describe("announced", "1 while this node holds the floating address.", "address")
 	peerUp         = describe("announce_peer_up", "1 while the peer is in touch, or restarting.", "peer")
@@ -56,9 +56,9 @@ func (p present) Collect(out chan<- prometheus.Metric) {
 	}
 
 	totals := p.totals()
-	gauge(verdicts, float64(totals.Up), "up")
-	gauge(verdicts, float64(totals.Down), "down")
-	gauge(verdicts, float64(totals.Unknown), "unknown")
+	gauge(healthEndpoints, float64(totals.Up), "up")
+	gauge(healthEndpoints, float64(totals.Down), "down")
+	gauge(healthEndpoints, float64(totals.Unknown), "unknown")
 	out <- prometheus.MustNewConstMetric(probes, prometheus.CounterValue, float64(totals.Probes))
 	out <- prometheus.MustNewConstMetric(probeFailures, prometheus.CounterValue, float64(totals.Failures))
 
