@@ -5,6 +5,8 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"pgregory.net/rapid"
 )
 
 // hundred has ten files of ten services.
@@ -374,4 +376,49 @@ func TestGuardBlocksOnlyTheRemovals(t *testing.T) {
 			w.restart(t.TempDir(), nil)
 		}
 	}
+}
+
+func TestBlockedExportAndRemovalsByHandAreJudgedApart(t *testing.T) {
+	w := newWorld(t, "", "a.json", exported(many(1, 40, ">1")), "own.toml", toml("x@101>1 y@102>1"))
+	w.edit("a.json", "", "own.toml", toml("x@101>1"))
+	w.pass(time.Hour)
+	w.counts(41)
+	w.restart(t.TempDir(), func() { w.put("own.toml", "") })
+	w.counts(40)
+	w.holds(true)
+
+	// Where neither is too much alone, they count together.
+	w = newWorld(t, "", "a.json", exported(many(1, 10, ">1")), "own.toml", toml(many(11, 20, ">1")))
+	w.edit("a.json", "", "own.toml", "")
+	w.pass(time.Hour)
+	w.counts(20)
+}
+
+// Whatever is saved, in whatever order, little is lost within a minute and nothing conflicts.
+func TestNoRunOfSavesGetsPastTheGuard(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		w := newWorld(t, "")
+		for i := range 4 {
+			w.edit(fmt.Sprintf("%d.toml", i), toml(many(10*i+1, 10*i+10, ">1")))
+		}
+		for range rapid.IntRange(1, 12).Draw(t, "saves") {
+			i, shift := rapid.IntRange(0, 3).Draw(t, "file"), rapid.SampledFrom([]int{0, 0, 3, 10, 50}).Draw(t, "shift")
+			text := ""
+			for n := 10*i + 1; n <= 10*i+rapid.IntRange(0, 10).Draw(t, "left"); n++ {
+				text += toml(fmt.Sprintf("%s%03d@%d%s", rapid.SampledFrom([]string{"s", "s", "r"}).Draw(t, "name"), n, n+shift, rapid.SampledFrom([]string{">1", ">1", ""}).Draw(t, "endpoint")))
+			}
+			w.edit(fmt.Sprintf("%d.toml", i), text)
+			w.pass(time.Duration(rapid.IntRange(0, 2000).Draw(t, "ms")) * time.Millisecond)
+			w.checkSound()
+		}
+		answering := 0
+		for _, s := range w.Catalog.Services() {
+			if s.ClusterIPs[0].As4()[3] <= 40 && len(s.Endpoints) > 0 {
+				answering++
+			}
+		}
+		if answering < 20 {
+			t.Fatalf("%d of the 40 addresses answer: %s", answering, summary(w.Catalog))
+		}
+	})
 }

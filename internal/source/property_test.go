@@ -134,12 +134,12 @@ func (w *world) checkSound() {
 	w2 := *w
 	settled := merge.Decide(w.state, w.input()).Catalog
 	for i := 0; i < 7 && settled == w.Catalog && len(w.Settings.Overrides) == 0 && w.wake.IsZero() && len(w.Problems)+len(w.Warnings) == 0; i++ {
-		for _, probe := range []string{fmt.Sprintf("n%d@99>3", i), fmt.Sprintf("probe@%d>3", i+1)} {
+		for _, probe := range []string{fmt.Sprintf("n%d@199>3", i), fmt.Sprintf("probe@%d>3", i+1)} {
 			w2.files = maps.Clone(w.files)
 			w2.put("z.toml", toml(probe))
 			s := w2.files[worldDir+"/z.toml"].Content.Document.Services[0]
 			holder, _ := fresh.Draft().Add(s)
-			if got := merge.Decide(w.state, w2.input()).Catalog.Find(s.Name) == s; got != (holder == nil) && w.ServiceCIDRs[0].Bits() == 16 {
+			if got := merge.Decide(w.state, w2.input()).Catalog.Find(s.Name) == s; got != (holder == nil) && !strings.Contains(fmt.Sprint(w.ServiceCIDRs), "/30") {
 				w.t.Fatalf("%s is placed: %v, though its holder is %v", probe, got, holder)
 			}
 		}

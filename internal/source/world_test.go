@@ -106,7 +106,7 @@ func (w *world) put(texts ...string) {
 			if err != nil {
 				w.t.Fatalf("%v", err)
 			}
-			w.files[path] = &files.Reading{Content: &files.Content{Kind: files.Export, Identity: files.Sum(data), Objects: objects}, Modified: w.now}
+			w.files[path] = &files.Reading{Content: &files.Content{Kind: files.Export, Format: "Kubernetes JSON", Identity: files.Sum(data), Objects: objects}, Modified: w.now}
 		default:
 			w.files[path] = &files.Reading{Content: files.ParseServices(path, data), Modified: w.now}
 		}

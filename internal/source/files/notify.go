@@ -1,7 +1,6 @@
 package files
 
 import (
-	"cmp"
 	"errors"
 	"io/fs"
 	"os"
@@ -33,7 +32,7 @@ type notifier struct {
 type interest struct {
 	directory stamp
 	names     map[string]bool
-	listedAs  string // for a source directory, its path in the listing
+	listedAs  []string // for a source directory, its paths in the listings
 }
 
 func newNotifier(open OpenWatcher) (*notifier, error) {
@@ -144,7 +143,7 @@ func (n *notifier) follow(path string) string {
 func (n *notifier) followContents(dir string) {
 	if at := n.follow(dir); at != "" {
 		in := n.watch(at)
-		in.listedAs = cmp.Or(in.listedAs, dir)
+		in.listedAs = append(in.listedAs, dir)
 	}
 }
 
@@ -184,22 +183,20 @@ func (s *Scanner) Events() (events <-chan fsnotify.Event, overflows <-chan struc
 
 // Event notes what a file event may have changed, and reports whether that moves NextScan forward.
 func (s *Scanner) Event(event fsnotify.Event) bool {
-	dir, name := filepath.Dir(event.Name), filepath.Base(event.Name)
-	switch in := s.notifier.dirs[dir]; {
-	case in == nil:
-		return false
-	case in.names[name]:
-		s.relist = true
-	case in.listedAs == "":
-		return false
-	case isSourceName(name):
-		s.dirty[filepath.Join(in.listedAs, name)] = true
-	case event.Has(fsnotify.Remove|fsnotify.Rename) && s.next != nil && slices.Contains(s.next.skipped, filepath.Join(in.listedAs, name)):
-		s.relist = true
-	default:
+	in, name := s.notifier.dirs[filepath.Dir(event.Name)], filepath.Base(event.Name)
+	if in == nil {
 		return false
 	}
-	return s.pace.event(time.Now())
+	relist, named := in.names[name], false
+	for _, dir := range in.listedAs {
+		if path := filepath.Join(dir, name); isSourceName(name) {
+			s.dirty[path], named = true, true
+		} else if event.Has(fsnotify.Remove|fsnotify.Rename) && s.next != nil && slices.Contains(s.next.skipped, path) {
+			relist = true
+		}
+	}
+	s.relist = s.relist || relist
+	return (relist || named) && s.pace.event(time.Now())
 }
 
 // Overflow notes that events may have been lost.

@@ -4,8 +4,8 @@
 // A decision takes these steps, each in a file of its own, and does work only
 // for the files that have changed or have something left to settle. file.go
 // picks each file's content, new or last good; offer.go validates it; place.go
-// settles conflicts; removals.go delays or blocks removals; report.go words
-// the outcome.
+// settles conflicts; removals.go queues removals, and guard.go blocks too many;
+// report.go words the outcome.
 package merge
 
 import (

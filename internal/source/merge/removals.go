@@ -1,8 +1,6 @@
 package merge
 
 import (
-	"cmp"
-	"fmt"
 	"net/netip"
 	"slices"
 	"sort"
@@ -19,15 +17,8 @@ import (
 const (
 	// longestDelay is how much longer than files.MoveTime a removal is pending, while others follow it.
 	longestDelay = 3 * time.Second
-	// firmAfter is how long a block may be no more than a directory being filled again.
-	firmAfter = time.Second
 	// guardWindow is how long a removal counts.
 	guardWindow = time.Minute
-
-	// freeLosses is how many services may always go.
-	freeLosses = 10
-	// fewestEmptied is the size from which an export may not lose all its services.
-	fewestEmptied = 3
 )
 
 type removalState uint8
@@ -45,9 +36,6 @@ type removal struct {
 	at    time.Time // when it was first seen; once removed, when that was
 	of    int       // how many services there were before it was removed
 }
-
-// apiServer is the one service that even a new cluster has.
-var apiServer = services.Name{Namespace: services.DefaultNamespace, Name: "kubernetes"}
 
 // settle places the offers as if nothing had to wait, queues what that would
 // take away, and places them again around the services that stay.
@@ -171,7 +159,7 @@ func (d *Decision) enqueue(lost []*definition) (stay map[services.Name]removalSt
 		}
 		waiting, stay[old.base.Name] = append(waiting, r), r.state
 	}
-	if d.in.Force {
+	if d.in.Force || d.Settings.MaxRemoval >= 1 {
 		d.removals = nil // what was meant counts against no later change
 	}
 	d.removals = append(d.removals, waiting...)
@@ -197,89 +185,6 @@ func (d *Decision) waits(r removal, latest time.Time) bool {
 		return true
 	}
 	return beingRead && r.exported
-}
-
-// guard is the mass-removal guard. It returns the files whose removals it blocks.
-func (d *Decision) guard(lost []*definition) map[string]bool {
-	share := d.Settings.MaxRemoval
-	if d.in.Force || share >= 1 {
-		return nil
-	}
-	// Services that are added while a change is blocked must not dilute it.
-	base := cmp.Or(d.from.BlockedOf, len(d.from.active))
-	count, of := d.worstLoss(lost, base)
-	tooMany := count > freeLosses && float64(count) > share*float64(of)
-	if !tooMany {
-		count, of = 0, base
-	}
-	lostFrom, exported := map[string]int{}, map[string]bool{}
-	for _, old := range lost {
-		lostFrom[old.file]++
-		exported[old.file] = old.exported
-	}
-	blockedFiles, first := map[string]bool{}, ""
-	for f := range d.drafts() {
-		n := lostFrom[f.Path]
-		emptied := exported[f.Path] && n >= fewestEmptied && !f.gone() && len(f.offer.invalid) == 0 &&
-			!slices.ContainsFunc(f.offer.definitions, func(next *definition) bool { return next.base.Name != apiServer })
-		if n > 0 && (tooMany || emptied || d.staysBlocked(f, n)) {
-			if blockedFiles[f.Path], first = true, cmp.Or(first, f.Path); !tooMany {
-				count += n
-			}
-		}
-	}
-	if first == "" {
-		return nil
-	}
-	if d.BlockedOf, d.firmAt = base, d.from.firmAt; d.in.Reload {
-		d.firmAt = time.Time{}
-	} else if d.from.BlockedOf == 0 {
-		d.firmAt = d.in.Now.Add(firmAfter)
-	}
-	d.blocks = []services.Problem{{File: first, Kind: services.HeldChange, Message: fmt.Sprintf(
-		"a change is held back: the mass-removal guard blocked it, as %d of %d services would lose their address or their last usable endpoint within a minute "+
-			"(max_removal is %g): put the files back or, if it is meant, run `stillproxy reload --force`", count, of, share)}}
-	return blockedFiles
-}
-
-// worstLoss returns the largest share of the services that were served at one
-// moment, now or within the window, and that would be gone. Services that come
-// and go one after another thus never add up.
-func (d *Decision) worstLoss(lost []*definition, base int) (count, of int) {
-	count, of = len(lost), base
-	for i, r := range d.removals {
-		if i > 0 && d.removals[i-1].at.Equal(r.at) {
-			continue
-		}
-		n := 0
-		for _, later := range d.removals[i:] {
-			if !later.since.After(r.at) {
-				n++
-			}
-		}
-		for _, old := range lost {
-			if !old.since.After(r.at) {
-				n++
-			}
-		}
-		if n > freeLosses && (count <= freeLosses || cmp.Or(n*of-count*r.of, n-count) > 0) {
-			count, of = n, r.of
-		}
-	}
-	return count, of
-}
-
-// staysBlocked reports whether a blocked file is as it was. Were it let through as
-// soon as the loss is small enough, putting files back one by one would take down
-// the services of the rest.
-func (d *Decision) staysBlocked(f *File, lost int) bool {
-	switch {
-	case f.before.blockedAs != f.version() || !d.in.Reload && d.in.Now.Before(d.from.firmAt):
-		return false
-	case f.gone():
-		return lost == f.before.Services() // or it has come back under another name
-	}
-	return f.objects == nil || f.document == f.before.document // or another export has changed its endpoints
 }
 
 // distribute tells each file what the placement made of its offer.

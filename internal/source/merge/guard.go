@@ -1,0 +1,117 @@
+package merge
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"time"
+
+	"stillproxy/services"
+)
+
+const (
+	// freeLosses is how many services may always go.
+	freeLosses = 10
+	// fewestEmptied is the size from which an export may not lose all its services.
+	fewestEmptied = 3
+	// firmAfter is how long a block may be no more than a directory being filled again.
+	firmAfter = time.Second
+)
+
+// builtIn are the services that even a new cluster has.
+var builtIn = []services.Name{{Namespace: "default", Name: "kubernetes"}, {Namespace: "kube-system", Name: "kube-dns"}}
+
+// guard is the mass-removal guard. It returns the files whose removals it blocks.
+func (d *Decision) guard(lost []*definition) map[string]bool {
+	share := d.Settings.MaxRemoval
+	if d.in.Force || share >= 1 {
+		return nil
+	}
+	// Services that are added while a change is blocked must not dilute it.
+	base := cmp.Or(d.from.BlockedOf, len(d.from.active))
+	loss := func(counts func(*definition) bool) (count, of int, tooMany bool) {
+		count, of = d.worstLoss(lost, base, counts)
+		return count, of, count > freeLosses && float64(count) > share*float64(of)
+	}
+	count, of, tooMany := loss(func(*definition) bool { return true })
+	// A wrong export must not block a removal by hand, nor the other way round.
+	var exportsAlone, othersAlone bool
+	if tooMany {
+		_, _, exportsAlone = loss(func(old *definition) bool { return old.exported })
+		_, _, othersAlone = loss(func(old *definition) bool { return !old.exported })
+	}
+	toBlame := map[bool]bool{true: tooMany && (exportsAlone || !othersAlone), false: tooMany && (othersAlone || !exportsAlone)}
+
+	lostFrom, exported := map[string]int{}, map[string]bool{}
+	for _, old := range lost {
+		lostFrom[old.file]++
+		exported[old.file] = old.exported
+	}
+	blockedFiles, first, blockedCount := map[string]bool{}, "", 0
+	for f := range d.drafts() {
+		n := lostFrom[f.Path]
+		emptied := exported[f.Path] && n >= fewestEmptied && !f.gone() &&
+			!slices.ContainsFunc(f.offer.definitions, func(next *definition) bool { return !slices.Contains(builtIn, next.base.Name) })
+		if n > 0 && (toBlame[exported[f.Path]] || emptied || d.staysBlocked(f, n)) {
+			blockedFiles[f.Path], first, blockedCount = true, cmp.Or(first, f.Path), blockedCount+n
+		}
+	}
+	if !tooMany {
+		count, of = blockedCount, base
+	}
+	if first == "" {
+		return nil
+	}
+	if d.BlockedOf, d.firmAt = base, d.from.firmAt; d.in.Reload {
+		d.firmAt = time.Time{}
+	} else if d.from.BlockedOf == 0 {
+		d.firmAt = d.in.Now.Add(firmAfter)
+	}
+	d.blocks = []services.Problem{{File: first, Kind: services.HeldChange, Message: fmt.Sprintf(
+		"a change is held back: the mass-removal guard blocked it, as %d of %d services would lose their address or their last usable endpoint within a minute "+
+			"(max_removal is %g): put the files back or, if it is meant, run `stillproxy reload --force`", count, of, share)}}
+	return blockedFiles
+}
+
+// worstLoss returns the largest share of the services that were served at one
+// moment, now or within the window, and that would be gone. Services that come
+// and go one after another thus never add up.
+func (d *Decision) worstLoss(lost []*definition, base int, counts func(*definition) bool) (count, of int) {
+	consider := func(moment time.Time, served int, removedSince []removal) {
+		n := 0
+		add := func(old *definition) {
+			if counts(old) && !old.since.After(moment) {
+				n++
+			}
+		}
+		for _, old := range lost {
+			add(old)
+		}
+		for _, r := range removedSince {
+			add(r.definition)
+		}
+		if count <= freeLosses || n > freeLosses && cmp.Or(n*of-count*served, n-count) > 0 {
+			count, of = n, served
+		}
+	}
+	consider(d.in.Now, base, nil)
+	for i, r := range d.removals {
+		if i == 0 || !d.removals[i-1].at.Equal(r.at) {
+			consider(r.at, r.of, d.removals[i:])
+		}
+	}
+	return count, of
+}
+
+// staysBlocked reports whether a blocked file is as it was. Were it let through as
+// soon as the loss is small enough, putting files back one by one would take down
+// the services of the rest.
+func (d *Decision) staysBlocked(f *File, lost int) bool {
+	switch {
+	case f.before.blockedAs != f.version() || !d.in.Reload && d.in.Now.Before(d.from.firmAt):
+		return false
+	case f.gone():
+		return lost == f.before.Services() // or it has come back under another name
+	}
+	return f.objects == nil || f.document == f.before.document // or another export has changed its endpoints
+}
