@@ -17,10 +17,10 @@ type BaseChain struct{ Family, Table, Name string }
 // traceTable is that of "stillproxy trace". It only watches.
 const traceTable = "stillproxy-trace"
 
-// BaseChains lists those of the ip, ip6 and inet families that can act on a packet. The nft
+// BaseChains lists those of any family but arp that can act on a packet. The nft
 // program would read every rule for this. Asking loads nf_tables, where that is a module.
 func BaseChains() ([]BaseChain, error) {
-	families := map[byte]string{unix.NFPROTO_IPV4: "ip", unix.NFPROTO_IPV6: "ip6", unix.NFPROTO_INET: "inet"}
+	families := map[byte]string{unix.NFPROTO_IPV4: "ip", unix.NFPROTO_IPV6: "ip6", unix.NFPROTO_INET: "inet", unix.NFPROTO_NETDEV: "netdev", unix.NFPROTO_BRIDGE: "bridge"}
 	request := nl.NewNetlinkRequest(unix.NFNL_SUBSYS_NFTABLES<<8|unix.NFT_MSG_GETCHAIN, unix.NLM_F_DUMP)
 	request.AddData(&nl.Nfgenmsg{Version: nl.NFNETLINK_V0})
 	var chains []BaseChain

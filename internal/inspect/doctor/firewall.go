@@ -38,6 +38,12 @@ func (e *exam) ruleFix(s stop) fix {
 		advice = `Docker 28 writes this rule again. For good, put "allow-direct-routing": true in daemon.json (from 28.2), ` +
 			"and give the network the option com.docker.network.bridge.gateway_mode_ipv4=nat-unprotected."
 	}
+	if s.kind == toHostPort {
+		advice += " The new rule admits anyone: narrow it to the other nodes if the port must stay closed to the rest."
+	}
+	if c.Table.Native() {
+		advice += ` "stillproxy trace" shows what real packets meet there.`
+	}
 	early := s.rule != s.way.EndedBy || s.way.Early()
 	var commands []string
 	switch {
@@ -84,6 +90,14 @@ func (e *exam) firewalldFix(s stop) fix {
 		}
 	case s.Client.Forwarded() && e.owns(s.way.To.Addr()):
 		words = append(words, "--add-port="+strconv.Itoa(int(s.way.To.Port()))+"/"+s.Protocol.String())
+	case s.kind == toLocalPod:
+		// What other nodes masquerade comes from their own addresses.
+		words = append(words, "--zone=trusted")
+		for _, r := range e.podRoutes() {
+			if word := "--add-source=" + r.Via.String(); r.Link == s.Client.Link && r.Via.IsValid() && !slices.Contains(words, word) {
+				words = append(words, word)
+			}
+		}
 	default:
 		return byHand("add a firewalld policy that accepts this traffic; from version 1.0 on, firewalld lets translated connections pass unless told otherwise")
 	}
@@ -176,7 +190,7 @@ func checkNFTables(e *exam) {
 			case errors.Is(t.err, exec.ErrNotFound):
 				e.note("the nftables table %s may stop service traffic, and cannot be read without the nft program: %s", t.name, see)
 			case t.err != nil:
-				e.note("the nftables table %s may stop service traffic, and cannot be read (%v): %s", t.name, t.err, see)
+				e.note("the nftables table %s may stop service traffic, and cannot be judged (%v): %s", t.name, t.err, see)
 			default:
 				continue
 			}

@@ -117,7 +117,11 @@ func (e *exam) reportStops(describe func(s stop, what string) (cause string, f f
 		if s.way.Reply {
 			what = "the replies to " + what
 		}
-		if others := screen.Count(len(names), "other service"); len(names) > 0 && len(e.Catalog.Services()) > walkedInFull {
+		others := screen.Count(len(names), "other service")
+		if s.service == (services.Name{}) {
+			others = "traffic to " + screen.Count(len(names), "service")
+		}
+		if len(names) > 0 && len(e.Catalog.Services()) > walkedInFull {
 			what += " (and at least " + others + ")"
 		} else if len(names) > 0 {
 			what += " (and " + others + ")"
@@ -154,9 +158,8 @@ func checkPaths(e *exam) {
 			return cause, run("%s rule add to %s lookup main pref 1", ip, e.podRangeOf(m.Main)).
 				and(`"%s rule" lists the rules. Add this one at boot too, or keep the range out of the other table.`, ip)
 		case explained:
-		case m != nil && m.FilteredOn != "":
-			return cause, run("%s", shell("sysctl", "-w", "net/ipv4/conf/"+m.FilteredOn+"/rp_filter=2")).
-				and("Put the same in a file in /etc/sysctl.d. If replies must leave by %s too, they need a routing rule.", m.FilteredOn)
+		case m != nil && m.Sysctl != "":
+			return cause, run("%s", shell("sysctl", "-w", m.Sysctl)).and("Put the same in a file in /etc/sysctl.d, to keep it after a reboot.")
 		default:
 			return cause, byHand(`correct that route or setting; "stillproxy explain" shows the packet's whole way`)
 		}

@@ -1,12 +1,14 @@
 package explain
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"net"
 	"net/netip"
 	"os"
 	"slices"
+	"syscall"
 	"time"
 
 	"github.com/miekg/dns"
@@ -69,7 +71,8 @@ func (e *Explainer) CanProbe() bool {
 func (e *Explainer) Probe(ctx context.Context, flows []*Flow, timeout time.Duration) error {
 	type job struct {
 		tracer.Target
-		reply *Reply
+		reply  *Reply
+		direct bool
 	}
 	var first, rest []job
 	tries := make([][]Reply, len(flows))
@@ -79,7 +82,7 @@ func (e *Explainer) Probe(ctx context.Context, flows []*Flow, timeout time.Durat
 		if len(f.Paths) > 1 {
 			tries[i] = make([]Reply, min(triesPerEndpoint*len(f.Paths), maxTries))
 		}
-		first = append(first, job{f.target, &tries[i][0]})
+		first = append(first, job{f.target, &tries[i][0], false})
 		for j, endpoint := range f.endpoints {
 			direct, probe := tracer.Target{To: endpoint, Protocol: f.target.Protocol}, &f.Probe.Endpoints[j]
 			switch probe.Endpoint = endpoint; {
@@ -88,11 +91,11 @@ func (e *Explainer) Probe(ctx context.Context, flows []*Flow, timeout time.Durat
 			case e.blocks(direct):
 				probe.Reply = ReplyBlocked
 			default:
-				rest = append(rest, job{direct, &probe.Reply})
+				rest = append(rest, job{direct, &probe.Reply, true})
 			}
 		}
 		for j := range tries[i][1:] {
-			rest = append(rest, job{f.target, &tries[i][j+1]})
+			rest = append(rest, job{f.target, &tries[i][j+1], false})
 		}
 	}
 	lastStart := time.Now().Add((probeRounds - 1) * timeout)
@@ -105,7 +108,7 @@ func (e *Explainer) Probe(ctx context.Context, flows []*Flow, timeout time.Durat
 				return nil
 			}
 			var err error
-			entered := e.container.Do(func() { *j.reply, err = connect(ctx, e.origin.Address, j.Target, timeout) })
+			entered := e.container.Do(func() { *j.reply, err = connect(ctx, e.origin.Address, j.Target, j.direct, timeout) })
 			return errors.Join(entered, err)
 		})
 	}
@@ -131,12 +134,23 @@ func (e *Explainer) blocks(direct tracer.Target) bool {
 }
 
 // connect returns an error only for a fault of the probe itself.
-func connect(ctx context.Context, from netip.Addr, target tracer.Target, timeout time.Duration) (Reply, error) {
+func connect(ctx context.Context, from netip.Addr, target tracer.Target, direct bool, timeout time.Duration) (Reply, error) {
 	dialer := net.Dialer{Timeout: timeout}
 	if source := netip.AddrPortFrom(from, 0); from.IsValid() && target.Protocol == services.UDP {
 		dialer.LocalAddr = net.UDPAddrFromAddrPort(source)
 	} else if from.IsValid() {
 		dialer.LocalAddr = net.TCPAddrFromAddrPort(source)
+	}
+	socket := -1 // A copy, which outlives a failed dial.
+	if direct {
+		dialer.Control = func(_, _ string, raw syscall.RawConn) error {
+			return raw.Control(func(fd uintptr) {
+				_ = unix.SetsockoptInt(int(fd), unix.SOL_IP, unix.IP_RECVERR, 1)
+				_ = unix.SetsockoptInt(int(fd), unix.SOL_IPV6, unix.IPV6_RECVERR, 1)
+				socket, _ = unix.FcntlInt(fd, unix.F_DUPFD_CLOEXEC, 0)
+			})
+		}
+		defer func() { _ = unix.Close(socket) }()
 	}
 	conn, err := dialer.DialContext(ctx, target.Protocol.String(), target.To.String())
 	if err == nil {
@@ -148,6 +162,8 @@ func connect(ctx context.Context, from netip.Addr, target tracer.Target, timeout
 	switch {
 	case err == nil:
 		return ReplyOK, nil
+	case errors.Is(err, unix.ECONNREFUSED) && rejectedOnTheWay(socket, target):
+		return ReplyUnreachable, nil
 	case errors.Is(err, unix.ECONNREFUSED) || errors.Is(err, unix.ECONNRESET):
 		return ReplyRefused, nil
 	case os.IsTimeout(err) && target.Protocol == services.UDP:
@@ -158,6 +174,14 @@ func connect(ctx context.Context, from netip.Addr, target tracer.Target, timeout
 		return ReplySkipped, err
 	}
 	return ReplyUnreachable, nil
+}
+
+// rejectedOnTheWay tells a firewall's ICMP error from the endpoint's own refusal,
+// which in TCP is a reset, and in UDP comes from the endpoint's address.
+func rejectedOnTheWay(socket int, target tracer.Target) bool {
+	details := make([]byte, 128)
+	_, n, _, _, err := unix.Recvmsg(socket, nil, details, unix.MSG_ERRQUEUE|unix.MSG_DONTWAIT)
+	return err == nil && (target.Protocol == services.TCP || !bytes.Contains(details[:n], target.To.Addr().AsSlice()))
 }
 
 // exchange sends a DNS query, whatever the port: most UDP services that answer

@@ -16,8 +16,8 @@ import (
 type Misroute struct {
 	// Main is the main table's route, where a routing rule overrides that.
 	Main netip.Prefix
-	// FilteredOn is the link whose reverse-path filter dropped the packet.
-	FilteredOn string
+	// Sysctl is the setting that would let the packet by, as "name=value".
+	Sysctl string
 }
 
 // enterBaseChain goes on to the hook's next chain, or does what the kernel does after the hook.
@@ -80,6 +80,7 @@ func (p *Packet) routeIn() (local bool) {
 	}
 	if setting := h.forwardingOff(p.in, to); !local && setting != "" {
 		p.end(Dropped, "this host does not forward: run \"sysctl -w "+setting+"=1\"")
+		p.Misroute = &Misroute{Sysctl: setting + "=1"}
 		return false
 	}
 	return p.route(query{to: to, from: p.from().Addr(), in: p.in, mark: p.mark})
@@ -95,7 +96,7 @@ func (p *Packet) route(q query) (local bool) {
 	}
 	discarded := errors.Is(found.err, unix.EINVAL) || errors.Is(found.err, unix.EXDEV)
 	// Both a black hole and the filter say EINVAL; only the filter looks at the link.
-	filtered := discarded && q.in != "" && h.lookUp(back).link != q.in && h.lookUp(query{to: q.to, mark: q.mark}).err == nil
+	filtered := discarded && q.in != "" && q.to.Is4() && h.lookUp(back).link != q.in && h.lookUp(query{to: q.to, mark: q.mark}).err == nil
 	if filtered {
 		q = back
 	}
@@ -105,7 +106,7 @@ func (p *Packet) route(q query) (local bool) {
 	case cause != "":
 		fail(Dropped, Misroute{Main: main}, "%s", cause)
 	case filtered:
-		fail(Dropped, Misroute{FilteredOn: p.in}, "the reverse-path filter (rp_filter) drops a packet from %s on %s, as the route back does not lead there", q.to, p.in)
+		fail(Dropped, Misroute{Sysctl: "net/ipv4/conf/" + p.in + "/rp_filter=2"}, "the reverse-path filter (rp_filter) drops a packet from %s on %s, as the route back does not lead there", q.to, p.in)
 	case discarded:
 		fail(Dropped, Misroute{}, "routing discards a packet from %s to %s: a reverse-path filter, a martian address or a black hole", q.from, q.to)
 	case found.err != nil:

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"net/netip"
@@ -92,30 +93,31 @@ func (s *Ruleset) Holds(in dataplane.Input, site *dataplane.Site) bool {
 	return want.Since(s.dump.Ours()).Size()+len(s.dump.JumpFaults()) == 0
 }
 
-var extension = regexp.MustCompile(`-[mj] ([A-Za-z0-9]+)[ \n]`)
-
 // NewExtensions lists the matches and targets that a sync would be the first to use.
 func (s *Ruleset) NewExtensions(family services.Family, in dataplane.Input, site *dataplane.Site) []string {
-	var have render.RuleSet
+	names := extensionsOf(iptables.Render(site.Plan(family, in), false, nil).Rules)
 	if s != nil {
-		have = s.dump.Ours()
-	}
-	names := map[string]bool{}
-	for i, rules := range []render.RuleSet{iptables.Render(site.Plan(family, in), false, nil).Rules, have} {
-		for table, chains := range rules {
-			for chain, text := range chains {
-				if i == 0 && have[table][chain] == text || i == 1 && len(names) == 0 {
-					continue
-				}
-				for _, found := range extension.FindAllStringSubmatch(text, -1) {
-					if names[found[1]] = true; i == 1 {
-						delete(names, found[1])
-					}
-				}
-			}
+		for name := range extensionsOf(s.dump.Ours()) {
+			delete(names, name)
 		}
 	}
 	return slices.Collect(maps.Keys(names))
+}
+
+func extensionsOf(rules render.RuleSet) map[string]bool {
+	names := map[string]bool{}
+	for _, chains := range rules {
+		for _, text := range chains {
+			var flag string
+			for word := range strings.FieldsSeq(text) {
+				if flag == "-m" || flag == "-j" && !strings.HasPrefix(word, render.ChainPrefix) {
+					names[word] = true
+				}
+				flag = word
+			}
+		}
+	}
+	return names
 }
 
 // OfKubeProxy reports whether kube-proxy made the chain.
@@ -173,7 +175,7 @@ type Tables struct {
 	Legacy, NFT []string // of each iptables variant
 	// AnyLegacy also counts a table with no rule, whose policy may drop.
 	AnyLegacy bool
-	Native    []string // such as "inet firewalld"
+	Native    []string // of other programs, such as "inet firewalld"
 }
 
 // ListTables looks at the calling thread's namespace. It loads no module.
@@ -198,7 +200,7 @@ func ListTables(family services.Family) (t Tables, err error) {
 		if madeByIPTables(name, c.Name) {
 			list, name = &t.NFT, c.Table
 		}
-		if (c.Family == "inet" || c.Family == own) && !slices.Contains(*list, name) {
+		if c.Family != [...]string{"ip6", "ip"}[family] && c.Table != "stillproxy" && !slices.Contains(*list, name) {
 			*list = append(*list, name)
 		}
 	}
@@ -208,7 +210,7 @@ func ListTables(family services.Family) (t Tables, err error) {
 func madeByIPTables(table, chain string) bool {
 	family, name, _ := strings.Cut(table, " ")
 	_, known := tablePriorities[name]
-	return family != "inet" && known && chain == strings.ToUpper(chain) && slices.Contains(hookNames, strings.ToLower(chain))
+	return (family == "ip" || family == "ip6") && known && chain == strings.ToUpper(chain) && slices.Contains(hookNames, strings.ToLower(chain))
 }
 
 // ReadOther reads the iptables variant that stillproxy does not use. Unless it
@@ -234,7 +236,7 @@ var plainName = regexp.MustCompile(`^[\w./ -]+$`)
 func (s *Ruleset) ReadNative(ctx context.Context, table string) error {
 	// nft joins its arguments into a script, in which an odd name would be a command.
 	if !plainName.MatchString(table) {
-		return fmt.Errorf("its name is not one that nft takes")
+		return errors.New("its name is not one that nft takes")
 	}
 	listing, err := run(ctx, "nft", "-j", "list table "+table)
 	if err != nil {

@@ -1,6 +1,7 @@
 package tracer
 
 import (
+	"bytes"
 	"encoding/json"
 	"fmt"
 	"net/netip"
@@ -29,6 +30,12 @@ func (s *Ruleset) attachNative(name string, listing []byte) error {
 	}
 	if err := json.Unmarshal(listing, &items); err != nil {
 		return err
+	}
+	if family, _, _ := strings.Cut(name, " "); family == "netdev" || family == "bridge" {
+		if bytes.Contains(listing, []byte(`"drop"`)) || bytes.Contains(listing, []byte(`"reject"`)) {
+			return fmt.Errorf("the %s family is not followed", family)
+		}
+		return nil
 	}
 	table, chains, rules := &Table{Program: "nftables", Name: name}, map[string]*Chain{}, map[string][]*Rule{}
 	for _, item := range items.Nftables {

@@ -98,6 +98,7 @@ func TestEveryLegIsWalkedThereAndBack(t *testing.T) {
 			{"iptables -t raw -A PREROUTING -s 172.20.10.130 -p tcp --sport 8080 -j NOTRACK", "stops the replies to", l.A1, web},
 			{"iptables -I OUTPUT -p tcp --sport 8080 -j DROP", "the replies to traffic from other nodes", l.B1, onHost},
 			{"iptables -t nat -I PREROUTING -i flannel.1 -p tcp -j REDIRECT --to-ports 3128", "takes traffic from other nodes", l.B1, near},
+			{"sysctl -w net/ipv4/conf/flannel.1/forwarding=0", "flannel.1/forwarding=1", l.B1, near},
 			{"ip rule add iif docker0 to 172.20.10.128/26 prohibit pref 50", "a routing rule discards packets for 172.20.10.128/26", l.A1, web},
 		} {
 			labtest.Shell(t, l.NodeA, c.script)
@@ -187,7 +188,10 @@ func TestNativeRuleThatCannotBeJudgedIsANote(t *testing.T) {
 		add chain inet guard in { type filter hook prerouting priority -300; }; add rule inet guard in udp dport 7 ip saddr @bad drop'`)
 	expectQuiet(t, h)
 	labtest.Shell(t, h, "nft add rule inet guard in ip daddr @bad drop")
+	labtest.Shell(t, h, `nft 'add table netdev edge; add chain netdev edge in { type filter hook ingress device eth0 priority 0; }
+		add rule netdev edge in tcp dport 30080 drop'`)
 	report := expectSound(t, h)
+	expectNote(t, report, "the nftables table netdev edge may stop service traffic")
 	expectNote(t, report, "the nftables table inet guard may stop service traffic")
 	expectNote(t, report, "stillproxy trace")
 }

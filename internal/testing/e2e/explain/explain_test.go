@@ -227,3 +227,27 @@ func TestProbeTellsHowTheHostStopsItsOwnDatagram(t *testing.T) {
 		c.comesToSay(1, "explain empty --probe --timeout 300ms", "1 timeout", "the service fails")
 	})
 }
+
+func TestProbeBlamesNoEndpointForItsNodesFirewall(t *testing.T) {
+	eachCluster(t, func(t *testing.T, c cluster) {
+		c.apply(shop + "[services.far]\ncluster_ip = \"172.21.1.8\"\nports = [\"9001/udp\"]\nendpoints = [\"172.20.10.130\"]")
+		labtest.Check(t, c.NodeB.LiftICMPLimits(), c.B1.LiftICMPLimits())
+		for _, target := range []string{"DROP", "REJECT"} {
+			labtest.Shell(t, c.NodeB, "iptables -I FORWARD -d 172.20.10.130 -j "+target)
+			c.comesToSay(1, "explain nc-service --probe --json --timeout 300ms", `"fault": "path"`, "nothing shows that the packet got there")
+		}
+		c.says(1, "explain far --probe --json --timeout 20s", `"fault": "path"`)
+
+		labtest.Shell(t, c.NodeB, "iptables -F FORWARD")
+		c.B1.Echo.Stop()
+		c.says(1, "explain far --probe --json --timeout 20s", `"fault": "endpoint"`)
+	})
+}
+
+func TestExplainFollowsTheReply(t *testing.T) {
+	eachCluster(t, func(t *testing.T, c cluster) {
+		c.apply(shop)
+		c.shell("iptables -I INPUT -i flannel.1 -p tcp --sport 9000 -j DROP")
+		c.comesToSay(1, "explain nc-service --probe --timeout 300ms", "the reply is stopped by -t filter -A INPUT -i flannel.1", "1 timeout")
+	})
+}
