@@ -115,6 +115,24 @@ func TestFreeAddressesSpreadEvenlyWhicheverNodeActsFirst(t *testing.T) {
 	}
 }
 
+func TestANodeInMaintenanceHandsOverAndIsTheLastResort(t *testing.T) {
+	addr := nth(1, 1)
+	claimOf := func(n int, in Input, term uint32) *claim {
+		in.Uses = map[netip.Addr]bool{addr: true}
+		return (&node{self: nth(0, n), in: &in, addresses: map[netip.Addr]*address{addr: {link: &link{}, term: term}}}).claim()
+	}
+	holder, other := claimOf(1, Input{Maintenance: true}, 1), claimOf(2, Input{}, 0)
+	if o := assign([]*claim{holder, other})[addr]; o.holder != holder || o.next != other {
+		t.Errorf("it does not hold on until the other has taken over: %+v", o)
+	}
+	if o := assign([]*claim{holder, claimOf(2, Input{Failing: true}, 0)})[addr]; o.next != nil {
+		t.Errorf("it hands over to a failing node: %+v", o)
+	}
+	if alone := claimOf(1, Input{Maintenance: true}, 0); assign([]*claim{alone})[addr].next != alone {
+		t.Error("nobody takes the address")
+	}
+}
+
 func TestDoubleClaims(t *testing.T) {
 	addr := nth(1, 1)
 	holder := func(f fitness, reach int, term uint32) claim {

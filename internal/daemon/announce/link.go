@@ -34,6 +34,10 @@ func readLinks() (links, error) {
 		return nil, err
 	}
 	addresses, err := netlink.AddrList(nil, netlink.FAMILY_ALL)
+	// A dump is interrupted when a pod comes or goes meanwhile.
+	for try := 0; try < 10 && errors.Is(err, netlink.ErrDumpInterrupted); try++ {
+		addresses, err = netlink.AddrList(nil, netlink.FAMILY_ALL)
+	}
 	var all links
 	for _, i := range interfaces {
 		l := &link{Interface: i}
@@ -107,7 +111,9 @@ func (l *link) neighbours(except []netip.Addr) (found []netip.Addr) {
 	slices.SortFunc(entries, func(a, b netlink.Neigh) int { return cmp.Compare(a.Confirmed, b.Confirmed) })
 	for _, e := range entries {
 		addr := addrOf(e.IP)
-		if len(found) < 4 && addr.IsValid() && e.State&netlink.NUD_NOARP == 0 && len(e.HardwareAddr) > 0 && !slices.Contains(except, addr) {
+		// A switch port may have a link-local address, and answer while it forwards nothing.
+		witness := addr.IsGlobalUnicast() || e.Flags&netlink.NTF_ROUTER != 0
+		if len(found) < 4 && witness && e.State&netlink.NUD_NOARP == 0 && len(e.HardwareAddr) > 0 && !slices.Contains(except, addr) {
 			found = append(found, addr)
 		}
 	}

@@ -41,7 +41,7 @@ type node struct {
 	cutOff                      bool                 // neighbours that used to answer do not
 	reach, company              int                  // company counts the peers at the last step
 	reachAt                     time.Time
-	saved                       []netip.Addr
+	saved                       memory
 	saveErr                     error
 
 	// What the last step found.
@@ -83,9 +83,9 @@ func (n *node) step(in *Input, now time.Time) *View {
 	n.stepped = now
 
 	view := n.view(now)
-	if n.saved == nil || !slices.Equal(view.Floating, n.saved) {
-		n.saved = append([]netip.Addr{}, view.Floating...)
-		n.saveErr = memory{Floating: view.Floating}.save(n.runDir)
+	if n.saved.Claims != nil || !slices.Equal(view.Floating, n.saved.Floating) {
+		n.saved = memory{Floating: view.Floating}
+		n.saveErr = n.saved.save(n.runDir)
 	}
 	return view
 }
@@ -97,11 +97,9 @@ func (n *node) configure(in *Input, now time.Time) {
 	if len(settings.Addresses) == 0 {
 		settings.Peers, n.linksStale = nil, false
 	} else if n.linksStale {
-		// A dump fails when a pod comes or goes meanwhile. The next step tries again.
+		// After an error, the last reading serves until the next step.
 		if links, err := readLinks(); err == nil {
 			n.links, n.linksStale = links, false
-		} else if n.links == nil {
-			return
 		}
 	}
 
@@ -269,7 +267,7 @@ func (n *node) pause(now time.Time) {
 	own.Pause = restartWait
 	n.group.tell(own)
 	n.group.flush()
-	m := memory{Floating: n.saved, Stopped: now, Claims: []claim{own}}
+	m := memory{Floating: n.saved.Floating, Stopped: now, Claims: []claim{own}}
 	for _, c := range n.group.claims(now) {
 		m.Claims = append(m.Claims, *c)
 	}
@@ -279,6 +277,7 @@ func (n *node) pause(now time.Time) {
 // resume takes up what the last run held, if the peers are still waiting. It
 // waits for them in turn, as they may be restarting too.
 func (n *node) resume(m memory, now time.Time) {
+	n.saved = m
 	for _, addr := range m.Floating {
 		n.addresses[addr] = &address{addr: addr, floating: true}
 	}
