@@ -230,7 +230,7 @@ func hint(v tomlvalue.Value) (string, error) {
 
 func weight(v tomlvalue.Value) (uint16, error) {
 	if v.Peek() == "0" {
-		return 0, errors.New(`0 is not valid: use 1 to 1000, or state = "down" to send it no new flows`)
+		return 0, errors.New(`0 is not valid: use 1 to 1000, or state = "down" to send it no new connections`)
 	}
 	return tomlvalue.Between[uint16](1, 1000)(v)
 }

@@ -25,19 +25,19 @@ var hostName = regexp.MustCompile(`^[a-z0-9_]([a-z0-9_.-]{0,252})$`)
 // Parse reads addresses written as "host" or "host:port", and drops repeats.
 func Parse(addresses []string) ([]Target, error) {
 	var targets []Target
-	var faults []error
+	var errs []error
 	seen := map[string]bool{}
 	for _, text := range addresses {
 		address, ok := withPort(strings.TrimSpace(text))
 		switch {
 		case !ok:
-			faults = append(faults, fmt.Errorf("%.80q is not a node's address: write one such as node-a, 10.0.0.1:10256 or [fd00::1]:10256", text))
+			errs = append(errs, fmt.Errorf("%.80q is not a node's address: write one such as node-a, 10.0.0.1:10256 or [fd00::1]:10256", text))
 		case !seen[address]:
 			seen[address] = true
 			targets = append(targets, Target{Address: address})
 		}
 	}
-	return targets, errors.Join(faults...)
+	return targets, errors.Join(errs...)
 }
 
 func withPort(text string) (string, bool) {

@@ -1,0 +1,78 @@
+package fleet
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+	"time"
+
+	"stillproxy/internal/testing/lab"
+	"stillproxy/internal/testing/lab/labtest"
+)
+
+func TestThreeNodesFollowTwoMastersAndLoseNothingWithOne(t *testing.T) {
+	labtest.EachBackend(t, func(t *testing.T, backend lab.Backend) {
+		l := labtest.New(t, lab.Options{Backend: backend})
+		f, nodes, web := twoMasters(t, l), l.Nodes(), lab.TCP("172.21.1.1:80")
+		f.write(putService("web", "172.21.1.1"), putSlice("web", "172.20.10.130"), "put /registry/secrets/default/db CANARY")
+		f.publish(f.masters[0])
+		f.publish(f.masters[1])
+		var traffic []*lab.Traffic
+		var pullers []*process
+		for _, node := range nodes {
+			pullers = append(pullers, f.join(node))
+			labtest.Await(t, node, web, "b1")
+			traffic = append(traffic, node.StartTraffic(web, 20*time.Millisecond))
+		}
+		deploy := func(pod *lab.Host, more ...string) int64 {
+			t.Helper()
+			revision := f.write(append(more, putSlice("web", pod.IP.String()))...)
+			labtest.Stillproxy(t, l.Outside, "nodes", "--at-least", fmt.Sprint(revision), "--wait", "60s", l.NodeA.IP.String(), l.NodeB.IP.String(), l.Master.IP.String())
+			for _, node := range nodes {
+				labtest.Expect(t, node, web, pod.Name)
+			}
+			return revision
+		}
+		revision := fmt.Sprintln(deploy(l.B2))
+		metric := labtest.Shell(t, l.NodeB, "curl -s --noproxy '*' 127.0.0.1:10249/metrics | grep ^stillproxy_source_revision")
+		if status := labtest.Stillproxy(t, l.NodeB, "status"); metric != "stillproxy_source_revision "+revision || !strings.Contains(status, "source revision  "+revision) {
+			t.Errorf("%s%s", metric, status)
+		}
+
+		// Only a node gets the file.
+		if r := l.Outside.Stillproxy("pull", "--once", f.urls()[0], "--to", l.Outside.Path("a.toml"), "--cacert", f.file("ca.crt")); r.Code != 1 || !strings.Contains(r.Stderr, "400") {
+			t.Errorf("without a certificate: status %d, %s", r.Code, r.Stderr)
+		}
+
+		// The machine dies, so that nothing tells the nodes.
+		dead := f.masters[0]
+		labtest.Shell(t, dead.Host, "ip link set eth0 down")
+		dead.etcd.kill()
+		dead.publisher.kill()
+		dead.nginx.kill()
+		deploy(l.A1, putService("other", "172.21.1.2"), putSlice("other", l.A2.IP.String()))
+
+		// One bad service costs only its own change.
+		deploy(l.B1, putService("other", "172.21.1.400"))
+		labtest.Expect(t, l.NodeB, lab.TCP("172.21.1.2:80"), "a2")
+
+		// Exports stop, while nginx goes on answering.
+		f.masters[1].publisher.kill()
+		labtest.Check(t, l.NodeA.WriteSettings(lab.Ranges+strings.Replace(f.settings(l.NodeA), `"2m"`, `"3s"`, 1)))
+		labtest.Eventually(t, func() error {
+			if status, err := l.NodeA.Status(); status.State != "degraded" || !strings.Contains(fmt.Sprint(status.Problems), "stale_after") {
+				return fmt.Errorf("%+v, %v", status, err)
+			}
+			return nil
+		})
+		if r := l.Outside.Stillproxy("nodes", l.NodeA.IP.String(), l.NodeB.IP.String()); !strings.Contains(r.Stdout, "stale_after differs: 2m0s on node-b; 3s on node-a") {
+			t.Errorf("nodes says\n%s", r.Stdout)
+		}
+		for i, node := range nodes {
+			labtest.Check(t, traffic[i].Stop().Err())
+			if log := read(t, pullers[i].log); strings.Contains(log, f.urls()[1]+":") || strings.Contains(read(t, pulled(node)), "CANARY") {
+				t.Errorf("%s logged\n%s\nand has\n%s", node.Name, log, read(t, pulled(node)))
+			}
+		}
+	})
+}
