@@ -5,27 +5,11 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
-	"sync"
 
 	"github.com/miekg/dns"
 
 	"stillproxy/services"
 )
-
-// nameIndex is used instead of the catalog's binary search, whose cache misses cost
-// as much as the rest of an answer.
-type nameIndex map[services.Name]*services.Service
-
-// lazyNameIndex keeps the work out of the daemon's sync.
-func lazyNameIndex(catalog *services.Catalog) func() nameIndex {
-	return sync.OnceValue(func() nameIndex {
-		index := make(nameIndex, len(catalog.Services()))
-		for _, s := range catalog.Services() {
-			index[s.Name] = s
-		}
-		return index
-	})
-}
 
 // inServices takes the labels below "svc": namespace, service, and then an
 // endpoint's name, or a protocol and a port.
@@ -40,7 +24,7 @@ func (l *lookup) inServices(path []string) {
 		})
 		return
 	}
-	s, below := l.names()[services.Name{Namespace: path[0], Name: path[1]}], path[2:]
+	s, below := l.Catalog.Find(services.Name{Namespace: path[0], Name: path[1]}), path[2:]
 	switch {
 	case s == nil:
 	case s.ExternalName != "":

@@ -23,7 +23,6 @@ type zone struct {
 	origin   string // the cluster's domain, in lower case with its final dot
 	labels   []string
 	ttl      uint32
-	names    func() nameIndex
 	pointers func() pointerIndex
 }
 
@@ -31,9 +30,9 @@ func newZone(view View, previous *zone) *zone {
 	z := &zone{View: view, origin: dns.CanonicalName(view.Settings.Domain), ttl: uint32(view.Settings.TTL.Seconds())}
 	z.labels = dns.SplitDomainName(z.origin)
 	if previous != nil && previous.Catalog == view.Catalog {
-		z.names, z.pointers = previous.names, previous.pointers
+		z.pointers = previous.pointers
 	} else {
-		z.names, z.pointers = lazyNameIndex(view.Catalog), lazyPointerIndex(view.Catalog)
+		z.pointers = lazyPointerIndex(view.Catalog)
 	}
 	return z
 }
