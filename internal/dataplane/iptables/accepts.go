@@ -137,7 +137,9 @@ func (a *Accepts) Drifted() bool {
 		_, sure := a.inUse()
 		return sure && a.failure == nil
 	}
-	if !a.kernel.firewall && !a.kernel.tools.nft {
+	if a.kernel.firewall {
+		a.legacy = 0
+	} else if !a.kernel.tools.nft {
 		var sum maphash.Hash
 		sum.SetSeed(checksumSeed)
 		if hashLegacyTable(&sum, a.family, render.Filter.String()) && sum.Sum64() != a.legacy {

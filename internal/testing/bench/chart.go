@@ -3,15 +3,16 @@ package main
 import (
 	"bytes"
 	"fmt"
+	"slices"
 )
 
 // chart draws the headline medians as bars, each group to its own scale.
 func (r *results) chart(size int) []byte {
 	const (
-		left, longest, width = 150, 420, 660
+		left, longest, width = 190, 400, 680
 		barStep, groupGap    = 20, 34
 	)
-	colours := [...]string{kubeProxy: "#8a8f98", onLegacy: "#1f6fb2", onNFT: "#2a9d6f"}
+	colours := [...]string{kubeProxy: "#8a8f98", onLegacy: "#1f6fb2", onNFT: "#5aa0d8", native: "#2a9d6f"}
 	var body bytes.Buffer
 	y := 26
 	fmt.Fprintf(&body, `<text x="12" y="%d" font-size="15" font-weight="bold">%d services of 5 endpoints: medians, shorter is better</text>`+"\n", y, size)
@@ -30,7 +31,7 @@ func (r *results) chart(size int) []byte {
 				continue
 			}
 			y += barStep
-			length := longest * median / max(medians[kubeProxy], medians[onLegacy], medians[onNFT])
+			length := longest * median / slices.Max(medians[:])
 			fmt.Fprintf(&body, `<text x="12" y="%d">%s</text><rect x="%d" y="%d" width="%.1f" height="14" fill="%s"/><text x="%.1f" y="%[1]d">%[8]s</text>`+"\n",
 				y, columnNames[col], left, y-12, length, colours[col], left+length+6, m.unit.format(median))
 		}

@@ -31,6 +31,7 @@ const slicesPath = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices"
 type cluster struct {
 	host     *lab.Host
 	programs string
+	nft      string // the directory of the nft that kube-proxy gets
 	client   *http.Client
 	token    string
 	snapshot string
@@ -50,7 +51,7 @@ func apiURL() string { return fmt.Sprintf("https://%s:6443", onLAN(1).Addr()) }
 // startCluster makes the services through the API the first time, and later
 // starts from the snapshot of that.
 func startCluster(o options, s *site, w workload) (*cluster, error) {
-	c := &cluster{host: s.old, programs: o.kube, token: rand.Text(), snapshot: filepath.Join(o.cache, fmt.Sprintf("cluster-%d.db", w.services))}
+	c := &cluster{host: s.old, programs: o.kube, nft: o.nft, token: rand.Text(), snapshot: filepath.Join(o.cache, fmt.Sprintf("cluster-%d.db", w.services))}
 	// The server is our own child inside our own namespace, with a certificate that it makes up.
 	c.client = &http.Client{Timeout: patience, Transport: &http.Transport{
 		DialContext: s.old.DialContext, TLSClientConfig: &tls.Config{InsecureSkipVerify: true}, MaxIdleConnsPerHost: 16,
@@ -68,8 +69,10 @@ func startCluster(o options, s *site, w workload) (*cluster, error) {
 	if err := inParallel(w.services, func(i int) error { return c.create(w, i) }); err != nil {
 		return nil, err
 	}
-	return c, c.host.Run("etcdctl", "snapshot", "save", c.snapshot)
+	return c, c.save(c.snapshot)
 }
+
+func (c *cluster) save(path string) error { return c.host.Run("etcdctl", "snapshot", "save", path) }
 
 func (c *cluster) startServers() error {
 	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
@@ -167,7 +170,12 @@ func (c *cluster) addNode(n *node) error {
 }
 
 // proxyCommand leaves every default, but for two that would reach outside the namespace.
-func (c *cluster) proxyCommand(n *node) *lab.Cmd {
-	return n.Command(filepath.Join(c.programs, "kube-proxy"), "--kubeconfig="+c.host.Path("kubeconfig"), "--proxy-mode=iptables",
+func (c *cluster) proxyCommand(n *node, col column) *lab.Cmd {
+	mode := "iptables"
+	if col == kubeProxyNFT {
+		mode = "nftables"
+		n.Setenv("PATH", c.nft+":"+os.Getenv("PATH"))
+	}
+	return n.Command(filepath.Join(c.programs, "kube-proxy"), "--kubeconfig="+c.host.Path("kubeconfig"), "--proxy-mode="+mode,
 		"--hostname-override="+n.Name, "--cluster-cidr="+podRange.String(), "--conntrack-max-per-core=0", "--oom-score-adj=0")
 }

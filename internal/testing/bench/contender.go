@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -20,10 +21,18 @@ const (
 	kubeProxy column = iota
 	onLegacy
 	onNFT
+	native
 	oneRule
+	kubeProxyNFT
 )
 
-var columnNames = [...]string{"kube-proxy, legacy", "stillproxy, legacy", "stillproxy, nft", "one NAT rule"}
+var columnNames = [...]string{
+	"kube-proxy, iptables-legacy", "stillproxy, iptables-legacy", "stillproxy, iptables-nft", "stillproxy, nftables", "one NAT rule", "kube-proxy, nftables",
+}
+
+var ourColumns = []column{onLegacy, onNFT, native}
+
+func (c column) isKubeProxy() bool { return c == kubeProxy || c == kubeProxyNFT }
 
 // contender is one proxy on a node of its own.
 type contender struct {
@@ -31,23 +40,20 @@ type contender struct {
 	column   column
 	workload workload
 	cluster  *cluster // kube-proxy's source
+	snapshot string   // our source, unless that is TOML
 	process  *lab.Cmd
 	moved    map[int]bool
 }
 
 // newContender prepares a node and its input: a snapshot, if one is named, or else TOML files.
 func newContender(s *site, col column, w workload, cl *cluster, snapshot string) (*contender, error) {
-	backend := lab.Legacy
-	if col == onNFT {
-		backend = lab.NFT
-	}
-	n, err := s.newNode(backend)
+	n, err := s.newNode(cmp.Or(map[column]lab.Backend{onNFT: lab.NFT, native: lab.Native}[col], lab.Legacy))
 	if err != nil {
 		return nil, err
 	}
-	c := &contender{node: n, column: col, workload: w, cluster: cl, moved: map[int]bool{}}
+	c := &contender{node: n, column: col, workload: w, cluster: cl, snapshot: snapshot, moved: map[int]bool{}}
 	switch {
-	case col == kubeProxy:
+	case col.isKubeProxy():
 		err = cl.addNode(n)
 	case col == oneRule:
 		err = n.Run("iptables", "-t", "nat", "-A", "PREROUTING", "-d", lab.ServiceRange.String(), "-p", "tcp",
@@ -63,8 +69,8 @@ func newContender(s *site, col column, w workload, cl *cluster, snapshot string)
 }
 
 func (c *contender) launch() (err error) {
-	if c.column == kubeProxy {
-		c.process = c.cluster.proxyCommand(c.node)
+	if c.column.isKubeProxy() {
+		c.process = c.cluster.proxyCommand(c.node, c.column)
 	} else if c.process, err = c.StillproxyCommand("run"); err != nil {
 		return err
 	}
@@ -96,8 +102,13 @@ func (c *contender) timeStart() (time.Duration, error) {
 // prepareMove does beforehand what is not the proxy's work. The result replaces
 // one endpoint of each service, by renaming files or by calling the API.
 func (c *contender) prepareMove(services []int) (commit func() error, err error) {
-	if c.column == kubeProxy {
+	if c.column.isKubeProxy() {
 		return func() error { return c.cluster.move(c.workload, services) }, nil
+	}
+	if c.snapshot != "" {
+		draft := c.Path("draft.db")
+		err := errors.Join(c.cluster.move(c.workload, services), c.cluster.save(draft))
+		return func() error { return os.Rename(draft, filepath.Join(c.SourceDir(), filepath.Base(c.snapshot))) }, err
 	}
 	files := map[int]bool{}
 	for _, i := range services {
@@ -131,6 +142,8 @@ func (c *contender) timeMove(services ...int) (time.Duration, error) {
 	if err != nil {
 		return 0, err
 	}
+	// Writing the file has left the disk and the cores busy.
+	time.Sleep(rest / 5)
 	began := time.Now()
 	if err = commit(); err == nil {
 		err = c.awaitMoved(services)
@@ -170,6 +183,14 @@ func (c *contender) usage() (resident float64, cpu time.Duration, err error) {
 	}
 	fields := strings.Fields(string(stat[strings.LastIndexByte(string(stat), ')')+1:]))
 	field := func(number int) int { n, _ := strconv.Atoi(fields[number-3]); return n }
+	// The threads' own times are exact, where the sum in stat has steps of 10 ms.
+	threads, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/schedstat", c.process.Process.Pid))
+	for _, path := range threads {
+		var ran time.Duration
+		text, _ := os.ReadFile(path)
+		_, _ = fmt.Sscan(string(text), &ran)
+		cpu += ran
+	}
 	const tick = 10 * time.Millisecond
-	return float64(field(24) * os.Getpagesize()), time.Duration(field(14)+field(15)+field(16)+field(17)) * tick, nil
+	return float64(field(24) * os.Getpagesize()), cpu + time.Duration(field(16)+field(17))*tick, nil
 }

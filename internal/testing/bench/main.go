@@ -25,6 +25,7 @@ type options struct {
 	parts         []string
 	binary, cache string
 	kube          string // the directory of Kubernetes' programs; empty without them
+	nft           string // the directory of an nft of version 1.1 or later; empty without one
 	chart         string
 }
 
@@ -42,13 +43,14 @@ func main() {
 }
 
 func parseOptions() (o options, err error) {
-	sizes := flag.String("sizes", "100,1000,10000", "numbers of services")
-	parts := flag.String("parts", "start,snapshot,change,connect,idle,repair,extras", "what to measure")
+	sizes := flag.String("sizes", "1000,10000", "numbers of services")
+	parts := flag.String("parts", "start,snapshot,change,connect,idle,repair,extras,shapes,huge,kube-nftables", "what to measure")
 	flag.IntVar(&o.runs, "runs", 5, "starts for each figure; there are three times as many changes")
 	flag.DurationVar(&o.idle, "idle", 54*time.Second, "time for which idle daemons are watched")
 	flag.StringVar(&o.binary, "binary", "bin/stillproxy", "the stillproxy to measure")
 	flag.StringVar(&o.cache, "cache", ".cache/bench", "where the clusters' snapshots are kept between runs")
 	flag.StringVar(&o.kube, "kube", ".cache/kube/bin", "directory of kube-proxy and kube-apiserver")
+	flag.StringVar(&o.nft, "nft", ".cache/nft-1.1", "directory of an nft 1.1 or later, for kube-proxy's nftables mode")
 	flag.StringVar(&o.chart, "chart", ".cache/bench/performance.svg", "where the chart goes")
 	flag.Parse()
 	for size := range strings.SplitSeq(*sizes, ",") {
@@ -60,7 +62,7 @@ func parseOptions() (o options, err error) {
 	}
 	slices.Sort(o.sizes)
 	o.parts = strings.Split(*parts, ",")
-	for _, path := range []*string{&o.binary, &o.cache, &o.kube} {
+	for _, path := range []*string{&o.binary, &o.cache, &o.kube, &o.nft} {
 		if *path, err = filepath.Abs(*path); err != nil {
 			return o, err
 		}
@@ -69,6 +71,10 @@ func parseOptions() (o options, err error) {
 		log.Printf("Measuring stillproxy alone: %v. To compare with kube-proxy, install etcd and etcdctl, and run\n"+
 			"  micromamba create -y -p .cache/kube -c conda-forge kubernetes-server=1.34.3 kubernetes-node=1.34.3", missing)
 		o.kube = ""
+	}
+	if _, err := os.Stat(filepath.Join(o.nft, "nft")); err != nil {
+		log.Printf("Leaving out kube-proxy's nftables mode: %v", err)
+		o.nft = ""
 	}
 	if os.Geteuid() != 0 {
 		return o, errors.New("the benchmark makes network namespaces, and needs root")

@@ -18,7 +18,7 @@ func TestWithoutKubernetesStillproxyIsMeasuredAlone(t *testing.T) {
 	o := options{sizes: []int{servicesPerFile}, runs: 1, parts: []string{"start"}, binary: labtest.Binary(t)}
 	var all results
 	labtest.Check(t, measureSize(o, servicesPerFile, &all))
-	for col, want := range map[column]bool{kubeProxy: false, onLegacy: true, onNFT: true} {
+	for col, want := range map[column]bool{kubeProxy: false, onLegacy: true, onNFT: true, native: true} {
 		if _, _, _, got := all.spread(cell{start, servicesPerFile, col}); got != want {
 			t.Errorf("%s has a figure: %v, want %v\n%s", columnNames[col], got, want, all.table())
 		}

@@ -13,7 +13,7 @@ import (
 
 // rest lets a proxy finish what follows a sync, and the kernel free an old
 // namespace. It also outlasts kube-proxy's least time between syncs.
-const rest = 1500 * time.Millisecond
+const rest = 1200 * time.Millisecond
 
 // round is the measurements at one size. Contenders take turns, so that a slow
 // minute of the machine hits all alike.
@@ -34,14 +34,14 @@ func measureSize(o options, size int, all *results) (err error) {
 		return err
 	}
 	defer r.site.close()
-	columns := []column{onLegacy, onNFT}
+	columns := slices.Clone(ourColumns)
 	if o.kube != "" {
 		if r.cluster, err = startCluster(o, r.site, r.workload); err != nil {
 			return err
 		}
 		columns = append(columns, kubeProxy)
 		if o.wants("snapshot") {
-			if err := r.starts(startFromSnapshot, r.workload, r.cluster.snapshot, o.runs, onLegacy, onNFT); err != nil {
+			if err := r.starts(startFromSnapshot, r.workload, r.cluster.snapshot, o.runs, ourColumns...); err != nil {
 				return err
 			}
 		}
@@ -51,10 +51,59 @@ func measureSize(o options, size int, all *results) (err error) {
 			return err
 		}
 	}
-	if err := r.whileRunning(columns); err != nil || !r.extras() {
+	if err := r.whileRunning(columns); err != nil || !r.largest() {
 		return err
 	}
-	return r.otherShapes()
+	for _, part := range []struct {
+		wanted bool
+		do     func() error
+	}{
+		{o.wants("snapshot") && o.kube != "", r.snapshotChanges},
+		{o.wants("shapes"), r.otherShapes},
+		{o.wants("huge"), r.hugeChanges},
+		{o.wants("kube-nftables") && o.kube != "" && o.nft != "", r.kubeProxyOnNFTables},
+	} {
+		if part.wanted {
+			err = errors.Join(err, part.do())
+		}
+	}
+	return err
+}
+
+// changes starts contenders, and changes one endpoint at a time.
+func (r *round) changes(started, changed measure, w workload, snapshot string, runs int, columns ...column) error {
+	running, end, err := r.started(started, w, snapshot, columns...)
+	defer end()
+	if err != nil {
+		return err
+	}
+	return r.inTurn(changed, runs, running, moveOne)
+}
+
+// snapshotChanges gives each contender the cluster as it then is.
+func (r *round) snapshotChanges() (err error) {
+	now := r.site.old.Path("now.db")
+	for _, col := range ourColumns {
+		err = errors.Join(err, r.cluster.save(now), r.changes(startFromSnapshot, changeSnapshot, r.workload, now, r.runs, col))
+	}
+	return err
+}
+
+func (r *round) hugeChanges() error {
+	return r.changes(startHuge, changeHuge, usual(hugeServices), "", 3*r.runs, native)
+}
+
+func (r *round) kubeProxyOnNFTables() error {
+	running, end, err := r.started(start, r.workload, "", kubeProxyNFT)
+	defer end()
+	if err == nil {
+		err = r.inTurn(change, r.runs, running, moveOne)
+	}
+	if err == nil {
+		resident, _, _ := running[0].usage()
+		r.note(memory, kubeProxyNFT, resident)
+	}
+	return err
 }
 
 func (r *round) largest() bool { return r.workload.services == r.sizes[len(r.sizes)-1] }
@@ -69,7 +118,7 @@ func (r *round) noteTime(m measure, c *contender, do func() (time.Duration, erro
 	time.Sleep(rest)
 	took, err := do()
 	if err == nil {
-		log.Printf("%d services, %s: %s: %s", c.workload.services, columnNames[c.column], m.name, took.Round(time.Millisecond))
+		log.Printf("%d services, %s: %s: %s", c.workload.services, columnNames[c.column], m.name, took.Round(100*time.Microsecond))
 		r.note(m, c.column, took.Seconds())
 	}
 	return err
@@ -165,13 +214,18 @@ func (r *round) whileRunning(columns []column) error {
 // repairs measures stillproxy alone, for which the time is a promise.
 func (r *round) repairs(running []*contender) error {
 	ours := slices.DeleteFunc(slices.Clone(running), func(c *contender) bool { return c.column == kubeProxy })
-	by := func(script string) func(*contender, int) (time.Duration, error) {
-		return func(c *contender, _ int) (time.Duration, error) { return c.timeRepair(script) }
+	by := func(iptables, nftables string) func(*contender, int) (time.Duration, error) {
+		return func(c *contender, _ int) (time.Duration, error) {
+			if c.column == native {
+				return c.timeRepair(nftables)
+			}
+			return c.timeRepair(iptables)
+		}
 	}
-	if err := r.inTurn(flushed, r.runs, ours, by("iptables -w -t nat -F")); err != nil {
+	if err := r.inTurn(flushed, min(r.runs, 3), ours, by("iptables -w -t nat -F", "nft flush table ip stillproxy")); err != nil {
 		return err
 	}
-	return r.inTurn(replaced, r.runs, ours, by(`printf '*nat\nCOMMIT\n' | iptables-restore -w`))
+	return r.inTurn(replaced, min(r.runs, 3), ours, by(`printf '*nat\nCOMMIT\n' | iptables-restore -w`, "nft flush ruleset"))
 }
 
 func (r *round) watchIdle(running []*contender) error {
@@ -245,6 +299,7 @@ func timeConnect(to netip.AddrPort) (time.Duration, error) {
 }
 
 const (
+	hugeServices  = 100_000
 	manyServices  = 1000
 	manyEndpoints = 5000
 	manyNodePorts = 2000
@@ -252,7 +307,6 @@ const (
 
 // otherShapes measures stillproxy alone, on inputs that stress one part each.
 func (r *round) otherShapes() error {
-	runs := min(r.runs, 3)
 	oneFile, nodePorts := r.workload, r.workload
 	oneFile.perFile, nodePorts.nodePorts = oneFile.services, min(manyNodePorts, nodePorts.services)
 	for _, shape := range []struct {
@@ -260,7 +314,7 @@ func (r *round) otherShapes() error {
 		workload workload
 		then     func(running []*contender) error
 	}{
-		{startOneFile, oneFile, func(running []*contender) error { return r.inTurn(changeOneFile, runs, running, moveOne) }},
+		{startOneFile, oneFile, func(running []*contender) error { return r.inTurn(changeOneFile, r.runs, running, moveOne) }},
 		{startWide, workload{services: 1, endpoints: manyEndpoints, perFile: 1}, func(running []*contender) error {
 			return r.connects(connectWide, running, func(*contender) netip.AddrPort { return serviceFlow(0).To })
 		}},
@@ -270,10 +324,7 @@ func (r *round) otherShapes() error {
 			})
 		}},
 	} {
-		if err := r.starts(shape.start, shape.workload, "", runs-1, onLegacy, onNFT); err != nil {
-			return err
-		}
-		running, end, err := r.started(shape.start, shape.workload, "", onLegacy, onNFT)
+		running, end, err := r.started(shape.start, shape.workload, "", ourColumns...)
 		if err == nil {
 			err = shape.then(running)
 		}

@@ -29,10 +29,13 @@ var (
 	connect           = measure{"connect()", seconds}
 	restart           = measure{"restart, rules in place", seconds}
 	changeMany        = measure{"1,000 services changed", seconds}
-	flushed           = measure{"nat table flushed: mended", seconds}
-	replaced          = measure{"nat table replaced: mended", seconds}
+	flushed           = measure{"repair of flushed rules", seconds}
+	replaced          = measure{"repair of a deleted table", seconds}
 	startOneFile      = measure{"all in one file: start", seconds}
 	changeOneFile     = measure{"all in one file: one endpoint changed", seconds}
+	changeSnapshot    = measure{"all in one etcd snapshot: one endpoint changed", seconds}
+	startHuge         = measure{"100,000 services: start", seconds}
+	changeHuge        = measure{"100,000 services: one endpoint changed", seconds}
 	startWide         = measure{"one service, 5,000 endpoints: start", seconds}
 	connectWide       = measure{"one service, 5,000 endpoints: connect()", seconds}
 	startNodePorts    = measure{"2,000 node ports: start", seconds}
@@ -41,7 +44,8 @@ var (
 
 var rows = []measure{
 	start, startFromSnapshot, change, memory, idle, connect,
-	restart, changeMany, flushed, replaced, startOneFile, changeOneFile, startWide, connectWide, startNodePorts, connectNodePort,
+	restart, changeMany, flushed, replaced, startOneFile, changeOneFile, changeSnapshot, startHuge, changeHuge,
+	startWide, connectWide, startNodePorts, connectNodePort,
 }
 
 type cell struct {
@@ -67,9 +71,9 @@ func (r *results) add(m measure, size int, col column, value float64) {
 
 // spread gives the median and the quartiles.
 func (r *results) spread(c cell) (low, median, high float64, ok bool) {
-	// kube-proxy has one way to start.
-	if c.measure == startFromSnapshot && c.column == kubeProxy {
-		c.measure = start
+	// kube-proxy has one source.
+	if usual, alike := map[measure]measure{startFromSnapshot: start, changeOneFile: change, changeSnapshot: change}[c.measure]; alike && c.column == kubeProxy {
+		c.measure = usual
 	}
 	sorted := slices.Sorted(slices.Values(r.values[c]))
 	n := len(sorted)
@@ -126,21 +130,32 @@ func (r *results) text(c cell) string {
 		case seconds:
 			text += fmt.Sprintf(", %s× as fast", digits(theirs/median))
 		case byteCount:
-			text += fmt.Sprintf(", %.0f%%", 100*median/theirs)
+			text += fmt.Sprintf(", %s× less", digits(theirs/median))
 		case shareOfCore:
 		}
 	}
 	return text
 }
 
+// shown lists the columns of the tables.
+var shown = []column{kubeProxy, kubeProxyNFT, onLegacy, onNFT, native}
+
 // table gives Markdown, the largest size first.
 func (r *results) table() string {
 	var b strings.Builder
 	for _, size := range slices.Backward(r.sizes) {
-		fmt.Fprintf(&b, "\n| %d services | %s |\n|---|---|---|---|\n", size, strings.Join(columnNames[:oneRule], " | "))
+		head := fmt.Sprintf("%d services", size)
+		for _, col := range shown {
+			head += " | " + columnNames[col]
+		}
+		fmt.Fprintf(&b, "\n| %s |\n|---%s|\n", head, strings.Repeat("|---", len(shown)))
 		for _, m := range rows {
-			if r.values[cell{m, size, onLegacy}] != nil {
-				fmt.Fprintf(&b, "| %s | %s | %s | %s |\n", m.name, r.text(cell{m, size, kubeProxy}), r.text(cell{m, size, onLegacy}), r.text(cell{m, size, onNFT}))
+			line := m.name
+			for _, col := range shown {
+				line += " | " + r.text(cell{m, size, col})
+			}
+			if r.values[cell{m, size, native}] != nil {
+				fmt.Fprintf(&b, "| %s |\n", line)
 			}
 		}
 	}

@@ -80,17 +80,13 @@ func (s *site) newNode(backend lab.Backend) (n *node, err error) {
 
 func (n *node) close() { _, _ = n.pod.Close(), n.Close() }
 
-const (
-	patience = 3 * time.Minute
-	// Probes pause this long, or for a hundredth of the time so far, so that they
-	// take little of a core from the proxy.
-	probePause = 2 * time.Millisecond
-)
+const patience = 3 * time.Minute
 
-// await sends bursts of flows from the pod until the backend answers one.
+// await sends bursts of flows from the pod until the backend answers one. It pauses
+// for a hundredth of the time so far, which takes little of a core from the proxy.
 func (n *node) await(flow lab.Flow, backend string, burst int) error {
 	var last lab.Answer
-	for began := time.Now(); time.Since(began) < patience; time.Sleep(max(probePause, time.Since(began)/100)) {
+	for began := time.Now(); time.Since(began) < patience; time.Sleep(time.Since(began) / 100) {
 		for range burst {
 			if last = n.pod.Ask(flow.Within(200 * time.Millisecond)); last.Backend == backend {
 				return nil
@@ -100,9 +96,10 @@ func (n *node) await(flow lab.Flow, backend string, burst int) error {
 	return fmt.Errorf("%s never reached %s; at last it met %s", flow, backend, last)
 }
 
-// expectAll proves that a time which ended at one service held for all.
+// expectAll proves that a time which ended at one service held for all, or for
+// a sample of so many as conntrack holds.
 func (n *node) expectAll(w workload) error {
-	for i := range w.services {
+	for i := 0; i < w.services; i += 1 + w.services/(maxServices+1) {
 		if answer := n.pod.Ask(serviceFlow(i)); answer.Err != nil {
 			return fmt.Errorf("service %d: %w", i, answer.Err)
 		}

@@ -45,13 +45,18 @@ func serviceName(i int) string { return fmt.Sprintf("s%05d", i) }
 // clusterIP scatters the services over the range, as Kubernetes does.
 func clusterIP(i int) netip.Addr { return nth(lab.ServiceRange, 256+i*7919%65000) }
 
-func serviceFlow(i int) lab.Flow { return lab.TCP(netip.AddrPortFrom(clusterIP(i), 80).String()) }
+// portOf lets services share an address once the range is full.
+func portOf(i int) uint16 { return uint16(80 + i/65000) }
+
+func serviceFlow(i int) lab.Flow {
+	return lab.TCP(netip.AddrPortFrom(clusterIP(i), portOf(i)).String())
+}
 
 // endpointsOf gives a service that has moved one new endpoint for its first.
 func (w workload) endpointsOf(i int, moved bool) []netip.Addr {
 	list := make([]netip.Addr, w.endpoints)
 	for e := range list {
-		list[e] = nth(oldEndpoints, 1+i*w.endpoints+e)
+		list[e] = nth(oldEndpoints, 1+(i*w.endpoints+e)%260_000)
 	}
 	if moved {
 		list[0] = nth(newEndpoints, 1+i)
@@ -66,7 +71,7 @@ func (w workload) file(n int, moved map[int]bool) (name, text string) {
 		if i < w.nodePorts {
 			nodePort = fmt.Sprintf(", node_port = %d", firstNodePort+i)
 		}
-		fmt.Fprintf(&b, "[services.%s]\ncluster_ip = \"%s\"\nports = [{ port = 80, target_port = %d%s }]\nendpoints = [", serviceName(i), clusterIP(i), targetPort, nodePort)
+		fmt.Fprintf(&b, "[services.%s]\ncluster_ip = \"%s\"\nports = [{ port = %d, target_port = %d%s }]\nendpoints = [", serviceName(i), clusterIP(i), portOf(i), targetPort, nodePort)
 		for _, e := range w.endpointsOf(i, moved[i]) {
 			fmt.Fprintf(&b, "\"%s\", ", e)
 		}
