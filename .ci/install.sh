@@ -18,6 +18,9 @@ etcd             etcd-server     etcd
 etcdctl          etcd-client     etcd
 dig              dnsutils        bind-utils
 dnsmasq          dnsmasq-base    dnsmasq
+ping             iputils-ping    iputils
+ss               iproute2        iproute
+setpriv          util-linux      util-linux
 curl             curl            curl
 nginx            nginx           nginx
 ansible-playbook ansible-core    ansible-core

@@ -37,10 +37,16 @@ func (d *daemon) tellAnnouncer() {
 		here = &d.sync.site.Locality
 	}
 	settings := d.result.Settings
-	d.announcer.Update(announce.Input{
-		Settings: settings.Announce, Node: settings.NodeName, Failing: d.sync.err != nil,
-		Uses: announce.Uses(settings.Announce.Addresses, catalog, d.sync.input.Failing, here),
-	})
+	uses := announce.Uses(settings.Announce.Addresses, catalog, d.sync.input.Failing, here)
+	if d.result.Nothing || d.result.KeepUnknown {
+		// The kernel may serve more than the catalog has, which is better than no node doing so.
+		for _, addr := range d.floating() {
+			if !uses[addr] {
+				uses[addr] = false
+			}
+		}
+	}
+	d.announcer.Update(announce.Input{Settings: settings.Announce, Node: settings.NodeName, Uses: uses, Failing: d.sync.err != nil})
 }
 
 // followAnnouncer shows the announcer's news, once the rules agree with it.

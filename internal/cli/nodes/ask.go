@@ -104,7 +104,7 @@ func ask(ctx context.Context, transport http.RoundTripper, target Target, timeou
 	}
 	row.Node = api.Node{
 		Node: plain(node.Node), Version: plain(node.Version), State: api.State(plain(string(node.State))),
-		Revision: plain(node.Revision), LastSync: node.LastSync, SourceRevision: node.SourceRevision,
+		Revision: plain(node.Revision), LastSync: node.LastSync, SourceRevision: node.SourceRevision, Announced: node.Announced,
 	}
 	for key, value := range node.Settings {
 		if row.Settings == nil {

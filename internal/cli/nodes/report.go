@@ -122,6 +122,11 @@ func (r *Report) Print(w io.Writer) error {
 	}
 	table.Print()
 	out.Line("")
+	for _, row := range r.Nodes {
+		if len(row.Announced) > 0 {
+			out.Line("%s announces %s", row.name(), screen.Some(row.Announced, 10))
+		}
+	}
 	for _, key := range slices.Sorted(maps.Keys(r.Differences)) {
 		var values []string
 		for _, value := range slices.Sorted(maps.Keys(r.Differences[key])) {

@@ -73,11 +73,14 @@ func (n *node) decide(a *address, own *claim, o outcome, claims []*claim, r riva
 	if r != a.rival {
 		a.rival, a.rivalSince = r, now
 	}
-	holders := 0
+	holders, probes := 0, probesToTake
 	for _, c := range claims {
-		if term := c.Offers[a.addr].Term; term > 0 {
-			a.newestTerm = max(a.newestTerm, term)
+		if offer, offered := c.Offers[a.addr]; offer.Term > 0 {
+			a.newestTerm = max(a.newestTerm, offer.Term)
 			holders++
+		} else if !offered && a.newestTerm == 0 {
+			// A new file reaches the nodes one by one, and the first should not get all its addresses.
+			probes = int(gatherWait / tick)
 		}
 	}
 	a.owned = o.owner != nil
@@ -95,7 +98,7 @@ func (n *node) decide(a *address, own *claim, o outcome, claims []*claim, r riva
 	case o.holder == own && yield && now.Sub(a.rivalSince) > disputeWait:
 		n.release(a, n.peers[r.peer].name+" answers for it too", now)
 		o.holder = nil
-	case o.next == own && (o.holder != nil || a.probes >= probesToTake && now.Sub(a.probed) >= tick && now.After(n.gatherUntil)):
+	case o.next == own && (o.holder != nil || a.probes >= probes && now.Sub(a.probed) >= tick && now.After(n.gatherUntil)):
 		// A holder that is less fit answers until it hears of this, so there is no gap.
 		if a.newestTerm++; a.addr.Is4() {
 			a.link.stopRedirects()
