@@ -46,11 +46,8 @@ in a source directory. This suits Ansible's "validate:".`,
 		Args: sourceArgs,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			options := a.options(args)
-			if cmd.Flags().Changed("as") {
-				if dest == "" || len(args) != 1 {
-					return usageError("--as takes a destination and one file: stillproxy check --as DEST FILE")
-				}
-				options.Sources, options.AsDest, options.AsFile = nil, dest, args[0]
+			if err := readAs(cmd, &options, dest, args); err != nil {
+				return err
 			}
 			// Without --as, the files may be meant for another host.
 			lenient := options
@@ -76,6 +73,18 @@ in a source directory. This suits Ansible's "validate:".`,
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
 	cmd.Flags().StringVar(&dest, "as", "", "check the configuration as if the file stood at `DEST`")
 	return cmd
+}
+
+// readAs turns the one argument into the file at dest, if --as is given.
+func readAs(cmd *cobra.Command, options *source.Options, dest string, args []string) error {
+	if !cmd.Flags().Changed("as") {
+		return nil
+	}
+	if dest == "" || len(args) != 1 {
+		return usageError("--as takes a destination and one file: %s --as DEST FILE", cmd.CommandPath())
+	}
+	options.Sources, options.AsDest, options.AsFile = nil, dest, args[0]
+	return nil
 }
 
 func newCheckReport(r *source.Result) checkReport {

@@ -9,10 +9,14 @@ import (
 	"stillproxy/internal/cli/screen"
 	"stillproxy/internal/dataplane"
 	"stillproxy/internal/inspect/diff"
+	"stillproxy/internal/source"
 )
 
 func diffCommand(a *app) *cobra.Command {
-	var options diff.PrintOptions
+	var (
+		options diff.PrintOptions
+		dest    string
+	)
 	cmd := &cobra.Command{
 		Use:   "diff [SOURCE...]",
 		Short: "Show what applying would change in the live kernel",
@@ -20,14 +24,21 @@ func diffCommand(a *app) *cobra.Command {
 would change. Rules and routes that were edited by hand show too. Nothing is
 changed, and the daemon need not run.
 
-SOURCE replaces the configured sources. It exits 0 with no difference, 1 with
-one, and 2 when it could not compare.`,
+SOURCE replaces the configured sources. With --as DEST, the one argument is a file
+of any name, which is previewed as if it stood at DEST, as in "check --as".
+
+It exits 0 with no difference, 1 with one, and 2 when it could not compare.`,
 		Example: `  stillproxy diff
   stillproxy diff new-snapshot.db
+  stillproxy diff --as /etc/stillproxy/services.d/web.toml /tmp/web.new
   stillproxy diff --rules`,
 		Args: sourceArgs,
 		RunE: func(cmd *cobra.Command, args []string) error {
-			difference, err := a.compare(cmd.Context(), args)
+			sources := a.options(args)
+			if err := readAs(cmd, &sources, dest, args); err != nil {
+				return err
+			}
+			difference, err := a.compare(cmd.Context(), sources)
 			if err == nil {
 				s := screen.New(a.stdout)
 				difference.Print(s, options)
@@ -44,14 +55,15 @@ one, and 2 when it could not compare.`,
 	}
 	cmd.Flags().BoolVar(&options.Rules, "rules", false, "show the difference rule by rule")
 	cmd.Flags().BoolVar(&options.All, "all", false, "leave nothing out of a long list")
+	cmd.Flags().StringVar(&dest, "as", "", "compare as if the file stood at `DEST`")
 	return cmd
 }
 
-func (a *app) compare(ctx context.Context, args []string) (*diff.Difference, error) {
+func (a *app) compare(ctx context.Context, options source.Options) (*diff.Difference, error) {
 	if err := needRoot("diff"); err != nil {
 		return nil, err
 	}
-	in := a.inForce(ctx, args)
+	in := a.inForceWith(ctx, options)
 	a.list("warning", in.sources.Warnings)
 	// A daemon goes on with the last good content, where apply would do nothing.
 	if in.options.LastGood && !in.sources.Nothing {

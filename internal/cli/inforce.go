@@ -31,7 +31,10 @@ type inForce struct {
 // command's SOURCE arguments, are read as they are, and so is a settings file
 // that is not the daemon's.
 func (a *app) inForce(ctx context.Context, args []string) inForce {
-	options := a.options(args)
+	return a.inForceWith(ctx, a.options(args))
+}
+
+func (a *app) inForceWith(ctx context.Context, options source.Options) inForce {
 	runDir := a.settings().RunDir
 	soon, cancel := context.WithTimeout(ctx, inspectLimit)
 	defer cancel()
@@ -51,7 +54,7 @@ func (a *app) inForce(ctx context.Context, args []string) inForce {
 	if !a.configGiven {
 		options.ConfigPath = answer.Runtime.ConfigPath
 	}
-	options.Flags, options.LastGood = answer.Runtime.Flags, len(args) == 0 && sameFile(options.ConfigPath, answer.Runtime.ConfigPath)
+	options.Flags, options.LastGood = answer.Runtime.Flags, len(options.Sources) == 0 && options.AsDest == "" && sameFile(options.ConfigPath, answer.Runtime.ConfigPath)
 	result := a.load(ctx, options)
 	in := dataplane.InputOf(result)
 	in.Failing, in.DNSPort = answer.Runtime.Failing, answer.Runtime.DNSPort

@@ -24,6 +24,8 @@ const (
 	chainSNATHost    = "snat-host"
 
 	setHairpins = "hairpins"
+	// No rule uses setHealthPorts. It lets a service be read back whole.
+	setHealthPorts = "health-check-nodeports"
 	// setFull holds what was dialled by clients for whom an affinity set had no room.
 	setFull = "affinity-full"
 )
@@ -43,6 +45,8 @@ const (
 // Ranges have a space for each protocol, as nft 1.0.6 cannot load a rule that
 // looks up a protocol in an interval map.
 func rangeSpace(p services.Protocol) space { return space(p.String() + "-range") }
+
+var spaces = []space{addressSpace, nodePortSpace, rangeSpace(services.TCP), rangeSpace(services.UDP), rangeSpace(services.SCTP)}
 
 func (sp space) isRange() bool { return sp != addressSpace && sp != nodePortSpace }
 
@@ -87,10 +91,11 @@ func keyOf[T any](sp space, address, protocol, port T) []T {
 // frameSets are the same on every host.
 var frameSets = func() map[string]*set {
 	sets := map[string]*set{
-		setHairpins: {key: []field{addressField, addressField}},
-		setFull:     {key: addressSpace.fields(), dynamic: true},
+		setHairpins:    {key: []field{addressField, addressField}},
+		setHealthPorts: {key: nodePortSpace.fields()},
+		setFull:        {key: addressSpace.fields(), dynamic: true},
 	}
-	for _, sp := range []space{addressSpace, nodePortSpace, rangeSpace(services.TCP), rangeSpace(services.UDP), rangeSpace(services.SCTP)} {
+	for _, sp := range spaces {
 		jumps := &set{key: sp.fields(), data: []field{verdictField}, interval: sp.isRange()}
 		if sets[sp.chains()], sets[sp.sources()] = jumps, jumps; sp.isRange() {
 			continue

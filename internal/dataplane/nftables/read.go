@@ -65,11 +65,20 @@ func eachElement(message []byte, visit func(elementKey, element, []byte)) {
 	}
 }
 
-// read returns the kernel's table, as far as it differs from want: a rule that is
-// not want's has no text. It returns nil if only a new table can become want.
+// read is readAll, but returns nil if only a new table can become want.
 func (r reader) read(want *table) (*table, error) {
+	have, err := r.readAll(want)
+	if have == nil || len(have.misfits) > 0 {
+		return nil, err
+	}
+	return have, nil
+}
+
+// readAll returns the kernel's table or nil, as far as it differs from want: a rule
+// that is not want's has no text.
+func (r reader) readAll(want *table) (*table, error) {
 	head, err := r.get(unix.NFT_MSG_GETTABLE, TableName)
-	if head == nil || nlattr.Uint32(head, unix.NFTA_TABLE_FLAGS) != 0 {
+	if head == nil {
 		return nil, err
 	}
 	chains, chainsErr := r.list(unix.NFT_MSG_GETCHAIN, TableName)
@@ -80,10 +89,13 @@ func (r reader) read(want *table) (*table, error) {
 	}
 	have := newTable(r.family)
 	have.elements = make(map[elementKey]element, len(want.elements))
+	if nlattr.Uint32(head, unix.NFTA_TABLE_FLAGS) != 0 {
+		have.misfits = append(have.misfits, "the table is dormant, or has other flags")
+	}
 	for _, c := range chains {
 		name := nlattr.Text(c, unix.NFTA_CHAIN_NAME)
 		if have.add(name); want.chains[name] != nil && !want.chains[name].hook.matches(c) {
-			return nil, nil
+			have.misfits = append(have.misfits, "the chain "+name+" has another hook, priority or policy")
 		}
 	}
 	for _, raw := range rules {
@@ -92,7 +104,7 @@ func (r reader) read(want *table) (*table, error) {
 		if wanted := want.chains[name]; wanted != nil && len(c.rules) < len(wanted.rules) && have.matches(wanted.rules[len(c.rules)], raw) {
 			found = wanted.rules[len(c.rules)]
 		}
-		c.rules = append(c.rules, found)
+		c.rules, c.raw = append(c.rules, found), append(c.raw, raw)
 	}
 	for _, raw := range sets {
 		name := nlattr.Text(raw, unix.NFTA_SET_NAME)
@@ -102,7 +114,8 @@ func (r reader) read(want *table) (*table, error) {
 		}
 		wanted := want.sets[name]
 		if have.sets[name] = wanted; wanted != nil && !have.fits(wanted, raw) {
-			return nil, nil
+			have.misfits = append(have.misfits, "the set "+name+" has another type")
+			continue
 		} else if wanted == nil || wanted.dynamic {
 			continue
 		}

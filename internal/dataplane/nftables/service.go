@@ -35,6 +35,9 @@ func (t *table) addService(s *plan.Service) {
 	if s == nil {
 		return
 	}
+	if n := s.HealthPort; n != 0 {
+		t.elements[elementKey{setHealthPorts, socketKey(plan.Socket{First: n})}] = element{"", s.Name.String(), s.Name}
+	}
 	for i := range s.Ports {
 		w := portWriter{t, s, &s.Ports[i]}
 		for _, f := range w.port.Frontends {

@@ -205,6 +205,12 @@ func chance(weight, total int) rule {
 	if weight == total {
 		return rule{}
 	}
+	// In lowest terms, so that equal shares are equal rules.
+	common := total
+	for rest := weight; rest > 0; {
+		common, rest = rest, common%rest
+	}
+	weight, total = weight/common, total/common
 	scale := 1 + total>>31
 	weight, total = weight/scale, total/scale
 	return part(fmt.Sprintf("numgen random mod %d < %d", total, weight),

@@ -43,6 +43,8 @@ type table struct {
 	sets     map[string]*set
 	chains   map[string]*chain
 	elements map[elementKey]element
+	// misfits says what of a table that was read no update can put right.
+	misfits []string
 }
 
 type set struct {
@@ -56,6 +58,7 @@ type set struct {
 type chain struct {
 	hook  *hook // nil unless it is a base chain
 	rules []rule
+	raw   [][]byte // the rules as the kernel lists them, if they were read
 	owner services.Name
 	// rangePort is the first port of a range, which a rule that translates leaves out.
 	rangePort uint16
@@ -77,7 +80,7 @@ type element struct {
 }
 
 func newTable(family services.Family) *table {
-	return &table{syntax{family}, map[string]*set{}, map[string]*chain{}, map[elementKey]element{}}
+	return &table{syntax{family}, map[string]*set{}, map[string]*chain{}, map[elementKey]element{}, nil}
 }
 
 // wholeTable returns the table for a plan, and how often each hairpin stands in it.

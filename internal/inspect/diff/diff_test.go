@@ -9,6 +9,8 @@ import (
 	"testing"
 
 	"stillproxy/internal/cli/screen"
+	"stillproxy/internal/dataplane/backend"
+	"stillproxy/internal/dataplane/iptables"
 	"stillproxy/render"
 	"stillproxy/services"
 )
@@ -29,7 +31,7 @@ func rulesFor(list []*services.Service) render.RuleSet {
 }
 
 func between(have, want render.RuleSet) *Difference {
-	return compareRules([]family{{version: services.IPv4, have: have, want: want, update: want.Since(have)}})
+	return compareRules([]*backend.Comparison{iptables.Compare(services.IPv4, have, want, nil)})
 }
 
 func printed(d *Difference) string {
@@ -56,19 +58,19 @@ func TestExactlyTheChangedServicesAreNamed(t *testing.T) {
 		var before, after []*services.Service
 		var want, got []string
 		for n := range 1 + random.IntN(400) {
-			old, action := service(n), Action(random.IntN(20))
+			old, action := service(n), backend.Action(random.IntN(20))
 			now := old
-			if action == Alter {
+			if action == backend.Alter {
 				now = service(n)
 				edits[random.IntN(len(edits))](now)
 			}
-			if action != Add {
+			if action != backend.Add {
 				before = append(before, old)
 			}
-			if action != Remove {
+			if action != backend.Remove {
 				after = append(after, now)
 			}
-			if action <= Remove {
+			if action <= backend.Remove {
 				want = append(want, fmt.Sprint(action, old.Name))
 			}
 		}
@@ -115,7 +117,7 @@ func TestEveryEditOfEveryRuleShows(t *testing.T) {
 }
 
 func TestAMovedRuleGoesAndComes(t *testing.T) {
-	got := ruleChanges([]rule{"a", "c", "b", "x"}, []rule{"a", "b", "c"}, "")
+	got := backend.RuleChanges([]string{"a", "c", "b", "x"}, []string{"a", "b", "c"}, "")
 	if want := []string{"- b", "- x", "+ b"}; !slices.Equal(got, want) {
 		t.Errorf("got %q, want %q", got, want)
 	}

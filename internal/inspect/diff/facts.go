@@ -1,14 +1,14 @@
 package diff
 
 import (
-	"cmp"
+	"fmt"
 	"maps"
 	"slices"
 	"strconv"
 	"strings"
 	"time"
 
-	"stillproxy/render"
+	"stillproxy/internal/plan"
 	"stillproxy/services"
 )
 
@@ -39,122 +39,108 @@ type set map[string]bool
 
 func (s set) sorted() []string { return slices.Sorted(maps.Keys(s)) }
 
-// pick is a chain that picks an endpoint for one port.
+// pick is one list of a port's endpoints.
 type pick struct {
-	family services.Family
-	chain  string
+	family   services.Family
+	protocol services.Protocol
+	label    string
+	local    bool
 }
 
-// facts is a service as one side's rules describe it, in both families.
+// facts is a service in words, for both families.
 type facts struct {
 	exists bool
 	values [aspects]set
 	shares map[pick]map[string]float64 // by endpoint
-	strays []string                    // rules that no render would have written
+	hosts  set                         // the endpoints without their ports
 }
 
 func newFacts() *facts {
-	f := &facts{shares: map[pick]map[string]float64{}}
+	f := &facts{shares: map[pick]map[string]float64{}, hosts: set{}}
 	for i := range f.values {
 		f.values[i] = set{}
 	}
 	return f
 }
 
-func (f *facts) note(a aspect, value string) { f.values[a][value] = true }
+func (f *facts) note(a aspect, value any) { f.values[a][fmt.Sprint(value)] = true }
 
-func (f *facts) read(family services.Family, leaves []rule, names []string, chains render.Chains) {
-	for _, leaf := range leaves {
-		f.exists = true
-		f.readLeaf(leaf)
+func (f *facts) add(family services.Family, s *plan.Service) {
+	if s == nil {
+		return
 	}
-	for _, name := range names {
-		body, exists := chains[name]
-		if !exists {
-			continue
+	f.exists = true
+	f.noteSources(allowFrom, s.AllowFrom)
+	if s.HealthPort != 0 {
+		f.note(openPorts, portText(plan.Socket{First: s.HealthPort}))
+	}
+	for i := range s.Ports {
+		port := &s.Ports[i]
+		for _, at := range port.Frontends {
+			f.noteFrontend(at, port.Label)
 		}
-		// A chain that someone else's rule points at stays behind, empty.
-		f.exists = f.exists || body != ""
-		rules := rulesOf(body)
-		role, _ := render.RoleOf(name)
-		for _, r := range rules {
-			target := r.target()
-			if target != "DNAT" && !strings.HasPrefix(target, render.ChainPrefix) && (target != "RETURN" || role != render.RoleAllow) {
-				f.strays = append(f.strays, "-A "+name+" "+string(r))
-			}
+		if e := port.External; e != nil {
+			f.note(externalPolicy, e.Policy)
+			f.noteSources(sourceRanges, e.Balancer)
 		}
-		switch role {
-		case render.RolePick, render.RolePickLocal:
-			f.shares[pick{family, name}] = f.readPick(rules, chains)
-		case render.RoleExternal:
-			local := slices.ContainsFunc(rules, func(r rule) bool { return r.role() == render.RolePickLocal })
-			f.note(externalPolicy, policy(local))
-		case render.RoleAllow:
-			f.readSources(allowFrom, rules)
-		case render.RoleFirewall:
-			f.readSources(sourceRanges, rules)
+		if port.Cluster != nil {
+			f.shares[pick{family, port.Protocol, port.Label, false}] = f.sharesOf(port, port.Cluster)
 		}
+		if port.Local != nil {
+			f.shares[pick{family, port.Protocol, port.Label, true}] = f.sharesOf(port, port.Local.Targets)
+		}
+	}
+	// Without an endpoint no rule tells.
+	if s.Sticky > 0 {
+		f.note(affinity, services.AffinityClientIP.String()+" for "+shortDuration(s.Sticky))
+	} else if slices.ContainsFunc(s.Ports, func(p plan.Port) bool { return len(p.Targets()) > 0 }) {
+		f.note(affinity, services.AffinityNone)
 	}
 }
 
-func policy(local bool) string {
-	if local {
-		return services.PolicyLocal.String()
-	}
-	return services.PolicyCluster.String()
-}
-
-func (f *facts) readLeaf(leaf rule) {
-	address := leaf.address("-d")
-	switch role := leaf.role(); {
-	case role == render.RoleCluster:
-	case role == render.RoleForeign:
-		f.note(openPorts, leaf.port())
-	case address == "":
-		f.note(nodePorts, leaf.port())
-	case role == render.RolePick || role == render.RolePickLocal:
-		f.note(clusterIPs, address)
-		f.note(internalPolicy, policy(role == render.RolePickLocal))
-		port := leaf.port()
+func (f *facts) noteFrontend(at plan.Frontend, label string) {
+	switch port := portText(at.Socket); at.Kind {
+	case plan.NodePort:
+		f.note(nodePorts, port)
+	case plan.BalancerIP, plan.ExternalIP:
+		f.note(externalIPs, at.Address)
+	case plan.ClusterIP:
+		f.note(clusterIPs, at.Address)
+		f.note(internalPolicy, at.Policy)
 		// An unnamed port's label is its number.
-		if _, label, _ := strings.Cut(leaf.value("--comment"), ":"); strings.Trim(label, "0123456789") != "" {
+		if strings.Trim(label, "0123456789") != "" {
 			port += "(" + label + ")"
 		}
 		f.note(ports, port)
-	default:
-		f.note(externalIPs, address)
 	}
 }
 
-func (f *facts) readSources(a aspect, rules []rule) {
-	for _, r := range rules {
-		if source := r.value("-s"); source != "" {
-			f.note(a, source)
-		}
+// portText is spelt as in a service file.
+func portText(at plan.Socket) string {
+	text := strconv.Itoa(int(at.First))
+	if at.Last > at.First {
+		text += "-" + strconv.Itoa(int(at.Last))
+	}
+	return text + "/" + at.Protocol.String()
+}
+
+func (f *facts) noteSources(a aspect, sources *plan.Sources) {
+	for i := 0; sources != nil && i < len(*sources); i++ {
+		f.note(a, (*sources)[i])
 	}
 }
 
-// readPick turns a run of probabilities back into shares.
-func (f *facts) readPick(rules []rule, chains render.Chains) map[string]float64 {
-	shares, left, sticky := map[string]float64{}, 1.0, services.AffinityNone.String()
-	for _, r := range rules {
-		if seconds, err := strconv.Atoi(r.value("--seconds")); err == nil {
-			sticky = services.AffinityClientIP.String() + " for " + shortDuration(time.Duration(seconds)*time.Second)
-			continue
-		}
-		endpoint := r.value("--to-destination")
-		if endpoint == "" && r.role() == render.RoleEndpoint {
-			endpoint = rule(strings.ReplaceAll(chains[r.target()], "\n", " ")).value("--to-destination")
-		}
-		if endpoint == "" {
-			continue
-		}
-		chance, _ := strconv.ParseFloat(cmp.Or(r.value("--probability"), "1"), 64)
-		shares[endpoint] += left * chance
-		left -= left * chance
+func (f *facts) sharesOf(port *plan.Port, targets []plan.Target) map[string]float64 {
+	shares, total := map[string]float64{}, 0
+	for _, t := range targets {
+		total += t.Weight
 	}
-	if len(shares) > 0 {
-		f.note(affinity, sticky)
+	for _, t := range targets {
+		endpoint := t.Address.Addr().String()
+		if f.hosts[endpoint] = true; port.Span == 0 {
+			endpoint = t.Address.String()
+		}
+		shares[endpoint] = float64(t.Weight) / float64(total)
 	}
 	return shares
 }
@@ -162,20 +148,4 @@ func (f *facts) readPick(rules []rule, chains render.Chains) map[string]float64 
 // shortDuration gives "3h" for "3h0m0s".
 func shortDuration(d time.Duration) string {
 	return strings.Replace(strings.Replace(d.String(), "m0s", "m", 1), "h0m", "h", 1)
-}
-
-// hosts returns the addresses of the endpoints, without their ports.
-func (f *facts) hosts() set {
-	hosts := set{}
-	for _, shares := range f.shares {
-		for endpoint := range shares {
-			if host, _, bracketed := strings.Cut(endpoint, "]"); bracketed {
-				endpoint = strings.TrimPrefix(host, "[")
-			} else if strings.Count(endpoint, ":") == 1 {
-				endpoint, _, _ = strings.Cut(endpoint, ":")
-			}
-			hosts[endpoint] = true
-		}
-	}
-	return hosts
 }

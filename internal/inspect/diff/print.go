@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"stillproxy/internal/cli/screen"
+	"stillproxy/internal/dataplane/backend"
 )
 
 // PrintOptions say how much to print.
@@ -15,18 +16,18 @@ type PrintOptions struct {
 
 const shownChanges, shownDetails = 12, 8
 
-var marks = [...]screen.Span{Add: screen.Good.Of("+"), Remove: screen.Bad.Of("-"), Alter: screen.Warn.Of("~")}
+var marks = [...]screen.Span{backend.Add: screen.Good.Of("+"), backend.Remove: screen.Bad.Of("-"), backend.Alter: screen.Warn.Of("~")}
 
 // Print writes the difference for people, and ends with the summary.
 func (d *Difference) Print(s *screen.Screen, options PrintOptions) {
-	groups := [][]Change{d.Routes}
+	groups := [][]backend.Change{d.Routes}
 	if options.Rules {
-		for _, line := range d.rules() {
+		for _, line := range d.lines {
 			style := map[byte]screen.Style{'+': screen.Good, '-': screen.Bad, '#': screen.Bold}[line[0]]
 			s.Line("%s", style.Of(line))
 		}
 	} else {
-		groups = [][]Change{d.services(Add), d.services(Alter), d.services(Remove), d.Shared, d.Routes}
+		groups = [][]backend.Change{d.services(backend.Add), d.services(backend.Alter), d.services(backend.Remove), d.Shared, d.Routes}
 	}
 	table := s.Table()
 	for _, group := range groups {
@@ -52,8 +53,8 @@ func (d *Difference) Print(s *screen.Screen, options PrintOptions) {
 	s.Line("%s", d.Summary())
 }
 
-func (d *Difference) services(action Action) []Change {
-	return slices.DeleteFunc(slices.Clone(d.Services), func(c Change) bool { return c.Action != action })
+func (d *Difference) services(action backend.Action) []backend.Change {
+	return slices.DeleteFunc(slices.Clone(d.Services), func(c backend.Change) bool { return c.Action != action })
 }
 
 func shorten[T any](items []T, shown int, all bool) (first []T, more string) {

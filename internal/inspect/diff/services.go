@@ -8,49 +8,45 @@ import (
 	"strings"
 
 	"stillproxy/internal/cli/screen"
-	"stillproxy/render"
+	"stillproxy/internal/dataplane/backend"
+	"stillproxy/services"
 )
 
-// compareServices also returns the addresses of the changed services' endpoints.
-func compareServices(readings []*reading) (changes []Change, endpoints set) {
-	touched := set{}
-	for _, r := range readings {
-		for _, side := range [...]forest{r.before, r.after} {
-			for service := range side.leaves {
-				if !touched[service] && r.touches(service) {
-					touched[service] = true
-				}
-			}
-		}
+func compareServices(families []*backend.Comparison) (changes []backend.Change) {
+	var names []services.Name
+	for _, c := range families {
+		names = slices.AppendSeq(names, maps.Keys(c.Changed))
 	}
-	endpoints = set{}
-	for _, service := range touched.sorted() {
+	slices.SortFunc(names, services.Name.Compare)
+	for _, name := range slices.Compact(names) {
 		before, after := newFacts(), newFacts()
-		for _, r := range readings {
-			slices.Sort(r.chains[service])
-			before.read(r.version, r.before.leaves[service], r.chains[service], r.have[render.NAT])
-			after.read(r.version, r.after.leaves[service], r.chains[service], r.want[render.NAT])
+		var foreign, rules []string
+		for _, c := range families {
+			before.add(c.Family, c.Have.Service(name))
+			after.add(c.Family, c.Want.Service(name))
+			foreign, rules = append(foreign, c.Foreign[name]...), append(rules, c.Changed[name]...)
 		}
-		maps.Copy(endpoints, before.hosts())
-		maps.Copy(endpoints, after.hosts())
 		switch {
-		case !before.exists:
-			changes = append(changes, Change{Add, service, []string{after.outline()}})
-		case !after.exists:
-			changes = append(changes, Change{Remove, service, []string{before.outline()}})
+		case after.exists && !before.exists:
+			changes = append(changes, change(backend.Add, name.String(), after.outline()))
+		case before.exists && !after.exists:
+			changes = append(changes, change(backend.Remove, name.String(), before.outline()))
 		default:
 			details := differences(before, after)
-			if len(details) == 0 {
-				details = unexplained(readings, service)
+			for _, rule := range foreign {
+				details = append(details, "foreign rule: "+rule)
 			}
-			changes = append(changes, Change{Alter, service, details})
+			if len(details) == 0 {
+				details = rules
+			}
+			changes = append(changes, change(backend.Alter, name.String(), details...))
 		}
 	}
-	return changes, endpoints
+	return changes
 }
 
 func (f *facts) outline() string {
-	return brief(f.values[clusterIPs].sorted()) + " " + brief(f.values[ports].sorted()) + ", " + screen.Count(len(f.hosts()), "endpoint")
+	return brief(f.values[clusterIPs].sorted()) + " " + brief(f.values[ports].sorted()) + ", " + screen.Count(len(f.hosts), "endpoint")
 }
 
 func differences(before, after *facts) (details []string) {
@@ -64,11 +60,7 @@ func differences(before, after *facts) (details []string) {
 			details = append(details, aspectNames[a]+" "+strings.Join(was.sorted(), ", ")+" -> "+strings.Join(is.sorted(), ", "))
 		}
 	}
-	details = append(details, endpointDifferences(before, after)...)
-	for _, stray := range before.strays {
-		details = append(details, "foreign rule: "+stray)
-	}
-	return details
+	return append(details, endpointDifferences(before, after)...)
 }
 
 // endpointDifferences looks at ports that both sides have, or that take the
@@ -83,7 +75,7 @@ func endpointDifferences(before, after *facts) (details []string) {
 			continue
 		}
 		moved := &all
-		if role, _ := render.RoleOf(at.chain); role == render.RolePickLocal {
+		if at.local {
 			moved = &local
 		}
 		maps.Copy(moved.added, without(is, was))
@@ -96,7 +88,7 @@ func endpointDifferences(before, after *facts) (details []string) {
 			}
 		}
 	}
-	// A port's chain is named after its label, so a new name is a new chain.
+	// A port goes by its label, so a new name is a new port.
 	if was, is := before.ownEndpoints(after), after.ownEndpoints(before); was != nil && is != nil {
 		maps.Copy(all.added, without(is, was))
 		maps.Copy(all.removed, without(was, is))
@@ -113,8 +105,7 @@ func endpointDifferences(before, after *facts) (details []string) {
 // ownEndpoints pools the ports that the other side lacks. It is nil with no such port.
 func (f *facts) ownEndpoints(other *facts) (pool map[string]float64) {
 	for at, shares := range f.shares {
-		_, both := other.shares[at]
-		if role, _ := render.RoleOf(at.chain); both || role != render.RolePick {
+		if _, both := other.shares[at]; both || at.local {
 			continue
 		}
 		if pool == nil {
@@ -125,7 +116,7 @@ func (f *facts) ownEndpoints(other *facts) (pool map[string]float64) {
 	return pool
 }
 
-// tolerance is well above the rounding of the kernel's 31-bit probabilities.
+// tolerance is well above the rounding of a share.
 const tolerance = 1e-7
 
 func isEven(shares map[string]float64) bool {
@@ -138,17 +129,6 @@ func isEven(shares map[string]float64) bool {
 }
 
 func percent(share float64) string { return fmt.Sprintf("%.3g%%", 100*share) }
-
-// unexplained falls back on the rules themselves.
-func unexplained(readings []*reading, service string) (details []string) {
-	for _, r := range readings {
-		details = append(details, ruleChanges(r.before.leaves[service], r.after.leaves[service], "")...)
-		for _, chain := range r.chains[service] {
-			details = append(details, r.chainChanges(render.NAT, chain)...)
-		}
-	}
-	return details
-}
 
 func without[V any](these, those map[string]V) set {
 	rest := set{}

@@ -69,11 +69,22 @@ func TestDiffNamesEachKindOfChange(t *testing.T) {
 		c.diffIs("+ default/new 172.21.200.1 443/tcp, 1 endpoint\n1 service to add")
 
 		c.write(others + edit("10.130", "10.131"))
-		c.says(1, "diff --rules", "# IPv4 nat", "- -A STILL-SVC-", "--to-destination 172.20.10.130:8080\n", "--to-destination 172.20.10.131:8080\n")
+		rules := []string{"# IPv4 nat", "- -A STILL-SVC-", "--to-destination 172.20.10.130:8080\n", "--to-destination 172.20.10.131:8080\n"}
+		masquerading := []string{"~ nat STILL-CLUSTER - -s 172.20.0.0/16", "IPv6 nat STILL-CLUSTER", "!default/"}
+		if c.native() {
+			rules = []string{"# IPv4 table stillproxy", "- @address-slot-1: 172.21.1.1 . tcp . 80 : 172.20.10.130 . 8080\n", "+ @nodeport-slot-1: tcp . 30080 : 172.20.10.131 . 8080\n"}
+			masquerading = []string{"~ chain snat-cluster-ip - ip saddr 172.20.0.0/16", "IPv6 chain snat-cluster-ip", "!default/"}
+		}
+		c.says(1, "diff --rules", rules...)
 		c.says(1, "diff "+c.NodeA.SourceDir(), "~ default/web")
+		draft := c.NodeA.Path("draft")
+		labtest.Check(t, os.WriteFile(draft, []byte(others+edit("30080", "30082")), 0o600))
+		c.says(1, "diff --as "+c.NodeA.SourceDir()+"/services.toml "+draft, "~ default/web node ports +30082/tcp -30080/tcp\n1 service to change")
+		c.says(2, "diff --as "+c.NodeA.SourceDir()+"/second.toml "+draft, "also defined", "cannot compare")
+		c.says(2, "diff --as "+draft, "stillproxy diff --as DEST FILE")
 		c.write(others + web)
 		labtest.Check(t, c.NodeA.WriteSettings(lab.Ranges+"masquerade_all = true"))
-		c.says(1, "diff", "~ nat STILL-CLUSTER - -s 172.20.0.0/16", "IPv6 nat STILL-CLUSTER", "!default/")
+		c.says(1, "diff", masquerading...)
 		labtest.Check(t, c.NodeA.WriteSettings(`service_cidr = ["172.21.0.0/16", "10.62.0.0/16"]`))
 		c.says(2, "diff", "cut this host off")
 		c.write("[broken")
@@ -81,11 +92,14 @@ func TestDiffNamesEachKindOfChange(t *testing.T) {
 	})
 }
 
-func TestDiffShowsHandEdits(t *testing.T) {
-	eachCluster(t, func(t *testing.T, c cluster) {
-		c.apply(bystanders(40) + web)
+type handEdit struct{ script, want string }
+
+func (c cluster) native() bool { return c.NodeA.Backend == lab.Native }
+
+func (c cluster) ruleEdits() []handEdit {
+	if !c.native() {
 		pick := strings.TrimSpace(c.shell(`iptables -t nat -S | sed -n 's/.*default.web.* -g STILL-SVC/STILL-SVC/p'`))
-		for _, edit := range []struct{ script, want string }{
+		return []handEdit{
 			{"iptables -t nat -D " + pick + " 1", "~ default/web endpoints +172.20.10.66:8080\n"},
 			{"iptables -t nat -I " + pick + " -j RETURN", "~ default/web foreign rule: -A " + pick + " -j RETURN"},
 			{"iptables -t nat -R " + pick + " 2 -p tcp -s 10.0.0.1 -j DNAT --to 172.20.10.130:8080", "~ default/web - -A " + pick + " -s 10.0.0.1/32"},
@@ -96,10 +110,59 @@ func TestDiffShowsHandEdits(t *testing.T) {
 			{"iptables -t nat -N STILL-OLD", "- nat STILL-OLD"},
 			{"iptables -t nat -D OUTPUT -j STILL-SERVICES", "+ nat OUTPUT the jump to STILL-SERVICES is missing"},
 			{"iptables -I FORWARD -j ACCEPT", "the jump to STILL-GUARD-FORWARD is in the wrong place"},
+			{"nft add table ip stillproxy", "- IPv4 nftables table it is left from nftables mode"},
+		}
+	}
+	labtest.NeedTools(c.t, "nft")
+	const slot, pick = " element ip stillproxy address-slot-1 { 172.21.1.1 . tcp . 80", " ip stillproxy pick/default/sticky/tcp"
+	return []handEdit{
+		{"nft 'delete" + slot + " }'", "~ default/web endpoints +172.20.10.130:8080\n"},
+		{"nft 'delete" + slot + " }; add" + slot + " : 10.0.0.1 . 1 }'", "~ default/web endpoints +172.20.10.130:8080 -10.0.0.1:1\n"},
+		{"nft flush set ip stillproxy nodeports", "~ default/web node ports +30080/tcp"},
+		{"nft flush map ip stillproxy nodeport-sources", "~ default/web + @nodeport-sources: tcp . 30080 : goto snat-all"},
+		{"nft 'add element ip stillproxy addresses { 10.0.0.1 . udp . 9 }'", "~ set addresses - 10.0.0.1 . udp . 9"},
+		{"nft 'add element ip stillproxy address-chains { * : drop }'", "~ set address-chains - *"},
+		{"nft flush set ip stillproxy hairpins", "~ set hairpins + 172.20.10.66 . 172.20.10.66"},
+		{"nft insert rule" + pick + " ip saddr 10.0.0.0/9 drop", "~ default/sticky foreign rule: pick/default/sticky/tcp: ip saddr 10.0.0.0/9 drop # handle"},
+		{"nft flush chain" + pick, "~ default/sticky endpoints +172.20.10.67:80\n"},
+		{"nft insert rule ip stillproxy services tcp dport 80 accept", "~ chain services - meta l4proto tcp th dport 80 accept # handle"},
+		{"nft flush chain ip stillproxy output", "~ chain output + jump services"},
+		{"nft delete chain ip stillproxy postrouting", "+ chain postrouting the chain is missing"},
+		{"nft add chain ip stillproxy old", "- chain old the chain is not needed"},
+		{"nft 'add set ip stillproxy old { type mark; }'", "- set old the set is not needed"},
+		{"nft 'add table ip stillproxy { flags dormant; }'", "~ table stillproxy the table is dormant"},
+		{"iptables -P FORWARD DROP", "+ IPv4 iptables accepts"},
+		{"iptables -I STILL-FORWARD -j DROP", "~ filter STILL-FORWARD - -j DROP"},
+		{"iptables -F STILL-MATCH-NODEPORTS", "~ filter STILL-MATCH-NODEPORTS + -p tcp"},
+		{"iptables -D FORWARD -j STILL-FORWARD", "+ filter FORWARD the jump to STILL-FORWARD is missing"},
+		{"iptables -t nat -N STILL-OLD", "- nat STILL-OLD"},
+		{"iptables -t nat -N STILL-SERVICES; iptables -t nat -A STILL-SERVICES -j RETURN", "- IPv4 iptables rules they are left from iptables mode"},
+	}
+}
+
+func TestDiffInNftablesModeNeedsNoProgram(t *testing.T) {
+	t.Parallel()
+	host := labtest.NewHost(t, lab.Native)
+	labtest.Check(t, host.WriteSettings("bridge = 'none'"), host.WriteSource("web.toml", web))
+	labtest.Stillproxy(t, host, "apply")
+	for _, tool := range []string{"iptables", "iptables-save", "ip6tables", "ip6tables-save"} {
+		labtest.Check(t, host.ReplaceTool(tool, "exit 1"))
+	}
+	labtest.Stillproxy(t, host, "diff")
+}
+
+func TestDiffShowsHandEdits(t *testing.T) {
+	eachCluster(t, func(t *testing.T, c cluster) {
+		c.apply(bystanders(40) + web + "[services.sticky]\ncluster_ip = '172.21.1.3'\nports = 80\nendpoints = '172.20.10.67'\nsession_affinity = 'ClientIP'")
+		if c.native() {
+			c.shell("iptables -P FORWARD ACCEPT; iptables -F FORWARD; iptables -F INPUT")
+			labtest.Stillproxy(t, c.NodeA, "apply")
+		}
+		for _, edit := range append(c.ruleEdits(), []handEdit{
 			{"ip route del 172.21.0.0/16", "+ route 172.21.0.0/16 dev docker0"},
 			{"ip route replace 172.21.0.0/16 dev eth0 proto 115", "~ route 172.21.0.0/16 dev eth0 -> docker0"},
 			{"ip route add 172.30.0.0/16 dev eth0 proto 115", "- route 172.30.0.0/16 dev eth0"},
-		} {
+		}...) {
 			c.shell(edit.script)
 			c.says(1, "diff", edit.want, "!default/other")
 			labtest.Stillproxy(t, c.NodeA, "apply")
@@ -116,6 +179,7 @@ func TestDiffLeavesAnUnusedFamilyAlone(t *testing.T) {
 		c.says(0, "diff", "no difference")
 		labtest.Check(t, c.NodeA.ReplaceTool("ip6tables", "exit 1"))
 		c.says(0, "diff", "no difference")
+		c.shell("iptables -P FORWARD DROP") // In nftables mode only a firewall is read.
 		labtest.Check(t, c.NodeA.ReplaceTool("iptables-save", "exit 1"))
 		c.says(2, "diff", "iptables-save failed")
 	})

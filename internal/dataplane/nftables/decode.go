@@ -1,0 +1,152 @@
+package nftables
+
+import (
+	"cmp"
+	"encoding/binary"
+	"fmt"
+	"net"
+	"net/netip"
+	"strings"
+	"time"
+
+	"github.com/google/nftables/expr"
+	"golang.org/x/sys/unix"
+
+	"stillproxy/internal/dataplane/backend"
+	"stillproxy/internal/dataplane/nlattr"
+)
+
+// decoder reads one rule. It knows what the chains of a service are made of, and
+// gives any other expression by its name.
+type decoder struct {
+	syntax
+	step  backend.Step
+	words []string
+
+	loaded      string // what the next comparison is about
+	mask        []byte
+	modulus     uint32
+	target      []byte       // the address and then the port, as they are loaded
+	from, to    netip.Prefix // the matches on addresses
+	conditional bool         // it has a match on the client other than from
+}
+
+// decode reads a chain's rule, whether that came from the kernel or from a plan.
+func (s syntax) decode(c *chain, i int) *decoder {
+	d := &decoder{syntax: s, step: backend.Step{Chance: 1}}
+	if c.raw != nil {
+		for _, e := range nlattr.All(nlattr.Get(c.raw[i], unix.NFTA_RULE_EXPRESSIONS)) {
+			d.read(e)
+		}
+		return d
+	}
+	for _, code := range c.rules[i].code {
+		e, _ := expr.Marshal(nlattr.Family(s.family), code)
+		d.read(e)
+	}
+	return d
+}
+
+func (d *decoder) say(words ...any) {
+	d.words = append(d.words, strings.TrimSpace(fmt.Sprintln(words...)))
+}
+
+func (d *decoder) read(expression []byte) {
+	data := nlattr.Get(expression, unix.NFTA_EXPR_DATA)
+	number := func(kind uint16) uint32 { return nlattr.Uint32(data, kind) }
+	switch name := nlattr.Text(expression, unix.NFTA_EXPR_NAME); name {
+	case "payload", "meta", "ct", "fib", "numgen":
+		d.load(name, number)
+	case "byteorder":
+	case "bitwise":
+		d.mask = nlattr.Get(data, unix.NFTA_BITWISE_MASK, unix.NFTA_DATA_VALUE)
+	case "cmp":
+		d.compare(number(unix.NFTA_CMP_OP), nlattr.Get(data, unix.NFTA_CMP_DATA, unix.NFTA_DATA_VALUE))
+	case "lookup":
+		// It is for clients who already have an endpoint.
+		d.step.Chance, d.conditional = 0, true
+		d.say(d.loaded, "@"+nlattr.Text(data, unix.NFTA_LOOKUP_SET))
+	case "dynset":
+		if timeout := nlattr.Get(data, unix.NFTA_DYNSET_TIMEOUT); len(timeout) == 8 {
+			d.step.Sticky = (time.Duration(binary.BigEndian.Uint64(timeout)) * time.Millisecond).Round(time.Second)
+		}
+		d.say("update @"+nlattr.Text(data, unix.NFTA_DYNSET_SET_NAME), "timeout", d.step.Sticky)
+	case "immediate":
+		d.target = append(d.target, nlattr.Get(data, unix.NFTA_IMMEDIATE_DATA, unix.NFTA_DATA_VALUE)...)
+		if verdict := nlattr.Get(data, unix.NFTA_IMMEDIATE_DATA, unix.NFTA_DATA_VERDICT); verdict != nil {
+			d.verdict(expr.VerdictKind(int32(nlattr.Uint32(verdict, unix.NFTA_VERDICT_CODE))), nlattr.Text(verdict, unix.NFTA_VERDICT_CHAIN))
+		}
+	case "nat":
+		if len(d.target) == int(d.addressSize()) {
+			d.target = append(d.target, 0, 0)
+		}
+		if d.step.Target = parseTarget(append(d.target, 0, 0)); d.step.Target.IsValid() {
+			name = "dnat to " + strings.TrimSuffix(d.step.Target.String(), ":0")
+		}
+		d.say(name)
+	default:
+		d.say(name)
+	}
+}
+
+func (d *decoder) load(name string, number func(uint16) uint32) {
+	d.loaded, d.mask = name, nil
+	switch {
+	case name == "numgen":
+		d.modulus = number(unix.NFTA_NG_MODULUS)
+	case name == "meta" && number(unix.NFTA_META_KEY) == unix.NFT_META_L4PROTO:
+		d.loaded = protocol.text
+	case name == "payload":
+		for _, v := range []value{d.source(), d.destination(), port} {
+			if p, _ := v.load(1).(*expr.Payload); uint32(p.Base) == number(unix.NFTA_PAYLOAD_BASE) && p.Offset == number(unix.NFTA_PAYLOAD_OFFSET) {
+				d.loaded = v.text
+			}
+		}
+	}
+}
+
+func (d *decoder) compare(op uint32, data []byte) {
+	var with any = fmt.Sprintf("%#x", data)
+	switch equal := op == unix.NFT_CMP_EQ; {
+	case d.loaded == "numgen" && len(data) == 4:
+		with = binary.BigEndian.Uint32(data)
+		d.step.Chance, d.loaded = float64(binary.BigEndian.Uint32(data))/float64(d.modulus), fmt.Sprint("numgen random mod ", d.modulus)
+	case d.loaded == protocol.text && len(data) == 1:
+		if with = data[0]; protocolNumbers[parseProtocol(data[0])] == data[0] {
+			with = parseProtocol(data[0])
+		}
+	case d.loaded == port.text && len(data) == 2:
+		with = binary.BigEndian.Uint16(data)
+	case d.loaded == d.source().text && equal:
+		d.from = d.prefix(data)
+		with = d.from
+	case d.loaded == d.destination().text && equal:
+		d.to = d.prefix(data)
+		with = d.to
+	default:
+		d.conditional = true
+	}
+	d.say(d.loaded+[...]string{"", " !=", " <", " <=", " >", " >="}[op%6], with)
+}
+
+// prefix undoes value.in.
+func (d *decoder) prefix(data []byte) netip.Prefix {
+	whole, bits := make([]byte, d.addressSize()), 8*len(data)
+	if copy(whole, data); d.mask != nil {
+		bits, _ = net.IPMask(d.mask).Size()
+	}
+	addr, _ := netip.AddrFromSlice(whole)
+	return netip.PrefixFrom(addr, bits)
+}
+
+var verdicts = map[expr.VerdictKind]string{
+	expr.VerdictAccept: "accept", expr.VerdictDrop: "drop", expr.VerdictReturn: "return", expr.VerdictJump: "jump", expr.VerdictGoto: "goto",
+}
+
+func (d *decoder) verdict(kind expr.VerdictKind, chain string) {
+	d.say(cmp.Or(verdicts[kind], "continue"), chain)
+	d.step.Next, d.step.Drop = chain, kind == expr.VerdictDrop
+	if !d.conditional && (kind == expr.VerdictReturn || kind == expr.VerdictGoto) {
+		d.step.Clients = cmp.Or(d.from, d.prefix(nil))
+	}
+}
