@@ -78,7 +78,7 @@ func (j *jsonReader) document() error {
 	case list.Kind == "":
 		return j.stream.Problem(at.line, "this has no kind, so it is no Kubernetes object: add one, such as kind: Service, remove it, or %s", slip.Export)
 	case list.Kind == "Status":
-		return j.stream.Problem(at.line, "this is an error from the API server, not an export: mend the request or its permissions, and export again")
+		return j.stream.Problem(at.line, "this is an error from the API server, not an export: fix the request or its permissions, and export again")
 	case list.Metadata.Continue != "":
 		return j.stream.Problem(at.line, "the list is incomplete, as it is one page of several: export it again without a limit")
 	case hasItems:
