@@ -9,6 +9,7 @@ import (
 
 	"stillproxy/internal/daemon/api"
 	"stillproxy/internal/dataplane"
+	"stillproxy/internal/dataplane/backend"
 	"stillproxy/internal/source"
 )
 
@@ -57,6 +58,12 @@ func (a *app) inForceWith(ctx context.Context, options source.Options) inForce {
 	options.Flags, options.LastGood = answer.Runtime.Flags, len(options.Sources) == 0 && options.AsDest == "" && sameFile(options.ConfigPath, answer.Runtime.ConfigPath)
 	result := a.load(ctx, options)
 	in := dataplane.InputOf(result)
+	if options.LastGood {
+		// Whoever compares with the kernel meets the same error, and reports it.
+		syncer := dataplane.NewSyncer(dataplane.Linux(backend.Hooks{}), nil)
+		defer syncer.Close()
+		in, _, _ = syncer.Keep(ctx, in)
+	}
 	in.Failing, in.DNSPort = answer.Runtime.Failing, answer.Runtime.DNSPort
 	in.Floating = answer.Runtime.Floating
 	in.LastFlannel.Networks = answer.Runtime.FlannelNetworks

@@ -22,6 +22,7 @@ type syncState struct {
 	site    *dataplane.Site
 	outcome dataplane.Outcome
 	dnsErr  error
+	kept    []string // services that only the kernel knows
 
 	sourceRevision int64 // of catalog
 }
@@ -67,7 +68,11 @@ func (d *daemon) reconcile(ctx context.Context, depth dataplane.Depth) {
 }
 
 func (d *daemon) write(ctx context.Context, depth dataplane.Depth) (dataplane.Outcome, error) {
-	in := dataplane.InputOf(d.result)
+	in, kept, err := d.syncer.Keep(ctx, dataplane.InputOf(d.result))
+	if err != nil {
+		return dataplane.Outcome{}, err
+	}
+	d.sync.kept = kept
 	d.checker.Set(in.Catalog)
 	in.Failing = d.checker.Failing()
 

@@ -15,7 +15,7 @@ import (
 // returns nil for a family that a sync would leave alone.
 func (s *Site) Compare(ctx context.Context, family services.Family, in Input) (*backend.Comparison, error) {
 	native, hasTable := in.Settings.ProxyMode == config.NFTables, nftables.Exists(family, nftables.TableName)
-	dump, randomFully, err := iptables.Look(ctx, family, !native)
+	dump, randomFully, err := new(iptables.Runner).Look(ctx, family, !native)
 	switch {
 	case !in.Needs(family) && !hasTable && !dump.HasOurs():
 		return nil, nil

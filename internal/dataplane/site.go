@@ -21,6 +21,8 @@ type Input struct {
 	Settings      *config.Settings
 	Catalog       *services.Catalog
 	ServiceRanges []netip.Prefix
+	// KeepUnknown asks Syncer.Keep to add what only the kernel knows.
+	KeepUnknown bool
 
 	// Only a daemon has the rest.
 	Failing  services.Failing
@@ -33,7 +35,7 @@ type Input struct {
 
 // InputOf returns what the sources say, with no health results and no DNS.
 func InputOf(r *source.Result) Input {
-	return Input{Settings: r.Settings, Catalog: r.Catalog, ServiceRanges: r.ServiceCIDRs}
+	return Input{Settings: r.Settings, Catalog: r.Catalog, ServiceRanges: r.ServiceCIDRs, KeepUnknown: r.KeepUnknown}
 }
 
 // node returns what the sources record of this host.

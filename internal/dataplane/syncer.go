@@ -16,6 +16,7 @@ type Syncer struct {
 	system   System
 	mode     config.ProxyMode
 	families [2]*familySyncer
+	keeper   keeper
 
 	site      *Site
 	surveyed  Input // what site was surveyed for
@@ -148,6 +149,11 @@ func (s *Syncer) Sync(ctx context.Context, in Input, depth Depth) (Outcome, erro
 	behind := false
 	for _, family := range services.Families() {
 		f := s.families[family]
+		if s.keeper.failed[family] != nil {
+			routed, err := s.keeper.unread(family, site, in)
+			behind, errs = behind || routed, append(errs, err)
+			continue
+		}
 		written, err := f.syncRules(ctx, site, in, depth)
 		out.Add(written)
 		errs = append(errs, err)

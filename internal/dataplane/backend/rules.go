@@ -34,8 +34,8 @@ type Entry struct {
 	Label    string
 	External bool // it is no cluster IP
 	Chain    string
-	// Beside is a chain of the same port that no frontend need lead to.
-	Beside string
+	// Beside are chains of the same port that no frontend need lead to.
+	Beside []string
 }
 
 // Job is what a chain does for its service.
@@ -123,7 +123,9 @@ func (w *walk) read(e Entry) {
 	if w.follow(e.Chain); w.port.Local != nil {
 		f.Policy = services.PolicyLocal
 	}
-	w.follow(e.Beside)
+	for _, chain := range e.Beside {
+		w.follow(chain)
+	}
 	switch {
 	case !e.Address.IsValid():
 		f.Kind = plan.NodePort

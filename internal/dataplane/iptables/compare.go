@@ -15,9 +15,9 @@ import (
 
 // Look reads the kernel's rules of one family. Unless they are needed, it runs no
 // program on a host that has none.
-func Look(ctx context.Context, family services.Family, needed bool) (dump Dump, randomFully bool, err error) {
+func (r *Runner) Look(ctx context.Context, family services.Family, needed bool) (dump Dump, randomFully bool, err error) {
 	// The kernel may hold a large rule set however small the catalog is.
-	runner := &Runner{Rules: 100_000}
+	runner := &Runner{Rules: 100_000, Alive: r.Alive}
 	a := runner.Accepts(family)
 	defer a.Close()
 	maybe, sure := needed, needed

@@ -186,7 +186,8 @@ func (f *forest) readNode(at chainIn, role render.Role, rules []rule) {
 			f.hairpins[addr], f.Hairpins[addr] = r, true
 		case named && role == render.RoleDispatch && isOfPort(leadsTo):
 			external := leadsTo == render.RoleExternal || leadsTo == render.RoleFirewall
-			f.Entries[name] = append(f.Entries[name], backend.Entry{Socket: r.socket(), Label: label, External: external, Chain: target, Beside: "STILL-SVC-" + hash})
+			picks := []string{"STILL-SVC-" + hash, "STILL-SVL-" + hash}
+			f.Entries[name] = append(f.Entries[name], backend.Entry{Socket: r.socket(), Label: label, External: external, Chain: target, Beside: picks})
 			f.leaves[name] = append(f.leaves[name], r)
 		case named && (leadsTo == render.RoleCluster || role == render.RoleOpen && target == "ACCEPT"):
 			if port := r.socket(); role == render.RoleOpen && !port.Address.IsValid() {

@@ -77,7 +77,8 @@ func (w portWriter) addFrontend(f plan.Frontend) {
 // ordinary reports whether all that the frontend does is to pick evenly among a few endpoints.
 func (w portWriter) ordinary(f plan.Frontend) bool {
 	targets := w.port.Cluster
-	return w.port.Span == 0 && w.service.Sticky == 0 && w.service.AllowFrom == nil && f.Policy == services.PolicyCluster && !w.limited(f) &&
+	sticky := w.service.Sticky > 0 && len(targets) > 0
+	return w.port.Span == 0 && !sticky && w.service.AllowFrom == nil && f.Policy == services.PolicyCluster && !w.limited(f) &&
 		len(targets) <= slots && !slices.ContainsFunc(targets, func(t plan.Target) bool { return t.Weight != targets[0].Weight })
 }
 

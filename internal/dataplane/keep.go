@@ -1,0 +1,173 @@
+package dataplane
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+
+	"stillproxy/internal/dataplane/backend"
+	"stillproxy/internal/plan"
+	"stillproxy/route"
+	"stillproxy/services"
+)
+
+// keeper holds what the kernel served at the start and no valid file has taken since.
+type keeper struct {
+	read   [2]bool
+	failed [2]error // such a family is not written to
+	parts  map[services.Name][2]*plan.Service
+	kept   []*services.Service
+	ranges []netip.Prefix
+	// both is valid with the kept services.
+	valid, both *services.Catalog
+}
+
+// Keep returns the input with the services and ranges that the kernel held at the
+// first call, while KeepUnknown is set: they may be those of an invalid file. What a
+// valid file has once defined is that file's from then on. It also names the services.
+func (s *Syncer) Keep(ctx context.Context, in Input) (Input, []string, error) {
+	if !in.KeepUnknown {
+		s.keeper = keeper{}
+		return in, nil, nil
+	}
+	k := &s.keeper
+	for _, family := range services.Families() {
+		if k.read[family] {
+			continue
+		}
+		site, err := s.Site(k.withRanges(in))
+		if err != nil {
+			return in, nil, err
+		}
+		modes, err := s.system.ReadBack(ctx, in.Settings.ProxyMode, family)
+		if k.failed[family] = err; err == nil {
+			k.take(family, modes, site)
+		}
+	}
+	if k.valid != in.Catalog || k.both == nil {
+		k.yield(in.Catalog.ChangesSince(k.valid))
+		k.valid, k.both = in.Catalog, in.Catalog.With(slices.Clone(k.kept), nil)
+	}
+	names := make([]string, len(k.kept))
+	for i, kept := range k.kept {
+		names[i] = kept.Name.String()
+	}
+	in.Catalog = k.both
+	return k.withRanges(in), names, nil
+}
+
+func (k *keeper) withRanges(in Input) Input {
+	in.ServiceRanges = slices.Clone(in.ServiceRanges)
+	for _, r := range k.ranges {
+		if !slices.ContainsFunc(in.ServiceRanges, func(other netip.Prefix) bool { return other.Bits() <= r.Bits() && other.Overlaps(r) }) {
+			in.ServiceRanges = append(in.ServiceRanges, r)
+		}
+	}
+	return in
+}
+
+// take adds one family's rules. A run that ended during a change of mode left both
+// modes', of which the first get the packets.
+func (k *keeper) take(family services.Family, modes []*backend.Rules, site *Site) {
+	if k.read[family] = true; k.parts == nil {
+		k.parts = map[services.Name][2]*plan.Service{}
+	}
+	// A route has the whole range, where the rules may leave out a part.
+	for _, r := range site.Net.Present() {
+		k.ranges = append(k.ranges, family.Ranges([]netip.Prefix{r.Range})...)
+	}
+	found := len(k.kept) == 0
+	for _, rules := range modes {
+		k.ranges = append(k.ranges, rules.ServiceRanges...)
+		for name := range rules.Entries {
+			parts := k.parts[name]
+			parts[family], found = cmp.Or(parts[family], rules.Service(name)), true
+			k.parts[name] = parts
+		}
+	}
+	if !found {
+		return
+	}
+	k.kept, k.valid, k.both = nil, nil, nil
+	var claims services.Claims
+	for _, name := range slices.SortedFunc(maps.Keys(k.parts), services.Name.Compare) {
+		// Edited rules may give one address to two services.
+		if s := unclaimed(plan.Definition(k.parts[name], &site.Locality), &claims); s != nil {
+			claims.Add(s)
+			k.kept = append(k.kept, s)
+		}
+	}
+	if k.read == [2]bool{true, true} {
+		k.parts = nil
+	}
+}
+
+// yield gives up the names, addresses and ports that valid services have taken.
+func (k *keeper) yield(changes []services.Change) {
+	var claims services.Claims
+	defined := map[services.Name]bool{}
+	for _, change := range changes {
+		if defined[change.Name] = true; change.After != nil {
+			claims.Add(change.After)
+		}
+	}
+	var kept []*services.Service
+	for _, was := range k.kept {
+		if s := unclaimed(was, &claims); s != nil && !defined[s.Name] {
+			kept = append(kept, s)
+		} else {
+			delete(k.parts, was.Name)
+		}
+	}
+	k.kept = kept
+}
+
+// unclaimed returns the part of a service that others do not hold, or nil.
+func unclaimed(whole *services.Service, claims *services.Claims) *services.Service {
+	held := func(s *services.Service) bool {
+		holder, _ := claims.Draft().Add(s)
+		return holder != nil
+	}
+	if whole == nil || !held(whole) {
+		return whole
+	}
+	// A node port has no address.
+	taken := func(addr netip.Addr, p services.Port) bool {
+		return held(&services.Service{ClusterIPs: []netip.Addr{addr}, Ports: []services.Port{{Protocol: p.Protocol, Port: p.Port, EndPort: p.EndPort}}})
+	}
+	s := *whole
+	s.ClusterIPs = slices.DeleteFunc(slices.Clone(s.ClusterIPs), func(addr netip.Addr) bool {
+		return !slices.ContainsFunc(s.Ports, func(p services.Port) bool { return !taken(addr, p) })
+	})
+	if taken(netip.Addr{}, services.Port{Port: s.HealthCheckNodePort}) {
+		s.HealthCheckNodePort = 0
+	}
+	s.Ports = nil
+	for _, p := range whole.Ports {
+		if taken(netip.Addr{}, services.Port{Protocol: p.Protocol, Port: p.NodePort}) {
+			p.NodePort = 0
+		}
+		lost := slices.DeleteFunc(slices.Concat(s.ExternalIPs, s.LoadBalancerIPs), func(addr netip.Addr) bool { return !taken(addr, p) })
+		p.NotAt = services.NewAddressSet(append(lost, p.NotAt.List()...)...)
+		if !slices.ContainsFunc(s.ClusterIPs, func(addr netip.Addr) bool { return taken(addr, p) }) {
+			s.Ports = append(s.Ports, p)
+		}
+	}
+	if len(s.ClusterIPs) == 0 || len(s.Ports) == 0 {
+		return nil
+	}
+	return &s
+}
+
+// unread returns the error for a family that is left alone, as its rules could not
+// be read. There is none for one that nothing needs: the host may lack it.
+func (k *keeper) unread(family services.Family, site *Site, in Input) (routed bool, err error) {
+	routed = slices.ContainsFunc(site.Net.Present(), func(r route.Route) bool { return family.Has(r.Range.Addr()) })
+	if routed || in.Needs(family) {
+		err = fmt.Errorf("cannot read the %s rules that must stay: %w", family, k.failed[family])
+	}
+	return routed, err
+}

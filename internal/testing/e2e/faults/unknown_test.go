@@ -1,0 +1,131 @@
+package faults
+
+import (
+	"os"
+	"strings"
+	"testing"
+
+	"stillproxy/internal/testing/lab"
+	"stillproxy/internal/testing/lab/labtest"
+)
+
+const everyKind = `
+[services.outer]
+cluster_ip = "172.21.1.4"
+ports = [{ port = 80, target_port = 8080, node_port = 30084 }]
+external_ips = ["192.0.2.4"]
+external_traffic_policy = "Local"
+health_check_node_port = 32004
+endpoints = ["172.20.10.67", "172.20.10.130"]
+
+[services.private]
+cluster_ip = "172.21.1.5"
+ports = ["8080-8081"]
+allow_from = ["172.20.10.66/32"]
+endpoints = [{ address = "172.20.10.130", weight = 3 }, "172.20.10.131"]
+`
+
+const typo = "\n[services.typo\n"
+
+// restartUnknowing starts the daemon again with no state, and a typo in steady.toml.
+func (s *scene) restartUnknowing() {
+	s.daemon.Kill()
+	labtest.Check(s.t, os.RemoveAll(s.node.StateDir()), s.node.WriteSource("steady.toml", steadyServices+everyKind+typo))
+	s.daemon = labtest.Start(s.t, s.node)
+	s.expectProblem(s.awaitState("degraded"), "reload --force")
+}
+
+func TestRulesOfAnInvalidFileStayWhenItsContentIsLost(t *testing.T) {
+	eachScene(t, "", func(t *testing.T, s *scene) {
+		labtest.Check(t, s.node.WriteSource("steady.toml", steadyServices+everyKind))
+		private, outer := lab.TCP("172.21.1.5:8080"), lab.TCP("10.62.66.223:30084")
+		labtest.Await(t, s.A1, private, "b1 b2")
+		chosen := s.A1.Ask(sticky).Backend
+		expectNoLoss := s.traffic()
+		// Nor is the service range known any more.
+		labtest.Check(t, s.daemon.Stop(), s.node.WriteSettings(""))
+		for _, to := range []*lab.Host{s.B2, s.B1} {
+			s.restartUnknowing()
+			s.move(to)
+			labtest.Await(t, s.A1, moving, to.Name)
+			labtest.Expect(t, s.A1, private, "b1 b2")
+			labtest.Expect(t, s.A2, private, "timeout")
+			labtest.Expect(t, s.Outside, outer, "a2:8080/kept")
+			labtest.Expect(t, s.A1, lab.TCP("192.0.2.4:80"), "a2 b1")
+			labtest.Expect(t, s.node, lab.TCP("172.21.9.9:80"), "refused")
+			if got := s.A1.Sample(sticky, 30).Backends(); got != chosen {
+				t.Errorf("the client went from %s to %s", chosen, got)
+			}
+		}
+		labtest.NeedTools(t, "curl")
+		if got := labtest.Shell(t, s.node, "curl -s --noproxy '*' http://127.0.0.1:32004; ip route show proto 115"); !strings.Contains(got, "outer") || !strings.Contains(got, "172.21.0.0/16") {
+			t.Errorf("the health check node port or the route has gone: %s", got)
+		}
+		if status := s.node.Stillproxy("status"); !strings.Contains(status.Stdout+status.Stderr, "no valid file defines default/outer") {
+			t.Errorf("status says %+v", status)
+		}
+		labtest.Stillproxy(t, s.node, "diff")
+
+		// A valid file wins the node port, and the rest of that service stays.
+		labtest.Check(t, s.node.WriteSource("new.toml", "[services.new]\ncluster_ip = '172.21.1.5'\nports = [{ port = 8080, node_port = 30084 }]\nendpoints = '172.20.10.131'"))
+		labtest.Await(t, s.Outside, outer, "b2")
+		labtest.Expect(t, s.A2, private, "b2")
+		labtest.Expect(t, s.A1, lab.TCP("172.21.1.4:80"), "a2 b1")
+		// What it has taken does not come back.
+		labtest.Check(t, s.node.RemoveSource("new.toml"))
+		labtest.Await(t, s.A1, private, "refused")
+
+		labtest.Check(t, s.node.WriteSettings(lab.Ranges), s.node.WriteSource("steady.toml", steadyServices))
+		s.awaitState("ok")
+		labtest.Await(t, s.A1, lab.TCP("172.21.1.4:80"), "refused")
+		expectNoLoss()
+	})
+}
+
+func TestForceRemovesTheRulesThatNoFileExplains(t *testing.T) {
+	eachScene(t, "", func(t *testing.T, s *scene) {
+		s.restartUnknowing()
+		s.node.Stillproxy("reload")
+		labtest.Expect(t, s.A1, web, "b1")
+		s.node.Stillproxy("reload", "--force")
+		labtest.Expect(t, s.A1, web, "refused")
+		labtest.Expect(t, s.A1, moving, "b1")
+	})
+}
+
+func TestUnknownRulesSurviveAChangeOfMode(t *testing.T) {
+	eachScene(t, "", func(t *testing.T, s *scene) {
+		other := "nftables"
+		if s.node.Backend == lab.Native {
+			other = "iptables"
+		}
+		s.restartUnknowing()
+		s.daemon.Kill()
+		s.daemon = labtest.Start(t, s.node, "--proxy-mode", other)
+		labtest.Expect(t, s.A1, web6, "b1")
+		labtest.Expect(t, s.Outside, lab.TCP("10.62.66.223:30080"), "b1")
+		s.node.Stillproxy("reload")
+		labtest.Stillproxy(t, s.node, "diff")
+	})
+}
+
+func TestRulesThatCannotBeReadAreNotReplaced(t *testing.T) {
+	eachScene(t, "", func(t *testing.T, s *scene) {
+		if s.node.Backend == lab.Native {
+			return // It reads with no program that could fail.
+		}
+		s.daemon.Kill()
+		broken := s.node.Path("broken")
+		labtest.Check(t, os.WriteFile(broken, nil, 0o600), s.node.ReplaceTool("iptables-save", `[ ! -e `+broken+` ] && exec "$REAL" "$@"`),
+			os.RemoveAll(s.node.StateDir()), s.node.WriteSource("steady.toml", typo))
+		var err error
+		s.daemon, err = s.node.LaunchDaemon()
+		labtest.Check(t, err)
+		s.expectProblem(s.awaitState("failing"), "cannot read the IPv4 rules that must stay")
+		labtest.Expect(t, s.node, web, "b1")
+		labtest.Check(t, os.Remove(broken))
+		s.awaitState("degraded")
+		labtest.Expect(t, s.node, web, "b1")
+		labtest.Expect(t, s.node, web6, "b1")
+	})
+}
