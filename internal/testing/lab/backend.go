@@ -1,6 +1,7 @@
 package lab
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -104,6 +105,27 @@ func (h *Host) RestoreTool(name string) error {
 		return err
 	}
 	return os.Rename(link, h.Path("bin", name))
+}
+
+// BlockWrites makes every write of IPv4 rules fail until unblock is called. In
+// nftables mode another program takes the table over, so its rules go too.
+func (h *Host) BlockWrites() (cause string, unblock func() error, err error) {
+	if h.Backend != Native {
+		err := h.ReplaceTool("iptables-restore", `case $* in *--noflush*) echo "out of order" >&2; exit 1; esac; exec "$REAL" "$@"`)
+		return "out of order", func() error { return h.RestoreTool("iptables-restore") }, err
+	}
+	owner := h.Command("nft", "--interactive")
+	input, keys, err := os.Pipe()
+	if err != nil {
+		return "", nil, err
+	}
+	defer input.Close()
+	owner.Stdin = input
+	_, err = keys.WriteString("add table ip stillproxy; delete table ip stillproxy; add table ip stillproxy { flags owner; }\n")
+	if err = errors.Join(err, owner.Start()); err == nil {
+		err = Await(func() error { return h.Run("sh", "-c", "nft list table ip stillproxy | grep 'flags owner'") })
+	}
+	return "another program may own the table", func() error { return errors.Join(keys.Close(), owner.Wait()) }, err
 }
 
 // WriteProgram writes an executable file that can be run at once.

@@ -2,8 +2,6 @@ package faults
 
 import (
 	"fmt"
-	"io"
-	"os"
 	"strings"
 	"testing"
 
@@ -158,16 +156,12 @@ func TestFirewallThatCannotBeOpenedIsAProblem(t *testing.T) {
 
 func TestTableThatCannotBeWrittenLosesNoChange(t *testing.T) {
 	nftablesScene(t, rarelySync, func(t *testing.T, s *scene) {
-		owner := s.node.Command("nft", "--interactive")
-		input, keys, err := os.Pipe()
-		owner.Stdin = input
-		labtest.Check(t, err, owner.Start())
-		_, err = io.WriteString(keys, "delete table ip stillproxy; add table ip stillproxy { flags owner; }\n")
+		cause, unblock, err := s.node.BlockWrites()
 		labtest.Check(t, err)
-		s.expectProblem(s.awaitState("failing"), "another program may own the table")
+		s.expectProblem(s.awaitState("failing"), cause)
 		s.move(s.B2)
 		labtest.Expect(t, s.A1, web6, "b1")
-		labtest.Check(t, keys.Close(), input.Close(), owner.Wait())
+		labtest.Check(t, unblock())
 		labtest.Await(t, s.A1, moving, "b2")
 		s.awaitState("ok")
 	})

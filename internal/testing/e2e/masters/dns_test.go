@@ -106,6 +106,10 @@ func TestHostAndPodsAreAnsweredAndNobodyElse(t *testing.T) {
 		labtest.Shell(t, l.NodeA, `iptables -w -A INPUT -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT
 			iptables -w -A INPUT -i lo -j ACCEPT
 			iptables -w -A INPUT -j REJECT --reject-with icmp-host-prohibited`)
+		if l.NodeA.Backend == lab.Native {
+			// Its accepts follow a new firewall.
+			labtest.Stillproxy(t, l.NodeA, "reload")
+		}
 		expectDig(t, l.A1, "@172.21.0.10"+webName, "172.21.1.1")
 		expectDig(t, l.A1, "@172.21.0.10 +tcp"+webName, "172.21.1.1")
 	})

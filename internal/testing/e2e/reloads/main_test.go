@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -237,9 +238,18 @@ func (n *node) reloadFails(text string) {
 	}
 }
 
-// recordWrites returns a function that gives the input of each iptables-restore since its last call.
+// recordWrites returns a function that gives the input of each iptables-restore since its last call,
+// or in nftables mode the log line of each write.
 func (n *node) recordWrites() func() []string {
 	n.t.Helper()
+	if n.Backend == lab.Native {
+		seen := len(n.daemon.Log())
+		return func() []string {
+			fresh := n.daemon.Log()[seen:]
+			seen += len(fresh)
+			return regexp.MustCompile(` synced .*`).FindAllString(fresh, -1)
+		}
+	}
 	log := n.Path("restores")
 	n.check(n.ReplaceTool("iptables-restore", fmt.Sprintf(`case "$*" in *--noflush*) ;; *) exec "$REAL" "$@" ;; esac
 echo RESTORE >>'%[1]s'; tee -a '%[1]s' | "$REAL" "$@"`, log)))

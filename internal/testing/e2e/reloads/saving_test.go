@@ -145,7 +145,11 @@ func TestOnlyWhatChangedIsWritten(t *testing.T) {
 		revision := n.reports().Revision
 		labtest.Stillproxy(t, n.Host, "reload")
 		written := strings.Join(writes(), "")
-		if chains := strings.Count(written, "\n:STILL-"); chains != 2 {
+		if n.Backend == lab.Native {
+			if strings.Count(written, " synced ") != 1 || !strings.Contains(written, "chains_written=0 elements_written=2 ") {
+				t.Errorf("for one service of two ports it logged:\n%s", written)
+			}
+		} else if chains := strings.Count(written, "\n:STILL-"); chains != 2 {
 			t.Errorf("%d chains were written for one service of two ports:\n%s", chains, written)
 		}
 

@@ -89,6 +89,10 @@ func TestSoak(t *testing.T) {
 func expectFreshRender(t *testing.T, node *lab.Host) {
 	t.Helper()
 	for save, render := range map[string][]string{"iptables-save": {"render"}, "ip6tables-save": {"render", "--ipv6"}} {
+		if node.Backend == lab.Native {
+			expectTable(t, node, labtest.Stillproxy(t, node, render...))
+			continue
+		}
 		want, err := iptables.ParseDump([]byte(labtest.Stillproxy(t, node, render...)))
 		labtest.Check(t, err)
 		got, err := iptables.ParseDump([]byte(labtest.Shell(t, node, save)))
@@ -99,6 +103,17 @@ func expectFreshRender(t *testing.T, node *lab.Host) {
 	}
 	if route := labtest.Shell(t, node, "ip route show proto 115"); !strings.HasPrefix(route, "172.21.0.0/16 dev docker0") {
 		t.Fatalf("our routes are %q", route)
+	}
+}
+
+// expectTable has nft load the text into another host, and list both tables.
+func expectTable(t *testing.T, node *lab.Host, text string) {
+	t.Helper()
+	fresh := labtest.NewHost(t, lab.Native)
+	labtest.Check(t, fresh.Feed(text, "nft", "-f", "-"))
+	list := "nft --stateless list " + labtest.Shell(t, fresh, "nft list tables | tr -d '\\n'") + ` | sed 's/elements = //; s/[{}]//g' | tr , '\n' | sed 's/^\s*//; s/\s*$//' | grep . | sort`
+	if got, want := labtest.Shell(t, node, list), labtest.Shell(t, fresh, list); got != want {
+		t.Fatalf("the kernel has\n%s\nwhere a fresh render has\n%s", got, want)
 	}
 }
 

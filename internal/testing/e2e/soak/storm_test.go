@@ -53,7 +53,11 @@ var actions = []struct {
 	{"SIGHUP", 4, false, func(s *storm, _ int) { labtest.Check(s.t, s.daemon.Signal(syscall.SIGHUP)) }},
 	{"delete the route", 2, false, func(s *storm, _ int) { _ = s.node.Run("ip", "route", "del", "172.21.0.0/16") }},
 	{"stray chain", 2, false, func(s *storm, file int) {
-		_ = s.node.Run("iptables", "-w", "-t", "nat", "-N", fmt.Sprint("STILL-STRAY-", file))
+		if s.node.Backend == lab.Native {
+			_ = s.node.Run("nft", fmt.Sprint("add chain ip stillproxy stray-", file))
+		} else {
+			_ = s.node.Run("iptables", "-w", "-t", "nat", "-N", fmt.Sprint("STILL-STRAY-", file))
+		}
 	}},
 	{"restart", 2, true, func(s *storm, _ int) { labtest.Check(s.t, s.daemon.Stop()); s.daemon = labtest.Start(s.t, s.node) }},
 	{"kill -9", 3, true, func(s *storm, file int) {

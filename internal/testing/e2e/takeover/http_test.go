@@ -72,7 +72,8 @@ func TestHTTPFollowsTheDaemon(t *testing.T) {
 			return answers(node, metrics+"/metrics", 200, "\nstillproxy_file_rejections_total 1\n", `extra.toml"} 1`)
 		})
 
-		labtest.Check(t, node.ReplaceTool("iptables-restore", "exit 1"), node.WriteSource("extra.toml", extra("172.20.10.131")))
+		_, unblock, err := node.BlockWrites()
+		labtest.Check(t, err, node.WriteSource("extra.toml", extra("172.20.10.131")))
 		labtest.Eventually(t, func() error { return answers(l.Outside, healthz+"/healthz", 503) })
 		labtest.Check(t,
 			answers(l.Outside, healthz+"/livez", 503),
@@ -80,10 +81,15 @@ func TestHTTPFollowsTheDaemon(t *testing.T) {
 		if answers(node, metrics+"/metrics", 200, "iptables_restore_failures_total 0\n") == nil {
 			t.Error("the failure was not counted")
 		}
-		labtest.Check(t, node.RestoreTool("iptables-restore"))
+		labtest.Check(t, unblock())
 		labtest.Eventually(t, func() error { return answers(l.Outside, healthz+"/healthz", 200) })
 
-		labtest.Shell(t, node, "iptables --wait -t nat -F PREROUTING")
+		mode, damage := "iptables", "iptables --wait -t nat -F PREROUTING"
+		if backend == lab.Native {
+			mode, damage = "nftables", "nft flush chain ip stillproxy prerouting"
+		}
+		labtest.Check(t, answers(node, metrics+"/proxyMode", 200, mode))
+		labtest.Shell(t, node, damage)
 		labtest.Eventually(t, func() error {
 			return answers(node, metrics+"/metrics", 200, `stillproxy_repairs_total{what="rules"} 1`)
 		})

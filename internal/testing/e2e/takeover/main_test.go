@@ -66,7 +66,7 @@ func contains(text string, pieces ...string) error {
 // rulesWith returns the host's chains and rules that hold a text, without their counters.
 func rulesWith(t *testing.T, h *lab.Host, text string) string {
 	var found strings.Builder
-	for line := range strings.Lines(labtest.Shell(t, h, "iptables-save; ip6tables-save")) {
+	for line := range strings.Lines(labtest.Shell(t, h, "iptables-save; ip6tables-save; nft list tables | sed 's/stillproxy/STILL-table/'")) {
 		if strings.HasPrefix(line, ":") {
 			line = strings.Fields(line)[0] + "\n"
 		}

@@ -45,17 +45,16 @@ func TestReadyOnlyOnceTheRulesAreIn(t *testing.T) {
 	labtest.EachBackend(t, func(t *testing.T, backend lab.Backend) {
 		l := labtest.New(t, lab.Options{Backend: backend})
 		node := l.NodeA
-		labtest.Check(t,
-			node.WriteSource("extra.toml", extra("172.20.10.130")),
-			node.ReplaceTool("iptables-restore", `case $* in *--noflush*) echo "out of order" >&2; exit 1; esac; exec "$REAL" "$@"`))
+		cause, unblock, err := node.BlockWrites()
+		labtest.Check(t, err, node.WriteSource("extra.toml", extra("172.20.10.130")))
 		daemon, err := node.LaunchDaemon()
 		labtest.Check(t, err)
-		awaitStatus(t, daemon, "out of order")
+		awaitStatus(t, daemon, cause)
 		if result := node.Stillproxy("reload"); result.Code != 1 {
 			t.Errorf("a reload that put no rule in gave status %d", result.Code)
 		}
 		awaitPhases(t, daemon)
-		labtest.Check(t, answers(l.Outside, healthz+"/healthz", 503), node.RestoreTool("iptables-restore"), daemon.WaitReady())
+		labtest.Check(t, answers(l.Outside, healthz+"/healthz", 503), unblock(), daemon.WaitReady())
 		labtest.Expect(t, l.A1, extraFlow, "b1")
 	})
 }

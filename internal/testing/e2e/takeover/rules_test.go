@@ -162,3 +162,34 @@ func TestServiceMissingFromTheExportWorksBesideKubeProxy(t *testing.T) {
 		labtest.Expect(t, l.A1, extraFlow, "b2:8080/kept")
 	})
 }
+
+// kubeProxyTable is the way of kube-proxy's nftables mode, for one service of the shop.
+const kubeProxyTable = `table ip kube-proxy {
+	chain nat-prerouting { type nat hook prerouting priority -100; jump services; }
+	chain nat-output { type nat hook output priority -100; jump services; }
+	chain nat-postrouting { type nat hook postrouting priority 100; meta mark & 0x4000 != 0 meta mark set meta mark ^ 0x4000 masquerade fully-random; }
+	chain services {
+		ip daddr 172.21.145.28 tcp dport 5000 ip saddr != 172.20.0.0/16 meta mark set meta mark | 0x4000
+		ip daddr 172.21.145.28 tcp dport 5000 dnat to 172.20.10.130:9000
+		fib daddr type local tcp dport 30084 meta mark set meta mark | 0x4000 dnat to 172.20.10.131:8443
+	}
+}
+table ip6 kube-proxy { chain services { }; }
+`
+
+func TestTakeOverFromKubeProxyInNFTablesMode(t *testing.T) {
+	labtest.EachBackend(t, func(t *testing.T, backend lab.Backend) {
+		l := shopLab(t, backend)
+		labtest.Check(t, l.NodeA.SetSysctls("net.bridge.bridge-nf-call-iptables=1"), l.NodeA.Feed(kubeProxyTable, "nft", "-f", "-"))
+		w := &watch{[]path{shopPaths(l)[2], shopPaths(l)[5]}, map[string]*lab.Traffic{}}
+		w.after(t, "kube-proxy's start")
+		labtest.Start(t, l.NodeA)
+		w.after(t, "stillproxy's start")
+		labtest.Stillproxy(t, l.NodeA, "cleanup", "--kube-proxy")
+		w.paths = shopPaths(l)
+		w.after(t, "cleanup --kube-proxy")
+		if left := rulesWith(t, l.NodeA, "kube-proxy"); left != "" {
+			t.Errorf("left behind:\n%s", left)
+		}
+	})
+}
