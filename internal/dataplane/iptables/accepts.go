@@ -26,6 +26,7 @@ type Accepts struct {
 	asker   nlattr.Socket
 	rules   render.RuleSet // empty until they are needed
 	due     bool           // they have changed
+	tried   bool           // to find the programs
 	failure error
 	retry   time.Time // after a failure, which may have kept the caller waiting
 	// legacy is the hash of a legacy filter table that lets everything by. A new
@@ -42,8 +43,12 @@ func (r *Runner) Accepts(family services.Family) *Accepts {
 // chains of ours. sure means that there are rules.
 func (a *Accepts) inUse() (maybe, sure bool) {
 	names, _ := os.ReadFile([...]string{"/proc/net/ip_tables_names", "/proc/net/ip6_tables_names"}[a.family])
-	if maybe = slices.Contains(strings.Fields(string(names)), render.Filter.String()); maybe && LegacyTableInUse(a.family, render.Filter.String()) {
-		return true, true
+	for _, table := range render.Tables() {
+		if slices.Contains(strings.Fields(string(names)), table.String()) {
+			if maybe = true; table == render.Filter && LegacyTableInUse(a.family, table.String()) {
+				return true, true
+			}
+		}
 	}
 	if a.asker.SocketHandle == nil {
 		socket, err := nlattr.Open()
@@ -52,8 +57,8 @@ func (a *Accepts) inUse() (maybe, sure bool) {
 		}
 		a.asker = socket
 	}
-	for _, chain := range []string{"INPUT", "FORWARD"} {
-		if text, _ := outline(a.asker, a.family, render.Filter.String(), chain); text != "" && text != "-P "+chain+" ACCEPT\n" {
+	for _, at := range [][2]string{{"filter", "INPUT"}, {"filter", "FORWARD"}, {"nat", "STILL-SERVICES"}} {
+		if text, _ := outline(a.asker, a.family, at[0], at[1]); text != "" && text != "-P "+at[1]+" ACCEPT\n" {
 			return true, true
 		}
 	}
@@ -70,7 +75,7 @@ func InUse(family services.Family) bool {
 
 // Present implements backend.Backend.
 func (a *Accepts) Present(ctx context.Context) (bool, error) {
-	if _, sure := a.inUse(); !sure {
+	if maybe, _ := a.inUse(); !maybe {
 		return false, nil
 	}
 	return a.Backend.Present(ctx)
@@ -112,6 +117,7 @@ func (a *Accepts) Sync(ctx context.Context, change plan.Delta, verify bool) (w b
 		if a.failure = nil; !maybe {
 			return w, nil
 		}
+		a.tried = true
 		if err := a.open(ctx); err != nil {
 			if sure || !errors.Is(err, exec.ErrNotFound) {
 				a.failure = err
@@ -134,8 +140,8 @@ func (a *Accepts) Sync(ctx context.Context, change plan.Delta, verify bool) (w b
 // Drifted implements backend.Backend.
 func (a *Accepts) Drifted() bool {
 	if a.kernel == nil {
-		_, sure := a.inUse()
-		return sure && a.failure == nil
+		maybe, sure := a.inUse()
+		return (sure || maybe && !a.tried) && a.failure == nil
 	}
 	if a.kernel.firewall {
 		a.legacy = 0

@@ -48,7 +48,7 @@ func (s *scene) betweenWrites(change func() error, check func()) {
 	s.t.Helper()
 	once := s.node.Path("written")
 	labtest.Check(s.t, s.node.ReplaceTool("iptables-restore", `[ ! -e `+once+` ] && touch `+once+` && exec "$REAL" "$@"`), change())
-	s.expectProblem(s.awaitState("degraded"), "accepts cannot be added")
+	s.node.Stillproxy("reload")
 	check()
 	labtest.Check(s.t, s.node.RestoreTool("iptables-restore"))
 	s.awaitState("ok")
