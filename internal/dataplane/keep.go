@@ -96,7 +96,7 @@ func (k *keeper) take(family services.Family, modes []*backend.Rules, site *Site
 	for _, name := range slices.SortedFunc(maps.Keys(k.parts), services.Name.Compare) {
 		// Edited rules may give one address to two services.
 		if s := unclaimed(plan.Definition(k.parts[name], &site.Locality), &claims); s != nil {
-			claims.Add(s)
+			_, _ = claims.Add(s)
 			k.kept = append(k.kept, s)
 		}
 	}
@@ -111,7 +111,7 @@ func (k *keeper) yield(changes []services.Change) {
 	defined := map[services.Name]bool{}
 	for _, change := range changes {
 		if defined[change.Name] = true; change.After != nil {
-			claims.Add(change.After)
+			_, _ = claims.Add(change.After)
 		}
 	}
 	var kept []*services.Service

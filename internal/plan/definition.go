@@ -29,10 +29,10 @@ func Definition(parts [2]*Service, host *services.Locality) *services.Service {
 
 type definer struct {
 	services.Service
-	host  *services.Locality
-	parts [][]*Port // for each of Ports
-	// limited means that the rules have allow_from, and local that a Local policy applies.
-	limited, local bool
+	host    *services.Locality
+	parts   [][]*Port // for each of Ports
+	limited bool      // the rules have allow_from
+	local   [2]bool   // a Local policy applies, by family
 }
 
 func addNew[T comparable](list *[]T, values ...T) {
@@ -57,6 +57,7 @@ func (d *definer) add(family services.Family, s *Service) {
 		if p.Frontends[0].Kind == NodePort {
 			continue
 		}
+		d.local[family] = d.local[family] || p.Local != nil
 		if d.addPort(p); p.External != nil && p.External.Balancer != nil && len(*p.External.Balancer) >= len(sources) {
 			sources = *p.External.Balancer
 		}
@@ -82,7 +83,7 @@ func (d *definer) addPort(p *Port) {
 		i = len(d.Ports)
 		d.Ports, d.parts = append(d.Ports, services.Port{Name: p.Label, Protocol: p.Protocol, Port: first}), append(d.parts, nil)
 	}
-	if d.parts[i], d.local = append(d.parts[i], p), d.local || p.Local != nil; p.Span > 0 {
+	if d.parts[i] = append(d.parts[i], p); p.Span > 0 {
 		d.Ports[i].EndPort = first + p.Span
 	}
 	for _, f := range p.Frontends {
@@ -152,7 +153,7 @@ func (d *definer) eachEndpoint(visit func(port *services.Port, e services.Endpoi
 			each := func(targets []Target, backup bool) {
 				for _, t := range targets {
 					e := services.Endpoint{Address: t.Address.Addr(), Weight: uint16(t.Weight), Backup: backup, Node: elsewhere}
-					if backup || !d.local && slices.Contains(p.Hairpins, e.Address) {
+					if backup || !d.local[services.FamilyOf(e.Address)] && slices.Contains(p.Hairpins, e.Address) {
 						e.Node = d.host.NodeName
 					}
 					visit(&d.Ports[i], e, t.Address.Port())

@@ -20,11 +20,12 @@ func (r *Runner) Look(ctx context.Context, family services.Family, needed bool) 
 	runner := &Runner{Rules: 100_000, Alive: r.Alive}
 	a := runner.Accepts(family)
 	defer a.Close()
-	maybe, sure := needed, needed
+	maybe, sure := true, true
 	if !needed {
-		if maybe, sure = a.inUse(); !maybe {
-			return nil, false, nil
-		}
+		maybe, sure = a.inUse()
+	}
+	if !maybe {
+		return nil, false, nil
 	}
 	tools, err := runner.Open(ctx, family)
 	if errors.Is(err, exec.ErrNotFound) && !sure {

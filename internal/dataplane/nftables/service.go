@@ -230,10 +230,26 @@ func (h hairpins) add(s *plan.Service, times int) {
 		return
 	}
 	for i := range s.Ports {
-		for _, addr := range s.Ports[i].Hairpins {
-			h[addr] += times
+		port := &s.Ports[i]
+		targets, only := onlyTargets(port)
+		for _, addr := range port.Hairpins {
+			if _, found := slices.BinarySearchFunc(targets, addr, func(t plan.Target, a netip.Addr) int { return t.Address.Addr().Compare(a) }); found || !only {
+				h[addr] += times
+			}
 		}
 	}
+}
+
+// onlyTargets returns those of one policy, if no frontend leads to the other's.
+func onlyTargets(port *plan.Port) (targets []plan.Target, only bool) {
+	switch {
+	case port.Local == nil:
+	case !slices.ContainsFunc(port.Frontends, func(f plan.Frontend) bool { return f.Policy == services.PolicyLocal }):
+		return port.Cluster, true
+	case !slices.ContainsFunc(port.Frontends, func(f plan.Frontend) bool { return f.Kind != plan.ClusterIP }):
+		return port.Local.Targets, true
+	}
+	return nil, false
 }
 
 func (t *table) addHairpin(addr netip.Addr) {

@@ -129,3 +129,32 @@ func TestRulesThatCannotBeReadAreNotReplaced(t *testing.T) {
 		labtest.Expect(t, s.node, web6, "b1")
 	})
 }
+
+func TestAStateThatFellBehindRollsNothingBack(t *testing.T) {
+	eachScene(t, "", func(t *testing.T, s *scene) {
+		labtest.Check(t, s.daemon.Stop())
+		// A file in the way fails each write, as a full disk does.
+		content, aside := s.node.StateDir()+"/content", s.node.Path("aside")
+		labtest.Check(t, os.Rename(content, aside), os.WriteFile(content, nil, 0o600))
+		s.move(s.B2)
+		s.daemon = labtest.Start(t, s.node)
+		labtest.Await(t, s.A1, moving, "b2")
+		labtest.Check(t, s.daemon.Stop(), os.Remove(content), os.Rename(aside, content), s.node.WriteSource("moving.toml", typo))
+		s.daemon = labtest.Start(t, s.node)
+		s.expectProblem(s.awaitState("degraded"), "reload --force")
+		labtest.Expect(t, s.A1, moving, "b2")
+	})
+}
+
+func TestADamagedStateAndATypoInTheSettingsRemoveNothing(t *testing.T) {
+	eachScene(t, "", func(t *testing.T, s *scene) {
+		expectNoLoss := s.traffic()
+		labtest.Check(t, s.daemon.Stop(), os.WriteFile(s.node.StateDir()+"/index.json", []byte("{"), 0o600),
+			s.node.WriteSettings("service_cidr = [\"172.21.0.0/16\"\n"))
+		s.daemon = labtest.Start(t, s.node)
+		s.expectProblem(s.awaitState("degraded"), "reload --force")
+		labtest.Expect(t, s.node, web, "b1")
+		labtest.Expect(t, s.node, lab.TCP("172.21.9.9:80"), "refused")
+		expectNoLoss()
+	})
+}
