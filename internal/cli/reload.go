@@ -16,8 +16,9 @@ func reloadCommand(a *app) *cobra.Command {
 		Short: "Make the daemon read its files now, and wait for the result",
 		Long: `Make the daemon read its files now, and wait until the kernel has followed.
 
-It fails, with the errors, if a file was rejected or a change is held. The file's
-last good content then stays in force.`,
+It fails, with the errors, if a file was rejected or a change is blocked. The
+file's last good content then stays active. It warns of each service that has
+lost its last usable endpoint since the reload before.`,
 		Example: `  stillproxy reload
   stillproxy reload --force`,
 		Args: cobra.NoArgs,

@@ -19,8 +19,9 @@ func statusCommand(a *app) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "status [SERVICE]",
 		Short: "Show the daemon's state, or one service and its connections",
-		Long: `Show the daemon's state, problems, sources and services. Long lists are cut
-short, with whatever is in trouble first. It exits 1 unless the state is ok.
+		Long: `Show the services that cannot answer, then the daemon's state, problems, sources
+and services. Long lists are cut short, with whatever is in trouble first. It
+exits 1 unless the state is ok.
 
 For one service, show each endpoint with its health and its connections through
 this node: the total, and those that are open. An endpoint that is draining or

@@ -9,6 +9,7 @@ import (
 	"stillproxy/internal/daemon/api"
 	"stillproxy/internal/daemon/counts"
 	"stillproxy/internal/daemon/systemd"
+	"stillproxy/internal/plan"
 	"stillproxy/internal/source"
 	"stillproxy/services"
 )
@@ -27,15 +28,17 @@ func (d *daemon) answer(ctx context.Context, request api.Request) api.Answer {
 	answer := api.Answer{Report: &report}
 	switch request.Verb {
 	case api.Reload:
+		report.Warnings = append(d.freshOutages(), report.Warnings...)
 	case api.Inspect:
 		answer.Runtime = &api.Runtime{
 			ConfigPath: d.options.ConfigPath, Flags: d.options.Flags, Failing: shown.failing, DNSPort: shown.dnsPort,
 			FlannelNetworks: shown.flannel, Floating: shown.floating,
 		}
 	case api.Status:
+		report.Unavailable = d.unavailable()
 		if request.Service == nil {
 			for _, s := range shown.catalog.Services() {
-				report.Services = append(report.Services, summary(s, shown.failing[s.Name]))
+				report.Services = append(report.Services, summary(shown, s))
 			}
 		} else if s := shown.catalog.Find(*request.Service); s != nil {
 			report.Services = []api.Service{d.details(ctx, shown, s)}
@@ -72,28 +75,40 @@ func (d *daemon) reload(ctx context.Context, force bool) error {
 	return ctx.Err()
 }
 
-// inUse returns the endpoints that take new connections at some port.
-func inUse(s *services.Service, failing services.ProbeSet) map[*services.Endpoint]bool {
-	used := map[*services.Endpoint]bool{}
-	if len(s.ClusterIPs) == 0 {
-		for _, e := range s.Usable(failing, func(*services.Endpoint) bool { return true }) {
-			used[e] = true
+// inUse returns the endpoints that take this node's new connections at some port.
+func inUse(shown *snapshot, s *services.Service) map[*services.Endpoint]bool {
+	used, failing, proxied := map[*services.Endpoint]bool{}, shown.failing[s.Name], false
+	for _, family := range services.Families() {
+		if !s.ProxiedIn(family) {
+			continue
 		}
-	}
-	for _, ip := range s.ClusterIPs {
+		proxied = true
 		for _, port := range s.Ports {
-			for _, t := range s.Targets(port, services.FamilyOf(ip), failing, nil) {
+			var targets []services.Target
+			if plan.PicksLocally(s, port) {
+				targets = s.Targets(port, family, failing, &shown.here)
+			}
+			if s.InternalPolicy != services.PolicyLocal || port.NodePort != 0 || len(s.ExternalIPs)+len(s.LoadBalancerIPs) > 0 {
+				targets = append(targets, s.TargetsFrom(port, family, failing, &shown.here)...)
+			}
+			for _, t := range targets {
 				used[t.Endpoint] = true
 			}
+		}
+	}
+	if !proxied {
+		for _, e := range s.Usable(failing, func(*services.Endpoint) bool { return true }) {
+			used[e] = true
 		}
 	}
 	return used
 }
 
-func summary(s *services.Service, failing services.ProbeSet) api.Service {
+func summary(shown *snapshot, s *services.Service) api.Service {
+	failing := shown.failing[s.Name]
 	one := api.Service{
 		Name: s.Name, ClusterIPs: append([]netip.Addr{}, s.ClusterIPs...), ExternalName: s.ExternalName, Ports: []string{},
-		EndpointCount: len(s.Endpoints), UsableCount: len(inUse(s, failing)), File: s.Origin.File, Line: s.Origin.Line,
+		EndpointCount: len(s.Endpoints), UsableCount: len(inUse(shown, s)), File: s.Origin.File, Line: s.Origin.Line,
 	}
 	for _, port := range s.Ports {
 		one.Ports = append(one.Ports, port.String())
@@ -110,7 +125,7 @@ func summary(s *services.Service, failing services.ProbeSet) api.Service {
 }
 
 func (d *daemon) details(ctx context.Context, shown *snapshot, s *services.Service) api.Service {
-	used, one := inUse(s, shown.failing[s.Name]), summary(s, shown.failing[s.Name])
+	used, one := inUse(shown, s), summary(shown, s)
 	for i := range s.Endpoints {
 		e := &s.Endpoints[i]
 		line := api.Endpoint{Address: e.String(), IP: e.Address, Node: e.Node, State: e.State.String(), Weight: e.Share(), Backup: e.Backup, InUse: used[e]}

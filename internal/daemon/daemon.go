@@ -48,6 +48,7 @@ type daemon struct {
 
 	shown     atomic.Pointer[snapshot]
 	fullLists atomic.Pointer[[]services.Problem]
+	outages   outages
 
 	// The rest belongs to the loop.
 	result    *source.Result
@@ -146,6 +147,7 @@ func (d *daemon) start(ctx context.Context, files watcher, first *source.Result,
 	d.metrics = httpserver.NewMetrics(d.report, d.checker.Totals)
 	d.metrics.Register(counts.NewCollector(ctx, d.scraped))
 	d.metrics.Register(dns.Collector{})
+	d.metrics.Register(outageMetrics{d})
 	d.startAnnouncer()
 	d.shown.Store(d.takeSnapshot(nil))
 	d.web = httpserver.Start(d.started.HealthzAddress, d.started.MetricsAddress, d.metrics.Handler(), d.portsChanged.send)

@@ -78,6 +78,7 @@ func (*machine) DeleteConnections(services.Family, func(services.Flow) bool) (in
 func (*machine) Close()                                     {}
 func (*machine) Present(context.Context) (bool, error)      { return false, nil }
 func (*machine) Problems() []string                         { return nil }
+func (*machine) Refused(*plan.Plan) (uint64, error)         { return 0, nil }
 func (*machine) FullAffinity(*plan.Plan) []services.Problem { return nil }
 
 func (*machine) Counters(context.Context, *plan.Plan, []*services.Service) (backend.Counts, error) {

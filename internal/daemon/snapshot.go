@@ -24,6 +24,7 @@ type snapshot struct {
 	dnsPort  uint16
 	floating []netip.Addr
 	flannel  []netip.Prefix
+	here     services.Locality
 	polled   polled
 	// counted means that connection_metrics is on.
 	counted bool
@@ -69,7 +70,7 @@ func (d *daemon) takeSnapshot(portWarnings []services.Problem) *snapshot {
 	s := &snapshot{catalog: result.Catalog, failing: d.sync.input.Failing, dnsPort: d.sync.input.DNSPort, counted: result.Settings.ConnectionMetrics}
 	s.polled, s.rules = d.poll(), d.syncer.Serving()
 	if d.sync.site != nil {
-		s.flannel = d.sync.site.Flannel.Networks
+		s.flannel, s.here = d.sync.site.Flannel.Networks, d.sync.site.Locality
 	}
 	s.report = api.Report{
 		Node:         d.node(),

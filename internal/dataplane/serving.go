@@ -21,6 +21,9 @@ type Rules struct {
 	backend backend.Reporter
 }
 
+// Refused returns how many connections the rules have refused.
+func (r Rules) Refused() (uint64, error) { return r.backend.Refused(r.Plan) }
+
 // Serving returns what the syncs so far have written.
 func (s *Syncer) Serving() (serving Serving) {
 	for _, f := range s.families {

@@ -31,6 +31,12 @@ func (s State) Style() screen.Style {
 
 // Print shows a daemon's whole report, as it stands at now.
 func (r *Report) Print(out *screen.Screen, now time.Time, all bool) {
+	limit, serviceLimit := shortList, shortServices
+	if all {
+		limit, serviceLimit = math.MaxInt, math.MaxInt
+	}
+	printUnavailable(out, r.Unavailable, now, limit)
+
 	head := out.Table()
 	head.Row("node", screen.Bold.Of(r.Node.Node))
 	head.Row("state", r.State.Style().Of(r.State))
@@ -44,10 +50,6 @@ func (r *Report) Print(out *screen.Screen, now time.Time, all bool) {
 	head.Row("routes", cmp.Or(strings.Join(r.Routes, ", "), "none"))
 	head.Print()
 
-	limit, serviceLimit := shortList, shortServices
-	if all {
-		limit, serviceLimit = math.MaxInt, math.MaxInt
-	}
 	printProblems(out, screen.Bad.Of("problem:"), "problem", r.Problems, limit)
 	printProblems(out, screen.Warn.Of("warning:"), "warning", r.Warnings, limit)
 	printFloating(out, r.Floating, r.Node.Node, limit)

@@ -16,6 +16,11 @@ func (r *Report) PrintService(out *screen.Screen, now time.Time) {
 	s := &r.Services[0]
 	head := out.Table()
 	head.Row("service", screen.Bold.Of(s.Name))
+	for _, u := range r.Unavailable {
+		if u.Service == s.Name {
+			head.Row("cannot answer", screen.Bad.Of(u.Why()))
+		}
+	}
 	head.Row("address", s.address())
 	head.Row("ports", cmp.Or(strings.Join(s.Ports, ", "), "-"))
 	if len(s.NodePorts) > 0 {

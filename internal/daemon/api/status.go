@@ -48,8 +48,9 @@ type Report struct {
 	Routes        []string           `json:"routes"`
 	Floating      []FloatingAddress  `json:"floating,omitzero"`
 	Peers         []Peer             `json:"peers,omitzero"`
-	// Services is filled in only for the status command.
-	Services []Service `json:"services,omitzero"`
+	// These are filled in only for the status command.
+	Unavailable []Unavailable `json:"unavailable,omitzero"`
+	Services    []Service     `json:"services,omitzero"`
 }
 
 // Source is one file that is read.

@@ -34,6 +34,8 @@ type Backend interface {
 type Reporter interface {
 	// Counters returns the connections that were sent to the targets of the listed services.
 	Counters(context.Context, *plan.Plan, []*services.Service) (Counts, error)
+	// Refused returns how many connections the rules have refused.
+	Refused(*plan.Plan) (uint64, error)
 	// FullAffinity warns of each service that has more clients than the kernel remembers.
 	FullAffinity(*plan.Plan) []services.Problem
 }

@@ -65,8 +65,16 @@ func legacyChecksum(family services.Family) uint64 {
 }
 
 func hashLegacyTable(sum *maphash.Hash, family services.Family, name string) bool {
+	return eachLegacyRule(family, name, func(rule, counters, _ []byte) {
+		clear(counters)
+		_, _ = sum.Write(rule)
+	}) == nil
+}
+
+// eachLegacyRule visits the rules of a table, with the counters and the target within each.
+func eachLegacyRule(family services.Family, name string, visit func(rule, counters, target []byte)) error {
 	// struct ipt_get_entries is the name and size, then the rules. Each rule has
-	// its own length in a header, which ends in its counters.
+	// its target's place and its own length in a header, which ends in its counters.
 	const headerSize, sizeAt = 40, 32
 	lengthAt, counters, end := 90, 96, 112
 	if family == services.IPv6 {
@@ -75,29 +83,28 @@ func hashLegacyTable(sum *maphash.Hash, family services.Family, name string) boo
 
 	info, err := readLegacyTable(family, name)
 	if err != nil {
-		return false
+		return err
 	}
 	// Outside the heap, tens of megabytes go back to the host at once.
 	buffer, err := unix.Mmap(-1, 0, headerSize+int(info.size), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS|unix.MAP_POPULATE)
 	if err != nil {
-		return false
+		return err
 	}
 	defer func() { _ = unix.Munmap(buffer) }()
 	copy(buffer, name)
 	binary.NativeEndian.PutUint32(buffer[sizeAt:], info.size)
-	if askLegacy(family, getEntries, unsafe.Pointer(&buffer[0]), uint32(len(buffer))) != nil {
-		return false
+	if err := askLegacy(family, getEntries, unsafe.Pointer(&buffer[0]), uint32(len(buffer))); err != nil {
+		return err
 	}
 	for rules := buffer[headerSize:]; len(rules) >= end; {
-		length := int(binary.NativeEndian.Uint16(rules[lengthAt:]))
-		if length < end || length > len(rules) {
-			return false
+		target, length := int(binary.NativeEndian.Uint16(rules[lengthAt-2:])), int(binary.NativeEndian.Uint16(rules[lengthAt:]))
+		if target < end || length < target || length > len(rules) {
+			return unix.EBADMSG
 		}
-		clear(rules[counters:end])
+		visit(rules[:length], rules[counters:end], rules[target:length])
 		rules = rules[length:]
 	}
-	_, _ = sum.Write(buffer)
-	return true
+	return nil
 }
 
 // LegacyTableInUse reports whether a legacy table may have a rule. Older kernels

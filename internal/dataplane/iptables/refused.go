@@ -1,0 +1,35 @@
+package iptables
+
+import (
+	"encoding/binary"
+
+	"golang.org/x/sys/unix"
+
+	"stillproxy/internal/dataplane/nlattr"
+	"stillproxy/internal/plan"
+	"stillproxy/render"
+)
+
+// chainDeny holds the only REJECT rules of ours.
+const chainDeny = "STILL-DENY"
+
+// Refused implements backend.Reporter. It asks the kernel itself, as a program
+// would take the xtables lock and so could hold up a change.
+func (b *Backend) Refused(p *plan.Plan) (total uint64, err error) {
+	table := render.Filter.String()
+	if b.kernel.tools.nft {
+		return nlattr.Refused(p.Family, table, chainDeny)
+	}
+	// A target starts with its size and name. That of a chain's head is ERROR, and its data the chain's name.
+	const nameAt, dataAt = 2, 32
+	chain := ""
+	err = eachLegacyRule(p.Family, table, func(_, counters, target []byte) {
+		switch name := unix.ByteSliceToString(target[nameAt:]); {
+		case name == "ERROR":
+			chain = unix.ByteSliceToString(target[dataAt:])
+		case name == "REJECT" && chain == chainDeny:
+			total += binary.NativeEndian.Uint64(counters)
+		}
+	})
+	return total, err
+}
