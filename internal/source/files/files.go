@@ -61,13 +61,29 @@ func Sum(data []byte) string {
 }
 
 // ParseServices reads a service file.
-func ParseServices(path string, data []byte) *Content {
-	c := &Content{Kind: Services, Format: "toml", Identity: Sum(data), Data: data}
-	c.Document, c.Problems = tomlfile.Parse(path, data)
+func ParseServices(path string, data []byte) *Content { return reparse(path, data, Sum(data), nil) }
+
+// reparse decodes only what differs from earlier, which may be nil.
+func reparse(path string, data []byte, identity string, earlier *Content) *Content {
+	c := &Content{Kind: Services, Format: "toml", Identity: identity, Data: data}
+	if earlier != nil {
+		c.Document, c.Problems = tomlfile.Reparse(path, data, earlier.Data, earlier.Document)
+	} else {
+		c.Document, c.Problems = tomlfile.Parse(path, data)
+	}
 	if c.Revision = c.Document.Cluster.SourceRevision; c.Revision > 0 {
 		c.Format = "published TOML"
 	}
 	return c
+}
+
+// basis returns what reparse can start from, or nil. It has a list of its own, as
+// merge exchanges services for equal ones.
+func (c *Content) basis() *Content {
+	if c == nil || c.Kind != Services || len(c.Problems) > 0 {
+		return nil
+	}
+	return &Content{Data: c.Data, Document: &services.Document{Services: slices.Clone(c.Document.Services), Warnings: c.Document.Warnings}}
 }
 
 // ParseSettings reads a settings file. No data gives the defaults.

@@ -43,6 +43,7 @@ type job struct {
 	isSettings bool
 	prefix     string
 	previous   *Content // returned again if the file still holds it
+	basis      *Content // of previous
 	patient    bool     // the read may take long
 	progress   func(done, total int64)
 }
@@ -160,7 +161,7 @@ func (j job) decode(ctx context.Context, f *os.File, s stamp, o *Options) attemp
 	case j.isSettings:
 		return holding(ParseSettings(j.path, data, o.Flags))
 	default:
-		return holding(ParseServices(j.path, data))
+		return holding(reparse(j.path, data, identity, j.basis))
 	}
 }
 

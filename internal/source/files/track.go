@@ -82,7 +82,7 @@ func (s *Scanner) readChanged(ctx context.Context, files []listed, d Depth, at t
 func (s *Scanner) reader(t *tracked, patient bool) func(context.Context) attempt {
 	j := job{path: t.name, prefix: s.prefix, from: s.options.bytesOf(t.name), isSettings: t.name == s.options.ConfigPath, patient: patient}
 	if t.reading != nil {
-		j.previous = t.reading.Content
+		j.previous, j.basis = t.reading.Content, t.reading.Content.basis()
 	}
 	return func(ctx context.Context) attempt {
 		work := s.underWay.begin(j.path)
