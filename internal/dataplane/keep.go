@@ -26,10 +26,10 @@ type keeper struct {
 }
 
 // Keep returns the input with the services and ranges that the kernel held at the
-// first call, while KeepUnknown is set: they may be those of an invalid file. What a
+// first call, as far as it asks for them: they may be those of an invalid file. What a
 // valid file has once defined is that file's from then on. It also names the services.
 func (s *Syncer) Keep(ctx context.Context, in Input) (Input, []string, error) {
-	if !in.KeepUnknown {
+	if !in.KeepUnknown && len(in.KeepNamed) == 0 {
 		s.keeper = keeper{}
 		return in, nil, nil
 	}
@@ -46,6 +46,9 @@ func (s *Syncer) Keep(ctx context.Context, in Input) (Input, []string, error) {
 		if k.failed[family] = err; err == nil {
 			k.take(family, modes, site)
 		}
+	}
+	if !in.KeepUnknown {
+		k.narrow(in.KeepNamed)
 	}
 	if k.valid != in.Catalog || k.both == nil {
 		k.yield(in.Catalog.ChangesSince(k.valid))
@@ -103,6 +106,25 @@ func (k *keeper) take(family services.Family, modes []*backend.Rules, site *Site
 	if k.read == [2]bool{true, true} {
 		k.parts = nil
 	}
+}
+
+// narrow gives up all but the named services and their ranges.
+func (k *keeper) narrow(names []services.Name) {
+	was := len(k.kept)
+	if k.kept = slices.DeleteFunc(k.kept, func(s *services.Service) bool { return !slices.Contains(names, s.Name) }); len(k.kept) < was {
+		k.both = nil
+	}
+	k.ranges = slices.DeleteFunc(k.ranges, func(r netip.Prefix) bool {
+		return !slices.ContainsFunc(k.kept, func(s *services.Service) bool { return slices.ContainsFunc(s.ClusterIPs, r.Contains) })
+	})
+}
+
+// problems names the invalid services that stay. An invalid file has a problem of its own.
+func (k *keeper) problems(in Input) (problems []string) {
+	for i := 0; !in.KeepUnknown && i < len(k.kept); i++ {
+		problems = append(problems, fmt.Sprintf("service %s is invalid and its earlier definition is not known, so its rules stay until it is valid, or until `stillproxy reload --force`", k.kept[i].Name))
+	}
+	return problems
 }
 
 // yield gives up the names, addresses and ports that valid services have taken.

@@ -21,8 +21,9 @@ type Input struct {
 	Settings      *config.Settings
 	Catalog       *services.Catalog
 	ServiceRanges []netip.Prefix
-	// KeepUnknown asks Syncer.Keep to add what only the kernel knows.
+	// KeepUnknown asks Syncer.Keep to add all that only the kernel knows, KeepNamed just those services.
 	KeepUnknown bool
+	KeepNamed   []services.Name
 
 	// Only a daemon has the rest.
 	Failing  services.Failing
@@ -35,7 +36,7 @@ type Input struct {
 
 // InputOf returns what the sources say, with no health results and no DNS.
 func InputOf(r *source.Result) Input {
-	return Input{Settings: r.Settings, Catalog: r.Catalog, ServiceRanges: r.ServiceCIDRs, KeepUnknown: r.KeepUnknown}
+	return Input{Settings: r.Settings, Catalog: r.Catalog, ServiceRanges: r.ServiceCIDRs, KeepUnknown: r.KeepUnknown, KeepNamed: r.KeepNamed}
 }
 
 // node returns what the sources record of this host.

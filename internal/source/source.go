@@ -67,6 +67,8 @@ type Result struct {
 	// known. Services that the kernel holds and Catalog lacks may be that file's,
 	// and must stay.
 	KeepUnknown bool
+	// KeepNamed says the same of single invalid services in valid exports.
+	KeepNamed []services.Name
 	// SourceRevision is the lowest etcd revision over the active exports that have one, or 0.
 	SourceRevision int64
 	// Noticed is when the change was first seen, Took the time spent reading.
@@ -84,7 +86,11 @@ func ResultOf(o *merge.Outcome) *Result {
 		Sources: make([]api.Source, 0, len(o.Files)), Skipped: o.Skipped, Held: o.BlockedOf > 0, outcome: *o,
 	}
 	for _, f := range o.Files {
-		r.KeepUnknown = r.KeepUnknown || f.Unknown
+		if f.Unknown && f.Good == nil {
+			r.KeepUnknown = true
+		} else if f.Unknown {
+			r.KeepNamed = append(r.KeepNamed, f.Unserved(o.Catalog)...)
+		}
 		if f.Revision > 0 {
 			r.SourceRevision = min(f.Revision, cmp.Or(r.SourceRevision, f.Revision))
 		}
@@ -144,7 +150,7 @@ func (r *Result) Remember() (err error) {
 // sameAs reports whether two results say the same.
 func (r *Result) sameAs(other *Result) bool {
 	return r.Settings == other.Settings && r.Catalog == other.Catalog && r.Held == other.Held && r.Nothing == other.Nothing &&
-		r.KeepUnknown == other.KeepUnknown && r.SourceRevision == other.SourceRevision &&
+		r.KeepUnknown == other.KeepUnknown && slices.Equal(r.KeepNamed, other.KeepNamed) && r.SourceRevision == other.SourceRevision &&
 		slices.Equal(r.ServiceCIDRs, other.ServiceCIDRs) && slices.Equal(r.Sources, other.Sources) && slices.Equal(r.Skipped, other.Skipped) &&
 		slices.Equal(r.Problems, other.Problems) && slices.Equal(r.Warnings, other.Warnings)
 }

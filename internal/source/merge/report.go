@@ -84,11 +84,16 @@ func (d *Decision) finish(f *File) {
 	}
 	f.problems = f.sorted(slices.Concat(f.errors, f.problems, f.offer.problems))
 	f.warnings = f.sorted(slices.Concat(f.wentBack, f.warnings, f.offer.warnings))
-	f.Unknown = (f.Unknown || d.from.guessing) && f.Good == nil && (!f.gone() || d.justGone(f)) && !d.in.Force
-	if f.Unknown && len(f.problems) > 0 {
+	f.Unknown = (f.Unknown || d.from.guessing) && (f.Good == nil || len(f.Unserved(d.Catalog)) > 0) && (!f.gone() || d.justGone(f)) && !d.in.Force
+	if f.Unknown && f.Good == nil && len(f.problems) > 0 {
 		f.problems[0].Message += "; its earlier content is not known, so any rules that it had stay until it is valid, or until `stillproxy reload --force`"
 	}
 	f.before = nil
+}
+
+// Unserved names the invalid services of an export that have no last good definition in the catalog.
+func (f *File) Unserved(catalog *services.Catalog) []services.Name {
+	return slices.DeleteFunc(slices.Clone(f.offer.invalid), func(name services.Name) bool { return catalog.Find(name) != nil })
 }
 
 // checkRevision warns of an export that is older than the one before.

@@ -194,7 +194,11 @@ func TestARunningDaemonShowsNoFalseDrift(t *testing.T) {
 		labtest.Await(t, c.A2, lab.TCP("172.21.1.1:80"), "a1")
 		c.comesToSay(0, "diff", "no difference")
 		c.says(0, "explain web --from 172.20.10.67", "172.20.10.130:8080 (fails its health check)", "masquerade_all", "!warning")
-		c.says(0, "explain 172.21.0.10:53 --udp --from 172.20.10.67", "STILL-DNS", "sent to 172.20.10.65:", "!warning")
+		dnsChain := "STILL-DNS"
+		if c.native() {
+			dnsChain = " dns"
+		}
+		c.says(0, "explain 172.21.0.10:53 --udp --from 172.20.10.67", dnsChain, "sent to 172.20.10.65:", "!warning")
 		c.says(0, "explain 172.21.0.10:53 --from 10.62.66.1", "built-in DNS answers only")
 
 		draft := c.NodeA.Path("draft.toml")

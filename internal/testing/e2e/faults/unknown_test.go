@@ -1,6 +1,7 @@
 package faults
 
 import (
+	"fmt"
 	"os"
 	"strings"
 	"testing"
@@ -156,5 +157,36 @@ func TestADamagedStateAndATypoInTheSettingsRemoveNothing(t *testing.T) {
 		labtest.Expect(t, s.node, web, "b1")
 		labtest.Expect(t, s.node, lab.TCP("172.21.9.9:80"), "refused")
 		expectNoLoss()
+	})
+}
+
+func TestOnlyTheInvalidServiceOfAnExportStays(t *testing.T) {
+	export := func(addresses ...string) string {
+		var text string
+		for i, address := range addresses {
+			text += fmt.Sprintf(`---
+{apiVersion: v1, kind: Service, metadata: {name: e%[1]d, namespace: default}, spec: {clusterIP: %[2]s, ports: [{port: 8080}]}}
+---
+{apiVersion: v1, kind: Endpoints, metadata: {name: e%[1]d, namespace: default}, subsets: [{addresses: [{ip: 172.20.10.130}], ports: [{port: 8080}]}]}
+`, i, address)
+		}
+		return text
+	}
+	eachScene(t, "", func(t *testing.T, s *scene) {
+		invalid, deleted := lab.TCP("172.21.2.1:8080"), lab.TCP("172.21.2.3:8080")
+		labtest.Check(t, s.node.WriteSource("export.yaml", export("172.21.2.1", "172.21.2.2", "172.21.2.3")))
+		labtest.Await(t, s.A1, deleted, "b1")
+		labtest.Check(t, s.daemon.Stop(), os.RemoveAll(s.node.StateDir()), s.node.WriteSource("export.yaml", export("127.0.0.1", "172.21.2.2")))
+		for range 2 {
+			s.daemon = labtest.Start(t, s.node)
+			s.expectProblem(s.awaitState("degraded"), "default/e0 is invalid")
+			labtest.Expect(t, s.A1, invalid, "b1")
+			labtest.Expect(t, s.A1, deleted, "refused")
+			labtest.Check(t, s.daemon.Stop())
+		}
+		s.daemon = labtest.Start(t, s.node)
+		s.node.Stillproxy("reload", "--force")
+		labtest.Expect(t, s.A1, invalid, "refused")
+		s.awaitState("ok")
 	})
 }
