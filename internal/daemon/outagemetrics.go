@@ -16,7 +16,7 @@ var (
 	unavailableDesc = prometheus.NewDesc("stillproxy_service_unavailable", "1 while the service cannot answer on this node.", []string{"service", "reason"}, nil)
 	failingDesc     = prometheus.NewDesc("stillproxy_endpoint_failing", "1 while the endpoint fails the service's health check.", []string{"service", "endpoint"}, nil)
 	omittedDesc     = prometheus.NewDesc("stillproxy_series_omitted", "Series that the metric's cap leaves out.", []string{"metric"}, nil)
-	refusedDesc     = prometheus.NewDesc("stillproxy_refused_connections_total", "Connections refused for want of an endpoint, a port or a service.", []string{"family"}, nil)
+	refusedDesc     = prometheus.NewDesc("stillproxy_refused_total", "Connections refused for want of an endpoint, a port or a service.", []string{"family"}, nil)
 )
 
 // outageMetrics names what is broken at the moment of a scrape.

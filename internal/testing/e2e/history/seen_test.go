@@ -67,14 +67,14 @@ func TestRefusedConnectionsAreCounted(t *testing.T) {
 		n.write("a.toml", service("web", 1, 8080, b1)+service("walled", 3, 8080, b1, `allow_from = ["10.0.0.0/8"]`)+
 			"[services.idle]\ncluster_ip = [\"172.21.1.2\", \"fd00:21::2\"]\nports = [80, \"80/udp\"]\nendpoints = []\n")
 		n.start()
-		labtest.Check(t, n.LiftICMPLimits(), holds(n.metrics(), `stillproxy_refused_connections_total{family="IPv4"} 0`))
+		labtest.Check(t, n.LiftICMPLimits(), holds(n.metrics(), `stillproxy_refused_total{family="IPv4"} 0`))
 		for _, f := range []lab.Flow{flow(1), flow(2), lab.UDP("172.21.1.2:80"), flow(9), flow(3).Within(100e6), lab.TCP("[fd00:21::2]:80")} {
 			n.lab.A1.Ask(f)
 		}
 		// A change keeps the count.
 		n.write("b.toml", service("more", 4, 8080, b1))
 		n.says("reload", 0)
-		labtest.Check(t, holds(n.metrics(), `stillproxy_refused_connections_total{family="IPv4"} 3 `, `stillproxy_refused_connections_total{family="IPv6"} 1 `))
+		labtest.Check(t, holds(n.metrics(), `stillproxy_refused_total{family="IPv4"} 3 `, `stillproxy_refused_total{family="IPv6"} 1 `))
 	})
 }
 
