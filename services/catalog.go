@@ -1,6 +1,7 @@
 package services
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"encoding/hex"
 	"slices"
@@ -25,6 +26,8 @@ type Size struct {
 	Services, Ports, Endpoints int
 	// Proxied counts the services that get rules, by Family.
 	Proxied [2]int
+	// ClusterIPs counts those of them that have a cluster IP.
+	ClusterIPs [2]int
 }
 
 func (n *Size) add(s *Service, times int) {
@@ -34,6 +37,9 @@ func (n *Size) add(s *Service, times int) {
 	n.Services += times
 	n.Ports += times * len(s.Ports)
 	n.Endpoints += times * len(s.Endpoints)
+	for _, ip := range s.ClusterIPs {
+		n.ClusterIPs[FamilyOf(ip)] += times
+	}
 	for _, family := range Families() {
 		if s.ProxiedIn(family) {
 			n.Proxied[family] += times
@@ -135,4 +141,15 @@ func (c *Catalog) Find(name Name) *Service {
 		return e.service
 	}
 	return nil
+}
+
+// TouchedSince names the services that are not the very same as in an earlier
+// catalog. Unlike ChangesSince, it counts one that has only moved in its file.
+func (c *Catalog) TouchedSince(earlier *Catalog) (names []Name) {
+	compareTrees(earlier.tree(), c.tree(), func(before, after *entry) {
+		if before == nil || after == nil || before.service != after.service {
+			names = append(names, cmp.Or(before, after).service.Name)
+		}
+	})
+	return names
 }

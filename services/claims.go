@@ -132,7 +132,7 @@ func (c *Claims) find(w wanted) ([]claim, int, bool) {
 
 func (s *Service) wants() iter.Seq[wanted] {
 	return func(yield func(wanted) bool) {
-		if len(s.ClusterIPs) == 0 {
+		if !s.Proxied() {
 			return
 		}
 		// In order, so that each claim is appended and none moves the others.

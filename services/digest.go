@@ -95,6 +95,13 @@ func (r record) endpoints(s *Service) record {
 }
 
 func (r record) endpoint(s *Service, e *Endpoint, ports []Port) record {
+	// Both marks begin with the unspecified address, which no endpoint has.
+	if e.Host != "" {
+		r = r.address(netip.Addr{}).text(e.Host)
+	}
+	if e.Maintenance {
+		r = r.address(netip.Addr{}).text("")
+	}
 	r = r.address(e.Address).text(strings.ToLower(e.Node)).text(e.Hostname).number(e.Share()).flag(e.Backup).number(int(e.State))
 	for _, p := range ports {
 		number, _ := e.Serves(p)
@@ -123,6 +130,9 @@ func (r record) healthCheck(s *Service) record {
 	// Here alone the order of the ports has a meaning.
 	if i := slices.IndexFunc(s.Ports, h.suits); h.Port == 0 && i >= 0 {
 		r = r.number(int(s.Ports[i].Port))
+	}
+	if h.Host != "" || h.ExpectStatus != "" {
+		r = r.text("request").text(h.Host).text(h.ExpectStatus)
 	}
 	return r
 }

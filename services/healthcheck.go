@@ -9,13 +9,16 @@ import (
 // HealthCheck says how each node probes a service's endpoints. Equal checks
 // compare equal, so services can share a probe.
 type HealthCheck struct {
-	Type     ProbeType
-	Port     uint16 // zero means the first target port that suits Type
-	Path     string // for HTTP and HTTPS; empty means "/"
-	Interval time.Duration
-	Timeout  time.Duration
-	Fall     int // failures in a row that take an endpoint out
-	Rise     int // successes in a row that bring it back
+	Type ProbeType
+	Port uint16 // zero means the first target port that suits Type
+	Path string // for HTTP and HTTPS; empty means "/"
+	Host string // for HTTP and HTTPS: the Host header and TLS server name; empty means the address
+	// ExpectStatus lists the good HTTP statuses in order, as in "200, 204". Empty means 200 to 399.
+	ExpectStatus string
+	Interval     time.Duration
+	Timeout      time.Duration
+	Fall         int // failures in a row that take an endpoint out
+	Rise         int // successes in a row that bring it back
 }
 
 // DefaultHealthCheck returns a check of the type with every default filled in.
@@ -38,7 +41,7 @@ func (h *HealthCheck) canProbe(ports []Port) bool {
 // is false without a check, or when the endpoint serves no port that suits it.
 func (s *Service) ProbeAddress(e *Endpoint) (netip.AddrPort, bool) {
 	check := s.HealthCheck
-	if check == nil {
+	if check == nil || !e.Address.IsValid() {
 		return netip.AddrPort{}, false
 	}
 	if check.Port != 0 {

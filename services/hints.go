@@ -82,13 +82,13 @@ func (s *Service) Steering() (byNode, byZone bool) {
 	if !s.hasHints() {
 		return false, false
 	}
-	for _, ip := range s.ClusterIPs {
+	for _, family := range Families() {
 		for _, port := range s.Ports {
 			// Such a port has no traffic under the Cluster policy.
-			if s.InternalPolicy == PolicyLocal && port.NodePort == 0 && len(s.ExternalIPs)+len(s.LoadBalancerIPs) == 0 {
+			if !s.ProxiedIn(family) || s.InternalPolicy == PolicyLocal && port.NodePort == 0 && len(s.ExternalIPs)+len(s.LoadBalancerIPs) == 0 {
 				continue
 			}
-			nodes, zones := s.coverage(port, FamilyOf(ip))
+			nodes, zones := s.coverage(port, family)
 			zoned := zones.complete && zones.varied
 			// Node hints that are all alike still keep that node from going by zone.
 			byNode, byZone = byNode || nodes.complete && (nodes.varied || zoned), byZone || zoned
@@ -105,7 +105,7 @@ func (s *Service) steeringHints() (list []string) {
 	}
 	for i := range s.Endpoints {
 		e := &s.Endpoints[i]
-		r := record(nil).address(e.Address)
+		r := record(nil).address(e.Address).text(e.Host)
 		if byNode {
 			r = r.text(strings.Join(e.hints().Nodes, ","))
 		}

@@ -7,6 +7,7 @@
 package services
 
 import (
+	"net"
 	"net/netip"
 	"slices"
 	"strconv"
@@ -17,8 +18,8 @@ import (
 type Service struct {
 	Name Name
 
-	// A service has cluster IPs (one per family), or is headless, or has an
-	// external name. Only the first kind gets rules.
+	// A service that is headless or has an external name gets no rules. Any other
+	// has cluster IPs (one per family), or else an external IP or a node port.
 	ClusterIPs   []netip.Addr
 	Headless     bool
 	ExternalName string
@@ -62,6 +63,9 @@ type Port struct {
 // Endpoint is one server behind a service.
 type Endpoint struct {
 	Address netip.Addr
+	// Host is a name that stands for all its addresses. A definition then has no
+	// Address, and the service that is served has an endpoint for each.
+	Host string
 	// Ports, when not nil, lists the only ports served, by name.
 	Ports    map[string]uint16
 	Node     string
@@ -71,7 +75,9 @@ type Endpoint struct {
 	Weight uint16 // zero means 1
 	Backup bool
 	State  State
-	Hints  *Hints // may be nil
+	// Maintenance is set by the setting of that name, and never by a definition.
+	Maintenance bool
+	Hints       *Hints // may be nil
 }
 
 // ClusterIP returns the service's cluster IP in the family.
@@ -83,8 +89,39 @@ func (s *Service) ClusterIP(family Family) (netip.Addr, bool) {
 	return s.ClusterIPs[i], true
 }
 
-// ProxiedIn reports whether the service gets rules in the family.
-func (s *Service) ProxiedIn(family Family) bool { return slices.ContainsFunc(s.ClusterIPs, family.Has) }
+// Proxied reports whether the service is of the kind that gets rules.
+func (s *Service) Proxied() bool {
+	return len(s.ClusterIPs) > 0 || !s.Headless && s.ExternalName == "" && (len(s.ExternalIPs)+len(s.LoadBalancerIPs) > 0 || s.hasNodePort())
+}
+
+func (s *Service) hasNodePort() bool {
+	return slices.ContainsFunc(s.Ports, func(p Port) bool { return p.NodePort != 0 })
+}
+
+// ProxiedIn reports whether the service gets rules in the family: one of its
+// cluster IPs, or without those one of its endpoints in which it can be dialled.
+func (s *Service) ProxiedIn(family Family) bool {
+	if len(s.ClusterIPs) > 0 || !s.Proxied() {
+		return slices.ContainsFunc(s.ClusterIPs, family.Has)
+	}
+	external := slices.ContainsFunc(s.ExternalIPs, family.Has) || slices.ContainsFunc(s.LoadBalancerIPs, family.Has)
+	if !slices.ContainsFunc(s.Endpoints, func(e Endpoint) bool { return e.Address.IsValid() }) {
+		// Its clients must still be refused.
+		return external || family == IPv4 && s.hasNodePort()
+	}
+	return (external || s.hasNodePort()) && slices.ContainsFunc(s.Endpoints, func(e Endpoint) bool { return e.Address.IsValid() && family.Has(e.Address) })
+}
+
+// MainAddresses returns what the service's name stands for: its cluster IPs, or
+// without those the external and load balancer IPs that it is served at.
+func (s *Service) MainAddresses() []netip.Addr {
+	if len(s.ClusterIPs) > 0 {
+		return s.ClusterIPs
+	}
+	all := slices.Concat(s.ExternalIPs, s.LoadBalancerIPs)
+	slices.SortFunc(all, netip.Addr.Compare)
+	return slices.DeleteFunc(slices.Compact(all), func(a netip.Addr) bool { return !s.ProxiedIn(FamilyOf(a)) })
+}
 
 // StickyFor returns how long a client keeps its endpoint; zero without affinity.
 func (s *Service) StickyFor() time.Duration {
@@ -154,10 +191,14 @@ func (e *Endpoint) Serves(p Port) (uint16, bool) {
 // Share returns the endpoint's weight, with the default filled in.
 func (e *Endpoint) Share() int { return max(1, int(e.Weight)) }
 
-// String gives the endpoint's address, and its port where it has its own.
+// String gives the endpoint's address, or else its host name, and its port where it has its own.
 func (e *Endpoint) String() string {
-	if e.Port != 0 {
-		return netip.AddrPortFrom(e.Address, e.Port).String()
+	host := e.Host
+	if host == "" || e.Address.IsValid() {
+		host = e.Address.String()
 	}
-	return e.Address.String()
+	if e.Port != 0 {
+		return net.JoinHostPort(host, strconv.Itoa(int(e.Port)))
+	}
+	return host
 }

@@ -7,7 +7,8 @@ import (
 )
 
 // Usable returns the endpoints that take new flows, out of those for which
-// among is true: the ready ones, else the backups, else the draining ones.
+// among is true: the ready ones, else the backups, else the draining ones,
+// else those in maintenance.
 //
 // Endpoints in failing are left out, unless every endpoint of the service is
 // in it: the probe may then be what is broken.
@@ -18,7 +19,7 @@ func (s *Service) Usable(failing ProbeSet, among func(*Endpoint) bool) []*Endpoi
 	var best []*Endpoint
 	for i := range s.Endpoints {
 		e := &s.Endpoints[i]
-		if e.State == Down || !among(e) || s.fails(e, failing) {
+		if !s.canServe(e, failing) || !among(e) {
 			continue
 		}
 		switch {
@@ -31,6 +32,24 @@ func (s *Service) Usable(failing ProbeSet, among func(*Endpoint) bool) []*Endpoi
 		}
 	}
 	return best
+}
+
+// Leaving returns the endpoints that keep their open connections although they
+// may take no new ones: the healthy ones that are draining or in maintenance.
+func (s *Service) Leaving(failing ProbeSet) (leaving []*Endpoint) {
+	if s.AllFail(failing) {
+		failing = nil
+	}
+	for i := range s.Endpoints {
+		if e := &s.Endpoints[i]; (e.State == Draining || e.Maintenance) && s.canServe(e, failing) {
+			leaving = append(leaving, e)
+		}
+	}
+	return leaving
+}
+
+func (s *Service) canServe(e *Endpoint, failing ProbeSet) bool {
+	return e.State != Down && e.Address.IsValid() && !s.fails(e, failing)
 }
 
 // AllFail reports whether the service has endpoints that could serve, and
@@ -59,14 +78,17 @@ func (s *Service) fails(e *Endpoint, failing ProbeSet) bool {
 	return probed && failing[address]
 }
 
-func (e *Endpoint) rank() int {
+func (e *Endpoint) rank() (rank int) {
 	switch {
 	case e.State == Draining:
-		return 2
+		rank = 2
 	case e.Backup:
-		return 1
+		rank = 1
 	}
-	return 0
+	if e.Maintenance {
+		rank += 3
+	}
+	return rank
 }
 
 // Target is where a flow to one service port can be sent. For a range of
@@ -79,10 +101,15 @@ type Target struct {
 // Targets returns the usable endpoints of one port in one family, sorted and
 // without repeats. With a Locality it looks only at that node's endpoints.
 func (s *Service) Targets(port Port, family Family, failing ProbeSet, only *Locality) []Target {
-	usable := s.Usable(failing, func(e *Endpoint) bool {
+	fits := func(e *Endpoint) bool {
 		_, serves := e.Serves(port)
-		return serves && family.Has(e.Address) && (only == nil || only.IsLocal(e))
-	})
+		return serves && family.Has(e.Address)
+	}
+	usable := s.Usable(failing, func(e *Endpoint) bool { return fits(e) && (only == nil || only.IsLocal(e)) })
+	// Endpoints in maintenance are the last resort of the service, not of one node.
+	if only != nil && len(usable) > 0 && usable[0].Maintenance && !s.Usable(failing, fits)[0].Maintenance {
+		usable = nil
+	}
 	targets := make([]Target, len(usable))
 	for i, e := range usable {
 		number, _ := e.Serves(port)

@@ -84,7 +84,7 @@ func (v *validation) warn(key Key, format string, args ...any) {
 }
 
 func (v *validation) kind() {
-	proxied := len(v.ClusterIPs) > 0
+	proxied := v.Proxied()
 	switch {
 	case v.ExternalName != "" && (proxied || v.Headless):
 		v.fail(KeyExternalName, "a service with external_name is only a DNS alias: remove cluster_ip or external_name")
@@ -93,7 +93,7 @@ func (v *validation) kind() {
 	case v.Headless && proxied:
 		v.fail(KeyClusterIP, `cluster_ip is "None" and an address at once: keep one`)
 	case v.ExternalName == "" && !v.Headless && !proxied:
-		v.fail(KeyClusterIP, `cluster_ip is missing: give an address in the service range, or "None" for a headless service`)
+		v.fail(KeyClusterIP, `cluster_ip is missing: give an address in the service range, or "None" for a headless service, or give the service external_ips or a node_port`)
 	}
 	if proxied && len(v.Ports) == 0 {
 		v.fail(KeyPorts, "no ports: add one, such as ports = [80]")
@@ -157,10 +157,23 @@ func (v *validation) outside() {
 func (v *validation) outsideAddresses(key Key, what string, ips []netip.Addr) {
 	for _, ip := range ips {
 		v.address(key, what, ip)
-		if _, ok := v.ClusterIP(FamilyOf(ip)); !ok && ip.IsValid() {
-			v.warn(key, "%s %s is not served, as the service has no %s cluster IP: add one, or remove the address", what, ip, FamilyOf(ip))
+		if ip.IsValid() && !v.ProxiedIn(FamilyOf(ip)) && !v.awaitsNames() {
+			v.warn(key, "%s %s is not served, as the service has no %s %s: add one, or remove the address", what, ip, FamilyOf(ip), v.familyFrom("endpoint"))
 		}
 	}
+}
+
+// awaitsNames reports whether the service's families depend on a lookup.
+func (v *validation) awaitsNames() bool {
+	return v.Proxied() && len(v.ClusterIPs) == 0 && slices.ContainsFunc(v.Endpoints, func(e Endpoint) bool { return !e.Address.IsValid() })
+}
+
+// familyFrom says what would give the service another family.
+func (v *validation) familyFrom(withoutClusterIP string) string {
+	if v.Proxied() && len(v.ClusterIPs) == 0 {
+		return withoutClusterIP
+	}
+	return "cluster IP"
 }
 
 func (v *validation) ranges(key Key, ranges []netip.Prefix) {
@@ -191,12 +204,24 @@ func (v *validation) healthCheck() {
 	if h.Fall < 1 || h.Rise < 1 {
 		v.fail(KeyHealthCheck, "the health check's fall and rise are %d and %d: use at least 1", h.Fall, h.Rise)
 	}
-	if h.Path == "" {
+	if h.Type != ProbeHTTP && h.Type != ProbeHTTPS {
+		for _, key := range [...][2]string{{"path", h.Path}, {"host", h.Host}, {"expect_status", h.ExpectStatus}} {
+			if key[1] != "" {
+				v.fail(KeyHealthCheck, `a %s health check has no %s: remove it, or set type = "http"`, h.Type, key[0])
+			}
+		}
 		return
 	}
-	if h.Type != ProbeHTTP && h.Type != ProbeHTTPS {
-		v.fail(KeyHealthCheck, `a %s health check has no path: remove it, or set type = "http"`, h.Type)
-	} else if _, err := url.ParseRequestURI(h.Path); err != nil || h.Path[0] != '/' || strings.Contains(h.Path, " ") {
+	if h.Host != "" && !isAuthority(h.Host) {
+		v.fail(KeyHealthCheck, `the health check's host %s is not valid: write one such as "api.example.org"`, quote(h.Host))
+	}
+	if _, err := url.ParseRequestURI(h.Path); h.Path != "" && (err != nil || h.Path[0] != '/' || strings.Contains(h.Path, " ")) {
 		v.fail(KeyHealthCheck, `the health check's path %s is not valid: write one such as "/healthz", with %%20 for a space`, quote(h.Path))
 	}
+}
+
+// isAuthority reports whether text is a host name or address, with or without a port.
+func isAuthority(text string) bool {
+	u, err := url.Parse("//" + text)
+	return err == nil && u.Host == text && (text[0] == '[' || isHostName(u.Hostname()))
 }

@@ -16,9 +16,16 @@ func (v *validation) endpoints() {
 	}
 	addresses := make(map[netip.Addr]bool, len(v.Endpoints))
 	var stray, portless *Endpoint
+	proxied := v.Proxied()
 	for i := range v.Endpoints {
 		e := &v.Endpoints[i]
-		v.address(KeyEndpoints, "endpoint", e.Address)
+		if e.Host == "" || e.Address.IsValid() {
+			v.address(KeyEndpoints, "endpoint", e.Address)
+		} else if !isHostName(e.Host) {
+			v.fail(KeyEndpoints, `endpoint %s is not a host name: write one such as "db.example.org"`, quote(e.Host))
+		} else if strings.TrimSuffix(e.Host, ".") == "localhost" {
+			v.fail(KeyEndpoints, "endpoint %s is a loopback address: use one that other hosts can reach", e.Host)
+		}
 		v.endpointPorts(e, byName)
 		if e.Weight > maxWeight {
 			v.fail(KeyEndpoints, "endpoint %s has weight %d: use 1 to %d", e, e.Weight, maxWeight)
@@ -29,16 +36,16 @@ func (v *validation) endpoints() {
 		if e.Node != "" && !isHostName(e.Node) {
 			v.fail(KeyEndpoints, "endpoint %s has node %s: give the node's host name", e, quote(e.Node))
 		}
-		if stray == nil && !v.inFamily(e.Address) {
+		if stray == nil && proxied && e.Address.IsValid() && !v.ProxiedIn(FamilyOf(e.Address)) {
 			stray = e
 		}
-		if portless == nil && e.Ports != nil && len(e.Ports) == 0 && len(v.ClusterIPs) > 0 {
+		if portless == nil && e.Ports != nil && len(e.Ports) == 0 && proxied {
 			portless = e
 		}
 		addresses[e.Address] = true
 	}
 	if stray != nil {
-		v.warn(KeyEndpoints, "endpoint %s gets no traffic, as the service has no %s cluster IP: add one, or remove the endpoint", stray, FamilyOf(stray.Address))
+		v.warn(KeyEndpoints, "endpoint %s gets no traffic, as the service has no %s %s: add one, or remove the endpoint", stray, FamilyOf(stray.Address), v.familyFrom("external IP"))
 	}
 	if portless != nil {
 		v.warn(KeyEndpoints, "endpoint %s gets no traffic, as it serves no port of the service: name one in its ports, or remove that key", portless)
@@ -46,11 +53,6 @@ func (v *validation) endpoints() {
 	if len(addresses) < len(v.Endpoints) {
 		v.repeatedEndpoints()
 	}
-}
-
-func (v *validation) inFamily(ip netip.Addr) bool {
-	_, ok := v.ClusterIP(FamilyOf(ip))
-	return ok || len(v.ClusterIPs) == 0 || !ip.IsValid()
 }
 
 func (v *validation) endpointPorts(e *Endpoint, byName map[string]Port) {
@@ -62,7 +64,7 @@ func (v *validation) endpointPorts(e *Endpoint, byName map[string]Port) {
 		v.fail(KeyEndpoints, "endpoint %s has a port of its own, but the service has %d ports: name them, and write ports = { name = number } in the endpoint", e, len(v.Ports))
 	case len(v.Ports) == 1 && v.Ports[0].IsRange():
 		v.fail(KeyEndpoints, "endpoint %s has a port of its own, but the range %s is never remapped: give the address alone", e, v.Ports[0])
-	case len(v.Ports) == 0 && len(v.ClusterIPs) == 0:
+	case len(v.Ports) == 0 && !v.Proxied():
 		v.fail(KeyEndpoints, "endpoint %s has a port, but the service has none: add ports, or give the address alone", e)
 	}
 	if len(e.Ports) == 0 {
@@ -85,14 +87,14 @@ func (v *validation) endpointPorts(e *Endpoint, byName map[string]Port) {
 // disagree about one target.
 func (v *validation) repeatedEndpoints() {
 	for _, p := range v.Ports {
-		first := make(map[netip.AddrPort]*Endpoint, len(v.Endpoints))
+		first := make(map[string]*Endpoint, len(v.Endpoints))
 		for i := range v.Endpoints {
 			e := &v.Endpoints[i]
 			number, serves := e.Serves(p)
 			if !serves {
 				continue
 			}
-			target := netip.AddrPortFrom(e.Address, number)
+			target := (&Endpoint{Address: e.Address, Host: e.Host, Port: number}).String()
 			other, repeated := first[target]
 			if !repeated {
 				first[target] = e

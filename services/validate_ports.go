@@ -17,6 +17,9 @@ func (v *validation) ports() {
 		case p.NodePort != 0 && len(v.ClusterIPs) == 0 && v.Headless:
 			v.fail(KeyPorts, "a headless service has no node ports: remove node_port, or give a cluster_ip")
 		}
+		if v.Proxied() && p.NodePort == 0 && len(v.ClusterIPs)+len(v.ExternalIPs)+len(v.LoadBalancerIPs) == 0 {
+			v.warn(KeyPorts, "port %s is not served, as the service has no address: give it a node_port, or give a cluster_ip", p)
+		}
 		if len(p.NotAt.Without(v.ClusterIPs)) < len(v.ClusterIPs) {
 			v.warn(KeyPorts, "port %s is served at the cluster IP despite not_at: list only external and load balancer IPs there", p)
 		}

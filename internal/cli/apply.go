@@ -39,15 +39,17 @@ daemon, and max_removal does not bind this command.`,
 				a.complain("warning: there is no settings file and no source, so the kernel is left as it is")
 				return nil
 			}
+			in := dataplane.InputOf(result)
+			stage := serve(cmd.Context(), &in, nil)
 			syncer := dataplane.NewSyncer(dataplane.Linux(backend.Hooks{}), nil)
 			defer syncer.Close()
-			out, err := syncer.Apply(cmd.Context(), dataplane.InputOf(result))
+			out, err := syncer.Apply(cmd.Context(), in)
 			a.sayOutcome(out)
 			if err != nil {
 				return err
 			}
 			if len(args) == 0 {
-				if err := result.Remember(); err != nil {
+				if err := errors.Join(result.Remember(), stage.Remember(in.Settings.StateDir)); err != nil {
 					a.complain("warning: %v", err)
 				}
 			}
@@ -58,7 +60,7 @@ daemon, and max_removal does not bind this command.`,
 				written = "the rules were up to date"
 			}
 			a.say("applied %s, revision %s: %s", screen.Count(len(result.Catalog.Services()), "service"), result.Catalog.Revision(), written)
-			return nil
+			return a.report(stage.Faults(nil, nil))
 		},
 	}
 }

@@ -50,7 +50,9 @@ func (a *app) inForceWith(ctx context.Context, options source.Options) inForce {
 			a.complain("warning: %v; a daemon's flags and health verdicts may look like drift", err)
 		}
 		result := a.load(ctx, options)
-		return inForce{Input: dataplane.InputOf(result), options: options, sources: result, unanswered: err}
+		in := dataplane.InputOf(result)
+		serve(ctx, &in, nil)
+		return inForce{Input: in, options: options, sources: result, unanswered: err}
 	}
 	if !a.configGiven {
 		options.ConfigPath = answer.Runtime.ConfigPath
@@ -64,6 +66,7 @@ func (a *app) inForceWith(ctx context.Context, options source.Options) inForce {
 		defer syncer.Close()
 		in, _, _ = syncer.Keep(ctx, in)
 	}
+	serve(ctx, &in, answer.Runtime.Names)
 	in.Failing, in.DNSPort = answer.Runtime.Failing, answer.Runtime.DNSPort
 	in.Floating = answer.Runtime.Floating
 	in.LastFlannel.Networks = answer.Runtime.FlannelNetworks

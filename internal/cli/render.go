@@ -35,6 +35,8 @@ same host gives the same bytes.`,
 				family = services.IPv6
 			}
 			in := dataplane.InputOf(result)
+			problems, warnings := serve(cmd.Context(), &in, nil).Faults(nil, nil)
+			a.list("warning", append(problems, warnings...))
 			site, err := dataplane.Survey(in)
 			if err != nil {
 				return err

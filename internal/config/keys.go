@@ -46,6 +46,8 @@ func (r reader) set(v tomlvalue.Value) {
 		tomlvalue.Set(&r.Zone, v, tomlvalue.Text)
 	case "protected_ports":
 		tomlvalue.SetList(&r.ProtectedPorts, v, tomlvalue.Port)
+	case "maintenance":
+		tomlvalue.SetList(&r.Maintenance, v, machine)
 	case "watch":
 		tomlvalue.Set(&r.Watch, v, tomlvalue.Bool)
 	case "sync_period":

@@ -40,6 +40,7 @@ type Settings struct {
 	MasqueradeAll  bool
 	MasqueradeBit  uint8
 	ProtectedPorts []uint16
+	Maintenance    []Machine
 
 	Watch      bool
 	SyncPeriod time.Duration

@@ -8,8 +8,8 @@ import (
 
 	"stillproxy/internal/daemon/api"
 	"stillproxy/internal/daemon/counts"
+	"stillproxy/internal/daemon/resolve"
 	"stillproxy/internal/daemon/systemd"
-	"stillproxy/internal/plan"
 	"stillproxy/internal/source"
 	"stillproxy/services"
 )
@@ -32,8 +32,10 @@ func (d *daemon) answer(ctx context.Context, request api.Request) api.Answer {
 	case api.Inspect:
 		answer.Runtime = &api.Runtime{
 			ConfigPath: d.options.ConfigPath, Flags: d.options.Flags, Failing: shown.failing, DNSPort: shown.dnsPort,
-			FlannelNetworks: shown.flannel, Floating: shown.floating,
+			FlannelNetworks: shown.flannel, Floating: shown.floating, Names: shown.answers.Addresses(),
 		}
+	case api.Drained:
+		answer.Obstacles = shown.obstacles(request.Machine)
 	case api.Status:
 		report.Unavailable = d.unavailable()
 		if request.Service == nil {
@@ -69,6 +71,7 @@ func (d *daemon) reload(ctx context.Context, force bool) error {
 	}
 	select {
 	case <-done:
+		awaitLookups(ctx, func() bool { return d.shown.Load().lookingUp })
 		d.syncer.AwaitMoves(ctx)
 	case <-ctx.Done():
 	}
@@ -77,29 +80,9 @@ func (d *daemon) reload(ctx context.Context, force bool) error {
 
 // inUse returns the endpoints that take this node's new connections at some port.
 func inUse(shown *snapshot, s *services.Service) map[*services.Endpoint]bool {
-	used, failing, proxied := map[*services.Endpoint]bool{}, shown.failing[s.Name], false
-	for _, family := range services.Families() {
-		if !s.ProxiedIn(family) {
-			continue
-		}
-		proxied = true
-		for _, port := range s.Ports {
-			var targets []services.Target
-			if plan.PicksLocally(s, port) {
-				targets = s.Targets(port, family, failing, &shown.here)
-			}
-			if s.InternalPolicy != services.PolicyLocal || port.NodePort != 0 || len(s.ExternalIPs)+len(s.LoadBalancerIPs) > 0 {
-				targets = append(targets, s.TargetsFrom(port, family, failing, &shown.here)...)
-			}
-			for _, t := range targets {
-				used[t.Endpoint] = true
-			}
-		}
-	}
-	if !proxied {
-		for _, e := range s.Usable(failing, func(*services.Endpoint) bool { return true }) {
-			used[e] = true
-		}
+	used := map[*services.Endpoint]bool{}
+	for _, e := range resolve.InUse(s, shown.failing[s.Name], &shown.here) {
+		used[e] = true
 	}
 	return used
 }
@@ -109,6 +92,9 @@ func summary(shown *snapshot, s *services.Service) api.Service {
 	one := api.Service{
 		Name: s.Name, ClusterIPs: append([]netip.Addr{}, s.ClusterIPs...), ExternalName: s.ExternalName, Ports: []string{},
 		EndpointCount: len(s.Endpoints), UsableCount: len(inUse(shown, s)), File: s.Origin.File, Line: s.Origin.Line,
+	}
+	if len(s.ClusterIPs) == 0 {
+		one.ExternalIPs = s.MainAddresses()
 	}
 	for _, port := range s.Ports {
 		one.Ports = append(one.Ports, port.String())
@@ -129,6 +115,7 @@ func (d *daemon) details(ctx context.Context, shown *snapshot, s *services.Servi
 	for i := range s.Endpoints {
 		e := &s.Endpoints[i]
 		line := api.Endpoint{Address: e.String(), IP: e.Address, Node: e.Node, State: e.State.String(), Weight: e.Share(), Backup: e.Backup, InUse: used[e]}
+		line.Host, line.Maintenance = e.Host, e.Maintenance
 		if v, probed := d.checker.Verdict(s, e); probed {
 			line.Health, line.Since, line.LastError = v.State.String(), v.Since, v.LastError
 		}

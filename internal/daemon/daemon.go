@@ -16,6 +16,7 @@ import (
 	"stillproxy/internal/daemon/counts"
 	"stillproxy/internal/daemon/dns"
 	"stillproxy/internal/daemon/httpserver"
+	"stillproxy/internal/daemon/resolve"
 	"stillproxy/internal/daemon/systemd"
 	"stillproxy/internal/dataplane"
 	"stillproxy/internal/dataplane/backend"
@@ -39,6 +40,9 @@ type daemon struct {
 	web     *httpserver.Server
 	dns     *dns.Server // nil while DNS is off
 
+	names        *resolve.Follower
+	namesChanged nudge
+
 	announcer        *announce.Announcer
 	announcerChanged nudge
 
@@ -52,6 +56,9 @@ type daemon struct {
 
 	// The rest belongs to the loop.
 	result    *source.Result
+	stage     resolve.Stage
+	answers   resolve.Answers
+	holders   []services.Locality // the nodes that were seen to hold a floating address
 	sync      syncState
 	announced *announce.View
 	schedule  schedule
@@ -129,7 +136,7 @@ func Run(ctx context.Context, log *slog.Logger, options source.Options, hangups 
 
 func newDaemon(log *slog.Logger, options source.Options) *daemon {
 	return &daemon{
-		log: log, options: options, heap: newHeapKeeper(), checked: newNudge(), announcerChanged: newNudge(),
+		log: log, options: options, heap: newHeapKeeper(), checked: newNudge(), announcerChanged: newNudge(), namesChanged: newNudge(),
 		hostChanged: newNudge(), healthChanged: newNudge(), portsChanged: newNudge(), reloads: make(chan chan<- struct{}),
 	}
 }
@@ -148,6 +155,7 @@ func (d *daemon) start(ctx context.Context, files watcher, first *source.Result,
 	d.metrics.Register(counts.NewCollector(ctx, d.scraped))
 	d.metrics.Register(dns.Collector{})
 	d.metrics.Register(outageMetrics{d})
+	d.names = resolve.Follow(resolve.System, d.started.StateDir, d.namesChanged.send)
 	d.startAnnouncer()
 	d.shown.Store(d.takeSnapshot(nil))
 	d.web = httpserver.Start(d.started.HealthzAddress, d.started.MetricsAddress, d.metrics.Handler(), d.portsChanged.send)
@@ -155,6 +163,7 @@ func (d *daemon) start(ctx context.Context, files watcher, first *source.Result,
 	return func() {
 		d.announcer.Stop()
 		d.web.Close()
+		d.names.Close()
 		stopKeeping()
 		d.checker.Close()
 		d.syncer.Close()

@@ -29,7 +29,7 @@ func (d *daemon) startAnnouncer() {
 // tellAnnouncer passes on what the last sync left.
 func (d *daemon) tellAnnouncer() {
 	// A node that cannot write may still have the rules of an earlier run.
-	catalog, here := d.result.Catalog, &services.Locality{}
+	catalog, here := cmp.Or(d.sync.input.Catalog, d.result.Catalog), &services.Locality{}
 	if d.sync.err == nil {
 		catalog = d.sync.served
 	}
@@ -46,12 +46,18 @@ func (d *daemon) tellAnnouncer() {
 			}
 		}
 	}
-	d.announcer.Update(announce.Input{Settings: settings.Announce, Node: settings.NodeName, Uses: uses, Failing: d.sync.err != nil})
+	d.announcer.Update(announce.Input{Settings: settings.Announce, Node: settings.NodeName, Uses: uses, Failing: d.sync.err != nil, Maintenance: d.stage.InMaintenance()})
 }
 
 // followAnnouncer shows the announcer's news, once the rules agree with it.
 func (d *daemon) followAnnouncer(ctx context.Context) {
-	if d.announced = d.announcer.View(); slices.Equal(d.floating(), d.sync.input.Floating) {
+	d.announced = d.announcer.View()
+	for _, a := range d.announced.Addresses {
+		if !slices.ContainsFunc(d.holders, func(l services.Locality) bool { return l.NodeName == a.Holder }) {
+			d.holders = append(d.holders, services.Locality{NodeName: a.Holder})
+		}
+	}
+	if slices.Equal(d.floating(), d.sync.input.Floating) {
 		d.publish()
 	} else {
 		d.reconcile(ctx, dataplane.Trust)

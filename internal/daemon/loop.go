@@ -62,6 +62,8 @@ func (d *daemon) loop(ctx context.Context) {
 		case <-d.healthChanged:
 			d.metrics.Queued()
 			d.reconcile(ctx, dataplane.Trust)
+		case <-d.namesChanged:
+			d.reconcile(ctx, dataplane.Trust)
 		case <-d.hostChanged:
 			if d.schedule.survey.IsZero() {
 				d.schedule.survey = time.Now().Add(min(max(hostPause, 10*d.schedule.hostCost), pulse))

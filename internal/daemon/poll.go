@@ -24,6 +24,9 @@ func (d *daemon) poll() polled {
 	for _, message := range slices.Concat(d.syncer.MoveWarnings(), d.dns.Warnings()) {
 		p.warnings = append(p.warnings, services.Problem{Message: message})
 	}
+	if err := d.names.SaveError(); err != nil {
+		p.warnings = append(p.warnings, services.Problem{Message: "the addresses of host names will not outlive a restart: check that state_dir is writable and not full"})
+	}
 	if full := d.fullLists.Load(); full != nil {
 		p.warnings = append(p.warnings, *full...)
 	}

@@ -73,8 +73,6 @@ func (d *daemon) write(ctx context.Context, depth dataplane.Depth) (dataplane.Ou
 		return dataplane.Outcome{}, err
 	}
 	d.sync.kept = kept
-	d.checker.Set(in.Catalog)
-	in.Failing = d.checker.Failing()
 
 	began := time.Now()
 	site, err := d.syncer.Site(in)
@@ -84,6 +82,9 @@ func (d *daemon) write(ctx context.Context, depth dataplane.Depth) (dataplane.Ou
 	if site != d.sync.site {
 		d.schedule.hostCost = time.Since(began)
 	}
+	in.Catalog = d.serve(ctx, in, site)
+	d.checker.Set(in.Catalog)
+	in.Failing = d.checker.Failing()
 	view := dns.View{
 		Settings: in.Settings.DNS, Catalog: in.Catalog, Failing: in.Failing,
 		ServiceRanges: in.ServiceRanges, PodRanges: site.PodRanges, HostAddresses: site.Locality.Addresses,

@@ -10,6 +10,7 @@ import (
 	"stillproxy/internal/cli/screen"
 	"stillproxy/internal/daemon/api"
 	"stillproxy/internal/daemon/httpserver"
+	"stillproxy/internal/daemon/resolve"
 	"stillproxy/internal/daemon/systemd"
 	"stillproxy/internal/dataplane"
 	"stillproxy/services"
@@ -26,6 +27,10 @@ type snapshot struct {
 	flannel  []netip.Prefix
 	here     services.Locality
 	polled   polled
+	answers  resolve.Answers
+	// lookingUp means that a host name awaits its first answer.
+	lookingUp   bool
+	maintenance []resolve.Target
 	// counted means that connection_metrics is on.
 	counted bool
 	// ready means that systemd has been told so.
@@ -67,7 +72,7 @@ func (s *snapshot) statusLine() string {
 
 func (d *daemon) takeSnapshot(portWarnings []services.Problem) *snapshot {
 	result := d.result
-	s := &snapshot{catalog: result.Catalog, failing: d.sync.input.Failing, dnsPort: d.sync.input.DNSPort, counted: result.Settings.ConnectionMetrics}
+	s := &snapshot{catalog: cmp.Or(d.sync.input.Catalog, result.Catalog), failing: d.sync.input.Failing, dnsPort: d.sync.input.DNSPort, counted: result.Settings.ConnectionMetrics}
 	s.polled, s.rules = d.poll(), d.syncer.Serving()
 	if d.sync.site != nil {
 		s.flannel, s.here = d.sync.site.Flannel.Networks, d.sync.site.Locality
@@ -85,6 +90,7 @@ func (d *daemon) takeSnapshot(portWarnings []services.Problem) *snapshot {
 	}
 	s.floating = d.sync.input.Floating
 	d.reportFloating(&s.report)
+	d.reportServed(s)
 	switch {
 	case !d.sync.tried:
 		s.report.State = api.Starting
@@ -139,7 +145,7 @@ func (d *daemon) ownWarnings() []services.Problem {
 	}
 	first := len(warnings)
 	for name, failing := range d.sync.input.Failing {
-		if s := d.result.Catalog.Find(name); s != nil && s.AllFail(failing) {
+		if s := d.sync.input.Catalog.Find(name); s != nil && s.AllFail(failing) {
 			warnings = append(warnings, s.Problem(services.KeyHealthCheck, "all endpoints are failing their health check; traffic is still sent to them: see \"stillproxy status %s\"", name))
 		}
 	}

@@ -178,7 +178,7 @@ func unclaimed(whole *services.Service, claims *services.Claims) *services.Servi
 			s.Ports = append(s.Ports, p)
 		}
 	}
-	if len(s.ClusterIPs) == 0 || len(s.Ports) == 0 {
+	if !s.Proxied() || len(s.Ports) == 0 {
 		return nil
 	}
 	return &s

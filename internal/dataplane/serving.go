@@ -84,7 +84,7 @@ func (s *Syncer) Served(wanted *services.Catalog) *services.Catalog {
 	}
 	byName := map[services.Name]*services.Service{}
 	for _, service := range wanted.Services() {
-		if len(service.ClusterIPs) == 0 {
+		if !service.Proxied() {
 			byName[service.Name] = service
 		}
 	}
@@ -97,6 +97,8 @@ func (s *Syncer) Served(wanted *services.Catalog) *services.Catalog {
 					only := *service
 					only.ClusterIPs, byName[service.Name] = []netip.Addr{ip}, &only
 				}
+			} else if service.ProxiedIn(family) {
+				byName[service.Name] = new(*service)
 			}
 		}
 	}

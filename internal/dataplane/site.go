@@ -128,7 +128,7 @@ func (in Input) Needs(family services.Family) bool {
 
 func (in Input) missingRanges() (warnings []string) {
 	for _, family := range services.Families() {
-		if in.Settings.Bridge != route.NoBridge && len(family.Ranges(in.ServiceRanges)) == 0 && in.Catalog.Size().Proxied[family] > 0 {
+		if in.Settings.Bridge != route.NoBridge && len(family.Ranges(in.ServiceRanges)) == 0 && in.Catalog.Size().ClusterIPs[family] > 0 {
 			warnings = append(warnings, fmt.Sprintf("no %s service range is known, so no route is set and unused addresses are not refused: set service_cidr", family))
 		}
 	}

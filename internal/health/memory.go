@@ -33,6 +33,8 @@ type savedStatus struct {
 	Type    string         `json:"type"`
 	Address netip.AddrPort `json:"address"`
 	Path    string         `json:"path,omitempty"`
+	Host    string         `json:"host,omitempty"`
+	Expect  string         `json:"expect_status,omitempty"`
 	State   string         `json:"state"`
 	Since   time.Time      `json:"since"`
 	Error   string         `json:"error,omitempty"`
@@ -47,10 +49,10 @@ type savedStatuses struct {
 func (c *Checker) Export() []byte {
 	saved := savedStatuses{[]savedStatus{}}
 	for about, s := range c.standings() {
-		saved.Statuses = append(saved.Statuses, savedStatus{about.kind.String(), about.address, about.path, s.State.String(), s.Since.UTC(), s.cause})
+		saved.Statuses = append(saved.Statuses, savedStatus{about.kind.String(), about.address, about.path, about.host, about.expect, s.State.String(), s.Since.UTC(), s.cause})
 	}
 	slices.SortFunc(saved.Statuses, func(a, b savedStatus) int {
-		return cmp.Or(a.Address.Compare(b.Address), cmp.Compare(a.Type, b.Type), cmp.Compare(a.Path, b.Path))
+		return cmp.Or(a.Address.Compare(b.Address), cmp.Compare(a.Type, b.Type), cmp.Compare(a.Path, b.Path), cmp.Compare(a.Host, b.Host), cmp.Compare(a.Expect, b.Expect))
 	})
 	data, _ := json.Marshal(saved) // nothing in it can fail to encode
 	return data
@@ -101,7 +103,7 @@ func (c *Checker) Restore(data []byte) error {
 			continue // from a later release
 		}
 		s := standing{Status: Status{State(state), v.Since, v.Error}, cause: v.Error}
-		c.memory[subject{kind, v.Address, v.Path}] = remembered{s, now}
+		c.memory[subject{kind, v.Address, v.Path, v.Host, v.Expect}] = remembered{s, now}
 	}
 	return nil
 }

@@ -2,6 +2,7 @@ package health
 
 import (
 	"bufio"
+	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
@@ -9,8 +10,10 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"net/url"
 	"slices"
 	"strconv"
+	"strings"
 	"syscall"
 	"time"
 
@@ -78,7 +81,9 @@ func exchange(ctx context.Context, p plan, port *sourcePort) error {
 	case services.ProbeDNS:
 		return askDNS(conn)
 	case services.ProbeHTTPS:
-		return askHTTP(tls.Client(conn, tlsConfig), p.subject)
+		config := tlsConfig.Clone()
+		config.ServerName = (&url.URL{Host: p.host}).Hostname()
+		return askHTTP(tls.Client(conn, config), p.subject)
 	default:
 		return askHTTP(conn, p.subject)
 	}
@@ -104,14 +109,14 @@ func allCipherSuites() (ids []uint16) {
 	return ids
 }
 
-// askHTTP takes a status from 200 to 399 as good, as the kubelet does.
+// askHTTP takes a status from 200 to 399 as good, as the kubelet does, unless the check lists others.
 func askHTTP(conn net.Conn, s subject) error {
 	request, err := http.NewRequest(http.MethodGet, "http://"+s.address.String()+s.path, nil)
 	if err != nil {
 		return err
 	}
 	const format = "GET %s HTTP/1.1\r\nHost: %s\r\nUser-Agent: stillproxy-probe\r\nAccept: */*\r\nConnection: close\r\n\r\n"
-	if _, err := fmt.Fprintf(conn, format, request.URL.RequestURI(), request.Host); err != nil {
+	if _, err := fmt.Fprintf(conn, format, request.URL.RequestURI(), cmp.Or(s.host, request.Host)); err != nil {
 		return err
 	}
 	limited := &io.LimitedReader{R: conn, N: maxResponse}
@@ -128,8 +133,11 @@ func askHTTP(conn net.Conn, s subject) error {
 		}
 		// A server that is cut off in mid-answer logs an error.
 		_, _ = io.Copy(io.Discard, response.Body)
-		if response.StatusCode >= http.StatusBadRequest {
-			return fmt.Errorf("HTTP status %d", response.StatusCode)
+		switch code := response.StatusCode; {
+		case s.expect == "" && code >= http.StatusBadRequest:
+			return fmt.Errorf("HTTP status %d", code)
+		case s.expect != "" && !strings.Contains(s.expect, strconv.Itoa(code)):
+			return fmt.Errorf("HTTP status %d, expected %s", code, s.expect)
 		}
 		return nil
 	}

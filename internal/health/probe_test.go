@@ -30,7 +30,7 @@ const (
 )
 
 func planFor(kind services.ProbeType, address fmt.Stringer, path string, timeout time.Duration) plan {
-	return plan{subject{kind, netip.MustParseAddrPort(address.String()), path}, pace{timeout: timeout}}
+	return plan{subject{kind, netip.MustParseAddrPort(address.String()), path, "", ""}, pace{timeout: timeout}}
 }
 
 func expectProbe(t *testing.T, p plan, want string) {

@@ -41,7 +41,8 @@ type Totals struct {
 type subject struct {
 	kind    services.ProbeType
 	address netip.AddrPort
-	path    string
+	// These are as in services.HealthCheck.
+	path, host, expect string
 }
 
 // pace is how often a subject is asked, and how its answers are weighed.
@@ -61,7 +62,7 @@ func planOf(check *services.HealthCheck, address netip.AddrPort) plan {
 	if path == "" && (check.Type == services.ProbeHTTP || check.Type == services.ProbeHTTPS) {
 		path = "/"
 	}
-	return plan{subject{check.Type, address, path}, pace{check.Interval, check.Timeout, check.Fall, check.Rise}}
+	return plan{subject{check.Type, address, path, check.Host, check.ExpectStatus}, pace{check.Interval, check.Timeout, check.Fall, check.Rise}}
 }
 
 // standing is a status in the making. Its state is never Waiting, which

@@ -13,13 +13,13 @@ const elsewhere = "(another node)"
 // Definition undoes Plan.Service: it returns a service that meets packets on this
 // host as the parts do, one for each family or nil. It is nil if they have no cluster IP.
 func Definition(parts [2]*Service, host *services.Locality) *services.Service {
-	d := definer{host: host}
+	d := definer{host: host, families: map[*Port]services.Family{}}
 	for family, part := range parts {
 		if part != nil {
 			d.add(services.Family(family), part)
 		}
 	}
-	if len(d.ClusterIPs) == 0 {
+	if !d.Proxied() {
 		return nil
 	}
 	d.finish()
@@ -29,10 +29,11 @@ func Definition(parts [2]*Service, host *services.Locality) *services.Service {
 
 type definer struct {
 	services.Service
-	host    *services.Locality
-	parts   [][]*Port // for each of Ports
-	limited bool      // the rules have allow_from
-	local   [2]bool   // a Local policy applies, by family
+	host     *services.Locality
+	parts    [][]*Port // for each of Ports
+	families map[*Port]services.Family
+	limited  bool    // the rules have allow_from
+	local    [2]bool // a Local policy applies, by family
 }
 
 func addNew[T comparable](list *[]T, values ...T) {
@@ -54,7 +55,7 @@ func (d *definer) add(family services.Family, s *Service) {
 	var sources Sources
 	for i := range s.Ports {
 		p := &s.Ports[i]
-		if p.Frontends[0].Kind == NodePort {
+		if d.families[p] = family; p.Frontends[0].Kind == NodePort && len(d.ClusterIPs) > 0 {
 			continue
 		}
 		d.local[family] = d.local[family] || p.Local != nil
@@ -106,7 +107,7 @@ func (d *definer) addPort(p *Port) {
 func (d *definer) finish() {
 	if d.limited && len(d.AllowFrom) == 0 {
 		// The list names only clients of a family that is not served.
-		d.AllowFrom = []netip.Prefix{netip.MustParsePrefix([...]string{"::1/128", "127.0.0.1/32"}[services.FamilyOf(d.ClusterIPs[0])])}
+		d.AllowFrom = []netip.Prefix{netip.MustParsePrefix([...]string{"::1/128", "127.0.0.1/32"}[d.families[d.parts[0][0]]])}
 	}
 	// Endpoints tell ports apart by name. Those of ports that share one serve every port alike.
 	names, everyPort := map[string]int{}, map[netip.Addr]bool{}
@@ -132,9 +133,9 @@ func (d *definer) finish() {
 	for i, parts := range d.parts {
 		absent := slices.Concat(d.ExternalIPs, d.LoadBalancerIPs)
 		for _, p := range parts {
-			if at := p.Frontends[0]; p.Local != nil && p.Local.Drop && len(d.Targets(d.Ports[i], services.FamilyOf(at.Address), nil, nil)) == 0 {
+			if at := p.Frontends[0]; p.Local != nil && p.Local.Drop && len(d.Targets(d.Ports[i], d.families[p], nil, nil)) == 0 {
 				// The rules say only that some other node has an endpoint. No frontend leads to this one.
-				nowhere := netip.PrefixFrom(at.Address, 0).Masked().Addr()
+				nowhere := [...]netip.Addr{netip.IPv4Unspecified(), netip.IPv6Unspecified()}[d.families[p]]
 				d.Endpoints = append(d.Endpoints, services.Endpoint{Address: nowhere, Node: elsewhere, Ports: map[string]uint16{p.Label: at.First}})
 			}
 			for _, f := range p.Frontends {

@@ -49,7 +49,7 @@ func (p *Plan) port(s *services.Service, port services.Port, label string) Port 
 		}
 		out.Local = &Local{Targets: p.targets(s, port, local), Drop: len(all) > 0}
 	}
-	for _, e := range s.Usable(failing, func(e *services.Endpoint) bool { return e.State == services.Draining }) {
+	for _, e := range s.Leaving(failing) {
 		if number, serves := e.Serves(port); serves {
 			out.Draining = append(out.Draining, netip.AddrPortFrom(e.Address, number))
 		}

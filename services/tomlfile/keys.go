@@ -10,7 +10,7 @@ import (
 // service file can say where they belong.
 var settingKeys = []string{
 	"sources", "proxy_mode", "etcd_prefix", "service_cidr", "cluster_cidr", "flannel_env", "bridge", "masquerade_all", "masquerade_bit",
-	"node_name", "zone", "nodeport_addresses", "protected_ports", "watch", "sync_period", "max_removal", "stale_after",
+	"node_name", "zone", "nodeport_addresses", "protected_ports", "maintenance", "watch", "sync_period", "max_removal", "stale_after",
 	"nodes", "healthz_address", "metrics_address", "connection_metrics", "state_dir", "run_dir",
 }
 
@@ -48,8 +48,8 @@ var (
 	}
 
 	healthCheckKeys = tomlvalue.Keys{
-		Known:   []string{"type", "port", "path", "interval", "timeout", "fall", "rise"},
-		Aliases: map[string]string{"protocol": "type", "periodseconds": "interval", "timeoutseconds": "timeout", "failurethreshold": "fall", "successthreshold": "rise"},
+		Known:   []string{"type", "port", "path", "host", "expect_status", "interval", "timeout", "fall", "rise"},
+		Aliases: map[string]string{"protocol": "type", "status": "expect_status", "expect": "expect_status", "periodseconds": "interval", "timeoutseconds": "timeout", "failurethreshold": "fall", "successthreshold": "rise"},
 		Guess:   true,
 		Example: `health_check = { type = "http", path = "/healthz" }, or false for none`,
 	}

@@ -186,15 +186,20 @@ func standIn(s *services.Service, unread []services.Key) {
 		switch {
 		case key == services.KeyClusterIP && len(s.ClusterIPs) == 0 && !s.Headless:
 			s.ClusterIPs = []netip.Addr{netip.AddrFrom4([4]byte{192, 0, 2, 1})}
+		case (key == services.KeyExternalIPs || key == services.KeyLoadBalancerIPs) && !s.Proxied() && !s.Headless && s.ExternalName == "":
+			s.ExternalIPs = []netip.Addr{netip.AddrFrom4([4]byte{192, 0, 2, 1})}
 		case key == services.KeyExternalName && len(s.ClusterIPs) == 0 && !s.Headless:
 			s.ExternalName = "example.org"
 		case key == services.KeyPorts:
 			if len(s.Ports) == 0 {
 				s.Ports = []services.Port{{Port: 1}}
 			}
+			if !s.Proxied() && !s.Headless && s.ExternalName == "" && !s.Ports[0].IsRange() {
+				s.Ports[0].NodePort = 1
+			}
 			for i := range s.Endpoints {
 				e := &s.Endpoints[i]
-				*e = services.Endpoint{Address: e.Address}
+				*e = services.Endpoint{Address: e.Address, Host: e.Host}
 			}
 			if s.HealthCheck != nil {
 				s.HealthCheck.Port = 1

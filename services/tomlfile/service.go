@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math"
 	"net/netip"
+	"slices"
 	"strings"
 	"time"
 
@@ -165,11 +166,24 @@ func readEndpoint(item tomlvalue.Value) (services.Endpoint, bool) {
 	if item.IsTable() {
 		return readEndpointTable(item)
 	}
-	at, err := tomlvalue.AddressPort(item)
-	if err != nil {
-		item.Fail("%s: %v", item.Key, err)
+	return shortEndpoint(item)
+}
+
+// shortEndpoint reads an address or a host name, with or without a port.
+func shortEndpoint(v tomlvalue.Value) (services.Endpoint, bool) {
+	at, err := tomlvalue.AddressPort(v)
+	if err == nil {
+		return services.Endpoint{Address: at.Addr(), Port: at.Port()}, true
 	}
-	return services.Endpoint{Address: at.Addr(), Port: at.Port()}, err == nil
+	if host, number, hasPort := strings.Cut(v.Peek(), ":"); tomlvalue.IsHostName(host) && !strings.Contains(number, ":") {
+		port, ok := tomlvalue.ParsePort(number)
+		if ok || !hasPort {
+			return services.Endpoint{Host: strings.Clone(strings.ToLower(host)), Port: port}, true
+		}
+		err = fmt.Errorf(`%s is not a host name with a port from 1 to 65535: write one such as "db.example.org:5432"`, v)
+	}
+	v.Fail("%s: %s", v.Key, strings.TrimSuffix(err.Error(), "; host names are not looked up"))
+	return services.Endpoint{}, false
 }
 
 func readEndpointTable(item tomlvalue.Value) (e services.Endpoint, ok bool) {
@@ -180,11 +194,7 @@ func readEndpointTable(item tomlvalue.Value) (e services.Endpoint, ok bool) {
 		switch v.Key {
 		case "address":
 			hasAddress = true
-			at, err := tomlvalue.AddressPort(v)
-			if ok = err == nil; !ok {
-				v.Fail("%s: %v", v.Key, err)
-			}
-			short = services.Endpoint{Address: at.Addr(), Port: at.Port()}
+			short, ok = shortEndpoint(v)
 		case "port":
 			tomlvalue.Set(&e.Port, v, tomlvalue.Port)
 		case "ports":
@@ -208,7 +218,7 @@ func readEndpointTable(item tomlvalue.Value) (e services.Endpoint, ok bool) {
 	if len(hints.Zones)+len(hints.Nodes) > 0 {
 		e.Hints = new(hints)
 	}
-	e.Address = short.Address
+	e.Address, e.Host = short.Address, short.Host
 	switch {
 	case !hasAddress:
 		item.Fail(`an entry of endpoints has no address: add one, such as address = "10.0.0.1"`)
@@ -264,6 +274,13 @@ func readHealthCheck(table tomlvalue.Value) *services.HealthCheck {
 			known = tomlvalue.Set(&h.Port, v, tomlvalue.Port) && known
 		case "path":
 			tomlvalue.Set(&h.Path, v, tomlvalue.Text)
+		case "host":
+			tomlvalue.Set(&h.Host, v, tomlvalue.Text)
+		case "expect_status":
+			var codes []int
+			tomlvalue.SetList(&codes, v, tomlvalue.Between(200, 599))
+			slices.Sort(codes)
+			h.ExpectStatus = strings.ReplaceAll(strings.Trim(fmt.Sprint(slices.Compact(codes)), "[]"), " ", ", ")
 		case "interval":
 			tomlvalue.Set(&h.Interval, v, tomlvalue.ShortDuration)
 		case "timeout":

@@ -134,7 +134,7 @@ func (t text) service(s *services.Service, allHints bool) text {
 
 func sortedEndpoints(list []services.Endpoint) []services.Endpoint {
 	compare := func(a, b services.Endpoint) int {
-		return cmp.Or(a.Address.Compare(b.Address), cmp.Compare(a.Port, b.Port))
+		return cmp.Or(a.Address.Compare(b.Address), cmp.Compare(a.Host, b.Host), cmp.Compare(a.Port, b.Port))
 	}
 	if !slices.IsSortedFunc(list, compare) {
 		list = slices.Clone(list)
@@ -168,13 +168,17 @@ func (t text) port(p services.Port) text {
 
 func (t text) endpoint(e services.Endpoint, hints services.Hints) text {
 	if len(hints.Zones)+len(hints.Nodes) == 0 && e.Ports == nil && e.Node == "" && e.Hostname == "" && e.Share() == 1 && !e.Backup && e.State == services.Ready {
-		if e.Port == 0 {
+		if e.Port == 0 && e.Host == "" {
 			return t.address(e.Address)
 		}
 		return t.quoted(e.String())
 	}
-	t = t.raw("{ address = ").address(e.Address).numberField("port", int(e.Port), 0)
-	if e.Ports != nil {
+	if t = t.raw("{ address = "); e.Host == "" {
+		t = t.address(e.Address)
+	} else {
+		t = t.quoted(e.Host)
+	}
+	if t = t.numberField("port", int(e.Port), 0); e.Ports != nil {
 		t = t.raw(", ports = ").namedPorts(e.Ports)
 	}
 	t = t.textField("node", e.Node, "").textField("hostname", e.Hostname, "").numberField("weight", e.Share(), 1)
@@ -205,7 +209,10 @@ func (t text) healthCheck(h *services.HealthCheck) text {
 	}
 	usual := services.DefaultHealthCheck(h.Type)
 	t = t.key(services.KeyHealthCheck).raw("{ type = ").quoted(h.Type.String())
-	t = t.numberField("port", int(h.Port), 0).textField("path", h.Path, "")
+	t = t.numberField("port", int(h.Port), 0).textField("path", h.Path, "").textField("host", h.Host, "")
+	if h.ExpectStatus != "" {
+		t = t.raw(", expect_status = [").raw(h.ExpectStatus).raw("]")
+	}
 	t = t.textField("interval", duration(h.Interval), duration(usual.Interval))
 	t = t.textField("timeout", duration(h.Timeout), duration(usual.Timeout))
 	return t.numberField("fall", h.Fall, usual.Fall).numberField("rise", h.Rise, usual.Rise).raw(" }\n")

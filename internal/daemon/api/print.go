@@ -116,8 +116,11 @@ func worstFirst[T any](list []T, troubles func(*T) []bool) []T {
 
 func (s *Service) address() string {
 	var ips []string
-	for _, ip := range s.ClusterIPs {
+	for _, ip := range slices.Concat(s.ClusterIPs, s.ExternalIPs) {
 		ips = append(ips, ip.String())
+	}
+	if len(ips) == 0 && len(s.NodePorts) > 0 && s.ExternalName == "" {
+		return "node ports only"
 	}
 	return cmp.Or(strings.Join(ips, ", "), s.ExternalName, "headless")
 }

@@ -53,6 +53,7 @@ type column struct {
 func printEndpoints(out *screen.Screen, list []Endpoint, now time.Time) {
 	columns := slices.DeleteFunc([]column{
 		{"ENDPOINT", func(e *Endpoint) (any, bool) { return e.Address, true }},
+		{"NAME", func(e *Endpoint) (any, bool) { return cmp.Or(e.Host, "-"), e.Host != "" }},
 		{"NODE", func(e *Endpoint) (any, bool) { return cmp.Or(e.Node, "-"), e.Node != "" }},
 		{"STATE", func(e *Endpoint) (any, bool) { return e.state(), true }},
 		{"WEIGHT", func(e *Endpoint) (any, bool) { return e.Weight, e.Weight > 1 }},
@@ -91,10 +92,13 @@ func known[T any](count *T) (any, bool) {
 
 func (e *Endpoint) state() screen.Span {
 	text := e.State
+	if e.Maintenance && e.State == services.Ready.String() {
+		text = "maintenance"
+	}
 	if e.Backup {
 		text = fmt.Sprintf("%s (backup)", text)
 	}
-	if e.State == services.Ready.String() {
+	if e.State == services.Ready.String() && !e.Maintenance {
 		return screen.Plain.Of(text)
 	}
 	return screen.Warn.Of(text)

@@ -37,6 +37,7 @@ const (
 	Status  Verb = "status"
 	Reload  Verb = "reload"
 	Inspect Verb = "inspect"
+	Drained Verb = "drained"
 )
 
 // Request is a command's question.
@@ -44,6 +45,7 @@ type Request struct {
 	Verb    Verb           `json:"verb"`
 	Force   bool           `json:"force,omitempty"`   // for Reload
 	Service *services.Name `json:"service,omitempty"` // for Status
+	Machine config.Machine `json:"machine,omitzero"`  // for Drained
 
 	asker context.Context //nolint:containedctx // It is a request.
 }
@@ -76,15 +78,18 @@ type Answer struct {
 	Error   string   `json:"error,omitempty"`
 	Report  *Report  `json:"report,omitempty"`
 	Runtime *Runtime `json:"runtime,omitempty"` // for Inspect
+	// Obstacles, for Drained, say why the machine is not.
+	Obstacles []string `json:"obstacles,omitempty"`
 }
 
 // Runtime is what shapes a daemon's rules beside its files.
 type Runtime struct {
-	ConfigPath string           `json:"config_path"`
-	Flags      config.Flags     `json:"flags"`
-	Failing    services.Failing `json:"failing"`
-	DNSPort    uint16           `json:"dns_port"`
-	Floating   []netip.Addr     `json:"floating,omitempty"`
+	ConfigPath string                  `json:"config_path"`
+	Flags      config.Flags            `json:"flags"`
+	Failing    services.Failing        `json:"failing"`
+	DNSPort    uint16                  `json:"dns_port"`
+	Floating   []netip.Addr            `json:"floating,omitempty"`
+	Names      map[string][]netip.Addr `json:"names,omitempty"`
 	// FlannelNetworks are the last that the daemon saw in flannel's file.
 	FlannelNetworks []netip.Prefix `json:"flannel_networks"`
 }

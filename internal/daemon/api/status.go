@@ -72,6 +72,7 @@ func (s *Source) IsExport() bool {
 type Service struct {
 	Name          services.Name `json:"name"`
 	ClusterIPs    []netip.Addr  `json:"cluster_ips"`
+	ExternalIPs   []netip.Addr  `json:"external_ips,omitempty"` // only without cluster IPs
 	ExternalName  string        `json:"external_name,omitempty"`
 	Ports         []string      `json:"ports"`
 	NodePorts     []string      `json:"node_ports,omitempty"`
@@ -96,11 +97,14 @@ const Removed = "removed"
 type Endpoint struct {
 	Address string     `json:"address"` // with a port, where it has its own
 	IP      netip.Addr `json:"ip"`
+	Host    string     `json:"host,omitempty"` // the name that gave the address
 	Node    string     `json:"node,omitempty"`
 	State   string     `json:"state"` // what the source says, or Removed
 	Weight  int        `json:"weight"`
 	Backup  bool       `json:"backup"`
 	InUse   bool       `json:"in_use"` // it takes new connections
+
+	Maintenance bool `json:"maintenance,omitempty"`
 
 	Health    string    `json:"health,omitempty"` // empty without a health check
 	Since     time.Time `json:"since,omitzero"`

@@ -20,7 +20,7 @@ const totalsLimit = 15 * time.Second
 // Fill adds the counts to a service's report, which lists its endpoints in
 // order. Removed endpoints that still have connections are added to it.
 func (src Source) Fill(ctx context.Context, s *services.Service, report *api.Service) {
-	if len(s.ClusterIPs) == 0 {
+	if !s.Proxied() {
 		return // Clients dial its endpoints themselves.
 	}
 	list := []*services.Service{s}

@@ -86,7 +86,7 @@ func (src Source) readAll(ctx context.Context) reading {
 	defer cancel()
 	r, list := reading{total: map[services.Name]uint64{}, open: map[services.Name]uint64{}}, src.Catalog.Services()
 	for _, s := range list {
-		if len(s.ClusterIPs) > 0 {
+		if s.Proxied() {
 			r.total[s.Name], r.open[s.Name] = 0, 0
 		}
 	}

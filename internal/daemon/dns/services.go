@@ -47,7 +47,8 @@ func (l *lookup) service(s *services.Service) {
 	if s.Headless {
 		l.addEndpoints(l.usable(s, func(*services.Endpoint) bool { return true }))
 	} else {
-		l.addAddresses(s.ClusterIPs...)
+		l.exists = true
+		l.addAddresses(s.MainAddresses()...)
 	}
 	if l.qtype == dns.TypeSRV {
 		l.addPorts(s, s.Ports)
@@ -95,7 +96,7 @@ func (l *lookup) addPorts(s *services.Service, ports []services.Port) {
 	}
 	for _, p := range ports {
 		if !s.Headless {
-			add(l.serviceName(s), p.Port, 100, s.ClusterIPs...)
+			add(l.serviceName(s), p.Port, 100, s.MainAddresses()...)
 			continue
 		}
 		for _, e := range l.usable(s, func(e *services.Endpoint) bool { _, serves := e.Serves(p); return serves }) {

@@ -33,7 +33,7 @@ func (v *View) follow(previous *View) {
 }
 
 func healthPort(s *services.Service) uint16 {
-	if s == nil || !s.ProxiedIn(services.IPv4) && !s.ProxiedIn(services.IPv6) {
+	if s == nil || !s.Proxied() {
 		return 0
 	}
 	return s.HealthCheckNodePort

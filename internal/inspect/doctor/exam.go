@@ -120,7 +120,7 @@ func (e *exam) eachEndpoint(visit func(*services.Service, *services.Endpoint)) {
 	for _, s := range e.Catalog.Services() {
 		for i := range s.Endpoints {
 			endpoint := &s.Endpoints[i]
-			if _, served := s.ClusterIP(services.FamilyOf(endpoint.Address)); served && endpoint.State != services.Down {
+			if endpoint.State != services.Down && s.ProxiedIn(services.FamilyOf(endpoint.Address)) {
 				visit(s, endpoint)
 			}
 		}

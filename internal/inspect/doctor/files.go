@@ -86,7 +86,7 @@ func checkStaleExports(e *exam) {
 func checkEndpoints(e *exam) {
 	var unserved []services.Name
 	for _, s := range e.Catalog.Services() {
-		if len(s.ClusterIPs) > 0 && !slices.ContainsFunc(s.Endpoints, func(endpoint services.Endpoint) bool { return endpoint.State != services.Down }) {
+		if s.Proxied() && !slices.ContainsFunc(s.Endpoints, func(endpoint services.Endpoint) bool { return endpoint.State != services.Down }) {
 			unserved = append(unserved, s.Name)
 		}
 	}

@@ -115,8 +115,7 @@ func (m *legMaker) isNew(key any) bool {
 }
 
 func (m *legMaker) addService(s *services.Service, inFull bool) {
-	clusterIP, served := s.ClusterIP(m.family)
-	if !served {
+	if !s.ProxiedIn(m.family) {
 		return
 	}
 	type kind struct {
@@ -128,7 +127,10 @@ func (m *legMaker) addService(s *services.Service, inFull bool) {
 		at := func(addr netip.Addr, number uint16) tracer.Target {
 			return tracer.Target{To: netip.AddrPortFrom(addr, number), Protocol: port.Protocol}
 		}
-		frontends := []frontend{{at(clusterIP, port.Port), false}}
+		var frontends []frontend
+		if clusterIP, has := s.ClusterIP(m.family); has {
+			frontends = append(frontends, frontend{at(clusterIP, port.Port), false})
+		}
 		for _, addr := range port.NotAt.Without(slices.Concat(s.ExternalIPs, s.LoadBalancerIPs)) {
 			if m.family.Has(addr) {
 				frontends = append(frontends, frontend{at(addr, port.Port), true})
@@ -187,7 +189,7 @@ func (m *legMaker) addFrontend(service services.Name, name string, f frontend, o
 
 // addArrivals adds what other nodes send to the service's endpoints on this one.
 func (m *legMaker) addArrivals(s *services.Service) {
-	if _, served := s.ClusterIP(m.family); !served || s.InternalPolicy == services.PolicyLocal && s.ExternalPolicy == services.PolicyLocal {
+	if !s.ProxiedIn(m.family) || s.InternalPolicy == services.PolicyLocal && s.ExternalPolicy == services.PolicyLocal {
 		return
 	}
 	for _, port := range s.Ports {

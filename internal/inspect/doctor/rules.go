@@ -73,5 +73,5 @@ func (e *exam) knowsWhatIsActive() bool {
 		return !slices.ContainsFunc(e.Sources.Sources, func(s api.Source) bool { return s.Rejected })
 	}
 	// The daemon may have last good content that it could not save.
-	return len(e.Daemon.Problems) == 0 || e.Daemon.Revision == e.Catalog.Revision()
+	return len(e.Daemon.Problems) == 0 || e.Daemon.Revision == e.Sources.Catalog.Revision()
 }

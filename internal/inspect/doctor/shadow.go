@@ -88,7 +88,7 @@ func (e *exam) shadowsOf(s *services.Service, port services.Port) (shadows []sha
 		listeners := e.host.Listeners[port.Protocol]()[number]
 		for _, addr := range addresses {
 			sh := shadow{Target: tracer.Target{To: netip.AddrPortFrom(addr, number), Protocol: port.Protocol}, service: s, nodePort: nodePort}
-			if _, served := s.ClusterIP(services.FamilyOf(addr)); !served || nodePort && !e.answersNodePortsAt(addr) {
+			if !s.ProxiedIn(services.FamilyOf(addr)) || nodePort && !e.answersNodePortsAt(addr) {
 				continue
 			}
 			p, i := e.withoutOurs(sh.Target), slices.IndexFunc(listeners, func(l tracer.Listener) bool { return l.Hears(addr) })

@@ -51,7 +51,7 @@ func (e *Explainer) find(target tracer.Target) (found definition) {
 	addr, number := target.To.Addr(), target.To.Port()
 	atNode := e.host.IsLocal(addr)
 	for _, s := range e.in.Catalog.Services() {
-		if _, served := s.ClusterIP(services.FamilyOf(addr)); !served {
+		if !s.ProxiedIn(services.FamilyOf(addr)) {
 			continue
 		}
 		has := slices.Contains(s.ClusterIPs, addr) || slices.Contains(s.ExternalIPs, addr) || slices.Contains(s.LoadBalancerIPs, addr)
@@ -149,6 +149,8 @@ func (e *Explainer) whyUnused(s *services.Service, endpoint *services.Endpoint, 
 	switch {
 	case endpoint.State == services.Down:
 		return "down"
+	case endpoint.Maintenance:
+		return "in maintenance"
 	case only != nil && !only.IsLocal(endpoint):
 		return "on another node"
 	case checked && e.in.Failing[s.Name][probed]:

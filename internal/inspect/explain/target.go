@@ -3,6 +3,7 @@ package explain
 import (
 	"fmt"
 	"net/netip"
+	"slices"
 	"strconv"
 
 	"stillproxy/internal/cli/screen"
@@ -10,7 +11,7 @@ import (
 	"stillproxy/services"
 )
 
-// Targets returns a service's ports at each of its cluster IPs that the origin
+// Targets returns a service's ports at each of its main addresses that the origin
 // can send to. port, a name or a number, and protocol narrow them where given.
 func (e *Explainer) Targets(name services.Name, port string, protocol *services.Protocol) ([]tracer.Target, error) {
 	all, err := e.portsOf(name)
@@ -58,13 +59,30 @@ func (e *Explainer) portsOf(name services.Name) (ports []tracer.ServicePort, err
 		return nil, fmt.Errorf("%s is only a DNS name for %s, so it has no address and no rules", name, s.ExternalName)
 	default:
 		for i, label := range s.PortLabels() {
-			for _, addr := range s.ClusterIPs {
-				port := s.Ports[i]
+			port, addresses := s.Ports[i], s.MainAddresses()
+			if len(s.ClusterIPs) == 0 {
+				addresses = port.NotAt.Without(addresses)
+			}
+			if len(addresses) == 0 && port.NodePort != 0 {
+				port.Port, addresses = port.NodePort, e.nodePortAddresses(s)
+			}
+			for _, addr := range addresses {
 				ports = append(ports, tracer.ServicePort{Target: tracer.Target{To: netip.AddrPortFrom(addr, port.Port), Protocol: port.Protocol}, Label: label, Last: port.Last()})
 			}
 		}
 	}
 	return ports, nil
+}
+
+// nodePortAddresses returns one address of this host in each of the service's families.
+func (e *Explainer) nodePortAddresses(s *services.Service) (list []netip.Addr) {
+	for _, addr := range e.host.Locality.Addresses {
+		family := services.FamilyOf(addr)
+		if addr.IsGlobalUnicast() && s.ProxiedIn(family) && e.withholdsNodePorts(addr) == "" && !slices.ContainsFunc(list, family.Has) {
+			list = append(list, addr)
+		}
+	}
+	return list
 }
 
 func (e *Explainer) namesakes(name services.Name) string {

@@ -48,7 +48,9 @@ func TargetsOf(s *services.Service, port string, protocol *services.Protocol) ([
 			}
 		}
 		for _, e := range s.Endpoints {
-			if target, ok := e.Serves(p); ok && p.IsRange() {
+			if target, ok := e.Serves(p); !e.Address.IsValid() {
+				continue
+			} else if ok && p.IsRange() {
 				targets = append(targets, Target{p.Protocol, e.Address, first, last, !s.Headless})
 			} else if ok {
 				targets = append(targets, Target{p.Protocol, e.Address, target, target, !s.Headless})

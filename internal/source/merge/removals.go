@@ -93,7 +93,7 @@ func (d *Decision) loses(old *services.Service) bool {
 			}
 		}
 	}
-	return len(old.ClusterIPs) == 0 && now == nil
+	return len(old.MainAddresses()) == 0 && now == nil
 }
 
 // movesRange reports whether a cluster IP has moved into a range that service_cidr names.

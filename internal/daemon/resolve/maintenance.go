@@ -1,0 +1,106 @@
+package resolve
+
+import (
+	"net/netip"
+	"slices"
+
+	"stillproxy/internal/config"
+	"stillproxy/internal/plan"
+	"stillproxy/services"
+)
+
+// Target is a machine, with what is known of its addresses.
+type Target struct {
+	config.Machine
+	// ranges are where a node's endpoints are, for those that name no node.
+	ranges []netip.Prefix
+	// recorded means that the sources have a node of that name or address.
+	recorded bool
+}
+
+// TargetOf looks a machine up among the cluster's nodes and this one.
+func TargetOf(m config.Machine, cluster services.Cluster, here *services.Locality) Target {
+	t := Target{Machine: m}
+	if m.Name == "" {
+		t.ranges = []netip.Prefix{m.Range}
+		t.recorded = slices.ContainsFunc(cluster.Nodes, func(n services.Node) bool { return m.Range.Contains(n.Address) || m.Range.Contains(n.SecondAddress) })
+		return t
+	}
+	node := cluster.Node(m.Name)
+	addresses := []netip.Addr{node.Address, node.SecondAddress}
+	if t.recorded = node.Name != ""; t.IsNode(here) {
+		addresses, t.ranges = append(addresses, here.Addresses...), slices.Clone(here.BridgeSubnets)
+	}
+	for _, addr := range addresses {
+		if addr.IsValid() {
+			t.ranges = append(t.ranges, netip.PrefixFrom(addr, addr.BitLen()))
+		}
+	}
+	return t
+}
+
+func (t Target) equal(other Target) bool {
+	return t.Machine == other.Machine && slices.Equal(t.ranges, other.ranges)
+}
+
+// IsNode reports whether the target is that node, by name or by address.
+func (t Target) IsNode(node *services.Locality) bool {
+	return t.named(node.NodeName) || slices.ContainsFunc(node.Addresses, t.Range.Contains)
+}
+
+func (t Target) named(name string) bool {
+	return t.Name != "" && name != "" && services.SameNode(t.Name, name)
+}
+
+// Has reports whether an endpoint is on the machine.
+func (t Target) Has(e *services.Endpoint) bool {
+	return t.named(e.Node) || t.named(e.Host) || (t.Name == "" || e.Node == "") && t.Covers(e.Address)
+}
+
+// Covers reports whether an address is known to be the machine's.
+func (t Target) Covers(addr netip.Addr) bool { return services.InRanges(t.ranges, addr) }
+
+func (t Target) inService(s *services.Service) bool {
+	for i := range s.Endpoints {
+		if t.Has(&s.Endpoints[i]) {
+			return true
+		}
+	}
+	return false
+}
+
+// InUse returns the endpoints that take new connections at some port: one
+// node's, or with nil those that the service as a whole prefers.
+func InUse(s *services.Service, failing services.ProbeSet, here *services.Locality) (used []*services.Endpoint) {
+	for _, family := range services.Families() {
+		if !s.Proxied() {
+			used = append(used, s.Usable(failing, func(e *services.Endpoint) bool { return family.Has(e.Address) })...)
+		}
+		if !s.ProxiedIn(family) {
+			continue
+		}
+		for _, port := range s.Ports {
+			var targets []services.Target
+			if here == nil {
+				targets = s.Targets(port, family, failing, nil)
+			} else if s.InternalPolicy != services.PolicyLocal || port.NodePort != 0 || len(s.ExternalIPs)+len(s.LoadBalancerIPs) > 0 {
+				targets = s.TargetsFrom(port, family, failing, here)
+			}
+			if here != nil && plan.PicksLocally(s, port) {
+				targets = append(targets, s.Targets(port, family, failing, here)...)
+			}
+			for _, t := range targets {
+				used = append(used, t.Endpoint)
+			}
+		}
+	}
+	return used
+}
+
+// Within reports whether an entry of maintenance covers the whole target.
+func (t Target) Within(entry Target) bool {
+	if t.Name != "" {
+		return entry.named(t.Name)
+	}
+	return slices.ContainsFunc(entry.ranges, func(r netip.Prefix) bool { return r.Bits() <= t.Range.Bits() && r.Overlaps(t.Range) })
+}

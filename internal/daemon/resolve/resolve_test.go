@@ -1,0 +1,159 @@
+package resolve
+
+import (
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"net"
+	"net/netip"
+	"reflect"
+	"strings"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"stillproxy/internal/config"
+	"stillproxy/internal/testing/fixtures/churn"
+	"stillproxy/services"
+)
+
+func addresses(text string) (list []netip.Addr) {
+	for field := range strings.FieldsSeq(text) {
+		list = append(list, netip.MustParseAddr(field))
+	}
+	return list
+}
+
+func inputOf(t *testing.T, text string, answers Answers) Input {
+	t.Helper()
+	settings, document, problems := config.Parse("a.toml", []byte(text), nil)
+	if len(problems) > 0 {
+		t.Fatal(problems)
+	}
+	return Input{
+		Catalog: services.NewCatalog(document.Services, document.Cluster, nil), Answers: answers, Maintenance: settings.Maintenance, ServiceRanges: settings.ServiceCIDRs,
+		Here: &services.Locality{NodeName: "node-a", BridgeSubnets: []netip.Prefix{netip.MustParsePrefix("10.1.0.0/24")}},
+	}
+}
+
+func TestWhatIsServed(t *testing.T) {
+	answers := Answers{
+		"dual": {Addresses: addresses("10.0.0.1 fd00::1")}, "two": {Addresses: addresses("10.0.0.1 10.0.0.2")}, "six": {Addresses: addresses("fd00::1")},
+		"vip": {Addresses: addresses("172.21.0.9")}, "gone": {Error: "no such host"},
+	}
+	const (
+		settings = "service_cidr = '172.21.0.0/16'\ncluster.nodes = { name = 'node-b', address = '10.0.0.2' }\nservices.a.ports = { port = 80 %s }\n"
+		internal = "services.a.cluster_ip = '172.21.0.1'\nservices.a.endpoints = "
+	)
+	for _, c := range []struct{ nodePort, text, used, fault string }{
+		{"", internal + "'dual'", "10.0.0.1", ""},
+		{", node_port = 30080", "services.a.endpoints = 'dual'", "10.0.0.1 fd00::1", ""},
+		{"", "services.a.external_ips = '192.0.2.1'\nservices.a.endpoints = 'dual'", "10.0.0.1", ""},
+		{"", "services.a.external_ips = ['192.0.2.1', 'fd00:9::1']\nservices.a.endpoints = 'two'", "10.0.0.1 10.0.0.2", "warning: external IP fd00:9::1 is not served"},
+		{"", internal + "['two', { address = '10.0.0.1', state = 'down' }]", "10.0.0.2", ""},
+		{"", internal + "[{ address = 'dual', backup = true }, 'two']", "10.0.0.2", ""},
+		{"", internal + "'six'", "", "problem: endpoint six gets no traffic, as it has only IPv6"},
+		{"", internal + "['gone', 'dual']", "10.0.0.1", "warning: endpoint gone gets no traffic"},
+		{"", internal + "'vip'", "172.21.0.9", "warning: endpoint 172.21.0.9 lies in the service range"},
+		{"", internal + "'two'\nmaintenance = '10.0.0.1'", "10.0.0.2", ""},
+		{"", internal + "'two'\nmaintenance = 'node-b'", "10.0.0.1", ""},
+		{"", internal + "['dual', '10.0.0.3']\nmaintenance = 'dual'", "10.0.0.3", ""},
+		{"", internal + "['10.1.0.5', '10.0.0.3']\nmaintenance = 'node-a'", "10.0.0.3", ""},
+		{"", internal + "['10.0.0.1', { address = '10.0.0.3', backup = true }]\nmaintenance = '10.0.0.1'", "10.0.0.3", ""},
+		{"", internal + "['10.0.0.1', { address = '10.0.0.3', backup = true }]\nmaintenance = '10.0.0.0/8'", "10.0.0.1", "warning: its endpoints in maintenance still"},
+		{"", internal + "'two'\nmaintenance = 'nodeb'", "10.0.0.1 10.0.0.2", "warning: maintenance: nodeb matches no"},
+	} {
+		var stage Stage
+		var used, faults []string
+		for _, e := range InUse(stage.Update(inputOf(t, fmt.Sprintf(settings, c.nodePort)+c.text, answers)).Services()[0], nil, nil) {
+			used = append(used, e.String())
+		}
+		problems, warnings := stage.Faults(nil, nil)
+		for kind, list := range map[string][]services.Problem{"problem: ": problems, "warning: ": warnings} {
+			for _, p := range list {
+				faults = append(faults, kind+p.Message)
+			}
+		}
+		if strings.Join(used, " ") != c.used || len(faults) != min(1, len(c.fault)) || !strings.HasPrefix(strings.Join(faults, ""), c.fault) {
+			t.Errorf("%s: uses %v with %q, want %q with %q", c.text, used, faults, c.used, c.fault)
+		}
+	}
+}
+
+func TestAStageThatFollowsChangesEqualsAFreshOne(t *testing.T) {
+	r := rand.New(rand.NewPCG(1, 2))
+	in := inputOf(t, "", Answers{"name": {}})
+	var stage Stage
+	for step := range 2000 {
+		before, defined := stage.served, in.Catalog
+		pod := netip.AddrFrom4([4]byte{172, 20, 10, byte(66 + r.IntN(120))})
+		s := churn.Service(r, r.IntN(20))
+		switch r.IntN(8) {
+		case 0:
+			in.Maintenance = []config.Machine{{Name: "node-b"}, {Range: netip.PrefixFrom(pod, 28).Masked()}}[:r.IntN(3)]
+		case 1:
+			in.Answers = Answers{"name": {Addresses: []netip.Addr{pod}}}
+		case 2:
+			in.Catalog = in.Catalog.With(nil, []services.Name{s.Name})
+		case 3:
+			if old := in.Catalog.Find(s.Name); old != nil {
+				s = new(*old)
+				s.Origin.Line++
+			}
+			in.Catalog = in.Catalog.With([]*services.Service{s}, nil)
+		case 4:
+			s.Endpoints = append(s.Endpoints, services.Endpoint{Host: "name"})
+			fallthrough
+		default:
+			in.Catalog = in.Catalog.With([]*services.Service{s}, nil)
+		}
+		served := stage.Update(in)
+		if got, want := served.Services(), new(Stage).Update(in).Services(); len(got)+len(want) > 0 && !reflect.DeepEqual(got, want) {
+			t.Fatalf("step %d differs", step)
+		}
+		if touched := served.TouchedSince(before); step > 0 && in.Catalog != defined && len(touched) > 1 || stage.Update(in) != served {
+			t.Fatalf("step %d touched %v", step, touched)
+		}
+	}
+}
+
+func TestAFailureInOneFamilyKeepsThatFamilysAddresses(t *testing.T) {
+	for notFound, want := range map[bool]string{false: "10.0.0.1 fd00::2", true: "fd00::2"} {
+		lookup := LookupFunc(func(_ context.Context, network, _ string) ([]netip.Addr, error) {
+			if network == "ip4" {
+				return nil, &net.DNSError{Err: "failed", IsNotFound: notFound}
+			}
+			return addresses("fd00::2"), nil
+		})
+		got := lookup.again(t.Context(), "a", Answer{Addresses: addresses("10.0.0.1 fd00::1")})
+		if !reflect.DeepEqual(got.Addresses, addresses(want)) || (got.Error == "") != notFound {
+			t.Errorf("not found is %v: got %v, want %s", notFound, got, want)
+		}
+	}
+}
+
+func TestANameThatHangsDelaysNoOtherAndAnswersOutliveARestart(t *testing.T) {
+	dir := t.TempDir()
+	synctest.Test(t, func(t *testing.T) {
+		start := time.Now()
+		lookup := func(ctx context.Context, _, host string) ([]netip.Addr, error) {
+			if host == "hangs" {
+				<-ctx.Done()
+				return nil, ctx.Err()
+			} else if time.Since(start) > 0 {
+				return addresses("10.0.0.2"), nil
+			}
+			return addresses("10.0.0.1"), nil
+		}
+		f := Follow(lookup, dir, func() {})
+		f.Set([]string{"dropped", "hangs", "moves"})
+		time.Sleep(period + time.Second)
+		f.Set([]string{"hangs", "moves"})
+		f.Close()
+		f = Follow(lookup, dir, func() {})
+		defer f.Close()
+		if got := f.Answers(); !reflect.DeepEqual(got, Answers{"moves": {Addresses: addresses("10.0.0.2")}}) {
+			t.Errorf("it remembers %v", got)
+		}
+	})
+}

@@ -1,0 +1,156 @@
+// Package resolve turns the catalog that the files define into the one that is
+// served: host names become addresses, and endpoints in maintenance are marked.
+// The daemon and every command use it. The revision is that of the definitions.
+package resolve
+
+import (
+	"maps"
+	"net/netip"
+	"slices"
+
+	"stillproxy/internal/config"
+	"stillproxy/services"
+)
+
+// Input is all that the served catalog depends on.
+type Input struct {
+	Catalog     *services.Catalog
+	Answers     Answers
+	Maintenance []config.Machine
+	// Here is this node.
+	Here          *services.Locality
+	ServiceRanges []netip.Prefix
+}
+
+// Stage keeps the served catalog up to date, at the cost of each change. The
+// zero value is ready for use.
+type Stage struct {
+	in      Input
+	targets []Target
+	served  *services.Catalog
+	altered map[services.Name]*altered
+}
+
+// altered is a service that is not served as it is defined.
+type altered struct {
+	*services.Service
+	hosts              []string
+	problems, warnings []services.Problem
+	matched            []int // the entries of maintenance that it has endpoints of
+}
+
+// Update returns the catalog to serve. It is the defined one itself where there
+// is no host name and no maintenance.
+func (st *Stage) Update(in Input) *services.Catalog {
+	targets := make([]Target, len(in.Maintenance))
+	for i, m := range in.Maintenance {
+		targets[i] = TargetOf(m, in.Catalog.Cluster(), in.Here)
+	}
+	was, base := st.in, st.served
+	if st.altered == nil || !slices.EqualFunc(targets, st.targets, Target.equal) || !slices.Equal(in.ServiceRanges, was.ServiceRanges) {
+		was.Catalog, base = nil, in.Catalog
+	}
+	touched := in.Catalog.TouchedSince(was.Catalog)
+	for name, a := range st.altered {
+		if was.Catalog == nil || slices.ContainsFunc(a.hosts, func(host string) bool { return !in.Answers.same(was.Answers, host) }) {
+			touched = append(touched, name)
+		}
+	}
+	if st.in, st.targets = in, targets; len(touched) == 0 && in.Catalog == was.Catalog && st.served != nil {
+		return st.served
+	}
+	if st.altered == nil {
+		st.altered = map[services.Name]*altered{}
+	}
+	var set []*services.Service
+	var remove []services.Name
+	for _, name := range touched {
+		delete(st.altered, name)
+		if s := in.Catalog.Find(name); s == nil {
+			remove = append(remove, name)
+		} else if a := st.alter(s); a != nil {
+			st.altered[name], set = a, append(set, a.Service)
+		} else {
+			set = append(set, s)
+		}
+	}
+	if st.served = in.Catalog; len(st.altered) > 0 {
+		st.served = base.WithCluster(in.Catalog.Cluster()).With(set, remove)
+	}
+	return st.served
+}
+
+// alter returns nil for a service that is served as it is defined.
+func (st *Stage) alter(s *services.Service) *altered {
+	hosts := hostsOf(s)
+	if len(hosts) == 0 && !slices.ContainsFunc(st.targets, func(t Target) bool { return t.inService(s) }) {
+		return nil
+	}
+	a := &altered{Service: new(*s), hosts: hosts}
+	if len(hosts) > 0 {
+		a.expand(st.in, st.served.Find(s.Name))
+	}
+	a.Endpoints = slices.Clone(a.Endpoints)
+	for i := range a.Endpoints {
+		e := &a.Endpoints[i]
+		e.Maintenance = false
+		for j, t := range st.targets {
+			if t.Has(e) {
+				e.Maintenance, a.matched = true, append(a.matched, j)
+			}
+		}
+	}
+	return a
+}
+
+// Hosts returns the host names that the services use.
+func (st *Stage) Hosts() (hosts []string) {
+	for _, a := range st.altered {
+		hosts = append(hosts, a.hosts...)
+	}
+	slices.Sort(hosts)
+	return slices.Compact(hosts)
+}
+
+// Pending reports whether some host name awaits its first lookup.
+func (st *Stage) Pending() bool {
+	for _, a := range st.altered {
+		if st.in.Answers.lacks(a.hosts) {
+			return true
+		}
+	}
+	return false
+}
+
+// Maintenance returns the entries of that setting. The caller must not change them.
+func (st *Stage) Maintenance() []Target { return st.targets }
+
+// InMaintenance reports whether this node itself is.
+func (st *Stage) InMaintenance() bool {
+	return slices.ContainsFunc(st.targets, func(t Target) bool { return t.IsNode(st.in.Here) })
+}
+
+// Faults returns what went wrong with names and maintenance. others are further
+// nodes that an entry of maintenance may mean.
+func (st *Stage) Faults(failing services.Failing, others []services.Locality) (problems, warnings []services.Problem) {
+	matched := make([]bool, len(st.targets))
+	for _, name := range slices.SortedFunc(maps.Keys(st.altered), services.Name.Compare) {
+		a := st.altered[name]
+		problems, warnings = append(problems, a.problems...), append(warnings, a.warnings...)
+		for _, i := range a.matched {
+			matched[i] = true
+		}
+		if len(a.matched) == 0 {
+			continue
+		}
+		if slices.ContainsFunc(InUse(a.Service, failing[name], nil), func(e *services.Endpoint) bool { return e.Maintenance }) {
+			warnings = append(warnings, a.Problem(services.KeyEndpoints, "its endpoints in maintenance still get traffic, as it has no other usable one: add an endpoint"))
+		}
+	}
+	for i, t := range st.targets {
+		if !matched[i] && !t.IsNode(st.in.Here) && !t.recorded && !slices.ContainsFunc(others, func(l services.Locality) bool { return t.IsNode(&l) }) {
+			warnings = append(warnings, services.Problem{Message: "maintenance: " + t.String() + " matches no endpoint and no known node: correct it, or remove it"})
+		}
+	}
+	return problems, warnings
+}
