@@ -71,6 +71,8 @@ func (w *writer) write(u *update, replace bool) error {
 		w.FlushChain(w.chain(name, nil))
 	}
 	var errs []error
+	// The kernel finds a set by walking them all, so those that every service uses come first.
+	slices.SortFunc(u.addSets, func(a, b string) int { return len(a) - len(b) })
 	for _, name := range u.addSets {
 		errs = append(errs, w.AddSet(w.set(name, u.to.syntax, u.to.sets[name]), nil))
 	}

@@ -23,8 +23,8 @@ type Event struct {
 	Attributes []byte // valid until the next event
 }
 
-// eventRoom holds about 20,000 events, and takes memory only as they queue.
-const eventRoom = 8 << 20
+// eventRoom holds about 200,000 events, and takes memory only as they queue.
+const eventRoom = 64 << 20
 
 // Subscribe starts to queue events.
 func Subscribe() (*Events, error) {
