@@ -10,8 +10,9 @@
 //	   ├─ STILL-DNS                      built-in DNS
 //	   ├─ STILL-CLUSTER                  marks a connection to a cluster IP
 //	   ├─ STILL-ADDRESSES ─ STILL-AT-*   a tree of addresses and ports
+//	   ├─ STILL-FLOATING                 the rest of a floating address: ping, or a refusal
 //	   └─ STILL-NODEPORTS ─ STILL-NP-*   a tree of node ports
-//	      both lead to the chains of one service port:
+//	      both trees lead to the chains of one service port:
 //	      STILL-FW-*    load balancer source ranges
 //	      STILL-EXT-*   traffic policy for external addresses and node ports
 //	      STILL-SVC-*   picks an endpoint; STILL-SVL-* picks a local one
@@ -56,6 +57,7 @@ const (
 	chainPostrouting = "STILL-POSTROUTING"
 	chainHairpin     = "STILL-HAIRPIN"
 	chainDNS         = "STILL-DNS"
+	chainFloating    = "STILL-FLOATING"
 
 	chainMatch          = "STILL-MATCH"
 	chainMatchAddresses = "STILL-MATCH-ADDRESSES"

@@ -26,7 +26,7 @@ func filterFrame(family services.Family, h *Host, used protocolSet) Chains {
 	unreachable := "icmp-port-unreachable"
 	if family == services.IPv6 {
 		unreachable = "icmp6-port-unreachable"
-		if len(h.ServiceRanges) > 0 {
+		if len(h.ServiceRanges)+len(h.Floating) > 0 {
 			// IPv6 has no sysctl for this, and a redirected pod loses the service.
 			guardOutput.add("-p ipv6-icmp -m icmp6 --icmpv6-type 137 -j DROP")
 		}

@@ -30,6 +30,11 @@ func natFrame(family services.Family, h *Host, used protocolSet) Chains {
 	if h.DNSPort != 0 {
 		chains[chainDNS] = dnsChain(h)
 	}
+	if len(h.Floating) > 0 {
+		// The host answers the ping, and the translation gives its reply the floating address.
+		ping := [...]string{"-p icmp -m icmp --icmp-type 8", "-p ipv6-icmp -m icmp6 --icmpv6-type 128"}[family]
+		chains[chainFloating] = lines("-j "+chainKeep, ping+" -j REDIRECT", "-j "+chainRefuse)
+	}
 	return chains
 }
 
@@ -63,6 +68,9 @@ func servicesChain(family services.Family, h *Host, used protocolSet) string {
 		r.add(to(serviceRange), "-j ", chainCluster)
 	}
 	r.add("-j ", chainAddresses)
+	for _, addr := range h.Floating {
+		r.add(to(only(addr)), "-m addrtype ! --dst-type LOCAL -g ", chainFloating)
+	}
 	for _, serviceRange := range h.ServiceRanges {
 		// An unused address stays marked as ours and is refused in the filter
 		// table, unless another proxy translates it first or the host holds it.

@@ -17,6 +17,9 @@ func matchChain(h *Host, table Table) string {
 		r.add("-g ", chainMatchPorts)
 		return r.text()
 	}
+	for _, addr := range h.Floating {
+		r.WriteString(dialledRange(only(addr)) + toMatched)
+	}
 	// After translation a port's number is all that is known, so a mark must agree.
 	r.add(translated, "-m connmark --mark ", h.bitSet(), " -j ", chainMatchPorts)
 	r.add(translated, "-m mark --mark ", h.bitSet(), " -j ", chainMatchPorts)

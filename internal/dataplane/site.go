@@ -115,6 +115,7 @@ func (s *Site) Plan(family services.Family, in Input) *plan.Plan {
 		FormerBridges:  s.formerBridges[family],
 		DNSAddresses:   in.Settings.DNS.Addresses,
 		DNSPort:        in.DNSPort,
+		Floating:       in.Floating,
 	})
 }
 

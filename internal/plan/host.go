@@ -36,6 +36,10 @@ type Host struct {
 	// Port 53 of DNSAddresses goes to the local DNSPort, unless that is zero.
 	DNSAddresses []netip.Addr
 	DNSPort      uint16
+
+	// Floating addresses answer ping, and refuse all else that no service has
+	// there, unless they are the host's own.
+	Floating []netip.Addr
 }
 
 // in returns the part of the host that concerns one family, in a fixed order.
@@ -44,6 +48,7 @@ func (h Host) in(family services.Family) *Host {
 		*ranges = services.SortedRanges(family.Ranges(*ranges))
 	}
 	h.Addresses, h.DNSAddresses = addressesIn(family, h.Addresses), addressesIn(family, h.DNSAddresses)
+	h.Floating = addressesIn(family, h.Floating)
 	h.ProtectedPorts = slices.Compact(slices.Sorted(slices.Values(h.ProtectedPorts)))
 	if h.DNSPort == 0 || len(h.DNSAddresses) == 0 {
 		h.DNSAddresses, h.DNSPort = nil, 0
