@@ -12,7 +12,9 @@ import (
 
 	"github.com/vishvananda/netlink"
 
+	"stillproxy/internal/config"
 	"stillproxy/internal/dataplane"
+	"stillproxy/internal/dataplane/iptables"
 	"stillproxy/internal/inspect/tracer"
 	"stillproxy/route"
 	"stillproxy/services"
@@ -45,9 +47,9 @@ type exam struct {
 type familyRules struct {
 	*tracer.Ruleset // nil with err
 	// other is the iptables variant that we do not use, if it has rules.
-	other                  *tracer.Ruleset
-	native                 []nativeTable
-	err, otherErr, listErr error
+	other         *tracer.Ruleset
+	native        []nativeTable
+	err, otherErr error
 }
 
 type nativeTable struct {
@@ -59,9 +61,12 @@ type nativeTable struct {
 func (e *exam) readRules(family services.Family) (r familyRules) {
 	if r.Ruleset, r.err = e.Kernel[family](); r.err != nil || !e.Needs(family) {
 		return r
+	} else if r.Unread != nil && (!e.native() || iptables.InUse(family)) {
+		// nftables mode needs iptables only to get past its firewall.
+		return familyRules{err: r.Unread}
 	}
-	var tables tracer.Tables
-	if tables, r.listErr = tracer.ListTables(family); r.NFT && tables.AnyLegacy || !r.NFT && len(tables.NFT) > 0 {
+	tables := r.Tables
+	if r.Unread == nil && (r.NFT && tables.AnyLegacy || !r.NFT && len(tables.NFT) > 0) {
 		r.other, r.otherErr = r.ReadOther(e.ctx)
 	}
 	for _, name := range tables.Native {
@@ -103,6 +108,8 @@ func gather(ctx context.Context, subject Subject, machine fs.FS) (e *exam, err e
 	e.hops, err = e.site.Net.Hops(addresses)
 	return e, err
 }
+
+func (e *exam) native() bool { return e.Settings.ProxyMode == config.NFTables }
 
 func subnetOverlaps(host *route.Host) []route.Overlap {
 	return slices.DeleteFunc(host.Overlaps(), func(o route.Overlap) bool { return o.Routed })

@@ -177,16 +177,17 @@ func checkOtherVariant(e *exam) {
 // every base chain, so no accept of ours helps there.
 func checkNFTables(e *exam) {
 	const see = `"stillproxy trace" shows whether it does`
+	var ofKubeProxy []string
 	told := map[string]bool{} // An inet table sees both families.
 	for _, family := range e.served {
-		if err := e.rules[family].listErr; err != nil {
-			e.blind(err)
+		if r := e.rules[family]; r.err == nil && r.Tables.Err != nil {
+			e.blind(r.Tables.Err)
 		}
 		for _, t := range e.rules[family].native {
 			switch {
 			case told[t.name]:
 			case isKubeProxyTable(t.name):
-				e.foundKubeProxy("nft delete table "+t.name, "kube-proxy's nftables table "+t.name+" is still there")
+				ofKubeProxy = append(ofKubeProxy, t.name)
 			case errors.Is(t.err, exec.ErrNotFound):
 				e.note("the nftables table %s may stop service traffic, and cannot be read without the nft program: %s", t.name, see)
 			case t.err != nil:
@@ -197,13 +198,16 @@ func checkNFTables(e *exam) {
 			told[t.name] = true
 		}
 	}
-	e.reportRules((*tracer.Table).Native, ", whatever iptables accepts")
+	if len(ofKubeProxy) > 0 {
+		e.foundKubeProxy(e.self("cleanup", "--kube-proxy"), "kube-proxy's nftables table is still hooked in ("+strings.Join(ofKubeProxy, ", ")+")")
+	}
+	e.reportRules((*tracer.Table).Native, ", whatever other tables accept")
 	for _, r := range e.walked().unjudged {
-		if t := r.Chain.Table; t.Native() && !told[t.Name] {
+		if t := r.Chain.Table; t.Native() && r.Foreign() && !told[t.Name] {
 			told[t.Name] = true
 			e.note("the nftables table %s may stop service traffic, as %s cannot be judged: %s", t.Name, r, see)
 		}
 	}
 }
 
-func isKubeProxyTable(name string) bool { return strings.HasSuffix(name, " kube-proxy") }
+func isKubeProxyTable(name string) bool { return name == "ip kube-proxy" || name == "ip6 kube-proxy" }

@@ -5,6 +5,7 @@ import (
 
 	"stillproxy/internal/cli/screen"
 	"stillproxy/internal/dataplane/iptables"
+	"stillproxy/internal/dataplane/nftables"
 	"stillproxy/services"
 )
 
@@ -20,6 +21,14 @@ func checkConntrack(e *exam) {
 }
 
 func checkAffinity(e *exam) {
+	if e.native() {
+		for _, family := range e.served {
+			for _, p := range nftables.FullAffinity(e.site.Plan(family, e.Input)) {
+				e.found(byHand("do what that says"), "%v", p)
+			}
+		}
+		return
+	}
 	limit, _ := e.machineNumber("sys/module/xt_recent/parameters/ip_list_tot")
 	var crowded []services.Name
 	most := 0

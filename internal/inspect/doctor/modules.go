@@ -1,11 +1,15 @@
 package doctor
 
 import (
+	"cmp"
 	"io/fs"
 	"path"
 	"slices"
 	"strings"
 
+	"stillproxy/internal/dataplane/iptables"
+	"stillproxy/internal/inspect/tracer"
+	"stillproxy/render"
 	"stillproxy/services"
 )
 
@@ -71,6 +75,23 @@ func providers(family services.Family, name string) []string {
 	return []string{"xt_" + name, own + name}
 }
 
+// extensionsOf lists the matches and targets that rules use.
+func extensionsOf(rules render.RuleSet) map[string]bool {
+	names := map[string]bool{}
+	for _, chains := range rules {
+		for _, text := range chains {
+			var flag string
+			for word := range strings.FieldsSeq(text) {
+				if flag == "-m" || flag == "-j" && !strings.HasPrefix(word, render.ChainPrefix) {
+					names[word] = true
+				}
+				flag = word
+			}
+		}
+	}
+	return names
+}
+
 func checkModules(e *exam) {
 	m := e.modules()
 	if !m.modular || len(e.served) == 0 {
@@ -80,18 +101,33 @@ func checkModules(e *exam) {
 		e.note("/lib/modules/%s is missing, so no further module can be loaded; after a kernel update, reboot", m.release)
 		return
 	}
-	needs := [][]string{{"nf_conntrack"}, {"nf_conntrack_netlink"}, {"nf_nat"}}
+	var needs [][]string // Any one of each will do.
+	need := func(names ...string) { needs = slices.AppendSeq(needs, slices.Chunk(names, 1)) }
+	need("nf_conntrack", "nf_conntrack_netlink", "nf_nat")
 	for _, family := range e.served {
-		switch rules := e.rules[family].Ruleset; {
-		case rules == nil:
-		case rules.NFT:
-			needs = append(needs, []string{"nf_tables"}, []string{"nft_compat"})
-		default:
-			prefix := [...]string{"iptable_", "ip6table_"}[family]
-			needs = append(needs, []string{prefix + "nat"}, []string{prefix + "filter"})
+		p, rules := e.site.Plan(family, e.Input), cmp.Or(e.rules[family].Ruleset, &tracer.Ruleset{})
+		var wanted render.RuleSet
+		if !e.native() {
+			wanted = iptables.Render(p, false, nil).Rules
+		} else {
+			version := [...]string{"_ipv4", "_ipv6"}[family]
+			need("nf_tables", "nft_chain_nat", "nft_nat", "nft_masq", "nft_ct", "nft_numgen", "nft_fib"+version, "nft_reject"+version)
+			if e.DNSPort != 0 {
+				need("nft_redir")
+			}
+			if !rules.Dump.HasFirewall() {
+				continue
+			}
+			wanted = iptables.AcceptRules(p)
 		}
-		for _, name := range e.rules[family].NewExtensions(family, e.Input, e.site) {
-			if names := providers(family, name); names != nil {
+		if prefix := [...]string{"iptable_", "ip6table_"}[family]; rules.NFT {
+			need("nf_tables", "nft_compat")
+		} else if rules.Dump != nil && !e.native() {
+			need(prefix+"nat", prefix+"filter")
+		}
+		working := extensionsOf(rules.Dump.Ours())
+		for name := range extensionsOf(wanted) {
+			if names := providers(family, name); names != nil && !working[name] {
 				needs = append(needs, names)
 			}
 		}

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"os/exec"
 	"slices"
+	"strings"
 
 	"stillproxy/internal/cli/screen"
 	"stillproxy/internal/daemon/api"
@@ -14,9 +15,15 @@ import (
 
 func checkPrograms(e *exam) {
 	for _, family := range e.served {
-		switch err := e.rules[family].err; {
+		r, program := e.rules[family], tracer.Program(family)
+		switch err, get := r.err, install("iptables").and("If it is installed, put /usr/sbin on PATH."); {
+		case err == nil && r.Unread != nil && len(r.Tables.IPTables()) > 0:
+			e.note("the %s tables %s may stop service traffic, and cannot be read, as %[1]s is not on PATH", program, strings.Join(r.Tables.IPTables(), ", "))
+		case errors.Is(err, exec.ErrNotFound) && e.native():
+			e.found(get, "this host has %s rules, and %[1]s is not on PATH, so service traffic cannot be let past them", program)
+			return
 		case errors.Is(err, exec.ErrNotFound):
-			e.found(install("iptables").and("If it is installed, put /usr/sbin on PATH."), "%s is not on PATH, so no %s service can be served", tracer.Program(family), family)
+			e.found(get, "%s is not on PATH, so no %s service can be served", program, family)
 			return
 		case err != nil:
 			e.blind(err)

@@ -109,7 +109,8 @@ func (w *walk) pathOf(p *tracer.Packet, meant bool) Path {
 
 // causeOf says why a rule ended a packet's way.
 func (w *walk) causeOf(p *tracer.Packet) string {
-	switch r := p.EndedBy; {
+	r, by := p.EndedBy, p.Decision()
+	switch {
 	case r == nil:
 		return ""
 	case p.Reply && p.Outcome != tracer.Unknown:
@@ -120,26 +121,25 @@ func (w *walk) causeOf(p *tracer.Packet) string {
 		return "it meets the rule " + r.String()
 	case r.Foreign():
 		return "by another program's rule " + r.String()
-	case r.Chain.Role != render.RoleDeny:
+	case r != by && r.Chain.Role != render.RoleDeny && r.Chain.Role != render.RoleRefuse:
 		return "by the rule " + r.String()
-	}
-	decision := p.Last(render.RoleRefuse, render.RoleDrop)
-	if decision == nil {
+	case by == nil || by.Chain.Base && by != r:
 		if s := p.Last(render.RolePick, render.RolePickLocal); s != nil {
 			return "no rule of " + s.Chain.Name + " picks an endpoint"
 		}
 		return "the rules have no service at this address and port"
 	}
-	switch from := decision.By.Chain.Role; {
+	refused := p.Last(render.RoleRefuse) != nil
+	switch from := by.Chain.Role; {
 	case from == render.RoleDNS:
 		return "built-in DNS answers only this host and the pod ranges"
 	case from == render.RoleAllow:
 		return w.Client.Source.String() + " is not in the service's allow_from"
 	case from == render.RoleFirewall:
 		return w.Client.Source.String() + " is not in the service's load_balancer_source_ranges"
-	case from != render.RolePickLocal && (from != render.RolePick || decision.Chain.Role == render.RoleDrop):
-		return "by the rule " + decision.By.String()
-	case decision.Chain.Role == render.RoleRefuse:
+	case from != render.RolePickLocal && (from != render.RolePick || !refused):
+		return "by the rule " + by.String()
+	case refused:
 		return "the service has no usable endpoint for this port"
 	case p.Last(render.RoleExternal) != nil:
 		return "external_traffic_policy is Local, and no usable endpoint is on this node"
@@ -151,8 +151,7 @@ func (w *walk) causeOf(p *tracer.Packet) string {
 func (w *walk) whySource(p *tracer.Packet) string {
 	by, decider := p.MasqueradedBy, p.Last(render.RoleCluster, render.RoleExternal)
 	external := decider != nil && decider.Chain.Role == render.RoleExternal
-	hasRule := func(is func(*tracer.Rule) bool) bool { return slices.ContainsFunc(decider.Chain.Rules(), is) }
-	local := external && hasRule(func(r *tracer.Rule) bool { return r.Next != nil && r.Next.Role == render.RolePickLocal })
+	local := external && decider.Chain.KeepsLocal()
 	switch {
 	case by.Foreign():
 		return "by another program's rule " + by.String()
@@ -164,7 +163,7 @@ func (w *walk) whySource(p *tracer.Packet) string {
 		return "the client is in a pod range"
 	case by == nil:
 		return "no rule masquerades it"
-	case by.Chain.Role == render.RoleHairpin:
+	case by.Chain.Role == render.RoleHairpin && p.To.Addr() == w.Client.Source:
 		return "the endpoint is the client itself (hairpin)"
 	case decider == nil:
 		return "by the rule " + by.String()
@@ -172,7 +171,7 @@ func (w *walk) whySource(p *tracer.Packet) string {
 		return "external_traffic_policy is Cluster, and the reply must come back through this node"
 	case !w.Client.Forwarded():
 		return "the host itself sends it, and its source address may not suit the way out"
-	case !hasRule(func(r *tracer.Rule) bool { return r.Action == tracer.Return }):
+	case !slices.ContainsFunc(decider.Chain.Rules(), func(r *tracer.Rule) bool { return r.Action == tracer.Return }):
 		return "masquerade_all is on, or no pod range is known"
 	}
 	return "the client is outside the pod ranges"

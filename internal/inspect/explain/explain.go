@@ -1,5 +1,5 @@
 // Package explain follows the first packet of a connection through the live kernel:
-// through everyone's iptables rules, and through the routes before and after
+// through our rules and everyone's in iptables, and through the routes before and after
 // translation. It changes nothing.
 //
 // The files only put names to what the rules do. Every outcome comes from the
@@ -93,29 +93,35 @@ func (e *Explainer) Explain(target tracer.Target) (*Flow, error) {
 		f.Warnings = append(f.Warnings, from.String()+" is a pod of another node, whose rules take its connections first: run this there")
 	}
 	if _, asked := e.unseen[family]; !asked {
-		e.unseen[family] = e.unseenRules(family, w.rules.NFT)
+		e.unseen[family] = e.unseenRules(family, w.rules)
 	}
 	f.Warnings = append(f.Warnings, e.unseen[family]...)
 	return f, nil
 }
 
-// unseenRules warns of tables that also judge the packet, and that iptables-save does not show.
-func (e *Explainer) unseenRules(family services.Family, nft bool) (warnings []string) {
-	warn := func(where string, legacy, nftables []string) {
-		names := append(each(nftables, func(name string) string { return "nftables table " + name }), each(legacy, func(name string) string { return "legacy table " + name })...)
-		if len(names) > 0 {
+// unseenRules warns of tables that also judge the packet, and that were not read.
+func (e *Explainer) unseenRules(family services.Family, rules *tracer.Ruleset) (warnings []string) {
+	t := rules.Tables
+	warn := func(where string) {
+		prefixed := func(prefix string, names []string) []string {
+			return each(names, func(name string) string { return prefix + name })
+		}
+		if names := append(prefixed("nftables table ", slices.Concat(t.NFT, t.Native)), prefixed("legacy table ", t.Legacy)...); len(names) > 0 {
 			warnings = append(warnings, "rules "+where+" cannot be judged: "+strings.Join(names, ", "))
 		}
 	}
-	t, _ := tracer.ListTables(family)
-	if nft {
+	switch {
+	case rules.Unread != nil:
+		warn("of other programs")
+		t = tracer.Tables{}
+	case rules.NFT:
 		t.NFT = nil
-	} else {
+	default:
 		t.Legacy = nil
 	}
-	warn("that this host's iptables does not show", t.Legacy, append(t.NFT, t.Native...))
-	if e.container != nil && e.container.Do(func() { t, _ = tracer.ListTables(family) }) == nil {
-		warn("inside the container", t.Legacy, append(t.NFT, t.Native...))
+	warn("that this host's iptables does not show")
+	if e.container != nil && e.container.Do(func() { t = tracer.ListTables(family) }) == nil {
+		warn("inside the container")
 	}
 	return warnings
 }

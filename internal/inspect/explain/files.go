@@ -108,7 +108,7 @@ func (e *Explainer) compareWithFiles(f *Flow, d definition, w *walk) {
 	for _, t := range targets {
 		usable = append(usable, d.at(t.Address.Addr(), t.Address.Port()))
 	}
-	barred := ways[0].Last(render.RoleDrop)
+	barred := ways[0].Decision()
 	switch {
 	case ways[0].Last(render.RoleDNS) != nil:
 		f.Service, f.Port, f.File, f.Line = "", "", "", 0
@@ -123,7 +123,7 @@ func (e *Explainer) compareWithFiles(f *Flow, d definition, w *walk) {
 			}
 		}
 		return
-	case barred != nil && barred.By.Chain.Role == render.RoleAllow:
+	case barred != nil && barred.Chain.Role == render.RoleAllow:
 		return
 	case !ways[0].Sticky && !slices.Equal(usable, f.endpoints):
 		f.Warnings = append(f.Warnings, `the rules and the files differ in this service's endpoints: see "stillproxy diff"`)

@@ -1,6 +1,7 @@
 package explain
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -8,6 +9,7 @@ import (
 
 	"stillproxy/internal/cli/screen"
 	"stillproxy/internal/inspect/tracer"
+	"stillproxy/internal/plan"
 	"stillproxy/services"
 )
 
@@ -22,14 +24,14 @@ func (e *Explainer) Targets(name services.Name, port string, protocol *services.
 	var targets []tracer.Target
 	var offered []string
 	for _, p := range all {
-		offered = append(offered, p.To.String()+"/"+p.Protocol.String())
-		inRange := notNumber == nil && p.To.Port() <= uint16(number) && uint16(number) <= p.Last
+		to, from := netip.AddrPortFrom(p.Address, p.First), e.origin.Address
+		offered = append(offered, to.String()+"/"+p.Protocol.String())
+		inRange := notNumber == nil && p.First <= uint16(number) && uint16(number) <= p.Last
 		if inRange {
-			p.To = netip.AddrPortFrom(p.To.Addr(), uint16(number))
+			to = netip.AddrPortFrom(p.Address, uint16(number))
 		}
-		from := e.origin.Address
-		if (port == "" || port == p.Label || inRange) && (protocol == nil || *protocol == p.Protocol) && (!from.IsValid() || from.Is4() == p.To.Addr().Is4()) {
-			targets = append(targets, p.Target)
+		if (port == "" || port == p.label || inRange) && (protocol == nil || *protocol == p.Protocol) && (!from.IsValid() || from.Is4() == p.Address.Is4()) {
+			targets = append(targets, tracer.Target{To: to, Protocol: p.Protocol})
 		}
 	}
 	if len(targets) == 0 {
@@ -38,16 +40,31 @@ func (e *Explainer) Targets(name services.Name, port string, protocol *services.
 	return targets, nil
 }
 
-func (e *Explainer) portsOf(name services.Name) (ports []tracer.ServicePort, err error) {
+// servicePort is a port of a service at one of its cluster IPs.
+type servicePort struct {
+	plan.Socket
+	label string
+}
+
+func (e *Explainer) portsOf(name services.Name) (ports []servicePort, err error) {
 	s := e.in.Catalog.Find(name)
 	switch {
 	case s == nil:
 		// Its file may be invalid or gone, and its rules still there.
 		for _, family := range services.Families() {
-			if rules, err := e.kernel[family](); err == nil {
-				ports = append(ports, rules.PortsOf(name)...)
-			} else if family == services.IPv4 || e.in.Needs(family) {
+			var found *plan.Service
+			rules, err := e.kernel[family]()
+			if err == nil {
+				found, err = rules.Service(name)
+			}
+			if err != nil && (family == services.IPv4 || e.in.Needs(family)) {
 				return nil, err
+			}
+			for _, port := range cmp.Or(found, &plan.Service{}).Ports {
+				i := slices.IndexFunc(port.Frontends, func(f plan.Frontend) bool { return f.Kind == plan.ClusterIP })
+				if at := port.Frontends[max(i, 0)].Socket; at.Address.IsValid() {
+					ports = append(ports, servicePort{at, port.Label})
+				}
 			}
 		}
 		if len(ports) == 0 {
@@ -67,7 +84,7 @@ func (e *Explainer) portsOf(name services.Name) (ports []tracer.ServicePort, err
 				port.Port, addresses = port.NodePort, e.nodePortAddresses(s)
 			}
 			for _, addr := range addresses {
-				ports = append(ports, tracer.ServicePort{Target: tracer.Target{To: netip.AddrPortFrom(addr, port.Port), Protocol: port.Protocol}, Label: label, Last: port.Last()})
+				ports = append(ports, servicePort{plan.Socket{Address: addr, Protocol: port.Protocol, First: port.Port, Last: port.Last()}, label})
 			}
 		}
 	}

@@ -31,7 +31,7 @@ func (t Traffic) spell(native bool) (words []string) {
 			words = append(words, strings.Fields(fmt.Sprintf(iptables, args...))...)
 		}
 	}
-	family := func(r netip.Prefix) string { return [...]string{"ip", "ip6"}[services.FamilyOf(r.Addr())] }
+	family := func(r netip.Prefix) string { return nftFamily(services.FamilyOf(r.Addr())) }
 	add(t.Mark != 0, "-m connmark --mark %#x/%#[1]x -m conntrack --ctstate DNAT", "ct mark and %#x == %#[1]x ct status dnat", t.Mark)
 	add(t.Replies, "-m conntrack --ctstate ESTABLISHED", "ct state established")
 	add(t.In != "", "-i %s", "iifname %q", t.In)

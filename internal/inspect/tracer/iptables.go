@@ -285,13 +285,7 @@ func (r *Rule) setTarget(c clause) {
 	case c.name == "DNAT" || c.name == "REDIRECT":
 		addr, port, single := parseDestination(cmp.Or(c.get("--to-destination"), ":"+c.get("--to-ports")))
 		if r.Action = Opaque; single {
-			r.Action, r.change = Translate, func(p *Packet) {
-				to := cmp.Or(addr, p.To.Addr())
-				if c.name == "REDIRECT" {
-					to = p.walk.host.firstAddress(p.in, to)
-				}
-				p.To = netip.AddrPortFrom(to, cmp.Or(port, p.To.Port()))
-			}
+			r.Action, r.change = Translate, func(p *Packet) { p.translate(addr, port, c.name == "REDIRECT") }
 		}
 	case !slices.Contains(harmless, c.name):
 		r.Action = Opaque

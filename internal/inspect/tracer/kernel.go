@@ -2,12 +2,9 @@ package tracer
 
 import (
 	"bytes"
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"maps"
-	"net/netip"
 	"os"
 	"os/exec"
 	"regexp"
@@ -16,8 +13,11 @@ import (
 	"sync"
 	"time"
 
+	"stillproxy/internal/config"
 	"stillproxy/internal/dataplane"
 	"stillproxy/internal/dataplane/iptables"
+	"stillproxy/internal/dataplane/nftables"
+	"stillproxy/internal/plan"
 	"stillproxy/render"
 	"stillproxy/route"
 	"stillproxy/services"
@@ -29,23 +29,36 @@ type Kernel [2]func() (*Ruleset, error)
 // NewKernel returns a Kernel that has read nothing yet.
 func NewKernel(ctx context.Context) (k Kernel) {
 	for _, family := range services.Families() {
-		k[family] = sync.OnceValues(func() (*Ruleset, error) {
-			// The kernel may hold a large rule set however small the catalog is.
-			tools, err := (&iptables.Runner{Rules: 100_000}).Open(ctx, family)
-			if err != nil {
-				return nil, err
-			}
-			dump, err := tools.Save(ctx)
-			if err != nil {
-				return nil, err
-			}
-			s := &Ruleset{family: family, saved: saved{Program(family), tools.NFT(), dump, tools.RandomFully()}}
-			s.attachIPTables(dump, s.Program, false)
-			return s, nil
-		})
+		k[family] = sync.OnceValues(func() (*Ruleset, error) { return read(ctx, family) })
 	}
 	return k
 }
+
+// read goes by what the kernel holds, whatever the proxy mode: both modes' rules may be there.
+func read(ctx context.Context, family services.Family) (*Ruleset, error) {
+	s := &Ruleset{family: family, Saved: Saved{Program: Program(family)}, Tables: ListTables(family)}
+	// The kernel may hold a large rule set however small the catalog is.
+	tools, err := (&iptables.Runner{Rules: 100_000}).Open(ctx, family)
+	if err == nil {
+		s.NFT, s.RandomFully = tools.NFT(), tools.RandomFully()
+		s.Dump, err = tools.Save(ctx)
+	}
+	if s.Unread = err; err != nil && len(s.Tables.IPTables()) > 0 && !(s.Tables.Own && errors.Is(err, exec.ErrNotFound)) {
+		return nil, err
+	}
+	s.attachIPTables(s.Dump, s.Program, false)
+	if !s.Tables.Own {
+		return s, nil
+	}
+	live, err := nftables.OpenLive(family)
+	if s.table = live != nil; s.table {
+		context.AfterFunc(ctx, live.Close)
+		s.attachOwnTable(live)
+	}
+	return s, err
+}
+
+func nftFamily(family services.Family) string { return [...]string{"ip", "ip6"}[family] }
 
 // Prefetch starts to read a family's rules, so that the files can be read meanwhile.
 func (k Kernel) Prefetch(family services.Family) { go func() { _, _ = k[family]() }() }
@@ -53,30 +66,28 @@ func (k Kernel) Prefetch(family services.Family) { go func() { _, _ = k[family](
 // Program names a family's iptables.
 func Program(family services.Family) string { return [...]string{"iptables", "ip6tables"}[family] }
 
-// saved is what one iptables variant holds.
-type saved struct {
-	Program     string
-	NFT         bool
-	dump        iptables.Dump
-	randomFully bool
+// Saved is what one iptables variant holds.
+type Saved struct {
+	Program          string
+	NFT, RandomFully bool
+	Dump             iptables.Dump
 }
 
-// Hooked reports whether every jump into our chains is there.
-func (s *saved) Hooked() bool {
-	return s.dump != nil && !slices.ContainsFunc(s.dump.JumpFaults(), func(f iptables.JumpFault) bool { return f.Copies == 0 })
+// Hooked reports whether either mode's rules see all packets.
+func (s *Ruleset) Hooked() bool {
+	lacksOurs := func(h hook) bool {
+		return !slices.ContainsFunc(s.hooks[h], func(c *Chain) bool { return c.Role != render.RoleForeign && len(c.Rules()) > 0 })
+	}
+	return !slices.ContainsFunc([]hook{prerouting, output, postrouting}, lacksOurs) ||
+		s.Dump != nil && !slices.ContainsFunc(s.Dump.JumpFaults(), func(f iptables.JumpFault) bool { return f.Copies == 0 })
 }
 
 // HasOurs reports whether any chain is ours.
-func (s *saved) HasOurs() bool {
-	return slices.ContainsFunc(render.Jumps(), func(j render.Jump) bool {
-		_, exists := s.dump[j.Table.String()].Chains[j.To]
-		return exists
-	})
-}
+func (s *Ruleset) HasOurs() bool { return s.table || s.Dump.HasOurs() }
 
 // Count returns the number of rules.
-func (s *saved) Count() (n int) {
-	for _, table := range s.dump {
+func (s *Saved) Count() (n int) {
+	for _, table := range s.Dump {
 		for _, text := range table.Chains {
 			n += strings.Count(text, "\n")
 		}
@@ -84,40 +95,15 @@ func (s *saved) Count() (n int) {
 	return n
 }
 
-// Holds reports whether a sync would leave our rules as they are.
+// Holds reports whether a sync in iptables mode would leave the rules as they are.
 func (s *Ruleset) Holds(in dataplane.Input, site *dataplane.Site) bool {
 	if !in.Needs(s.family) && !s.HasOurs() {
 		return true
+	} else if s.table || in.Settings.ProxyMode == config.NFTables {
+		return false
 	}
-	want := s.dump.WithPinned(iptables.Render(site.Plan(s.family, in), s.randomFully, nil).Rules)
-	return want.Since(s.dump.Ours()).Size()+len(s.dump.JumpFaults()) == 0
-}
-
-// NewExtensions lists the matches and targets that a sync would be the first to use.
-func (s *Ruleset) NewExtensions(family services.Family, in dataplane.Input, site *dataplane.Site) []string {
-	names := extensionsOf(iptables.Render(site.Plan(family, in), false, nil).Rules)
-	if s != nil {
-		for name := range extensionsOf(s.dump.Ours()) {
-			delete(names, name)
-		}
-	}
-	return slices.Collect(maps.Keys(names))
-}
-
-func extensionsOf(rules render.RuleSet) map[string]bool {
-	names := map[string]bool{}
-	for _, chains := range rules {
-		for _, text := range chains {
-			var flag string
-			for word := range strings.FieldsSeq(text) {
-				if flag == "-m" || flag == "-j" && !strings.HasPrefix(word, render.ChainPrefix) {
-					names[word] = true
-				}
-				flag = word
-			}
-		}
-	}
-	return names
+	want := s.Dump.WithPinned(iptables.Render(site.Plan(s.family, in), s.RandomFully, nil).Rules)
+	return want.Since(s.Dump.Ours()).Size()+len(s.Dump.JumpFaults()) == 0
 }
 
 // OfKubeProxy reports whether kube-proxy made the chain.
@@ -136,38 +122,16 @@ func (s *Ruleset) KubeProxyJumps() (jumps []*Rule) {
 	return jumps
 }
 
-// ServicePort is a port of a service at one of its cluster IPs.
-type ServicePort struct {
-	Target
-	Label string
-	Last  uint16
-}
-
-// PortsOf finds a service by the comments of its rules.
-func (s *Ruleset) PortsOf(name services.Name) (ports []ServicePort) {
-	nat := s.dump["nat"]
-	for chain, body := range nat.Chains {
-		if role, _ := render.RoleOf(chain); role != render.RoleDispatch || !strings.Contains(body, name.String()) {
-			continue
-		}
-		for _, text := range nat.Rules(chain) {
-			clauses, all := clausesOf(text), clause{}
-			for _, c := range clauses {
-				all.options = append(all.options, c.options...)
-			}
-			service, label, _ := strings.Cut(all.get("--comment"), ":")
-			role, _ := render.RoleOf(clauses[len(clauses)-1].name)
-			first, last, _ := strings.Cut(all.get("--dport")+all.get("--dports"), ":")
-			prefix, _ := netip.ParsePrefix(all.get("-d"))
-			protocol, _ := services.ParseProtocol(all.get("-p"))
-			if service == name.String() && (role == render.RolePick || role == render.RolePickLocal) && prefix.IsValid() {
-				to := netip.AddrPortFrom(prefix.Addr(), uint16(number(first)))
-				ports = append(ports, ServicePort{Target{to, protocol}, label, uint16(number(cmp.Or(last, first)))})
-			}
-		}
+// Service reads a service back from the rules of either mode, or returns nil.
+func (s *Ruleset) Service(name services.Name) (*plan.Service, error) {
+	if !s.table {
+		return iptables.ReadBack(s.family, s.Dump.Ours()).Service(name), nil
 	}
-	slices.SortFunc(ports, func(a, b ServicePort) int { return cmp.Or(a.To.Compare(b.To), cmp.Compare(a.Protocol, b.Protocol)) })
-	return ports
+	rules, err := nftables.ReadBack(s.family)
+	if err != nil {
+		return nil, err
+	}
+	return rules.Service(name), nil
 }
 
 // Tables are those in a network namespace that see a family's packets.
@@ -176,11 +140,16 @@ type Tables struct {
 	// AnyLegacy also counts a table with no rule, whose policy may drop.
 	AnyLegacy bool
 	Native    []string // of other programs, such as "inet firewalld"
+	Own       bool     // that of nftables mode
+	Err       error    // from listing those of nftables
 }
 
+// IPTables lists those of both variants.
+func (t Tables) IPTables() []string { return slices.Concat(t.Legacy, t.NFT) }
+
 // ListTables looks at the calling thread's namespace. It loads no module.
-func ListTables(family services.Family) (t Tables, err error) {
-	own := [...]string{"ip", "ip6"}[family]
+func ListTables(family services.Family) (t Tables) {
+	own := nftFamily(family)
 	// The file lists the tables that exist; asking for another would make it.
 	names, _ := os.ReadFile("/proc/thread-self/net/" + own + "_tables_names")
 	if names == nil {
@@ -191,7 +160,7 @@ func ListTables(family services.Family) (t Tables, err error) {
 	// Where netfilter is built as modules, asking would load nf_tables.
 	if _, absent := os.Stat("/sys/module/nf_tables"); absent != nil {
 		if _, err := os.Stat("/sys/module/x_tables/initstate"); err == nil {
-			return t, nil
+			return t
 		}
 	}
 	chains, err := route.BaseChains()
@@ -200,11 +169,14 @@ func ListTables(family services.Family) (t Tables, err error) {
 		if madeByIPTables(name, c.Name) {
 			list, name = &t.NFT, c.Table
 		}
-		if c.Family != [...]string{"ip6", "ip"}[family] && c.Table != "stillproxy" && !slices.Contains(*list, name) {
+		if name == own+" "+nftables.TableName {
+			t.Own = true
+		} else if c.Family != nftFamily(1-family) && !slices.Contains(*list, name) {
 			*list = append(*list, name)
 		}
 	}
-	return t, err
+	t.Err = err
+	return t
 }
 
 func madeByIPTables(table, chain string) bool {
@@ -216,16 +188,16 @@ func madeByIPTables(table, chain string) bool {
 // ReadOther reads the iptables variant that stillproxy does not use. Unless it
 // holds an old set of ours, walks go through its rules from then on.
 func (s *Ruleset) ReadOther(ctx context.Context) (*Ruleset, error) {
-	other := &Ruleset{family: s.family, saved: saved{Program: s.Program + "-nft", NFT: !s.NFT}}
+	other := &Ruleset{family: s.family, Saved: Saved{Program: s.Program + "-nft", NFT: !s.NFT}}
 	if s.NFT {
 		other.Program = s.Program + "-legacy"
 	}
 	text, err := run(ctx, other.Program+"-save")
 	if err == nil {
-		other.dump, err = iptables.ParseDump(text)
+		other.Dump, err = iptables.ParseDump(text)
 	}
-	if other.attachIPTables(other.dump, other.Program, true); !other.HasOurs() {
-		s.attachIPTables(other.dump, other.Program, true)
+	if other.attachIPTables(other.Dump, other.Program, true); !other.HasOurs() {
+		s.attachIPTables(other.Dump, other.Program, true)
 	}
 	return other, err
 }

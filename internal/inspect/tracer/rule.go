@@ -2,7 +2,7 @@
 // through the live kernel: through everyone's rules, and through the kernel's
 // own route lookups. It sends nothing and changes nothing.
 //
-// The walk knows no rule syntax. A reader (iptables.go, nft.go) makes Chains of
+// The walk knows no rule syntax. A reader (iptables.go, table.go, nft.go) makes Chains of
 // Rules out of the matches and actions in this file, and hands each base chain
 // to Ruleset.attach.
 package tracer
@@ -48,6 +48,7 @@ type Chain struct {
 	Table *Table
 	Name  string
 	Role  render.Role
+	local bool // it serves a Local external traffic policy, by its name
 	// Rules parses them when first called, as one packet sees few chains.
 	Rules func() []*Rule
 
@@ -56,6 +57,11 @@ type Chain struct {
 	Drops     bool // by its policy
 	hook      hook
 	priority  int
+}
+
+// KeepsLocal reports whether the chain serves a Local external traffic policy.
+func (c *Chain) KeepsLocal() bool {
+	return c.local || slices.ContainsFunc(c.Rules(), func(r *Rule) bool { return r.Next != nil && r.Next.Role == render.RolePickLocal })
 }
 
 // Action is what a rule does to a packet that it matches.
@@ -86,6 +92,8 @@ type Rule struct {
 	Action        Action
 	Next          *Chain // of Jump and Goto
 
+	// resolve, if set, returns the rule as it is for one packet, or nil if that does not match.
+	resolve func(*Packet) *Rule
 	matches []match
 	skips   float64 // the share of matching packets that chance lets by
 	// change sets a packet's marks, or the address for Translate and Masquerade.
@@ -275,7 +283,11 @@ func routesBack(p *Packet) bool {
 type Ruleset struct {
 	family services.Family
 	hooks  [postrouting + 1][]*Chain
-	saved  // what iptables holds
+	Saved
+	// Unread is why iptables could not be asked, on a host that may do without it.
+	Unread error
+	Tables Tables
+	table  bool // that of nftables mode is there
 }
 
 // attach hangs a base chain on its hook, ahead of others of its priority.

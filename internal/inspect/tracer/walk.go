@@ -130,6 +130,18 @@ func (p *Packet) Last(roles ...render.Role) *Step {
 	return s
 }
 
+// Decision returns the rule of ours that had the packet refused or dropped, or nil.
+func (p *Packet) Decision() *Rule {
+	if s := p.Last(render.RoleRefuse, render.RoleDrop); s != nil {
+		return s.By
+	}
+	// In nftables mode a chain ends in a drop of its own.
+	if r := p.EndedBy; r != nil && r.Action == Drop && !r.Foreign() && r.Chain.Table.Native() && r.Position == len(r.Chain.Rules()) {
+		return r
+	}
+	return nil
+}
+
 // Translated reports whether the connection goes elsewhere than the client dialled.
 func (p *Packet) Translated() bool { return p.To != p.walk.To }
 
@@ -194,6 +206,9 @@ type fork struct {
 	matched Packet
 }
 
+// resolveSteps is about what a rule of our table costs, which may ask the kernel.
+const resolveSteps = 50
+
 // advance moves p to its end, or past the next rule that only may match.
 func (p *Packet) advance() *fork {
 	w := p.walk
@@ -209,7 +224,10 @@ func (p *Packet) advance() *fork {
 		}
 		r, t := rules[p.at.index], yes
 		p.at.index++
-		if w.Steps++; w.Unbound && r.affinity || w.WithoutOurs && r.Next != nil && r.Next.Role != render.RoleForeign {
+		if r.resolve != nil {
+			r, w.Steps = r.resolve(p), w.Steps+resolveSteps
+		}
+		if w.Steps++; r == nil || w.Unbound && r.affinity || w.WithoutOurs && r.Next != nil && r.Next.Role != render.RoleForeign {
 			continue
 		}
 		for i := 0; i < len(r.matches) && t != no; i++ {

@@ -1,0 +1,124 @@
+package nftables
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+
+	"stillproxy/internal/dataplane/nlattr"
+	"stillproxy/internal/plan"
+	"stillproxy/render"
+	"stillproxy/services"
+)
+
+// Live is the kernel's table, for following a packet through it. It reads only the
+// chains that are asked for, and has the kernel look up each key, so its cost does
+// not grow with the services. It is for one goroutine.
+type Live struct {
+	// Bases is empty for a dormant table.
+	Bases []BaseChain
+
+	reader
+	found map[elementKey]lookup
+}
+
+// BaseChain is a chain that hangs on a hook.
+type BaseChain struct {
+	Name           string
+	Hook, Priority int
+	NAT, Drops     bool
+}
+
+// lookup holds the attributes of an element, or nil.
+type lookup struct {
+	element []byte
+	comment string
+	err     error
+}
+
+// OpenLive returns nil where the kernel has no table of ours.
+func OpenLive(family services.Family) (*Live, error) {
+	socket, err := nlattr.Open()
+	if err != nil {
+		return nil, fmt.Errorf("cannot read nftables: %w", err)
+	}
+	l := &Live{reader: reader{socket, family}, found: map[elementKey]lookup{}}
+	head, err := l.get(unix.NFT_MSG_GETTABLE, TableName)
+	var chains [][]byte
+	if head != nil && nlattr.Uint32(head, unix.NFTA_TABLE_FLAGS)&unix.NFT_TABLE_F_DORMANT == 0 {
+		chains, err = l.list(unix.NFT_MSG_GETCHAIN, TableName)
+	}
+	if head == nil || err != nil {
+		socket.Close()
+		return nil, err
+	}
+	for _, c := range chains {
+		if h := nlattr.Get(c, unix.NFTA_CHAIN_HOOK); h != nil {
+			l.Bases = append(l.Bases, BaseChain{
+				nlattr.Text(c, unix.NFTA_CHAIN_NAME), int(nlattr.Uint32(h, unix.NFTA_HOOK_HOOKNUM)), int(int32(nlattr.Uint32(h, unix.NFTA_HOOK_PRIORITY))),
+				nlattr.Text(c, unix.NFTA_CHAIN_TYPE) == "nat", nlattr.Uint32(c, unix.NFTA_CHAIN_POLICY) != policyAccept,
+			})
+		}
+	}
+	return l, nil
+}
+
+// Rules reads one chain. If that fails, its one rule cannot be judged.
+func (l *Live) Rules(chain string) (rules []*LiveRule) {
+	messages, err := l.list(unix.NFT_MSG_GETRULE, TableName, nlattr.Name(unix.NFTA_RULE_CHAIN, chain))
+	if err != nil {
+		return []*LiveRule{{Text: "that cannot be read (" + err.Error() + ")", Effect: Effect{Verb: "error", Chance: 1}}}
+	}
+	for _, raw := range messages {
+		rules = append(rules, l.compile(raw))
+	}
+	return rules
+}
+
+// find asks for the element that a packet with the key would meet.
+func (l *Live) find(set string, key []byte) lookup {
+	found, asked := l.found[elementKey{set, string(key)}]
+	if asked {
+		return found
+	}
+	list := nl.NewRtAttr(unix.NFTA_SET_ELEM_LIST_ELEMENTS|unix.NLA_F_NESTED, nil)
+	if item := list.AddRtAttr(unix.NFTA_LIST_ELEM|unix.NLA_F_NESTED, nil); key != nil {
+		item.AddRtAttr(unix.NFTA_SET_ELEM_KEY|unix.NLA_F_NESTED, nil).AddRtAttr(unix.NFTA_DATA_VALUE, key)
+	} else {
+		const wildcard = 2 // NFT_SET_ELEM_CATCHALL, which kernels before 5.13 refuse
+		item.AddRtAttr(unix.NFTA_SET_ELEM_FLAGS, be32(wildcard))
+	}
+	reply, err := l.get(unix.NFT_MSG_GETSETELEM, TableName, nlattr.Name(unix.NFTA_SET_ELEM_LIST_SET, set), list)
+	eachElement(reply, func(_ elementKey, e element, attributes []byte) { found = lookup{attributes, e.comment, nil} })
+	if reply == nil && key != nil {
+		found = l.find(set, nil)
+		found.err = err
+	}
+	l.found[elementKey{set, string(key)}] = found
+	return found
+}
+
+// FullAffinity is Backend.FullAffinity for a process that serves nothing.
+func FullAffinity(p *plan.Plan) []services.Problem {
+	socket, err := nlattr.Open()
+	if err != nil {
+		return nil
+	}
+	defer socket.Close()
+	return (&Backend{reader: reader{socket, p.Family}, inKernel: p}).FullAffinity(p)
+}
+
+var roles = map[string]render.Role{
+	chainServices: render.RoleDispatch, chainDNS: render.RoleDNS, chainRefuse: render.RoleRefuse, chainSource: render.RoleHairpin,
+	chainSNATCluster: render.RoleCluster, chainSNATAll: render.RoleExternal, chainSNATHost: render.RoleExternal,
+	addressSpace.pick(): render.RolePick, nodePortSpace.pick(): render.RolePick, "pick": render.RolePick, "local": render.RolePickLocal,
+	"balancer": render.RoleFirewall, "external": render.RoleExternal, "allow": render.RoleAllow,
+}
+
+// RoleOf tells a chain's job by its name. local means that it serves a Local external traffic policy.
+func RoleOf(chain string) (role render.Role, local bool) {
+	job, _, _ := strings.Cut(chain, "/")
+	return max(roles[job], render.RoleFrame), job == "external" || job == chainSNATHost
+}
