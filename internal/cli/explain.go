@@ -39,8 +39,8 @@ func explainCommand(a *app) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "explain ADDRESS:PORT|SERVICE[:PORT]",
 		Short: "Follow one packet through the live kernel",
-		Long: `Follow the first packet of a new connection through this host's routes and
-everyone's iptables rules, and its reply back, and say where it ends and why.
+		Long: `Follow the first packet of a new connection through this host's routes, our
+rules and everyone's in iptables, and its reply back. Say where it ends and why.
 Nothing is changed, and the daemon need not run. A SERVICE stands for each of
 its ports.
 

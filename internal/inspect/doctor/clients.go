@@ -157,10 +157,11 @@ func linkName(hop route.Hop) string { return cmp.Or(hop.Link, &route.Link{}).Nam
 type tunnel struct {
 	link      string
 	own, peer netip.Addr // own is zero where routing picks it
-	port      uint16
+	port      uint16     // of UDP, or else:
+	carrier   uint8
 }
 
-// tunnels lists those of the VXLAN and Geneve links that lead to pods.
+// tunnels lists those of the VXLAN, Geneve, IPIP and GRE links that lead to pods.
 func (e *exam) tunnels() (all []tunnel) {
 	addrOf := func(ip []byte) netip.Addr { addr, _ := netip.AddrFromSlice(ip); return addr.Unmap() }
 	routes := e.podRoutes()
@@ -176,9 +177,22 @@ func (e *exam) tunnels() (all []tunnel) {
 			}
 		case *netlink.Geneve:
 			t.port, peers = link.Dport, []netip.Addr{addrOf(link.Remote)}
+		case *netlink.Iptun:
+			t.own, t.carrier, peers = addrOf(link.Local), unix.IPPROTO_IPIP, []netip.Addr{addrOf(link.Remote)}
+		case *netlink.Gretun:
+			t.own, t.carrier, peers = addrOf(link.Local), unix.IPPROTO_GRE, []netip.Addr{addrOf(link.Remote)}
+		case *netlink.Gretap:
+			t.own, t.carrier, peers = addrOf(link.Local), unix.IPPROTO_GRE, []netip.Addr{addrOf(link.Remote)}
+		}
+		used := slices.DeleteFunc(slices.Clone(routes), func(r tracer.Route) bool { return r.Link != t.link })
+		for _, r := range used {
+			// With no far end of its own, as Calico's tunl0, it sends to a route's gateway.
+			if t.carrier != 0 && !peers[0].IsGlobalUnicast() {
+				peers = append(peers, r.Via)
+			}
 		}
 		for _, t.peer = range peers {
-			if t.peer.IsGlobalUnicast() && slices.ContainsFunc(routes, func(r tracer.Route) bool { return r.Link == t.link }) {
+			if t.peer.IsGlobalUnicast() && len(used) > 0 {
 				all = append(all, t)
 			}
 		}

@@ -88,6 +88,8 @@ func (e *exam) firewalldFix(s stop) fix {
 				words = append(words, "--add-source="+pods.String())
 			}
 		}
+	case s.Client.Forwarded() && s.Carrier != 0:
+		words = append(words, "--add-protocol="+strconv.Itoa(int(s.Carrier)))
 	case s.Client.Forwarded() && e.owns(s.way.To.Addr()):
 		words = append(words, "--add-port="+strconv.Itoa(int(s.way.To.Port()))+"/"+s.Protocol.String())
 	case s.kind == toLocalPod:

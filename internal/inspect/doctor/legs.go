@@ -86,7 +86,7 @@ func (e *exam) legs(family services.Family, rules *tracer.Ruleset) []*leg {
 }
 
 func (m *legMaker) add(kind legKind, from client, to tracer.Target, what string) *leg {
-	l := &leg{kind: kind, what: what, optionalRoute: from.optionalRoute}
+	l := &leg{kind: kind, Walk: tracer.Walk{Direct: kind != toService}, what: what, optionalRoute: from.optionalRoute}
 	if l.Target, l.Client = to, m.host.Client(netip.Addr{}, to.To.Addr()); from.link != "" {
 		l.Client = m.host.Arrival(from.addr, from.link, to.To.Addr())
 		l.Client.Group = from.group
@@ -219,18 +219,23 @@ func (m *legMaker) addOverlay() {
 			continue
 		}
 		out := m.host.Client(netip.Addr{}, t.peer)
-		own := cmp.Or(t.own, out.Source)
+		if !t.own.IsGlobalUnicast() {
+			t.own = out.Source
+		}
 		link := cmp.Or(m.linkTo(t.peer), out.Interface)
 		if !m.isNew([...]any{t.link, link, m.classOf(netip.AddrPortFrom(t.peer, t.port))}) {
 			continue
 		}
 		what := fmt.Sprintf("the packets of the overlay %s (UDP port %d)", t.link, t.port)
-		to := func(addr netip.Addr) tracer.Target {
-			return tracer.Target{To: netip.AddrPortFrom(addr, t.port), Protocol: services.UDP}
+		if t.carrier != 0 {
+			what = fmt.Sprintf("the packets of the overlay %s (IP protocol %d)", t.link, t.carrier)
 		}
-		m.add(toOtherNode, client{}, to(t.peer), what+" to "+t.peer.String()).OneWay = true
-		if own.IsValid() && link != "" {
-			m.add(toHostPort, client{addr: t.peer, link: link}, to(own), what+" from "+t.peer.String()).OneWay = true
+		add := func(kind legKind, from client, to netip.Addr, way string) {
+			l := m.add(kind, from, tracer.Target{To: netip.AddrPortFrom(to, t.port), Protocol: services.UDP}, what+way+t.peer.String())
+			l.OneWay, l.Carrier, l.pass[0].Carrier = true, t.carrier, t.carrier
+		}
+		if add(toOtherNode, client{}, t.peer, " to "); t.own.IsValid() && link != "" {
+			add(toHostPort, client{addr: t.peer, link: link}, t.own, " from ")
 		}
 	}
 }

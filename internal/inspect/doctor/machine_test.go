@@ -7,10 +7,12 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 	"testing/fstest"
 
+	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
 	"stillproxy/internal/config"
@@ -132,6 +134,34 @@ func TestMissingModules(t *testing.T) {
 	e = examOn(t, files{}) // all is built in
 	checkModules(e)
 	expectSaid(t, e)
+}
+
+func TestNFTablesModeNeedsOnlyItsOwnModules(t *testing.T) {
+	e := examOn(t, kernelWith("nf_nat nf_conntrack_netlink nf_tables nft_chain_nat nft_nat nft_masq nft_ct nft_fib_ipv4 nft_reject_ipv4"))
+	e.Settings.ProxyMode = config.NFTables
+	checkModules(e)
+	expectSaid(t, e, "cannot load nft_numgen, which")
+}
+
+func TestIPIPAndGREPeersAreFound(t *testing.T) {
+	e, addr := examOn(t, nil), netip.MustParseAddr
+	e.site.PodRanges = []netip.Prefix{netip.MustParsePrefix("10.244.0.0/16")}
+	e.host = tracer.NewHost(e.site)
+	e.host.MainRoutes = func() []tracer.Route {
+		return []tracer.Route{
+			{To: netip.MustParsePrefix("10.244.1.0/24"), Via: addr("192.0.2.1"), Link: "tunl0"},
+			{To: netip.MustParsePrefix("10.244.2.0/24"), Via: addr("10.244.2.1"), Link: "gre1"},
+		}
+	}
+	e.links = []netlink.Link{
+		&netlink.Iptun{LinkAttrs: netlink.LinkAttrs{Name: "tunl0"}},
+		&netlink.Gretun{LinkAttrs: netlink.LinkAttrs{Name: "gre1"}, Remote: addr("192.0.2.2").AsSlice()},
+		&netlink.Gretun{LinkAttrs: netlink.LinkAttrs{Name: "unused"}, Remote: addr("192.0.2.3").AsSlice()},
+	}
+	want := []tunnel{{link: "tunl0", peer: addr("192.0.2.1"), carrier: unix.IPPROTO_IPIP}, {link: "gre1", peer: addr("192.0.2.2"), carrier: unix.IPPROTO_GRE}}
+	if got := e.tunnels(); !slices.Equal(got, want) {
+		t.Errorf("got %+v", got)
+	}
 }
 
 func TestNFTablesIsNotAskedUnlessItRuns(t *testing.T) {

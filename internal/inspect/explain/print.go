@@ -46,6 +46,7 @@ func (f *Flow) Print(s *screen.Screen, width int) {
 	}
 	p.say("rules", f.style(), f.Summary)
 	p.say("probe", screen.Plain, f.probeLines()...)
+	p.say("trace", screen.Bad, f.Probe.Drops...)
 	style := screen.Good
 	if f.Probe.Fault != "" {
 		style = screen.Bad

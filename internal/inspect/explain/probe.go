@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
+	"stillproxy/internal/inspect/trace"
 	"stillproxy/internal/inspect/tracer"
 	"stillproxy/services"
 )
@@ -51,6 +52,8 @@ type Probe struct {
 	// Service counts the replies to connections to the connection's own address.
 	Service   map[Reply]int   `json:"service"`
 	Endpoints []EndpointProbe `json:"endpoints"`
+	// Drops is what the kernel dropped of them on this host, where it tells.
+	Drops []string `json:"drops,omitempty"`
 	// Fault is empty where nothing is known to fail.
 	Fault   Fault  `json:"fault,omitempty"`
 	Finding string `json:"finding"`
@@ -62,6 +65,13 @@ type EndpointProbe struct {
 	Reply    Reply          `json:"reply"`
 }
 
+// A job is one connection.
+type job struct {
+	tracer.Target
+	reply  *Reply
+	direct bool
+}
+
 // CanProbe reports whether this machine can send packets as the origin.
 func (e *Explainer) CanProbe() bool {
 	return e.container != nil || !e.origin.Address.IsValid() || e.host.IsLocal(e.origin.Address)
@@ -69,12 +79,8 @@ func (e *Explainer) CanProbe() bool {
 
 // Probe connects to each connection's address and to its endpoints, and adds what it met to the connection.
 func (e *Explainer) Probe(ctx context.Context, flows []*Flow, timeout time.Duration) error {
-	type job struct {
-		tracer.Target
-		reply  *Reply
-		direct bool
-	}
 	var first, rest []job
+	var filter trace.Filter
 	tries := make([][]Reply, len(flows))
 	for i, f := range flows {
 		f.Probe = &Probe{Service: map[Reply]int{}, Endpoints: make([]EndpointProbe, len(f.endpoints))}
@@ -98,10 +104,46 @@ func (e *Explainer) Probe(ctx context.Context, flows []*Flow, timeout time.Durat
 			rest = append(rest, job{f.target, &tries[i][j+1], false})
 		}
 	}
+	jobs := slices.Concat(first, rest)
+	for _, j := range jobs {
+		if t := (trace.Target{Protocol: j.Protocol, Address: j.To.Addr(), First: j.To.Port(), Last: j.To.Port()}); !slices.Contains(filter.Targets, t) {
+			filter.Targets = append(filter.Targets, t)
+		}
+	}
+	var err error
+	drops := trace.Drops(ctx, filter, probeRounds*timeout+time.Second, func() { err = e.connectAll(ctx, jobs, timeout) })
+	if err != nil {
+		return err
+	}
+	for i, f := range flows {
+		for _, reply := range tries[i] {
+			f.Probe.Service[reply]++
+		}
+		if f.Probe.Fault, f.Probe.Finding = f.diagnose(); f.Probe.Fault != "" {
+			f.addDrops(drops)
+		}
+	}
+	return nil
+}
+
+// addDrops takes those of the client's connections through the service. The kernel
+// has the last word: a rule that could not be judged may be the one that drops.
+func (f *Flow) addDrops(drops []*trace.Connection) {
+	for _, c := range drops {
+		if c.Protocol == f.Protocol && c.Request.To == f.Destination && c.Request.From.Addr() == f.Source && !slices.Contains(f.Probe.Drops, c.Cause()) {
+			f.Probe.Drops = append(f.Probe.Drops, c.Cause())
+		}
+	}
+	if len(f.Probe.Drops) > 0 && f.Probe.Fault == FaultPath {
+		f.Probe.Finding = "the path fails on this host: " + f.Probe.Drops[0]
+	}
+}
+
+func (e *Explainer) connectAll(ctx context.Context, jobs []job, timeout time.Duration) error {
 	lastStart := time.Now().Add((probeRounds - 1) * timeout)
 	var group errgroup.Group
 	group.SetLimit(probesAtOnce)
-	for _, j := range slices.Concat(first, rest) {
+	for _, j := range jobs {
 		*j.reply = ReplySkipped
 		group.Go(func() error {
 			if j.Protocol == services.SCTP || time.Now().After(lastStart) {
@@ -112,16 +154,7 @@ func (e *Explainer) Probe(ctx context.Context, flows []*Flow, timeout time.Durat
 			return errors.Join(entered, err)
 		})
 	}
-	if err := group.Wait(); err != nil {
-		return err
-	}
-	for i, f := range flows {
-		for _, reply := range tries[i] {
-			f.Probe.Service[reply]++
-		}
-		f.Probe.Fault, f.Probe.Finding = f.diagnose()
-	}
-	return nil
+	return group.Wait()
 }
 
 // blocks reports whether a firewall of this host stops a direct connection. It

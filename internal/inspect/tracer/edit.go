@@ -19,6 +19,7 @@ type Traffic struct {
 	From, To netip.Prefix
 	Protocol services.Protocol // of Port
 	Port     uint16
+	Carrier  uint8 // as in a Walk
 }
 
 // spell returns the matches in the words of iptables, or of nft.
@@ -38,6 +39,7 @@ func (t Traffic) spell(native bool) (words []string) {
 	add(t.Out != "", "-o %s", "oifname %q", t.Out)
 	add(t.From.IsValid(), "-s %s", family(t.From)+" saddr %s", t.From)
 	add(t.To.IsValid(), "-d %s", family(t.To)+" daddr %s", t.To)
+	add(t.Carrier != 0, "-p %d", "meta l4proto %d", t.Carrier)
 	add(t.Port != 0, "-p %s --dport %d", "%s dport %d", t.Protocol, t.Port)
 	return words
 }

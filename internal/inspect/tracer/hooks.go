@@ -50,7 +50,7 @@ func (p *Packet) enterBaseChain() {
 	case postrouting:
 		p.leave()
 	case input:
-		if !p.Reply && !w.host.listens(w.Protocol, p.To) {
+		if !p.Reply && w.Carrier == 0 && !w.host.listens(w.Protocol, p.To) {
 			p.end(Refused, "nothing on this host listens on "+p.To.String())
 		} else {
 			p.turnBack()

@@ -13,6 +13,8 @@ import (
 	"slices"
 	"strings"
 
+	"golang.org/x/sys/unix"
+
 	"stillproxy/render"
 	"stillproxy/services"
 )
@@ -225,8 +227,13 @@ func (r *Rule) portIn(of field, first, last int) match {
 	}
 }
 
+var carrierNames = map[uint8][]string{unix.IPPROTO_IPIP: {"4", "ipencap", "ipv4"}, unix.IPPROTO_GRE: {"47", "gre"}}
+
 func protocolIs(name string) match {
 	return when(func(p *Packet) bool {
+		if n := p.walk.Carrier; n != 0 {
+			return name == "all" || slices.Contains(carrierNames[n], name)
+		}
 		return name == "all" || name == p.walk.Protocol.String() || name == [...]string{"6", "17", "132"}[p.walk.Protocol]
 	})
 }

@@ -39,6 +39,10 @@ type Walk struct {
 	// Unbound walks as if session affinity did not know the client, and
 	// WithoutOurs as if stillproxy had no rules. OneWay leaves out the reply.
 	Unbound, WithoutOurs, OneWay bool
+	// Direct says that the target is no service, so that nothing should translate it.
+	Direct bool
+	// Carrier, if set, is the IP protocol of a tunnel with no ports, in place of the target's.
+	Carrier uint8
 
 	// Doubts are the rules that Follow could not judge, and that matter.
 	Doubts []*Rule
@@ -147,7 +151,7 @@ func (p *Packet) Translated() bool { return p.To != p.walk.To }
 
 // TakenBy returns another program's rule that kept the packet from ours, or nil.
 func (p *Packet) TakenBy() *Rule {
-	if r := p.DirectedBy; p.ExemptedBy == nil && r.Foreign() && p.Last(render.RoleDispatch) == nil {
+	if r := p.DirectedBy; p.ExemptedBy == nil && r.Foreign() && (p.Last(render.RoleDispatch) == nil || p.walk.Direct && p.Translated()) {
 		return r
 	}
 	return p.ExemptedBy

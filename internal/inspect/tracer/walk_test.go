@@ -67,6 +67,15 @@ func TestMatches(t *testing.T) {
 	}
 }
 
+func TestTunnelWithNoPortsMeetsRulesOnItsProtocol(t *testing.T) {
+	for protocol, want := range map[string]Outcome{"ipencap": Dropped, "4": Dropped, "gre": Delivered, "tcp": Delivered} {
+		w, _ := walkOutput(t, "-A OUTPUT -p "+protocol+" -j DROP")
+		if w.Carrier = unix.IPPROTO_IPIP; w.Follow(w.host, w.rules)[0].Outcome != want {
+			t.Errorf("-p %s: want %s", protocol, want)
+		}
+	}
+}
+
 func TestJumpsAndTargets(t *testing.T) {
 	for rules, want := range map[string]Outcome{
 		"-A OUTPUT -j A\n-A OUTPUT -j DROP":                            Dropped,

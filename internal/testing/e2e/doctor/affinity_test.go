@@ -15,7 +15,10 @@ func TestFullAffinityListIsWarnedOf(t *testing.T) {
 	text, err := os.ReadFile("/sys/module/xt_recent/parameters/ip_list_tot")
 	limit, _ := strconv.Atoi(strings.TrimSpace(string(text)))
 	labtest.Need(t, err)
-	withLab(t, func(t *testing.T, l *lab.Lab, h *lab.Host) {
+	t.Parallel()
+	labtest.EachVariant(t, func(t *testing.T, backend lab.Backend) {
+		l := served(t, backend)
+		h := l.NodeA
 		sticky := extra(t, h, "ports = 8080\nsession_affinity = \"ClientIP\"\nendpoints = [\"172.20.10.67\"]")
 		daemon := labtest.Start(t, h)
 		expectAnswer(t, l.A1, sticky)
@@ -28,4 +31,27 @@ func TestFullAffinityListIsWarnedOf(t *testing.T) {
 		labtest.Check(t, daemon.WaitLog("a session affinity list is full"))
 		expectFinding(t, h, "affinity", "default/extra")
 	})
+}
+
+func TestFullAffinitySetIsFound(t *testing.T) {
+	t.Parallel()
+	labtest.NeedTools(t, "nft")
+	l := served(t, lab.Native)
+	h := l.NodeA
+	sticky := extra(t, h, "ports = 8080\nsession_affinity = \"ClientIP\"\nendpoints = [\"172.20.10.67\"]")
+	expectAnswer(t, l.A1, sticky)
+	expectSound(t, h)
+
+	clients := make([]string, 1<<16-1)
+	for i := range clients {
+		clients[i] = fmt.Sprintf("10.9.%d.%d", i/256, i%256)
+	}
+	set := strings.TrimSpace(labtest.Shell(t, h, `nft list table ip stillproxy | grep -o -m1 'clients/[^ ]*'`))
+	labtest.Check(t, h.Feed("add element ip stillproxy "+set+" { "+strings.Join(clients, ", ")+" }\n", "nft", "-f", "-"))
+	expectAnswer(t, h, sticky)
+	if f := expectFinding(t, h, "affinity", "default/extra: a session affinity set is full"); strings.Contains(fmt.Sprint(f), "xt_recent") {
+		t.Errorf("the finding is %+v", f)
+	}
+	labtest.Start(t, h)
+	awaitProblem(t, h, "default/extra: a session affinity set is full")
 }

@@ -117,7 +117,7 @@ func TestIPv6HasTheSameChecks(t *testing.T) {
 			from                 *lab.Host
 		}{
 			{"sysctl -w net.ipv6.conf.all.forwarding=0", "forwarding", "net.ipv6.conf.all.forwarding is 0", l.A1},
-			{"ip6tables -I FORWARD 2 -d fd00:20:128::/64 -j DROP", "firewall", "ip6tables filter FORWARD stops", l.A1},
+			{"ip6tables -I FORWARD " + inMode(h, "2", "1") + " -d fd00:20:128::/64 -j DROP", "firewall", "ip6tables filter FORWARD stops", l.A1},
 			{"ip -6 route add unreachable fd00:21::/120", "service-route", "fd00:21::/120 wins", h},
 		} {
 			labtest.Shell(t, h, f.script)
@@ -131,6 +131,10 @@ func TestIPv6HasTheSameChecks(t *testing.T) {
 func TestMissingIPTablesIsInstalled(t *testing.T) {
 	withLab(t, func(t *testing.T, _ *lab.Lab, h *lab.Host) {
 		labtest.Stillproxy(t, h, "apply")
+		if h.Backend == lab.Native {
+			labtest.Shell(t, h, "iptables -A INPUT -s 198.51.100.7 -j DROP") // Only a firewall needs the program.
+			labtest.Stillproxy(t, h, "apply")
+		}
 		move, err := lab.LookPath("mv")
 		labtest.Check(t, err, os.Rename(h.Path("bin", "iptables"), h.Path("packed")))
 		standIn(t, h, "dnf", fmt.Sprintf(`[ "$*" = "install -y iptables" ]; %s %q %q`, move, h.Path("packed"), h.Path("bin", "iptables")))
@@ -232,7 +236,9 @@ func TestResolvConfGetsAServerThatKnowsServices(t *testing.T) {
 
 // The limit belongs to the whole machine, so its fix is not run here.
 func TestFullAffinityListIsFound(t *testing.T) {
-	withLab(t, func(t *testing.T, _ *lab.Lab, h *lab.Host) {
+	t.Parallel()
+	labtest.EachVariant(t, func(t *testing.T, backend lab.Backend) {
+		h := served(t, backend).NodeA
 		flow := extra(t, h, "ports = 8080\nsession_affinity = \"ClientIP\"\nendpoints = \"172.20.10.67\"")
 		expectAnswer(t, h, flow)
 		expectSound(t, h)

@@ -20,12 +20,14 @@ type fault struct {
 }
 
 // fixEach uses one lab, as every fix leaves it sound.
-func fixEach(t *testing.T, faults []fault) {
+func fixEach(t *testing.T, faults []fault) { fixEachOn(t, labtest.EachBackend, faults) }
+
+func fixEachOn(t *testing.T, each func(*testing.T, func(*testing.T, lab.Backend)), faults []fault) {
 	t.Parallel()
 	labtest.NeedTools(t, "nft", "bridge", "sysctl")
-	labtest.EachBackend(t, func(t *testing.T, backend lab.Backend) {
+	each(t, func(t *testing.T, backend lab.Backend) {
 		l := served(t, backend)
-		other := map[lab.Backend]string{lab.Legacy: "iptables-nft", lab.NFT: "iptables-legacy"}[backend]
+		other := map[lab.Backend]string{lab.Legacy: "iptables-nft", lab.NFT: "iptables-legacy", lab.Native: "iptables-legacy"}[backend]
 		for _, f := range faults {
 			passed := t.Run(f.name, func(t *testing.T) {
 				labtest.Shell(t, l.NodeA, strings.ReplaceAll(f.script, "OTHER", other))
@@ -61,22 +63,39 @@ func TestFixesOfLinksAndRoutes(t *testing.T) {
 
 func TestFixesOfRules(t *testing.T) {
 	fixEach(t, []fault{
-		{"flushed", "iptables -t nat -F", "rules", "differ from the files", "a1", web},
-		{"edited", "iptables -t nat -F $(iptables-save | sed -n 's/.*172.21.1.1.* -g //p')", "rules", "default/web", "a1", web},
 		{"reject of all", "iptables -I FORWARD -j REJECT", "firewall", "iptables filter FORWARD stops", "a1", web},
 		{"drop in a chain", "iptables -N DOCKER-USER; iptables -I FORWARD 2 -j DOCKER-USER; iptables -A DOCKER-USER -d 172.20.10.128/26 -p tcp -m multiport --dports 22,8000:8100 -j DROP",
 			"firewall", "DOCKER-USER stops traffic from pods on docker0 to default/web", "a1", web},
 		{"drop on the way out", "iptables -I OUTPUT -p tcp --dport 8080 -j REJECT", "firewall", "OUTPUT stops traffic from this host", "node-a", web},
+		{"drop before conntrack", "iptables -t raw -A PREROUTING -p tcp --dport 30080 -j DROP", "firewall", "raw PREROUTING stops traffic from outside", "outside", lab.TCP("10.62.66.223:30080")},
+	})
+}
+
+func TestFixesOfIPTablesMode(t *testing.T) {
+	fixEachOn(t, labtest.EachVariant, []fault{
+		{"flushed", "iptables -t nat -F", "rules", "differ from the files", "a1", web},
+		{"edited", "iptables -t nat -F $(iptables-save | sed -n 's/.*172.21.1.1.* -g //p')", "rules", "default/web", "a1", web},
 		{"translation ahead", `iptables -t nat -I PREROUTING -d 172.21.1.1 -m comment --comment 'it'"'"'s -j $(old) "x"' -j DNAT --to-destination 172.20.10.99`,
 			"firewall", "nat PREROUTING takes", "a1", web},
-		{"drop before conntrack", "iptables -t raw -A PREROUTING -p tcp --dport 30080 -j DROP", "firewall", "raw PREROUTING stops traffic from outside", "outside", lab.TCP("10.62.66.223:30080")},
+		{name: "our rules in the other back end", script: "iptables-save -t nat | OTHER-restore", check: "other-backend", cause: "an old set of stillproxy's rules"},
+	})
+}
+
+func TestFixesOfNFTablesMode(t *testing.T) {
+	const oldRules = "-t nat -N STILL-SERVICES; PROGRAM -t nat -A STILL-SERVICES -j RETURN; PROGRAM -t nat -A OUTPUT -j STILL-SERVICES"
+	fixEachOn(t, func(t *testing.T, test func(*testing.T, lab.Backend)) { test(t, lab.Native) }, []fault{
+		{"flushed", "nft flush ruleset", "rules", "differ from the files", "a1", web},
+		{"dormant", "nft 'add table ip stillproxy { flags dormant; }'", "rules", "differ from the files", "a1", web},
+		{"element deleted", "nft delete element ip stillproxy address-slot-0 '{ 172.21.1.1 . tcp . 80 }'", "rules", "default/web", "a1", web},
+		{"rule added", "nft insert rule ip stillproxy services meta length 60 drop", "rules", "shared rules", "a1", web},
+		{name: "rules of iptables mode", script: strings.ReplaceAll("PROGRAM "+oldRules, "PROGRAM", "iptables"), check: "rules", cause: "shared rules"},
+		{name: "the same in the other back end", script: strings.ReplaceAll("PROGRAM "+oldRules, "PROGRAM", "OTHER"), check: "other-backend", cause: "an old set of stillproxy's rules"},
 	})
 }
 
 func TestFixesOfOtherFirewalls(t *testing.T) {
 	fixEach(t, []fault{
 		{"policy in the other back end", "OTHER -P FORWARD DROP", "other-backend", "its policy is to drop", "a1", web},
-		{name: "our rules in the other back end", script: "iptables-save -t nat | OTHER-restore", check: "other-backend", cause: "an old set of stillproxy's rules"},
 		{name: "kube-proxy in the other back end", check: "other-backend", cause: "kube-proxy's rules are hooked",
 			script: "OTHER -t nat -N KUBE-SERVICES; OTHER -t nat -A OUTPUT -m comment --comment 'kubernetes service portals' -j KUBE-SERVICES"},
 		{"nftables policy", `nft 'add table inet guard; add chain inet guard forward { type filter hook forward priority 10; policy drop; }

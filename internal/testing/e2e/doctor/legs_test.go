@@ -60,7 +60,7 @@ func TestDockerShieldsAPodFromOtherNodes(t *testing.T) {
 	twoNodes(t, func(t *testing.T, l *lab.Lab) {
 		for _, c := range [][2]string{
 			{"-d 172.20.10.67/32 ! -i docker0 -j DROP", "iptables -t raw -A PREROUTING "},
-			{"! -i docker0 -o docker0 -j DROP", "iptables -N DOCKER; iptables -I FORWARD 3 -o docker0 -j DOCKER; iptables -A DOCKER "},
+			{"! -i docker0 -o docker0 -j DROP", "iptables -N DOCKER; iptables -I FORWARD " + inMode(l.NodeA, "3", "1") + " -o docker0 -j DOCKER; iptables -A DOCKER "},
 		} {
 			labtest.Shell(t, l.NodeA, c[1]+c[0])
 			expectBroken(t, l.B1, near)

@@ -122,6 +122,14 @@ func expectAnswer(t *testing.T, h *lab.Host, f lab.Flow) {
 	}
 }
 
+// inMode picks what fits the host's proxy mode.
+func inMode[T any](h *lab.Host, iptables, nftables T) T {
+	if h.Backend == lab.Native {
+		return nftables
+	}
+	return iptables
+}
+
 // standIn puts a script on the host's PATH, for a program that would act on the whole machine.
 func standIn(t *testing.T, h *lab.Host, name, script string) {
 	labtest.Check(t, lab.WriteProgram(h.Path("bin", name), []byte("#!/bin/sh\nset -e\n"+script+"\n")))

@@ -148,6 +148,10 @@ func TestCountsOfEveryKindOfPort(t *testing.T) {
 		awaitCounts(t, h, "wide", "172.20.10.131 ready 2/2")
 
 		labtest.Check(t, h.ReplaceTool("iptables", `case "$*" in *-S*) echo locked >&2; exit 4;; esac; exec "$REAL" "$@"`))
+		if h.Backend == lab.Native {
+			awaitCounts(t, h, "own", "10.62.66.223 ready 2/2") // It counts with no program.
+			return
+		}
 		result := h.Stillproxy("status", "own", "--json")
 		expectText(t, fmt.Sprint(result.Stdout, result.Stderr, result.Code), `"total_connections": null`, `"open_connections": 2`, `cannot count.*locked\n1$`)
 	})

@@ -48,17 +48,18 @@ ports = [5432]
 func TestExplainGivesItsReasons(t *testing.T) {
 	eachCluster(t, func(t *testing.T, c cluster) {
 		c.apply(shop)
-		const kernel = "iptables-save | grep -v '^#' | sed 's/ \\[.*//'; ip route"
+		const kernel = "iptables-save | grep -v '^#' | sed 's/ \\[.*//'; ip route; nft -s list ruleset"
+		labtest.NeedTools(t, "nft")
 		before := c.shell(kernel)
 		c.says(0, "explain shop/web", "172.21.1.1:80/tcp from this host", "172.21.1.1:514/udp", "port http", "services.toml:6",
-			"source 172.20.10.65, out of docker0", "nat OUTPUT > STILL-SERVICES", "STILL-SVC-",
+			"source 172.20.10.65, out of docker0", c.inMode("nat OUTPUT > STILL-SERVICES", "ip stillproxy output > services"), c.inMode("STILL-SVC-", "pick/shop/web/tcp/http"),
 			"172.20.10.66:8080 25% by docker0", "172.20.10.130:8080 75% by flannel.1 masqueraded to 172.20.10.64",
 			"172.20.10.131:8080 (a backup)", "the host itself sends it", "verdict sent to one of 2 endpoints", "!warning", "!\x1b")
 		c.says(0, "explain shop/web --udp", "514/udp", "!80/tcp")
 		c.says(0, "explain shop/web:http --netns "+c.pid(c.A1), "source 172.20.10.66, out of eth0 via 172.20.10.65, into this host's docker0",
 			"(hairpin)", "kept: the client is in a pod range", "!udp")
 		c.says(0, "explain 10.62.66.223:30080 --from 10.62.66.1", "shop/web", "external_traffic_policy is Cluster")
-		c.says(0, "explain nc-service --from 10.62.66.1", "STILL-SVC-362XK5X6TGXLXGID", "outside the pod ranges")
+		c.says(0, "explain nc-service --from 10.62.66.1", c.inMode("STILL-SVC-362XK5X6TGXLXGID", "pick-address"), "outside the pod ranges")
 		c.says(0, "explain shop/empty", "refused: the service has no usable endpoint")
 		c.says(0, "explain 172.21.9.9:80", "refused: the rules have no service at this address")
 		c.says(0, "explain 10.62.66.223:30082 --from 10.62.66.1", "external_traffic_policy is Local, and no usable", "(on another node)")
@@ -82,9 +83,9 @@ func TestExplainGivesItsReasons(t *testing.T) {
 		}
 		c.says(2, "explain [fe80::1%\x1bc]:80", "!\x1b")
 
-		c.shell("iptables -t nat -I STILL-SVC-362XK5X6TGXLXGID -j STILL-DROP")
-		c.says(0, "explain nc-service", "dropped (a time-out) by the rule -t nat -A STILL-SVC-362XK5X6TGXLXGID -j STILL-DROP")
-		c.shell("iptables -t nat -D STILL-SVC-362XK5X6TGXLXGID -j STILL-DROP")
+		c.shell(c.inMode("iptables -t nat -I STILL-SVC-362XK5X6TGXLXGID -j STILL-DROP", "nft insert rule ip stillproxy pick-address drop"))
+		c.says(0, "explain nc-service", "dropped (a time-out) by the rule "+c.inMode("-t nat -A STILL-SVC-362XK5X6TGXLXGID -j STILL-DROP", "drop (handle"))
+		c.apply(shop)
 
 		c.write(strings.Replace(shop, `["172.20.10.130"]`, `["172.20.10.131"]`, 1))
 		c.says(0, "explain nc-service", "sent to 172.20.10.130:9000", "the rules and the files differ", "172.20.10.131:9000 (not in the rules)")
@@ -122,8 +123,10 @@ func TestExplainNamesOtherProgramsRules(t *testing.T) {
 			text string
 			says []string
 		}{
-			{"OUTPUT -t nat -p tcp -j DNAT --to-destination 172.20.10.67:8080", []string{"takes the packet first: -t nat -A OUTPUT", "sent to 172.20.10.67:8080"}},
-			{"OUTPUT -t nat -d 172.21.0.0/16 -j ACCEPT", []string{"takes the packet first", "not served"}},
+			{"OUTPUT -t nat -p tcp -j DNAT --to-destination 172.20.10.67:8080", []string{
+				c.inMode("takes the packet first: -t nat -A OUTPUT", "!warning"), c.inMode("sent to 172.20.10.67:8080", "sent to 172.20.10.130:9000"),
+			}},
+			{"OUTPUT -t nat -d 172.21.0.0/16 -j ACCEPT", []string{c.inMode("takes the packet first", "!warning"), c.inMode("not served", "sent to 172.20.10.130:9000")}},
 			{"OUTPUT -t raw -p tcp -j CT --notrack", []string{"keeps it from being translated", "not served"}},
 			{"OUTPUT -d 172.20.10.130 -j DROP", []string{"dropped (a time-out) by another program's rule -t filter -A OUTPUT -d 172.20.10.130/32 -j DROP"}},
 			{"OUTPUT -m owner --uid-owner 7 -j DROP", []string{"cannot be judged: -t filter -A OUTPUT -m owner", "verdict cannot be judged"}},
@@ -194,6 +197,10 @@ func TestProbeSaysWhichPartFails(t *testing.T) {
 		c.says(1, "explain shop/empty"+patient, "1 refused", "the service fails")
 
 		c.shell("iptables -P FORWARD DROP")
+		if c.NodeA.Backend == lab.Native {
+			c.says(0, "explain nc-service --from 172.20.10.67", "lacks stillproxy's accepts")
+			c.apply(shop)
+		}
 		c.says(0, "explain nc-service"+fromPod, "blocked by this host's rules", "the service answers")
 
 		c.B1.Echo.Stop()
@@ -223,7 +230,8 @@ func TestProbeTellsHowTheHostStopsItsOwnDatagram(t *testing.T) {
 	eachCluster(t, func(t *testing.T, c cluster) {
 		c.apply("[services.empty]\ncluster_ip = \"172.21.1.3\"\nports = [\"53/udp\"]")
 		c.says(1, "explain empty --probe --timeout 20s", "1 refused", "the service fails")
-		c.shell("iptables -I OUTPUT -p udp -j DROP")
+		// nftables mode refuses before the filter table.
+		c.shell("iptables -t " + c.inMode("filter", "mangle") + " -I OUTPUT -p udp -j DROP")
 		c.comesToSay(1, "explain empty --probe --timeout 300ms", "1 timeout", "the service fails")
 	})
 }
@@ -249,5 +257,15 @@ func TestExplainFollowsTheReply(t *testing.T) {
 		c.apply(shop)
 		c.shell("iptables -I INPUT -i flannel.1 -p tcp --sport 9000 -j DROP")
 		c.comesToSay(1, "explain nc-service --probe --timeout 300ms", "the reply is stopped by -t filter -A INPUT -i flannel.1", "1 timeout")
+	})
+}
+
+func TestProbeAsksTheKernelWhatDropped(t *testing.T) {
+	eachCluster(t, func(t *testing.T, c cluster) {
+		labtest.NeedTools(t, "nft")
+		c.apply(shop)
+		c.shell(`nft 'add table inet guard; add chain inet guard out { type filter hook output priority 0; }
+			add rule inet guard out ct status dnat tcp dport 9000 drop'`)
+		c.comesToSay(1, "explain nc-service --probe --timeout 300ms", "verdict the path fails on this host: the request was dropped by nftables table inet guard, chain out")
 	})
 }

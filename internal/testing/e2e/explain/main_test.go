@@ -31,6 +31,14 @@ func eachCluster(t *testing.T, test func(t *testing.T, c cluster)) {
 	})
 }
 
+// inMode picks what fits the proxy mode.
+func (c cluster) inMode(iptables, nftables string) string {
+	if c.NodeA.Backend == lab.Native {
+		return nftables
+	}
+	return iptables
+}
+
 // write gives node-a its services.
 func (c cluster) write(services string) {
 	c.t.Helper()
