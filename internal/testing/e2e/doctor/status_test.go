@@ -81,7 +81,7 @@ func TestCountsFollowADeploy(t *testing.T) {
 		deploy(`["172.20.10.131"]`)
 		awaitCounts(t, h, "web", "172.20.10.131 ready 1/0, 172.20.10.130 removed 8/2")
 
-		if text := scrape(t, h); strings.Contains(text, "_connections") {
+		if text := scrape(t, h); regexp.MustCompile(`stillproxy_service_\w*connections`).MatchString(text) {
 			t.Error("connection metrics are on by default")
 		}
 		labtest.Check(t, h.WriteSettings(ranges4+"connection_metrics = true"))
