@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"time"
 
 	"stillproxy/internal/daemon/api"
@@ -51,7 +52,7 @@ func (a *app) inForceWith(ctx context.Context, options source.Options) inForce {
 		}
 		result := a.load(ctx, options)
 		in := dataplane.InputOf(result)
-		serve(ctx, &in, nil)
+		a.list("warning", slices.Concat(serve(ctx, &in, nil).Faults(nil, nil)))
 		return inForce{Input: in, options: options, sources: result, unanswered: err}
 	}
 	if !a.configGiven {

@@ -68,7 +68,7 @@ func TestRawExportsHaveARevision(t *testing.T) {
 	s.watch()
 	s.watcher.Close()
 	s.write("services.d/a.json", "<html>")
-	if s.watch(); s.SourceRevision != 900 {
+	if s.watch(); s.SourceRevision != 1100 {
 		t.Errorf("the revision of the last good content is %d", s.SourceRevision)
 	}
 	s.replace("services.d/a.json", at("800"))

@@ -4,9 +4,9 @@
 package resolve
 
 import (
-	"maps"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"stillproxy/internal/config"
 	"stillproxy/services"
@@ -37,6 +37,7 @@ type altered struct {
 	hosts              []string
 	problems, warnings []services.Problem
 	matched            []int // the entries of maintenance that it has endpoints of
+	kept               bool  // it uses some of those while no endpoint fails
 }
 
 // Update returns the catalog to serve. It is the defined one itself where there
@@ -100,7 +101,13 @@ func (st *Stage) alter(s *services.Service) *altered {
 			}
 		}
 	}
+	a.kept = a.keeps(nil)
 	return a
+}
+
+// keeps reports whether endpoints in maintenance are in use.
+func (a *altered) keeps(failing services.ProbeSet) bool {
+	return len(a.matched) > 0 && slices.ContainsFunc(InUse(a.Service, failing, nil), func(e *services.Endpoint) bool { return e.Maintenance })
 }
 
 // Hosts returns the host names that the services use.
@@ -134,18 +141,17 @@ func (st *Stage) InMaintenance() bool {
 // nodes that an entry of maintenance may mean.
 func (st *Stage) Faults(failing services.Failing, others []services.Locality) (problems, warnings []services.Problem) {
 	matched := make([]bool, len(st.targets))
-	for _, name := range slices.SortedFunc(maps.Keys(st.altered), services.Name.Compare) {
-		a := st.altered[name]
+	for name, a := range st.altered {
 		problems, warnings = append(problems, a.problems...), append(warnings, a.warnings...)
 		for _, i := range a.matched {
 			matched[i] = true
 		}
-		if len(a.matched) == 0 {
-			continue
-		}
-		if slices.ContainsFunc(InUse(a.Service, failing[name], nil), func(e *services.Endpoint) bool { return e.Maintenance }) {
+		if set := failing[name]; len(set) == 0 && a.kept || len(set) > 0 && a.keeps(set) {
 			warnings = append(warnings, a.Problem(services.KeyEndpoints, "its endpoints in maintenance still get traffic, as it has no other usable one: add an endpoint"))
 		}
+	}
+	for _, list := range [][]services.Problem{problems, warnings} {
+		slices.SortStableFunc(list, func(a, b services.Problem) int { return strings.Compare(a.Service, b.Service) })
 	}
 	for i, t := range st.targets {
 		if !matched[i] && !t.IsNode(st.in.Here) && !t.recorded && !slices.ContainsFunc(others, func(l services.Locality) bool { return t.IsNode(&l) }) {

@@ -212,7 +212,7 @@ func sameMeaning(a, b *services.Service) bool {
 		slices.Equal(a.LoadBalancerSourceRanges, b.LoadBalancerSourceRanges) && slices.Equal(a.AllowFrom, b.AllowFrom) && slices.Equal(a.Ports, b.Ports) &&
 		reflect.DeepEqual(a.HealthCheck, b.HealthCheck) && slices.EqualFunc(a.Endpoints, b.Endpoints, func(a, b services.Endpoint) bool {
 		return a.Address == b.Address && a.Host == b.Host && a.Node == b.Node && a.Hostname == b.Hostname && a.Port == b.Port && a.Weight == b.Weight &&
-			a.Backup == b.Backup && a.State == b.State && (a.Ports == nil) == (b.Ports == nil) && maps.Equal(a.Ports, b.Ports) &&
+			a.Backup == b.Backup && a.State == b.State && a.Maintenance == b.Maintenance && (a.Ports == nil) == (b.Ports == nil) && maps.Equal(a.Ports, b.Ports) &&
 			(a.Hints == b.Hints || reflect.DeepEqual(a.Hints, b.Hints))
 	})
 }
