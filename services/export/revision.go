@@ -43,7 +43,11 @@ func Revision(ctx context.Context, file string, f *os.File) (int64, error) {
 		return bufio.ScanLines(data, atEOF)
 	})
 	var revision int64
+	name := []byte(key)
 	for fields.Scan() {
+		if !bytes.Contains(fields.Bytes(), name) {
+			continue
+		}
 		if m := field.FindSubmatch(fields.Bytes()); m != nil {
 			found, err := strconv.ParseInt(string(m[1]), 10, 64)
 			// Of several dumps, the oldest says what all have reached.

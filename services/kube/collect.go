@@ -24,7 +24,8 @@ const (
 // entry is what came of one object.
 type entry struct {
 	id       identity
-	part     part // nil where the object is skipped or invalid
+	part     part   // nil where the object is skipped or invalid
+	sum      uint64 // not zero if a later read may use the part again
 	invalid  bool
 	warnings []services.Problem
 	// later, when set, gives the real entry once the whole export has been seen.
@@ -181,7 +182,8 @@ func (s slicedServices) replace(id identity) bool {
 
 // assemble lets the last of two objects with one name count, as kubectl apply does.
 func (c *collector) assemble(entries []*entry) *Objects {
-	all := content{File: c.file}
+	objects := &Objects{content: content{File: c.file}}
+	all := &objects.content
 	last := make(map[identity]*entry, len(entries))
 	for _, e := range entries {
 		if before := last[e.id]; before != nil && !sameMeaning(before.part, e.part) {
@@ -197,10 +199,13 @@ func (c *collector) assemble(entries []*entry) *Objects {
 		if e.invalid {
 			all.Invalid = append(all.Invalid, e.id)
 		} else if e.part != nil {
-			e.part.addTo(&all)
+			e.part.addTo(all)
+		}
+		if e.sum != 0 {
+			objects.decoded = append(objects.decoded, decoded{e.sum, e.part})
 		}
 	}
-	return &Objects{all}
+	return objects
 }
 
 func sameMeaning(a, b part) bool {

@@ -20,6 +20,7 @@ import (
 // Nothing else of the export is kept. Its JSON form is stable across releases.
 type Objects struct {
 	content content
+	decoded []decoded
 }
 
 type content struct {

@@ -54,7 +54,7 @@ type AddValue func(key string, size int, load func() ([]byte, error)) error
 // ReadValues reads the etcd values that scan adds, as protobuf, JSON or
 // service files. It returns when no load is running. file is for messages.
 func ReadValues(ctx context.Context, file string, scan func(AddValue) error) (*Objects, error) {
-	c := newCollector(ctx, file)
+	c, earlier := newCollector(ctx, file), earlierParts(ctx)
 	objects, err := c.finish(scan(func(key string, size int, load func() ([]byte, error)) error {
 		id, ok := identify([]byte(key))
 		if !ok {
@@ -65,7 +65,15 @@ func ReadValues(ctx context.Context, file string, scan func(AddValue) error) (*O
 			if err != nil {
 				return nil, err
 			}
-			return decodeValue(id, value, place{file: file})
+			sum := sumOf(key, value)
+			if known := earlier[sum]; known != nil {
+				return &entry{id: known.identity(), part: known, sum: sum}, nil
+			}
+			e, err := decodeValue(id, value, place{file: file})
+			if e != nil && e.part != nil && len(e.warnings) == 0 {
+				e.sum = sum
+			}
+			return e, err
 		}
 		if id.Kind == kindEndpoints {
 			// Most are needless, which shows once the slices are known.

@@ -43,7 +43,7 @@ func ReadYAML(ctx context.Context, file string, r io.Reader) (*Objects, error) {
 		case ctx.Err() != nil:
 			return nil, ctx.Err()
 		case errors.Is(err, io.EOF) && len(t.json) == 0:
-			return &Objects{content{File: file}}, nil
+			return &Objects{content: content{File: file}}, nil
 		case errors.Is(err, io.EOF):
 			return ReadJSON(ctx, file, bytes.NewReader(t.json))
 		case err != nil && strings.Contains(err.Error(), parserTooDeep):

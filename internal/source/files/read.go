@@ -16,6 +16,7 @@ import (
 	"stillproxy/services"
 	"stillproxy/services/etcd"
 	"stillproxy/services/export"
+	"stillproxy/services/kube"
 	"stillproxy/services/tomlfile"
 )
 
@@ -213,6 +214,9 @@ func (j job) decodeLargeExport(ctx context.Context, f *os.File, s stamp) *Conten
 }
 
 func (j job) decodeExport(ctx context.Context, f *os.File, identity string) *Content {
+	if j.previous != nil {
+		ctx = kube.WithEarlier(ctx, j.previous.Objects)
+	}
 	objects, format, err := export.ReadCluster(ctx, j.path, f, etcd.Prefix(j.prefix), j.progress)
 	c := &Content{Kind: Export, Format: format, prefix: j.prefix}
 	if err == nil {
