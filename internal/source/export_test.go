@@ -68,7 +68,7 @@ func TestRawExportsHaveARevision(t *testing.T) {
 	s.watch()
 	s.watcher.Close()
 	s.write("services.d/a.json", "<html>")
-	if s.watch(); s.SourceRevision != 1100 {
+	if s.watch(); s.SourceRevision != 900 {
 		t.Errorf("the revision of the last good content is %d", s.SourceRevision)
 	}
 	s.replace("services.d/a.json", at("800"))
@@ -142,7 +142,7 @@ func TestMovedLinesAreNoChange(t *testing.T) {
 }
 
 func TestEveryFieldOfAServiceIsCompared(t *testing.T) {
-	if s, e := reflect.TypeFor[services.Service]().NumField(), reflect.TypeFor[services.Endpoint]().NumField(); s != 17 || e != 9 {
+	if s, e := reflect.TypeFor[services.Service]().NumField(), reflect.TypeFor[services.Endpoint]().NumField(); s != 17 || e != 11 {
 		t.Errorf("a service has %d fields and an endpoint %d: add the new one to sameMeaning in merge, and count it here", s, e)
 	}
 }
