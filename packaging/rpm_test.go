@@ -103,13 +103,16 @@ func holdsItsFiles(t *testing.T, b built) {
 
 func suitsOldRPM(t *testing.T, b built) {
 	known := []string{
-		"/bin/sh", "/usr/sbin/useradd", "coreutils", "iptables", "systemd", "config(stillproxy)",
+		"/bin/sh", "/usr/sbin/useradd", "coreutils", "systemd", "config(stillproxy)",
 		"rpmlib(CompressedFileNames)", "rpmlib(FileDigests)", "rpmlib(PayloadFilesHavePrefix)", "rpmlib(TildeInVersions)",
 	}
 	for _, need := range strings.Fields(b.query(t, `[%{REQUIRENAME}\n]`)) {
 		if !slices.Contains(known, need) {
 			t.Errorf("it requires %s", need)
 		}
+	}
+	if weak := b.query(t, "[%{RECOMMENDNAME}]"); weak != "iptables" {
+		t.Errorf("it recommends %q, but the default mode needs iptables", weak)
 	}
 	if compressor := b.query(t, "%{PAYLOADCOMPRESSOR}"); compressor != "gzip" {
 		t.Errorf("the payload is packed with %s", compressor)

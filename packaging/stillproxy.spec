@@ -17,17 +17,20 @@ Group:      System Environment/Daemons
 # The tag is required. No licence has been chosen for stillproxy itself.
 License:    LicenseRef-Unspecified
 AutoReqProv: no
-Requires:   iptables
+# nftables mode needs no iptables. CentOS 7 always has it: its rpm ignores this tag, and its rpmbuild rejects it.
+%if 0%{?rhel} != 7
+Recommends: iptables
+%endif
 Requires:   systemd
 Requires(post):   systemd, coreutils, /usr/sbin/useradd
-Requires(preun):  systemd, iptables
+Requires(preun):  systemd
 Requires(postun): systemd, coreutils
 
 %description
-Gives a Linux host Kubernetes-style service addresses, through iptables and a
-route to the container bridge. Services come from TOML files or from exports of
-etcd or Kubernetes; no connection to an API server is needed. The kernel
-forwards every packet, so traffic goes on while the daemon is down.
+Gives a Linux host Kubernetes-style service addresses, through iptables or
+nftables and a route to the container bridge. Services come from TOML files or
+from exports of etcd or Kubernetes; no connection to an API server is needed.
+The kernel forwards every packet, so traffic goes on while the daemon is down.
 
 %prep
 
