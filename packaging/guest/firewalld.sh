@@ -1,40 +1,47 @@
 # shellcheck shell=bash
-# What firewalld does to service traffic, and the commands of docs/install.md that mend it.
+# What firewalld does to service traffic, and the commands of docs/install.md that open the rest.
 
-# beside_firewalld BACKEND
+# beside_firewalld BACKEND tries both modes, and ends in iptables mode.
 beside_firewalld() {
-	step "firewalld $(dpkg-query -Wf '${Version}' firewalld) with its $1 back end: services pass, the rest needs opening"
+	local mode repairs version
+	version=$(dpkg-query -Wf '${Version}' firewalld)
 	sed -i "s/^FirewallBackend=.*/FirewallBackend=$1/" /etc/firewalld/firewalld.conf
 	systemctl start firewalld
 	await '^running$' firewall-cmd --state
-	services_answer
-	await '^refused$' from pod1 172.21.9.9:80
-	expect '^000$' http_from outside 10.62.66.223:10256/healthz
-	expect '^000$' http_from outside 10.62.66.223:999
-	expect '^(unreachable|refused)$' from pod1 172.20.10.67:8080
+	for mode in nftables iptables; do
+		step "firewalld $version with its $1 back end, $mode mode: services pass, the rest needs opening"
+		use_mode "$mode"
+		features_work
+		expect '^000$' http_from outside 10.62.66.223:10256/healthz
+		expect '^000$' http_from outside 10.62.66.223:999
+		expect '^(unreachable|refused)$' from pod1 172.20.10.67:8080
+	done
 
-	step "firewalld's reload flushes the rules: they come back, and an open connection goes on"
 	firewall-cmd --quiet --permanent --add-service=stillproxy
 	firewall-cmd --quiet --permanent --add-port=999/tcp
 	firewall-cmd --quiet --permanent --zone=trusted --add-source=172.20.0.0/16
-	local repairs
-	repairs=$(repairs_since 0)
-	start_traffic hold
-	# In an emulated guest the client may give up first. The opened port shows the reload's end.
-	firewall-cmd --quiet --reload || true
-	await '^200$' http_from outside 10.62.66.223:10256/healthz
-	services_answer
-	stop_traffic
-	await '^[1-9]' repairs_since "$repairs"
-	await '^200$' http_from outside 10.62.66.223:999
-	await '^pod2$' from pod1 172.20.10.67:8080
+	for mode in nftables iptables; do
+		step "firewalld's reload, $mode mode: an open connection goes on, and flushed rules come back"
+		use_mode "$mode"
+		repairs=$(repairs_since 0)
+		start_traffic hold
+		# In an emulated guest the client may give up first. The next command waits for the reload's end.
+		firewall-cmd --quiet --reload || true
+		await '^running$' firewall-cmd --state
+		await '^200$' http_from outside 10.62.66.223:10256/healthz
+		services_answer
+		stop_traffic
+		if [[ $mode == iptables && ($1 == iptables || $version == [01].*) ]]; then
+			await '^[1-9]' repairs_since "$repairs"
+		fi
+		await '^200$' http_from outside 10.62.66.223:999
+		await '^pod2$' from pod1 172.20.10.67:8080
+	done
 
 	systemctl stop firewalld
 	rm /etc/firewalld/zones/*
 	services_answer >/dev/null
 }
-
-repairs_since() { curl -s 127.0.0.1:10249/metrics | awk -v since="$1" '/^stillproxy_repairs_total.*rules/ { print $2 - since }'; }
 
 services_answer() {
 	await '^pod2$' from node 172.21.1.2:80

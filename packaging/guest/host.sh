@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # The guest's network, and the words in which the steps are written.
 
-step() { printf '\n== %s\n' "$*"; }
+step() { printf '\n== %s (at %s s)\n' "$*" $SECONDS; }
 
 fail() {
 	echo "FAIL: $*" >&2
@@ -31,11 +31,19 @@ await() {
 
 unit() { systemctl show --value -p "$1" stillproxy; }
 exit_status() { "$@" >/dev/null 2>&1 && echo 0 || echo $?; }
-ruleset() { iptables-save && ip6tables-save && ip route && ip -6 route; }
-traces() { ruleset | grep -c -e STILL -e '^172\.21\.'; }
+ruleset() {
+	if [[ -e /usr/sbin/iptables-save ]]; then iptables-save && ip6tables-save; fi
+	nft list tables && ip route && ip -6 route
+}
+traces() { ruleset | grep -c -e STILL -e stillproxy -e '^172\.21\.' -e '^fd00:21:'; }
+repairs_since() { curl -s 127.0.0.1:10249/metrics | awk -v since="$1" '/^stillproxy_repairs_total.*rules/ { print $2 - since }'; }
+
+# packages COMMAND... runs dnf, which has no repository here.
+packages() { dnf --assumeyes --quiet --releasever=1 "$@"; }
 
 # from HOST ADDRESS prints what a new connection from node, outside or a pod meets.
 from() { inside "$1" /test/peer ask "$2"; }
+answers_from() { inside "$1" /test/peer poll "$2"; }
 http_from() { inside "$1" curl -s -m 20 -o /dev/null -w '%{http_code}' "http://$2"; }
 inside() { if [[ $1 == node ]]; then "${@:2}"; else ip netns exec "$@"; fi; }
 
@@ -43,11 +51,14 @@ inside() { if [[ $1 == node ]]; then "${@:2}"; else ip netns exec "$@"; fi; }
 make_network() {
 	ip link add docker0 up type bridge
 	ip address add 172.20.10.65/26 dev docker0
+	ip address add fd00:20::1/64 dev docker0 nodad
 	add_host outside eth0 10.62.66.1/24 10.62.66.223
 	ip address add 10.62.66.223/24 dev eth0
 	for n in 1 2; do
 		add_host pod$n veth$n 172.20.10.$((65 + n))/26 172.20.10.65
 		ip link set veth$n master docker0
+		ip -n pod$n address add fd00:20::1$n/64 dev eth0 nodad
+		ip -n pod$n route add default via fd00:20::1
 	done
 }
 

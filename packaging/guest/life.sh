@@ -12,8 +12,8 @@ service() {
 
 install_and_start() {
 	step "Install and start: nothing changes while there is nothing to serve"
-	# The guest's own packages are not in rpm's database.
-	rpm --install --nodeps release-1.rpm
+	rpm --install base.rpm
+	packages install ./release-1.rpm
 	expect '^stillproxy-[0-9].*-1\.x86_64$' rpm --query stillproxy
 	expect '^disabled$' systemctl is-enabled stillproxy-export.timer
 	systemctl --quiet enable --now stillproxy
@@ -88,12 +88,44 @@ export_on_a_timer() {
 	echo 'ETCDCTL_ENDPOINTS=http://127.0.0.1:2379' >>/etc/sysconfig/stillproxy
 	systemctl start stillproxy-export.timer
 	await export.json ls $sources
-	service kept-in-etcd 5 172.20.10.67 | etcdctl put /stillproxy/one.toml >/dev/null
+	service kept-in-etcd 5 172.20.10.67 | ETCDCTL_API=3 etcdctl put /stillproxy/one.toml >/dev/null
 	await '5 services' stillproxy reload
 	expect '^pod2$' from node 172.21.1.5:80
 	systemctl stop stillproxy-export.timer stillproxy-export.service etcd
 	rm $sources/export.json
 	systemctl reload stillproxy
+}
+
+publish_and_pull() {
+	step "A service goes from etcd through the publisher, nginx and the puller, which can write only its own directory"
+	local pulled=/var/lib/stillproxy-pull/services.toml puller
+	echo 'server { listen 127.0.0.1:8008; root /var/www/stillproxy; gzip_static on; }' >/etc/nginx/sites-enabled/default
+	echo 'STILLPROXY_PULL_URLS=http://127.0.0.1:8008/services.toml' >>/etc/sysconfig/stillproxy
+	systemctl start etcd nginx stillproxy-publish stillproxy-pull
+	await kept-in-etcd cat $pulled
+	echo "sources = ['services.d', '$pulled']" >>$settings
+	systemctl reload stillproxy
+	expect '^pod2$' from node 172.21.1.5:80
+	service kept-in-etcd 5 172.20.10.66 | ETCDCTL_API=3 etcdctl put /stillproxy/one.toml >/dev/null
+	await 172.20.10.66 cat $pulled
+	systemctl reload stillproxy
+	expect '^pod1$' from node 172.21.1.5:80
+
+	puller=$(systemctl show --value -p MainPID stillproxy-pull)
+	expect '^stillproxy-pull$' stat --format=%U "/proc/$puller"
+	expect 'CapBnd:.0*$' cat "/proc/$puller/status"
+	expect '^/var/lib/stillproxy-pull$' writable_by stillproxy-pull "$puller" /var/lib/stillproxy{,-pull} /tmp /var/tmp /run/lock /dev/shm /dev/mqueue $sources
+	systemctl stop stillproxy-pull stillproxy-publish nginx etcd
+	expect '^success$' systemctl show --value -p Result stillproxy-pull
+	expect '^success$' systemctl show --value -p Result stillproxy-publish
+	sed -i /^sources/d $settings
+	systemctl reload stillproxy
+}
+
+# writable_by USER PID DIRECTORY... prints those that the user can write to, among the mounts of that process.
+writable_by() {
+	nsenter --target "$2" --mount --setuid "$(id -u "$1")" --setgid "$(id -g "$1")" \
+		find "${@:3}" -maxdepth 0 -writable | xargs
 }
 
 upgrade() {
@@ -106,7 +138,7 @@ upgrade() {
 	systemctl restart stillproxy
 	local before
 	before=$(unit MainPID)
-	rpm --upgrade --nodeps release-2.rpm
+	packages upgrade ./release-2.rpm
 	expect '^stillproxy-[0-9].*-2\.x86_64$' rpm --query stillproxy
 	[[ $(unit MainPID) != "$before" ]]
 	expect '^/usr/bin/stillproxy$' readlink "/proc/$(unit MainPID)/exe"
@@ -156,7 +188,7 @@ prepare_reboot() {
 
 after_reboot() {
 	expect legacy iptables --version
-	expect 'Status: .*4 services.*web.toml:2' systemctl status stillproxy
+	expect 'Status: .*9 services.*web.toml:2' systemctl status stillproxy
 	expect '^0$' unit NRestarts
 	# As with Docker, the bridge comes after the daemon.
 	make_network
@@ -202,10 +234,11 @@ fail_the_first_sync() {
 erase() {
 	step "Erase: no rule, route or unit is left"
 	expect '^[1-9]' traces
-	rpm --erase stillproxy
+	packages remove stillproxy
 	expect '^0$' traces
 	expect '^not-found$' unit LoadState
 	expect '^1$' exit_status pgrep -x stillproxy
 	expect '^0$' exit_status test ! -e /var/lib/stillproxy -a ! -L /etc/systemd/system/multi-user.target.wants/stillproxy.service
+	expect '^0$' exit_status test ! -e /var/lib/stillproxy-pull -a ! -e /var/lib/stillproxy-publish
 	expect '^watch = false' cat $settings.rpmsave
 }

@@ -2,6 +2,7 @@
 //
 //	peer serve NAME      answers each line on port 8080 with NAME
 //	peer ask ADDRESS     prints the answer, or why there is none
+//	peer poll ADDRESS    prints the different answers of 24 connections
 //	peer hold ADDRESS    until SIGTERM, asks again and again on one connection; exits 1 if it fails
 //	peer steady ADDRESS  the same, with a new connection too in each round
 package main
@@ -15,6 +16,8 @@ import (
 	"net"
 	"os"
 	"os/signal"
+	"slices"
+	"strings"
 	"syscall"
 	"time"
 )
@@ -30,11 +33,12 @@ func main() {
 	commands := map[string]func(string) error{
 		"serve":  serve,
 		"ask":    ask,
+		"poll":   poll,
 		"hold":   func(address string) error { return keepAsking(address, false) },
 		"steady": func(address string) error { return keepAsking(address, true) },
 	}
 	if len(os.Args) != 3 || commands[os.Args[1]] == nil {
-		log.Fatal("usage: peer serve NAME | ask ADDRESS | hold ADDRESS | steady ADDRESS")
+		log.Fatal("usage: peer serve NAME | ask ADDRESS | poll ADDRESS | hold ADDRESS | steady ADDRESS")
 	}
 	if err := commands[os.Args[1]](os.Args[2]); err != nil {
 		log.Fatal(err)
@@ -61,7 +65,7 @@ func serve(name string) error {
 }
 
 func ask(address string) error {
-	answer, err := askAnew(address)
+	answer, err := askOnce(address)
 	var failure net.Error
 	switch {
 	case errors.Is(err, syscall.ECONNREFUSED):
@@ -77,7 +81,19 @@ func ask(address string) error {
 	return nil
 }
 
-func keepAsking(address string, anew bool) error {
+func poll(address string) (err error) {
+	answers := make([]string, 24)
+	for i := range answers {
+		if answers[i], err = askOnce(address); err != nil {
+			return err
+		}
+	}
+	slices.Sort(answers)
+	fmt.Println(strings.Join(slices.Compact(answers), " "))
+	return nil
+}
+
+func keepAsking(address string, reconnect bool) error {
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM)
 	defer stop()
 	held, err := net.DialTimeout("tcp", address, patience)
@@ -91,8 +107,8 @@ func keepAsking(address string, anew bool) error {
 		if _, err := askOn(held, heldPatience); err != nil {
 			return fmt.Errorf("the held connection failed: %w", err)
 		}
-		if anew {
-			if _, err := askAnew(address); err != nil {
+		if reconnect {
+			if _, err := askOnce(address); err != nil {
 				return fmt.Errorf("a new connection failed: %w", err)
 			}
 			connections++
@@ -103,7 +119,7 @@ func keepAsking(address string, anew bool) error {
 	return nil
 }
 
-func askAnew(address string) (string, error) {
+func askOnce(address string) (string, error) {
 	conn, err := net.DialTimeout("tcp", address, patience)
 	if err != nil {
 		return "", err
