@@ -16,11 +16,18 @@ import (
 
 // answer serves the control socket, beside the loop.
 func (d *daemon) answer(ctx context.Context, request api.Request) api.Answer {
-	if request.Verb == api.Reload {
-		ctx, cancel := request.Within(ctx)
-		defer cancel()
-		if err := d.reload(ctx, request.Force); err != nil {
+	var undone *api.Undone
+	asked, cancel := request.Within(ctx)
+	defer cancel()
+	switch request.Verb {
+	case api.Reload:
+		if err := d.reload(asked, request.Force); err != nil {
 			return api.Answer{Error: "the daemon is stopping"}
+		}
+	case api.Rollback:
+		var err error
+		if undone, err = d.rollback(asked, request); err != nil {
+			return api.Answer{Error: err.Error()}
 		}
 	}
 	shown := d.shown.Load()
@@ -29,6 +36,11 @@ func (d *daemon) answer(ctx context.Context, request api.Request) api.Answer {
 	switch request.Verb {
 	case api.Reload:
 		report.Warnings = append(d.freshOutages(), report.Warnings...)
+	case api.Rollback:
+		answer.Undone = undone
+	case api.History:
+		d.flushHistory()
+		answer = api.Answer{StateDir: d.started.StateDir}
 	case api.Inspect:
 		answer.Runtime = &api.Runtime{
 			ConfigPath: d.options.ConfigPath, Flags: d.options.Flags, Failing: shown.failing, DNSPort: shown.dnsPort,
@@ -64,6 +76,11 @@ func (d *daemon) reload(ctx context.Context, force bool) error {
 	if _, err := d.watcher.Reload(ctx, force); err != nil && !errors.Is(err, source.ErrStalled) {
 		return err
 	}
+	return d.awaitKernel(ctx)
+}
+
+// awaitKernel returns when the kernel has followed the files as they were last read, or failed to.
+func (d *daemon) awaitKernel(ctx context.Context) error {
 	done := make(chan struct{})
 	select {
 	case d.reloads <- done:

@@ -22,6 +22,7 @@ import (
 	"stillproxy/internal/dataplane/backend"
 	"stillproxy/internal/health"
 	"stillproxy/internal/source"
+	"stillproxy/internal/source/store"
 	"stillproxy/internal/version"
 	"stillproxy/route"
 	"stillproxy/services"
@@ -53,6 +54,7 @@ type daemon struct {
 	shown     atomic.Pointer[snapshot]
 	fullLists atomic.Pointer[[]services.Problem]
 	outages   outages
+	historian historian
 
 	// The rest belongs to the loop.
 	result    *source.Result
@@ -72,6 +74,9 @@ type watcher interface {
 	Latest() *source.Result
 	Stalled() []services.Problem
 	Reload(ctx context.Context, force bool) (*source.Result, error)
+	Rollback(ctx context.Context, change int, earlier []store.Version) (*source.Result, error)
+	EndRollback(ctx context.Context) (*source.Result, error)
+	Remembered() *source.Result
 }
 
 // nudge wakes the loop, and never blocks.
@@ -79,9 +84,12 @@ type nudge chan struct{}
 
 func newNudge() nudge { return make(nudge, 1) }
 
-func (n nudge) send() {
+func (n nudge) send() { offer(n, struct{}{}) }
+
+// offer never waits.
+func offer[T any](queue chan<- T, value T) {
 	select {
-	case n <- struct{}{}:
+	case queue <- value:
 	default:
 	}
 }
@@ -137,6 +145,7 @@ func Run(ctx context.Context, log *slog.Logger, options source.Options, hangups 
 func newDaemon(log *slog.Logger, options source.Options) *daemon {
 	return &daemon{
 		log: log, options: options, heap: newHeapKeeper(), checked: newNudge(), announcerChanged: newNudge(), namesChanged: newNudge(),
+		historian:   newHistorian(),
 		hostChanged: newNudge(), healthChanged: newNudge(), portsChanged: newNudge(), reloads: make(chan chan<- struct{}),
 	}
 }
@@ -158,11 +167,13 @@ func (d *daemon) start(ctx context.Context, files watcher, first *source.Result,
 	d.names = resolve.Follow(resolve.System, d.started.StateDir, d.namesChanged.send)
 	d.startAnnouncer()
 	d.shown.Store(d.takeSnapshot(nil))
+	stopHistory := d.startHistory(files.Remembered())
 	d.web = httpserver.Start(d.started.HealthzAddress, d.started.MetricsAddress, d.metrics.Handler(), d.portsChanged.send)
 	d.publish()
 	return func() {
 		d.announcer.Stop()
 		d.web.Close()
+		stopHistory()
 		d.names.Close()
 		stopKeeping()
 		d.checker.Close()

@@ -16,6 +16,7 @@ import (
 	"stillproxy/internal/dataplane/backend"
 	"stillproxy/internal/plan"
 	"stillproxy/internal/source"
+	"stillproxy/internal/source/store"
 	"stillproxy/route"
 	"stillproxy/services"
 )
@@ -47,6 +48,13 @@ func (m *machine) Latest() *source.Result         { return m.latest.Load() }
 func (m *machine) Stalled() []services.Problem    { return nil }
 
 func (m *machine) Reload(context.Context, bool) (*source.Result, error) { return m.Latest(), nil }
+
+func (m *machine) EndRollback(context.Context) (*source.Result, error) { return m.Latest(), nil }
+func (m *machine) Remembered() *source.Result                          { return nil }
+
+func (m *machine) Rollback(context.Context, int, []store.Version) (*source.Result, error) {
+	return m.Latest(), nil
+}
 
 func (m *machine) Survey(dataplane.Input) (site *dataplane.Site, _ error) {
 	m.with(func() {

@@ -21,6 +21,7 @@ func (d *daemon) startAnnouncer() {
 	d.metrics.Register(moves)
 	d.announcer = announce.Start(d.started.RunDir, announce.Hooks{Changed: d.announcerChanged.send, Moved: func(m announce.Move) {
 		moves.Inc()
+		offer(d.historian.moves, m)
 		d.log.Info("floating address moved", "address", m.Address, "from", cmp.Or(m.From, "nobody"), "to", cmp.Or(m.To, "nobody"), "reason", m.Reason)
 	}})
 	d.announced = d.announcer.View()

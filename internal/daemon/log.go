@@ -2,13 +2,16 @@ package daemon
 
 import (
 	"context"
+	"fmt"
 	"log/slog"
 	"slices"
+	"strings"
 	"time"
 
 	"stillproxy/internal/daemon/api"
 	"stillproxy/internal/daemon/systemd"
 	"stillproxy/internal/dataplane"
+	"stillproxy/internal/history"
 	"stillproxy/internal/source"
 	"stillproxy/services"
 )
@@ -43,6 +46,10 @@ func (d *daemon) logSync(out dataplane.Outcome, took time.Duration) {
 	if catalog != d.sync.catalog {
 		changes = catalog.ChangesSince(d.sync.catalog)
 	}
+	settings := history.CompareSettings(d.sync.settings, d.result.Settings)
+	for _, change := range settings {
+		d.log.Info("setting " + change.String())
+	}
 	for i, change := range changes {
 		level := slog.LevelInfo
 		if i >= logLimit || first && len(changes) > logLimit {
@@ -51,13 +58,13 @@ func (d *daemon) logSync(out dataplane.Outcome, took time.Duration) {
 		if !d.log.Enabled(context.Background(), level) {
 			break
 		}
-		d.log.Log(context.Background(), level, "service "+change.Name.String()+": "+change.Summary(), systemd.Field("service", change.Name.String()))
+		d.log.Log(context.Background(), level, "service "+change.Name.String()+": "+strings.Join(values(history.CompareService(change)), "; "), systemd.Field("service", change.Name.String()))
 	}
 	level := slog.LevelDebug
-	if first || len(changes) > 0 || out.Any() {
+	if first || len(changes)+len(settings) > 0 || out.Any() {
 		level = slog.LevelInfo
 	}
-	fields := []any{"revision", catalog.Revision(), "services", catalog.Size().Services, "changed", len(changes), "chains_written", out.Chains}
+	fields := []any{"revision", catalog.Revision(), "services", catalog.Size().Services, "changed", len(changes) + len(settings), "chains_written", out.Chains}
 	if out.Elements > 0 {
 		fields = append(fields, "elements_written", out.Elements)
 	}
@@ -65,6 +72,18 @@ func (d *daemon) logSync(out dataplane.Outcome, took time.Duration) {
 		fields = append(fields, "read", d.result.Took.Round(100*time.Microsecond))
 	}
 	d.log.Log(context.Background(), level, "synced", append(fields, "took", took.Round(100*time.Microsecond))...)
+}
+
+// values words the changes of one service, as many as suit a line of the log.
+func values(changes []history.Change) (words []string) {
+	const shown = 8
+	for _, c := range changes[:min(len(changes), shown)] {
+		words = append(words, c.String())
+	}
+	if len(changes) > shown {
+		words = append(words, fmt.Sprintf("and %d more", len(changes)-shown))
+	}
+	return words
 }
 
 // logHealth names the endpoints that health checks took out or brought back.

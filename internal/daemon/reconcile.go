@@ -5,6 +5,7 @@ import (
 	"context"
 	"time"
 
+	"stillproxy/internal/config"
 	"stillproxy/internal/daemon/dns"
 	"stillproxy/internal/dataplane"
 	"stillproxy/services"
@@ -24,7 +25,8 @@ type syncState struct {
 	dnsErr  error
 	kept    []string // services that only the kernel knows
 
-	sourceRevision int64 // of catalog
+	sourceRevision int64            // of catalog
+	settings       *config.Settings // likewise
 }
 
 // reconcile brings the kernel, DNS and every report up to the active configuration.
@@ -56,6 +58,7 @@ func (d *daemon) reconcile(ctx context.Context, depth dataplane.Depth) {
 		took := time.Since(began)
 		d.metrics.Synced(took)
 		d.logSync(out, took)
+		d.sync.settings = d.result.Settings
 		d.sync.last, d.sync.catalog, d.sync.sourceRevision = time.Now(), d.result.Catalog, d.result.SourceRevision
 	}
 	if !d.shown.Load().ready {

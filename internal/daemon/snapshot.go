@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"time"
 
 	"stillproxy/internal/cli/screen"
 	"stillproxy/internal/daemon/api"
@@ -13,11 +14,15 @@ import (
 	"stillproxy/internal/daemon/resolve"
 	"stillproxy/internal/daemon/systemd"
 	"stillproxy/internal/dataplane"
+	"stillproxy/internal/source"
 	"stillproxy/services"
 )
 
 // snapshot is what other goroutines may see of the loop. It never changes.
 type snapshot struct {
+	number   uint64 // counts up
+	taken    time.Time
+	result   *source.Result
 	report   api.Report
 	catalog  *services.Catalog
 	rules    dataplane.Serving
@@ -42,6 +47,7 @@ func (d *daemon) report() *api.Report { return &d.shown.Load().report }
 // publish shows the loop's state to commands, HTTP, the log and systemd.
 func (d *daemon) publish() {
 	before, now := d.shown.Load(), d.takeSnapshot(d.web.Warnings())
+	now.number = before.number + 1
 	now.ready = before.ready || now.report.State.Healthy()
 	locality := &services.Locality{NodeName: now.report.Node.Node}
 	nodePortRanges := d.result.Settings.NodePortAddresses
@@ -55,6 +61,7 @@ func (d *daemon) publish() {
 	d.logHealth(before, now)
 	d.logProblems(&before.report, &now.report)
 	d.shown.Store(now)
+	offer(d.historian.snapshots, now)
 	if line := now.statusLine(); now.ready && !before.ready {
 		systemd.Ready(line)
 	} else if line != before.statusLine() {
@@ -73,6 +80,7 @@ func (s *snapshot) statusLine() string {
 func (d *daemon) takeSnapshot(portWarnings []services.Problem) *snapshot {
 	result := d.result
 	s := &snapshot{catalog: cmp.Or(d.sync.input.Catalog, result.Catalog), failing: d.sync.input.Failing, dnsPort: d.sync.input.DNSPort, counted: result.Settings.ConnectionMetrics}
+	s.result, s.taken = result, time.Now()
 	s.polled, s.rules = d.poll(), d.syncer.Serving()
 	if d.sync.site != nil {
 		s.flannel, s.here = d.sync.site.Flannel.Networks, d.sync.site.Locality

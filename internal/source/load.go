@@ -51,6 +51,8 @@ type reader struct {
 
 	stateDir             *store.Dir // nil unless last good content is used
 	flagProblems, damage []services.Problem
+	pins                 pins
+	remembered           *Result // for Remembered
 }
 
 func newReader(o Options) *reader {
@@ -72,7 +74,7 @@ func newReader(o Options) *reader {
 			o.Progress(file, done, total)
 		}
 	}
-	return &reader{options: o, files: f, scanner: files.NewScanner(f)}
+	return &reader{options: o, files: f, scanner: files.NewScanner(f), pins: pins{byPath: map[string]pin{}}}
 }
 
 func (r *reader) defaults() *files.Content {
@@ -99,13 +101,22 @@ func (r *reader) first(ctx context.Context, daemon bool) *Result {
 	if lastGood {
 		memory.Current = func(path string) *files.Content { return s.Reading(path).Valid() }
 		settings = cmp.Or(memory.Settings(r.files.ConfigPath, r.files.Flags), settings)
+		r.damage = r.recallPins(dirs.StateDir)
+		if r.scanner.Settings != nil && r.pins.byPath[r.files.ConfigPath].savedAgain(own) {
+			r.scanner.Settings = nil
+		}
 	}
 	if s.ReadSources(ctx, settings.Settings, daemon); ctx.Err() != nil {
 		return nothing(settings.Settings, services.Problem{Message: "reading the sources was cut short: " + context.Cause(ctx).Error()})
 	}
 	if r.state = merge.New(options, settings, memory.ServiceCIDRs); lastGood {
 		memory.Restore(r.state)
-		r.stateDir, r.damage, r.serving = dir, memory.Warnings(), r.state.Catalog != nil
+		r.stateDir, r.damage, r.serving = dir, append(r.damage, memory.Warnings()...), r.state.Catalog != nil
+	}
+	r.endSavedPins(daemon)
+	if daemon && lastGood && memory.Whole() {
+		r.remembered = ResultOf(r.state.Outcome)
+		r.pins.report(r.remembered)
 	}
 	result := r.decide(merge.Input{View: s.View(settings.Settings), Now: time.Now(), Reload: true})
 	result.Noticed, result.Took = began, time.Since(began)
@@ -113,7 +124,9 @@ func (r *reader) first(ctx context.Context, daemon bool) *Result {
 }
 
 func (r *reader) decide(in merge.Input) *Result {
+	in.Current, in.Next = r.pins.over(in.Current), r.pins.over(in.Next)
 	result, s := ResultOf(r.state.Commit(merge.Decide(r.state, in))), r.scanner
+	r.pins.report(result)
 	result.Problems = slices.Concat(r.flagProblems, result.Problems)
 	result.Nothing = !r.serving && result.Catalog.Size().Services == 0 && (len(result.Problems) > 0 || len(result.Sources)+len(result.ServiceCIDRs) == 0)
 	r.serving = !result.Nothing

@@ -69,6 +69,8 @@ type Result struct {
 	KeepUnknown bool
 	// KeepNamed says the same of single invalid services in valid exports.
 	KeepNamed []services.Name
+	// RolledBack holds, by path, the number of the change that a file is rolled back from.
+	RolledBack map[string]int
 	// SourceRevision is the lowest etcd revision over the active exports that have one, or 0.
 	SourceRevision int64
 	// Noticed is when the change was first seen, Took the time spent reading.
@@ -107,8 +109,8 @@ func ResultOf(o *merge.Outcome) *Result {
 
 // FileChange is a file that was saved with other content, or whose state has changed.
 type FileChange struct {
-	Path  string
-	State merge.FileState
+	Path, Format string
+	State        merge.FileState
 	// Before and After are its last good content, or nil.
 	Before, After *files.Content
 }
@@ -127,12 +129,12 @@ func (r *Result) FileChangesSince(earlier *Result) (changes []FileChange) {
 		was := cmp.Or(before[f.Path], &merge.File{})
 		delete(before, f.Path)
 		if was.Good != f.Good || was.State != f.State || f.State == merge.Rejected && was.Latest != f.Latest {
-			changes = append(changes, FileChange{f.Path, f.State, was.Good, f.Good})
+			changes = append(changes, FileChange{f.Path, f.Format, f.State, was.Good, f.Good})
 		}
 	}
 	for _, was := range list {
 		if before[was.Path] != nil && (was.Good != nil || was.State != merge.Deleted) {
-			changes = append(changes, FileChange{was.Path, merge.Deleted, was.Good, nil})
+			changes = append(changes, FileChange{was.Path, was.Format, merge.Deleted, was.Good, nil})
 		}
 	}
 	return changes
@@ -156,10 +158,10 @@ func (r *Result) sameAs(other *Result) bool {
 }
 
 // Faults sorts the messages for a command that acts on the sources once. To it
-// an old export or a dropped range is only a warning: the services still work.
+// an old export, a rollback or a dropped range is only a warning: the services still work.
 func (r *Result) Faults() (problems, warnings []services.Problem) {
 	for _, p := range r.Problems {
-		if p.Kind == services.StaleExport || slices.Contains(r.outcome.Unrouted, p) {
+		if p.Kind == services.StaleExport || p.Kind == RolledBack || slices.Contains(r.outcome.Unrouted, p) {
 			warnings = append(warnings, p)
 		} else {
 			problems = append(problems, p)

@@ -35,10 +35,11 @@ type Watcher struct {
 }
 
 type reload struct {
-	ctx    context.Context //nolint:containedctx // It is a request.
-	force  bool
-	at     time.Time
-	result chan *Result
+	ctx     context.Context //nolint:containedctx // It is a request.
+	force   bool
+	prepare func() (force bool) // nil but for a rollback
+	at      time.Time
+	result  chan *Result
 }
 
 // Watch reads everything, falling back on the state directory, and then follows
@@ -86,6 +87,10 @@ var ErrStalled = errors.New("reading the sources hangs")
 // Reload reads everything now. It returns after its Result, which is always a
 // new one, has been put on Updates. With force, the mass-removal guard lets the change through.
 func (w *Watcher) Reload(ctx context.Context, force bool) (*Result, error) {
+	return w.request(ctx, &reload{force: force})
+}
+
+func (w *Watcher) request(ctx context.Context, r *reload) (*Result, error) {
 	if w.saver != nil && w.saver.Failing() {
 		w.saver.Flush(ctx) // the operator may just have fixed it
 	}
@@ -93,7 +98,7 @@ func (w *Watcher) Reload(ctx context.Context, force bool) (*Result, error) {
 	defer giveUp()
 	second := time.NewTicker(time.Second)
 	defer second.Stop()
-	r := &reload{ctx: ctx, force: force, result: make(chan *Result, 1)}
+	r.ctx, r.result = ctx, make(chan *Result, 1)
 	for requests := w.reloads; ; {
 		select {
 		case requests <- r:
@@ -155,7 +160,15 @@ func (w *Watcher) run(ctx context.Context) {
 		case r := <-w.reloads:
 			r.at = time.Now()
 			w.waiting = append(w.waiting, r)
-			s.Turn(func() { s.Scan(ctx, w.decided.Settings, files.OnDemand, r.at); w.update(ctx) })
+			s.Turn(func() {
+				if r.prepare != nil {
+					r.force = r.prepare()
+				}
+				if w.reread(r) {
+					s.Scan(ctx, w.decided.Settings, files.OnDemand, r.at)
+				}
+				w.update(ctx)
+			})
 		case <-saves:
 			w.publish(false)
 		case <-timer.C:
@@ -209,6 +222,9 @@ func (w *Watcher) update(ctx context.Context) {
 		return // a read that was cut short says nothing of its file
 	}
 	before := w.decided
+	if w.endSavedPins(true) {
+		w.scanner.Scan(ctx, before.Settings, files.Relist, time.Now())
+	}
 	in := merge.Input{View: w.scanner.View(before.Settings), Now: time.Now()}
 	var answered []*reload
 	w.waiting = slices.DeleteFunc(w.waiting, func(r *reload) bool {

@@ -38,6 +38,9 @@ const (
 	Reload  Verb = "reload"
 	Inspect Verb = "inspect"
 	Drained Verb = "drained"
+	// History has the daemon bring its history up to date.
+	History  Verb = "history"
+	Rollback Verb = "rollback"
 )
 
 // Request is a command's question.
@@ -46,6 +49,8 @@ type Request struct {
 	Force   bool           `json:"force,omitempty"`   // for Reload
 	Service *services.Name `json:"service,omitempty"` // for Status
 	Machine config.Machine `json:"machine,omitzero"`  // for Drained
+	Change  int            `json:"change,omitempty"`  // for Rollback; zero is the last edit
+	End     bool           `json:"end,omitempty"`     // for Rollback
 
 	asker context.Context //nolint:containedctx // It is a request.
 }
@@ -80,6 +85,15 @@ type Answer struct {
 	Runtime *Runtime `json:"runtime,omitempty"` // for Inspect
 	// Obstacles, for Drained, say why the machine is not.
 	Obstacles []string `json:"obstacles,omitempty"`
+	StateDir  string   `json:"state_dir,omitempty"` // for History
+	Undone    *Undone  `json:"undone,omitempty"`    // for Rollback
+}
+
+// Undone is what a rollback, or its end, did.
+type Undone struct {
+	Change  int      `json:"change"` // zero for an end
+	Files   []string `json:"files"`
+	Changes []string `json:"changes"`
 }
 
 // Runtime is what shapes a daemon's rules beside its files.
@@ -144,7 +158,7 @@ func Ask(ctx context.Context, runDir string, request Request) (Answer, error) {
 	defer func() { _ = conn.Close() }()
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
 	// A reload takes as long as the files and the kernel do.
-	if request.Verb != Reload {
+	if request.Verb != Reload && request.Verb != Rollback {
 		_ = conn.SetDeadline(time.Now().Add(askLimit))
 	}
 	if err = json.NewEncoder(conn).Encode(request); err == nil {

@@ -23,6 +23,8 @@ const (
 // Scanner keeps a reading of every file up to date. It belongs to one goroutine.
 type Scanner struct {
 	options *Options
+	// Settings, unless nil, name the sources instead of the settings file.
+	Settings *config.Settings
 
 	notifier *notifier
 	deaf     error // why there is none
@@ -152,10 +154,18 @@ func (s *Scanner) scanSettings(ctx context.Context, d Depth, at time.Time) {
 	s.readChanged(ctx, []listed{{path: path, found: stampAt(s.options.bytesOf(path)), tracked: s.track(path)}}, d, at)
 }
 
+// Wanted returns the settings that should become active, if there are valid ones.
+func (s *Scanner) Wanted() *config.Settings {
+	if c := s.Reading(s.options.ConfigPath).Valid(); c != nil && s.Settings == nil {
+		return c.Settings
+	}
+	return s.Settings
+}
+
 func (s *Scanner) scanSources(ctx context.Context, active *config.Settings, d Depth, at time.Time) {
 	next := active
-	if c := s.Reading(s.options.ConfigPath).Valid(); c != nil {
-		next = c.Settings
+	if wanted := s.Wanted(); wanted != nil {
+		next = wanted
 	}
 	if next.EtcdPrefix != s.prefix {
 		s.prefix = next.EtcdPrefix

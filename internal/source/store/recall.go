@@ -2,7 +2,6 @@ package store
 
 import (
 	"cmp"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"path/filepath"
@@ -15,7 +14,6 @@ import (
 	"stillproxy/internal/source/files"
 	"stillproxy/internal/source/merge"
 	"stillproxy/services"
-	"stillproxy/services/kube"
 	"stillproxy/services/tomlfile"
 )
 
@@ -48,6 +46,9 @@ func (d *Dir) Recall(runDir string, beside bool) *Memory {
 	m.Files = slices.DeleteFunc(m.Files, func(f File) bool { return len(marks) > 0 && marks[markFor(f.Path)] })
 	return m
 }
+
+// Whole reports, after Restore, whether all that the last run had active is known.
+func (m *Memory) Whole() bool { return m.complete && m.err == nil }
 
 // Warnings says what could not be read.
 func (m *Memory) Warnings() []services.Problem {
@@ -88,7 +89,7 @@ func (m *Memory) Restore(s *merge.State) {
 		})
 	}
 	m.err = cmp.Or(m.err, group.Wait())
-	s.Restore(saved, m.BlockedOf, m.complete && m.err == nil)
+	s.Restore(saved, m.BlockedOf, m.Whole())
 }
 
 func (m *Memory) file(f File) (saved merge.Saved, err error) {
@@ -125,21 +126,5 @@ func (m *Memory) content(f File, flags config.Flags) (*files.Content, error) {
 	if err != nil {
 		return nil, err
 	}
-	var c *files.Content
-	switch f.Kind {
-	case files.Settings:
-		c = files.ParseSettings(f.Path, data, flags)
-	case files.Services:
-		c = files.ParseServices(f.Path, data)
-	case files.Export:
-		c = &files.Content{Kind: f.Kind, Format: f.Format, Identity: f.Identity, Revision: f.Revision, Objects: new(kube.Objects)}
-		if err := json.Unmarshal(data, c.Objects); err != nil {
-			return nil, err
-		}
-	default:
-		return nil, fmt.Errorf("it holds content of the unknown kind %q", f.Kind)
-	}
-	// Should this release be stricter than the one that wrote it, the rest still serves.
-	c.Problems = nil
-	return c, nil
+	return Version{Path: f.Path, Kind: f.Kind, Format: f.Format, Identity: f.Identity, Revision: f.Revision, Data: data}.Content(flags)
 }

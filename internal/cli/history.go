@@ -1,0 +1,137 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"math"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"stillproxy/internal/cli/screen"
+	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/history"
+	"stillproxy/services"
+)
+
+// shortChange is how many lines of one change are shown.
+const shortChange = 20
+
+func historyCommand(a *app) *cobra.Command {
+	var (
+		asJSON, all bool
+		since, show string
+	)
+	cmd := &cobra.Command{
+		Use:   "history [SERVICE]",
+		Short: "List what changed on this node, with old and new values",
+		Long: `List the numbered changes on this node, newest last: to services and settings,
+saves that were rejected or blocked, health results, and moves of floating
+addresses. It also works while the daemon is down.
+
+--show prints what the files of a change held before it, to put back by hand.`,
+		Example: `  stillproxy history --since 1h
+  stillproxy history shop/web
+  stillproxy history --show 41 >web.toml`,
+		Args:              cobra.MaximumNArgs(1),
+		ValidArgsFunction: a.completeServices,
+		RunE: func(cmd *cobra.Command, args []string) (err error) {
+			defer func() {
+				if errors.Is(err, fs.ErrPermission) {
+					err = fmt.Errorf("only root may read the history (%w): use sudo", err)
+				}
+			}()
+			if cmd.Flags().Changed("show") {
+				if len(args) > 0 || asJSON || since != "" {
+					return usageError("--show takes no SERVICE, --since or --json")
+				}
+				return a.showEarlier(cmd.Context(), show)
+			}
+			age, err := parseAge(since)
+			if err != nil {
+				return err
+			}
+			entries, err := history.Read(a.historyDir(cmd.Context()))
+			if err != nil {
+				return err
+			}
+			entries = slices.DeleteFunc(entries, func(e history.Entry) bool { return time.Since(e.Time) > age })
+			if len(args) == 1 {
+				name, err := services.ParseName(strings.ToLower(strings.TrimSpace(args[0])))
+				if err != nil {
+					return usageError("%w", err)
+				}
+				entries = history.About(entries, name)
+			}
+			if asJSON {
+				return a.printJSON(entries)
+			}
+			out, limit := screen.New(a.stdout), shortChange
+			if all {
+				limit = math.MaxInt
+			}
+			for _, e := range entries {
+				e.Print(out, limit)
+			}
+			if len(entries) == 0 {
+				out.Line("no such change is recorded")
+			}
+			return out.Flush()
+		},
+	}
+	cmd.Flags().StringVar(&since, "since", "", "only the changes of the last `TIME`, such as 30m, 1h or 7d")
+	cmd.Flags().StringVar(&show, "show", "", "print what the files held before change `ID`")
+	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON, which is never cut short")
+	cmd.Flags().BoolVar(&all, "all", false, "list every value of a large change")
+	return cmd
+}
+
+func parseAge(text string) (time.Duration, error) {
+	if text == "" {
+		return math.MaxInt64, nil
+	}
+	age, err := time.ParseDuration(text)
+	if days, isDays := strings.CutSuffix(text, "d"); isDays {
+		age, err = time.ParseDuration(days + "h")
+		age = 24 * min(age, math.MaxInt64/24)
+	}
+	if err != nil || age < 0 {
+		return 0, usageError("--since %q is not a length of time: write one such as 30m, 1h or 7d", text)
+	}
+	return age, nil
+}
+
+func parseChange(text string) (int, error) {
+	id, err := strconv.Atoi(text)
+	if err != nil || id < 1 {
+		return 0, usageError(`%q is not the number of a change: "stillproxy history" lists them`, text)
+	}
+	return id, nil
+}
+
+// historyDir has a running daemon bring its history up to date, and say where that is.
+func (a *app) historyDir(ctx context.Context) string {
+	ctx, cancel := context.WithTimeout(ctx, inspectLimit)
+	defer cancel()
+	if answer, err := a.ask(ctx, api.Request{Verb: api.History}); err == nil {
+		return answer.StateDir
+	}
+	return a.settings().StateDir
+}
+
+func (a *app) showEarlier(ctx context.Context, change string) error {
+	id, err := parseChange(change)
+	if err != nil {
+		return err
+	}
+	_, versions, err := history.Earlier(a.historyDir(ctx), id)
+	if err != nil {
+		return err
+	}
+	return history.Show(a.stdout, versions)
+}

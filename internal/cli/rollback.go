@@ -1,0 +1,83 @@
+package cli
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/spf13/cobra"
+
+	"stillproxy/internal/cli/screen"
+	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/source"
+	"stillproxy/services"
+)
+
+func rollbackCommand(a *app) *cobra.Command {
+	request := api.Request{Verb: api.Rollback}
+	cmd := &cobra.Command{
+		Use:   "rollback [ID]",
+		Short: "Undo a change on this node, without editing any file",
+		Long: `Make the daemon use what the files of a change held before it, and wait until the
+kernel has followed. ID is a number from "stillproxy history"; by default it is
+the last change to a file that is no export.
+
+No file is edited. Other files and health checks go on. The state is degraded
+until the rollback ends, also across a restart. It ends with --end, or when the
+file, unless it is an export, is saved again.`,
+		Example: `  stillproxy rollback
+  stillproxy rollback 41
+  stillproxy rollback --end`,
+		Args: cobra.MaximumNArgs(1),
+		RunE: func(cmd *cobra.Command, args []string) (err error) {
+			if len(args) == 1 && request.End {
+				return usageError("--end ends every rollback, and takes no ID")
+			} else if len(args) == 1 {
+				if request.Change, err = parseChange(args[0]); err != nil {
+					return err
+				}
+			}
+			answer, err := a.ask(cmd.Context(), request)
+			if errors.Is(err, api.ErrNotRunning) {
+				return fmt.Errorf(`%w, or put a file back by hand with "stillproxy history --show ID"`, err)
+			} else if err != nil {
+				return err
+			}
+			return a.printUndone(answer.Undone, answer.Report)
+		},
+	}
+	cmd.Flags().BoolVar(&request.End, "end", false, "go back to what the files hold now")
+	return cmd
+}
+
+func (a *app) printUndone(undone *api.Undone, report *api.Report) error {
+	if len(undone.Files) == 0 {
+		a.say("nothing is rolled back")
+		return nil
+	}
+	out, names := screen.New(a.stdout), screen.Some(undone.Files, 5)
+	if undone.Change == 0 {
+		out.Line("ended the rollback of %s", names)
+	} else {
+		out.Line("rolled back %s to before change %d", names, undone.Change)
+	}
+	for _, line := range undone.Changes[:min(len(undone.Changes), shortChange)] {
+		out.Line("  %s", line)
+	}
+	if more := len(undone.Changes) - shortChange; more > 0 {
+		out.Line(`  and %d more: see "stillproxy history --all"`, more)
+	} else if len(undone.Changes) == 0 {
+		out.Line("  no service or setting changed")
+	}
+	if undone.Change != 0 {
+		out.Line(`No file was edited. This lasts until "stillproxy rollback --end", or until the file, unless it is an export, is saved again.`)
+	}
+	if err := out.Flush(); err != nil {
+		return err
+	}
+	// The problems of other files are not this command's failure.
+	own := slices.DeleteFunc(report.Problems, func(p services.Problem) bool {
+		return p.Kind == source.RolledBack || p.Kind == services.StaleExport || report.State != api.Failing && !slices.Contains(undone.Files, p.File)
+	})
+	return a.report(own, nil)
+}
