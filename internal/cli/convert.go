@@ -7,7 +7,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"stillproxy/internal/publish"
+	"stillproxy/internal/fleet/publish"
 	"stillproxy/services/etcd"
 	"stillproxy/services/tomlfile"
 )

@@ -10,7 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"stillproxy/internal/daemon/systemd"
-	"stillproxy/internal/pull"
+	"stillproxy/internal/fleet/pull"
 )
 
 func pullCommand(*app) *cobra.Command {

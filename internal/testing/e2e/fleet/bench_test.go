@@ -15,7 +15,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"stillproxy/internal/pull"
+	"stillproxy/internal/fleet/pull"
 	"stillproxy/internal/testing/lab"
 	"stillproxy/internal/testing/lab/labtest"
 )

@@ -7,7 +7,7 @@ import (
 	"slices"
 	"time"
 
-	"stillproxy/internal/publish"
+	"stillproxy/internal/fleet/publish"
 	"stillproxy/services/tomlfile"
 )
 

@@ -19,7 +19,7 @@ import (
 	"strings"
 	"time"
 
-	"stillproxy/internal/publish"
+	"stillproxy/internal/fleet/publish"
 	"stillproxy/internal/version"
 	"stillproxy/services/tomlfile"
 )
