@@ -6,10 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"stillproxy/internal/config"
 	"stillproxy/internal/dataplane"
-	"stillproxy/internal/dataplane/iptables"
-	"stillproxy/internal/dataplane/nftables"
 	"stillproxy/route"
 	"stillproxy/services"
 )
@@ -52,13 +49,7 @@ same host gives the same bytes.`,
 					a.say("# %s", routeComment(routes, r))
 				}
 			}
-			if in.Settings.ProxyMode == config.NFTables {
-				_, err = a.stdout.Write(nftables.Text(site.Plan(family, in)))
-				return err
-			}
-			// Without iptables, the rules are those that every version takes.
-			tools, err := new(iptables.Runner).Open(cmd.Context(), family)
-			_, err = a.stdout.Write(iptables.Render(site.Plan(family, in), err == nil && tools.RandomFully(), nil).Rules.Text())
+			_, err = a.stdout.Write(dataplane.Text(cmd.Context(), in.Settings.ProxyMode, site.Plan(family, in)))
 			return err
 		},
 	}

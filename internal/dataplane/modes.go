@@ -4,12 +4,23 @@ import (
 	"context"
 	"slices"
 
+	"stillproxy/internal/config"
 	"stillproxy/internal/dataplane/backend"
 	"stillproxy/internal/dataplane/iptables"
 	"stillproxy/internal/dataplane/nftables"
 	"stillproxy/internal/plan"
 	"stillproxy/services"
 )
+
+// Text returns a plan as the mode's own program loads it.
+func Text(ctx context.Context, mode config.ProxyMode, p *plan.Plan) []byte {
+	if mode == config.NFTables {
+		return nftables.Text(p)
+	}
+	// Without iptables, the rules are those that every version takes.
+	tools, err := new(iptables.Runner).Open(ctx, p.Family)
+	return iptables.Render(p, err == nil && tools.RandomFully(), nil).Rules.Text()
+}
 
 // Each mode removes the other's rules only once its own are in, so that a change
 // of mode leaves no gap. Conntrack keeps open connections where they are.

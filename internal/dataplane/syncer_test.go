@@ -82,7 +82,7 @@ func settle(t *testing.T, syncer *Syncer, in Input, depth Depth) (total Outcome)
 }
 
 func TestPartialUpdatesLeaveWhatOneFullApplyWould(t *testing.T) {
-	labtest.EachBackendInside(t, func(t *testing.T, _ lab.Backend) {
+	labtest.Inside(t, lab.Variants, func(t *testing.T, _ lab.Backend) {
 		addBridge(t)
 		variants := []Input{
 			input(t, ""),
@@ -117,7 +117,7 @@ func TestPartialUpdatesLeaveWhatOneFullApplyWould(t *testing.T) {
 }
 
 func TestOwnWritesAreToldFromOthers(t *testing.T) {
-	labtest.EachBackendInside(t, func(t *testing.T, _ lab.Backend) {
+	labtest.Inside(t, lab.Variants, func(t *testing.T, _ lab.Backend) {
 		addBridge(t)
 		world, in := churn.NewWorld(rand.New(rand.NewPCG(2, 4)), 30), input(t, "")
 		syncer := NewSyncer(Linux(backend.Hooks{}), nil)
@@ -149,7 +149,7 @@ func TestOwnWritesAreToldFromOthers(t *testing.T) {
 }
 
 func TestChainThatAnotherRulePointsAtDoesNotBlockChanges(t *testing.T) {
-	labtest.EachBackendInside(t, func(t *testing.T, _ lab.Backend) {
+	labtest.Inside(t, lab.Variants, func(t *testing.T, _ lab.Backend) {
 		addBridge(t)
 		shell(t, "iptables -t nat -N STILL-SVC-OLD; iptables -t nat -A STILL-SVC-OLD -j ACCEPT; iptables -t nat -A OUTPUT -d 192.0.2.1 -j STILL-SVC-OLD")
 		syncer := NewSyncer(Linux(backend.Hooks{}), nil)
@@ -175,7 +175,7 @@ func breakTool(t *testing.T, name string) (fix func()) {
 }
 
 func TestLeftoversGoThoughTheFirstLookFails(t *testing.T) {
-	labtest.EachBackendInside(t, func(t *testing.T, _ lab.Backend) {
+	labtest.Inside(t, lab.Variants, func(t *testing.T, _ lab.Backend) {
 		addBridge(t)
 		shell(t, "ip6tables -t nat -N STILL-SVC-OLD")
 		in := input(t, "")
@@ -193,7 +193,7 @@ func TestLeftoversGoThoughTheFirstLookFails(t *testing.T) {
 }
 
 func TestRouteStaysWithTheOldRules(t *testing.T) {
-	labtest.EachBackendInside(t, func(t *testing.T, _ lab.Backend) {
+	labtest.Inside(t, lab.Variants, func(t *testing.T, _ lab.Backend) {
 		addBridge(t)
 		expectRoute := func(want string) {
 			t.Helper()
@@ -235,12 +235,12 @@ func TestStaleExportIsStillApplied(t *testing.T) {
 		if r := host.Stillproxy("apply"); r.Code != 0 || !strings.Contains(r.Stderr, "the export is stale") {
 			t.Errorf("status %d, %q", r.Code, r.Stderr)
 		}
-		labtest.Shell(t, host, "iptables-save | grep default/nc-service")
+		labtest.Shell(t, host, "{ iptables-save; nft list ruleset; } | grep default/nc-service")
 	})
 }
 
 func TestPeriodicCheckReadsOnlyWhatMayDiffer(t *testing.T) {
-	labtest.EachBackendInside(t, func(t *testing.T, _ lab.Backend) {
+	labtest.Inside(t, lab.Variants, func(t *testing.T, _ lab.Backend) {
 		addBridge(t)
 		syncer, in := NewSyncer(Linux(backend.Hooks{}), nil), input(t, "")
 		defer syncer.Close()

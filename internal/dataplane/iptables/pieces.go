@@ -44,11 +44,12 @@ func (t *Tools) unlessStarved(ctx context.Context, call func(context.Context) er
 		}
 		defer socket.Close()
 		first, err := socket.Generation()
-		for now := first; err == nil && ctx.Err() == nil; now, err = socket.Generation() {
-			if now-first > maxRestarts+uint32(len(render.Tables())) {
+		for err == nil && ctx.Err() == nil {
+			time.Sleep(20 * time.Millisecond)
+			var now uint32
+			if now, err = socket.Generation(); err == nil && now-first > maxRestarts+uint32(len(render.Tables())) {
 				cancel(errBusy)
 			}
-			time.Sleep(20 * time.Millisecond)
 		}
 	})
 	defer watch.Stop()
