@@ -147,12 +147,16 @@ func (d *Drop) cause() string {
 	return fmt.Sprintf("in %s, by no rule that gives trace events, and no counter rose", d.Where)
 }
 
+func (c *Connection) drop() (d *Drop, of string) {
+	if c.Request.Drop == nil && c.Reply != nil {
+		return c.Reply.Drop, "the reply"
+	}
+	return c.Request.Drop, "the request"
+}
+
 // Cause says in one line what dropped a packet of a dropped connection.
 func (c *Connection) Cause() string {
-	what, d := "the request", c.Request.Drop
-	if d == nil {
-		what, d = "the reply", c.Reply.Drop
-	}
+	d, what := c.drop()
 	parts := []string{what + " was dropped " + strings.TrimSuffix(d.cause(), ":")}
 	for _, rule := range d.rules() {
 		if rule.Text != "" || len(d.Suspects) > 1 {

@@ -61,7 +61,7 @@ func openTable(flags uint32) (*table, error) {
 	}
 	_ = conn.CloseLasting()
 	if errors.Is(err, unix.EEXIST) || errors.Is(err, unix.EPERM) {
-		return nil, errors.New("another trace is running on this host: wait for it to end")
+		return nil, errors.New("another trace is running on this host, or \"explain --probe\": wait for it to end")
 	}
 	return nil, fmt.Errorf("cannot trace without nftables in the kernel: %w", err)
 }

@@ -54,14 +54,18 @@ func Watch(ctx context.Context, filter Filter, limit time.Duration, during func(
 }
 
 // Drops runs connect, and returns the connections of which this host dropped a
-// packet meanwhile. Where it cannot trace, as beside another trace, there are none.
+// packet meanwhile, by a known rule or counter. Where it cannot trace, as beside
+// another trace, there are none.
 func Drops(ctx context.Context, filter Filter, limit time.Duration, connect func()) []*Connection {
 	once := sync.OnceFunc(connect)
 	report, err := watch(ctx, filter, min(limit, MaxDuration), 0, once)
 	if once(); err != nil {
 		return nil
 	}
-	return slices.DeleteFunc(report.Connections, func(c *Connection) bool { return c.Outcome != Dropped })
+	return slices.DeleteFunc(report.Connections, func(c *Connection) bool {
+		d, _ := c.drop()
+		return d == nil || len(d.rules())+len(d.Counters) == 0
+	})
 }
 
 func watch(ctx context.Context, filter Filter, limit, wait time.Duration, during func()) (*Report, error) {

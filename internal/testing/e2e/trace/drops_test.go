@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"hash/crc32"
 	"net"
+	"strconv"
 	"strings"
 	"testing"
 
@@ -138,6 +139,28 @@ func TestSCTPAndAPacketThatIsTooLarge(t *testing.T) {
 		_, err = conn.Write(make([]byte, 1200))
 		labtest.Check(t, err)
 		r.end(t, 1, "IpFragFails rose by 1: the packet is larger than the next link's MTU")
+	})
+}
+
+func TestAProbeNamesTheRuleThatItsPacketsMet(t *testing.T) {
+	labtest.NeedTools(t, "nft")
+	eachCluster(t, func(t *testing.T, l *lab.Lab) {
+		pid, err := l.A1.PID()
+		labtest.Check(t, err, l.NodeA.Feed("table inet guard { chain late { type filter hook postrouting priority 0; ct status dnat drop; }; }\n", "nft", "-f", "-"))
+		probe := func(args string) lab.Result {
+			return l.NodeA.Stillproxy(strings.Fields("explain --probe --timeout 500ms " + args)...)
+		}
+		for _, args := range []string{"172.21.1.1:80", "[fd00:21::1]:53 --udp --netns " + strconv.Itoa(pid)} {
+			if got := probe(args); got.Code != 1 || !strings.Contains(got.Stdout, "on this host: the request was dropped by nftables table inet guard, chain late") {
+				t.Errorf("%s: status %d\n%s%s", args, got.Code, got.Stdout, got.Stderr)
+			}
+		}
+		// Beside a trace, it does without.
+		r := start(t, l.NodeA, "shop/web")
+		if got := probe("172.21.1.1:80"); got.Code != 1 || !strings.Contains(got.Stdout, "1 timeout") {
+			t.Errorf("status %d\n%s%s", got.Code, got.Stdout, got.Stderr)
+		}
+		r.end(t, 1, "ct status dnat drop")
 	})
 }
 
