@@ -24,6 +24,7 @@ setpriv          util-linux      util-linux
 curl             curl            curl
 nginx            nginx           nginx
 ansible-playbook ansible-core    ansible-core
+promtool         prometheus      golang-github-prometheus
 openssl          openssl         openssl
 useradd          passwd          shadow-utils
 rpmbuild         rpm             rpm-build

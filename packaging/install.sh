@@ -40,6 +40,7 @@ for file in packaging/stillproxy*; do
 	*) put_text 755 "$file" "$prefix/libexec/stillproxy/$name" ;;
 	esac
 done
+put 644 packaging/alerts.yml "$prefix/share/stillproxy/alerts.yml"
 bin/stillproxy manual "$destdir$prefix/share/man/man8"
 bin/stillproxy completion bash >"$work/completion"
 put 644 "$work/completion" "$prefix/share/bash-completion/completions/stillproxy"

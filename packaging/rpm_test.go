@@ -86,6 +86,7 @@ func holdsItsFiles(t *testing.T, b built) {
 		"-rw-r--r-- root /usr/lib/modules-load.d/stillproxy.conf ",
 		"-rw-r--r-- root /usr/lib/modprobe.d/stillproxy.conf ",
 		"-rw-r--r-- root /usr/lib/firewalld/services/stillproxy.xml ",
+		"-rw-r--r-- root /usr/share/stillproxy/alerts.yml ",
 		"-rw-r--r-- root /usr/share/bash-completion/completions/stillproxy ",
 		"-rw-r--r-- root /usr/share/man/man8/stillproxy.8.gz d",
 		"-rw-r--r-- root /usr/share/man/man8/stillproxy-run.8.gz d",

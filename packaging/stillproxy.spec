@@ -51,6 +51,7 @@ put 644 stillproxy-pull.service   /usr/lib/systemd/system/stillproxy-pull.servic
 put 644 modules-load.conf         /usr/lib/modules-load.d/stillproxy.conf
 put 644 modprobe.conf             /usr/lib/modprobe.d/stillproxy.conf
 put 644 firewalld-service.xml     /usr/lib/firewalld/services/stillproxy.xml
+put 644 alerts.yml                /usr/share/stillproxy/alerts.yml
 put 644 completion.bash           /usr/share/bash-completion/completions/stillproxy
 for page in man/*.gz; do
 	name=${page#man/}
@@ -112,6 +113,7 @@ fi
 /usr/lib/modules-load.d/stillproxy.conf
 /usr/lib/modprobe.d/stillproxy.conf
 /usr/lib/firewalld/services/stillproxy.xml
+/usr/share/stillproxy
 /usr/share/bash-completion/completions/stillproxy
 %dir %attr(700,root,root) /var/lib/stillproxy
 %doc /usr/share/man/man5/*

@@ -7,6 +7,7 @@ import (
 	"maps"
 	"path/filepath"
 	"slices"
+	"strings"
 	"time"
 
 	"stillproxy/internal/cli/screen"
@@ -152,8 +153,6 @@ func (r *Recorder) sortFiles(was, now *source.Result, at time.Time) (saves []*sa
 			kind, message = Rejected, firstProblem(problems[c.Path])
 		case c.State == merge.Blocked:
 			kind, message = Blocked, "the mass-removal guard keeps the services that this would remove"
-		case was.RolledBack[c.Path] != now.RolledBack[c.Path]:
-			message = fmt.Sprintf("the rollback of change %d ended", was.RolledBack[c.Path])
 		case c.State == merge.Deleted && c.After == nil:
 			message = "deleted"
 		case trouble != "" && !isSaved(c):
@@ -161,6 +160,9 @@ func (r *Recorder) sortFiles(was, now *source.Result, at time.Time) (saves []*sa
 		}
 		if kind != Applied {
 			r.troubles[c.Path] = message
+		}
+		if id := was.RolledBack[c.Path]; id != now.RolledBack[c.Path] {
+			message = strings.TrimSuffix(fmt.Sprintf("the rollback of change %d ended; %s", id, message), "; ")
 		}
 		if !isSaved(c) && (message == "" || message == trouble) {
 			continue

@@ -53,6 +53,7 @@ func TestAddressesSpreadAndAreShown(t *testing.T) {
 	contains(t, labtest.Shell(t, c.NodeA, "curl -s --noproxy '*' http://127.0.0.1:10249/metrics"),
 		`stillproxy_announced{address="10.62.66.112"} 1`, `stillproxy_announced{address="10.62.66.115"} 0`,
 		`stillproxy_announce_peer_up{peer="fd00:62::224"} 1`, "stillproxy_announce_moves_total 6")
+	contains(t, labtest.Stillproxy(t, c.NodeA, "history"), "moved", "floating address 10.62.66.112 nobody → node-a")
 }
 
 // contains ignores how much white space stands between words.

@@ -82,7 +82,7 @@ func TestHistoryTellsWhatChanged(t *testing.T) {
 		if got := strings.Join(kinds, " "); got != "started applied rejected applied blocked health health" {
 			t.Errorf("the history has: %s", got)
 		}
-		t.Log(n.says("history --since 1h", 0, "setting: masquerade_all false → true", "web.toml line 2:"))
+		n.says("history --since 1h", 0, "setting: masquerade_all false → true", "web.toml line 2:")
 		n.says("history web", 0, "8080 → 8008", "rejected", "!masquerade_all", "!default/gone")
 		n.says("history --since 1ms", 0, "no such change")
 		n.says("history --since yesterday", 2, "not a length of time")
@@ -146,7 +146,7 @@ func TestRollbackOfAnEdit(t *testing.T) {
 		n.start()
 		n.says("status", 1, "rejected", "!rolled back")
 		labtest.Expect(t, n.lab.A1, flow(1), "b1")
-		t.Log(n.says("history", 0, "rollback of change 2 ended"))
+		n.says("history", 0, "rollback of change 2 ended default/web", "ended; line 1:")
 	})
 }
 
@@ -228,6 +228,5 @@ func TestRollbackOfSettings(t *testing.T) {
 		n.says("reload", 0)
 		n.write("next.toml", service("next", 3, 8080, b1))
 		n.says("rollback", 0, "target_port 8008 → 8080", "!default/next")
-		t.Log(n.says("history", 0))
 	})
 }

@@ -46,7 +46,7 @@ func TestMakeInstall(t *testing.T) {
 			for _, path := range []string{
 				c.prefix + "/share/man/man8/stillproxy-run.8", c.prefix + "/share/man/man5/stillproxy.toml.5",
 				c.prefix + "/share/bash-completion/completions/stillproxy", c.prefix + "/share/doc/stillproxy/examples/tour/stillproxy.toml",
-				c.prefix + "/lib/systemd/system/stillproxy-export.timer", "/etc/stillproxy/services.d",
+				c.prefix + "/lib/systemd/system/stillproxy-export.timer", "/etc/stillproxy/services.d", c.prefix + "/share/stillproxy/alerts.yml",
 				c.system + "/modules-load.d/stillproxy.conf", c.system + "/modprobe.d/stillproxy.conf", c.system + "/firewalld/services/stillproxy.xml",
 			} {
 				if info, err := os.Stat(root + path); err != nil || info.Mode()&0o044 != 0o044 {

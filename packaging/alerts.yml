@@ -1,0 +1,69 @@
+# Prometheus alert rules for stillproxy. Name this file under rule_files, and call the scrape job "stillproxy".
+groups:
+  - name: stillproxy
+    rules:
+      - alert: StillproxyDown
+        expr: up{job="stillproxy"} == 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} keeps its rules, but follows no change and repairs nothing"
+      - alert: StillproxyFailing
+        expr: stillproxy_state{state=~"starting|failing"} == 1
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "The kernel's rules on {{ $labels.instance }} do not match the active configuration"
+      - alert: StillproxyDegraded
+        expr: stillproxy_state{state="degraded"} == 1
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} has a problem, such as a rejected, blocked or rolled back file: see stillproxy status"
+      # One alert for all nodes. Under a Local policy, most nodes are meant to have no endpoint.
+      - alert: StillproxyServiceUnavailable
+        expr: count by (service, reason) (stillproxy_service_unavailable{reason!="no_local_endpoint"})
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.service }} cannot answer on {{ $value }} nodes ({{ $labels.reason }}): see stillproxy history {{ $labels.service }}"
+      - alert: StillproxyEndpointFailing
+        expr: count by (service, endpoint) (stillproxy_endpoint_failing)
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.endpoint }} fails the health check of {{ $labels.service }} on {{ $value }} nodes"
+      - alert: StillproxyTooManyToName
+        expr: stillproxy_series_omitted > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} leaves {{ $value }} series out of stillproxy_{{ $labels.metric }}: see stillproxy status --all"
+      - alert: StillproxyRefusesConnections
+        expr: sum without (family) (rate(stillproxy_refused_total[5m])) > 1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "Clients of {{ $labels.instance }} dial an address or port that nothing serves: see stillproxy status"
+      - alert: StillproxyExportIsOld
+        expr: stillproxy_source_age_seconds{file=~".*/export.json"} > 120
+        labels: { severity: warning }
+        annotations:
+          summary: "Exports fail on {{ $labels.instance }}: see journalctl -u stillproxy-export"
+      - alert: StillproxyNodesDisagree
+        expr: count(count by (revision) (stillproxy_revision_info)) > 1
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "The nodes serve different definitions: see stillproxy nodes"
+      - alert: StillproxyDNSUpstreamDown
+        expr: stillproxy_dns_upstream_up == 0
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} gets no answers from the DNS server {{ $labels.server }}"
+      - alert: StillproxyKeepsRepairing
+        expr: increase(stillproxy_repairs_total[1h]) > 10
+        labels: { severity: warning }
+        annotations:
+          summary: "Another program keeps changing the {{ $labels.what }} of {{ $labels.instance }}"
