@@ -15,10 +15,12 @@ import (
 	"stillproxy/services"
 )
 
-// shortList is how many items of a list are spelt out.
-const shortList = 6
-
-const none = "none"
+const (
+	// A list of up to wholeList items is given whole. Of a longer one, shortList of those that differ are.
+	wholeList = 3
+	shortList = 6
+	none      = "none"
+)
 
 // Change is one value of a service or, without one, of the settings.
 type Change struct {
@@ -182,7 +184,7 @@ func (c *comparison) lists(key string, before, after []string) {
 		}
 		only := slices.DeleteFunc(slices.Clone(own), func(item string) bool { return in[item] })
 		switch same := len(own) - len(only); {
-		case same == 0 || max(len(before), len(after)) <= shortList:
+		case same == 0 || max(len(before), len(after)) <= wholeList:
 			return list(own)
 		case len(only) == 0:
 			return screen.Count(same, "other")

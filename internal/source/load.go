@@ -113,11 +113,11 @@ func (r *reader) first(ctx context.Context, daemon bool) *Result {
 		memory.Restore(r.state)
 		r.stateDir, r.damage, r.serving = dir, append(r.damage, memory.Warnings()...), r.state.Catalog != nil
 	}
-	r.endSavedPins(daemon)
 	if daemon && lastGood && memory.Whole() {
 		r.remembered = ResultOf(r.state.Outcome)
 		r.pins.report(r.remembered)
 	}
+	r.endSavedPins(daemon)
 	result := r.decide(merge.Input{View: s.View(settings.Settings), Now: time.Now(), Reload: true})
 	result.Noticed, result.Took = began, time.Since(began)
 	return result
