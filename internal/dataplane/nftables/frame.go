@@ -14,6 +14,7 @@ import (
 const (
 	chainServices = "services"
 	chainDNS      = "dns"
+	chainFloating = "floating"
 	chainClaim    = "claim"
 	chainRefuse   = "refuse"
 
@@ -144,7 +145,7 @@ func (t *table) addFrame(h *plan.Host) {
 		// Such a packet would leave untranslated, and its answer reset the connection.
 		t.add("forward-guard", invalid, t.source().in(pods), speaks(services.TCP), drop).hook = &hook{nftables.ChainTypeFilter, unix.NF_INET_FORWARD, -1}
 	}
-	if t.family == services.IPv6 && len(h.ServiceRanges) > 0 {
+	if t.family == services.IPv6 && len(h.ServiceRanges)+len(h.Floating) > 0 {
 		// IPv6 has no sysctl for this, and a redirected pod loses the service.
 		t.add("output-guard", icmpRedirect, drop).hook = &hook{nftables.ChainTypeFilter, unix.NF_INET_LOCAL_OUT, -1}
 	}
@@ -175,6 +176,14 @@ func (t *table) addDispatch(h *plan.Host) {
 	t.add(chainServices, address.through(addressSpace.chains()))
 	for p := range services.SCTP + 1 {
 		t.add(chainServices, speaks(p), rangeSpace(p).key(to, port).through(rangeSpace(p).chains()))
+	}
+	for _, addr := range h.Floating {
+		t.add(chainServices, to.is(addr, addr.AsSlice()), notToHost, goTo(chainFloating))
+	}
+	if len(h.Floating) > 0 {
+		// The host answers the ping, and the translation gives its reply the floating address.
+		t.add(chainFloating, t.ping(), redirectToHost)
+		t.add(chainFloating, goTo(chainRefuse))
 	}
 	nodePortRanges := h.NodePortRanges
 	if len(nodePortRanges) == 0 {

@@ -162,8 +162,9 @@ var (
 	translated = ct("ct status", expr.CtKeySTATUS, 4).hasBit("dnat", 1<<5)
 	invalid    = ct("ct state", expr.CtKeySTATE, 4).hasBit("invalid", expr.CtStateBitINVALID)
 
-	icmpRedirect = part("icmpv6 type nd-redirect", protocol.load(1), compare(expr.CmpOpEq, []byte{unix.IPPROTO_ICMPV6}),
-		&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Len: 1}, compare(expr.CmpOpEq, []byte{137}))
+	icmpRedirect = icmp("icmpv6 type nd-redirect", unix.IPPROTO_ICMPV6, 137)
+
+	redirectToHost = part("redirect", &expr.Redir{})
 
 	count      = part("counter", &expr.Counter{})
 	back       = part("return", &expr.Verdict{Kind: expr.VerdictReturn})
@@ -171,6 +172,15 @@ var (
 	reset      = part("reject with tcp reset", &expr.Reject{Type: unix.NFT_REJECT_TCP_RST})
 	masquerade = part("masquerade fully-random", &expr.Masq{FullyRandom: true})
 )
+
+func icmp(text string, number, kind byte) rule {
+	return part(text, protocol.load(1), compare(expr.CmpOpEq, []byte{number}),
+		&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Len: 1}, compare(expr.CmpOpEq, []byte{kind}))
+}
+
+func (s syntax) ping() rule {
+	return [...]rule{icmp("icmp type echo-request", unix.IPPROTO_ICMP, 8), icmp("icmpv6 type echo-request", unix.IPPROTO_ICMPV6, 128)}[s.family]
+}
 
 func (s syntax) unreachable() rule {
 	return part("reject", &expr.Reject{Type: unix.NFT_REJECT_ICMP_UNREACH, Code: [...]uint8{3, 4}[s.family]})

@@ -5,6 +5,7 @@
 //	└─ services
 //	   ├─ dns                            built-in DNS
 //	   ├─ @addresses ─ pick-address      ordinary ports, which need no chain of their own
+//	   ├─ floating                       the rest of a floating address: ping, or a refusal
 //	   ├─ @nodeports ─ pick-nodeport
 //	   └─ @address-chains, @*-range-chains, @nodeport-chains, to the chains of one port:
 //	      balancer/*   load balancer source ranges
