@@ -67,6 +67,7 @@ add_host() {
 	ip netns add "$1"
 	ip link add "$2" up type veth peer name eth0 netns "$1"
 	ip -n "$1" -batch - <<-END
+		link set lo up
 		link set eth0 up
 		address add $3 dev eth0
 		route add default via $4
