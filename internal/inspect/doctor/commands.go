@@ -29,21 +29,18 @@ func shell(words ...string) string {
 // self spells a command of this very program, with this settings file.
 func (e *exam) self(args ...string) string {
 	program := "stillproxy"
-	if own, err := os.Executable(); err == nil && !onPath(program, own) {
-		program = own
+	path, _ := exec.LookPath(program)
+	onPath, _ := os.Stat(path)
+	if own, err := os.Executable(); err == nil {
+		if file, _ := os.Stat(own); !os.SameFile(onPath, file) {
+			program = own
+		}
 	}
 	words := append([]string{program}, args...)
 	if e.Options.ConfigPath != config.DefaultPath {
 		words = append(words, "--config", e.Options.ConfigPath)
 	}
 	return shell(words...)
-}
-
-func onPath(name, file string) bool {
-	path, _ := exec.LookPath(name)
-	found, _ := os.Stat(path)
-	own, _ := os.Stat(file)
-	return os.SameFile(found, own)
 }
 
 // sync spells the command that brings the kernel up to the files.
@@ -58,7 +55,7 @@ func ipProgram(family services.Family) string { return [...]string{"ip", "ip -6"
 
 func install(name string) fix {
 	for _, manager := range []string{"dnf", "yum", "apt-get"} {
-		if installed(manager) {
+		if _, err := exec.LookPath(manager); err == nil {
 			return run("%s", shell(manager, "install", "-y", name))
 		}
 	}

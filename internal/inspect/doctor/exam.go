@@ -4,7 +4,6 @@ import (
 	"context"
 	"io/fs"
 	"net/netip"
-	"os/exec"
 	"slices"
 	"strconv"
 	"strings"
@@ -47,14 +46,10 @@ type exam struct {
 type familyRules struct {
 	*tracer.Ruleset // nil with err
 	// other is the iptables variant that we do not use, if it has rules.
-	other         *tracer.Ruleset
-	native        []nativeTable
+	other *tracer.Ruleset
+	// unread holds why other programs' nftables tables could not be read.
+	unread        map[string]error
 	err, otherErr error
-}
-
-type nativeTable struct {
-	name string
-	err  error
 }
 
 // readRules reads everyone's tables into one rule set.
@@ -69,12 +64,9 @@ func (e *exam) readRules(family services.Family) (r familyRules) {
 	if r.Unread == nil && (r.NFT && tables.AnyLegacy || !r.NFT && len(tables.NFT) > 0) {
 		r.other, r.otherErr = r.ReadOther(e.ctx)
 	}
-	for _, name := range tables.Native {
-		t := nativeTable{name: name}
-		if !isKubeProxyTable(name) {
-			t.err = r.ReadNative(e.ctx, name)
-		}
-		r.native = append(r.native, t)
+	r.unread = map[string]error{}
+	for _, name := range slices.DeleteFunc(slices.Clone(tables.Native), isKubeProxyTable) {
+		r.unread[name] = r.ReadNative(e.ctx, name)
 	}
 	return r
 }
@@ -151,9 +143,4 @@ func (e *exam) machineNumber(path string) (int, bool) {
 	text, _ := e.machineText(path)
 	n, err := strconv.Atoi(text)
 	return n, err == nil
-}
-
-func installed(program string) bool {
-	_, err := exec.LookPath(program)
-	return err == nil
 }

@@ -2,6 +2,7 @@ package doctor
 
 import (
 	"errors"
+	"maps"
 	"os/exec"
 	"slices"
 	"strconv"
@@ -113,9 +114,8 @@ func checkFirewall(e *exam) {
 // kubeProxyJumps names those of one iptables variant, and the commands that delete them.
 func kubeProxyJumps(rules *tracer.Ruleset) (names, deletions []string) {
 	for _, r := range rules.KubeProxyJumps() {
-		if t := r.Chain.Table; t.Program == rules.Program {
-			names, deletions = append(names, t.Program+" "+t.Name+" "+r.Chain.Name+" -> "+r.Next.Name), append(deletions, shell(r.Removal()...))
-		}
+		c := r.Chain
+		names, deletions = append(names, c.Table.Program+" "+c.Table.Name+" "+c.Name+" -> "+r.Next.Name), append(deletions, shell(r.Removal()...))
 	}
 	return names, deletions
 }
@@ -169,7 +169,11 @@ func checkOtherVariant(e *exam) {
 			e.foundKubeProxy(strings.Join(deletions, " && "), "kube-proxy's rules are hooked into "+program+" ("+screen.Some(names, 2)+")")
 		}
 		e.reportRules(func(t *tracer.Table) bool { return t.Program == program }, why)
-		if rules := other.Count(); rules > 0 && len(e.report.Findings) == before {
+		rules := 0
+		for _, table := range other.Dump {
+			rules += strings.Count(strings.Join(slices.Collect(maps.Values(table.Chains)), ""), "\n")
+		}
+		if rules > 0 && len(e.report.Findings) == before {
 			e.note("%s holds %s, of which none was seen to stop a service%s", program, screen.Count(rules, "rule"), why)
 		}
 	}
@@ -178,26 +182,30 @@ func checkOtherVariant(e *exam) {
 // checkNFTables looks at tables such as firewalld's. A packet must get past
 // every base chain, so no accept of ours helps there.
 func checkNFTables(e *exam) {
-	const see = `"stillproxy trace" shows whether it does`
 	var ofKubeProxy []string
 	told := map[string]bool{} // An inet table sees both families.
+	doubt := func(table, why string) {
+		if !told[table] {
+			told[table] = true
+			e.note(`the nftables table %s may stop service traffic, %s: "stillproxy trace" shows whether it does`, table, why)
+		}
+	}
 	for _, family := range e.served {
-		if r := e.rules[family]; r.err == nil && r.Tables.Err != nil {
+		r := e.rules[family]
+		if r.err != nil {
+			continue
+		} else if r.Tables.Err != nil {
 			e.blind(r.Tables.Err)
 		}
-		for _, t := range e.rules[family].native {
-			switch {
-			case told[t.name]:
-			case isKubeProxyTable(t.name):
-				ofKubeProxy = append(ofKubeProxy, t.name)
-			case errors.Is(t.err, exec.ErrNotFound):
-				e.note("the nftables table %s may stop service traffic, and cannot be read without the nft program: %s", t.name, see)
-			case t.err != nil:
-				e.note("the nftables table %s may stop service traffic, and cannot be judged (%v): %s", t.name, t.err, see)
-			default:
-				continue
+		for _, name := range r.Tables.Native {
+			switch err := r.unread[name]; {
+			case isKubeProxyTable(name):
+				ofKubeProxy = append(ofKubeProxy, name)
+			case errors.Is(err, exec.ErrNotFound):
+				doubt(name, "and cannot be read without the nft program")
+			case err != nil:
+				doubt(name, "and cannot be judged ("+err.Error()+")")
 			}
-			told[t.name] = true
 		}
 	}
 	if len(ofKubeProxy) > 0 {
@@ -205,9 +213,8 @@ func checkNFTables(e *exam) {
 	}
 	e.reportRules((*tracer.Table).Native, ", whatever other tables accept")
 	for _, r := range e.walked().unjudged {
-		if t := r.Chain.Table; t.Native() && r.Foreign() && !told[t.Name] {
-			told[t.Name] = true
-			e.note("the nftables table %s may stop service traffic, as %s cannot be judged: %s", t.Name, r, see)
+		if t := r.Chain.Table; t.Native() && r.Foreign() {
+			doubt(t.Name, "as "+r.String()+" cannot be judged")
 		}
 	}
 }

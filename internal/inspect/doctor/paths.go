@@ -39,8 +39,7 @@ func (e *exam) walkLegs() (all walked) {
 		}
 		legs, steps := e.legs(family, rules), 0
 		// The few that concern every service come before the limit can.
-		order := slices.Clone(legs)
-		slices.SortStableFunc(order, func(a, b *leg) int { return int(b.kind) - int(a.kind) })
+		order := slices.SortedStableFunc(slices.Values(legs), func(a, b *leg) int { return int(b.kind) - int(a.kind) })
 		found := map[*leg][]stop{}
 		for i, l := range order {
 			if steps > maxSteps {
@@ -173,8 +172,11 @@ func checkPaths(e *exam) {
 		routed := slices.ContainsFunc(e.podRoutes(), func(r tracer.Route) bool { return r.Link == t.Out && r.Via == s.way.To.Addr() })
 		if !told[t] && !routed {
 			told[t] = true
-			e.suggest(run("%s", shell(tracer.Masquerading(t)...)).and("masquerade_all = true does so for good, for every cluster IP."),
-				"on the way to %s, an endpoint of %s, the pod's address leaves by %s with no masquerading: that works only if the endpoint has a route back to %s",
+			f := run("%s", shell(tracer.Masquerading(t)...)).and("masquerade_all = true does so for good, for every cluster IP.")
+			if e.native() {
+				f = e.set("masquerade_all", "true").and("Endpoints of every cluster IP then see this node's address, and not the pod's.")
+			}
+			e.suggest(f, "on the way to %s, an endpoint of %s, the pod's address leaves by %s with no masquerading: that works only if the endpoint has a route back to %s",
 				s.way.To, s.service, t.Out, t.From)
 		}
 	}

@@ -34,41 +34,34 @@ type Note struct {
 	Advice   string `json:"advice,omitempty"`
 }
 
-func printFix(out *screen.Screen, lead, text string, runnable bool, advice string) {
-	if runnable {
-		out.Line("  %s, run:\n    %s", lead, screen.Bold.Of(text))
-	} else {
-		out.Line("  %s, %s.", lead, text)
-	}
-	if advice != "" {
-		out.Line("  %s", advice)
-	}
-}
-
 // Print shows the first few findings and notes of each check. A command stands
 // alone on its line, ready to be copied.
 func (r *Report) Print(out *screen.Screen) {
 	const shown = 5
 	seen, hidden := map[string]int{}, 0
-	for _, f := range r.Findings {
+	show := func(head screen.Span, lead string, f Finding) bool {
 		if seen[f.Check]++; seen[f.Check] > shown {
 			hidden++
-			continue
+			return false
 		}
-		out.Line("%s %s", screen.Bad.Of(f.Check+":"), f.Cause)
-		printFix(out, "To fix it", f.Fix, f.Runnable, f.Advice)
-		out.Line("")
+		if out.Line("%s %s", head, f.Cause); f.Runnable {
+			out.Line("  %s, run:\n    %s", lead, screen.Bold.Of(f.Fix))
+		} else if f.Fix != "" {
+			out.Line("  %s, %s.", lead, f.Fix)
+		}
+		if f.Advice != "" {
+			out.Line("  %s", f.Advice)
+		}
+		return true
+	}
+	for _, f := range r.Findings {
+		if show(screen.Bad.Of(f.Check+":"), "To fix it", f) {
+			out.Line("")
+		}
 	}
 	clear(seen)
 	for _, n := range r.Notes {
-		if seen[n.Check]++; seen[n.Check] > shown {
-			hidden++
-			continue
-		}
-		out.Line("%s %s", screen.Warn.Of("note:"), n.Message)
-		if n.Fix != "" {
-			printFix(out, "If that matters", n.Fix, n.Runnable, n.Advice)
-		}
+		show(screen.Warn.Of("note:"), "If that matters", Finding{n.Check, n.Message, n.Fix, n.Runnable, n.Advice})
 	}
 	if len(r.Notes) > 0 {
 		out.Line("")

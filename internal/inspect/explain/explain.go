@@ -31,7 +31,6 @@ type Explainer struct {
 	host      *tracer.Host
 	origin    Origin
 	container *tracer.Container // nil unless the origin is another namespace
-	unseen    map[services.Family][]string
 }
 
 // New looks at the host. Close the Explainer after use.
@@ -40,7 +39,7 @@ func New(kernel tracer.Kernel, in dataplane.Input, origin Origin) (*Explainer, e
 	if err != nil {
 		return nil, err
 	}
-	e := &Explainer{kernel: kernel, in: in, origin: origin, unseen: map[services.Family][]string{}, host: tracer.NewHost(site)}
+	e := &Explainer{kernel: kernel, in: in, origin: origin, host: tracer.NewHost(site)}
 	if origin.PID != 0 {
 		e.container, err = tracer.OpenContainer(origin.PID)
 	}
@@ -92,10 +91,7 @@ func (e *Explainer) Explain(target tracer.Target) (*Flow, error) {
 	if from := e.origin.Address; f.Service != "" && e.container == nil && e.host.IsRemotePod(from) && !e.host.IsLocal(target.To.Addr()) {
 		f.Warnings = append(f.Warnings, from.String()+" is a pod of another node, whose rules take its connections first: run this there")
 	}
-	if _, asked := e.unseen[family]; !asked {
-		e.unseen[family] = e.unseenRules(family, w.rules)
-	}
-	f.Warnings = append(f.Warnings, e.unseen[family]...)
+	f.Warnings = append(f.Warnings, e.unseenRules(family, w.rules)...)
 	return f, nil
 }
 

@@ -15,50 +15,28 @@ var outcomeWords = map[tracer.Outcome]string{
 }
 
 func (f *Flow) summary() string {
-	var (
-		parts     []string
-		delivered []Path
-		failures  []Path
-		causes    = map[tracer.Outcome]map[string]bool{}
-	)
+	var parts []string
+	outcomes, paths := []tracer.Outcome{tracer.Delivered}, map[tracer.Outcome][]Path{}
 	for _, path := range f.Paths {
-		if causes[path.Outcome] == nil {
-			causes[path.Outcome] = map[string]bool{}
-		}
-		causes[path.Outcome][path.Cause] = true
-		i := slices.IndexFunc(failures, func(p Path) bool { return p.Outcome == path.Outcome })
-		switch {
-		case path.Outcome == tracer.Delivered:
-			delivered = append(delivered, path)
-		case i < 0:
-			failures = append(failures, path)
-		default:
-			failures[i].Share += path.Share
+		if paths[path.Outcome] = append(paths[path.Outcome], path); !slices.Contains(outcomes, path.Outcome) {
+			outcomes = append(outcomes, path.Outcome)
 		}
 	}
-	mixed := len(failures)+min(len(delivered), 1) > 1
-	say := func(share float64, text string) {
-		if mixed {
+	for _, outcome := range slices.DeleteFunc(outcomes, func(o tracer.Outcome) bool { return paths[o] == nil }) {
+		share, causes, cause := 0.0, map[string]bool{}, paths[outcome][0].Cause
+		for _, path := range paths[outcome] {
+			share, causes[path.Cause] = share+path.Share, true
+		}
+		text := strings.Replace(outcomeWords[outcome]+": "+cause, outcomeWords[outcome]+": by ", outcomeWords[outcome]+" by ", 1)
+		if outcome == tracer.Delivered {
+			text = deliveredTo(paths[outcome])
+		} else if len(causes) > 1 {
+			text += " (and " + screen.Count(len(causes)-1, "other cause") + "; --json lists them all)"
+		}
+		if len(paths) > 1 {
 			text = percent(share) + " " + text
 		}
 		parts = append(parts, text)
-	}
-	if len(delivered) > 0 {
-		share := 0.0
-		for _, path := range delivered {
-			share += path.Share
-		}
-		say(share, deliveredTo(delivered))
-	}
-	for _, path := range failures {
-		separator := ": "
-		if strings.HasPrefix(path.Cause, "by ") {
-			separator = " "
-		}
-		if others := len(causes[path.Outcome]) - 1; others > 0 {
-			path.Cause += " (and " + screen.Count(others, "other cause") + "; --json lists them all)"
-		}
-		say(path.Share, outcomeWords[path.Outcome]+separator+path.Cause)
 	}
 	summary := strings.Join(parts, "; ")
 	if len(f.Unjudged) > 0 {

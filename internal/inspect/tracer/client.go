@@ -65,17 +65,16 @@ func (h *Host) Client(from, to netip.Addr) *Client {
 
 // Arrival returns a client that comes in by a link.
 func (h *Host) Arrival(from netip.Addr, link string, to netip.Addr) *Client {
-	c := &Client{Name: from.String(), Source: from, Link: link}
-	c.arrive(h, h.neighbours(link, from, to) && !h.IsLocal(to), to)
-	return c
+	return (&Client{Name: from.String(), Source: from, Link: link}).arrive(h, h.neighbours(link, from, to) && !h.IsLocal(to), to)
 }
 
 // arrive completes a client that comes in by a link. past says that its frame
 // is addressed to another machine on that link.
-func (c *Client) arrive(h *Host, past bool, to netip.Addr) {
+func (c *Client) arrive(h *Host, past bool, to netip.Addr) *Client {
 	if c.offBridge = h.filtersBridge(c.Link, services.FamilyOf(to)); past && !c.offBridge {
 		c.outcome, c.cause = Bypassed, "it goes straight to another machine on "+c.Link+", and meets no rule of this host"
 	}
+	return c
 }
 
 // Container is another network namespace of this machine.
@@ -166,8 +165,7 @@ func (n *Container) Client(h *Host, from, to netip.Addr) *Client {
 		c.Link, c.port = master.Name, peer.Name
 	}
 	nextHop := cmp.Or(first.via, to)
-	c.arrive(h, c.port != "" && !nextHop.IsLinkLocalUnicast() && !h.IsLocal(nextHop), to)
-	return c
+	return c.arrive(h, c.port != "" && !nextHop.IsLinkLocalUnicast() && !h.IsLocal(nextHop), to)
 }
 
 // peerOf returns this host's end of a veth pair. An index alone would not do:

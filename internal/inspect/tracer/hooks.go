@@ -137,7 +137,7 @@ func (p *Packet) leave() {
 	case p.Translated() && p.out == c.Link && !p.bridged && h.neighbours(c.Link, c.Source, to):
 		cause := "client and endpoint are both on " + c.Link + " and the source is kept, so the reply goes straight back, untranslated"
 		if h.Net.HasBridge() && h.Net.Bridge.Name == c.Link {
-			cause += ": the bridge does not hand its traffic to iptables (nf_call_iptables)"
+			cause += ": the bridge does not hand its traffic to the rules (nf_call_iptables)"
 		}
 		p.end(Unanswered, cause)
 	case p.EntersOverlayFromLAN():

@@ -89,10 +89,6 @@ func addrOf(ip net.IP) netip.Addr {
 	return addr.Unmap()
 }
 
-func (h *Host) addressType(addr netip.Addr) string {
-	return cmp.Or(addressTypes[h.lookUp(query{to: addr}).kind], "UNICAST")
-}
-
 var addressTypes = map[int]string{unix.RTN_LOCAL: "LOCAL", unix.RTN_BROADCAST: "BROADCAST", unix.RTN_MULTICAST: "MULTICAST"}
 
 // IsLocal reports whether an address is the host's own.

@@ -36,7 +36,7 @@ func NewKernel(ctx context.Context) (k Kernel) {
 
 // read goes by what the kernel holds, whatever the proxy mode: both modes' rules may be there.
 func read(ctx context.Context, family services.Family) (*Ruleset, error) {
-	s := &Ruleset{family: family, Saved: Saved{Program: Program(family)}, Tables: ListTables(family)}
+	s := &Ruleset{family: family, Program: Program(family), Tables: ListTables(family)}
 	// The kernel may hold a large rule set however small the catalog is.
 	tools, err := (&iptables.Runner{Rules: 100_000}).Open(ctx, family)
 	if err == nil {
@@ -66,13 +66,6 @@ func (k Kernel) Prefetch(family services.Family) { go func() { _, _ = k[family](
 // Program names a family's iptables.
 func Program(family services.Family) string { return [...]string{"iptables", "ip6tables"}[family] }
 
-// Saved is what one iptables variant holds.
-type Saved struct {
-	Program          string
-	NFT, RandomFully bool
-	Dump             iptables.Dump
-}
-
 // Hooked reports whether either mode's rules see all packets.
 func (s *Ruleset) Hooked() bool {
 	lacksOurs := func(h hook) bool {
@@ -84,16 +77,6 @@ func (s *Ruleset) Hooked() bool {
 
 // HasOurs reports whether any chain is ours.
 func (s *Ruleset) HasOurs() bool { return s.table || s.Dump.HasOurs() }
-
-// Count returns the number of rules.
-func (s *Saved) Count() (n int) {
-	for _, table := range s.Dump {
-		for _, text := range table.Chains {
-			n += strings.Count(text, "\n")
-		}
-	}
-	return n
-}
 
 // Holds reports whether a sync in iptables mode would leave the rules as they are.
 func (s *Ruleset) Holds(in dataplane.Input, site *dataplane.Site) bool {
@@ -109,12 +92,12 @@ func (s *Ruleset) Holds(in dataplane.Input, site *dataplane.Site) bool {
 // OfKubeProxy reports whether kube-proxy made the chain.
 func (c *Chain) OfKubeProxy() bool { return iptables.IsKubeProxyChain(c.Name) }
 
-// KubeProxyJumps lists the rules of base chains that lead into kube-proxy's. The
-// masquerading one may be kubelet's, and translates nothing.
+// KubeProxyJumps lists the rules of this variant's base chains that lead into kube-proxy's.
+// The masquerading one may be kubelet's, and translates nothing.
 func (s *Ruleset) KubeProxyJumps() (jumps []*Rule) {
 	for _, c := range slices.Concat(s.hooks[:]...) {
 		for _, r := range c.Rules() {
-			if r.Next != nil && r.Next.OfKubeProxy() && r.Next.Name != "KUBE-POSTROUTING" && (c.NAT || c.Table.Name == "filter") {
+			if c.Table.Program == s.Program && r.Next != nil && r.Next.OfKubeProxy() && r.Next.Name != "KUBE-POSTROUTING" && (c.NAT || c.Table.Name == "filter") {
 				jumps = append(jumps, r)
 			}
 		}
@@ -188,7 +171,7 @@ func madeByIPTables(table, chain string) bool {
 // ReadOther reads the iptables variant that stillproxy does not use. Unless it
 // holds an old set of ours, walks go through its rules from then on.
 func (s *Ruleset) ReadOther(ctx context.Context) (*Ruleset, error) {
-	other := &Ruleset{family: s.family, Saved: Saved{Program: s.Program + "-nft", NFT: !s.NFT}}
+	other := &Ruleset{family: s.family, Program: s.Program + "-nft", NFT: !s.NFT}
 	if s.NFT {
 		other.Program = s.Program + "-legacy"
 	}

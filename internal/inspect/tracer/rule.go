@@ -15,6 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"stillproxy/internal/dataplane/iptables"
 	"stillproxy/render"
 	"stillproxy/services"
 )
@@ -290,7 +291,10 @@ func routesBack(p *Packet) bool {
 type Ruleset struct {
 	family services.Family
 	hooks  [postrouting + 1][]*Chain
-	Saved
+	// What one iptables variant holds.
+	Program          string
+	NFT, RandomFully bool
+	Dump             iptables.Dump
 	// Unread is why iptables could not be asked, on a host that may do without it.
 	Unread error
 	Tables Tables

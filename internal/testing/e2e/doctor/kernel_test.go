@@ -151,6 +151,18 @@ func TestFirewalldIsToldWhatToLetIn(t *testing.T) {
 	})
 }
 
+func TestKubeProxysTableIsOneFinding(t *testing.T) {
+	labtest.NeedTools(t, "nft")
+	withLab(t, func(t *testing.T, _ *lab.Lab, h *lab.Host) {
+		labtest.Check(t, h.WriteSettings(lab.Ranges))
+		labtest.Stillproxy(t, h, "apply")
+		labtest.Shell(t, h, `for f in ip ip6; do nft "add table $f kube-proxy; add chain $f kube-proxy nat-output { type nat hook output priority -100; }"; done`)
+		if f := expectFinding(t, h, "nftables", "(ip kube-proxy, ip6 kube-proxy)"); len(f) != 1 || !strings.Contains(f[0].Fix, "cleanup --kube-proxy") {
+			t.Errorf("the findings are %+v", f)
+		}
+	})
+}
+
 func TestKubeProxyLeftoversAreRemoved(t *testing.T) {
 	labtest.EachBackend(t, func(t *testing.T, backend lab.Backend) {
 		l := labtest.New(t, lab.Options{Backend: backend})
