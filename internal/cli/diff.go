@@ -75,5 +75,5 @@ func (a *app) compare(ctx context.Context, options source.Options) (*diff.Differ
 	if err != nil {
 		return nil, err
 	}
-	return diff.Compare(ctx, in.Input, site)
+	return diff.Compare(in.Look(ctx), in.Input, site)
 }

@@ -11,11 +11,21 @@ import (
 	"stillproxy/services"
 )
 
+// Look returns what iptables holds of a family, and whether it has --random-fully.
+type Look func(services.Family) (dump iptables.Dump, randomFully bool, err error)
+
+// Look asks the kernel. In nftables mode it runs no program on a host with no firewall.
+func (in Input) Look(ctx context.Context) Look {
+	return func(family services.Family) (iptables.Dump, bool, error) {
+		return new(iptables.Runner).Look(ctx, family, in.Settings.ProxyMode != config.NFTables)
+	}
+}
+
 // Compare reads one family's rules, and tells how a sync would change them. It
 // returns nil for a family that a sync would leave alone.
-func (s *Site) Compare(ctx context.Context, family services.Family, in Input) (*backend.Comparison, error) {
+func (s *Site) Compare(look Look, family services.Family, in Input) (*backend.Comparison, error) {
 	native, hasTable := in.Settings.ProxyMode == config.NFTables, nftables.Exists(family, nftables.TableName)
-	dump, randomFully, err := new(iptables.Runner).Look(ctx, family, !native)
+	dump, randomFully, err := look(family)
 	switch {
 	case !in.Needs(family) && !hasTable && !dump.HasOurs():
 		return nil, nil

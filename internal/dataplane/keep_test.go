@@ -74,7 +74,7 @@ func TestWhatIsReadBackAndPlannedAgainWritesNothing(t *testing.T) {
 			site, err := second.Site(in)
 			labtest.Check(t, err)
 			for _, family := range services.Families() {
-				c, err := site.Compare(t.Context(), family, in)
+				c, err := site.Compare(in.Look(t.Context()), family, in)
 				if labtest.Check(t, err); len(c.Lines) > 0 {
 					t.Errorf("seed %d: %d lines differ: %q", seed, len(c.Lines), c.Lines[:min(len(c.Lines), 12)])
 				}

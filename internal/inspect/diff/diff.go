@@ -3,7 +3,6 @@
 package diff
 
 import (
-	"context"
 	"fmt"
 	"slices"
 	"strings"
@@ -25,10 +24,10 @@ type Difference struct {
 }
 
 // Compare reads the kernel, and compares it with what in asks for on the site.
-func Compare(ctx context.Context, in dataplane.Input, site *dataplane.Site) (*Difference, error) {
+func Compare(look dataplane.Look, in dataplane.Input, site *dataplane.Site) (*Difference, error) {
 	var families []*backend.Comparison
 	for _, family := range services.Families() {
-		c, err := site.Compare(ctx, family, in)
+		c, err := site.Compare(look, family, in)
 		if err != nil {
 			return nil, err
 		} else if c != nil {

@@ -42,11 +42,7 @@ func checkRules(e *exam) {
 		}
 		return
 	}
-	// Only a difference is worth reading the rules a second time, to put it into words.
-	if !slices.ContainsFunc(e.rules[:], func(r familyRules) bool { return r.err == nil && !r.Holds(e.Input, e.site) }) {
-		return
-	}
-	difference, err := diff.Compare(e.ctx, e.Input, e.site)
+	difference, err := diff.Compare(e.Kernel.Look, e.Input, e.site)
 	if err != nil {
 		e.blind(err)
 		return

@@ -13,8 +13,6 @@ import (
 	"sync"
 	"time"
 
-	"stillproxy/internal/config"
-	"stillproxy/internal/dataplane"
 	"stillproxy/internal/dataplane/iptables"
 	"stillproxy/internal/dataplane/nftables"
 	"stillproxy/internal/plan"
@@ -40,7 +38,7 @@ func read(ctx context.Context, family services.Family) (*Ruleset, error) {
 	// The kernel may hold a large rule set however small the catalog is.
 	tools, err := (&iptables.Runner{Rules: 100_000}).Open(ctx, family)
 	if err == nil {
-		s.NFT, s.RandomFully = tools.NFT(), tools.RandomFully()
+		s.NFT, s.randomFully = tools.NFT(), tools.RandomFully()
 		s.Dump, err = tools.Save(ctx)
 	}
 	if s.Unread = err; err != nil && len(s.Tables.IPTables()) > 0 && !(s.Tables.Own && errors.Is(err, exec.ErrNotFound)) {
@@ -63,6 +61,15 @@ func nftFamily(family services.Family) string { return [...]string{"ip", "ip6"}[
 // Prefetch starts to read a family's rules, so that the files can be read meanwhile.
 func (k Kernel) Prefetch(family services.Family) { go func() { _, _ = k[family]() }() }
 
+// Look is a dataplane.Look that dumps no rules a second time.
+func (k Kernel) Look(family services.Family) (iptables.Dump, bool, error) {
+	s, err := k[family]()
+	if err != nil {
+		return nil, false, err
+	}
+	return s.Dump, s.randomFully, nil
+}
+
 // Program names a family's iptables.
 func Program(family services.Family) string { return [...]string{"iptables", "ip6tables"}[family] }
 
@@ -77,17 +84,6 @@ func (s *Ruleset) Hooked() bool {
 
 // HasOurs reports whether any chain is ours.
 func (s *Ruleset) HasOurs() bool { return s.table || s.Dump.HasOurs() }
-
-// Holds reports whether a sync in iptables mode would leave the rules as they are.
-func (s *Ruleset) Holds(in dataplane.Input, site *dataplane.Site) bool {
-	if !in.Needs(s.family) && !s.HasOurs() {
-		return true
-	} else if s.table || in.Settings.ProxyMode == config.NFTables {
-		return false
-	}
-	want := s.Dump.WithPinned(iptables.Render(site.Plan(s.family, in), s.RandomFully, nil).Rules)
-	return want.Since(s.Dump.Ours()).Size()+len(s.Dump.JumpFaults()) == 0
-}
 
 // OfKubeProxy reports whether kube-proxy made the chain.
 func (c *Chain) OfKubeProxy() bool { return iptables.IsKubeProxyChain(c.Name) }

@@ -293,7 +293,7 @@ type Ruleset struct {
 	hooks  [postrouting + 1][]*Chain
 	// What one iptables variant holds.
 	Program          string
-	NFT, RandomFully bool
+	NFT, randomFully bool
 	Dump             iptables.Dump
 	// Unread is why iptables could not be asked, on a host that may do without it.
 	Unread error

@@ -197,14 +197,18 @@ func TestNativeRuleThatCannotBeJudgedIsANote(t *testing.T) {
 }
 
 func TestRulesAreReadOnce(t *testing.T) {
-	h := withNode(t, ranges4)
-	labtest.Stillproxy(t, h, "apply")
-	calls := h.Path("calls")
-	labtest.Check(t, h.ReplaceTool("iptables-save", fmt.Sprintf(`echo >>%q; exec %q "$@"`, calls, h.RealTool("iptables-save"))))
-	expectSound(t, h)
-	if text, _ := os.ReadFile(calls); len(text) != 1 {
-		t.Errorf("iptables-save ran %d times", len(text))
-	}
+	withLab(t, func(t *testing.T, _ *lab.Lab, h *lab.Host) {
+		labtest.Shell(t, h, "iptables -A INPUT -s 198.51.100.7 -j DROP")
+		labtest.Stillproxy(t, h, "apply")
+		calls := h.Path("calls")
+		labtest.Check(t, h.ReplaceTool("iptables-save", fmt.Sprintf(`echo >>%q; exec %q "$@"`, calls, h.RealTool("iptables-save"))))
+		expectSound(t, h)
+		labtest.Check(t, h.RemoveSource("shop.toml"))
+		expectFinding(t, h, "rules", "2 services to remove")
+		if text, _ := os.ReadFile(calls); len(text) != 2 {
+			t.Errorf("iptables-save ran %d times for two runs of doctor", len(text))
+		}
+	})
 }
 
 func TestHungDaemonIsNotWaitedFor(t *testing.T) {
