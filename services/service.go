@@ -104,12 +104,14 @@ func (s *Service) ProxiedIn(family Family) bool {
 	if len(s.ClusterIPs) > 0 || !s.Proxied() {
 		return slices.ContainsFunc(s.ClusterIPs, family.Has)
 	}
-	external := slices.ContainsFunc(s.ExternalIPs, family.Has) || slices.ContainsFunc(s.LoadBalancerIPs, family.Has)
-	if !slices.ContainsFunc(s.Endpoints, func(e Endpoint) bool { return e.Address.IsValid() }) {
-		// Its clients must still be refused.
-		return external || family == IPv4 && s.hasNodePort()
+	external := func(f Family) bool {
+		return slices.ContainsFunc(s.ExternalIPs, f.Has) || slices.ContainsFunc(s.LoadBalancerIPs, f.Has)
 	}
-	return (external || s.hasNodePort()) && slices.ContainsFunc(s.Endpoints, func(e Endpoint) bool { return e.Address.IsValid() && family.Has(e.Address) })
+	answers := func(f Family) bool {
+		return (external(f) || s.hasNodePort()) && slices.ContainsFunc(s.Endpoints, func(e Endpoint) bool { return f.Has(e.Address) })
+	}
+	// The clients of one that answers in no family must still be refused.
+	return answers(family) || !answers(IPv4+IPv6-family) && (external(family) || family == IPv4 && s.hasNodePort())
 }
 
 // MainAddresses returns what the service's name stands for: its cluster IPs, or

@@ -5,6 +5,7 @@ import (
 	"math/rand/v2"
 	"net/netip"
 	"reflect"
+	"slices"
 	"strings"
 	"testing"
 	"testing/synctest"
@@ -166,6 +167,7 @@ func TestAnyRunOfChangesAndFailuresAddsUpToTheWholePlan(t *testing.T) {
 					ipv4.ClusterIPs = []netip.Addr{ip}
 				}
 				ipv4.HealthCheckNodePort = 0
+				ipv4.Endpoints = slices.DeleteFunc(slices.Clone(s.Endpoints), func(e services.Endpoint) bool { return e.Address.Is6() })
 				list = append(list, &ipv4)
 			}
 			r.save(func(next *source.Result) { next.Catalog = services.NewCatalog(list, services.Cluster{}, nil) })

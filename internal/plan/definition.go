@@ -23,9 +23,18 @@ func Definition(parts [2]*Service, host *services.Locality) *services.Service {
 		return nil
 	}
 	d.finish()
+	for family, part := range parts {
+		if part != nil && len(d.ClusterIPs) == 0 {
+			// Its families are its endpoints', and the rules may have none.
+			d.Endpoints = append(d.Endpoints, services.Endpoint{Address: nowhere[family], State: services.Down})
+		}
+	}
 	s := d.Service
 	return &s
 }
+
+// nowhere is, by family, the address of an endpoint that no rule leads to.
+var nowhere = [2]netip.Addr{netip.IPv4Unspecified(), netip.IPv6Unspecified()}
 
 type definer struct {
 	services.Service
@@ -79,10 +88,16 @@ func (d *definer) add(family services.Family, s *Service) {
 
 func (d *definer) addPort(p *Port) {
 	first := p.Frontends[0].First
-	i := slices.IndexFunc(d.Ports, func(other services.Port) bool { return other.Protocol == p.Protocol && other.Port == first })
+	// In a family with no address, the rules tell only the node port.
+	last := p.Frontends[len(p.Frontends)-1]
+	i := slices.IndexFunc(d.Ports, func(other services.Port) bool {
+		return other.Protocol == p.Protocol && (last.Kind == NodePort && other.NodePort == last.First || p.Frontends[0].Kind != NodePort && other.Port == first)
+	})
 	if i < 0 {
 		i = len(d.Ports)
 		d.Ports, d.parts = append(d.Ports, services.Port{Name: p.Label, Protocol: p.Protocol, Port: first}), append(d.parts, nil)
+	} else if p.Frontends[0].Kind != NodePort {
+		d.Ports[i].Port = first
 	}
 	if d.parts[i] = append(d.parts[i], p); p.Span > 0 {
 		d.Ports[i].EndPort = first + p.Span
@@ -135,8 +150,7 @@ func (d *definer) finish() {
 		for _, p := range parts {
 			if at := p.Frontends[0]; p.Local != nil && p.Local.Drop && len(d.Targets(d.Ports[i], d.families[p], nil, nil)) == 0 {
 				// The rules say only that some other node has an endpoint. No frontend leads to this one.
-				nowhere := [...]netip.Addr{netip.IPv4Unspecified(), netip.IPv6Unspecified()}[d.families[p]]
-				d.Endpoints = append(d.Endpoints, services.Endpoint{Address: nowhere, Node: elsewhere, Ports: map[string]uint16{p.Label: at.First}})
+				d.Endpoints = append(d.Endpoints, services.Endpoint{Address: nowhere[d.families[p]], Node: elsewhere, Ports: map[string]uint16{p.Label: at.First}})
 			}
 			for _, f := range p.Frontends {
 				absent = slices.DeleteFunc(absent, func(a netip.Addr) bool { return a == f.Address })

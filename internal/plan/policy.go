@@ -13,12 +13,15 @@ func (p *Plan) Service(s *services.Service) *Service {
 	if s == nil || !s.ProxiedIn(p.Family) {
 		return nil
 	}
-	planned := &Service{Name: s.Name, Ports: make([]Port, len(s.Ports)), Sticky: s.StickyFor(), HealthPort: s.HealthCheckNodePort}
+	planned := &Service{Name: s.Name, Ports: make([]Port, 0, len(s.Ports)), Sticky: s.StickyFor(), HealthPort: s.HealthCheckNodePort}
 	if len(s.AllowFrom) > 0 {
 		planned.AllowFrom = new(Sources(services.SortedRanges(p.Family.Ranges(s.AllowFrom))))
 	}
 	for i, label := range s.PortLabels() {
-		planned.Ports[i] = p.port(s, s.Ports[i], label)
+		// Without a cluster IP, a port may have no frontend.
+		if port := p.port(s, s.Ports[i], label); len(port.Frontends) > 0 {
+			planned.Ports = append(planned.Ports, port)
+		}
 	}
 	return planned
 }
@@ -60,7 +63,7 @@ func (p *Plan) port(s *services.Service, port services.Port, label string) Port 
 // PicksLocally reports whether a Local policy applies to a port, in every family alike.
 func PicksLocally(s *services.Service, port services.Port) bool {
 	external := port.NodePort != 0 || len(s.ExternalIPs)+len(s.LoadBalancerIPs) > 0
-	return s.InternalPolicy == services.PolicyLocal || external && s.ExternalPolicy == services.PolicyLocal
+	return s.InternalPolicy == services.PolicyLocal && len(s.ClusterIPs) > 0 || external && s.ExternalPolicy == services.PolicyLocal
 }
 
 func (p *Plan) frontends(s *services.Service, port services.Port) (list []Frontend) {
