@@ -2,6 +2,7 @@ package render
 
 import (
 	"net/netip"
+	"slices"
 
 	"stillproxy/internal/plan"
 	"stillproxy/services"
@@ -29,6 +30,13 @@ func Picks(s *services.Service) []Pick {
 		}
 	}
 	return picks
+}
+
+// ExistsIn reports whether a family that the service is served in has the chain.
+// Without a cluster IP, a port may have no frontend there.
+func (p Pick) ExistsIn(family services.Family) bool {
+	s := p.service
+	return p.port.NodePort != 0 || slices.ContainsFunc(slices.Concat(s.ClusterIPs, p.port.NotAt.Without(slices.Concat(s.ExternalIPs, s.LoadBalancerIPs))), family.Has)
 }
 
 // Target returns where a rule of the chain sends connections, given the rule's last

@@ -96,11 +96,13 @@ func (b *Backend) Close() {
 }
 
 // Counters implements backend.Reporter. The runner must have Totals.
-func (b *Backend) Counters(ctx context.Context, _ *plan.Plan, list []*services.Service) (backend.Counts, error) {
+func (b *Backend) Counters(ctx context.Context, p *plan.Plan, list []*services.Service) (backend.Counts, error) {
 	var chains []string
 	for _, s := range list {
 		for _, pick := range render.Picks(s) {
-			chains = append(chains, pick.Chain)
+			if pick.ExistsIn(p.Family) {
+				chains = append(chains, pick.Chain)
+			}
 		}
 	}
 	counters, err := b.runner.Totals.Read(ctx, b.family, chains)

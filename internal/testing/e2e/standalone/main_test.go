@@ -90,9 +90,6 @@ func outcome(h *lab.Host, command string, code int, texts ...string) error {
 
 func expect(t *testing.T, h *lab.Host, command string, code int, texts ...string) {
 	t.Helper()
-	if h.Backend == lab.Native && strings.HasPrefix(command, "explain") {
-		return // It reads only iptables rules.
-	}
 	if err := outcome(h, command, code, texts...); err != nil {
 		t.Error(err)
 	}

@@ -63,6 +63,7 @@ func TestMaintenanceStopsNewConnectionsAndKeepsOpenOnes(t *testing.T) {
 		expect(t, node, "status web", 0, "maintenance", "1 of 2 in use")
 		expect(t, node, "explain 172.21.1.1:80", 0, "in maintenance", "!differ")
 		expect(t, node, "diff", 0)
+		await(t, node, "history", 0, "maintenance", "172.20.10.128/26")
 		expect(t, node, "render", 0, before, "172.20.10.66", "!172.20.10.130")
 		if got := lookUp(t, l.A2, "members"); got != "172.20.10.66" || revision(t, node) != before {
 			t.Errorf("DNS gives %q, and the revision went from %s to %s", got, before, revision(t, node))
@@ -164,6 +165,7 @@ endpoints = ["10.62.66.254"]`
 		holder := awaitCarrier(func(i int) bool { return i >= 0 })
 		for _, byName := range []bool{true, false} {
 			entry := map[bool]string{true: nodes[holder].Name, false: nodes[holder].IP.String()}[byName]
+			await(t, nodes[1-holder], "status", 0, "10.62.66.100      "+nodes[holder].Name)
 			for _, node := range nodes {
 				reload(t, node, settings("'"+entry+"'"))
 			}

@@ -35,6 +35,8 @@ func TestAHostNameIsFollowedAndItsLastAnswerKept(t *testing.T) {
 		before := revision(t, node)
 		expect(t, node, "status web", 0, "web.lan", "2 of 2 in use", "!warning")
 
+		await(t, node, "history", 0, "web.lan")
+
 		server.set("web.lan", "172.20.10.131 127.0.1.1")
 		labtest.Await(t, l.A2, web, "b2")
 		await(t, node, "status", 0, "cannot reach 127.0.1.1")
