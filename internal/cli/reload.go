@@ -28,17 +28,17 @@ lost its last usable endpoint since the reload before.`,
 				return err
 			}
 			report := answer.Report
-			inForce := fmt.Sprintf("%s, revision %s", screen.Count(report.ServiceCount, "service"), report.Revision)
+			active := fmt.Sprintf("%s, revision %s", screen.Count(report.ServiceCount, "service"), report.Revision)
 			switch failed := a.report(report.Problems, report.Warnings); {
 			case report.State == api.Failing:
-				return fmt.Errorf("the kernel does not hold what is in force (%s)", inForce)
+				return fmt.Errorf("the kernel's rules do not match the active configuration (%s)", active)
 			case failed != nil:
-				return fmt.Errorf("reloaded with %s; still serving %s", screen.Count(len(report.Problems), "problem"), inForce)
+				return fmt.Errorf("reloaded with %s; still serving %s", screen.Count(len(report.Problems), "problem"), active)
 			}
-			a.say("reloaded: %s", inForce)
+			a.say("reloaded: %s", active)
 			return nil
 		},
 	}
-	cmd.Flags().BoolVar(&force, "force", false, "let through a change that max_removal holds")
+	cmd.Flags().BoolVar(&force, "force", false, "let through a change that the mass-removal guard blocks")
 	return cmd
 }

@@ -153,7 +153,12 @@ func (d *daemon) rollback(ctx context.Context, request api.Request) (*api.Undone
 		undone.Files = slices.Sorted(maps.Keys(before.RolledBack))
 		after, err = d.watcher.EndRollback(ctx)
 	} else {
-		// The last change may not have reached the kernel yet, nor the history.
+		// The last change may not have been read in full yet, nor have reached the kernel and the history.
+		if before.Settings.Watch {
+			if before, err = d.watcher.Reload(ctx, false); err != nil {
+				return nil, err
+			}
+		}
 		for first := d.shown.Load(); ctx.Err() == nil; time.Sleep(5 * time.Millisecond) {
 			if s := d.shown.Load(); s.result == before || s.number > first.number+1 {
 				break

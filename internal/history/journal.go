@@ -92,15 +92,18 @@ func (e *Entry) add(changes ...Change) {
 func contentName(id int) string { return fmt.Sprintf("%d.gz", id) }
 
 // Earlier returns an entry, and what its files held before it. With id 0 that is
-// the last change to a file that is no export.
+// the last change with an effect to a file that is no export.
 func Earlier(stateDir string, id int) (Entry, []store.Version, error) {
 	entries, err := Read(stateDir)
 	if err != nil {
 		return Entry{}, nil, err
 	}
-	for _, e := range slices.Backward(entries) {
-		if e.ID != id && (id != 0 || e.Export || !e.Saved) {
+	for i, e := range slices.Backward(entries) {
+		if e.ID != id && (id != 0 || e.Export || !e.Saved || e.Kind == Applied && len(e.Changes) == 0) {
 			continue
+		}
+		if !e.Saved && e.Kind == Applied && len(e.Changes) > 0 {
+			e = firstBlocked(entries[:i], e)
 		}
 		if !e.Saved {
 			return e, nil, fmt.Errorf(`change %d (%s) gave no file other content, so there is nothing to put back: see "stillproxy history"`, id, e.Kind)
@@ -115,6 +118,21 @@ func Earlier(stateDir string, id int) (Entry, []store.Version, error) {
 		return Entry{}, nil, errors.New(`the history has no change to a file other than an export: name one that "stillproxy history" lists`)
 	}
 	return Entry{}, nil, fmt.Errorf(`the history has no change %d: "stillproxy history" lists them`, id)
+}
+
+// firstBlocked finds the save whose removals a change let through, or returns the change itself.
+func firstBlocked(before []Entry, change Entry) Entry {
+	found := change
+	for _, e := range slices.Backward(before) {
+		if e.Kind == Rejected || !slices.ContainsFunc(e.Files, func(path string) bool { return slices.Contains(change.Files, path) }) {
+			continue
+		} else if e.Kind != Blocked {
+			break
+		} else if e.Saved {
+			found = e
+		}
+	}
+	return found
 }
 
 // journal writes the directory, and keeps it within its limits.
@@ -169,7 +187,9 @@ func encode(e Entry) []byte {
 }
 
 func (j *journal) contentSize(e Entry) int64 {
-	if info, err := os.Stat(j.path(contentName(e.ID))); e.Saved && err == nil {
+	if !e.Saved {
+		return 0
+	} else if info, err := os.Stat(j.path(contentName(e.ID))); err == nil {
 		return (info.Size() + blockSize - 1) / blockSize * blockSize
 	}
 	return 0

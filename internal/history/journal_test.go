@@ -73,7 +73,7 @@ func TestDamageCostsOnlyWhatItHits(t *testing.T) {
 	if entries, err := Read(dir); err != nil || len(entries) != 2 || entries[1].ID != 3 {
 		t.Errorf("%+v, %v", entries, err)
 	}
-	if _, _, err := Earlier(dir, 0); err == nil || !strings.Contains(err.Error(), "damaged") {
+	if _, _, err := Earlier(dir, 1); err == nil || !strings.Contains(err.Error(), "damaged") {
 		t.Errorf("damaged content gave %v", err)
 	}
 }

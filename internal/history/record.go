@@ -167,6 +167,9 @@ func (r *Recorder) sortFiles(was, now *source.Result, at time.Time) (saves []*sa
 		if !isSaved(c) && (message == "" || message == trouble) {
 			continue
 		}
+		if exports[c.Path] && message == trouble {
+			message = "" // a timer's next export is news only if it changes something
+		}
 		s := join(c.Path, kind, message)
 		if kind != Applied {
 			s.concerns(c.Before, problems[c.Path])

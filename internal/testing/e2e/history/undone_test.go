@@ -154,8 +154,11 @@ func TestRollbackOfDeletedAndAddedFiles(t *testing.T) {
 	eachNode(t, func(t *testing.T, n *node) {
 		n.write("web.toml", service("web", 1, 8080, b1))
 		n.start()
+		// A save with no effect is passed over, and a removal that is still pending is not.
+		n.write("notes.toml", "# nothing")
+		n.says("reload", 0)
+		n.says("rollback", 1, "no change to a file")
 		labtest.Check(t, n.RemoveSource("web.toml"))
-		n.reaches(1, "refused")
 		n.says("rollback", 0, "default/web: added")
 		n.stop()
 		n.start()
@@ -203,6 +206,17 @@ func TestRollbackOfAnExport(t *testing.T) {
 		n.write("export.json", export(b1, 1, 0))
 		n.says("reload", 1, "mass-removal guard")
 		n.says("rollback", 0, "target_port 8008 → 8080")
+		labtest.Expect(t, n.lab.A1, flow(14), "b2")
+
+		// Forced through, it is undone under the number that lists the removals.
+		n.write("export.json", export(b1, 1, 0)+"\n")
+		n.says("reload", 1, "mass-removal guard")
+		n.says("reload --force", 1, "!mass-removal guard")
+		labtest.Expect(t, n.lab.A1, flow(14), "refused")
+		if text := n.says("history", 0); strings.Count(text, " blocked  ") != 1 {
+			t.Errorf("want one blocked export in:\n%s", text)
+		}
+		n.says("rollback "+n.last("k14"), 0, "default/k14: added")
 		labtest.Expect(t, n.lab.A1, flow(14), "b2")
 	})
 }
