@@ -41,7 +41,7 @@ func read(ctx context.Context, family services.Family) (*Ruleset, error) {
 		s.NFT, s.randomFully = tools.NFT(), tools.RandomFully()
 		s.Dump, err = tools.Save(ctx)
 	}
-	if s.Unread = err; err != nil && len(s.Tables.IPTables()) > 0 && !(s.Tables.Own && errors.Is(err, exec.ErrNotFound)) {
+	if s.Unread = err; err != nil && len(s.Tables.IPTables()) > 0 && (!s.Tables.Own || !errors.Is(err, exec.ErrNotFound)) {
 		return nil, err
 	}
 	s.attachIPTables(s.Dump, s.Program, false)
