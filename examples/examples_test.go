@@ -27,8 +27,8 @@ func TestEveryExampleWorksAsItIs(t *testing.T) {
 // forgotten here.
 func TestTheTourAndTheReferenceShowEveryKey(t *testing.T) {
 	tour := read(t, "tour/stillproxy.toml") + read(t, "tour/services.d/shop.toml") + read(t, "tour/services.d/legacy.toml")
-	reference := read(t, "../docs/configuration.md")
-	for _, table := range []string{"", "dns.", "cluster.", "services.a.", "services.a.ports.", "services.a.endpoints.", "services.a.health_check."} {
+	reference := read(t, "../docs/configuration.md") + read(t, "../docs/floating.md")
+	for _, table := range []string{"", "announce.", "dns.", "cluster.", "services.a.", "services.a.ports.", "services.a.endpoints.", "services.a.health_check."} {
 		var known string
 		_, _, problems := config.Parse("a.toml", []byte(table+"zzzzzzzzzz = 1"), nil)
 		for _, p := range problems {

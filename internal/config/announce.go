@@ -4,10 +4,8 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
-	"strings"
 
 	"stillproxy/internal/config/tomlvalue"
-	"stillproxy/services"
 )
 
 // Announce are the settings of floating addresses.
@@ -32,19 +30,6 @@ var announceKeys = tomlvalue.Keys{
 	},
 	Guess:   true,
 	Example: `an [announce] header, and below it addresses, peers and key_file`,
-}
-
-// readAnnounce reads the one table that tomlfile does not pass on, and returns the file's problems.
-func (r reader) readAnnounce(file *tomlvalue.File) []services.Problem {
-	var table tomlvalue.Value
-	file.Root().Entries(func(v tomlvalue.Value) {
-		if strings.EqualFold(v.Key, "announce") {
-			table, r.Announce = v, r.announce(v)
-		}
-	})
-	return slices.DeleteFunc(file.Problems(), func(p services.Problem) bool {
-		return p.Line == table.Line && strings.HasPrefix(p.Message, "unknown key "+tomlvalue.Quote(table.Key))
-	})
 }
 
 // announce reads the table. With any error, announcing is off.

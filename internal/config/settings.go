@@ -109,7 +109,7 @@ func Parse(path string, data []byte, flags Flags) (*Settings, *services.Document
 	r := reader{defaults(dir), dir}
 	document, overrides := tomlfile.Decode(file, r.set)
 	r.Overrides = overrides
-	return r.Settings, document, append(flags.apply(r), r.readAnnounce(file)...)
+	return r.Settings, document, append(flags.apply(r), file.Problems()...)
 }
 
 // Check reports the flags whose values are not valid.

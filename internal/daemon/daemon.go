@@ -60,7 +60,6 @@ type daemon struct {
 	result    *source.Result
 	stage     resolve.Stage
 	answers   resolve.Answers
-	holders   []services.Locality // the nodes that were seen to hold a floating address
 	sync      syncState
 	announced *announce.View
 	schedule  schedule

@@ -53,11 +53,6 @@ func (d *daemon) tellAnnouncer() {
 // followAnnouncer shows the announcer's news, once the rules agree with it.
 func (d *daemon) followAnnouncer(ctx context.Context) {
 	d.announced = d.announcer.View()
-	for _, a := range d.announced.Addresses {
-		if !slices.ContainsFunc(d.holders, func(l services.Locality) bool { return l.NodeName == a.Holder }) {
-			d.holders = append(d.holders, services.Locality{NodeName: a.Holder})
-		}
-	}
 	if slices.Equal(d.floating(), d.sync.input.Floating) {
 		d.publish()
 	} else {

@@ -43,9 +43,9 @@ func awaitLookups(ctx context.Context, pending func() bool) {
 
 // reportServed adds what went wrong with host names and maintenance.
 func (d *daemon) reportServed(s *snapshot) {
-	peers := slices.Clone(d.holders)
+	var peers []services.Locality
 	for _, p := range d.announced.Peers {
-		peers = append(peers, services.Locality{Addresses: []netip.Addr{p.Address}})
+		peers = append(peers, services.Locality{NodeName: p.Name, Addresses: []netip.Addr{p.Address}})
 	}
 	problems, warnings := d.stage.Faults(s.failing, peers)
 	s.report.Problems, s.report.Warnings = append(s.report.Problems, problems...), append(s.report.Warnings, warnings...)

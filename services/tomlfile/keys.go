@@ -18,7 +18,7 @@ var (
 	serviceFileKeys = tomlvalue.Keys{Known: []string{"services", "cluster"}}
 
 	settingsFileKeys = tomlvalue.Keys{
-		Known: slices.Concat(settingKeys, []string{"dns", "overrides"}, serviceFileKeys.Known),
+		Known: slices.Concat(settingKeys, []string{"announce", "dns", "overrides"}, serviceFileKeys.Known),
 		Aliases: map[string]string{
 			"serviceclusteriprange": "service_cidr", "podcidr": "cluster_cidr", "hostnameoverride": "node_name",
 			"mode": "proxy_mode", "hostname": "node_name", "iptablesmasqueradebit": "masquerade_bit", "iptablessyncperiod": "sync_period",
@@ -71,6 +71,7 @@ var (
 // hints says where the keys belong that people put in the wrong table.
 func hints(setting, settingsTable string) map[string]string {
 	places := map[string]string{
+		"announce":    settingsTable,
 		"dns":         settingsTable,
 		"overrides":   settingsTable,
 		"selector":    "pods are not looked up, so list them in endpoints",

@@ -64,7 +64,7 @@ func (n *node) view(now time.Time) *View {
 	}
 	for _, addr := range slices.SortedFunc(maps.Keys(n.peers), netip.Addr.Compare) {
 		p, failure, port := n.peers[addr], failures[addr], n.in.Settings.Port
-		v.Peers = append(v.Peers, api.Peer{Address: addr, Up: p.claim != nil})
+		v.Peers = append(v.Peers, api.Peer{Address: addr, Name: p.name, Up: p.claim != nil})
 		hostIsUp := !p.onLAN.IsZero() && now.Sub(p.onLAN) > patience
 		switch {
 		case p.claim != nil || failure == nil:

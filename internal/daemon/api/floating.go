@@ -33,5 +33,6 @@ func printFloating(out *screen.Screen, list []FloatingAddress, node string, limi
 // Peer is another node that may hold floating addresses.
 type Peer struct {
 	Address netip.Addr `json:"address"`
+	Name    string     `json:"name"` // its address, until it has been in touch
 	Up      bool       `json:"up"`
 }

@@ -103,6 +103,33 @@ func TestAShutdownHandsOverBeforeTheDaemonEnds(t *testing.T) {
 	tr.end(1)
 }
 
+func TestMaintenanceHandsOverAndItsEndMovesNothing(t *testing.T) {
+	c := running(t, 2)
+	set := func(line string) {
+		for _, h := range c.nodes {
+			c.settings(h, ranges, line)
+			labtest.Stillproxy(t, h, "reload")
+		}
+	}
+	tr := c.newConnections()
+	set("maintenance = ['node-a']")
+	c.awaitHolder(c.NodeB, both...)
+	tr.end(1)
+	contains(t, daemon(c.NodeB).Log(), "node-a is in maintenance")
+
+	tr = c.allTraffic()
+	set("")
+	tr.more(50)
+	c.awaitAnnounced(c.NodeB, both...)
+	tr.end(0)
+
+	// node-a holds nothing now, and its name is known all the same.
+	labtest.Check(t, daemon(c.NodeB).Stop())
+	c.start(c.NodeB)
+	set("maintenance = ['node-a']")
+	c.awaitStatus(c.NodeB, "sure of node-a", func(s status) bool { return !strings.Contains(fmt.Sprint(s.Warnings), "matches no") })
+}
+
 func TestAFailingNodeHandsOverUnlessAllAreFailing(t *testing.T) {
 	c := running(t, 2)
 	fail := func(h *lab.Host) {

@@ -100,7 +100,7 @@ func (c *cluster) awaitOK() {
 	}
 }
 
-func (c *cluster) settings(h *lab.Host, announce string) {
+func (c *cluster) settings(h *lab.Host, announce string, others ...string) {
 	if !strings.Contains(announce, "peers") {
 		var peers []netip.Addr
 		for _, node := range c.nodes {
@@ -109,7 +109,7 @@ func (c *cluster) settings(h *lab.Host, announce string) {
 		list, _ := json.Marshal(peers)
 		announce += "\npeers = " + string(list)
 	}
-	labtest.Check(c.t, h.WriteSettings(lab.Ranges+"max_removal = 1\n[announce]\nkey_file = 'announce.key'\n"+announce))
+	labtest.Check(c.t, h.WriteSettings(lab.Ranges+strings.Join(others, "\n")+"\nmax_removal = 1\n[announce]\nkey_file = 'announce.key'\n"+announce))
 }
 
 func (c *cluster) key(h *lab.Host, text string) {
