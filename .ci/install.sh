@@ -9,6 +9,7 @@ iptables-restore iptables        iptables
 ip               iproute2        iproute'
 test="$demo
 gcc              gcc             gcc
+git              git             git
 conntrack        conntrack       conntrack-tools
 nft              nftables        nftables
 ptp              containernetworking-plugins containernetworking-plugins

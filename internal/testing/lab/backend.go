@@ -24,7 +24,7 @@ const (
 // Backends lists every back end, and Variants those of iptables mode.
 var (
 	Variants = []Backend{Legacy, NFT}
-	Backends = append(Variants, map[string][]Backend{"1": {Native}}[os.Getenv("STILLPROXY_TEST_NATIVE")]...)
+	Backends = []Backend{Legacy, NFT, Native}
 )
 
 var toolNames = []string{
