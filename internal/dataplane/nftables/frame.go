@@ -234,6 +234,12 @@ func (t *table) addMasquerading(h *plan.Host) {
 		lookUp(p, nodePortSpace)
 	}
 
+	// A pod's connection that kube-proxy translated and marked, such as a hairpin, keeps that mark.
+	for _, pods := range h.PodRanges {
+		if !h.MasqueradeAll {
+			t.add(chainSNATCluster, ctMark.lacksBit(h.Mark()), t.source().in(pods), notFromHost, back)
+		}
+	}
 	for _, name := range []string{chainSNATCluster, chainSNATAll, chainSNATHost} {
 		// An overlay's outer packet inherits the mark, and kube-proxy's rules act on it.
 		t.add(name, packetMark.clearBit(h.Mark()))

@@ -163,7 +163,7 @@ func TestServiceMissingFromTheExportWorksBesideKubeProxy(t *testing.T) {
 	})
 }
 
-// kubeProxyTable is the way of kube-proxy's nftables mode, for one service of the shop.
+// kubeProxyTable is the way of kube-proxy's nftables mode, for one service of the shop and one that the export lacks.
 const kubeProxyTable = `table ip kube-proxy {
 	chain nat-prerouting { type nat hook prerouting priority -100; jump services; }
 	chain nat-output { type nat hook output priority -100; jump services; }
@@ -171,6 +171,8 @@ const kubeProxyTable = `table ip kube-proxy {
 	chain services {
 		ip daddr 172.21.145.28 tcp dport 5000 ip saddr != 172.20.0.0/16 meta mark set meta mark | 0x4000
 		ip daddr 172.21.145.28 tcp dport 5000 dnat to 172.20.10.130:9000
+		ip daddr 172.21.200.1 ip saddr 172.20.10.66 meta mark set meta mark | 0x4000
+		ip daddr 172.21.200.1 tcp dport 80 dnat to 172.20.10.66:8080
 		fib daddr type local tcp dport 30084 meta mark set meta mark | 0x4000 dnat to 172.20.10.131:8443
 	}
 }
@@ -191,5 +193,16 @@ func TestTakeOverFromKubeProxyInNFTablesMode(t *testing.T) {
 		if left := rulesWith(t, l.NodeA, "kube-proxy"); left != "" {
 			t.Errorf("left behind:\n%s", left)
 		}
+	})
+}
+
+func TestHairpinThatOnlyKubeProxyKnowsIsMasqueraded(t *testing.T) {
+	labtest.EachBackend(t, func(t *testing.T, backend lab.Backend) {
+		l := labtest.New(t, lab.Options{Backend: backend})
+		labtest.Check(t, l.NodeA.WriteSource("extra.toml", extra("172.20.10.131")), l.NodeA.Feed(kubeProxyTable, "nft", "-f", "-"))
+		labtest.Start(t, l.NodeA)
+		theirs := lab.TCP("172.21.200.1:80")
+		labtest.Expect(t, l.A1, theirs, "a1:8080/rewritten")
+		labtest.Expect(t, l.A2, theirs, "a1:8080/kept")
 	})
 }
