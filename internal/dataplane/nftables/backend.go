@@ -4,9 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 	"sync"
 	"time"
 
+	"github.com/google/nftables"
 	"golang.org/x/sys/unix"
 
 	"stillproxy/internal/dataplane/backend"
@@ -18,12 +20,13 @@ import (
 const (
 	// The events of a larger write would slow it. Its counters start again.
 	maxWatched = 2000
-	// The kernel lists a set in quadratic time, so a larger table is replaced unread,
-	// unless it remembers clients.
-	maxRead = 250_000
 	// A write that takes longer is taken for hung.
 	writeLimit = 5 * time.Minute
 )
+
+// The kernel lists a set in quadratic time, so a larger table is replaced unread,
+// unless it remembers clients.
+var maxRead = 250_000
 
 // Backend serves one family from our table. It opens no socket until it is first used.
 type Backend struct {
@@ -37,7 +40,8 @@ type Backend struct {
 	events   *nlattr.Events // of all tables
 	inKernel *plan.Plan     // nil when the table must be read
 	hairpins hairpins
-	drifted  bool // someone else has changed the table, or may have
+	drifted  bool // someone else has changed the table
+	unsure   bool // or may have, as events were lost
 	carried  map[services.Name]*carried
 }
 
@@ -97,7 +101,7 @@ func (b *Backend) Drifted() bool {
 	if b.inKernel != nil {
 		b.observe(func(nlattr.Event) {})
 	}
-	return b.drifted
+	return b.drifted || b.unsure
 }
 
 // observe reads the queued events, and hands on those of our own writes.
@@ -111,7 +115,7 @@ func (b *Backend) observe(own func(nlattr.Event)) {
 			b.drifted = true
 		}
 	})
-	b.drifted = b.drifted || lost
+	b.unsure = b.unsure || lost
 }
 
 // Sync implements backend.Backend. Events tell of every change by others, so
@@ -124,7 +128,7 @@ func (b *Backend) Sync(_ context.Context, change plan.Delta, _ bool) (w backend.
 		return w, withAdvice(err)
 	}
 	b.observe(func(nlattr.Event) {})
-	if b.inKernel != nil && b.inKernel == change.From && !b.drifted {
+	if b.inKernel != nil && b.inKernel == change.From && !b.drifted && !b.unsure {
 		if w, err = b.apply(change); err == nil {
 			b.inKernel = change.To
 			return w, nil
@@ -222,9 +226,11 @@ func (b *Backend) apply(change plan.Delta) (backend.Written, error) {
 // resync writes what the kernel's table lacks. Repaired is the size of that.
 func (b *Backend) resync(p *plan.Plan) (w backend.Written, err error) {
 	want, uses := wholeTable(p)
-	b.drifted, b.hairpins = false, uses
+	// A new table would be written without events, and leave the same doubt.
+	onlyUnsure := b.unsure && !b.drifted
+	b.drifted, b.unsure, b.hairpins = false, false, uses
 	var have *table
-	if len(want.elements) <= maxRead || len(want.sets) > len(frameSets) {
+	if len(want.elements) <= maxRead || len(want.sets) > len(frameSets) || onlyUnsure {
 		if have, err = b.reader.read(want); err != nil {
 			return w, fmt.Errorf("cannot read nftables: %w", err)
 		}
@@ -250,8 +256,12 @@ func (b *Backend) commit(u *update, replace bool, own func(nlattr.Event)) error 
 	if err := b.open(); err != nil {
 		return err
 	}
-	if u.size() > maxWatched {
-		defer b.lookAway()()
+	clients, err := b.renewClients(u)
+	if err != nil {
+		return err
+	}
+	if u.size()+clients > maxWatched {
+		defer b.reader.LookAway()()
 	}
 	if err := b.writer.write(u, replace); err != nil {
 		_ = b.writer.CloseLasting()
@@ -262,14 +272,26 @@ func (b *Backend) commit(u *update, replace bool, own func(nlattr.Event)) error 
 	return nil
 }
 
-// lookAway turns the events off for one commit of ours. The generation still
-// tells whether anyone else wrote meanwhile.
-func (b *Backend) lookAway() (lookBack func()) {
-	before, beforeErr := b.reader.Generation()
-	offErr := b.events.Listen(false)
-	return func() {
-		onErr := b.events.Listen(true)
-		after, err := b.reader.Generation()
-		b.drifted = b.drifted || after != before+1 || errors.Join(beforeErr, offErr, onErr, err) != nil
+// renewClients has an update write the clients again whose rule it rewrites, and counts
+// them. One would keep its first timeout, and once it has longer left than that, the
+// kernel refuses to load the saved ruleset.
+func (b *Backend) renewClients(u *update) (n int, err error) {
+	u.clients = map[string][]nftables.SetElement{}
+	for _, chain := range u.writeChains {
+		target, sticky := strings.CutPrefix(chain, "to/")
+		if name := "clients/" + target; sticky && u.from.sets[name] != nil {
+			messages, err := b.reader.elements(name)
+			if err != nil {
+				return 0, err
+			}
+			var list []nftables.SetElement
+			for _, message := range messages {
+				eachElement(message, func(k elementKey, _ element, _ []byte) {
+					list = append(list, nftables.SetElement{Key: []byte(k.key), Timeout: u.to.sets[name].timeout})
+				})
+			}
+			u.clients[name], n = list, n+len(list)
+		}
 	}
+	return n, nil
 }

@@ -2,12 +2,15 @@ package nftables
 
 import (
 	"bytes"
+	"context"
 	"math/rand/v2"
 	"net/netip"
 	"os/exec"
+	"sync"
 	"testing"
 
 	"stillproxy/internal/dataplane/backend"
+	"stillproxy/internal/dataplane/nlattr"
 	"stillproxy/internal/plan"
 	"stillproxy/internal/testing/fixtures/churn"
 	"stillproxy/internal/testing/lab"
@@ -129,4 +132,63 @@ func TestOneOfFiveThousandEndpointsIsFoundAndChangedInFewSteps(t *testing.T) {
 	if n := after.since(before).size(); n == 0 || n > 7 {
 		t.Errorf("one replaced endpoint rewrites %d chains", n)
 	}
+}
+
+func TestLargeTableSettlesBesideABusyWriter(t *testing.T) {
+	inside(t, func(t *testing.T) {
+		defer func(was int) { maxRead = was }(maxRead)
+		maxRead = maxWatched
+		other, err := newWriter(services.IPv4, "other")
+		labtest.Check(t, err)
+		busy, stop := context.WithCancel(t.Context())
+		var writing sync.WaitGroup
+		defer writing.Wait()
+		defer stop()
+		writing.Go(func() {
+			for busy.Err() == nil {
+				other.AddTable(other.table)
+				other.AddChain(other.chain("c", nil))
+				if err := other.commit(); err != nil {
+					t.Error(err)
+					return
+				}
+			}
+		})
+		b, p := New(services.IPv4, backend.Hooks{}), plan.New(services.IPv4, manyServices(1000, func(*services.Service) {}), nil, hosts()[0])
+		defer b.Close()
+		_, err = b.Sync(t.Context(), p.Since(nil), false)
+		labtest.Check(t, err)
+		if written, err := b.Sync(t.Context(), p.Since(p), false); err != nil || written.Elements+written.Repaired > 0 || b.Drifted() {
+			t.Errorf("with nothing changed it wrote %+v, %v", written, err)
+		}
+	})
+}
+
+// The limit on a service's size counts on that.
+func TestEndpointsAreNotRepeatedForEachOfManyAddresses(t *testing.T) {
+	catalog := manyServices(1, func(s *services.Service) {
+		for i := range byte(200) {
+			s.ExternalIPs = append(s.ExternalIPs, netip.AddrFrom4([4]byte{192, 0, 2, i}))
+		}
+	})
+	if part := partOf(plan.New(services.IPv4, catalog, nil, plan.Host{}), catalog.Services()); len(part.elements) > 2*201 {
+		t.Errorf("201 addresses make %d elements", len(part.elements))
+	}
+}
+
+func TestLargeWriteMakesNoEventsForTheOtherFamily(t *testing.T) {
+	inside(t, func(t *testing.T) {
+		other, err := nlattr.Subscribe()
+		labtest.Check(t, err)
+		defer other.Close()
+		b, p := New(services.IPv4, backend.Hooks{}), plan.New(services.IPv4, manyServices(1000, func(*services.Service) {}), nil, hosts()[0])
+		defer b.Close()
+		_, err = b.Sync(t.Context(), p.Since(nil), false)
+		labtest.Check(t, err)
+		nft(t, nil, "add table ip later")
+		events := 0
+		if lost, err := other.Drain(func(nlattr.Event) { events++ }); lost || err != nil || events != 2 {
+			t.Errorf("got %d events, want the later table and its generation; lost: %t, %v", events, lost, err)
+		}
+	})
 }

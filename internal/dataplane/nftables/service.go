@@ -22,6 +22,8 @@ const (
 	maxComment = 128
 	// A chain picks among this many endpoints. More are split over further chains.
 	maxChoices = 32
+	// Each frontend of an ordinary port repeats its endpoints. More share a chain.
+	maxFrontends = 8
 )
 
 // portWriter adds one port of a service to a table.
@@ -79,7 +81,8 @@ func (w portWriter) ordinary(f plan.Frontend) bool {
 	targets := w.port.Cluster
 	sticky := w.service.Sticky > 0 && len(targets) > 0
 	return w.port.Span == 0 && !sticky && w.service.AllowFrom == nil && f.Policy == services.PolicyCluster && !w.limited(f) &&
-		len(targets) <= slots && !slices.ContainsFunc(targets, func(t plan.Target) bool { return t.Weight != targets[0].Weight })
+		len(targets) <= slots && len(w.port.Frontends) <= maxFrontends &&
+		!slices.ContainsFunc(targets, func(t plan.Target) bool { return t.Weight != targets[0].Weight })
 }
 
 // limited reports whether source ranges apply. A port with no endpoint refuses everyone.
@@ -206,8 +209,6 @@ func (w portWriter) ofTarget(job string, t plan.Target) string {
 	return fmt.Sprintf("%s/%s_%d", w.name(job), strings.ReplaceAll(t.Address.Addr().String(), ":", "-"), t.Address.Port())
 }
 
-var clientSet = &set{key: []field{addressField}, dynamic: true}
-
 func (w portWriter) sendTo(t plan.Target) rule {
 	send := join(speaks(w.port.Protocol), count, w.translate(t.Address, w.port.Span > 0))
 	if w.service.Sticky == 0 {
@@ -215,7 +216,7 @@ func (w portWriter) sendTo(t plan.Target) rule {
 	}
 	return goTo(w.once(w.ofTarget("to", t), func(name string) {
 		clients := w.ofTarget("clients", t)
-		w.sets[clients] = clientSet
+		w.sets[clients] = &set{key: []field{addressField}, dynamic: true, timeout: w.service.Sticky}
 		w.add(name, remember(key(w.source()), clients, w.service.Sticky), send)
 		w.add(name, remember(addressSpace.key(w.destination(), port), setFull, fullMemory))
 		w.add(name, send)

@@ -28,6 +28,7 @@ package nftables
 
 import (
 	"slices"
+	"time"
 
 	"github.com/google/nftables"
 
@@ -54,6 +55,7 @@ type set struct {
 	counted   bool
 	// dynamic means that packets add the elements, which are then no part of a table.
 	dynamic bool
+	timeout time.Duration // of an affinity set's clients
 }
 
 type chain struct {
@@ -107,6 +109,9 @@ type update struct {
 	writeChains, deleteChains   []string
 	addElements, deleteElements map[string][]string // keys by set
 	elements                    int                 // how many differ
+
+	// clients are those of affinity sets whose timeout may change, by set.
+	clients map[string][]nftables.SetElement
 }
 
 func (t *table) since(have *table) *update {

@@ -76,6 +76,11 @@ func (w *writer) write(u *update, replace bool) error {
 	for _, name := range u.addSets {
 		errs = append(errs, w.AddSet(w.set(name, u.to.syntax, u.to.sets[name]), nil))
 	}
+	for name, clients := range u.clients {
+		s := w.set(name, u.to.syntax, u.to.sets[name])
+		w.FlushSet(s)
+		errs = append(errs, w.SetAddElements(s, clients))
+	}
 	for name, keys := range u.deleteElements {
 		errs = append(errs, w.elements(w.SetDeleteElements, name, keys, nil))
 	}

@@ -2,6 +2,8 @@ package nlattr
 
 import (
 	"errors"
+	"sync"
+	"sync/atomic"
 	"syscall"
 
 	"github.com/vishvananda/netlink/nl"
@@ -13,6 +15,36 @@ import (
 type Events struct {
 	socket *nl.NetlinkSocket
 	buffer []byte
+	missed atomic.Bool // someone else committed while we looked away
+}
+
+// subscribed holds all open Events of the process.
+var subscribed = struct {
+	sync.Mutex
+	all map[*Events]bool
+}{all: map[*Events]bool{}}
+
+func eachSubscribed(do func(*Events) error) (err error) {
+	subscribed.Lock()
+	defer subscribed.Unlock()
+	for e := range subscribed.all {
+		err = errors.Join(err, do(e))
+	}
+	return err
+}
+
+// LookAway turns all our events off for one commit of ours: while anyone listens, the
+// kernel holds 8 kB for each changed object. The generation still tells whether
+// anyone else wrote meanwhile, which Drain then reports as a loss.
+func (s Socket) LookAway() (lookBack func()) {
+	before, beforeErr := s.Generation()
+	offErr := eachSubscribed(func(e *Events) error { return e.Listen(false) })
+	return func() {
+		onErr := eachSubscribed(func(e *Events) error { return e.Listen(true) })
+		if after, err := s.Generation(); after != before+1 || errors.Join(beforeErr, offErr, onErr, err) != nil {
+			_ = eachSubscribed(func(e *Events) error { e.missed.Store(true); return nil })
+		}
+	}
 }
 
 // Event is one changed object, or the end of a commit.
@@ -34,11 +66,20 @@ func Subscribe() (*Events, error) {
 	}
 	// With less room, events are lost sooner, which is noticed.
 	_ = socket.SetReceiveBufferSize(eventRoom, true)
-	return &Events{socket, make([]byte, 1<<16)}, nil
+	e := &Events{socket: socket, buffer: make([]byte, 1<<16)}
+	subscribed.Lock()
+	defer subscribed.Unlock()
+	subscribed.all[e] = true
+	return e, nil
 }
 
 // Close ends the subscription.
-func (e *Events) Close() { e.socket.Close() }
+func (e *Events) Close() {
+	subscribed.Lock()
+	defer subscribed.Unlock()
+	delete(subscribed.all, e)
+	e.socket.Close()
+}
 
 // Listen turns the events on and off. Making them slows a large commit.
 func (e *Events) Listen(on bool) error {
@@ -51,6 +92,7 @@ func (e *Events) Listen(on bool) error {
 
 // Drain visits the queued events, and reports whether any were lost.
 func (e *Events) Drain(visit func(Event)) (lost bool, _ error) {
+	lost = e.missed.Swap(false)
 	for {
 		n, _, err := unix.Recvfrom(e.socket.GetFd(), e.buffer, unix.MSG_DONTWAIT)
 		switch {

@@ -31,7 +31,7 @@ func TestAffinityHoldsManyClientsAndAFullSetStillConnects(t *testing.T) {
 		if status := labtest.Stillproxy(t, c.NodeA, "status"); strings.Contains(status, "is full") {
 			t.Errorf("with room for every client the status is\n%s", status)
 		}
-		c.change(c.NodeA, plain(1, "$b1")+sticky)
+		c.change(c.NodeA, plain(1, "$b1")+sticky+"session_affinity_timeout = '2h'")
 		c.expect(path{c.A2, "$1:8080", "b1"})
 		labtest.Eventually(t, func() error {
 			if status := c.NodeA.Stillproxy("status").Stdout; !strings.Contains(status, "service default/s1: a session affinity set is full") {
@@ -67,5 +67,24 @@ func TestEveryEndpointOfALargeServiceGetsItsShare(t *testing.T) {
 				}
 			}
 		}
+	})
+}
+
+// The kernel refuses to load a client that has longer left than its timeout, and with it the host's whole firewall.
+func TestRulesetLoadsAgainAfterTheAffinityTimeoutChanges(t *testing.T) {
+	nftablesCluster(t, func(t *testing.T, c cluster) {
+		const sticky = "session_affinity = 'ClientIP'\nsession_affinity_timeout = "
+		expectKept := func(timeout string) {
+			c.expect(path{c.A1, "$1:8080", "b1"})
+			c.expectText("the ruleset", c.shell(c.NodeA, "nft list ruleset"), "172.20.10.66 timeout "+timeout+" ", "::66 timeout "+timeout+" ")
+			c.shell(c.NodeA, "nft list ruleset | unshare --net nft -f -")
+		}
+		daemon := c.serve(c.NodeA, plain(1, "$b1")+sticky+"'10m'")
+		expectKept("10m")
+		c.change(c.NodeA, plain(1, "$b1, $b2{weight = 1000}")+sticky+"'1h'")
+		expectKept("1h")
+		daemon.Kill()
+		c.serve(c.NodeA, plain(1, "$b1, $b2{weight = 1000}")+sticky+"'2h'")
+		expectKept("2h")
 	})
 }
