@@ -51,8 +51,8 @@ func TestGuardNeedsMoreThanTheShareAndMoreThanTen(t *testing.T) {
 				before := w.Catalog.Revision()
 				w.edit(write.name, write.text(many(1, c.left, ">1")+" "+rest))
 				w.pass(time.Hour)
-				// An export may not be emptied, however small.
-				held := c.held || write.name == "a.json" && c.left == 0 && rest == "" && c.settings == ""
+				// An export may not lose all its services or all its endpoints, however small.
+				held := c.held || write.name == "a.json" && c.left == 0 && c.settings == ""
 				if w.Held != held || (w.Catalog.Revision() == before) != held {
 					t.Errorf("%+v in %s, emptied %v: held is %v, with %d services", c, write.name, rest != "", w.Held, len(w.Catalog.Services()))
 				}
@@ -208,7 +208,7 @@ func TestGuardBlocksAnOverride(t *testing.T) {
 	w := hundred(t, "")
 	w.editSettings("[overrides.\"*\"]\nendpoints = []")
 	w.serves(many(1, 100, ">1"))
-	w.problems("stillproxy.toml*held")
+	w.problems("stillproxy.toml*guard blocked")
 	w.holds(true)
 	w.reload(true)
 	w.serves(many(1, 100, ""))
@@ -258,6 +258,54 @@ func TestGuardCountsOutsideAndSharedAddresses(t *testing.T) {
 		w := newWorld(t, "", "a.toml", shared.String())
 		w.edit("a.toml", next)
 		w.holds(true)
+	}
+}
+
+func TestGuardCountsPortsAndEndpointsThatServeNone(t *testing.T) {
+	const (
+		web      = "cluster_ip = '172.21.0.NN'\nendpoints = ['10.0.0.1']\nports = "
+		nodePort = "endpoints = ['10.0.0.1']\nports = [{ port = 80, node_port = 300NN }]"
+	)
+	twenty := func(name, body string) (text string) {
+		for i := 10; i < 30; i++ {
+			text += strings.ReplaceAll("[services."+name+"NN]\n"+body+"\n", "NN", fmt.Sprint(i))
+		}
+		return text
+	}
+	for _, c := range []struct {
+		from, to string
+		blocked  bool
+	}{
+		{web + "[80]", web + "[8080]", true},
+		{web + "[80]", web + "['80/udp']", true},
+		{web + "[80, 443]", web + "[80]", true},
+		{web + "[{ port = 80, node_port = 300NN }]", web + "[80]", true},
+		{nodePort, strings.Replace(nodePort, "300", "301", 1), true},
+		{web + "[80]", strings.Replace(web, "10.0.0.1", "fd00::1", 1) + "[80]", true},
+		{web + "[80]", web + "[443, { port = 80, target_port = 81, node_port = 300NN }]", false},
+		{web + "[80]", web + "['70-90']", false},
+		{nodePort, strings.Replace(nodePort, "= 80", "= 81", 1), false},
+	} {
+		for _, name := range []string{"s", "renamed"} {
+			w := newWorld(t, "", "a.toml", twenty("s", c.from))
+			first := w.Catalog.Services()[0]
+			w.edit("a.toml", twenty(name, c.to))
+			if w.pass(time.Hour); w.Held != c.blocked || (w.Catalog.Find(first.Name) == first) != c.blocked {
+				t.Errorf("%+v as %s: blocked is %v; problems: %v", c, name, w.Held, w.Problems)
+			}
+		}
+	}
+
+	all := exported(many(1, 20, ">1"))
+	w := newWorld(t, "", "a.json", all)
+	w.edit("a.json", strings.ReplaceAll(all, `[{"port":80}],"endpoints"`, `[{"name":"other","port":80}],"endpoints"`))
+	w.holds(true)
+
+	w = newWorld(t, "", "a.toml", twenty("s", web+"[80]\nexternal_ips = ['192.0.2.NN']"))
+	before := w.Catalog.Revision()
+	w.editSettings("[overrides.\"*\"]\nexternal_ips = []")
+	if w.holds(true); w.Catalog.Revision() != before {
+		t.Error("an override that is reported as blocked has taken effect")
 	}
 }
 
@@ -348,6 +396,8 @@ func TestExportMayNotBeEmptied(t *testing.T) {
 		}{
 			{"", many(1, 3, ">1"), write(""), 3},
 			{"", many(1, 9, ">1") + " kubernetes@99>1", write("kubernetes@99>2"), 10},
+			{"", many(1, 4, ">1") + " idle@5 kubernetes@99>1", write(many(1, 4, "") + " idle@5 kubernetes@99>1"), 6},
+			{"", many(1, 4, ""), write("s001@1"), 1},
 			{"", many(1, 2, ">1"), write(""), 0},
 			{"", many(1, 10, ">1"), write("s001@1>1"), 1},
 			{"", many(1, 9, ">1"), "", 0},

@@ -12,7 +12,7 @@ import (
 const (
 	// freeLosses is how many services may always go.
 	freeLosses = 10
-	// fewestEmptied is the size from which an export may not lose all its services.
+	// fewestEmptied is the size from which an export may not lose all its services, or all its endpoints.
 	fewestEmptied = 3
 	// firmAfter is how long a block may be no more than a directory being filled again.
 	firmAfter = time.Second
@@ -42,22 +42,21 @@ func (d *Decision) guard(lost []*definition) map[string]bool {
 	}
 	toBlame := map[bool]bool{true: tooMany && (exportsAlone || !othersAlone), false: tooMany && (othersAlone || !exportsAlone)}
 
-	lostFrom, exported := map[string]int{}, map[string]bool{}
+	lostFrom := map[string][]*definition{}
 	for _, old := range lost {
-		lostFrom[old.file]++
-		exported[old.file] = old.exported
+		lostFrom[old.file] = append(lostFrom[old.file], old)
 	}
 	blockedFiles, first, blockedCount := map[string]bool{}, "", 0
 	for f := range d.drafts() {
-		n := lostFrom[f.Path]
-		emptied := exported[f.Path] && n >= fewestEmptied && !f.gone() &&
-			!slices.ContainsFunc(f.offer.definitions, func(next *definition) bool { return !slices.Contains(builtIn, next.base.Name) })
-		if n > 0 && (toBlame[exported[f.Path]] || emptied || d.staysBlocked(f, n)) {
-			blockedFiles[f.Path], first, blockedCount = true, cmp.Or(first, f.Path), blockedCount+n
+		if own := lostFrom[f.Path]; own != nil && (toBlame[own[0].exported] || f.emptiedOf(own) || d.staysBlocked(f, len(own))) {
+			blockedFiles[f.Path], first, blockedCount = true, cmp.Or(first, f.Path), blockedCount+len(own)
 		}
 	}
+	limit := fmt.Sprintf("within a minute (max_removal is %g)", share)
 	if !tooMany {
-		count, of = blockedCount, base
+		if count, of = blockedCount, base; slices.ContainsFunc(d.Files, func(f *File) bool { return f.emptiedOf(lostFrom[f.Path]) }) {
+			limit = "and an export would be left with nothing that answers"
+		}
 	}
 	if first == "" {
 		return nil
@@ -68,9 +67,20 @@ func (d *Decision) guard(lost []*definition) map[string]bool {
 		d.firmAt = d.in.Now.Add(firmAfter)
 	}
 	d.blocks = []services.Problem{{File: first, Kind: services.HeldChange, Message: fmt.Sprintf(
-		"a change is held back: the mass-removal guard blocked it, as %d of %d services would lose their address or their last usable endpoint within a minute "+
-			"(max_removal is %g): put the files back or, if it is meant, run `stillproxy reload --force`", count, of, share)}}
+		"the mass-removal guard blocked a change, as %d of %d services would lose an address, a port or their last usable endpoint %s: "+
+			"put the files back or, if it is meant, run `stillproxy reload --force`", count, of, limit)}}
 	return blockedFiles
+}
+
+// emptiedOf reports whether the losses leave an export with no service, or with no usable endpoint.
+func (f *File) emptiedOf(lost []*definition) bool {
+	if len(lost) < fewestEmptied || !lost[0].exported || f.gone() {
+		return false
+	}
+	hadNone := !slices.ContainsFunc(lost, func(old *definition) bool { return usable(old.service) })
+	return !slices.ContainsFunc(f.offer.definitions, func(next *definition) bool {
+		return !slices.Contains(builtIn, next.base.Name) && (hadNone || usable(next.service))
+	})
 }
 
 // worstLoss returns the largest share of the services that were served at one

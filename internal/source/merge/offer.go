@@ -172,7 +172,7 @@ func (d *Decision) newOffer(path string, document *services.Document, isExport b
 	}
 	if isExport {
 		o.invalid = append(o.invalid, droppedWithWarning(document)...)
-		o.problems = append(o.problems, r.misfit(path, document)...)
+		o.problems = append(o.problems, r.misfit(path, o)...)
 	}
 	return o
 }

@@ -172,7 +172,7 @@ func (p *placement) claim(c *candidate) bool {
 // overrideAgain returns a definition that no file offers now, under new rules.
 func (d *Decision) overrideAgain(p *placement, old *definition, state removalState) *definition {
 	next, problems, _ := d.define(old.base, old.file, old.exported, d.rules)
-	if state == blocked && (len(problems) > 0 || !answersLike(next.service, old.service) || !slices.Equal(next.service.ClusterIPs, old.service.ClusterIPs)) {
+	if state == blocked && (len(problems) > 0 || !answersLike(next.service, old.service) || !hasFrontendsOf(next.service, old.service)) {
 		p.overruns = true
 		return old
 	}

@@ -10,7 +10,7 @@ import (
 	"stillproxy/services"
 )
 
-// A service that would lose an address or its last usable endpoint enters one
+// A service that would lose a frontend or its last usable endpoint enters one
 // queue. It is pending for a moment, as it may be on its way to another file or
 // be the first of many. Then it is blocked, or it is removed and still counts
 // for a minute.
@@ -72,33 +72,47 @@ func (d *Decision) lost(diff differences) (lost []*definition) {
 	return lost
 }
 
-// loses reports whether an address of a service no longer answers. The name
-// does not count, unless it is all that the service has.
+// loses reports whether a port at one of a service's addresses, or a node port,
+// no longer answers. The name does not count, unless it is all that the service has.
 func (d *Decision) loses(old *services.Service) bool {
-	var now *services.Service
-	if next := d.find(old.Name); next != nil && answersLike(next.service, old) {
-		now = next.service
+	next := d.find(old.Name)
+	stays := next != nil && answersLike(next.service, old)
+	if !old.Proxied() || stays && hasFrontendsOf(next.service, old) {
+		return !stays
 	}
-	for _, addresses := range [...][]netip.Addr{old.ClusterIPs, old.ExternalIPs, old.LoadBalancerIPs} {
-		for _, a := range addresses {
-			if now != nil && (slices.Contains(now.ClusterIPs, a) || slices.Contains(now.ExternalIPs, a) || slices.Contains(now.LoadBalancerIPs, a) || d.movesRange(a, old, now)) {
-				continue
-			}
-			probe := &services.Service{ClusterIPs: []netip.Addr{a}}
-			for _, p := range old.Ports {
-				probe.Ports = append(probe.Ports, services.Port{Protocol: p.Protocol, Port: p.Port, EndPort: p.EndPort})
-			}
-			if holder, _ := d.claims.Draft().Add(probe); holder == nil || !answersLike(holder, old) {
-				return true
-			}
+	claims, moved := d.claims.Draft(), false
+	unanswered := func(p services.Port, at ...netip.Addr) bool {
+		holder, _ := claims.Add(&services.Service{ClusterIPs: at, Ports: []services.Port{p}})
+		return holder == nil || !answersLike(holder, old)
+	}
+	clusterIPs := slices.Clone(old.ClusterIPs)
+	if stays {
+		clusterIPs = slices.DeleteFunc(clusterIPs, func(a netip.Addr) bool { return d.movesRange(a, next.service) })
+		moved = len(clusterIPs) < len(old.ClusterIPs) // services that are made again get other node ports too
+	}
+	return slices.ContainsFunc(old.Ports, func(p services.Port) bool {
+		if p.NodePort != 0 && !moved && unanswered(p) {
+			return true
 		}
-	}
-	return len(old.MainAddresses()) == 0 && now == nil
+		p.NodePort = 0
+		addresses := slices.Concat(clusterIPs, p.NotAt.Without(old.ExternalIPs), p.NotAt.Without(old.LoadBalancerIPs))
+		return slices.ContainsFunc(addresses, func(a netip.Addr) bool { return unanswered(p, a) })
+	})
+}
+
+// hasFrontendsOf reports whether s starts with the addresses and ports of old.
+func hasFrontendsOf(s, old *services.Service) bool {
+	starts := func(list, with []netip.Addr) bool { return slices.Equal(list[:min(len(list), len(with))], with) }
+	return starts(s.ClusterIPs, old.ClusterIPs) && starts(s.ExternalIPs, old.ExternalIPs) && starts(s.LoadBalancerIPs, old.LoadBalancerIPs) &&
+		slices.EqualFunc(s.Ports[:min(len(s.Ports), len(old.Ports))], old.Ports, func(a, b services.Port) bool {
+			a.Name, a.TargetPort = b.Name, b.TargetPort
+			return a == b
+		})
 }
 
 // movesRange reports whether a cluster IP has moved into a range that service_cidr names.
-func (d *Decision) movesRange(from netip.Addr, old, now *services.Service) bool {
-	return slices.Contains(old.ClusterIPs, from) && slices.ContainsFunc(d.Settings.ServiceCIDRs, func(r netip.Prefix) bool {
+func (d *Decision) movesRange(from netip.Addr, now *services.Service) bool {
+	return slices.ContainsFunc(d.Settings.ServiceCIDRs, func(r netip.Prefix) bool {
 		to, kept := now.ClusterIP(services.FamilyOf(from))
 		if !kept {
 			// Its family has left service_cidr.
@@ -110,10 +124,15 @@ func (d *Decision) movesRange(from netip.Addr, old, now *services.Service) bool 
 
 // answersLike reports whether s has a usable endpoint, or old had none either.
 func answersLike(s, old *services.Service) bool {
-	answers := func(s *services.Service) bool {
-		return s.ExternalName != "" || slices.ContainsFunc(s.Endpoints, func(e services.Endpoint) bool { return e.State != services.Down })
-	}
-	return answers(s) || !answers(old)
+	return s.ExternalName != "" || usable(s) || old.ExternalName == "" && !usable(old)
+}
+
+// usable reports whether some endpoint is not down, and fits a port and a family of the service.
+func usable(s *services.Service) bool {
+	return slices.ContainsFunc(s.Endpoints, func(e services.Endpoint) bool {
+		return e.State != services.Down && (len(s.ClusterIPs) == 0 || e.Host != "" || s.ProxiedIn(services.FamilyOf(e.Address))) &&
+			(!s.Proxied() || slices.ContainsFunc(s.Ports, func(p services.Port) bool { _, serves := e.Serves(p); return serves }))
+	})
 }
 
 // enqueue brings the queue up to date, and returns the services that stay.

@@ -93,11 +93,11 @@ func (r *rules) apply(base *services.Service) (s *services.Service, problems, wa
 	return s, append(problems, moreProblems...), append(warnings, moreWarnings...)
 }
 
-// misfit blames the range when most of an export lies outside it. A warning for
-// each service would let a mistyped service_cidr pass every check.
-func (r *rules) misfit(path string, document *services.Document) []services.Problem {
+// misfit makes a problem of an export that is mostly invalid. A warning for each
+// service would let a mistyped service_cidr, or a newer publisher, pass every check.
+func (r *rules) misfit(path string, o *offer) []services.Problem {
 	proxied, outside := 0, 0
-	for _, s := range document.Services {
+	for _, s := range o.document.Services {
 		if len(s.ClusterIPs) > 0 {
 			proxied++
 		}
@@ -105,8 +105,12 @@ func (r *rules) misfit(path string, document *services.Document) []services.Prob
 			outside++
 		}
 	}
-	if outside < 2 || 2*outside <= proxied {
-		return nil
+	if valid, invalid := len(o.definitions), len(o.invalid); outside < 2 || 2*outside <= proxied {
+		if invalid < fewestEmptied || valid > 0 && invalid <= max(valid, freeLosses) {
+			return nil
+		}
+		return []services.Problem{{File: path, Message: fmt.Sprintf(
+			"%d of its %d services are invalid: see the warnings, and check that no newer stillproxy wrote it", invalid, valid+invalid)}}
 	}
 	return []services.Problem{{File: path, Message: fmt.Sprintf(
 		"%d of its %d services lie outside the service range %v: correct service_cidr, or check that this is the right cluster's export", outside, proxied, r.ranges)}}

@@ -202,8 +202,8 @@ func TestProblemsOfTheDaemon(t *testing.T) {
 		expectFinding(t, h, "problem", "many.toml:")
 
 		labtest.Check(t, h.WriteSource("many.toml", "# none\n"))
-		awaitProblem(t, h, "a change is held")
-		expectFix(t, h, "problem", "a change is held")
+		awaitProblem(t, h, "guard blocked a change")
+		expectFix(t, h, "problem", "guard blocked a change")
 	})
 }
 
