@@ -146,3 +146,29 @@ func TestEveryFieldOfAServiceIsCompared(t *testing.T) {
 		t.Errorf("a service has %d fields and an endpoint %d: add the new one to sameMeaning in merge, and count it here", s, e)
 	}
 }
+
+func TestPublishedFileThatIsCutShortIsRejected(t *testing.T) {
+	const start, end = "# Published by stillproxy. Source checked at 2026-01-02T15:04:05Z.\n[cluster]\nsource_revision = 5\n", "# End of the published file.\n"
+	w := newWorld(t, "", "a.toml", start+toml("x@1>1 y@2>1")+end)
+	for _, cut := range []string{start + toml("x@1>2"), "\ufeff" + start, start[:50]} {
+		w.edit("a.toml", cut)
+		w.pass(time.Minute)
+		w.serves("x@1>1 y@2>1")
+		w.problems("a.toml*cut short")
+	}
+	w.edit("a.toml", start+toml("x@1>2")+end+toml("z@3>1"))
+	w.pass(time.Minute)
+	w.serves("x@1>2 z@3>1")
+}
+
+func TestExportThatIsMostlyInvalidIsAProblem(t *testing.T) {
+	for _, c := range []struct {
+		valid, invalid int
+		problems       []string
+	}{{0, 3, []string{"3 of its 3 services are invalid"}}, {10, 11, []string{"11 of its 21"}}, {1, 10, nil}, {12, 12, nil}} {
+		text := strings.Replace(published(5, many(1, c.valid+c.invalid, ">1")), "[80]", "80\nof_a_later_release = 1", c.invalid)
+		w := newWorld(t, "", "a.toml", text)
+		w.counts(c.valid)
+		w.problems(c.problems...)
+	}
+}

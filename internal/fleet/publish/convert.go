@@ -110,7 +110,9 @@ func (in *inputs) readServiceFile(path string, f io.Reader, modified time.Time) 
 		return err
 	}
 	document, problems := tomlfile.Parse(path, text)
-	if len(problems) > 0 {
+	if err := CheckEnd(text); err != nil {
+		return fmt.Errorf("%s: %w", path, err)
+	} else if len(problems) > 0 {
 		return problems[0]
 	}
 	// Only exports age.

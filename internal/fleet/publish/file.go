@@ -50,15 +50,23 @@ var lastValid struct {
 	content []byte
 }
 
+// CheckEnd refuses a published file that lacks its last line. Any other text passes.
+func CheckEnd(text []byte) error {
+	if bytes.Contains(text[:min(len(text), 1<<10)], []byte(firstLine)) && !bytes.Contains(text, []byte("\n"+lastLine)) {
+		return fmt.Errorf("the file is cut short, as it lacks the line %q: write it under another name and rename it into place", lastLine)
+	}
+	return nil
+}
+
 // Open checks a published file.
 func Open(text []byte) (File, error) {
+	if err := CheckEnd(text); err != nil {
+		return File{}, err
+	}
 	lastValid.Lock()
 	defer lastValid.Unlock()
 	file, content := File{Text: text}, []byte(nil)
 	if m := start.FindSubmatch(text); m != nil {
-		if !bytes.HasSuffix(bytes.TrimSpace(text), []byte("\n"+lastLine)) {
-			return File{}, errors.New("the file is cut short: on the server, write it under another name and rename it into place")
-		}
 		file.Checked, _ = time.Parse(time.RFC3339, string(m[1]))
 		file.Revision, _ = strconv.ParseInt(string(m[2]), 10, 64)
 		if content = text[len(m[0]):]; bytes.Equal(content, lastValid.content) {
@@ -67,7 +75,7 @@ func Open(text []byte) (File, error) {
 	}
 	document, problems := tomlfile.Parse("", text)
 	switch file.Revision = document.Cluster.SourceRevision; {
-	case content == nil && (file.Revision == 0 || bytes.Contains(text, []byte(firstLine)) && !bytes.Contains(text, []byte(lastLine))):
+	case content == nil && file.Revision == 0:
 		return File{}, errors.New(`it is not a published file: check the address, and that "stillproxy convert --publish" wrote the file`)
 	case len(problems) > 0:
 		return File{}, fmt.Errorf("the file is not valid, perhaps because the server's stillproxy is newer: %s", problems[0].Message)

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"stillproxy/internal/config"
+	"stillproxy/internal/fleet/publish"
 	"stillproxy/services"
 	"stillproxy/services/kube"
 	"stillproxy/services/tomlfile"
@@ -70,6 +71,9 @@ func reparse(path string, data []byte, identity string, earlier *Content) *Conte
 		c.Document, c.Problems = tomlfile.Reparse(path, data, earlier.Data, earlier.Document)
 	} else {
 		c.Document, c.Problems = tomlfile.Parse(path, data)
+	}
+	if err := publish.CheckEnd(data); err != nil {
+		c.Problems = []services.Problem{{File: path, Message: err.Error()}}
 	}
 	if c.Revision = c.Document.Cluster.SourceRevision; c.Revision > 0 {
 		c.Format = "published TOML"
