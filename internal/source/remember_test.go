@@ -189,6 +189,23 @@ func TestLostContentIsNotGuessed(t *testing.T) {
 	}
 }
 
+func TestStoredContentCountsAgainOnceTheFileReturnsToIt(t *testing.T) {
+	s := stopped(t)
+	s.rename("state/content", "aside")
+	s.write("state/content", "a file is in the way")
+	s.watch()
+	for _, summary := range []string{"x@1>2", "x@1>1"} {
+		s.replace(web, toml(summary))
+		s.reload()
+	}
+	s.watcher.Close()
+	s.remove("state/content")
+	s.rename("aside", "state/content")
+	s.write(web, typo)
+	s.watch()
+	s.is("own@3>1 x@1>1 y@2>1", "web.toml:1")
+}
+
 func TestFileThatWasNeverValidHasNoUnknownContent(t *testing.T) {
 	s := stopped(t)
 	s.write("services.d/new.toml", typo)

@@ -106,6 +106,11 @@ func (d *Dir) marks(runDir string) (paths []string) {
 }
 
 func (d *Dir) markOutdated(o *merge.Outcome) {
+	inBoth := func(path string, do func(mark string) error) {
+		for _, dir := range []string{d.path, o.Settings.RunDir} {
+			_ = do(filepath.Join(dir, markFor(path)))
+		}
+	}
 	index, _ := d.Index()
 	outdated := map[string]string{} // with the identity that is stored
 	for _, f := range index.Files {
@@ -116,14 +121,13 @@ func (d *Dir) markOutdated(o *merge.Outcome) {
 		if identity := outdated[f.Path]; saved.Good == nil {
 			continue
 		} else if identity != "" && identity == saved.Good.Identity || saved.Objects != nil && d.sums[saved.Objects] != "" {
+			inBoth(f.Path, os.Remove)
 			delete(outdated, f.Path)
 		} else {
 			outdated[f.Path] = identity
 		}
 	}
 	for path := range outdated {
-		for _, dir := range []string{d.path, o.Settings.RunDir} {
-			_ = os.WriteFile(filepath.Join(dir, markFor(path)), nil, 0o600)
-		}
+		inBoth(path, func(mark string) error { return os.WriteFile(mark, nil, 0o600) })
 	}
 }
