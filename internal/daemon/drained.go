@@ -20,11 +20,18 @@ func (s *snapshot) obstacles(machine config.Machine) (list []string) {
 	}
 	target := resolve.TargetOf(machine, s.catalog.Cluster(), &s.here)
 	addresses, allMarked := map[netip.Addr]bool{}, true
+	left := map[netip.Addr]bool{} // its endpoints that the files no longer have
+	for _, entry := range s.maintenance {
+		for _, addr := range entry.Seen {
+			left[addr] = left[addr] || target.Within(entry) && target.Name != ""
+		}
+	}
 	var users []services.Name
 	for _, service := range s.catalog.Services() {
 		has := false
 		for i := range service.Endpoints {
-			if e := &service.Endpoints[i]; target.Has(e) {
+			e := &service.Endpoints[i]
+			if delete(left, e.Address); target.Has(e) {
 				addresses[e.Address], has, allMarked = true, true, allMarked && e.Maintenance
 			}
 		}
@@ -41,7 +48,7 @@ func (s *snapshot) obstacles(machine config.Machine) (list []string) {
 	if held := s.report.Announced; len(held) > 0 && target.IsNode(&s.here) {
 		list = append(list, "it still announces "+screen.Some(held, 3))
 	}
-	switch open, err := s.openConnections(func(addr netip.Addr) bool { return addresses[addr] || target.Covers(addr) }); {
+	switch open, err := s.openConnections(func(addr netip.Addr) bool { return addresses[addr] || left[addr] || target.Covers(addr) }); {
 	case err != nil:
 		list = append(list, fmt.Sprintf("cannot count the connections: %v", err))
 	case open > 0:

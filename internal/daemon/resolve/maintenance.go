@@ -16,6 +16,9 @@ type Target struct {
 	ranges []netip.Prefix
 	// recorded means that the sources have a node of that name or address.
 	recorded bool
+	// Seen holds the addresses that a name's endpoints have had while it was in
+	// maintenance. It is only appended to.
+	Seen []netip.Addr
 }
 
 // TargetOf looks a machine up among the cluster's nodes and this one.

@@ -46,6 +46,9 @@ func (st *Stage) Update(in Input) *services.Catalog {
 	targets := make([]Target, len(in.Maintenance))
 	for i, m := range in.Maintenance {
 		targets[i] = TargetOf(m, in.Catalog.Cluster(), in.Here)
+		if j := slices.IndexFunc(st.targets, func(t Target) bool { return t.Machine == m }); j >= 0 {
+			targets[i].Seen = st.targets[j].Seen
+		}
 	}
 	was, base := st.in, st.served
 	if st.altered == nil || !slices.EqualFunc(targets, st.targets, Target.equal) || !slices.Equal(in.ServiceRanges, was.ServiceRanges) {
@@ -98,6 +101,9 @@ func (st *Stage) alter(s *services.Service) *altered {
 		for j, t := range st.targets {
 			if t.Has(e) {
 				e.Maintenance, a.matched = true, append(a.matched, j)
+				if t.Name != "" && !slices.Contains(t.Seen, e.Address) {
+					st.targets[j].Seen = append(t.Seen, e.Address)
+				}
 			}
 		}
 	}

@@ -100,6 +100,22 @@ func TestMaintenanceStopsNewConnectionsAndKeepsOpenOnes(t *testing.T) {
 	})
 }
 
+func TestDrainedCountsConnectionsToAnEndpointThatHasLeftTheFiles(t *testing.T) {
+	labtest.EachBackend(t, func(t *testing.T, backend lab.Backend) {
+		l := labtest.New(t, lab.Options{Backend: backend})
+		node := l.NodeA
+		labtest.Check(t, node.WriteSource("shop.toml", shop))
+		labtest.Start(t, node)
+		open := holdAt(t, l.A2, web, "b1")
+		reload(t, node, maintenance("'node-b'"))
+		labtest.Check(t, node.WriteSource("shop.toml", webAt("'172.20.10.66'")))
+		labtest.Stillproxy(t, node, "reload")
+		expect(t, node, "drained node-b", 1, "1 open connection")
+		open.Close()
+		expect(t, node, "drained node-b --wait 1m", 0)
+	})
+}
+
 func TestANodeInMaintenanceFailsItsHealthCheckNodePort(t *testing.T) {
 	labtest.EachBackend(t, func(t *testing.T, backend lab.Backend) {
 		l := labtest.New(t, lab.Options{Backend: backend})

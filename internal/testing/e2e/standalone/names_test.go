@@ -40,6 +40,7 @@ func TestAHostNameIsFollowedAndItsLastAnswerKept(t *testing.T) {
 		server.set("web.lan", "172.20.10.131 127.0.1.1")
 		labtest.Await(t, l.A2, web, "b2")
 		await(t, node, "status", 0, "cannot reach 127.0.1.1")
+		await(t, node, "history", 0, "resolved", "web.lan 172.20.10.66, 172.20.10.130", "→ 172.20.10.131")
 		labtest.Check(t, daemon.Stop())
 
 		server.set("web.lan", "SERVFAIL")
