@@ -38,6 +38,7 @@ var checks = []struct {
 	{"node-name", checkNodeName},
 	{"endpoints", checkEndpoints},
 	{"endpoint-route", checkEndpointRoutes},
+	{"external-ip", checkExternalIPs},
 	{"path", checkPaths},
 	{"kube-proxy", checkKubeProxy},
 	{"firewall", checkFirewall},
