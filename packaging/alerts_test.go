@@ -13,7 +13,7 @@ func TestAlertRules(t *testing.T) {
 	run(t, "promtool", "check", "rules", "alerts.yml")
 	run(t, "promtool", "test", "rules", "testdata/alerts.yml")
 
-	rules, cases, manual := read(t, "alerts.yml"), read(t, "testdata/alerts.yml"), read(t, "../docs/metrics.md")
+	rules, cases, manual := read(t, "alerts.yml"), read(t, "testdata/alerts.yml"), read(t, "../docs/operating.md")
 	for _, name := range regexp.MustCompile(`Stillproxy\w+`).FindAllString(rules, -1) {
 		if !strings.Contains(cases, name) || !strings.Contains(manual, name) {
 			t.Errorf("%s lacks a test, or its line in the manual", name)

@@ -1,4 +1,4 @@
-# Sets a fleet up, or upgrades it. See docs/fleet.md.
+# Sets a fleet up, or upgrades it. See docs/sources.md.
 #
 #   ./make-certificates.sh 10.62.66.11 10.62.66.12
 #   ansible-playbook -i inventory.ini playbook.yml -e rpm=stillproxy-VERSION.x86_64.rpm
