@@ -22,6 +22,9 @@ Stopping it leaves the rules in place.
 **stillproxy-export.timer**
 : Exports a cluster's services from etcd or the API server every 10 seconds. It is off until enabled.
 
+**stillproxy-publish.service**, **stillproxy-pull.service**
+: Publish one export on the masters, and fetch it on each node. They are off until enabled.
+
 # FILES
 **/etc/stillproxy/stillproxy.toml**
 : The settings.
@@ -30,10 +33,10 @@ Stopping it leaves the rules in place.
 : Service files and exports.
 
 **/etc/sysconfig/stillproxy**
-: Flags for the daemon, and the settings of the export.
+: Flags for the daemon, and the settings of the other units.
 
 **/var/lib/stillproxy**
-: The last good definitions, for a start with invalid files.
+: The last good definitions, for a start with invalid files, and the history.
 
 # EXIT STATUS
 0 when all is well. 1 for invalid input, a failure, a degraded state, a finding or a difference. 2 for wrong usage.`

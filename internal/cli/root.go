@@ -67,9 +67,9 @@ func rootCommand(a *app) *cobra.Command {
 		Use:   "stillproxy",
 		Short: "Kubernetes-style service addresses from files",
 		Long: `stillproxy gives a Linux host Kubernetes-style service addresses. It reads services
-from TOML files or etcd exports, writes iptables rules and a route for the service
-range, and follows the files as they change. The kernel forwards every packet, so
-traffic goes on while the daemon is down.`,
+from TOML files or etcd exports, writes iptables or nftables rules and a route for
+the service range, and follows the files as they change. The kernel forwards every
+packet, so traffic goes on while the daemon is down.`,
 		Example: `  stillproxy check
   stillproxy status
   stillproxy explain 172.21.145.28:5000 --probe`,
