@@ -278,7 +278,7 @@ func TestGuardCountsPortsAndEndpointsThatServeNone(t *testing.T) {
 	}{
 		{web + "[80]", web + "[8080]", true},
 		{web + "[80]", web + "['80/udp']", true},
-		{web + "[80, 443]", web + "[80]", true},
+		{web + "[80, 443]", web + "[443]", false},
 		{web + "[{ port = 80, node_port = 300NN }]", web + "[80]", true},
 		{nodePort, strings.Replace(nodePort, "300", "301", 1), true},
 		{web + "[80]", strings.Replace(web, "10.0.0.1", "fd00::1", 1) + "[80]", true},
@@ -306,6 +306,31 @@ func TestGuardCountsPortsAndEndpointsThatServeNone(t *testing.T) {
 	w.editSettings("[overrides.\"*\"]\nexternal_ips = []")
 	if w.holds(true); w.Catalog.Revision() != before {
 		t.Error("an override that is reported as blocked has taken effect")
+	}
+}
+
+func TestServiceThatKeepsItsClusterIPFollowsItsEndpointsDuringABlock(t *testing.T) {
+	for _, outside := range []string{"[80]\nload_balancer_ips = ['192.0.2.%d']", "[{ port = 80, node_port = 3000%d }]"} {
+		text := published(1, many(1, 20, ">1"))
+		for i := 1; i <= 20; i++ {
+			text = strings.Replace(text, "= [80]\ne", "= "+strings.Replace(fmt.Sprintf(outside, i), "3000", "300", i/10)+"\ne", 1)
+		}
+		w := newWorld(t, "", "a.toml", text)
+		first := w.Catalog.Services()[0]
+		for _, c := range []struct{ saved, served string }{{">2", ">2"}, {">3", ">3"}, {"", ">3"}} {
+			w.edit("a.toml", published(2, many(1, 20, c.saved)))
+			for range 2 {
+				w.pass(time.Hour)
+				w.serves(many(1, 20, c.served))
+				w.problems("20 of 20")
+				if s := w.Catalog.Services()[0]; s.Ports[0] != first.Ports[0] || len(s.LoadBalancerIPs) != len(first.LoadBalancerIPs) {
+					t.Fatalf("the removal took effect: %+v", s)
+				}
+				w.restart(t.TempDir(), nil)
+			}
+		}
+		w.edit("a.toml", text)
+		w.problems()
 	}
 }
 

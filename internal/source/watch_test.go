@@ -82,9 +82,9 @@ func TestEveryWayOfSavingIsNoticed(t *testing.T) {
 				if events {
 					s.watch()
 				} else {
-					s.configure(`sync_period = "1s"`)
+					s.configure(`sync_period = "100ms"`)
 					s.watchWith(s.options(), noEvents)
-					s.check(match(s.Warnings, []string{"cannot watch*1s"}))
+					s.check(match(s.Warnings, []string{"cannot watch*100ms"}))
 				}
 				for i := 2; i <= 4 && (events || i == 2); i++ {
 					want := fmt.Sprintf("x@1>%d", i)
@@ -173,13 +173,13 @@ func TestChangedSettingsTakeEffect(t *testing.T) {
 
 func TestWithoutWatchOnlyAReloadReads(t *testing.T) {
 	t.Parallel()
-	s := newHost(t, "watch = false\nsync_period = \"1s\"", web, toml("x@1>1"))
+	s := newHost(t, "watch = false\nsync_period = \"50ms\"", web, toml("x@1>1"))
 	s.watch()
 	s.write(web, toml("x@1>2"))
 	select {
 	case r := <-s.watcher.Updates():
 		t.Fatalf("an update came unasked: %s", summary(r.Catalog))
-	case <-time.After(1300 * time.Millisecond):
+	case <-time.After(300 * time.Millisecond):
 	}
 	s.reload()
 	s.is("x@1>2")

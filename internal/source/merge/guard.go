@@ -67,7 +67,7 @@ func (d *Decision) guard(lost []*definition) map[string]bool {
 		d.firmAt = d.in.Now.Add(firmAfter)
 	}
 	d.blocks = []services.Problem{{File: first, Kind: services.HeldChange, Message: fmt.Sprintf(
-		"the mass-removal guard blocked a change, as %d of %d services would lose an address, a port or their last usable endpoint %s: "+
+		"the mass-removal guard blocked a change, as %d of %d services would lose an address or their last usable endpoint %s: "+
 			"put the files back or, if it is meant, run `stillproxy reload --force`", count, of, limit)}}
 	return blockedFiles
 }

@@ -10,7 +10,7 @@ import (
 	"stillproxy/services"
 )
 
-// A service that would lose a frontend or its last usable endpoint enters one
+// A service that would lose an address or its last usable endpoint enters one
 // queue. It is pending for a moment, as it may be on its way to another file or
 // be the first of many. Then it is blocked, or it is removed and still counts
 // for a minute.
@@ -72,32 +72,31 @@ func (d *Decision) lost(diff differences) (lost []*definition) {
 	return lost
 }
 
-// loses reports whether a port at one of a service's addresses, or a node port,
-// no longer answers. The name does not count, unless it is all that the service has.
+// loses reports whether an address of a service answers at none of its ports any
+// more. Its node ports count as one address. The name does not count, unless it is all that it has.
 func (d *Decision) loses(old *services.Service) bool {
 	next := d.find(old.Name)
 	stays := next != nil && answersLike(next.service, old)
 	if !old.Proxied() || stays && hasFrontendsOf(next.service, old) {
 		return !stays
 	}
-	claims, moved := d.claims.Draft(), false
-	unanswered := func(p services.Port, at ...netip.Addr) bool {
-		holder, _ := claims.Add(&services.Service{ClusterIPs: at, Ports: []services.Port{p}})
+	unanswered := func(at []netip.Addr, ports []services.Port) bool {
+		holder, _ := d.claims.Draft().Add(&services.Service{ClusterIPs: at, Ports: ports})
 		return holder == nil || !answersLike(holder, old)
 	}
-	clusterIPs := slices.Clone(old.ClusterIPs)
-	if stays {
-		clusterIPs = slices.DeleteFunc(clusterIPs, func(a netip.Addr) bool { return d.movesRange(a, next.service) })
-		moved = len(clusterIPs) < len(old.ClusterIPs) // services that are made again get other node ports too
+	var ports []services.Port
+	for _, p := range old.Ports {
+		ports = append(ports, services.Port{Protocol: p.Protocol, Port: p.Port, EndPort: p.EndPort})
 	}
-	return slices.ContainsFunc(old.Ports, func(p services.Port) bool {
-		if p.NodePort != 0 && !moved && unanswered(p) {
+	moved := false // services that are made again get other node ports too
+	for i, a := range slices.Concat(old.ClusterIPs, old.ExternalIPs, old.LoadBalancerIPs) {
+		if stays && i < len(old.ClusterIPs) && d.movesRange(a, next.service) {
+			moved = true
+		} else if unanswered([]netip.Addr{a}, ports) {
 			return true
 		}
-		p.NodePort = 0
-		addresses := slices.Concat(clusterIPs, p.NotAt.Without(old.ExternalIPs), p.NotAt.Without(old.LoadBalancerIPs))
-		return slices.ContainsFunc(addresses, func(a netip.Addr) bool { return unanswered(p, a) })
-	})
+	}
+	return !moved && slices.ContainsFunc(old.Ports, func(p services.Port) bool { return p.NodePort != 0 }) && unanswered(nil, old.Ports)
 }
 
 // hasFrontendsOf reports whether s starts with the addresses and ports of old.
