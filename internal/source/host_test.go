@@ -55,10 +55,15 @@ func TestARecordedRangeOverTheGatewayCostsOnlyItself(t *testing.T) {
 	}
 }
 
+// padded makes a JSON object larger. White space would be slow to decode.
+func padded(object string, size int) string {
+	return strings.TrimSuffix(object, "}") + `,"padding":"` + strings.Repeat("x", size) + `"}`
+}
+
 func TestChangingEtcdPrefixReadsExportsAgain(t *testing.T) {
 	const node = `{"key":"/%s/services/specs/default/x","value":"{\"kind\":\"Service\",\"spec\":{\"clusterIP\":\"%s\",\"ports\":[{\"port\":80}]}}"}`
 	for _, padding := range []int{0, quickSize} {
-		s := newHost(t, "", "services.d/a.json", fmt.Sprintf(`{"node":{"dir":true,"nodes":[`+node+","+node+"]}}", "prod", "10.1.0.1", "test", "10.2.0.1")+strings.Repeat(" ", padding))
+		s := newHost(t, "", "services.d/a.json", padded(fmt.Sprintf(`{"node":{"dir":true,"nodes":[`+node+","+node+"]}}", "prod", "10.1.0.1", "test", "10.2.0.1"), padding))
 		s.watch()
 		s.is("", `a.json*"/prod" and "/test"`)
 		s.configure("etcd_prefix = '/prod'\nservice_cidr = '10.1.0.0/16'")
@@ -99,7 +104,7 @@ func TestAHungReadDoesNotBlockTheStart(t *testing.T) {
 }
 
 func TestALargeExportThatFailedIsTriedAgain(t *testing.T) {
-	s := newHost(t, "sync_period = '50ms'", "services.d/a.json", exported("y@2>1")+strings.Repeat(" ", quickSize))
+	s := newHost(t, "sync_period = '50ms'", "services.d/a.json", padded(exported("y@2>1"), quickSize))
 	o, failed := s.options(), false
 	o.Progress = func(string, int64, int64) {
 		if !failed {

@@ -2,7 +2,6 @@ package source
 
 import (
 	"errors"
-	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -20,7 +19,7 @@ func TestAReadThatHangsIsToldAndFailsAReload(t *testing.T) {
 			o.Progress = func(string, int64, int64) { hang(); <-released }
 			s.watchWith(o, withEvents)
 
-			s.replace("services.d/export.json", `{"kind": "List", "apiVersion": "v1", "items": []}`+strings.Repeat(" ", padding))
+			s.replace("services.d/export.json", padded(`{"kind": "List", "apiVersion": "v1", "items": []}`, padding))
 			select {
 			case <-hanging:
 			case <-time.After(patience):

@@ -222,7 +222,7 @@ func TestSteadyStreamStarvesNoChange(t *testing.T) {
 // gatedHost has a large export, whose next read waits until the gate is closed.
 func gatedHost(t *testing.T) (s *host, large func(string) string, reading, gate chan struct{}) {
 	t.Helper()
-	large = func(summary string) string { return exported(summary) + strings.Repeat(" ", quickSize) }
+	large = func(summary string) string { return padded(exported(summary), quickSize) }
 	s = newHost(t, "", web, toml("x@1>1"))
 	reading, gate = make(chan struct{}), make(chan struct{})
 	o := s.options()

@@ -243,10 +243,10 @@ func (n *node) reloadFails(text string) {
 func (n *node) recordWrites() func() []string {
 	n.t.Helper()
 	if n.Backend == lab.Native {
-		seen := len(n.daemon.Log())
+		seen := map[*lab.Daemon]int{n.daemon: len(n.daemon.Log())}
 		return func() []string {
-			fresh := n.daemon.Log()[seen:]
-			seen += len(fresh)
+			fresh := n.daemon.Log()[seen[n.daemon]:]
+			seen[n.daemon] += len(fresh)
 			return regexp.MustCompile(` synced .*`).FindAllString(fresh, -1)
 		}
 	}
