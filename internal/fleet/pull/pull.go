@@ -12,6 +12,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 )
@@ -39,12 +40,15 @@ type Puller struct {
 // New checks the options.
 func New(o Options, log *slog.Logger) (p *Puller, err error) {
 	p = &Puller{options: o, log: log}
-	for i, text := range o.URLs {
-		s, err := newServer(i+1, text, o.AllowHTTP)
-		if err != nil {
-			return nil, err
+	for _, list := range o.URLs {
+		// Commas may part them, as they do etcdctl's endpoints in the same file.
+		for text := range strings.SplitSeq(strings.ReplaceAll(strings.TrimSuffix(list, ","), ",http", "\nhttp"), "\n") {
+			s, err := newServer(len(p.servers)+1, text, o.AllowHTTP)
+			if err != nil {
+				return nil, err
+			}
+			p.servers = append(p.servers, s)
 		}
-		p.servers = append(p.servers, s)
 	}
 	file, _ := os.Stat(o.To)
 	if directory, _ := os.Stat(filepath.Dir(o.To)); directory == nil || !directory.IsDir() || file != nil && !file.Mode().IsRegular() {

@@ -334,3 +334,17 @@ func TestWhichURLsAreTaken(t *testing.T) {
 		}
 	}
 }
+
+func TestURLsMayBeJoinedByCommasAsEtcdctlsAre(t *testing.T) {
+	p, err := New(Options{URLs: []string{"https://a/x,y,https://b/x,", "https://c/x"}, To: filepath.Join(t.TempDir(), "a.toml")}, slog.Default())
+	if err != nil {
+		t.Fatal(err)
+	}
+	var urls []string
+	for _, s := range p.servers {
+		urls = append(urls, s.url)
+	}
+	if got := strings.Join(urls, " "); got != "https://a/x,y https://b/x https://c/x" {
+		t.Errorf("the servers are %s", got)
+	}
+}
