@@ -41,11 +41,11 @@ func explainCommand(a *app) *cobra.Command {
 		Short: "Follow one packet through the live kernel",
 		Long: `Follow the first packet of a new connection through this host's routes, our
 rules and everyone's in iptables, and its reply back. Say where it ends and why.
-Nothing is changed, and the daemon need not run. A SERVICE stands for each of
-its ports.
+The daemon need not run. A SERVICE stands for each of its ports.
 
 With --probe it also connects to the address and to each endpoint, says which
-part fails, and then exits 1.`,
+part fails, and then exits 1. Only --probe changes anything: while it connects,
+it adds the nftables table of "stillproxy trace", to see what is dropped.`,
 		Example: `  stillproxy explain 172.21.145.28:5000 --probe
   stillproxy explain shop/web --from 172.20.10.66
   stillproxy explain 10.62.66.223:30080 --from 192.0.2.7

@@ -45,7 +45,8 @@ func (e *exam) clientsIn(family services.Family) (all clients) {
 				}
 			case uplink || !e.host.IsPod(c.own) && (link.Kind != "bridge" || len(e.portsOf(link)) > 0 && !e.holdsGuests(link)):
 				// A bridge of guests is no LAN: their owner may well keep them apart.
-				if c.name, c.group = "outside ("+link.Name+")", c.subnet; e.linkTo(c.addr) == link.Name {
+				c.name, c.group, c.optionalRoute = "outside ("+link.Name+")", c.subnet, e.linkTo(c.addr) != link.Name
+				if c.addr.IsValid() && (uplink || !c.optionalRoute) {
 					all.outsiders = append(all.outsiders, c)
 				}
 				if uplink {

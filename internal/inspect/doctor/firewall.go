@@ -109,6 +109,13 @@ func (e *exam) firewalldFix(s stop) fix {
 
 func checkFirewall(e *exam) {
 	e.reportRules(func(t *tracer.Table) bool { return !t.Other && !t.Native() }, "")
+	told := map[*tracer.Table]bool{}
+	for _, r := range e.walked().unjudged {
+		if t := r.Chain.Table; !told[t] && !t.Native() && r.Foreign() && !r.Chain.OfKubeProxy() {
+			told[t] = true
+			e.note(`the %s rule %s cannot be judged, and may stop service traffic: "stillproxy trace" shows whether it does`, t.Program, r)
+		}
+	}
 }
 
 // kubeProxyJumps names those of one iptables variant, and the commands that delete them.

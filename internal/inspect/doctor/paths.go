@@ -160,7 +160,7 @@ func checkPaths(e *exam) {
 		case m != nil && m.Sysctl != "":
 			return cause, run("%s", shell("sysctl", "-w", m.Sysctl)).and("Put the same in a file in /etc/sysctl.d, to keep it after a reboot.")
 		default:
-			return cause, byHand(`correct that route or setting; "stillproxy explain" shows the packet's whole way`)
+			return cause, byHand(`correct that rule, route or setting; "stillproxy explain" shows the packet's whole way`)
 		}
 		return "", fix{}
 	})

@@ -161,20 +161,31 @@ func (e *exam) checkLookup(serviceRange netip.Prefix, device string) {
 func checkEndpointRoutes(e *exam) {
 	type group struct {
 		why  string
+		fix  fix
 		node netip.Addr // where a plain route would do
 	}
 	var order []group
 	lost, seen, overlay, nodes := map[group][]netip.Addr{}, map[netip.Addr]bool{}, e.overlay(), e.nodeAddresses()
-	users := map[group]services.Name{}
+	users, podRoutes, tunnels := map[group]services.Name{}, e.podRoutes(), e.tunnels()
+	down := slices.IndexFunc(e.site.Net.Links, func(l *route.Link) bool { return !l.Up && strings.HasPrefix(l.Name, "flannel") })
 	e.eachEndpoint(func(s *services.Service, endpoint *services.Endpoint) {
-		addr, g := endpoint.Address, group{}
+		addr, g := endpoint.Address, group{fix: byHand("see that the pod network (such as flanneld) runs here and on their nodes, or correct the endpoints")}
 		family := services.FamilyOf(addr)
 		tunnelled := overlay != nil && len(family.Ranges(overlay.Addresses)) > 0
 		switch hop := e.hops[addr]; {
 		case seen[addr] || !e.speaks(family):
 			return
+		case hop.Link == nil && e.host.Blackhole(addr).IsValid():
+			hole := e.host.Blackhole(addr).String()
+			g.why, g.fix = "a blackhole, prohibit or unreachable route for "+hole+" covers", byHand(`run "%s route del %s", or correct the endpoints`, ipProgram(family), hole)
 		case hop.Link == nil:
 			g.why = "no route leads to"
+		case hop.Link.Kind == "bridge" && hop.Link != e.site.Net.Bridge && !hop.Local && !hop.Via.IsValid() && e.isElsewhere(addr, hop.Link, podRoutes):
+			g.why, g.fix = "the subnet of "+hop.Link.Name+" overlaps another link's, and takes the packets for", byHand("give the network on %s another subnet", hop.Link.Name)
+		case hop.Link.Kind == "vxlan" && strings.HasPrefix(hop.Link.Name, "flannel") && !slices.ContainsFunc(tunnels, func(t tunnel) bool { return t.link == hop.Link.Name }):
+			g.why = "the overlay " + hop.Link.Name + ` knows no other node ("bridge fdb"), and drops the packets for`
+		case hop.ByDefault && down >= 0 && overlay == nil && services.InRanges(e.site.PodRanges, addr) && len(family.Ranges(e.site.Net.Links[down].Addresses)) > 0:
+			g.why = "the overlay " + e.site.Net.Links[down].Name + " is down, so the default gateway gets the packets for"
 		case services.InRanges(e.ServiceRanges, addr) && len(e.overlaps) == 0 && !hop.Local && !slices.Contains(s.ClusterIPs, addr):
 			g.why = "only the service route, which ends at this host, covers"
 		case hop.ByDefault && tunnelled && services.InRanges(e.site.PodRanges, addr):
@@ -182,7 +193,7 @@ func checkEndpointRoutes(e *exam) {
 		default:
 			return
 		}
-		if via := nodes[strings.ToLower(endpoint.Node)]; !tunnelled && e.hops[addr].Link == nil && family.Has(via) && e.onLink(via) {
+		if via := nodes[strings.ToLower(endpoint.Node)]; !tunnelled && e.hops[addr].Link == nil && !e.host.Blackhole(addr).IsValid() && family.Has(via) && e.onLink(via) {
 			g.node = via
 		}
 		if seen[addr] = true; lost[g] == nil {
@@ -191,7 +202,7 @@ func checkEndpointRoutes(e *exam) {
 		lost[g] = append(lost[g], addr)
 	})
 	for _, g := range order {
-		c := byHand("see that the pod network (such as flanneld) runs here and on their nodes, or correct the endpoints")
+		c := g.fix
 		if g.node.IsValid() {
 			var commands []string
 			for _, addr := range lost[g] {
@@ -201,6 +212,13 @@ func checkEndpointRoutes(e *exam) {
 		}
 		e.found(c, "%s %s (%s, of %s)", g.why, screen.Count(len(lost[g]), "endpoint"), screen.Some(lost[g], 3), users[g])
 	}
+}
+
+// isElsewhere reports whether an address is also in the subnet of another link that is up, or of another node's pods.
+func (e *exam) isElsewhere(addr netip.Addr, link *route.Link, podRoutes []tracer.Route) bool {
+	return slices.ContainsFunc(podRoutes, func(r tracer.Route) bool { return r.Via.IsValid() && r.To.Contains(addr) }) ||
+		!e.host.IsPod(addr) && (e.holdsGuests(link) || len(e.portsOf(link)) == 0) &&
+			slices.ContainsFunc(e.site.Net.Links, func(l *route.Link) bool { return l != link && l.Up && services.InRanges(l.Addresses, addr) })
 }
 
 // isOnHostNetwork reports whether an address is the host's own, or in a subnet of

@@ -192,7 +192,7 @@ func (w *walk) warningsOf(p *tracer.Packet, meant bool) (warnings []string) {
 	if r := p.EndedBy; translated && r.Foreign() && r.Chain.Table.Name == "filter" && w.rules.Dump.HasFirewall() && !w.rules.Dump.HasOurs() && w.rules.HasOurs() {
 		warnings = append(warnings, `iptables has a firewall, and lacks stillproxy's accepts for it: see "stillproxy diff"`)
 	}
-	if p.Outcome == tracer.Unanswered && p.EntersOverlayFromLAN() {
+	if p.Outcome == tracer.Unanswered && !p.Masqueraded && p.EntersOverlayFromLAN() {
 		warnings = append(warnings, "the source "+p.Source.String()+" is kept on the way into the overlay. Masquerade this traffic: "+
 			"stillproxy's own rules for a cluster IP do, and so does kube-proxy with --masquerade-all")
 	}

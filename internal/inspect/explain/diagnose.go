@@ -45,6 +45,8 @@ func (f *Flow) diagnose() (Fault, string) {
 		failed    = through[ReplyRefused]+through[ReplyTimeout]+through[ReplyUnreachable] > 0
 		silent    = through[ReplySilent] > 0
 		allAnswer = direct[ReplyOK] > 0 && direct[ReplyOK] == len(f.Probe.Endpoints)
+		cut       = slices.IndexFunc(f.Paths, func(p Path) bool { return p.Outcome == tracer.Unanswered && p.Cause != "" && len(f.Unjudged) == 0 })
+		unknown   = slices.ContainsFunc(f.Paths, func(p Path) bool { return p.Outcome == tracer.Unknown })
 		stopped   = len(f.Unjudged) == 0 && !slices.ContainsFunc(f.Paths, func(p Path) bool {
 			return !slices.Contains([]tracer.Outcome{tracer.Refused, tracer.Dropped, tracer.Unreachable, tracer.Untranslated}, p.Outcome)
 		})
@@ -54,7 +56,7 @@ func (f *Flow) diagnose() (Fault, string) {
 		return "", "SCTP is not probed"
 	case !answered && !failed && !silent:
 		return "", "not probed, as the time for probes ran out"
-	case !answered && (stopped || failed && !f.isTranslated()):
+	case !answered && (stopped || failed && !f.isTranslated() && !unknown):
 		if f.Service == "" && !stopped && through[ReplyRefused] > 0 {
 			return FaultEndpoint, "the address refuses, and this host has no service there"
 		} else if f.Service == "" && !stopped {
@@ -70,9 +72,11 @@ func (f *Flow) diagnose() (Fault, string) {
 	case leak != "":
 		return FaultPath, "the path fails: the pod's address leaves by " + leak + " with no masquerading, and " + screen.Some(lost, 3) +
 			` may have no route back to it: "stillproxy doctor" gives the fix`
+	case cut >= 0 && (failed || silent):
+		return FaultPath, "the path fails on this host: " + f.Paths[cut].Cause
 	case len(lost) > 0:
 		return FaultPath, fmt.Sprintf("%d of %d endpoints asked directly fail: %s, but nothing shows that the packet got there: "+
-			`run "stillproxy doctor" and "stillproxy trace" on the endpoint's node`, len(lost), asked, screen.Some(lost, 3))
+			`run "stillproxy doctor" here and on the endpoint's node, and "stillproxy trace" there`, len(lost), asked, screen.Some(lost, 3))
 	case (failed || silent) && allAnswer:
 		return FaultPath, "the path fails: every endpoint answers directly, but " + f.pathFault(answered)
 	case failed:

@@ -2,6 +2,7 @@ package explain
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"net"
@@ -111,7 +112,7 @@ func (e *Explainer) Probe(ctx context.Context, flows []*Flow, timeout time.Durat
 		}
 	}
 	var err error
-	drops := trace.Drops(ctx, filter, probeRounds*timeout+time.Second, func() { err = e.connectAll(ctx, jobs, timeout) })
+	traced := trace.During(ctx, filter, probeRounds*timeout+time.Second, func() { err = e.connectAll(ctx, jobs, timeout) })
 	if err != nil {
 		return err
 	}
@@ -119,23 +120,32 @@ func (e *Explainer) Probe(ctx context.Context, flows []*Flow, timeout time.Durat
 		for _, reply := range tries[i] {
 			f.Probe.Service[reply]++
 		}
-		if f.Probe.Fault, f.Probe.Finding = f.diagnose(); f.Probe.Fault != "" {
-			f.addDrops(drops)
-		}
+		f.Probe.Fault, f.Probe.Finding = f.diagnose()
+		f.addTrace(traced)
 	}
 	return nil
 }
 
-// addDrops takes those of the client's connections through the service. The kernel
-// has the last word: a rule that could not be judged may be the one that drops.
-func (f *Flow) addDrops(drops []*trace.Connection) {
-	for _, c := range drops {
-		if c.Protocol == f.Protocol && c.Request.To == f.Destination && c.Request.From.Addr() == f.Source && !slices.Contains(f.Probe.Drops, c.Cause()) {
-			f.Probe.Drops = append(f.Probe.Drops, c.Cause())
+// addTrace takes the client's connections through the service. The kernel has
+// the last word: a rule that could not be judged may be the one that drops.
+func (f *Flow) addTrace(traced []*trace.Connection) {
+	p, hint := f.Probe, ""
+	for _, c := range traced {
+		if c.Protocol == f.Protocol && c.Request.To == f.Destination && c.Request.From.Addr() == f.Source {
+			if hint = cmp.Or(hint, c.Hint); c.Cause() != "" && !slices.Contains(p.Drops, c.Cause()) {
+				p.Drops = append(p.Drops, c.Cause())
+			}
 		}
 	}
-	if len(f.Probe.Drops) > 0 && f.Probe.Fault == FaultPath {
-		f.Probe.Finding = "the path fails on this host: " + f.Probe.Drops[0]
+	switch {
+	case len(p.Drops) == 0 && p.Fault == FaultPath && hint != "":
+		p.Finding += ". From the trace: " + hint
+	case len(p.Drops) == 0:
+	case p.Fault == FaultPath || p.Fault == "" && p.Service[ReplySilent] > 0:
+		p.Fault, p.Finding = FaultPath, "the path fails on this host: "+p.Drops[0]
+	case p.Fault == "":
+		// No fault, as firewalls also drop what comes late to a closed connection.
+		p.Finding += ", but then " + p.Drops[0]
 	}
 }
 

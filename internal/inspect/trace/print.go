@@ -154,9 +154,12 @@ func (c *Connection) drop() (d *Drop, of string) {
 	return c.Request.Drop, "the request"
 }
 
-// Cause says in one line what dropped a packet of a dropped connection.
+// Cause says in one line what dropped a packet of the connection, if a known rule or counter did.
 func (c *Connection) Cause() string {
 	d, what := c.drop()
+	if d == nil || len(d.rules())+len(d.Counters) == 0 {
+		return ""
+	}
 	parts := []string{what + " was dropped " + strings.TrimSuffix(d.cause(), ":")}
 	for _, rule := range d.rules() {
 		if rule.Text != "" || len(d.Suspects) > 1 {

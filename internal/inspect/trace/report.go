@@ -129,6 +129,9 @@ func (r *reporter) connection(c *connection) *Connection {
 		out.Outcome = Dropped
 	case out.Refusal != "" && (out.Reply == nil || c.icmp == ""):
 		out.Outcome = Refused
+	case out.Reply != nil && c.replies[0].through() && c.replies[0].now.tuple != request.first.reversed():
+		out.Outcome = Unanswered
+		out.Hint = fmt.Sprintf("the reply was not translated back, so the client ignores it: it comes from %s. Look for a NOTRACK rule or a conntrack zone", c.replies[0].now.from)
 	case out.Reply != nil:
 		out.Outcome = Answered
 	default:
@@ -137,16 +140,23 @@ func (r *reporter) connection(c *connection) *Connection {
 	// What no rule and no counter shows.
 	switch to := request.now.to.Addr(); {
 	case out.Reply != nil || request.stoppedBy != nil:
-	case r.silent[to]:
-		out.Hint = fmt.Sprintf("%s does not answer ARP or neighbour discovery", to)
+	case len(r.silent) > 0 && r.silent[nextHop(to)]:
+		out.Hint = fmt.Sprintf("%s does not answer ARP or neighbour discovery on %s", nextHop(to), cmp.Or(out.Request.Out, "its link"))
 	case request.at.next == stageRouting && out.Outcome == Dropped && to == request.now.from.Addr():
 		out.Hint = "the client was sent to itself, which takes hairpin mode on its bridge port"
 	case request.at.next == stageRouting && out.Outcome == Dropped && len(out.Request.Drop.Counters) == 0:
-		out.Hint = fmt.Sprintf(`look for a blackhole or prohibit route: "ip route get %s"`, to)
+		out.Hint = fmt.Sprintf(`look for a blackhole or prohibit route, or such a routing rule: "ip route get %s", "ip rule"`, to)
 	case out.Outcome == Unanswered && request.out != 0 && request.first.in == request.out && request.now.from == request.first.from && request.now.to != request.first.to:
 		out.Hint = "it left by the link that it came in on with its source unchanged, so a reply may go straight to the client, which ignores it"
 	}
 	return out
+}
+
+func nextHop(to netip.Addr) netip.Addr {
+	if routes, _ := netlink.RouteGet(to.AsSlice()); len(routes) > 0 && routes[0].Gw != nil {
+		to, _ = netip.AddrFromSlice(routes[0].Gw)
+	}
+	return to.Unmap()
 }
 
 func (r *reporter) dropped(p *packet) bool {

@@ -13,7 +13,6 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -53,19 +52,15 @@ func Watch(ctx context.Context, filter Filter, limit time.Duration, during func(
 	return watch(ctx, filter, limit, replyWait, during)
 }
 
-// Drops runs connect, and returns the connections of which this host dropped a
-// packet meanwhile, by a known rule or counter. Where it cannot trace, as beside
-// another trace, there are none.
-func Drops(ctx context.Context, filter Filter, limit time.Duration, connect func()) []*Connection {
+// During runs connect, and returns the connections that it made. Where it cannot
+// trace, as beside another trace, there are none.
+func During(ctx context.Context, filter Filter, limit time.Duration, connect func()) []*Connection {
 	once := sync.OnceFunc(connect)
 	report, err := watch(ctx, filter, min(limit, MaxDuration), 0, once)
 	if once(); err != nil {
 		return nil
 	}
-	return slices.DeleteFunc(report.Connections, func(c *Connection) bool {
-		d, _ := c.drop()
-		return d == nil || len(d.rules())+len(d.Counters) == 0
-	})
+	return report.Connections
 }
 
 func watch(ctx context.Context, filter Filter, limit, wait time.Duration, during func()) (*Report, error) {

@@ -30,7 +30,9 @@ func isStopped(t *testing.T, link, nat, filter string) bool {
 	source, endpoint := netip.MustParseAddr("172.20.0.2"), netip.MustParseAddr("172.20.1.2")
 	h, set := NewHost(&dataplane.Site{Net: &route.Host{}}), &Ruleset{}
 	h.routes[query{to: endpoint}] = way{link: "flannel.1"}
-	h.routes[query{to: endpoint, from: source, in: link}] = way{link: "flannel.1", table: unix.RT_TABLE_MAIN}
+	for _, port := range []uint16{8080, 3128} {
+		h.routes[query{to: endpoint, from: source, in: link, protocol: unix.IPPROTO_TCP, dport: port}] = way{link: "flannel.1", table: unix.RT_TABLE_MAIN}
+	}
 	h.PodRanges = []netip.Prefix{netip.MustParsePrefix("172.20.0.0/16")}
 	h.sysctl = func(string) (int, error) { return 1, nil }
 	set.attachIPTables(dump, "iptables", false)

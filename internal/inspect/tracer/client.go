@@ -50,7 +50,7 @@ func (h *Host) Client(from, to netip.Addr) *Client {
 		first := h.lookUp(query{to: to, from: from})
 		c := &Client{Name: ThisHost, Source: first.source, Interface: first.link, Via: first.via}
 		if first.err != nil {
-			c.outcome, c.cause = Unreachable, "this host has no route to "+to.String()+", and a route is needed before any rule is asked"
+			c.outcome, c.cause = Unreachable, h.noRoute(to)+", and a route is needed before any rule is asked"
 		}
 		return c
 	}
@@ -139,10 +139,11 @@ func (n *Container) Do(f func()) error {
 
 // Client returns the container as a client. from may be zero.
 func (n *Container) Client(h *Host, from, to netip.Addr) *Client {
-	first := routeGet(n.netlink, query{to: to, from: from})
+	var first way
+	entered := n.Do(func() { first = routeGet(query{to: to, from: from}, 0) })
 	c := &Client{Name: fmt.Sprintf("process %d", n.pid), Source: first.source}
 	inner, err := n.netlink.LinkByIndex(first.index)
-	if first.err != nil || err != nil {
+	if errors.Join(entered, first.err, err) != nil {
 		c.outcome, c.cause = Unreachable, "its network namespace has no route to "+to.String()
 		if from.IsValid() {
 			c.cause += " from " + from.String()

@@ -1,6 +1,7 @@
 package tracer
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"math"
@@ -89,6 +90,9 @@ func (p *Packet) routeIn() (local bool) {
 // route asks the kernel, which applies its routing rules and its reverse-path filter.
 func (p *Packet) route(q query) (local bool) {
 	h := p.walk.host
+	if w := p.walk; w.Carrier == 0 && w.Protocol != services.SCTP { // The kernel can be asked about no others.
+		q.protocol, q.sport, q.dport = [...]uint8{unix.IPPROTO_TCP, unix.IPPROTO_UDP}[w.Protocol], p.from().Port(), p.to().Port()
+	}
 	found, back := h.lookUp(q), query{to: q.from}
 	fail := func(outcome Outcome, m Misroute, format string, args ...any) {
 		p.end(outcome, fmt.Sprintf(format, args...))
@@ -105,12 +109,16 @@ func (p *Packet) route(q query) (local bool) {
 		fail(Unreachable, Misroute{Main: main}, "%s", cause)
 	case cause != "":
 		fail(Dropped, Misroute{Main: main}, "%s", cause)
+	case filtered && h.lookUp(q).err != nil:
+		fail(Dropped, Misroute{}, "%s, so the reverse-path filter (rp_filter) drops its packets", h.noRoute(q.to))
 	case filtered:
-		fail(Dropped, Misroute{Sysctl: "net/ipv4/conf/" + p.in + "/rp_filter=2"}, "the reverse-path filter (rp_filter) drops a packet from %s on %s, as the route back does not lead there", q.to, p.in)
+		fail(Dropped, Misroute{Sysctl: "net/ipv4/conf/" + p.in + "/rp_filter=2"}, "the reverse-path filter (rp_filter) drops a packet from %s on %s, as the route back leads to %s", q.to, p.in, h.lookUp(q).link)
+	case discarded && h.Blackhole(q.to).IsValid():
+		fail(Dropped, Misroute{}, "%s", h.noRoute(q.to))
 	case discarded:
 		fail(Dropped, Misroute{}, "routing discards a packet from %s to %s: a reverse-path filter, a martian address or a black hole", q.from, q.to)
 	case found.err != nil:
-		fail(Unreachable, Misroute{}, "this host has no route to %s", q.to)
+		fail(Unreachable, Misroute{}, "%s", h.noRoute(q.to))
 	case found.kind == unix.RTN_LOCAL && q.in != "":
 		return true
 	default:
@@ -130,6 +138,10 @@ func (p *Packet) leave() {
 		p.reach(prerouting)
 	case p.bridged && to == c.Source && h.lacksHairpin(c.Link, c.port):
 		p.end(Dropped, "the endpoint is the client itself, and its port on "+c.Link+" is not in hairpin mode")
+	case p.Masqueraded && p.EntersOverlayFromLAN():
+		p.end(Unanswered, fmt.Sprintf("%s gives it the source %s, which the far host does not route back through the overlay (%s)", p.MasqueradedBy, p.Source, p.out))
+	case p.Masqueraded && !h.IsLocal(p.Source) && h.neighbours(p.out, p.Source, cmp.Or(p.Via, to)):
+		p.end(Unanswered, fmt.Sprintf("%s gives it the source %s, which this host does not hold, so the reply goes elsewhere", p.MasqueradedBy, p.Source))
 	case p.Masqueraded:
 		p.turnBack()
 	case p.Translated() && to == c.Source:
@@ -169,7 +181,9 @@ func (p *Packet) turnBack() {
 // the overlay that the far host would not send back through it.
 func (p *Packet) EntersOverlayFromLAN() bool {
 	h, home := p.walk.host, p.walk.Client.Link
-	if home == "" {
+	if p.Masqueraded && (!h.IsPod(p.To.Addr()) || h.link(p.Out).Kind == "wireguard") {
+		return false // Such tunnels often carry the hosts' own addresses too.
+	} else if home == "" || p.Masqueraded {
 		home = h.owner(p.Source)
 	}
 	// IPv6 has no reverse-path filter in its routing.

@@ -9,6 +9,7 @@ import (
 	"sync"
 
 	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
 	"stillproxy/internal/dataplane"
@@ -52,6 +53,9 @@ type query struct {
 	to, from netip.Addr
 	in       string
 	mark     uint32
+	// Routing rules may go by these too.
+	protocol     uint8
+	sport, dport uint16
 }
 
 // way is the kernel's answer to a query.
@@ -66,7 +70,7 @@ type way struct {
 func (h *Host) lookUp(q query) way {
 	found, known := h.routes[q]
 	if !known {
-		found = routeGet(&netlink.Handle{}, q)
+		found = routeGet(q, h.link(q.in).Index)
 		if link := h.Net.Link(found.index); link != nil {
 			found.link = link.Name
 		}
@@ -75,13 +79,39 @@ func (h *Host) lookUp(q query) way {
 	return found
 }
 
-func routeGet(handle *netlink.Handle, q query) way {
-	routes, err := handle.RouteGetWithOptions(q.to.AsSlice(), &netlink.RouteGetOptions{SrcAddr: q.from.AsSlice(), Iif: q.in, Mark: q.mark})
-	if err != nil || len(routes) == 0 {
+// routeGet makes its own request, as the library's has no protocol and no ports.
+func routeGet(q query, in int) (found way) {
+	request, bits := nl.NewNetlinkRequest(unix.RTM_GETROUTE, 0), uint8(q.to.BitLen())
+	request.AddData(&nl.RtMsg{RtMsg: unix.RtMsg{
+		Family: uint8(nl.GetIPFamily(q.to.AsSlice())), Dst_len: bits, Src_len: uint8(q.from.BitLen()), Flags: unix.RTM_F_LOOKUP_TABLE,
+	}})
+	for kind, value := range map[int][]byte{
+		unix.RTA_DST: q.to.AsSlice(), unix.RTA_SRC: q.from.AsSlice(), unix.RTA_IIF: nl.Uint32Attr(uint32(in)), unix.RTA_MARK: nl.Uint32Attr(q.mark),
+		unix.RTA_IP_PROTO: {q.protocol}, unix.RTA_SPORT: nl.BEUint16Attr(q.sport), unix.RTA_DPORT: nl.BEUint16Attr(q.dport),
+	} {
+		if kind == unix.RTA_DST || slices.ContainsFunc(value, func(b byte) bool { return b != 0 }) {
+			request.AddData(nl.NewRtAttr(kind, value))
+		}
+	}
+	answers, err := request.Execute(unix.NETLINK_ROUTE, unix.RTM_NEWROUTE)
+	if err != nil || len(answers) == 0 {
 		return way{err: cmp.Or[error](err, unix.ENETUNREACH)}
 	}
-	r := routes[0]
-	return way{kind: r.Type, index: r.LinkIndex, table: r.Table, via: addrOf(r.Gw), source: cmp.Or(q.from, addrOf(r.Src))}
+	found = way{kind: int(nl.DeserializeRtMsg(answers[0]).Type), source: q.from}
+	attributes, _ := nl.ParseRouteAttr(answers[0][unix.SizeofRtMsg:])
+	for _, a := range attributes {
+		switch a.Attr.Type {
+		case unix.RTA_OIF:
+			found.index = int(nl.NativeEndian().Uint32(a.Value))
+		case unix.RTA_TABLE:
+			found.table = int(nl.NativeEndian().Uint32(a.Value))
+		case unix.RTA_GATEWAY:
+			found.via = addrOf(a.Value)
+		case unix.RTA_PREFSRC:
+			found.source = cmp.Or(q.from, addrOf(a.Value))
+		}
+	}
+	return found
 }
 
 func addrOf(ip net.IP) netip.Addr {

@@ -184,7 +184,7 @@ func (r *Rule) matchOf(c clause, o option) match {
 		return protocolIs(o.value)
 	case "-i", "-o":
 		return linkIs(o.name == "-o", o.value, "+")
-	case "-f":
+	case "-f", "--rt-type": // No fragment, and no routing header, which ufw drops.
 		return always(no)
 	case "--state", "--ctstate", "--ctstatus", "--ctdir":
 		return anyOf(items, stateIs)
@@ -287,7 +287,7 @@ func (r *Rule) setTarget(c clause) {
 		if r.Action = Opaque; single {
 			r.Action, r.change = Translate, func(p *Packet) { p.translate(addr, port, c.name == "REDIRECT") }
 		}
-	case !slices.Contains(harmless, c.name):
+	case !slices.Contains(harmless, c.name) || c.has("--zone"): // Its replies may be in another zone.
 		r.Action = Opaque
 	}
 }

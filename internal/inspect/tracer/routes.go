@@ -49,6 +49,21 @@ func (h *Host) MainRoute(addr netip.Addr) (best Route) {
 	return best
 }
 
+// Blackhole returns the range of the blackhole, prohibit or unreachable route that wins for an address, if one does.
+func (h *Host) Blackhole(addr netip.Addr) netip.Prefix {
+	if r := h.MainRoute(addr); r.Link == "" {
+		return r.To
+	}
+	return netip.Prefix{}
+}
+
+func (h *Host) noRoute(to netip.Addr) string {
+	if hole := h.Blackhole(to); hole.IsValid() {
+		return fmt.Sprintf("a blackhole, prohibit or unreachable route for %s covers %s", hole, to)
+	}
+	return "this host has no route to " + to.String()
+}
+
 func prefixOf(n *net.IPNet) netip.Prefix {
 	if n == nil {
 		return netip.Prefix{}
@@ -57,14 +72,19 @@ func prefixOf(n *net.IPNet) netip.Prefix {
 	return netip.PrefixFrom(addrOf(n.IP), ones)
 }
 
-func routingRuleEdges() (edges []netip.Addr) {
+func routingRuleEdges() (edges []netip.Addr, ports []int) {
 	rules, _ := netlink.RuleList(netlink.FAMILY_ALL)
 	for _, r := range rules {
 		for _, p := range []netip.Prefix{prefixOf(r.Src), prefixOf(r.Dst)} {
 			edges = append(edges, p.Addr(), lastIn(p).Next())
 		}
+		for _, p := range []*netlink.RulePortRange{r.Sport, r.Dport} {
+			if p != nil {
+				ports = append(ports, int(p.Start), int(p.End)+1)
+			}
+		}
 	}
-	return edges
+	return edges, ports
 }
 
 // detour says how a routing rule keeps a lookup from the main table's own route
@@ -74,15 +94,15 @@ func (h *Host) detour(q query, wayBack bool) (main netip.Prefix, cause string) {
 	found := h.lookUp(q)
 	// Network plug-ins that encrypt steer pods into a tunnel of their own.
 	plugIn := slices.ContainsFunc([]string{"flannel", "cali", "cilium"}, func(name string) bool { return strings.Contains(found.link, name) })
-	suspect := wayBack || h.IsPod(q.to) || slices.Contains([]string{"tuntap", "wireguard"}, h.link(found.link).Kind)
-	if found.err == nil && (found.table == unix.RT_TABLE_MAIN || found.kind == unix.RTN_LOCAL || plugIn || !suspect) {
+	suspect := wayBack || found.kind == unix.RTN_LOCAL || h.IsPod(q.to) || slices.Contains([]string{"tuntap", "wireguard"}, h.link(found.link).Kind)
+	if found.err == nil && (found.table == unix.RT_TABLE_MAIN || h.IsLocal(q.to) || plugIn || !suspect) {
 		return main, ""
 	}
 	switch best := h.MainRoute(q.to); {
 	case best.Link == "" || best.Link == found.link || best.To.Bits() == 0:
 	case found.err == nil:
 		return best.To, fmt.Sprintf("a routing rule sends packets for %s into %s (table %d), and not out of %s", best.To, found.link, found.table, best.Link)
-	case !errors.Is(found.err, unix.EINVAL) || !q.from.IsLoopback() && !h.IsLocal(q.from): // Else the source is a martian.
+	case !errors.Is(found.err, unix.EINVAL) || !q.from.IsLoopback() && (q.in == "" || !h.IsLocal(q.from)): // Else the source is a martian.
 		return best.To, fmt.Sprintf("a routing rule discards packets for %s, which %s leads to", best.To, best.Link)
 	}
 	return main, ""

@@ -310,7 +310,8 @@ func (s *Ruleset) attach(c *Chain) {
 // Classes returns a function that gives two addresses and ports the same value
 // if no rule of another program, and no routing rule, tells them apart.
 func (s *Ruleset) Classes() func(netip.AddrPort) [2]int {
-	addresses, ports, seen := routingRuleEdges(), []int(nil), map[*Chain]bool{}
+	addresses, ports := routingRuleEdges()
+	seen := map[*Chain]bool{}
 	var collect func(*Chain)
 	collect = func(c *Chain) {
 		if c == nil || seen[c] || c.Role != render.RoleForeign || c.OfKubeProxy() {

@@ -100,11 +100,41 @@ func TestEveryLegIsWalkedThereAndBack(t *testing.T) {
 			{"iptables -t nat -I PREROUTING -i flannel.1 -p tcp -j REDIRECT --to-ports 3128", "takes traffic from other nodes", l.B1, near},
 			{"sysctl -w net/ipv4/conf/flannel.1/forwarding=0", "flannel.1/forwarding=1", l.B1, near},
 			{"ip rule add iif docker0 to 172.20.10.128/26 prohibit pref 50", "a routing rule discards packets for 172.20.10.128/26", l.A1, web},
+			{"ip rule add ipproto udp dport 8472 blackhole pref 50", "a routing rule discards packets for 10.62.66.0/24", l.A1, web},
+			{"ip rule flush; ip rule add lookup main pref 99; ip route add local default dev lo table 9; ip rule add iif docker0 to 172.20.10.130 lookup 9 pref 50", "into lo (table 9)", l.A1, web},
 		} {
 			labtest.Shell(t, l.NodeA, c.script)
 			expectBroken(t, c.from, c.flow)
 			expectNamed(t, l.NodeA, c.says)
 			expectAnswer(t, c.from, c.flow)
+		}
+	})
+}
+
+// No command is offered for these, or they are notes.
+func TestCausesThatAPersonMustJudge(t *testing.T) {
+	twoNodes(t, func(t *testing.T, l *lab.Lab) {
+		nodePort := lab.TCP("10.62.66.223:30080")
+		labtest.Shell(t, l.NodeA, "ip link add br-1 up type bridge")
+		for _, c := range []struct {
+			script, says string // ADD stands for the verb
+			from         *lab.Host
+			flow         lab.Flow
+		}{
+			{"iptables -t nat ADD POSTROUTING -o flannel.1 -j SNAT --to-source 10.62.66.223", "--to-source 10.62.66.223 gives it the source", l.A1, web},
+			{"iptables -t mangle ADD FORWARD -j NFQUEUE", "NFQUEUE --queue-num 0 cannot be judged", l.A1, web},
+			{"iptables -t raw ADD PREROUTING -i docker0 -j CT --zone 5", "--zone 5 cannot be judged", l.A1, web},
+			{"ip route ADD blackhole 172.20.10.130", "unreachable route for 172.20.10.130/32", l.A1, web},
+			{"ip route ADD blackhole 10.62.66.1", "unreachable route for 10.62.66.1/32", l.Outside, nodePort},
+			{"ip route ADD 172.20.10.128/28 dev br-1", "the subnet of br-1 overlaps", l.A1, web},
+			{"ip link set flannel.1 down", "the overlay flannel.1 is down", l.A1, web},
+		} {
+			labtest.Shell(t, l.NodeA, strings.NewReplacer("route ADD", "route add", "ADD", "-A").Replace(c.script))
+			expectBroken(t, c.from, c.flow)
+			if report := fmt.Sprint(examine(t, l.NodeA)); !strings.Contains(report, c.says) {
+				t.Errorf("after %q nothing says %q: %s", c.script, c.says, report)
+			}
+			labtest.Shell(t, l.NodeA, strings.NewReplacer("route ADD", "route del", "ADD", "-D").Replace(c.script))
 		}
 	})
 }

@@ -267,5 +267,8 @@ func TestProbeAsksTheKernelWhatDropped(t *testing.T) {
 		c.shell(`nft 'add table inet guard; add chain inet guard out { type filter hook output priority 0; }
 			add rule inet guard out ct status dnat tcp dport 9000 drop'`)
 		c.comesToSay(1, "explain nc-service --probe --timeout 300ms", "verdict the path fails on this host: the request was dropped by nftables table inet guard, chain out")
+
+		c.shell("nft 'flush chain inet guard out; add rule inet guard out ct status dnat ct state established tcp dport 9000 drop'")
+		c.comesToSay(0, "explain nc-service --probe --timeout 300ms", "but then the request was dropped by nftables table inet guard")
 	})
 }

@@ -61,6 +61,12 @@ func TestWhatComesBackInPlaceOfAnAnswer(t *testing.T) {
 		}
 		r.end(t, 0, "reply TCP reset, in flannel.1, out docker0", "reply ICMP port unreachable from 172.20.10.130", "reply ICMP port unreachable from fd00:20:128::130", "3 refused")
 
+		labtest.Shell(t, l.NodeA, "iptables -t raw -A PREROUTING -i flannel.1 -j NOTRACK")
+		r = start(t, l.NodeA, "172.21.1.1:80")
+		fails(t, l.A1, web)
+		r.end(t, 0, "the reply was not translated back", "1 unanswered")
+		labtest.Shell(t, l.NodeA, "iptables -t raw -F PREROUTING")
+
 		labtest.Check(t, l.B1.Echo.Silence())
 		r = start(t, l.NodeA, "172.21.1.1:80")
 		fails(t, l.A1, web)
