@@ -56,7 +56,7 @@ change_the_mode() {
 	systemctl restart stillproxy
 	expect "^$chosen$" answers_from outside 10.62.66.223:30202
 	expect '^0$' exit_status stillproxy diff
-	expect '172.20.10.67:8080.* [1-9]' stillproxy status steady
+	expect '^172.20.10.67 +ready +yes +[1-9]' stillproxy status steady
 	use_mode iptables
 	expect '^0$' count_lines stillproxy nft list tables
 	stop_traffic
@@ -96,9 +96,9 @@ trace_a_connection() {
 	use_mode "$1"
 	start_trace 5m
 	expect '^pod2$' from outside 10.62.66.223:30082
-	await 'translated to 172.20.10.67:8080' cat /tmp/trace
 	kill -INT "$tracer"
 	wait "$tracer"
+	expect 'translated to 172.20.10.67:8080' cat /tmp/trace
 	expect '^1 connection: 1 answered' cat /tmp/trace
 	expect '^0$' count_lines stillproxy-trace nft list tables
 }

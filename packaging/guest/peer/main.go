@@ -104,6 +104,7 @@ func keepAsking(address string, reconnect bool) error {
 	fmt.Println("connected")
 	rounds, connections := 0, 0
 	for ; ctx.Err() == nil; rounds++ {
+		began := time.Now()
 		if _, err := askOn(held, heldPatience); err != nil {
 			return fmt.Errorf("the held connection failed: %w", err)
 		}
@@ -113,7 +114,8 @@ func keepAsking(address string, reconnect bool) error {
 			}
 			connections++
 		}
-		time.Sleep(50 * time.Millisecond)
+		// A slow guest needs its time for the step under test.
+		time.Sleep(min(50*time.Millisecond+4*time.Since(began), time.Second))
 	}
 	fmt.Printf("%d requests on a held connection, and %d new connections: none lost\n", rounds, connections)
 	return nil
