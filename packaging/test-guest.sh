@@ -26,8 +26,8 @@ tar -cf "$work/test.tar" -C "$work/test" .
 
 # boot SECONDS QEMU-OPTION...
 boot() {
-	timeout --foreground "$1" qemu-system-x86_64 -m 1536 -nic none -display none -monitor none \
-		-kernel "$image/vmlinuz" -append 'root=/dev/nvme0n1 rw console=ttyS0 loglevel=6 systemd.show_status=0 mitigations=off cryptomgr.notests' "${@:2}" </dev/null
+	timeout --foreground "$1" qemu-system-x86_64 -m 1536 -nodefaults -nic none -display none \
+		-kernel "$image/vmlinuz" -append 'root=/dev/nvme0n1 rw console=ttyS0 loglevel=6 systemd.show_status=0 mitigations=off cryptomgr.notests modules_load=virtio_pci,virtio_blk' "${@:2}" </dev/null
 }
 
 for guest in $guests; do
