@@ -58,6 +58,6 @@ func (s *Service) ProbeAddress(e *Endpoint) (netip.AddrPort, bool) {
 // ProbeSet is a set of one service's probe addresses.
 type ProbeSet map[netip.AddrPort]bool
 
-// Failing holds, by service, the probe addresses that must get no new flows.
+// Failing holds, by service, the probe addresses that must get no new connections.
 // It is never changed once it has been handed on.
 type Failing map[Name]ProbeSet

@@ -68,8 +68,8 @@ func place(file string, line int) string {
 	return file + ":" + strconv.Itoa(line)
 }
 
-// Problem is a fault in the input, or a warning about it. Its message says how
-// to mend it.
+// Problem is an error in the input, or a warning about it. Its message says how
+// to fix it.
 type Problem struct {
 	File    string `json:"file"`
 	Line    int    `json:"line"`
@@ -85,7 +85,7 @@ type ProblemKind string
 // The kinds of problem.
 const (
 	StaleExport ProblemKind = "stale" // an export is older than stale_after
-	HeldChange  ProblemKind = "held"  // max_removal holds a change
+	HeldChange  ProblemKind = "held"  // max_removal blocks a change
 )
 
 // Error gives "file:line: service ns/name: message" on one line, whatever the

@@ -6,7 +6,7 @@ import (
 	"strings"
 )
 
-// Usable returns the endpoints that take new flows, out of those for which
+// Usable returns the endpoints that take new connections, out of those for which
 // among is true: the ready ones, else the backups, else the draining ones,
 // else those in maintenance.
 //
@@ -91,7 +91,7 @@ func (e *Endpoint) rank() (rank int) {
 	return rank
 }
 
-// Target is where a flow to one service port can be sent. For a range of
+// Target is where a connection to one service port can be sent. For a range of
 // ports, Address holds the first.
 type Target struct {
 	Address  netip.AddrPort

@@ -61,7 +61,7 @@ in a source directory. This suits Ansible's "validate:".`,
 			if !asJSON {
 				a.saySources(report)
 				err := a.report(report.Problems, report.Warnings)
-				a.say("%s", report.verdict())
+				a.say("%s", report.summary())
 				return err
 			}
 			if err := a.printJSON(report); err != nil || len(report.Problems) == 0 {
@@ -126,7 +126,7 @@ func (a *app) saySources(r checkReport) {
 	_ = table.Flush()
 }
 
-func (r checkReport) verdict() string {
+func (r checkReport) summary() string {
 	read := fmt.Sprintf("%s with %s in %s", screen.Count(r.ServiceCount, "service"), screen.Count(r.EndpointCount, "endpoint"), screen.Count(len(r.Sources), "file"))
 	if len(r.Problems) > 0 {
 		return "not ok: " + screen.Count(len(r.Problems), "error") + "; the rest is " + read

@@ -71,9 +71,9 @@ func (a *app) compare(ctx context.Context, options source.Options) (*diff.Differ
 	} else if problems, _ := in.sources.Faults(); a.report(problems, nil) != nil {
 		return nil, errors.New("cannot compare, as the sources are invalid")
 	}
-	site, err := dataplane.Survey(in.Input)
+	host, err := dataplane.Survey(in.Input)
 	if err != nil {
 		return nil, err
 	}
-	return diff.Compare(in.Look(ctx), in.Input, site)
+	return diff.Compare(in.Look(ctx), in.Input, host)
 }

@@ -70,6 +70,6 @@ func (a *app) doctorSubject(ctx context.Context) doctor.Subject {
 	kernel := tracer.NewKernel(ctx)
 	kernel.Prefetch(services.IPv4)
 	kernel.Prefetch(services.IPv6)
-	in := a.inForce(ctx, nil)
+	in := a.active(ctx, nil)
 	return doctor.Subject{Input: in.Input, Kernel: kernel, Sources: in.sources, Daemon: in.daemon, Options: in.options, Unanswered: in.unanswered}
 }

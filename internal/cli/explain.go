@@ -137,7 +137,7 @@ func (q *question) answer(ctx context.Context, a *app) ([]*explain.Flow, error) 
 	} else {
 		kernel.Prefetch(services.IPv4)
 	}
-	in := a.inForce(ctx, nil)
+	in := a.active(ctx, nil)
 	if problems := in.sources.Problems; len(problems) > 0 {
 		a.complain("warning: the files have %s, and the kernel's rules are followed all the same; the first is %v", screen.Count(len(problems), "problem"), problems[0])
 	}

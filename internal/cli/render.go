@@ -34,7 +34,7 @@ same host gives the same bytes.`,
 			in := dataplane.InputOf(result)
 			problems, warnings := serve(cmd.Context(), &in, nil).Faults(nil, nil)
 			a.list("warning", append(problems, warnings...))
-			site, err := dataplane.Survey(in)
+			host, err := dataplane.Survey(in)
 			if err != nil {
 				return err
 			}
@@ -43,13 +43,13 @@ same host gives the same bytes.`,
 				a.say("# nothing to serve over %s", family)
 				return nil
 			}
-			routes, _ := site.Net.Routes()
+			routes, _ := host.Net.Routes()
 			for _, r := range in.ServiceRanges {
 				if family.Has(r.Addr()) {
 					a.say("# %s", routeComment(routes, r))
 				}
 			}
-			_, err = a.stdout.Write(dataplane.Text(cmd.Context(), in.Settings.ProxyMode, site.Plan(family, in)))
+			_, err = a.stdout.Write(dataplane.Text(cmd.Context(), in.Settings.ProxyMode, host.Plan(family, in)))
 			return err
 		},
 	}

@@ -15,8 +15,8 @@ func serve(ctx context.Context, in *dataplane.Input, known map[string][]netip.Ad
 	here := &services.Locality{NodeName: in.Settings.NodeName}
 	if len(in.Settings.Maintenance) > 0 {
 		// Every command looks at the host again, and reports the error then.
-		if site, err := dataplane.Survey(*in); err == nil {
-			here = &site.Locality
+		if host, err := dataplane.Survey(*in); err == nil {
+			here = &host.Locality
 		}
 	}
 	stage := new(resolve.Stage)

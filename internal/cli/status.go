@@ -96,7 +96,7 @@ func (a *app) noSuchService(ctx context.Context, typed services.Name) error {
 		}
 	}
 	if len(nearest) == 0 {
-		return fmt.Errorf(`no service %s is in force: "stillproxy status --all" lists them`, typed)
+		return fmt.Errorf(`no service %s is active: "stillproxy status --all" lists them`, typed)
 	}
-	return fmt.Errorf("no service %s is in force: did you mean %s?", typed, screen.Some(nearest, 3))
+	return fmt.Errorf("no service %s is active: did you mean %s?", typed, screen.Some(nearest, 3))
 }

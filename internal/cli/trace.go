@@ -93,7 +93,7 @@ func (a *app) traceFilter(ctx context.Context, q question) (filter trace.Filter,
 		filter.Targets = []trace.Target{target}
 		return filter, nil
 	}
-	s := a.inForce(ctx, nil).Catalog.Find(q.service)
+	s := a.active(ctx, nil).Catalog.Find(q.service)
 	if s == nil {
 		return filter, fmt.Errorf("there is no service %s: \"stillproxy check\" shows errors in the files, and ADDRESS:PORT needs none", q.service)
 	}

@@ -133,7 +133,7 @@ func (d *daemon) details(ctx context.Context, shown *snapshot, s *services.Servi
 		e := &s.Endpoints[i]
 		line := api.Endpoint{Address: e.String(), IP: e.Address, Node: e.Node, State: e.State.String(), Weight: e.Share(), Backup: e.Backup, InUse: used[e]}
 		line.Host, line.Maintenance = e.Host, e.Maintenance
-		if v, probed := d.checker.Verdict(s, e); probed {
+		if v, probed := d.checker.Status(s, e); probed {
 			line.Health, line.Since, line.LastError = v.State.String(), v.Since, v.LastError
 		}
 		one.Endpoints = append(one.Endpoints, line)

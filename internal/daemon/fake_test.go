@@ -56,12 +56,12 @@ func (m *machine) Rollback(context.Context, int, []store.Version) (*source.Resul
 	return m.Latest(), nil
 }
 
-func (m *machine) Survey(dataplane.Input) (site *dataplane.Site, _ error) {
+func (m *machine) Survey(dataplane.Input) (host *dataplane.Host, _ error) {
 	m.with(func() {
 		m.surveys++
-		site = &dataplane.Site{Net: &route.Host{}, Locality: services.Locality{Addresses: m.addrs}}
+		host = &dataplane.Host{Net: &route.Host{}, Locality: services.Locality{Addresses: m.addrs}}
 	})
-	return site, nil
+	return host, nil
 }
 
 func (m *machine) Backend(mode config.ProxyMode, family services.Family) backend.Backend {
@@ -75,7 +75,7 @@ func (*machine) ReadBack(context.Context, config.ProxyMode, services.Family) ([]
 	return nil, nil
 }
 
-func (*machine) SetRoutes(*dataplane.Site, []services.Family) (route.Outcome, error) {
+func (*machine) SetRoutes(*dataplane.Host, []services.Family) (route.Outcome, error) {
 	return route.Outcome{}, nil
 }
 

@@ -34,8 +34,8 @@ func (d *daemon) tellAnnouncer() {
 	if d.sync.err == nil {
 		catalog = d.sync.served
 	}
-	if d.sync.site != nil {
-		here = &d.sync.site.Locality
+	if d.sync.host != nil {
+		here = &d.sync.host.Locality
 	}
 	settings := d.result.Settings
 	uses := announce.Uses(settings.Announce.Addresses, catalog, d.sync.input.Failing, here)

@@ -106,7 +106,7 @@ func (d *daemon) logHealth(before, now *snapshot) {
 		}
 	}
 	tell(before.failing, now.failing, func(s *services.Service, e *services.Endpoint) {
-		if v, _ := d.checker.Verdict(s, e); v.LastError != "" {
+		if v, _ := d.checker.Status(s, e); v.LastError != "" {
 			d.log.Warn("endpoint is down", "service", s.Name.String(), "endpoint", e.String(), "error", v.LastError)
 		}
 	})

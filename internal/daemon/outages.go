@@ -179,7 +179,7 @@ func (d *daemon) down(s *snapshot) map[endpointOf]string {
 		for i := 0; service != nil && len(set) > 0 && i < len(service.Endpoints); i++ {
 			e := &service.Endpoints[i]
 			if at, _ := service.ProbeAddress(e); set[at] {
-				if v, _ := d.checker.Verdict(service, e); v.State != health.Waiting && v.LastError != "" {
+				if v, _ := d.checker.Status(service, e); v.State != health.Waiting && v.LastError != "" {
 					down[endpointOf{name, e.String()}] = v.LastError
 				}
 			}

@@ -20,7 +20,7 @@ type syncState struct {
 	behind  time.Time         // since when every sync has failed
 	served  *services.Catalog // what the kernel has rules for
 	input   dataplane.Input
-	site    *dataplane.Site
+	host    *dataplane.Host
 	outcome dataplane.Outcome
 	dnsErr  error
 	kept    []string // services that only the kernel knows
@@ -78,22 +78,22 @@ func (d *daemon) write(ctx context.Context, depth dataplane.Depth) (dataplane.Ou
 	d.sync.kept = kept
 
 	began := time.Now()
-	site, err := d.syncer.Site(in)
+	host, err := d.syncer.Host(in)
 	if err != nil {
 		return dataplane.Outcome{}, err
 	}
-	if site != d.sync.site {
+	if host != d.sync.host {
 		d.schedule.hostCost = time.Since(began)
 	}
-	in.Catalog = d.serve(ctx, in, site)
+	in.Catalog = d.serve(ctx, in, host)
 	d.checker.Set(in.Catalog)
 	in.Failing = d.checker.Failing()
 	view := dns.View{
 		Settings: in.Settings.DNS, Catalog: in.Catalog, Failing: in.Failing,
-		ServiceRanges: in.ServiceRanges, PodRanges: site.PodRanges, HostAddresses: site.Locality.Addresses,
+		ServiceRanges: in.ServiceRanges, PodRanges: host.PodRanges, HostAddresses: host.Locality.Addresses,
 	}
 	in.DNSPort, in.Floating = d.startDNS(view), d.floating()
-	d.sync.input, d.sync.site = in, site
+	d.sync.input, d.sync.host = in, host
 
 	out, err := d.syncer.Sync(ctx, in, depth)
 	d.sync.served = d.syncer.Served(in.Catalog)

@@ -16,12 +16,12 @@ import (
 const lookupWait = 2 * time.Second
 
 // serve returns the catalog with host names and maintenance worked in.
-func (d *daemon) serve(ctx context.Context, in dataplane.Input, site *dataplane.Site) (served *services.Catalog) {
+func (d *daemon) serve(ctx context.Context, in dataplane.Input, host *dataplane.Host) (served *services.Catalog) {
 	before := d.answers
 	awaitLookups(ctx, func() bool {
 		d.answers = d.names.Answers()
 		served = d.stage.Update(resolve.Input{
-			Catalog: in.Catalog, Answers: d.answers, Maintenance: in.Settings.Maintenance, Here: &site.Locality, ServiceRanges: in.ServiceRanges,
+			Catalog: in.Catalog, Answers: d.answers, Maintenance: in.Settings.Maintenance, Here: &host.Locality, ServiceRanges: in.ServiceRanges,
 		})
 		d.names.Set(d.stage.Hosts())
 		// The rules of an earlier run may have the addresses that this one still lacks.

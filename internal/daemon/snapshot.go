@@ -51,8 +51,8 @@ func (d *daemon) publish() {
 	now.ready = before.ready || now.report.State.Healthy()
 	locality := &services.Locality{NodeName: now.report.Node.Node}
 	nodePortRanges := d.result.Settings.NodePortAddresses
-	if d.sync.site != nil {
-		locality, nodePortRanges = &d.sync.site.Locality, d.sync.site.NodePortRanges
+	if d.sync.host != nil {
+		locality, nodePortRanges = &d.sync.host.Locality, d.sync.host.NodePortRanges
 	}
 	d.web.Update(httpserver.View{
 		Node: now.report.Node, Healthy: now.ready && !now.polled.overdue, Catalog: cmp.Or(d.sync.served, now.catalog), Failing: now.failing,
@@ -82,8 +82,8 @@ func (d *daemon) takeSnapshot(portWarnings []services.Problem) *snapshot {
 	s := &snapshot{catalog: cmp.Or(d.sync.input.Catalog, result.Catalog), failing: d.sync.input.Failing, dnsPort: d.sync.input.DNSPort, counted: result.Settings.ConnectionMetrics}
 	s.result, s.taken = result, time.Now()
 	s.polled, s.rules = d.poll(), d.syncer.Serving()
-	if d.sync.site != nil {
-		s.flannel, s.here = d.sync.site.Flannel.Networks, d.sync.site.Locality
+	if d.sync.host != nil {
+		s.flannel, s.here = d.sync.host.Flannel.Networks, d.sync.host.Locality
 	}
 	s.report = api.Report{
 		Node:         d.node(),

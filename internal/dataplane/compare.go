@@ -23,7 +23,7 @@ func (in Input) Look(ctx context.Context) Look {
 
 // Compare reads one family's rules, and tells how a sync would change them. It
 // returns nil for a family that a sync would leave alone.
-func (s *Site) Compare(look Look, family services.Family, in Input) (*backend.Comparison, error) {
+func (s *Host) Compare(look Look, family services.Family, in Input) (*backend.Comparison, error) {
 	native, hasTable := in.Settings.ProxyMode == config.NFTables, nftables.Exists(family, nftables.TableName)
 	dump, randomFully, err := look(family)
 	switch {

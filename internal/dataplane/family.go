@@ -44,11 +44,11 @@ func (f *familySyncer) use(b backend.Backend) {
 	}
 }
 
-func (f *familySyncer) syncRules(ctx context.Context, site *Site, in Input, depth Depth) (backend.Written, error) {
+func (f *familySyncer) syncRules(ctx context.Context, host *Host, in Input, depth Depth) (backend.Written, error) {
 	if !f.activate(ctx, in, depth) {
 		return backend.Written{}, nil
 	}
-	from, to := f.inKernel, site.Plan(f.family, in)
+	from, to := f.inKernel, host.Plan(f.family, in)
 	if f.fresh {
 		from = nil
 	}

@@ -38,13 +38,13 @@ func (s *Syncer) Keep(ctx context.Context, in Input) (Input, []string, error) {
 		if k.read[family] {
 			continue
 		}
-		site, err := s.Site(k.withRanges(in))
+		host, err := s.Host(k.withRanges(in))
 		if err != nil {
 			return in, nil, err
 		}
 		modes, err := s.system.ReadBack(ctx, in.Settings.ProxyMode, family)
 		if k.failed[family] = err; err == nil {
-			k.take(family, modes, site)
+			k.take(family, modes, host)
 		}
 	}
 	if !in.KeepUnknown {
@@ -74,12 +74,12 @@ func (k *keeper) withRanges(in Input) Input {
 
 // take adds one family's rules. A run that ended during a change of mode left both
 // modes', of which the first get the packets.
-func (k *keeper) take(family services.Family, modes []*backend.Rules, site *Site) {
+func (k *keeper) take(family services.Family, modes []*backend.Rules, host *Host) {
 	if k.read[family] = true; k.parts == nil {
 		k.parts = map[services.Name][2]*plan.Service{}
 	}
 	// A route has the whole range, where the rules may leave out a part.
-	for _, r := range site.Net.Present() {
+	for _, r := range host.Net.Present() {
 		k.ranges = append(k.ranges, family.Ranges([]netip.Prefix{r.Range})...)
 	}
 	found := len(k.kept) == 0
@@ -98,7 +98,7 @@ func (k *keeper) take(family services.Family, modes []*backend.Rules, site *Site
 	var claims services.Claims
 	for _, name := range slices.SortedFunc(maps.Keys(k.parts), services.Name.Compare) {
 		// Edited rules may give one address to two services.
-		if s := unclaimed(plan.Definition(k.parts[name], &site.Locality), &claims); s != nil {
+		if s := unclaimed(plan.Definition(k.parts[name], &host.Locality), &claims); s != nil {
 			_, _ = claims.Add(s)
 			k.kept = append(k.kept, s)
 		}
@@ -186,8 +186,8 @@ func unclaimed(whole *services.Service, claims *services.Claims) *services.Servi
 
 // unread returns the error for a family that is left alone, as its rules could not
 // be read. There is none for one that nothing needs: the host may lack it.
-func (k *keeper) unread(family services.Family, site *Site, in Input) (routed bool, err error) {
-	routed = slices.ContainsFunc(site.Net.Present(), func(r route.Route) bool { return family.Has(r.Range.Addr()) })
+func (k *keeper) unread(family services.Family, host *Host, in Input) (routed bool, err error) {
+	routed = slices.ContainsFunc(host.Net.Present(), func(r route.Route) bool { return family.Has(r.Range.Addr()) })
 	if routed || in.Needs(family) {
 		err = fmt.Errorf("cannot read the %s rules that must stay: %w", family, k.failed[family])
 	}

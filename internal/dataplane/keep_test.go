@@ -71,10 +71,10 @@ func TestWhatIsReadBackAndPlannedAgainWritesNothing(t *testing.T) {
 			if labtest.Check(t, err); len(kept) != len(list)-valid {
 				t.Errorf("seed %d: %d services are kept", seed, len(kept))
 			}
-			site, err := second.Site(in)
+			host, err := second.Host(in)
 			labtest.Check(t, err)
 			for _, family := range services.Families() {
-				c, err := site.Compare(in.Look(t.Context()), family, in)
+				c, err := host.Compare(in.Look(t.Context()), family, in)
 				if labtest.Check(t, err); len(c.Lines) > 0 {
 					t.Errorf("seed %d: %d lines differ: %q", seed, len(c.Lines), c.Lines[:min(len(c.Lines), 12)])
 				}

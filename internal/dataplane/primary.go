@@ -14,7 +14,7 @@ var elsewhere = []netip.Addr{netip.MustParseAddr("203.0.113.1"), netip.MustParse
 
 // findPrimary limits node ports to one address per family: this Node's, else
 // the default route's source. As with kube-proxy, a family with neither has no limit.
-func (s *Site) findPrimary() error {
+func (s *Host) findPrimary() error {
 	hops, err := s.Net.Hops(elsewhere)
 	if err != nil {
 		return err

@@ -18,9 +18,9 @@ type Syncer struct {
 	families [2]*familySyncer
 	keeper   keeper
 
-	site      *Site
-	surveyed  Input // what site was surveyed for
-	siteMoved bool
+	host      *Host
+	surveyed  Input // what host was surveyed for
+	hostMoved bool
 	// routed is the outcome of the last route.Set; routesDue asks for another.
 	routed    route.Outcome
 	routedFor []services.Family
@@ -59,24 +59,24 @@ type Outcome struct {
 }
 
 // HostChanged makes the next sync look at links, addresses and routes again.
-func (s *Syncer) HostChanged() { s.siteMoved = true }
+func (s *Syncer) HostChanged() { s.hostMoved = true }
 
-// Site returns the host as the next sync will see it.
-func (s *Syncer) Site(in Input) (*Site, error) {
+// Host returns the host as the next sync will see it.
+func (s *Syncer) Host(in Input) (*Host, error) {
 	was := s.surveyed
-	if s.site != nil && !s.siteMoved && was.Settings == in.Settings && s.site.node == in.node() && slices.Equal(was.ServiceRanges, in.ServiceRanges) {
-		return s.site, nil
+	if s.host != nil && !s.hostMoved && was.Settings == in.Settings && s.host.node == in.node() && slices.Equal(was.ServiceRanges, in.ServiceRanges) {
+		return s.host, nil
 	}
-	if s.site != nil && was.Settings.FlannelEnv == in.Settings.FlannelEnv {
-		in.LastFlannel = s.site.Flannel
+	if s.host != nil && was.Settings.FlannelEnv == in.Settings.FlannelEnv {
+		in.LastFlannel = s.host.Flannel
 	}
-	site, err := s.system.Survey(in)
+	host, err := s.system.Survey(in)
 	if err != nil {
 		return nil, err
 	}
-	s.site, s.siteMoved, s.routesDue = site, false, true
+	s.host, s.hostMoved, s.routesDue = host, false, true
 	s.surveyed = Input{Settings: in.Settings, ServiceRanges: in.ServiceRanges}
-	return site, nil
+	return host, nil
 }
 
 // Touched reports, at almost no cost, whether someone else may have changed the rules.
@@ -134,7 +134,7 @@ func (s *Syncer) Apply(ctx context.Context, in Input) (Outcome, error) {
 // that the old rules sent elsewhere. An error in one family does not hold up the other.
 func (s *Syncer) Sync(ctx context.Context, in Input, depth Depth) (Outcome, error) {
 	var out Outcome
-	site, err := s.Site(in)
+	host, err := s.Host(in)
 	if err != nil {
 		return out, err
 	}
@@ -150,11 +150,11 @@ func (s *Syncer) Sync(ctx context.Context, in Input, depth Depth) (Outcome, erro
 	for _, family := range services.Families() {
 		f := s.families[family]
 		if s.keeper.failed[family] != nil {
-			routed, err := s.keeper.unread(family, site, in)
+			routed, err := s.keeper.unread(family, host, in)
 			behind, errs = behind || routed, append(errs, err)
 			continue
 		}
-		written, err := f.syncRules(ctx, site, in, depth)
+		written, err := f.syncRules(ctx, host, in, depth)
 		out.Add(written)
 		errs = append(errs, err)
 		if f.inKernel != nil && in.Needs(family) {
@@ -168,21 +168,21 @@ func (s *Syncer) Sync(ctx context.Context, in Input, depth Depth) (Outcome, erro
 	if !behind {
 		errs = append(errs, s.syncRoutes(in, served, &out))
 	}
-	for _, overlap := range site.Net.Overlaps() {
+	for _, overlap := range host.Net.Overlaps() {
 		if overlap.Routed {
 			out.Warnings = append(out.Warnings, overlap.String())
 		} else {
 			out.Problems = append(out.Problems, overlap.String())
 		}
 	}
-	out.Warnings = slices.Concat(out.Warnings, site.Warnings, in.missingRanges())
+	out.Warnings = slices.Concat(out.Warnings, host.Warnings, in.missingRanges())
 	return out, errors.Join(errs...)
 }
 
 func (s *Syncer) syncRoutes(in Input, served []services.Family, out *Outcome) error {
 	if !s.routesDue && !slices.Equal(served, s.routedFor) {
 		s.HostChanged()
-		if _, err := s.Site(in); err != nil {
+		if _, err := s.Host(in); err != nil {
 			return err
 		}
 	}
@@ -190,13 +190,13 @@ func (s *Syncer) syncRoutes(in Input, served []services.Family, out *Outcome) er
 		out.Routes, out.Warnings = s.routed.Routes, slices.Clone(s.routed.Warnings)
 		return nil
 	}
-	routed, err := s.system.SetRoutes(s.site, served)
+	routed, err := s.system.SetRoutes(s.host, served)
 	out.Outcome = routed
 	out.Warnings = slices.Clone(routed.Warnings)
 	out.RouteRepaired = slices.ContainsFunc(routed.Added, func(r route.Route) bool {
 		return slices.Contains(s.routedFor, services.FamilyOf(r.Range.Addr())) && slices.ContainsFunc(s.routed.Routes, func(had route.Route) bool { return had.String() == r.String() })
 	})
-	s.routesDue, s.siteMoved = false, err != nil
+	s.routesDue, s.hostMoved = false, err != nil
 	if err == nil {
 		s.routed, s.routedFor = routed, served
 	}

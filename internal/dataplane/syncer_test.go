@@ -52,14 +52,14 @@ func addBridge(t *testing.T) {
 // expectFreshRender also proves that we spell every rule as iptables-save does.
 func expectFreshRender(t *testing.T, in Input) {
 	t.Helper()
-	site, err := Survey(in)
+	host, err := Survey(in)
 	labtest.Check(t, err)
 	for _, family := range services.Families() {
 		tools, err := new(iptables.Runner).Open(t.Context(), family)
 		labtest.Check(t, err)
 		dump, err := tools.Save(t.Context())
 		labtest.Check(t, err)
-		want := iptables.Render(site.Plan(family, in), tools.RandomFully(), nil).Rules
+		want := iptables.Render(host.Plan(family, in), tools.RandomFully(), nil).Rules
 		if missing := want.Since(dump.Ours()); missing.Size() > 0 || len(dump.JumpFaults()) > 0 {
 			t.Fatalf("the kernel has\n%s\nwhere a fresh render has\n%s\njump faults: %v", dump.Ours().Since(want).Text(false), missing.Text(false), dump.JumpFaults())
 		}

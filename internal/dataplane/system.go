@@ -13,11 +13,11 @@ import (
 
 // System is all that a Syncer asks of the machine.
 type System interface {
-	Survey(Input) (*Site, error)
+	Survey(Input) (*Host, error)
 	Backend(config.ProxyMode, services.Family) backend.Backend
 	// ReadBack returns what the rules of each mode say, those that get the packets first.
 	ReadBack(context.Context, config.ProxyMode, services.Family) ([]*backend.Rules, error)
-	SetRoutes(*Site, []services.Family) (route.Outcome, error)
+	SetRoutes(*Host, []services.Family) (route.Outcome, error)
 	DeleteConnections(services.Family, func(services.Flow) bool) (int, error)
 	Close()
 }
@@ -33,7 +33,7 @@ func Linux(hooks backend.Hooks) System {
 	return linux{&iptables.Runner{Alive: hooks.Alive, Checked: hooks.Checked, Totals: iptables.NewTotals()}, hooks}
 }
 
-func (linux) Survey(in Input) (*Site, error) { return Survey(in) }
+func (linux) Survey(in Input) (*Host, error) { return Survey(in) }
 
 func (l linux) Backend(mode config.ProxyMode, family services.Family) backend.Backend {
 	if mode == config.NFTables {
@@ -55,8 +55,8 @@ func (l linux) ReadBack(ctx context.Context, mode config.ProxyMode, family servi
 	return []*backend.Rules{native, iptables.ReadBack(family, dump.Ours())}, err
 }
 
-func (linux) SetRoutes(site *Site, families []services.Family) (route.Outcome, error) {
-	return site.Net.Set(families)
+func (linux) SetRoutes(host *Host, families []services.Family) (route.Outcome, error) {
+	return host.Net.Set(families)
 }
 
 func (linux) DeleteConnections(family services.Family, stale func(services.Flow) bool) (int, error) {

@@ -91,9 +91,9 @@ func (c *Checker) Failing() services.Failing {
 	return c.failing
 }
 
-// Verdict returns what is known of an endpoint. It is false for one that is
+// Status returns what is known of an endpoint. It is false for one that is
 // not probed.
-func (c *Checker) Verdict(s *services.Service, e *services.Endpoint) (Status, bool) {
+func (c *Checker) Status(s *services.Service, e *services.Endpoint) (Status, bool) {
 	address, probed := s.ProbeAddress(e)
 	if !probed || e.State == services.Down {
 		return Status{}, false

@@ -145,7 +145,7 @@ func TestDeadEndpointIsOutInTimeAndComesBack(t *testing.T) {
 				r.fault(fault, one)
 				r.after(2*time.Second, "")
 				r.after(time.Second+timeout+moment, one)
-				status, _ := r.Verdict(web, &web.Endpoints[0])
+				status, _ := r.Status(web, &web.Endpoints[0])
 				if status.State != Down || status.LastError != fault.Error() || time.Since(status.Since) > timeout+2*moment {
 					t.Errorf("status: %+v", status)
 				}
@@ -227,7 +227,7 @@ func TestAddedEndpointWaitsWhileAnotherIsUp(t *testing.T) {
 		web := service("web", one, two, three)
 		web.HealthCheck.Fall = 100
 		r.set(web)
-		if status, _ := r.Verdict(web, &web.Endpoints[1]); status.State != Waiting {
+		if status, _ := r.Status(web, &web.Endpoints[1]); status.State != Waiting {
 			t.Errorf("the added endpoint is %s", status.State)
 		}
 		r.after(moment, two)
@@ -273,7 +273,7 @@ func TestEndpointMarkedDownIsNotProbed(t *testing.T) {
 		web.Endpoints[1].State = services.Down
 		r.set(web)
 		r.after(5*time.Second, "")
-		if _, probed := r.Verdict(web, &web.Endpoints[1]); probed || r.Totals().Up != 1 {
+		if _, probed := r.Status(web, &web.Endpoints[1]); probed || r.Totals().Up != 1 {
 			t.Errorf("totals: %+v", r.Totals())
 		}
 		r.fault(errSilent, two)
@@ -349,8 +349,8 @@ func TestRestartKeepsStatuses(t *testing.T) {
 		next.set() // the sources may be unreadable at first
 		next.set(web)
 		next.after(0, two+" "+three)
-		was, _ := r.Verdict(web, &web.Endpoints[1])
-		if is, _ := next.Verdict(web, &web.Endpoints[1]); is.State != Down || !is.Since.Equal(was.Since) {
+		was, _ := r.Status(web, &web.Endpoints[1])
+		if is, _ := next.Status(web, &web.Endpoints[1]); is.State != Down || !is.Since.Equal(was.Since) {
 			t.Errorf("the status was %+v and is %+v", was, is)
 		}
 		if err := newRig(t).Restore(saved[:len(saved)/2]); err == nil {

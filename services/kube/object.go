@@ -247,7 +247,7 @@ func (o *object) serviceCIDR(id identity) (part, error) {
 }
 
 // allocation passes over the one for node ports, whose range is no CIDR.
-// Allocations have no name, so the family stands in for it.
+// Allocations have no name, so the family is used instead.
 func (o *object) allocation() part {
 	cidr, err := parseRange("", o.Range)
 	if err != nil {

@@ -134,5 +134,5 @@ func decodeValue(id identity, value []byte, at place) (*entry, error) {
 	return o.reduce(k, at), nil
 }
 
-// errDamaged stands in for the decoders' errors, which may quote the value.
+// errDamaged is used instead of the decoders' errors, which may quote the value.
 var errDamaged = errors.New("its value is damaged, or neither protobuf nor JSON: export it again, or with kubectl")

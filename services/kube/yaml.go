@@ -69,7 +69,7 @@ func (t *translation) document(root *yaml.Node) error {
 	}
 	first := len(t.json) == 0
 	err := t.value(root, 0)
-	// Other programs' output also repeats keys, which is not its real fault.
+	// Other programs' output also repeats keys, which is not its real error.
 	if pastLimit := err != nil && strings.Contains(err.Error(), "past the limit"); first && !pastLimit && !meantAsObjects(root) {
 		return place{file: t.file}.problem(slip.NoObjects)
 	}

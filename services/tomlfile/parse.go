@@ -17,7 +17,7 @@ import (
 const MaxSize = tomlvalue.MaxSize
 
 // Parse reads a service file; file is only for origins and messages. It reports
-// every fault of form and those of Service.Validate, sorted by line. With
+// every error of form and those of Service.Validate, sorted by line. With
 // problems, the document holds only the services that are sound by themselves,
 // and must not become active.
 //
@@ -180,7 +180,7 @@ func (d *decoder) service(v tomlvalue.Value) {
 }
 
 // standIn makes up for values that could not be read, so that validation finds
-// the service's other faults and none that merely follow from these.
+// the service's other errors and none that merely follow from these.
 func standIn(s *services.Service, unread []services.Key) {
 	for _, key := range unread {
 		switch {

@@ -76,7 +76,7 @@ func readClusterIPs(s *services.Service, v tomlvalue.Value) bool {
 	return ok
 }
 
-// readEntries reads a list whose items report their own faults.
+// readEntries reads a list whose items report their own errors.
 func readEntries[T any](target *[]T, v tomlvalue.Value, read func(tomlvalue.Value) (T, bool)) bool {
 	if v.Len() > 0 {
 		*target = make([]T, 0, v.Len())

@@ -51,7 +51,7 @@ func kubeProxyChains(table Table) func(string) bool {
 }
 
 // remove deletes the doomed chains and the jumps to them, one atomic step for
-// each table. nat goes first, so no flow is translated and then not let through.
+// each table. nat goes first, so no connection is translated and then not let through.
 func (t *Tools) remove(ctx context.Context, doomedIn func(Table) func(string) bool, emptyLeft bool, isJump func(chain, rule string) bool) (backend.Removal, error) {
 	var removal backend.Removal
 	dump, err := t.Save(ctx)

@@ -73,7 +73,7 @@ func (t *Tools) NFT() bool { return t.nft }
 // RandomFully reports whether MASQUERADE has --random-fully.
 func (t *Tools) RandomFully() bool { return t.ipt.HasRandomFully() }
 
-// refused reports whether a program ran, and ended with a fault.
+// refused reports whether a program ran, and ended with an error.
 func refused(err error) bool {
 	var exit *exec.ExitError
 	return errors.As(err, &exit)

@@ -14,7 +14,7 @@ import (
 )
 
 const (
-	// A write that names more chains is about speed, and their counters start anew.
+	// A write that names more chains is about speed, and their counters start again.
 	maxCarried = 200
 	// maxLeft bounds the destinations that are remembered after leaving a chain.
 	maxLeft = 32

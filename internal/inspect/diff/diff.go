@@ -23,11 +23,11 @@ type Difference struct {
 	lines []string // rule by rule
 }
 
-// Compare reads the kernel, and compares it with what in asks for on the site.
-func Compare(look dataplane.Look, in dataplane.Input, site *dataplane.Site) (*Difference, error) {
+// Compare reads the kernel, and compares it with what in asks for on the host.
+func Compare(look dataplane.Look, in dataplane.Input, host *dataplane.Host) (*Difference, error) {
 	var families []*backend.Comparison
 	for _, family := range services.Families() {
-		c, err := site.Compare(look, family, in)
+		c, err := host.Compare(look, family, in)
 		if err != nil {
 			return nil, err
 		} else if c != nil {
@@ -35,8 +35,8 @@ func Compare(look dataplane.Look, in dataplane.Input, site *dataplane.Site) (*Di
 		}
 	}
 	d := compareRules(families)
-	wanted, _ := site.Net.Routes()
-	d.Routes = compareRoutes(site.Net.Present(), wanted)
+	wanted, _ := host.Net.Routes()
+	d.Routes = compareRoutes(host.Net.Present(), wanted)
 	return d, nil
 }
 

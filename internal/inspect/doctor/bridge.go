@@ -36,7 +36,7 @@ func checkForwarding(e *exam) {
 			continue
 		}
 		// IPv4 has a further switch on the interface that a packet comes in by.
-		for _, link := range slices.Compact([]*route.Link{e.site.Net.Bridge, e.hops[tracer.FarAway[family]].Link}) {
+		for _, link := range slices.Compact([]*route.Link{e.host.Net.Bridge, e.hops[tracer.FarAway[family]].Link}) {
 			if link == nil || family != services.IPv4 {
 				continue
 			}
@@ -49,7 +49,7 @@ func checkForwarding(e *exam) {
 }
 
 func checkBridgeNetfilter(e *exam) {
-	net := e.site.Net
+	net := e.host.Net
 	for _, family := range e.served {
 		if !net.HasBridge() || len(family.Ranges(net.Bridge.Addresses)) == 0 {
 			continue
@@ -87,7 +87,7 @@ func checkHairpin(e *exam) {
 	if len(e.served) == 0 {
 		return
 	}
-	ports, err := e.site.Net.PortsWithoutHairpin()
+	ports, err := e.host.Net.PortsWithoutHairpin()
 	if err != nil {
 		e.blind(err)
 	}
@@ -112,7 +112,7 @@ func (e *exam) overlay() (narrowest *route.Link) {
 	for _, r := range e.podRoutes() {
 		used[r.Link] = true
 	}
-	for _, link := range e.site.Net.Links {
+	for _, link := range e.host.Net.Links {
 		tunnel := slices.Contains([]string{"vxlan", "geneve", "wireguard", "ipip", "gre", "gretap", "tuntap"}, link.Kind)
 		// A tap with no address is a virtual machine's.
 		if tunnel && link.Up && len(link.Addresses) > 0 && (used[link.Name] || strings.HasPrefix(link.Name, "flannel")) && (narrowest == nil || link.MTU < narrowest.MTU) {
@@ -125,11 +125,11 @@ func (e *exam) overlay() (narrowest *route.Link) {
 func checkMTU(e *exam) {
 	// An empty bridge takes the MTU of its first port, and one outside the pod
 	// ranges sends nothing into the overlay.
-	bridge := e.site.Net.Bridge
-	if len(e.served) == 0 || !e.site.Net.BridgeInUse() || !services.InRanges(e.site.PodRanges, bridge.Addresses[0].Addr()) {
+	bridge := e.host.Net.Bridge
+	if len(e.served) == 0 || !e.host.Net.BridgeInUse() || !services.InRanges(e.host.PodRanges, bridge.Addresses[0].Addr()) {
 		return
 	}
-	mtu, of := e.site.Flannel.MTU, "FLANNEL_MTU"
+	mtu, of := e.host.Flannel.MTU, "FLANNEL_MTU"
 	if link := e.overlay(); link != nil {
 		mtu, of = link.MTU, link.Name
 	}

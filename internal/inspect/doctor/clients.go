@@ -32,7 +32,7 @@ type clients struct {
 }
 
 func (e *exam) clientsIn(family services.Family) (all clients) {
-	net, routes := e.site.Net, e.host.Routes(unix.RT_TABLE_UNSPEC)
+	net, routes := e.host.Net, e.host.Routes(unix.RT_TABLE_UNSPEC)
 	for _, link := range net.Links {
 		for _, own := range family.Ranges(link.Addresses) {
 			c := client{link: link.Name, addr: neighbourIn(own, own.Addr()), subnet: own.Masked(), own: own.Addr()}
@@ -121,7 +121,7 @@ func (e *exam) podRoutes() []tracer.Route {
 
 // podRangeOf widens a subnet to the pod range that it lies in.
 func (e *exam) podRangeOf(subnet netip.Prefix) netip.Prefix {
-	for _, pods := range slices.Concat(e.site.PodRanges, e.site.Locality.BridgeSubnets) {
+	for _, pods := range slices.Concat(e.host.PodRanges, e.host.Locality.BridgeSubnets) {
 		if pods.Contains(subnet.Addr()) && pods.Bits() <= subnet.Bits() {
 			return pods
 		}
@@ -138,13 +138,13 @@ func (e *exam) isLocalPod(addr netip.Addr) bool {
 }
 
 func (e *exam) answersNodePortsAt(addr netip.Addr) bool {
-	ranges := services.FamilyOf(addr).Ranges(e.site.NodePortRanges)
+	ranges := services.FamilyOf(addr).Ranges(e.host.NodePortRanges)
 	return e.owns(addr) && (len(ranges) == 0 || services.InRanges(ranges, addr))
 }
 
 // nodePortAddress returns the address at which pods and the host would dial a node port.
 func (e *exam) nodePortAddress(family services.Family) netip.Addr {
-	for _, addr := range append([]netip.Addr{e.hops[tracer.FarAway[family]].Source}, e.site.Locality.Addresses...) {
+	for _, addr := range append([]netip.Addr{e.hops[tracer.FarAway[family]].Source}, e.host.Locality.Addresses...) {
 		if family.Has(addr) && e.answersNodePortsAt(addr) {
 			return addr
 		}

@@ -26,7 +26,6 @@ type exam struct {
 	// machine is the root directory, for what belongs to the whole machine.
 	machine fs.FS
 
-	site   *dataplane.Site
 	links  []netlink.Link
 	host   *tracer.Host
 	served []services.Family // those with something to serve
@@ -73,11 +72,12 @@ func (e *exam) readRules(family services.Family) (r familyRules) {
 
 func gather(ctx context.Context, subject Subject, machine fs.FS) (e *exam, err error) {
 	e = &exam{Subject: subject, ctx: ctx, machine: machine, report: Report{Findings: []Finding{}, Notes: []Note{}}}
-	if e.site, err = dataplane.Survey(e.Input); err != nil {
+	host, err := dataplane.Survey(e.Input)
+	if err != nil {
 		return nil, err
 	}
 	e.links, _ = netlink.LinkList() // A dump that a new pod interrupts still serves.
-	e.host, e.walked, e.overlaps = tracer.NewHost(e.site), sync.OnceValue(e.walkLegs), subnetOverlaps(e.site.Net)
+	e.host, e.walked, e.overlaps = tracer.NewHost(host), sync.OnceValue(e.walkLegs), subnetOverlaps(host.Net)
 	for _, family := range services.Families() {
 		if e.Needs(family) {
 			e.served = append(e.served, family)
@@ -97,7 +97,7 @@ func gather(ctx context.Context, subject Subject, machine fs.FS) (e *exam, err e
 	for _, family := range e.served {
 		addresses = append(addresses, tracer.FarAway[family])
 	}
-	e.hops, err = e.site.Net.Hops(addresses)
+	e.hops, err = e.host.Net.Hops(addresses)
 	return e, err
 }
 
@@ -129,10 +129,10 @@ func (e *exam) eachEndpoint(visit func(*services.Service, *services.Endpoint)) {
 // speaks reports whether the host has an address in the family. One that has
 // none may still be handed a dual-stack cluster's services.
 func (e *exam) speaks(family services.Family) bool {
-	return slices.ContainsFunc(e.site.Locality.Addresses, family.Has)
+	return slices.ContainsFunc(e.host.Locality.Addresses, family.Has)
 }
 
-func (e *exam) owns(addr netip.Addr) bool { return slices.Contains(e.site.Locality.Addresses, addr) }
+func (e *exam) owns(addr netip.Addr) bool { return slices.Contains(e.host.Locality.Addresses, addr) }
 
 func (e *exam) machineText(path string) (string, bool) {
 	text, err := fs.ReadFile(e.machine, path)

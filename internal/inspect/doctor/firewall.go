@@ -78,8 +78,8 @@ func (e *exam) firewalldFix(s stop) fix {
 	switch {
 	case s.Client.Forwarded() && e.host.IsPod(s.Client.Source):
 		words = append(words, "--zone=trusted")
-		subnets := slices.Clone(e.site.PodRanges)
-		for _, own := range e.site.Locality.BridgeSubnets {
+		subnets := slices.Clone(e.host.PodRanges)
+		for _, own := range e.host.Locality.BridgeSubnets {
 			if !services.InRanges(subnets, own.Addr()) {
 				subnets = append(subnets, own)
 			}

@@ -23,7 +23,7 @@ func checkConntrack(e *exam) {
 func checkAffinity(e *exam) {
 	if e.native() {
 		for _, family := range e.served {
-			for _, p := range nftables.FullAffinity(e.site.Plan(family, e.Input)) {
+			for _, p := range nftables.FullAffinity(e.host.Plan(family, e.Input)) {
 				e.found(byHand("do what that says"), "%v", p)
 			}
 		}

@@ -15,7 +15,7 @@ func checkStrayBridges(e *exam) {
 	broken := map[string]bool{}
 	e.eachEndpoint(func(s *services.Service, endpoint *services.Endpoint) {
 		addr, hop := endpoint.Address, e.hops[endpoint.Address]
-		if hop.Local || hop.Via.IsValid() || e.host.IsPod(addr) && e.site.Locality.IsLocal(endpoint) || !e.holdsGuests(hop.Link) || services.InRanges(e.site.Locality.BridgeSubnets, addr) {
+		if hop.Local || hop.Via.IsValid() || e.host.IsPod(addr) && e.host.Locality.IsLocal(endpoint) || !e.holdsGuests(hop.Link) || services.InRanges(e.host.Locality.BridgeSubnets, addr) {
 			return
 		}
 		if _, known := broken[hop.Link.Name]; !known {
@@ -26,7 +26,7 @@ func checkStrayBridges(e *exam) {
 	})
 	for _, name := range order {
 		c, report := e.set("bridge", strconv.Quote(name)), e.suggest
-		if e.site.Net.BridgeInUse() {
+		if e.host.Net.BridgeInUse() {
 			c = byHand("give those endpoints this node's name, and add the subnet of %s to cluster_cidr", name)
 		}
 		if broken[name] {
@@ -42,8 +42,8 @@ func checkPodRange(e *exam) {
 	e.eachEndpoint(func(_ *services.Service, endpoint *services.Endpoint) {
 		addr := endpoint.Address
 		family := services.FamilyOf(addr)
-		guessed := len(family.Ranges(e.site.Guessed)) == len(family.Ranges(e.site.PodRanges))
-		if guessed && e.speaks(family) && e.site.Locality.IsLocal(endpoint) && !services.InRanges(e.site.PodRanges, addr) && !e.owns(addr) && !e.onLink(addr) {
+		guessed := len(family.Ranges(e.host.Guessed)) == len(family.Ranges(e.host.PodRanges))
+		if guessed && e.speaks(family) && e.host.Locality.IsLocal(endpoint) && !services.InRanges(e.host.PodRanges, addr) && !e.owns(addr) && !e.onLink(addr) {
 			strays = append(strays, addr)
 		}
 	})
@@ -52,14 +52,14 @@ func checkPodRange(e *exam) {
 	}
 	slices.SortFunc(strays, netip.Addr.Compare)
 	strays = slices.Compact(strays)
-	ranges := slices.Clone(e.site.PodRanges)
+	ranges := slices.Clone(e.host.PodRanges)
 	for _, addr := range strays {
 		// The usual size of one node's share.
 		ranges = append(ranges, netip.PrefixFrom(addr, [...]int{24, 64}[services.FamilyOf(addr)]))
 	}
 	guess := "no pod range is known"
-	if len(e.site.Guessed) > 0 {
-		guess = "the pod range is only guessed from the bridge (" + screen.Some(e.site.Guessed, 3) + ")"
+	if len(e.host.Guessed) > 0 {
+		guess = "the pod range is only guessed from the bridge (" + screen.Some(e.host.Guessed, 3) + ")"
 	}
 	e.found(e.set("cluster_cidr", tomlList(services.SortedRanges(ranges))).and("That covers this node's endpoints. If you know the whole cluster's pod range, set that instead."),
 		"%s, and this node has endpoints outside it (%s): they count as outside clients, lose their source address, and get no built-in DNS", guess, screen.Some(strays, 3))
@@ -71,7 +71,7 @@ func checkNodeName(e *exam) {
 		matched  bool
 		// called is what the sources call this host, going by its addresses.
 		called, proof string
-		here          = &e.site.Locality
+		here          = &e.host.Locality
 	)
 	e.eachEndpoint(func(s *services.Service, endpoint *services.Endpoint) {
 		if endpoint.Node == "" {

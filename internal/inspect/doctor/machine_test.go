@@ -48,7 +48,8 @@ func examOn(t *testing.T, machine files) *exam {
 	e.Input = dataplane.Input{Settings: parsed, Catalog: services.NewCatalog(document.Services, services.Cluster{}, nil)}
 	e.Options.ConfigPath = config.DefaultPath
 	var err error
-	if e.site, err = dataplane.Survey(e.Input); err != nil {
+	host, err := dataplane.Survey(e.Input)
+	if e.host = tracer.NewHost(host); err != nil {
 		t.Fatal(err)
 	}
 	return e
@@ -145,8 +146,8 @@ func TestNFTablesModeNeedsOnlyItsOwnModules(t *testing.T) {
 
 func TestIPIPAndGREPeersAreFound(t *testing.T) {
 	e, addr := examOn(t, nil), netip.MustParseAddr
-	e.site.PodRanges = []netip.Prefix{netip.MustParsePrefix("10.244.0.0/16")}
-	e.host = tracer.NewHost(e.site)
+	e.host.PodRanges = []netip.Prefix{netip.MustParsePrefix("10.244.0.0/16")}
+	e.host = tracer.NewHost(e.host.Host)
 	e.host.MainRoutes = func() []tracer.Route {
 		return []tracer.Route{
 			{To: netip.MustParsePrefix("10.244.1.0/24"), Via: addr("192.0.2.1"), Link: "tunl0"},
@@ -185,7 +186,7 @@ func TestAffinityListNearlyFull(t *testing.T) {
 	for i := range 90 {
 		clients = fmt.Appendf(clients, "src=10.0.0.%d ttl: 64 last_seen: %d oldest_pkt: 1 %[2]d\n", i, uint32((now.Nano()-300e9)/tick.Nano()))
 	}
-	_, list, _ := strings.Cut(string(iptables.Render(e.site.Plan(services.IPv4, e.Input), false, nil).Rules.Text()), "--set --name ")
+	_, list, _ := strings.Cut(string(iptables.Render(e.host.Plan(services.IPv4, e.Input), false, nil).Rules.Text()), "--set --name ")
 	for limit, want := range map[string][]string{"100": {"has 90 clients", "=> echo 'options xt_recent ip_list_tot=10000' > /etc/modprobe.d/"}, "10000": nil} {
 		machine := kernelWith("xt_recent")
 		machine["sys/module/xt_recent/parameters/ip_list_tot"] = limit
@@ -265,9 +266,9 @@ func TestHostWithNoFilesIsToldSo(t *testing.T) {
 
 func TestFirewalldIsToldOfABridgeOutsideThePodRange(t *testing.T) {
 	e := examOn(t, nil)
-	e.site.PodRanges = []netip.Prefix{netip.MustParsePrefix("10.244.0.0/16")}
-	e.site.Locality.BridgeSubnets = []netip.Prefix{netip.MustParsePrefix("172.17.0.0/16")}
-	e.host = tracer.NewHost(e.site)
+	e.host.PodRanges = []netip.Prefix{netip.MustParsePrefix("10.244.0.0/16")}
+	e.host.Locality.BridgeSubnets = []netip.Prefix{netip.MustParsePrefix("172.17.0.0/16")}
+	e.host = tracer.NewHost(e.host.Host)
 	c := e.firewalldFix(stop{leg: &leg{Walk: tracer.Walk{Client: &tracer.Client{Source: netip.MustParseAddr("172.17.0.2"), Link: "docker0"}}}})
 	if !strings.Contains(c.text, "--add-source=10.244.0.0/16 --add-source=172.17.0.0/16 ") {
 		t.Errorf("the fix is %s", c.text)

@@ -105,7 +105,7 @@ func checkModules(e *exam) {
 	need := func(names ...string) { needs = slices.AppendSeq(needs, slices.Chunk(names, 1)) }
 	need("nf_conntrack", "nf_conntrack_netlink", "nf_nat")
 	for _, family := range e.served {
-		p, rules := e.site.Plan(family, e.Input), cmp.Or(e.rules[family].Ruleset, &tracer.Ruleset{})
+		p, rules := e.host.Plan(family, e.Input), cmp.Or(e.rules[family].Ruleset, &tracer.Ruleset{})
 		var wanted render.RuleSet
 		if !e.native() {
 			wanted = iptables.Render(p, false, nil).Rules

@@ -27,17 +27,17 @@ func (e *exam) clusterIPs(keep func(netip.Addr) bool) (ips []netip.Addr) {
 func checkRangeOverlap(e *exam) {
 	for _, family := range e.served {
 		link := e.hops[tracer.FarAway[family]].Link
-		if link == nil || link == e.site.Net.Bridge {
+		if link == nil || link == e.host.Net.Bridge {
 			continue
 		}
 		for _, lan := range family.Ranges(link.Addresses) {
-			if i := slices.IndexFunc(e.site.PodRanges, lan.Overlaps); i >= 0 {
-				e.note("the pod range %s overlaps %s on %s: clients there are taken for pods, and keep their source address", e.site.PodRanges[i], lan.Masked(), link.Name)
+			if i := slices.IndexFunc(e.host.PodRanges, lan.Overlaps); i >= 0 {
+				e.note("the pod range %s overlaps %s on %s: clients there are taken for pods, and keep their source address", e.host.PodRanges[i], lan.Masked(), link.Name)
 			}
 		}
 	}
 	if len(e.overlaps) == 0 {
-		for _, pods := range e.site.PodRanges {
+		for _, pods := range e.host.PodRanges {
 			if i := slices.IndexFunc(e.ServiceRanges, pods.Overlaps); i >= 0 {
 				e.note("the pod range %s overlaps the service range %s: a pod that is given an address in both cannot be reached", pods, e.ServiceRanges[i])
 			}
@@ -60,7 +60,7 @@ func checkRangeOverlap(e *exam) {
 func (e *exam) narrowedRanges() []netip.Prefix {
 	free := func(r netip.Prefix) bool {
 		host, err := route.Inspect(route.Wanted{Bridge: route.NoBridge, ServiceRanges: []netip.Prefix{r}})
-		return err == nil && len(subnetOverlaps(host)) == 0 && !slices.ContainsFunc(e.site.PodRanges, r.Overlaps)
+		return err == nil && len(subnetOverlaps(host)) == 0 && !slices.ContainsFunc(e.host.PodRanges, r.Overlaps)
 	}
 	ranges := slices.Clone(e.ServiceRanges)
 	for i, r := range ranges {
@@ -90,13 +90,13 @@ func checkServiceRoutes(e *exam) {
 	if e.drifted {
 		return
 	}
-	wanted, warnings := e.site.Net.Routes()
+	wanted, warnings := e.host.Net.Routes()
 	for _, warning := range warnings {
 		if e.Daemon == nil { // Its own warnings are notes already.
 			e.note("%s", warning)
 		}
 	}
-	present := e.site.Net.Present()
+	present := e.host.Net.Present()
 	for _, r := range present {
 		if !slices.ContainsFunc(wanted, func(w route.Route) bool { return w.Range == r.Range }) {
 			e.found(run("%s", e.sync()), "stillproxy's route %s is left over from other settings", r)
@@ -125,8 +125,8 @@ func checkServiceRoutes(e *exam) {
 // checkLookup asks the kernel which route wins in a service range. device is that
 // of our route, if there is one.
 func (e *exam) checkLookup(serviceRange netip.Prefix, device string) {
-	family, rivals := services.FamilyOf(serviceRange.Addr()), e.site.Net.Rivals(serviceRange)
-	if bridge := e.site.Net.Bridge; device == "" && len(rivals) > 0 && bridge != nil && e.Settings.Bridge != route.NoBridge && family == services.IPv4 {
+	family, rivals := services.FamilyOf(serviceRange.Addr()), e.host.Net.Rivals(serviceRange)
+	if bridge := e.host.Net.Bridge; device == "" && len(rivals) > 0 && bridge != nil && e.Settings.Bridge != route.NoBridge && family == services.IPv4 {
 		device = bridge.Name // Only the rival keeps our route from being there.
 	}
 	ips := append(e.clusterIPs(serviceRange.Contains), firstIn(serviceRange))
@@ -167,7 +167,7 @@ func checkEndpointRoutes(e *exam) {
 	var order []group
 	lost, seen, overlay, nodes := map[group][]netip.Addr{}, map[netip.Addr]bool{}, e.overlay(), e.nodeAddresses()
 	users, podRoutes, tunnels := map[group]services.Name{}, e.podRoutes(), e.tunnels()
-	down := slices.IndexFunc(e.site.Net.Links, func(l *route.Link) bool { return !l.Up && strings.HasPrefix(l.Name, "flannel") })
+	down := slices.IndexFunc(e.host.Net.Links, func(l *route.Link) bool { return !l.Up && strings.HasPrefix(l.Name, "flannel") })
 	e.eachEndpoint(func(s *services.Service, endpoint *services.Endpoint) {
 		addr, g := endpoint.Address, group{fix: byHand("see that the pod network (such as flanneld) runs here and on their nodes, or correct the endpoints")}
 		family := services.FamilyOf(addr)
@@ -180,15 +180,15 @@ func checkEndpointRoutes(e *exam) {
 			g.why, g.fix = "a blackhole, prohibit or unreachable route for "+hole+" covers", byHand(`run "%s route del %s", or correct the endpoints`, ipProgram(family), hole)
 		case hop.Link == nil:
 			g.why = "no route leads to"
-		case hop.Link.Kind == "bridge" && hop.Link != e.site.Net.Bridge && !hop.Local && !hop.Via.IsValid() && e.isElsewhere(addr, hop.Link, podRoutes):
+		case hop.Link.Kind == "bridge" && hop.Link != e.host.Net.Bridge && !hop.Local && !hop.Via.IsValid() && e.isElsewhere(addr, hop.Link, podRoutes):
 			g.why, g.fix = "the subnet of "+hop.Link.Name+" overlaps another link's, and takes the packets for", byHand("give the network on %s another subnet", hop.Link.Name)
 		case hop.Link.Kind == "vxlan" && strings.HasPrefix(hop.Link.Name, "flannel") && !slices.ContainsFunc(tunnels, func(t tunnel) bool { return t.link == hop.Link.Name }):
 			g.why = "the overlay " + hop.Link.Name + ` knows no other node ("bridge fdb"), and drops the packets for`
-		case hop.ByDefault && down >= 0 && overlay == nil && services.InRanges(e.site.PodRanges, addr) && len(family.Ranges(e.site.Net.Links[down].Addresses)) > 0:
-			g.why = "the overlay " + e.site.Net.Links[down].Name + " is down, so the default gateway gets the packets for"
+		case hop.ByDefault && down >= 0 && overlay == nil && services.InRanges(e.host.PodRanges, addr) && len(family.Ranges(e.host.Net.Links[down].Addresses)) > 0:
+			g.why = "the overlay " + e.host.Net.Links[down].Name + " is down, so the default gateway gets the packets for"
 		case services.InRanges(e.ServiceRanges, addr) && len(e.overlaps) == 0 && !hop.Local && !slices.Contains(s.ClusterIPs, addr):
 			g.why = "only the service route, which ends at this host, covers"
-		case hop.ByDefault && tunnelled && services.InRanges(e.site.PodRanges, addr):
+		case hop.ByDefault && tunnelled && services.InRanges(e.host.PodRanges, addr):
 			g.why = "the overlay " + overlay.Name + " has no route, so the default gateway gets the packets for"
 		default:
 			return
@@ -218,13 +218,13 @@ func checkEndpointRoutes(e *exam) {
 func (e *exam) isElsewhere(addr netip.Addr, link *route.Link, podRoutes []tracer.Route) bool {
 	return slices.ContainsFunc(podRoutes, func(r tracer.Route) bool { return r.Via.IsValid() && r.To.Contains(addr) }) ||
 		!e.host.IsPod(addr) && (e.holdsGuests(link) || len(e.portsOf(link)) == 0) &&
-			slices.ContainsFunc(e.site.Net.Links, func(l *route.Link) bool { return l != link && l.Up && services.InRanges(l.Addresses, addr) })
+			slices.ContainsFunc(e.host.Net.Links, func(l *route.Link) bool { return l != link && l.Up && services.InRanges(l.Addresses, addr) })
 }
 
 // isOnHostNetwork reports whether an address is the host's own, or in a subnet of
 // one of its links. The host keeps those, also inside a service range.
 func (e *exam) isOnHostNetwork(addr netip.Addr) bool {
-	return slices.ContainsFunc(e.site.Net.Links, func(l *route.Link) bool { return services.InRanges(l.Addresses, addr) })
+	return slices.ContainsFunc(e.host.Net.Links, func(l *route.Link) bool { return services.InRanges(l.Addresses, addr) })
 }
 
 func (e *exam) nodeAddresses() map[string]netip.Addr {
@@ -239,7 +239,7 @@ func (e *exam) nodeAddresses() map[string]netip.Addr {
 
 // onLink reports whether an address is a neighbour of this host, but not one of its pods.
 func (e *exam) onLink(addr netip.Addr) bool {
-	return !e.owns(addr) && slices.ContainsFunc(e.site.Net.Links, func(l *route.Link) bool {
+	return !e.owns(addr) && slices.ContainsFunc(e.host.Net.Links, func(l *route.Link) bool {
 		return l.Kind != "bridge" && services.InRanges(l.Addresses, addr)
 	})
 }

@@ -42,7 +42,7 @@ func checkRules(e *exam) {
 		}
 		return
 	}
-	difference, err := diff.Compare(e.Kernel.Look, e.Input, e.site)
+	difference, err := diff.Compare(e.Kernel.Look, e.Input, e.host.Host)
 	if err != nil {
 		e.blind(err)
 		return

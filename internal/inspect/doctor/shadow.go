@@ -102,7 +102,7 @@ func (e *exam) shadowsOf(s *services.Service, port services.Port) (shadows []sha
 		}
 	}
 	if port.NodePort != 0 {
-		try(port.NodePort, true, e.site.Locality.Addresses)
+		try(port.NodePort, true, e.host.Locality.Addresses)
 	}
 	own := slices.DeleteFunc(slices.Concat(s.ClusterIPs, s.ExternalIPs, s.LoadBalancerIPs), func(a netip.Addr) bool { return !e.owns(a) })
 	for number := int(port.Port); len(own) > 0 && number <= int(port.Last()); number++ {

@@ -35,11 +35,11 @@ type Explainer struct {
 
 // New looks at the host. Close the Explainer after use.
 func New(kernel tracer.Kernel, in dataplane.Input, origin Origin) (*Explainer, error) {
-	site, err := dataplane.Survey(in)
+	host, err := dataplane.Survey(in)
 	if err != nil {
 		return nil, err
 	}
-	e := &Explainer{kernel: kernel, in: in, origin: origin, host: tracer.NewHost(site)}
+	e := &Explainer{kernel: kernel, in: in, origin: origin, host: tracer.NewHost(host)}
 	if origin.PID != 0 {
 		e.container, err = tracer.OpenContainer(origin.PID)
 	}

@@ -28,7 +28,7 @@ func isStopped(t *testing.T, link, nat, filter string) bool {
 		t.Fatal(err)
 	}
 	source, endpoint := netip.MustParseAddr("172.20.0.2"), netip.MustParseAddr("172.20.1.2")
-	h, set := NewHost(&dataplane.Site{Net: &route.Host{}}), &Ruleset{}
+	h, set := NewHost(&dataplane.Host{Net: &route.Host{}}), &Ruleset{}
 	h.routes[query{to: endpoint}] = way{link: "flannel.1"}
 	for _, port := range []uint16{8080, 3128} {
 		h.routes[query{to: endpoint, from: source, in: link, protocol: unix.IPPROTO_TCP, dport: port}] = way{link: "flannel.1", table: unix.RT_TABLE_MAIN}

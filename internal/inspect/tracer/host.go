@@ -22,7 +22,7 @@ const Loopback = "lo"
 
 // Host answers questions about this host's network, each once. It is for one goroutine.
 type Host struct {
-	*dataplane.Site
+	*dataplane.Host
 	// MainRoutes lists the main routing table.
 	MainRoutes func() []Route
 	// Listeners lists the sockets that wait for clients, or is nil where the kernel does not tell.
@@ -39,8 +39,8 @@ type bridgeFamily struct {
 }
 
 // NewHost returns a Host that has asked nothing yet.
-func NewHost(site *dataplane.Site) *Host {
-	h := &Host{Site: site, sysctl: route.Sysctl, routes: map[query]way{}, bridges: map[bridgeFamily]bool{}}
+func NewHost(host *dataplane.Host) *Host {
+	h := &Host{Host: host, sysctl: route.Sysctl, routes: map[query]way{}, bridges: map[bridgeFamily]bool{}}
 	h.MainRoutes = sync.OnceValue(func() []Route { return h.Routes(unix.RT_TABLE_MAIN) })
 	for protocol := range h.Listeners {
 		h.Listeners[protocol] = sync.OnceValue(func() map[uint16][]Listener { return listening(services.Protocol(protocol)) })

@@ -24,7 +24,7 @@ func walkOutput(t *testing.T, rules string) (*Walk, []Packet) {
 		t.Fatal(err)
 	}
 	source, to := netip.MustParseAddr("10.0.0.1"), netip.MustParseAddrPort("10.0.0.2:80")
-	h, set := NewHost(&dataplane.Site{Net: &route.Host{}}), &Ruleset{}
+	h, set := NewHost(&dataplane.Host{Net: &route.Host{}}), &Ruleset{}
 	h.routes[query{to: to.Addr(), from: source, protocol: unix.IPPROTO_TCP, dport: 80}] = way{link: "eth0", table: unix.RT_TABLE_MAIN}
 	set.attachIPTables(dump, "iptables", false)
 	w := &Walk{Client: &Client{Source: source, Interface: "eth0"}, Target: Target{to, services.TCP}, OneWay: true}

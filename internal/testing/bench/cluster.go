@@ -27,7 +27,7 @@ type object = map[string]any
 
 const slicesPath = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices"
 
-// cluster is a real etcd and kube-apiserver on the site's LAN.
+// cluster is a real etcd and kube-apiserver on the network's LAN.
 type cluster struct {
 	host     *lab.Host
 	programs string
@@ -50,7 +50,7 @@ func apiURL() string { return fmt.Sprintf("https://%s:6443", onLAN(1).Addr()) }
 
 // startCluster makes the services through the API the first time, and later
 // starts from the snapshot of that.
-func startCluster(o options, s *site, w workload) (*cluster, error) {
+func startCluster(o options, s *network, w workload) (*cluster, error) {
 	c := &cluster{host: s.old, programs: o.kube, nft: o.nft, token: rand.Text(), snapshot: filepath.Join(o.cache, fmt.Sprintf("cluster-%d.db", w.services))}
 	// The server is our own child inside our own namespace, with a certificate that it makes up.
 	c.client = &http.Client{Timeout: patience, Transport: &http.Transport{

@@ -46,7 +46,7 @@ type contender struct {
 }
 
 // newContender prepares a node and its input: a snapshot, if one is named, or else TOML files.
-func newContender(s *site, col column, w workload, cl *cluster, snapshot string) (*contender, error) {
+func newContender(s *network, col column, w workload, cl *cluster, snapshot string) (*contender, error) {
 	n, err := s.newNode(cmp.Or(map[column]lab.Backend{onNFT: lab.NFT, native: lab.Native}[col], lab.Legacy))
 	if err != nil {
 		return nil, err

@@ -19,7 +19,7 @@ const rest = 1200 * time.Millisecond
 // minute of the machine hits all alike.
 type round struct {
 	options
-	site     *site
+	network  *network
 	cluster  *cluster // nil without Kubernetes
 	workload workload
 	results  *results
@@ -30,13 +30,13 @@ type round struct {
 func measureSize(o options, size int, all *results) (err error) {
 	r := &round{options: o, workload: usual(size), results: all, rand: rand.New(rand.NewPCG(1, 1))}
 	r.unmoved = r.rand.Perm(size)
-	if r.site, err = newSite(o.binary); err != nil {
+	if r.network, err = newNetwork(o.binary); err != nil {
 		return err
 	}
-	defer r.site.close()
+	defer r.network.close()
 	columns := slices.Clone(ourColumns)
 	if o.kube != "" {
-		if r.cluster, err = startCluster(o, r.site, r.workload); err != nil {
+		if r.cluster, err = startCluster(o, r.network, r.workload); err != nil {
 			return err
 		}
 		columns = append(columns, kubeProxy)
@@ -82,7 +82,7 @@ func (r *round) changes(started, changed measure, w workload, snapshot string, r
 
 // snapshotChanges gives each contender the cluster as it then is.
 func (r *round) snapshotChanges() (err error) {
-	now := r.site.old.Path("now.db")
+	now := r.network.old.Path("now.db")
 	for _, col := range ourColumns {
 		err = errors.Join(err, r.cluster.save(now), r.changes(startFromSnapshot, changeSnapshot, r.workload, now, r.runs, col))
 	}
@@ -132,7 +132,7 @@ func (r *round) started(m measure, w workload, snapshot string, columns ...colum
 		}
 	}
 	for _, col := range columns {
-		c, err := newContender(r.site, col, w, r.cluster, snapshot)
+		c, err := newContender(r.network, col, w, r.cluster, snapshot)
 		if err != nil {
 			return running, end, err
 		}
@@ -253,7 +253,7 @@ func (r *round) watchIdle(running []*contender) error {
 
 // connects adds a host whose whole rule set is one DNAT rule.
 func (r *round) connects(m measure, running []*contender, target func(*contender) netip.AddrPort) error {
-	plain, err := newContender(r.site, oneRule, r.workload, nil, "")
+	plain, err := newContender(r.network, oneRule, r.workload, nil, "")
 	if err != nil {
 		return err
 	}

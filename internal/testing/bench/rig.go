@@ -11,9 +11,9 @@ import (
 
 var lan = netip.MustParsePrefix("10.62.0.0/16")
 
-// site is what outlives the nodes: the LAN, with the old endpoints and the API
+// network is what outlives the nodes: the LAN, with the old endpoints and the API
 // server on one host, and the new endpoints on another.
-type site struct {
+type network struct {
 	old, new *lab.Host
 	binary   string
 	nodes    int
@@ -21,8 +21,8 @@ type site struct {
 
 func onLAN(n int) netip.Prefix { return netip.PrefixFrom(nth(lan, n), lan.Bits()) }
 
-func newSite(binary string) (s *site, err error) {
-	s = &site{binary: binary}
+func newNetwork(binary string) (s *network, err error) {
+	s = &network{binary: binary}
 	if s.old, err = lab.NewHost("old", lab.Options{Backend: lab.Legacy}); err != nil {
 		return nil, err
 	}
@@ -40,7 +40,7 @@ func newSite(binary string) (s *site, err error) {
 	)
 }
 
-func (s *site) close() { _, _ = s.old.Close(), s.new.Close() }
+func (s *network) close() { _, _ = s.old.Close(), s.new.Close() }
 
 // node is a host with an empty kernel, and the pod that is the client.
 type node struct {
@@ -49,7 +49,7 @@ type node struct {
 	address netip.Addr
 }
 
-func (s *site) newNode(backend lab.Backend) (n *node, err error) {
+func (s *network) newNode(backend lab.Backend) (n *node, err error) {
 	s.nodes++
 	address := onLAN(10 + s.nodes)
 	// Each node has a subnet of its own, as several run side by side.

@@ -200,7 +200,7 @@ func TestStatusIsShortAndPutsTroubleFirst(t *testing.T) {
 		completes("ne", "near\n:4\n")
 		for typed, want := range map[string]string{"sick": "mean zoo/sick\\?", "zoo/empti": "zoo/empty", "Neer": "default/near", "database": "--all"} {
 			result := h.Stillproxy("status", typed)
-			expectText(t, fmt.Sprint(result.Code, " ", result.Stderr), `^1 stillproxy: no service .* is in force.*`+want)
+			expectText(t, fmt.Sprint(result.Code, " ", result.Stderr), `^1 stillproxy: no service .* is active.*`+want)
 		}
 	})
 }

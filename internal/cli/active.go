@@ -18,8 +18,8 @@ import (
 // is busy with, and these commands are needed most when it hangs.
 const inspectLimit = 3 * time.Second
 
-// inForce is what the kernel should hold.
-type inForce struct {
+// active is what the kernel should hold.
+type active struct {
 	dataplane.Input
 	options source.Options
 	sources *source.Result
@@ -28,15 +28,15 @@ type inForce struct {
 	unanswered error
 }
 
-// inForce reads the sources as a running daemon does, with its flags, last good
-// content and health verdicts, so that none of them looks like drift. args, a
+// active reads the sources as a running daemon does, with its flags, last good
+// content and health results, so that none of them looks like drift. args, a
 // command's SOURCE arguments, are read as they are, and so is a settings file
 // that is not the daemon's.
-func (a *app) inForce(ctx context.Context, args []string) inForce {
+func (a *app) active(ctx context.Context, args []string) active {
 	return a.inForceWith(ctx, a.options(args))
 }
 
-func (a *app) inForceWith(ctx context.Context, options source.Options) inForce {
+func (a *app) inForceWith(ctx context.Context, options source.Options) active {
 	runDir := a.settings().RunDir
 	soon, cancel := context.WithTimeout(ctx, inspectLimit)
 	defer cancel()
@@ -48,12 +48,12 @@ func (a *app) inForceWith(ctx context.Context, options source.Options) inForce {
 		if errors.Is(err, api.ErrNotRunning) {
 			err = nil
 		} else {
-			a.complain("warning: %v; a daemon's flags and health verdicts may look like drift", err)
+			a.complain("warning: %v; a daemon's flags and health results may look like drift", err)
 		}
 		result := a.load(ctx, options)
 		in := dataplane.InputOf(result)
 		a.list("warning", slices.Concat(serve(ctx, &in, nil).Faults(nil, nil)))
-		return inForce{Input: in, options: options, sources: result, unanswered: err}
+		return active{Input: in, options: options, sources: result, unanswered: err}
 	}
 	if !a.configGiven {
 		options.ConfigPath = answer.Runtime.ConfigPath
@@ -71,7 +71,7 @@ func (a *app) inForceWith(ctx context.Context, options source.Options) inForce {
 	in.Failing, in.DNSPort = answer.Runtime.Failing, answer.Runtime.DNSPort
 	in.Floating = answer.Runtime.Floating
 	in.LastFlannel.Networks = answer.Runtime.FlannelNetworks
-	return inForce{Input: in, options: options, sources: result, daemon: answer.Report}
+	return active{Input: in, options: options, sources: result, daemon: answer.Report}
 }
 
 func sameFile(a, b string) bool {

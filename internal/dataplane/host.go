@@ -1,6 +1,6 @@
 // Package dataplane is the one way from services to the kernel. The daemon and
 // apply write through a Syncer; render, diff, explain and doctor look at the
-// same Site and the same plans.
+// same Host and the same plans.
 package dataplane
 
 import (
@@ -42,8 +42,8 @@ func InputOf(r *source.Result) Input {
 // node returns what the sources record of this host.
 func (in Input) node() services.Node { return in.Catalog.Cluster().Node(in.Settings.NodeName) }
 
-// Site is the host as one set of settings sees it, at one moment.
-type Site struct {
+// Host is the host as one set of settings sees it, at one moment.
+type Host struct {
 	Net       *route.Host
 	Flannel   route.Flannel
 	Locality  services.Locality
@@ -60,12 +60,12 @@ type Site struct {
 }
 
 // Survey looks at the host. It needs no privilege and changes nothing.
-func Survey(in Input) (*Site, error) {
+func Survey(in Input) (*Host, error) {
 	net, err := route.Inspect(route.Wanted{Bridge: in.Settings.Bridge, ServiceRanges: in.ServiceRanges})
 	if err != nil {
 		return nil, err
 	}
-	s := &Site{Net: net, Locality: net.Locality(in.Settings.NodeName)}
+	s := &Host{Net: net, Locality: net.Locality(in.Settings.NodeName)}
 	s.node = in.node()
 	s.Locality.Zone = cmp.Or(in.Settings.Zone, s.node.Zone)
 	if s.NodePortRanges = in.Settings.NodePortAddresses; in.Settings.NodePortPrimary {
@@ -101,7 +101,7 @@ func Survey(in Input) (*Site, error) {
 }
 
 // Plan returns what one family should do on this host.
-func (s *Site) Plan(family services.Family, in Input) *plan.Plan {
+func (s *Host) Plan(family services.Family, in Input) *plan.Plan {
 	return plan.New(family, in.Catalog, in.Failing, plan.Host{
 		Locality:       s.Locality,
 		ServiceRanges:  s.Net.FreeRanges(),
