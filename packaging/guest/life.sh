@@ -207,6 +207,9 @@ lose_the_modules() {
 	kill -STOP "$daemon"
 	iptables -t nat -F
 	iptables -F
+	# A table with a chain in it keeps its module in use.
+	iptables -t nat -X
+	iptables -X
 	rmmod iptable_nat iptable_filter ip_tables
 	kill -CONT "$daemon"
 	await '^pod2$' from node 172.21.1.2:80
