@@ -99,7 +99,7 @@ func TestTakeOverAndBackDropNoConnection(t *testing.T) {
 	labtest.EachBackend(t, func(t *testing.T, backend lab.Backend) { takeOverAndBack(t, shopLab(t, backend)) })
 }
 
-// takeOverAndBack follows docs/kube-proxy.md.
+// takeOverAndBack follows "Moving from kube-proxy" in docs/install.md.
 func takeOverAndBack(t *testing.T, l *lab.Lab) {
 	node := l.NodeA
 	labtest.Check(t, node.SetSysctls("net.bridge.bridge-nf-call-iptables=1"))
