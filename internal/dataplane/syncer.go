@@ -176,6 +176,8 @@ func (s *Syncer) Sync(ctx context.Context, in Input, depth Depth) (Outcome, erro
 		}
 	}
 	out.Warnings = slices.Concat(out.Warnings, host.Warnings, in.missingRanges())
+	// Both families often fail alike.
+	errs = slices.CompactFunc(errs, func(a, b error) bool { return a != nil && b != nil && a.Error() == b.Error() })
 	return out, errors.Join(errs...)
 }
 

@@ -154,7 +154,7 @@ func (b *Backend) Sync(_ context.Context, change plan.Delta, _ bool) (w backend.
 func withAdvice(err error) error {
 	switch cause, _ := errors.AsType[unix.Errno](err); cause {
 	case unix.ENOENT, unix.EOPNOTSUPP, unix.EINVAL, unix.EPROTONOSUPPORT, unix.EAFNOSUPPORT:
-		return fmt.Errorf(`%w; nothing was changed: nftables mode needs Linux 5.10 or later with the nftables modules, so install them or set proxy_mode = "iptables"`, err)
+		return fmt.Errorf(`%w; nothing was changed: nftables mode needs Linux 5.10 or later with the modules nft_chain_nat, nft_nat, nft_masq, nft_redir, nft_ct, nft_numgen, nft_fib and nft_reject, so install them or set proxy_mode = "iptables"`, err)
 	case unix.EPERM:
 		return fmt.Errorf(`%w: another program may own the table, which "nft list tables" shows`, err)
 	}

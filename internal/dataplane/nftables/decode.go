@@ -1,6 +1,7 @@
 package nftables
 
 import (
+	"bytes"
 	"cmp"
 	"encoding/binary"
 	"fmt"
@@ -96,6 +97,12 @@ func (d *decoder) load(name string, number func(uint16) uint32) {
 		d.modulus = number(unix.NFTA_NG_MODULUS)
 	case name == "meta" && number(unix.NFTA_META_KEY) == unix.NFT_META_L4PROTO:
 		d.loaded = protocol.text
+	case name == "ct" && number(unix.NFTA_CT_KEY) == unix.NFT_CT_MARK:
+		d.loaded = ctMark.text
+	case name == "fib" && number(unix.NFTA_FIB_FLAGS) == unix.NFTA_FIB_F_SADDR:
+		d.loaded = "fib saddr type"
+	case name == "fib":
+		d.loaded = "fib daddr type"
 	case name == "payload":
 		for _, v := range []value{d.source(), d.destination(), port} {
 			if p, _ := v.load(1).(*expr.Payload); uint32(p.Base) == number(unix.NFTA_PAYLOAD_BASE) && p.Offset == number(unix.NFTA_PAYLOAD_OFFSET) {
@@ -123,6 +130,8 @@ func (d *decoder) compare(op uint32, data []byte) {
 	case d.loaded == d.destination().text && equal:
 		d.to = d.prefix(data)
 		with = d.to
+	case strings.HasPrefix(d.loaded, "fib ") && bytes.Equal(data, native(unix.RTN_LOCAL)):
+		with, d.conditional = "local", true
 	default:
 		d.conditional = true
 	}

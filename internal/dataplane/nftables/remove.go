@@ -45,8 +45,14 @@ func Remove(family services.Family, table string) (backend.Removal, error) {
 		return backend.Removal{}, err
 	}
 	defer func() { _ = w.CloseLasting() }()
-	w.DelTable(w.table)
-	if err := w.commit(); err != nil {
+	// The kernel runs a deleted table's rules a little longer than it keeps the
+	// table's maps, and they would refuse connections.
+	w.FlushTable(w.table)
+	if err = w.commit(); err == nil {
+		w.DelTable(w.table)
+		err = w.commit()
+	}
+	if err != nil {
 		return backend.Removal{}, fmt.Errorf("cannot remove the table %s: %w", table, err)
 	}
 	return backend.Removal{Chains: chains}, nil

@@ -73,7 +73,7 @@ func TestDiffNamesEachKindOfChange(t *testing.T) {
 		masquerading := []string{"~ nat STILL-CLUSTER - -s 172.20.0.0/16", "IPv6 nat STILL-CLUSTER", "!default/"}
 		if c.native() {
 			rules = []string{"# IPv4 table stillproxy", "- @address-slot-1: 172.21.1.1 . tcp . 80 : 172.20.10.130 . 8080\n", "+ @nodeport-slot-1: tcp . 30080 : 172.20.10.131 . 8080\n"}
-			masquerading = []string{"~ chain snat-cluster-ip - ip saddr 172.20.0.0/16", "IPv6 chain snat-cluster-ip", "!default/"}
+			masquerading = []string{"~ chain snat-cluster-ip", "- ip saddr 172.20.0.0/16 fib saddr type != local return", "IPv6 chain snat-cluster-ip", "!default/"}
 		}
 		c.says(1, "diff --rules", rules...)
 		c.says(1, "diff "+c.NodeA.SourceDir(), "~ default/web")
