@@ -1,8 +1,11 @@
 package cli
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
+	"path/filepath"
+	"slices"
 	"strings"
 	"text/tabwriter"
 
@@ -129,7 +132,12 @@ func (a *app) saySources(r checkReport) {
 func (r checkReport) summary() string {
 	read := fmt.Sprintf("%s with %s in %s", screen.Count(r.ServiceCount, "service"), screen.Count(r.EndpointCount, "endpoint"), screen.Count(len(r.Sources), "file"))
 	if len(r.Problems) > 0 {
-		return "not ok: " + screen.Count(len(r.Problems), "error") + "; the rest is " + read
+		var files []string
+		for _, p := range r.Problems {
+			files = append(files, screen.Clean(filepath.Base(cmp.Or(p.File, "the settings"))))
+		}
+		slices.Sort(files)
+		return screen.Count(len(r.Problems), "error") + " in " + screen.Some(slices.Compact(files), 3)
 	}
 	return "ok: " + read + ", revision " + r.Revision
 }

@@ -497,3 +497,15 @@ func TestNoRunOfSavesGetsPastTheGuard(t *testing.T) {
 		}
 	})
 }
+
+func TestFilesPutBackOneByOneRightAfterABlockLoseNoService(t *testing.T) {
+	w := newWorld(t, "", "a.toml", toml(many(1, 20, "1")), "b.toml", toml(many(21, 25, "1")))
+	w.edit("a.toml", "# none", "b.toml", "# none")
+	w.pass(500 * time.Millisecond)
+	w.edit("a.toml", toml(many(1, 20, "1")))
+	w.counts(25)
+	w.pass(100 * time.Millisecond)
+	w.edit("b.toml", toml(many(21, 25, "1")))
+	w.counts(25)
+	w.problems()
+}

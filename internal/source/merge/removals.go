@@ -151,8 +151,9 @@ func (d *Decision) enqueue(lost []*definition) (stay map[services.Name]removalSt
 	for _, old := range lost {
 		seen[old.base.Name] = now
 	}
+	// A block that ends starts the wait again: the other files may be on their way back.
 	for _, r := range queue {
-		if _, again := seen[r.base.Name]; again && r.state != removed {
+		if _, again := seen[r.base.Name]; again && r.state == pending {
 			seen[r.base.Name] = r.at
 		} else if !again && counts(r) && d.loses(r.service) {
 			d.removals = append(d.removals, r)
