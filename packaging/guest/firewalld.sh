@@ -19,7 +19,7 @@ beside_firewalld() {
 
 	firewall-cmd --quiet --permanent --add-service=stillproxy
 	firewall-cmd --quiet --permanent --add-port=999/tcp
-	firewall-cmd --quiet --permanent --zone=trusted --add-source=172.20.0.0/16
+	firewall-cmd --quiet --permanent --zone=trusted --add-source=172.20.0.0/16 --add-source=fd00:20::/64
 	for mode in nftables iptables; do
 		step "firewalld's reload, $mode mode: an open connection goes on, and flushed rules come back"
 		use_mode "$mode"
@@ -36,6 +36,7 @@ beside_firewalld() {
 		fi
 		await '^200$' http_from outside 10.62.66.223:999
 		await '^pod2$' from pod1 172.20.10.67:8080
+		await '^pod2$' between_pods_over_ipv6
 	done
 
 	systemctl stop firewalld

@@ -28,13 +28,19 @@ features_work() {
 	expect '^pod1 pod2$' answers_from pod1 172.21.2.3:80
 	expect '^pod2$' from pod1 172.21.2.4:8080
 	await '^pod2$' from node '[fd00:21::5]:80'
-	await '^pod2$' from pod1 '[fd00:21::5]:80'
+	systemctl is-active --quiet firewalld || await '^pod2$' between_pods_over_ipv6
 	expect '^refused$' from pod1 '[fd00:21::9]:80'
 	expect '^172.21.1.2 ' inside pod1 getent ahostsv4 steady.default.svc.cluster.local
 	ip -n outside neighbour flush dev eth0
 	await '^pod2$' from outside 10.62.66.100:8080
 	expect '^refused$' from outside 10.62.66.100:10256
 	await '^0$' exit_status stillproxy status
+}
+
+# The endpoint first has to find its client on the bridge, by neighbour discovery.
+between_pods_over_ipv6() {
+	ip -n pod2 neighbour flush dev eth0
+	from pod1 '[fd00:21::5]:80'
 }
 
 set_mode() { sed -i "s/^proxy_mode.*/proxy_mode = \"$1\"/" $settings; }

@@ -86,7 +86,7 @@ const patience = 3 * time.Minute
 // for a hundredth of the time so far, which takes little of a core from the proxy.
 func (n *node) await(flow lab.Flow, backend string, burst int) error {
 	var last lab.Answer
-	for began := time.Now(); time.Since(began) < patience; time.Sleep(time.Since(began) / 100) {
+	for began := time.Now(); time.Since(began) < patience; pause(time.Since(began) / 100) {
 		for range burst {
 			if last = n.pod.Ask(flow.Within(200 * time.Millisecond)); last.Backend == backend {
 				return nil
@@ -94,6 +94,13 @@ func (n *node) await(flow lab.Flow, backend string, burst int) error {
 		}
 	}
 	return fmt.Errorf("%s never reached %s; at last it met %s", flow, backend, last)
+}
+
+// pause skips what is shorter than the runtime's timers can do.
+func pause(d time.Duration) {
+	if d > time.Millisecond/4 {
+		time.Sleep(d)
+	}
 }
 
 // expectAll proves that a time which ended at one service held for all, or for
