@@ -204,6 +204,8 @@ func (r *round) whileRunning(columns []column) error {
 				many = append(many, i)
 			}
 		}
+		// The cluster keeps these moves, so they go last.
+		slices.SortStableFunc(r.unmoved, func(a, b int) int { return min(b/(first+manyServices), 1) - min(a/(first+manyServices), 1) })
 		for _, c := range running {
 			err = errors.Join(err, r.noteTime(changeMany, c, func() (time.Duration, error) { return c.timeMove(many...) }))
 		}
