@@ -47,7 +47,9 @@ func TestRemovingTheTableRefusesNoConnectionThatAnotherWouldTake(t *testing.T) {
 				}
 			})
 		}
-		catalog := manyServices(1, func(s *services.Service) { s.Endpoints = []services.Endpoint{{Address: netip.MustParseAddr("10.0.0.1")}} })
+		catalog := manyServices(1, func(s *services.Service) {
+			s.Endpoints = []services.Endpoint{{Address: netip.MustParseAddr("10.0.0.1")}}
+		})
 		for range 40 {
 			b := New(services.IPv4, backend.Hooks{})
 			_, err := b.Sync(t.Context(), plan.New(services.IPv4, catalog, nil, hosts()[0]).Since(nil), false)
