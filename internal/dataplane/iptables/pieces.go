@@ -47,7 +47,7 @@ func (t *Tools) unlessStarved(ctx context.Context, call func(context.Context) er
 		for err == nil && ctx.Err() == nil {
 			time.Sleep(20 * time.Millisecond)
 			var now uint32
-			if now, err = socket.Generation(); err == nil && now-first > maxRestarts+uint32(len(render.Tables())) {
+			if now, err = socket.Generation(); err == nil && now-first > maxRestarts+uint32(len(render.RuleSet{})) {
 				cancel(errBusy)
 			}
 		}
