@@ -46,6 +46,11 @@ func (m *master) publish(revision int) {
 	m.change(func() { m.modified = time.Now().Add(m.skew); m.text = text(revision, m.modified) })
 }
 
+func (m *master) counts() (requests, bodies int) {
+	m.change(func() { requests, bodies = m.requests, m.bodies })
+	return requests, bodies
+}
+
 func (m *master) fail(h http.HandlerFunc) { m.change(func() { m.broken = h }) }
 
 func (m *master) ServeHTTP(w http.ResponseWriter, r *http.Request) {
@@ -155,8 +160,8 @@ func TestTwoExportsWithOneETagAreBothSeen(t *testing.T) {
 		m.publish(11)
 		n.expect(time.Second, 11)
 		n.expect(time.Minute, 11)
-		if m.requests < 60 || m.requests > 83 || m.bodies > 6 {
-			t.Errorf("a quiet minute took %d requests and %d downloads", m.requests, m.bodies)
+		if requests, bodies := m.counts(); requests < 60 || requests > 83 || bodies > 6 {
+			t.Errorf("a quiet minute took %d requests and %d downloads", requests, bodies)
 		}
 		labtest.Check(t, os.Remove(n.path))
 		n.expect(time.Second, 11)
@@ -202,8 +207,9 @@ func TestABadAnswerLeavesTheFileAndIsLoggedOnce(t *testing.T) {
 			n.expect(time.Millisecond, 1)
 			m.fail(broken)
 			n.expect(30*time.Second, 1)
-			if n.expectWarnings(want); m.requests > 8 {
-				t.Errorf("%s: %d requests", want, m.requests)
+			n.expectWarnings(want)
+			if requests, _ := m.counts(); requests > 8 {
+				t.Errorf("%s: %d requests", want, requests)
 			}
 			m.publish(3)
 			m.fail(nil)
