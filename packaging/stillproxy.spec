@@ -81,7 +81,8 @@ if [ "$1" -eq 0 ]; then
 	systemctl --no-reload --quiet disable stillproxy-export.timer stillproxy-publish.service stillproxy-pull.service stillproxy.service || :
 	if [ -d /run/systemd/system ]; then
 		systemctl stop stillproxy-export.timer stillproxy-export.service stillproxy-publish.service stillproxy-pull.service stillproxy.service || :
-		/usr/bin/stillproxy cleanup || echo "stillproxy's rules could not be removed; they last until the next boot." >&2
+		# From 4.20, rpm may run this script in a network namespace of its own.
+		nsenter --target 1 --net /usr/bin/stillproxy cleanup || echo "stillproxy's rules could not be removed; they last until the next boot." >&2
 	fi
 fi
 

@@ -93,7 +93,7 @@ func TestToolsFollowTheBackend(t *testing.T) {
 	labtest.EachBackend(t, func(t *testing.T, backend lab.Backend) {
 		h := labtest.NewHost(t, backend)
 		version := labtest.Shell(t, h, "iptables --version")
-		if strings.Contains(version, "nf_tables") != (backend == lab.NFT) {
+		if strings.Contains(version, "nf_tables") != (backend != lab.Legacy) {
 			t.Errorf("got %s", version)
 		}
 		labtest.Check(t, h.ReplaceTool("iptables", `uname -n; exec "$REAL" "$@"`))
