@@ -129,9 +129,11 @@ func (t *table) addFrame(h *plan.Host) {
 	}
 	for name, number := range map[string]nftables.ChainHook{"prerouting": unix.NF_INET_PRE_ROUTING, "output": unix.NF_INET_LOCAL_OUT} {
 		t.add(name, jump(chainServices)).hook = &hook{nftables.ChainTypeNAT, number, -101}
-		// The kernel runs no further nat chain once one has translated a connection.
+		// The kernel runs no further nat chain once one has translated a connection. A
+		// packet that met a commit between two lookups may have missed both, so it tries again.
+		t.add(name+"-unused", jump(chainServices)).hook = &hook{nftables.ChainTypeNAT, number, -50}
 		for _, serviceRange := range h.ServiceRanges {
-			t.add(name+"-unused", t.destination().in(serviceRange), notToHost, goTo(chainRefuse)).hook = &hook{nftables.ChainTypeNAT, number, -50}
+			t.add(name+"-unused", t.destination().in(serviceRange), notToHost, goTo(chainRefuse))
 		}
 	}
 	// Either mark says that a connection is ours, as another program may overwrite one.
@@ -198,7 +200,7 @@ func (t *table) addDispatch(h *plan.Host) {
 		for i := slots - 1; i >= 0; i-- {
 			t.add(sp.pick(), chance(1, i+1), t.translateBy(k, sp.slot(i)))
 		}
-		t.add(sp.pick(), goTo(chainRefuse))
+		t.add(sp.pick(), k.inSet(sp.ordinary()), goTo(chainRefuse))
 	}
 }
 
