@@ -73,7 +73,6 @@ packet, so traffic goes on while the daemon is down.`,
 		Example: `  stillproxy check
   stillproxy status
   stillproxy explain 172.21.145.28:5000 --probe`,
-		Version:       version.Version,
 		SilenceErrors: true,
 		SilenceUsage:  true,
 		PersistentPreRun: func(cmd *cobra.Command, _ []string) {
@@ -82,7 +81,15 @@ packet, so traffic goes on while the daemon is down.`,
 	}
 	root.SetOut(a.stdout)
 	root.SetErr(a.stderr)
-	root.SetVersionTemplate("stillproxy {{.Version}}\n")
+	// cobra's own flag needs a template, which makes the linker keep every method of every library.
+	wantsVersion, help := root.Flags().BoolP("version", "v", false, "version for stillproxy"), root.HelpFunc()
+	root.SetHelpFunc(func(cmd *cobra.Command, args []string) {
+		if *wantsVersion {
+			cmd.Println("stillproxy", version.Version)
+		} else {
+			help(cmd, args)
+		}
+	})
 	// kube-proxy's flags were once spelt with underscores.
 	root.SetGlobalNormalizationFunc(func(_ *pflag.FlagSet, name string) pflag.NormalizedName {
 		return pflag.NormalizedName(strings.ReplaceAll(name, "_", "-"))
