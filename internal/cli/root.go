@@ -84,7 +84,7 @@ packet, so traffic goes on while the daemon is down.`,
 	// cobra's own flag needs a template, which makes the linker keep every method of every library.
 	wantsVersion, help := root.Flags().BoolP("version", "v", false, "version for stillproxy"), root.HelpFunc()
 	root.SetHelpFunc(func(cmd *cobra.Command, args []string) {
-		if *wantsVersion {
+		if *wantsVersion && !cmd.Flags().Changed("help") {
 			cmd.Println("stillproxy", version.Version)
 		} else {
 			help(cmd, args)
