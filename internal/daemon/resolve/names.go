@@ -64,7 +64,7 @@ func hostsOf(s *services.Service) (hosts []string) {
 // as an endpoint that is down, for status to show. before was served until now.
 func (a *altered) expand(in Input, before *services.Service) {
 	defined := *a.Service
-	if before != nil && in.Answers.lacks(a.hosts) && slices.Equal(before.Ports, a.Ports) {
+	if before != nil && in.Answers.lacks(a.hosts) && slices.Equal(before.Ports, a.Ports) && anyUp(before.Endpoints) {
 		// So that changing an address to a name leaves no gap.
 		a.Endpoints = before.Endpoints
 		return
@@ -126,11 +126,15 @@ func (a *altered) expand(in Input, before *services.Service) {
 	if len(problems) > 0 {
 		a.problems, a.Endpoints = problems, slices.DeleteFunc(a.Endpoints, func(e services.Endpoint) bool { return e.Host != "" })
 	}
-	if slices.ContainsFunc(a.Endpoints, func(e services.Endpoint) bool { return e.State != services.Down }) {
+	if anyUp(a.Endpoints) {
 		a.warnings = append(a.warnings, faults...)
 	} else {
 		a.problems = append(a.problems, faults...)
 	}
+}
+
+func anyUp(list []services.Endpoint) bool {
+	return slices.ContainsFunc(list, func(e services.Endpoint) bool { return e.State != services.Down })
 }
 
 // check validates the endpoints that have an address.

@@ -80,6 +80,32 @@ func TestWhatIsServed(t *testing.T) {
 	}
 }
 
+func TestALookupThatIsUnderWayLeavesNoGap(t *testing.T) {
+	var stage Stage
+	one := Answers{"one": {Addresses: addresses("10.0.0.1")}}
+	for _, step := range []struct {
+		endpoints string
+		answers   Answers
+		used      string
+	}{
+		{"'one', 'slow'", nil, ""},
+		{"'one', 'slow'", one, "10.0.0.1"},
+		{"'new'", one, "10.0.0.1"},
+		{"'new'", nil, "10.0.0.1"},
+		{"'new'", Answers{"new": {Error: "no such host"}}, ""},
+		{"'slow', '10.0.0.3'", nil, "10.0.0.3"},
+	} {
+		var used []netip.Addr
+		in := inputOf(t, "[services.a]\ncluster_ip = '172.21.0.1'\nports = 80\nendpoints = ["+step.endpoints+"]", step.answers)
+		for _, e := range InUse(stage.Update(in).Services()[0], nil, nil) {
+			used = append(used, e.Address)
+		}
+		if !reflect.DeepEqual(used, addresses(step.used)) {
+			t.Errorf("%s with %v: uses %v, want %s", step.endpoints, step.answers, used, step.used)
+		}
+	}
+}
+
 func TestAStageThatFollowsChangesEqualsAFreshOne(t *testing.T) {
 	r := rand.New(rand.NewPCG(1, 2))
 	in := inputOf(t, "", Answers{"name": {}})
