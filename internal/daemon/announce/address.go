@@ -100,11 +100,9 @@ func (n *node) decide(a *address, own *claim, o outcome, claims []*claim, r riva
 		o.holder = nil
 	case o.next == own && (o.holder != nil || a.probes >= probes && now.Sub(a.probed) >= tick && now.After(n.gatherUntil)):
 		// A holder that is less fit answers until it hears of this, so there is no gap.
-		if a.newestTerm++; a.addr.Is4() {
-			a.link.stopRedirects()
-		}
+		a.newestTerm++
 		a.term, o.holder = a.newestTerm, own
-		a.announceAgain(now)
+		a.begin(now)
 	case o.holder != own:
 		a.term = 0
 	case o.next != nil:
@@ -120,7 +118,8 @@ func (n *node) decide(a *address, own *claim, o outcome, claims []*claim, r riva
 	switch {
 	case o.holder != nil:
 		a.floating, a.vacant = true, false
-		if o.holder.Node != a.holder {
+		renumbered := o.holder.Name == a.holderName && !slices.Contains(n.in.Settings.Peers, a.holder)
+		if o.holder.Node != a.holder && !renumbered {
 			n.moved(Move{now, a.addr, a.holderName, o.holder.Name, a.whyMoved(claims, holders)})
 		}
 		a.holder, a.holderName = o.holder.Node, o.holder.Name
@@ -158,6 +157,14 @@ func (n *node) release(a *address, reason string, now time.Time) {
 		n.moved(Move{now, a.addr, a.holderName, "", reason})
 		a.term, a.holder, a.holderName = 0, netip.Addr{}, ""
 	}
+}
+
+// begin starts to carry the address on its link.
+func (a *address) begin(now time.Time) {
+	if a.addr.Is4() {
+		a.link.stopRedirects()
+	}
+	a.announceAgain(now)
 }
 
 func (a *address) announceAgain(now time.Time) { a.announced, a.announceAt = 0, now }

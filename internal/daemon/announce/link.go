@@ -23,33 +23,48 @@ const maxPacket = 1500
 // link is a network interface.
 type link struct {
 	net.Interface
+	running   bool
+	master    *link          // the bridge or bond that it is a port of, if any
 	addresses []netip.Prefix // with their host bits
 }
 
 type links []*link
 
 func readLinks() (links, error) {
-	interfaces, err := net.Interfaces()
+	interfaces, err := wholeDump(netlink.LinkList)
 	if err != nil {
 		return nil, err
 	}
-	addresses, err := netlink.AddrList(nil, netlink.FAMILY_ALL)
-	// A dump is interrupted when a pod comes or goes meanwhile.
-	for try := 0; try < 10 && errors.Is(err, netlink.ErrDumpInterrupted); try++ {
-		addresses, err = netlink.AddrList(nil, netlink.FAMILY_ALL)
-	}
+	addresses, err := wholeDump(func() ([]netlink.Addr, error) { return netlink.AddrList(nil, netlink.FAMILY_ALL) })
 	var all links
+	byIndex := map[int]*link{}
 	for _, i := range interfaces {
-		l := &link{Interface: i}
-		for _, a := range addresses {
-			if a.LinkIndex == i.Index {
-				bits, _ := a.Mask.Size()
-				l.addresses = append(l.addresses, netip.PrefixFrom(addrOf(a.IP), bits))
-			}
+		a := i.Attrs()
+		l := &link{Interface: net.Interface{Index: a.Index, MTU: a.MTU, Name: a.Name, HardwareAddr: a.HardwareAddr}, running: a.RawFlags&unix.IFF_RUNNING != 0}
+		all, byIndex[a.Index] = append(all, l), l
+	}
+	for _, i := range interfaces {
+		// A VRF's links still get their own frames.
+		if a := i.Attrs(); a.Slave == nil || a.Slave.SlaveType() != "vrf" {
+			byIndex[a.Index].master = byIndex[a.MasterIndex]
 		}
-		all = append(all, l)
+	}
+	for _, a := range addresses {
+		if l := byIndex[a.LinkIndex]; l != nil {
+			bits, _ := a.Mask.Size()
+			l.addresses = append(l.addresses, netip.PrefixFrom(addrOf(a.IP), bits))
+		}
 	}
 	return all, err
+}
+
+// wholeDump repeats a dump that was interrupted, as when a pod comes or goes meanwhile.
+func wholeDump[T any](dump func() ([]T, error)) ([]T, error) {
+	list, err := dump()
+	for try := 0; try < 10 && errors.Is(err, netlink.ErrDumpInterrupted); try++ {
+		list, err = dump()
+	}
+	return list, err
 }
 
 func addrOf(ip net.IP) netip.Addr {
@@ -73,7 +88,7 @@ func (all links) find(addr netip.Addr, name string) (*link, error) {
 			found = l
 		}
 		for _, subnet := range l.addresses {
-			if name == "" && subnet.Contains(addr) && (subnet.Bits() > bits || subnet.Bits() == bits && !found.running()) {
+			if name == "" && subnet.Contains(addr) && (subnet.Bits() > bits || subnet.Bits() == bits && !found.running) {
 				found, bits = l, subnet.Bits()
 			}
 		}
@@ -85,7 +100,11 @@ func (all links) find(addr netip.Addr, name string) (*link, error) {
 		return nil, fmt.Errorf("there is no interface %s: correct interface under [announce]", name)
 	case len(found.HardwareAddr) != len(noMAC):
 		return nil, fmt.Errorf("%s is not an Ethernet interface: set another as interface under [announce]", found.Name)
-	case !found.running():
+	case found.master != nil:
+		return nil, fmt.Errorf("%s is a port of %s: set that as interface under [announce]", found.Name, found.master.Name)
+	case found.isBroadcast(addr):
+		return nil, fmt.Errorf("it is the broadcast address of %s: give the service another", found.Name)
+	case !found.running:
 		return nil, fmt.Errorf("the link of %s is down", found.Name)
 	case addr.Is6() && !found.source(addr).IsValid():
 		return nil, fmt.Errorf("%s has no IPv6 address: enable IPv6 on it", found.Name)
@@ -93,7 +112,10 @@ func (all links) find(addr netip.Addr, name string) (*link, error) {
 	return found, nil
 }
 
-func (l *link) running() bool { return l.Flags&net.FlagRunning != 0 }
+// isBroadcast reports whether an address is the last of one of the link's IPv4 subnets.
+func (l *link) isBroadcast(addr netip.Addr) bool {
+	return addr.Is4() && slices.ContainsFunc(l.addresses, func(p netip.Prefix) bool { return p.Bits() < 31 && p.Contains(addr) && !p.Contains(addr.Next()) })
+}
 
 // source returns an address of the link from which to ask for another, if it has one.
 func (l *link) source(to netip.Addr) (from netip.Addr) {

@@ -31,6 +31,8 @@ type node struct {
 	links      links
 	linksStale bool
 	self       netip.Addr // not valid on a host that is no peer
+	lastSelf   netip.Addr // the last valid one
+	onlooker   onlooker
 	ownMACs    []string
 	addresses  map[netip.Addr]*address
 	peers      map[netip.Addr]*peer
@@ -65,6 +67,7 @@ func (n *node) step(in *Input, now time.Time) *View {
 	}
 	claims, seen := n.group.claims(now), n.lan.sightings()
 	n.meet(claims, seen, now)
+	n.onlooker.step(n.lan, seen, now)
 
 	own := n.claim()
 	claims = append(claims, own)
@@ -107,7 +110,7 @@ func (n *node) configure(in *Input, now time.Time) {
 	n.self = netip.Addr{}
 	var m membership
 	if i := slices.IndexFunc(settings.Peers, n.links.have); i >= 0 {
-		n.self = settings.Peers[i]
+		n.self, n.lastSelf = settings.Peers[i], settings.Peers[i]
 		m = membership{n.self, slices.DeleteFunc(slices.Clone(settings.Peers), n.links.have), settings.Port, settings.KeyFile}
 	}
 	if n.self != was {
@@ -120,9 +123,10 @@ func (n *node) configure(in *Input, now time.Time) {
 		}
 	}
 
-	var used []netip.Addr
-	if n.self.IsValid() {
-		used = slices.SortedFunc(maps.Keys(in.Uses), netip.Addr.Compare)[:min(len(in.Uses), maxAddresses)]
+	used := slices.SortedFunc(maps.Keys(in.Uses), netip.Addr.Compare)[:min(len(in.Uses), maxAddresses)]
+	var watched []netip.Addr
+	if !n.self.IsValid() {
+		used, watched = nil, used
 	}
 	for addr, a := range n.addresses {
 		if _, found := slices.BinarySearchFunc(used, addr, netip.Addr.Compare); !found {
@@ -149,14 +153,19 @@ func (n *node) configure(in *Input, now time.Time) {
 		n.ownMACs = append(n.ownMACs, a.link.HardwareAddr.String())
 		if failed && before == nil {
 			n.gatherUntil = now.Add(gatherWait)
-		} else if before != nil && before.key(addr) != a.link.key(addr) {
-			a.announceAgain(now)
+		} else if before != nil && before.key(addr) != a.link.key(addr) && a.term > 0 {
+			a.begin(now)
 		}
 	}
 	slices.Sort(n.ownMACs)
 	n.ownMACs = slices.Compact(n.ownMACs)
+	n.onlooker.choose(watched, n.links, settings.Interface, on)
 	for addr, err := range n.lan.attach(on, m.others, n.ownMACs) {
-		n.addresses[addr].link, n.addresses[addr].err = nil, err
+		if a := n.addresses[addr]; a != nil {
+			a.link, a.err = nil, err
+		} else {
+			n.onlooker = onlooker{} // It cannot ask, so it cannot tell.
+		}
 	}
 	// The first exchange must already say what a restarted node holds.
 	n.group.tell(*n.claim())

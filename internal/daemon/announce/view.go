@@ -43,7 +43,14 @@ func (n *node) view(now time.Time) *View {
 		return v
 	}
 	if !n.self.IsValid() {
-		v.warn("this node announces nothing, as none of its addresses is in peers under [announce]")
+		if slices.Contains(n.in.Settings.Peers, n.lastSelf) {
+			v.problem("this node announces nothing, as it has lost %s, its address in peers under [announce]: check its link", n.lastSelf)
+		} else {
+			v.warn("this node announces nothing, as none of its addresses is in peers under [announce]")
+		}
+		if n.onlooker.overdue() {
+			v.problem("no machine on the LAN answers for %s: check peers under [announce], and that stillproxy runs on them", n.onlooker.addr)
+		}
 		return v
 	}
 	failures, err := n.group.failures()
@@ -75,6 +82,9 @@ func (n *node) view(now time.Time) *View {
 		case now.Sub(p.missing) > patience:
 			v.warn("peer %s does not answer: it is down, stillproxy is not running there, or a firewall blocks port %d", addr, port)
 		}
+	}
+	if n.cutOff && n.lan.silence(false, now) > patience {
+		v.problem("this node reaches no other machine on the LAN, so clients cannot reach it either: check its cable and its switch port")
 	}
 	return v
 }

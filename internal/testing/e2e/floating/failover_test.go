@@ -195,7 +195,10 @@ func TestAfterASplitTheNodeThatWasCutOffGivesWay(t *testing.T) {
 			c.port(cut, "nomaster")
 			c.awaitAnnounced(cut, both...)
 			c.awaitHolder(stays, both...)
-			c.awaitStatus(cut, "missing its peers", func(s status) bool { return strings.Contains(fmt.Sprint(s.Warnings), "does not answer") })
+			c.awaitWarning(cut, "does not answer")
+			if split.cut == 0 { // It has carried traffic, so it knows its neighbours.
+				c.awaitProblem(cut, "reaches no other machine")
+			}
 			// The client is as one that was on the other side.
 			for _, addr := range both {
 				labtest.Shell(t, c.Outside, fmt.Sprintf("ip neighbour replace %s dev eth0 lladdr %s nud reachable", addr, macOf(t, cut)))

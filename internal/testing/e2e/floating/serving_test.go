@@ -131,9 +131,7 @@ func TestANodesOwnAddressIsNeverAnnounced(t *testing.T) {
 	labtest.Start(t, c.NodeA)
 	c.awaitProblem(c.NodeA, "192.0.2.9 is not announced, as no interface is in its subnet")
 	for _, own := range []netip.Addr{c.NodeB.IP, c.NodeB.IP6} {
-		c.awaitStatus(c.NodeA, "warning of "+own.String(), func(s status) bool {
-			return strings.Contains(fmt.Sprint(s.Warnings), own.String()+" is not announced, as it is a node's own")
-		})
+		c.awaitWarning(c.NodeA, own.String()+" is not announced, as it is a node's own")
 		c.awaitAnswers(own, c.NodeB)
 		labtest.Expect(t, c.NodeA, lab.TCP(netip.AddrPortFrom(own, 8080).String()), "node-b")
 	}
