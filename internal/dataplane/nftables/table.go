@@ -13,7 +13,7 @@
 //	      pick/*       picks an endpoint; local/* picks a local one
 //	      allow/*      allow_from
 //	      to/*         an endpoint with affinity, whose clients are in @clients/*
-//	prerouting-unused, output-unused     behind other programs' NAT: refuse what is left of the service range
+//	prerouting-unused, output-unused     behind other programs' NAT: look once more, then refuse the rest of the service range
 //	postrouting ─ source                 masquerades, by what the client dialled
 //	forward-guard, output-guard          drop what would break a connection
 //
