@@ -98,7 +98,7 @@ func (k *keeper) take(family services.Family, modes []*backend.Rules, host *Host
 	var claims services.Claims
 	for _, name := range slices.SortedFunc(maps.Keys(k.parts), services.Name.Compare) {
 		// Edited rules may give one address to two services.
-		if s := unclaimed(plan.Definition(k.parts[name], &host.Locality), &claims); s != nil {
+		if s := claims.Unclaimed(plan.Definition(k.parts[name], &host.Locality)); s != nil {
 			_, _ = claims.Add(s)
 			k.kept = append(k.kept, s)
 		}
@@ -138,50 +138,13 @@ func (k *keeper) yield(changes []services.Change) {
 	}
 	var kept []*services.Service
 	for _, was := range k.kept {
-		if s := unclaimed(was, &claims); s != nil && !defined[s.Name] {
+		if s := claims.Unclaimed(was); s != nil && !defined[s.Name] {
 			kept = append(kept, s)
 		} else {
 			delete(k.parts, was.Name)
 		}
 	}
 	k.kept = kept
-}
-
-// unclaimed returns the part of a service that others do not hold, or nil.
-func unclaimed(whole *services.Service, claims *services.Claims) *services.Service {
-	held := func(s *services.Service) bool {
-		holder, _ := claims.Draft().Add(s)
-		return holder != nil
-	}
-	if whole == nil || !held(whole) {
-		return whole
-	}
-	// A node port has no address.
-	taken := func(addr netip.Addr, p services.Port) bool {
-		return held(&services.Service{ClusterIPs: []netip.Addr{addr}, Ports: []services.Port{{Protocol: p.Protocol, Port: p.Port, EndPort: p.EndPort}}})
-	}
-	s := *whole
-	s.ClusterIPs = slices.DeleteFunc(slices.Clone(s.ClusterIPs), func(addr netip.Addr) bool {
-		return !slices.ContainsFunc(s.Ports, func(p services.Port) bool { return !taken(addr, p) })
-	})
-	if taken(netip.Addr{}, services.Port{Port: s.HealthCheckNodePort}) {
-		s.HealthCheckNodePort = 0
-	}
-	s.Ports = nil
-	for _, p := range whole.Ports {
-		if taken(netip.Addr{}, services.Port{Protocol: p.Protocol, Port: p.NodePort}) {
-			p.NodePort = 0
-		}
-		lost := slices.DeleteFunc(slices.Concat(s.ExternalIPs, s.LoadBalancerIPs), func(addr netip.Addr) bool { return !taken(addr, p) })
-		p.NotAt = services.NewAddressSet(append(lost, p.NotAt.List()...)...)
-		if !slices.ContainsFunc(s.ClusterIPs, func(addr netip.Addr) bool { return taken(addr, p) }) {
-			s.Ports = append(s.Ports, p)
-		}
-	}
-	if !s.Proxied() || len(s.Ports) == 0 {
-		return nil
-	}
-	return &s
 }
 
 // unread returns the error for a family that is left alone, as its rules could not

@@ -1,6 +1,7 @@
 package source
 
 import (
+	"fmt"
 	"net/netip"
 	"slices"
 	"strconv"
@@ -108,6 +109,43 @@ func TestConflictsBetweenFiles(t *testing.T) {
 		w.serves("y@1>1")
 		w.problems()
 	})
+}
+
+func TestExportLosesAConflictPortByPort(t *testing.T) {
+	const holder = "[services.a]\ncluster_ip = '172.21.0.1'\nexternal_ips = '192.0.2.1'\nports = { port = 80, node_port = 30080 }\n"
+	loser := func(endpoint int) string {
+		return fmt.Sprintf("[services.b]\ncluster_ip = '172.21.0.2'\nexternal_ips = '192.0.2.1'\nendpoints = '10.0.0.%d'\n"+
+			"ports = [80, { port = 443, node_port = 30080 }]\n", endpoint)
+	}
+	w := newWorld(t, "", "z.toml", holder)
+	has := func(want string) {
+		t.Helper()
+		ports := w.Catalog.Services()[w.Catalog.Size().Services-1].Ports
+		if got := fmt.Sprint(ports[0].NotAt.List(), ports[1].NotAt.List(), ports[1].NodePort); got != want {
+			t.Fatalf("not at, and node port: %s, want %s", got, want)
+		}
+		w.checkSound()
+	}
+	w.edit("b.toml", loser(1))
+	w.serves("a@1")
+	for endpoint := 1; endpoint <= 2; endpoint++ {
+		w.edit("b.toml", loser(endpoint)+published(1, ""))
+		before := w.Catalog
+		if w.reload(false); w.Catalog.TouchedSince(before) != nil {
+			t.Error("a reload gave a new definition")
+		}
+		for range 2 {
+			w.serves(fmt.Sprint("a@1 b@2>", endpoint))
+			w.problems("b.toml*already used by default/a*its other addresses")
+			has("[192.0.2.1] [] 0")
+			w.restart(t.TempDir(), nil)
+		}
+	}
+	w.edit("z.toml", "")
+	has("[192.0.2.1] [] 0")
+	w.pass(time.Second)
+	w.problems()
+	has("[] [] 30080")
 }
 
 func TestMoveBetweenFilesHasNoGap(t *testing.T) {

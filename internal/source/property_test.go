@@ -40,9 +40,9 @@ func TestAnyHistoryStaysSoundAndConverges(t *testing.T) {
 	names := []string{"a.toml", "b.toml", "c.toml", "d.json"}
 	write := func(name, summary string) string {
 		if name == "d.json" {
-			return exported(summary)
+			return strings.ReplaceAll(exported(summary), `"ports":[{"port":80}]}}`, `"externalIPs":["192.0.2.1"],"ports":[{"port":80}]}}`)
 		}
-		return toml(summary)
+		return strings.Replace(toml(summary), "[services.n5]\n", "[services.n5]\nexternal_ips = '192.0.2.1'\n", 1)
 	}
 	rapid.Check(t, func(t *rapid.T) {
 		w := newWorld(t, withRange)

@@ -130,7 +130,58 @@ func (d *Decision) place(diff differences, stay map[services.Name]removalState) 
 			p.changes[c.base.Name] = c.definition
 		}
 	}
+	d.placeParts(p)
 	return p
+}
+
+// placeParts serves an export's losers at what is free of their external addresses and
+// node ports, as Kubernetes allows such a clash. A part is kept, and its whole goes on waiting.
+func (d *Decision) placeParts(p *placement) {
+	places := map[services.Name]int{}
+	for i, old := range p.kept {
+		places[old.base.Name] = i
+	}
+	for i := range p.candidates {
+		c := &p.candidates[i]
+		name := c.base.Name
+		old := p.find(name)
+		if c.placed || c.frozen || !c.exported || old != nil && c.replaces == nil {
+			continue
+		}
+		if old != nil {
+			p.claims.Remove(old.service)
+		}
+		part := d.claimPart(p, c)
+		switch {
+		case part == nil && old != nil:
+			_, _ = p.claims.Add(old.service)
+		case part == nil:
+		case old != nil:
+			p.kept[places[name]] = part
+		default:
+			p.kept = append(p.kept, part)
+		}
+		if part != nil && part != old {
+			p.changes[name] = part
+		}
+	}
+}
+
+// claimPart returns nil unless the candidate can have all its ports at its cluster IPs.
+func (d *Decision) claimPart(p *placement, c *candidate) *definition {
+	rest := p.claims.Unclaimed(c.base)
+	if rest == nil || len(rest.ClusterIPs) < len(c.base.ClusterIPs) || len(rest.Ports) < len(c.base.Ports) {
+		return nil
+	}
+	part, problems, _ := d.define(rest, c.file, true, d.rules)
+	if len(problems) > 0 {
+		return nil
+	}
+	if holder, _ := p.claims.Add(part.service); holder != nil {
+		return nil
+	}
+	c.problem.Message += "; it is served at its other addresses and ports"
+	return part
 }
 
 // replace starts with the old definitions released, so that services can swap

@@ -102,6 +102,21 @@ func TestAnExportIsServedAsFarAsItCanBe(t *testing.T) {
 	})
 }
 
+func TestAnExportLosesOnlyTheContestedPortToAnotherFile(t *testing.T) {
+	a := service("a", "clusterIP: 172.21.1.1, externalIPs: [192.0.2.1], ports: [{name: http, port: 80}]") + slice("a", "{addresses: [172.20.10.66]}")
+	b := service("b", "clusterIP: 172.21.1.2, externalIPs: [192.0.2.1], ports: [{name: http, port: 80}, {name: https, port: 443}]") + slice("b", "{addresses: [172.20.10.130]}")
+	labtest.EachBackend(t, func(t *testing.T, backend lab.Backend) {
+		l := labtest.New(t, lab.Options{Backend: backend})
+		labtest.Check(t, l.NodeA.WriteSource("a.yaml", a), l.NodeA.WriteSource("b.yaml", b))
+		labtest.Start(t, l.NodeA)
+		labtest.Expect(t, l.A2, lab.TCP("192.0.2.1:80"), "a1")
+		labtest.Expect(t, l.A2, lab.TCP("192.0.2.1:443"), "b1")
+		labtest.Expect(t, l.A2, lab.TCP("172.21.1.2:80"), "b1")
+		labtest.Check(t, l.NodeA.RemoveSource("a.yaml"))
+		labtest.Await(t, l.A2, lab.TCP("192.0.2.1:80"), "b1")
+	})
+}
+
 func TestTheScriptDoesWithoutServiceCIDRsOnlyWhereThereAreNone(t *testing.T) {
 	t.Parallel()
 	labtest.NeedTools(t, "flock", "timeout")
