@@ -17,9 +17,7 @@ import (
 	"os"
 	"slices"
 
-	"go.etcd.io/etcd/api/v3/mvccpb"
 	"google.golang.org/protobuf/encoding/protowire"
-	"google.golang.org/protobuf/proto"
 
 	"stillproxy/services"
 	"stillproxy/services/kube"
@@ -218,8 +216,10 @@ func replay(db *pages) ([]*record, error) {
 	return slices.SortedFunc(maps.Values(latest), func(a, b *record) int { return cmp.Compare(a.order, b.order) }), err
 }
 
-// keyOf reads only the first field of an mvccpb.KeyValue, as decoding all of it
+// These fields of an mvccpb.KeyValue are read in place, as decoding all of it
 // would copy every value in the database.
+const keyField, valueField = 1, 5
+
 func keyOf(file io.ReaderAt, kv extent) ([]byte, error) {
 	for _, size := range []int64{128, 4 << 10, maxRecord} {
 		head, err := kv.first(file, size)
@@ -227,7 +227,7 @@ func keyOf(file io.ReaderAt, kv extent) ([]byte, error) {
 			return nil, err
 		}
 		field, wireType, n := protowire.ConsumeTag(head)
-		if n < 0 || field != 1 || wireType != protowire.BytesType {
+		if n < 0 || field != keyField || wireType != protowire.BytesType {
 			break
 		}
 		if key, n := protowire.ConsumeBytes(head[n:]); n >= 0 {
@@ -245,9 +245,15 @@ func (r *record) value(file io.ReaderAt) ([]byte, error) {
 	if err := readAt(file, data, r.start); err != nil {
 		return nil, err
 	}
-	var kv mvccpb.KeyValue
-	if proto.Unmarshal(data, &kv) != nil {
-		return nil, errDamaged
+	var value []byte
+	for len(data) > 0 {
+		field, wireType, n := protowire.ConsumeField(data)
+		if n < 0 {
+			return nil, errDamaged
+		} else if field == valueField && wireType == protowire.BytesType {
+			value, _ = protowire.ConsumeBytes(data[protowire.SizeTag(field):])
+		}
+		data = data[n:]
 	}
-	return kv.Value, nil
+	return value, nil
 }

@@ -294,3 +294,19 @@ func TestZippedBackups(t *testing.T) {
 		refused(t, err, want)
 	}
 }
+
+func TestTheRevisionIsThatOfTheLastWrite(t *testing.T) {
+	// The trees are inline, one leaf, and two and three levels deep.
+	for _, writes := range []int64{1, 20, 500, 10_000} {
+		f, err := os.Open(build(t, func(put put) {
+			for i := range writes {
+				put(fmt.Sprint("/registry/leases/", i), make([]byte, 100))
+			}
+		}))
+		check(t, err)
+		got, err := etcd.Revision(t.Context(), f)
+		if check(t, err, f.Close()); got != writes {
+			t.Errorf("revision %d after %d writes", got, writes)
+		}
+	}
+}

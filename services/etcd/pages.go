@@ -99,6 +99,8 @@ type pages struct {
 	buffers        [maxDepth][]byte
 	done, reported int64
 	report         func(done int64) error
+	// lastLeaf makes bucket skip all other leaves. descending is set once it has found the bucket.
+	lastLeaf, descending bool
 }
 
 // bucket visits the elements of a top-level bucket, in the order of their keys.
@@ -115,7 +117,7 @@ func (p *pages) bucket(name string, visit visitor) error {
 		}
 		return err
 	})
-	switch {
+	switch p.descending = p.lastLeaf; {
 	case err != nil:
 		return err
 	case found == nil:
@@ -160,6 +162,7 @@ func (p *pages) elements(page extent, depth int, visit visitor) error {
 	for at := int64(pageHeader); at < end && err == nil; at += elementSize {
 		field := func(i int64) int64 { return int64(native.Uint32(table[at+4*i:])) }
 		switch {
+		case flags == branchPage && p.descending && at+elementSize < end:
 		case flags == branchPage && at+field(0)+field(1) <= page.size: // position, key size, page id
 			err = p.tree(native.Uint64(table[at+8:]), depth+1, visit)
 		case flags == branchPage || at+field(1)+field(2)+field(3) > page.size: // flags, position, key size, value size

@@ -19,7 +19,7 @@ func Revision(ctx context.Context, f *os.File) (revision int64, err error) {
 	if !valid {
 		return 0, errNotDatabase
 	}
-	db := &pages{file: f, meta: m, report: func(int64) error { return ctx.Err() }}
+	db := &pages{file: f, meta: m, lastLeaf: true, report: func(int64) error { return ctx.Err() }}
 	err = db.bucket("key", func(id, _ extent, _ bool) error {
 		main, err := id.first(f, 8)
 		if len(main) == 8 {

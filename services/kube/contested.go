@@ -26,6 +26,7 @@ func yieldContested(list []*services.Service) []services.Problem {
 			}
 		}
 	}
+	list = slices.DeleteFunc(slices.Clone(list), func(s *services.Service) bool { return !mayBeContested(s) })
 	// A balancer hands out its addresses, while anyone may write an external IP.
 	for _, s := range list {
 		s.LoadBalancerIPs = c.settle(s, s.LoadBalancerIPs)
@@ -38,6 +39,12 @@ func yieldContested(list []*services.Service) []services.Problem {
 		c.settleNodePort(s, services.TCP, &s.HealthCheckNodePort)
 	}
 	return c.warnings
+}
+
+// mayBeContested reports whether yieldContested may change the service.
+func mayBeContested(s *services.Service) bool {
+	return len(s.ExternalIPs)+len(s.LoadBalancerIPs) > 0 || s.HealthCheckNodePort != 0 ||
+		slices.ContainsFunc(s.Ports, func(p services.Port) bool { return p.NodePort != 0 })
 }
 
 type contest struct {

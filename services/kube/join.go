@@ -2,7 +2,6 @@ package kube
 
 import (
 	"cmp"
-	"maps"
 	"runtime"
 	"slices"
 	"sync"
@@ -20,33 +19,20 @@ func Join(exports []*Objects) []*services.Document { return Rejoin(exports, nil)
 // Rejoin is Join after a change. earlier holds all of the last result. An export
 // keeps its document unless it, or the endpoints of one of its services, changed.
 func Rejoin(exports []*Objects, earlier map[*Objects]*services.Document) []*services.Document {
-	changed := map[services.Name]bool{}
-	note := func(o *Objects) {
-		for _, b := range slices.Concat(o.content.Slices, o.content.Endpoints) {
-			changed[b.Service] = true
-		}
+	changed, byFile := changedServices(exports, earlier), map[string]*Objects{}
+	for o := range earlier {
+		byFile[o.content.File] = o
 	}
-	documents, left := make([]*services.Document, len(exports)), maps.Clone(earlier)
-	for i, o := range exports {
-		documents[i] = earlier[o]
-		delete(left, o)
-	}
-	// Only documents that may be kept need to know what changed.
-	if len(left) < len(earlier) {
-		for o := range left {
-			note(o)
-		}
-		for i, o := range exports {
-			if documents[i] == nil {
-				note(o)
-			}
-		}
-	}
+	documents, kept := make([]*services.Document, len(exports)), make([][]*services.Service, len(exports))
 	wanted := map[services.Name]bool{}
 	for i, o := range exports {
-		if documents[i] == nil || slices.ContainsFunc(o.content.Services, func(s *service) bool { return changed[s.Name] }) {
-			documents[i] = nil
-			for _, s := range o.content.Services {
+		if documents[i] = earlier[o]; documents[i] != nil && !slices.ContainsFunc(o.content.Services, func(s *service) bool { return changed[s.Name] }) {
+			continue
+		}
+		was := byFile[o.content.File]
+		documents[i], kept[i] = nil, o.unchanged(was, earlier[was], changed)
+		for j, s := range o.content.Services {
+			if kept[i][j] == nil {
 				wanted[s.Name] = true
 			}
 		}
@@ -60,7 +46,7 @@ func Rejoin(exports []*Objects, earlier map[*Objects]*services.Document) []*serv
 		if documents[i] != nil {
 			continue
 		}
-		documents[i] = o.content.document(func(name services.Name) []*backends {
+		documents[i] = o.content.document(kept[i], func(name services.Name) []*backends {
 			if found := slicesOf.find(name, i); len(found) > 0 {
 				return found
 			}
@@ -105,13 +91,14 @@ func (x index) find(name services.Name, own int) []*backends {
 	return found
 }
 
-func (c *content) document(backendsOf func(services.Name) []*backends) *services.Document {
+// document fills the gaps in joined, which has a place for each service.
+func (c *content) document(joined []*services.Service, backendsOf func(services.Name) []*backends) *services.Document {
 	d := &services.Document{Warnings: slices.Clone(c.Warnings)}
-	joined, faults := make([]*services.Service, len(c.Services)), make([][]services.Problem, len(c.Services))
-	warnings := make([][]services.Problem, len(c.Services))
+	faults, warnings := make([][]services.Problem, len(c.Services)), make([][]services.Problem, len(c.Services))
 	inParallel(len(c.Services), func(i int) {
-		s := c.Services[i]
-		joined[i], faults[i], warnings[i] = s.join(c.File, backendsOf(s.Name))
+		if s := c.Services[i]; joined[i] == nil {
+			joined[i], faults[i], warnings[i] = s.join(c.File, backendsOf(s.Name))
+		}
 	})
 	for i, s := range joined {
 		if len(faults[i]) == 0 {
