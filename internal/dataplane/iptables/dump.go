@@ -116,6 +116,16 @@ func (d Dump) Ours() render.RuleSet {
 	return ours
 }
 
+// Size returns the number of rules.
+func (d Dump) Size() (rules int) {
+	for _, table := range d {
+		for _, text := range table.Chains {
+			rules += strings.Count(text, "\n")
+		}
+	}
+	return rules
+}
+
 func isOurs(chain string) bool { return strings.HasPrefix(chain, render.ChainPrefix) }
 
 // Rules returns the rules of a chain.

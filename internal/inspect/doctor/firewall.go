@@ -2,7 +2,6 @@ package doctor
 
 import (
 	"errors"
-	"maps"
 	"os/exec"
 	"slices"
 	"strconv"
@@ -10,7 +9,6 @@ import (
 
 	"stillproxy/internal/cli/screen"
 	"stillproxy/internal/inspect/tracer"
-	"stillproxy/render"
 	"stillproxy/services"
 )
 
@@ -169,18 +167,14 @@ func checkOtherVariant(e *exam) {
 			continue
 		}
 		if other.HasOurs() {
-			e.found(e.afterSync(program+"-save -c | grep -v "+render.ChainPrefix+" | "+program+"-restore -c").
+			e.found(e.afterSync(other.RemovalOfOurs()).
 				and("If the service runs with another iptables on its PATH than this shell, these are its live rules: correct PATH instead."),
 				"%s holds an old set of stillproxy's rules, which may still take connections%s", program, why)
 		} else if names, deletions := kubeProxyJumps(other); len(names) > 0 {
 			e.foundKubeProxy(strings.Join(deletions, " && "), "kube-proxy's rules are hooked into "+program+" ("+screen.Some(names, 2)+")")
 		}
 		e.reportRules(func(t *tracer.Table) bool { return t.Program == program }, why)
-		rules := 0
-		for _, table := range other.Dump {
-			rules += strings.Count(strings.Join(slices.Collect(maps.Values(table.Chains)), ""), "\n")
-		}
-		if rules > 0 && len(e.report.Findings) == before {
+		if rules := other.Dump.Size(); rules > 0 && len(e.report.Findings) == before {
 			e.note("%s holds %s, of which none was seen to stop a service%s", program, screen.Count(rules, "rule"), why)
 		}
 	}

@@ -10,7 +10,6 @@ import (
 	"stillproxy/internal/dataplane/iptables"
 	"stillproxy/internal/inspect/tracer"
 	"stillproxy/render"
-	"stillproxy/services"
 )
 
 // kernelModules is what the running kernel has, and what it could load.
@@ -56,42 +55,6 @@ func (m kernelModules) fix() fix {
 	return byHand("install the rest of the modules of kernel %s, or boot a kernel that has them", m.release)
 }
 
-// providers gives the modules of which one provides a match or target. Their
-// names have changed between kernels.
-func providers(family services.Family, name string) []string {
-	own := [...]string{"ipt_", "ip6t_"}[family]
-	switch name {
-	case "ACCEPT", "DROP", "RETURN", "icmp6":
-		return nil
-	case "tcp", "udp":
-		return []string{"xt_tcpudp"}
-	case "DNAT":
-		return []string{"xt_nat"}
-	case "MARK", "CONNMARK":
-		return []string{"xt_" + strings.ToLower(name)}
-	case "REJECT":
-		return []string{own + name}
-	}
-	return []string{"xt_" + name, own + name}
-}
-
-// extensionsOf lists the matches and targets that rules use.
-func extensionsOf(rules render.RuleSet) map[string]bool {
-	names := map[string]bool{}
-	for _, chains := range rules {
-		for _, text := range chains {
-			var flag string
-			for word := range strings.FieldsSeq(text) {
-				if flag == "-m" || flag == "-j" && !strings.HasPrefix(word, render.ChainPrefix) {
-					names[word] = true
-				}
-				flag = word
-			}
-		}
-	}
-	return names
-}
-
 func checkModules(e *exam) {
 	m := e.modules()
 	if !m.modular || len(e.served) == 0 {
@@ -125,12 +88,7 @@ func checkModules(e *exam) {
 		} else if rules.Dump != nil && !e.native() {
 			need(prefix+"nat", prefix+"filter")
 		}
-		working := extensionsOf(rules.Dump.Ours())
-		for name := range extensionsOf(wanted) {
-			if names := providers(family, name); names != nil && !working[name] {
-				needs = append(needs, names)
-			}
-		}
+		needs = append(needs, rules.Dump.ModulesFor(family, wanted)...)
 	}
 	var missing []string
 	for _, names := range needs {

@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"stillproxy/internal/dataplane/iptables"
+	"stillproxy/render"
 	"stillproxy/services"
 )
 
@@ -89,4 +90,9 @@ func (p *Packet) Early() bool { return p.before(dnatPriority + 1) }
 // OfDocker reports whether the rule is one with which Docker 28 shields containers.
 func (r *Rule) OfDocker() bool {
 	return r.Action == Drop && (r.Chain.Name == "DOCKER" || r.Chain.Table.Name == "raw" && (strings.Contains(r.Text, "! -i docker") || strings.Contains(r.Text, "! -i br-")))
+}
+
+// RemovalOfOurs returns a shell command that takes all our rules out of an iptables variant.
+func (s *Ruleset) RemovalOfOurs() string {
+	return s.Program + "-save -c | grep -v " + render.ChainPrefix + " | " + s.Program + "-restore -c"
 }
