@@ -13,7 +13,13 @@ beside_firewalld() {
 		use_mode "$mode"
 		features_work
 		expect '^000$' http_from outside 10.62.66.223:10256/healthz
-		expect '^000$' http_from outside 10.62.66.223:999
+		if [[ $1 == iptables && $version == 0.* ]]; then
+			# It rejects at the end of INPUT, and our accepts stand ahead of that.
+			expect '^-A INPUT -j REJECT' sh -c 'iptables -S INPUT | tail -n 1'
+			expect '^200$' http_from outside 10.62.66.223:999
+		else
+			expect '^000$' http_from outside 10.62.66.223:999
+		fi
 		expect '^(unreachable|refused)$' from pod1 172.20.10.67:8080
 	done
 
