@@ -24,6 +24,8 @@ type Input struct {
 	// KeepUnknown asks Syncer.Keep to add all that only the kernel knows, KeepNamed just those services.
 	KeepUnknown bool
 	KeepNamed   []services.Name
+	// Emptied is the export that they may have been in. It keeps all, as the mass-removal guard would.
+	Emptied string
 
 	// Only a daemon has the rest.
 	Failing  services.Failing
@@ -36,7 +38,7 @@ type Input struct {
 
 // InputOf returns what the sources say, with no health results and no DNS.
 func InputOf(r *source.Result) Input {
-	return Input{Settings: r.Settings, Catalog: r.Catalog, ServiceRanges: r.ServiceCIDRs, KeepUnknown: r.KeepUnknown, KeepNamed: r.KeepNamed}
+	return Input{Settings: r.Settings, Catalog: r.Catalog, ServiceRanges: r.ServiceCIDRs, KeepUnknown: r.KeepUnknown, KeepNamed: r.KeepNamed, Emptied: r.Emptied}
 }
 
 // node returns what the sources record of this host.

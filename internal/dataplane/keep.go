@@ -10,6 +10,7 @@ import (
 
 	"stillproxy/internal/dataplane/backend"
 	"stillproxy/internal/plan"
+	"stillproxy/internal/source"
 	"stillproxy/route"
 	"stillproxy/services"
 )
@@ -29,7 +30,7 @@ type keeper struct {
 // first call, as far as it asks for them: they may be those of an invalid file. What a
 // valid file has once defined is that file's from then on. It also names the services.
 func (s *Syncer) Keep(ctx context.Context, in Input) (Input, []string, error) {
-	if !in.KeepUnknown && len(in.KeepNamed) == 0 {
+	if !in.KeepUnknown && len(in.KeepNamed) == 0 && in.Emptied == "" {
 		s.keeper = keeper{}
 		return in, nil, nil
 	}
@@ -47,12 +48,15 @@ func (s *Syncer) Keep(ctx context.Context, in Input) (Input, []string, error) {
 			k.take(family, modes, host)
 		}
 	}
-	if !in.KeepUnknown {
+	if k.valid != in.Catalog {
+		k.yield(in.Catalog.ChangesSince(k.valid))
+		k.valid, k.both = in.Catalog, nil
+	}
+	if !in.KeepUnknown && (in.Emptied == "" || len(k.kept) < source.FewestEmptied) {
 		k.narrow(in.KeepNamed)
 	}
-	if k.valid != in.Catalog || k.both == nil {
-		k.yield(in.Catalog.ChangesSince(k.valid))
-		k.valid, k.both = in.Catalog, in.Catalog.With(slices.Clone(k.kept), nil)
+	if k.both == nil {
+		k.both = in.Catalog.With(slices.Clone(k.kept), nil)
 	}
 	names := make([]string, len(k.kept))
 	for i, kept := range k.kept {
@@ -119,8 +123,12 @@ func (k *keeper) narrow(names []services.Name) {
 	})
 }
 
-// problems names the invalid services that stay. An invalid file has a problem of its own.
+// problems says why services stay. An invalid file has a problem of its own.
 func (k *keeper) problems(in Input) (problems []string) {
+	if in.Emptied != "" && !in.KeepUnknown && len(k.kept) > 0 {
+		return []string{fmt.Sprintf("the mass-removal guard keeps %d services that the kernel had, as the export %s is empty and its earlier content is not known: "+
+			"export again or, if it is meant, run `stillproxy reload --force`", len(k.kept), in.Emptied)}
+	}
 	for i := 0; !in.KeepUnknown && i < len(k.kept); i++ {
 		problems = append(problems, fmt.Sprintf("service %s is invalid and its earlier definition is not known, so its rules stay until it is valid, or until `stillproxy reload --force`", k.kept[i].Name))
 	}

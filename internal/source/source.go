@@ -46,6 +46,9 @@ func (o *Options) CutsOff(ranges, served []netip.Prefix) string {
 	return merge.Gateways(o.Gateways).CutsOff(ranges, served)
 }
 
+// FewestEmptied is the size from which an export may not lose all its services.
+const FewestEmptied = merge.FewestEmptied
+
 // Result is what is active after a read. It never changes.
 type Result struct {
 	Settings *config.Settings // never nil
@@ -69,6 +72,9 @@ type Result struct {
 	KeepUnknown bool
 	// KeepNamed says the same of single invalid services in valid exports.
 	KeepNamed []services.Name
+	// Emptied names an export that is empty, and whose earlier content is not known.
+	// Those services then stay if there are FewestEmptied of them.
+	Emptied string
 	// RolledBack holds, by path, the number of the change that a file is rolled back from.
 	RolledBack map[string]int
 	// SourceRevision is the lowest etcd revision over the active exports that have one, or 0.
@@ -90,6 +96,8 @@ func ResultOf(o *merge.Outcome) *Result {
 	for _, f := range o.Files {
 		if f.Unknown && f.Good == nil {
 			r.KeepUnknown = true
+		} else if f.MayBeEmptied() {
+			r.Emptied = cmp.Or(r.Emptied, f.Path)
 		} else if f.Unknown {
 			r.KeepNamed = append(r.KeepNamed, f.Unserved(o.Catalog)...)
 		}
@@ -152,7 +160,7 @@ func (r *Result) Remember() (err error) {
 // sameAs reports whether two results say the same.
 func (r *Result) sameAs(other *Result) bool {
 	return r.Settings == other.Settings && r.Catalog == other.Catalog && r.Held == other.Held && r.Nothing == other.Nothing &&
-		r.KeepUnknown == other.KeepUnknown && slices.Equal(r.KeepNamed, other.KeepNamed) && r.SourceRevision == other.SourceRevision &&
+		r.KeepUnknown == other.KeepUnknown && r.Emptied == other.Emptied && slices.Equal(r.KeepNamed, other.KeepNamed) && r.SourceRevision == other.SourceRevision &&
 		slices.Equal(r.ServiceCIDRs, other.ServiceCIDRs) && slices.Equal(r.Sources, other.Sources) && slices.Equal(r.Skipped, other.Skipped) &&
 		slices.Equal(r.Problems, other.Problems) && slices.Equal(r.Warnings, other.Warnings)
 }

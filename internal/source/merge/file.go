@@ -36,6 +36,7 @@ type File struct {
 	// Revision is etcd's, of the last content whose removals have all been made, or zero.
 	Revision int64
 	// Unknown means that it, or a service in it, has not been valid since a start that had lost its last good content.
+	// An export that has been empty since then counts too.
 	Unknown bool
 
 	entry    files.Entry
@@ -142,7 +143,7 @@ func (d *Decision) gatherFiles() {
 			}
 		}
 		f := take(e.Path)
-		if i == 0 || f.entry != e || f.State != Accepted || f.Unknown && (f.Good == nil || d.in.Force) || len(f.waiting)+len(f.kept) > 0 {
+		if i == 0 || f.entry != e || f.State != Accepted || f.Unknown && (f.Good == nil || d.in.Force) || f.MayBeEmptied() || len(f.waiting)+len(f.kept) > 0 {
 			f = draft(f, e)
 			d.choose(f, i == 0)
 		}

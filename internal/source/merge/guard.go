@@ -12,8 +12,8 @@ import (
 const (
 	// freeLosses is how many services may always go.
 	freeLosses = 10
-	// fewestEmptied is the size from which an export may not lose all its services, or all its endpoints.
-	fewestEmptied = 3
+	// FewestEmptied is the size from which an export may not lose all its services, or all its endpoints.
+	FewestEmptied = 3
 	// firmAfter is how long a block may be no more than a directory being filled again.
 	firmAfter = time.Second
 )
@@ -74,7 +74,7 @@ func (d *Decision) guard(lost []*definition) map[string]bool {
 
 // emptiedOf reports whether the losses leave an export with no service, or with no usable endpoint.
 func (f *File) emptiedOf(lost []*definition) bool {
-	if len(lost) < fewestEmptied || !lost[0].exported || f.gone() {
+	if len(lost) < FewestEmptied || !lost[0].exported || f.gone() {
 		return false
 	}
 	hadNone := !slices.ContainsFunc(lost, func(old *definition) bool { return usable(old.service) })
@@ -82,6 +82,18 @@ func (f *File) emptiedOf(lost []*definition) bool {
 		return !slices.Contains(builtIn, next.base.Name) && (hadNone || usable(next.service))
 	})
 }
+
+// emptyExport reports whether the guard would block f, had it held services before. While
+// another export has some, f may be just that one's endpoints or nodes.
+func (d *Decision) emptyExport(f *File) bool {
+	return f.Good.IsExport() && d.Settings.MaxRemoval < 1 && !slices.ContainsFunc(d.Files, func(other *File) bool {
+		return other.Good.IsExport() && (len(other.offer.invalid) > 0 ||
+			slices.ContainsFunc(other.offer.definitions, func(next *definition) bool { return !slices.Contains(builtIn, next.base.Name) }))
+	})
+}
+
+// MayBeEmptied reports whether f is an empty export of which only the kernel can tell what it held.
+func (f *File) MayBeEmptied() bool { return f.Unknown && f.Good != nil && len(f.offer.invalid) == 0 }
 
 // worstLoss returns the largest share of the services that were served at one
 // moment, now or within the window, and that would be gone. Services that come

@@ -84,7 +84,7 @@ func (d *Decision) finish(f *File) {
 	}
 	f.problems = f.sorted(slices.Concat(f.errors, f.problems, f.offer.problems))
 	f.warnings = f.sorted(slices.Concat(f.wentBack, f.warnings, f.offer.warnings))
-	f.Unknown = (f.Unknown || d.from.guessing) && (f.Good == nil || len(f.Unserved(d.Catalog)) > 0) && (!f.gone() || d.justGone(f)) && !d.in.Force
+	f.Unknown = (f.Unknown || d.from.guessing) && (f.Good == nil || len(f.Unserved(d.Catalog)) > 0 || d.emptyExport(f)) && (!f.gone() || d.justGone(f)) && !d.in.Force
 	if f.Unknown && f.Good == nil && len(f.problems) > 0 {
 		f.problems[0].Message += "; its earlier content is not known, so any rules that it had stay until it is valid, or until `stillproxy reload --force`"
 	}

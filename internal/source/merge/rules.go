@@ -106,7 +106,7 @@ func (r *rules) misfit(path string, o *offer) []services.Problem {
 		}
 	}
 	if valid, invalid := len(o.definitions), len(o.invalid); outside < 2 || 2*outside <= proxied {
-		if invalid < fewestEmptied || valid > 0 && invalid <= max(valid, freeLosses) {
+		if invalid < FewestEmptied || valid > 0 && invalid <= max(valid, freeLosses) {
 			return nil
 		}
 		return []services.Problem{{File: path, Message: fmt.Sprintf(

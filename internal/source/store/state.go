@@ -58,7 +58,7 @@ type File struct {
 	BlockedAs string `json:"held,omitempty"`
 	// Revision is the etcd revision that an export had reached in the kernel.
 	Revision int64 `json:"revision,omitempty"`
-	// Unknown means that the source is invalid, and its last good content was lost.
+	// Unknown means that the source is invalid or an empty export, and its last good content was lost.
 	Unknown bool `json:"unknown,omitempty"`
 }
 
