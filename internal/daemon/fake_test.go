@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
+	"time"
 
 	"stillproxy/internal/config"
 	"stillproxy/internal/dataplane"
@@ -35,6 +36,8 @@ type machine struct {
 	drifted bool
 	reading bool
 	modes   []config.ProxyMode
+	full    []services.Problem
+	wait    time.Duration // of the next look at the affinity lists
 }
 
 func (m *machine) with(f func()) {
@@ -83,11 +86,17 @@ func (*machine) DeleteConnections(services.Family, func(services.Flow) bool) (in
 	return 0, nil
 }
 
-func (*machine) Close()                                     {}
-func (*machine) Present(context.Context) (bool, error)      { return false, nil }
-func (*machine) Problems() []string                         { return nil }
-func (*machine) Refused(*plan.Plan) (uint64, error)         { return 0, nil }
-func (*machine) FullAffinity(*plan.Plan) []services.Problem { return nil }
+func (*machine) Close()                                {}
+func (*machine) Present(context.Context) (bool, error) { return false, nil }
+func (*machine) Problems() []string                    { return nil }
+func (*machine) Refused(*plan.Plan) (uint64, error)    { return 0, nil }
+
+func (m *machine) FullAffinity(*plan.Plan) (full []services.Problem) {
+	var wait time.Duration
+	m.with(func() { full, wait, m.wait = m.full, m.wait, 0 })
+	time.Sleep(wait)
+	return full
+}
 
 func (*machine) Counters(context.Context, *plan.Plan, []*services.Service) (backend.Counts, error) {
 	return nil, nil

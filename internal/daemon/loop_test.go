@@ -184,3 +184,17 @@ func TestAnyRunOfChangesAndFailuresAddsUpToTheWholePlan(t *testing.T) {
 		time.Sleep(2 * time.Second)
 	})
 }
+
+func TestOneSlowLookDoesNotHideAFullAffinityList(t *testing.T) {
+	run(t, func(m *machine, _ *source.Result) { m.wait = 5 * time.Second }, func(r *rig) {
+		go r.watchAffinity(r.t.Context())
+		time.Sleep(10 * time.Second)
+		r.with(func() { r.full = []services.Problem{{Message: "a set is full"}} })
+		// The kernel remembers for a minute that a client found no room.
+		time.Sleep(45 * time.Second)
+		synctest.Wait()
+		if warnings := r.report().Warnings; !slices.Contains(warnings, r.full[0]) {
+			t.Errorf("the warnings are %v", warnings)
+		}
+	})
+}

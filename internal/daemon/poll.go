@@ -39,7 +39,8 @@ func (d *daemon) poll() polled {
 
 // watchAffinity looks for full lists beside the loop, as there may be thousands to read.
 func (d *daemon) watchAffinity(ctx context.Context) {
-	const period = 3 * time.Second
+	// A look may be slow only because it waited for a write, and the kernel forgets a full set after a minute.
+	const period, longest = 3 * time.Second, 30 * time.Second
 	for pause := period; ; {
 		select {
 		case <-time.After(pause):
@@ -48,6 +49,6 @@ func (d *daemon) watchAffinity(ctx context.Context) {
 		}
 		began := time.Now()
 		d.fullLists.Store(new(d.shown.Load().rules.FullAffinity()))
-		pause = max(period, 200*time.Since(began))
+		pause = min(max(period, 200*time.Since(began)), longest)
 	}
 }
