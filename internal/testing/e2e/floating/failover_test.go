@@ -75,7 +75,10 @@ func TestARestartMovesNothingAndAStopDoesAfterTenSeconds(t *testing.T) {
 	labtest.Start(t, c.NodeB)
 	daemon(c.Master).Kill()
 	labtest.Start(t, c.Master)
-	tr.more(130) // longer than a fail-over
+	// Longer than a fail-over. So many requests could outlast the peers' wait on a busy machine.
+	for began := time.Now(); time.Since(began) < 2600*time.Millisecond; {
+		tr.more(5)
+	}
 	c.start(c.NodeA)
 	c.awaitHolder(c.NodeA, both...)
 	tr.end(0)

@@ -137,7 +137,7 @@ func TestRollbackOfAnEdit(t *testing.T) {
 		n.says("rollback", 0, "target_port 8008 → 8080")
 		n.write("web.toml", service("web", 1, 8080, b2))
 		n.reaches(1, "b2")
-		n.says("status", 0)
+		n.soon("status", "state ok")
 
 		// A save ends it while the daemon is down too, and an invalid one keeps the good content.
 		n.says("rollback", 0)
@@ -235,7 +235,7 @@ func TestRollbackOfSettings(t *testing.T) {
 		n.reaches(1, "b2")
 		n.set(`sources = ["other.d", "services.d"]` + "\nwatch = false")
 		n.reaches(2, "b1")
-		n.says("status", 0)
+		n.soon("status", "state ok")
 
 		// With watch off, what is saved for the next reload goes on waiting.
 		n.write("web.toml", service("web", 1, 8008, b2))
