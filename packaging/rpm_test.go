@@ -193,6 +193,6 @@ func hasSoundUnits(t *testing.T, b built) {
 func passesRPMLint(t *testing.T, b built) {
 	out, _ := exec.Command("rpmlint", "--rpmlintrc", "stillproxy.rpmlintrc", b.file).CombinedOutput()
 	if !strings.Contains(string(out), "checked; 0 errors") {
-		t.Errorf("mend each error, or explain it in stillproxy.rpmlintrc:\n%s", out)
+		t.Errorf("fix each error, or explain it in stillproxy.rpmlintrc:\n%s", out)
 	}
 }

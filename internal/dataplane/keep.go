@@ -10,7 +10,7 @@ import (
 
 	"stillproxy/internal/dataplane/backend"
 	"stillproxy/internal/plan"
-	"stillproxy/internal/source"
+	"stillproxy/internal/source/merge"
 	"stillproxy/route"
 	"stillproxy/services"
 )
@@ -52,7 +52,7 @@ func (s *Syncer) Keep(ctx context.Context, in Input) (Input, []string, error) {
 		k.yield(in.Catalog.ChangesSince(k.valid))
 		k.valid, k.both = in.Catalog, nil
 	}
-	if !in.KeepUnknown && (in.Emptied == "" || len(k.kept) < source.FewestEmptied) {
+	if !in.KeepUnknown && (in.Emptied == "" || len(k.kept) < merge.FewestEmptied) {
 		k.narrow(in.KeepNamed)
 	}
 	if k.both == nil {

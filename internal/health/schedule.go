@@ -33,7 +33,7 @@ type target struct {
 	due   time.Time
 	index int // in the agenda, or one of the values below
 
-	wanted, queued    bool // a probe is due; it stands in a lane
+	wanted, queued    bool // a probe is due; it waits in a lane
 	running           int
 	started, recorded uint64 // serial numbers of probes
 	silent            bool   // the latest probe timed out

@@ -1,5 +1,5 @@
 // Package history records what changed, with old and new values, and keeps the
-// earlier content of files for a rollback. It all stands in one directory of
+// earlier content of files for a rollback. It is all in one directory of
 // state_dir, which releases without it ignore.
 package history
 

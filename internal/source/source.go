@@ -46,9 +46,6 @@ func (o *Options) CutsOff(ranges, served []netip.Prefix) string {
 	return merge.Gateways(o.Gateways).CutsOff(ranges, served)
 }
 
-// FewestEmptied is the size from which an export may not lose all its services.
-const FewestEmptied = merge.FewestEmptied
-
 // Result is what is active after a read. It never changes.
 type Result struct {
 	Settings *config.Settings // never nil
@@ -73,7 +70,7 @@ type Result struct {
 	// KeepNamed says the same of single invalid services in valid exports.
 	KeepNamed []services.Name
 	// Emptied names an export that is empty, and whose earlier content is not known.
-	// Those services then stay if there are FewestEmptied of them.
+	// Those services then stay if there are merge.FewestEmptied of them.
 	Emptied string
 	// RolledBack holds, by path, the number of the change that a file is rolled back from.
 	RolledBack map[string]int

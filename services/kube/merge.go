@@ -101,7 +101,7 @@ func describePorts(ports []port) string {
 }
 
 // withoutRepeats keeps one of the entries for an address and port, which
-// stands in two slices while it moves between them. kube-proxy takes either;
+// is in two slices while it moves between them. kube-proxy takes either;
 // this takes the readiest, so that every node decides alike.
 func withoutRepeats(targets []target) []target {
 	slices.SortFunc(targets, func(a, b target) int {

@@ -156,7 +156,7 @@ func (d *decoder) service(v tomlvalue.Value) {
 		d.lines[name] = v.Line
 	}
 	if d.published && v.Has("invalid") {
-		// This stands in the place of a service that its publisher could not read.
+		// This replaces a service that its publisher could not read.
 		v.Entries(func(reason tomlvalue.Value) { v.Fail("it was invalid when it was published: %.500s", reason.Peek()) })
 		return
 	}

@@ -66,7 +66,7 @@ func (h *Host) RemoveSource(name string) error {
 }
 
 // CopyConfig gives the host the settings file and the services.d of a directory such as an example.
-// Where the settings spell out a default path, the host's own stands in for it.
+// Where the settings spell out a default path, the host's own is used instead.
 func (h *Host) CopyConfig(dir string) error {
 	settings, err := os.ReadFile(filepath.Join(dir, "stillproxy.toml"))
 	if err != nil {

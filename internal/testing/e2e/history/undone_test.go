@@ -138,6 +138,7 @@ func TestRollbackOfAnEdit(t *testing.T) {
 		n.write("web.toml", service("web", 1, 8080, b2))
 		n.reaches(1, "b2")
 		n.soon("status", "state ok")
+		n.says("status", 0)
 
 		// A save ends it while the daemon is down too, and an invalid one keeps the good content.
 		n.says("rollback", 0)
@@ -236,6 +237,7 @@ func TestRollbackOfSettings(t *testing.T) {
 		n.set(`sources = ["other.d", "services.d"]` + "\nwatch = false")
 		n.reaches(2, "b1")
 		n.soon("status", "state ok")
+		n.says("status", 0)
 
 		// With watch off, what is saved for the next reload goes on waiting.
 		n.write("web.toml", service("web", 1, 8008, b2))
