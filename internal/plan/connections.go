@@ -134,7 +134,9 @@ func (x *Index) Stale(c services.Flow, was func(services.Flow) bool) bool {
 		return c.Target.Port() != h.DNSPort
 	}
 	if at, found := x.find(c); found {
-		return at.port.Span > 0 && c.Target.Port() != dialled.Port() || !at.keeps(at.target(c)) || !at.admits(h, c.Client.Addr())
+		// Another program's rule may have picked the right target, and a source that gets no answer.
+		foreign := c.Unanswered && c.Mark&h.Mark() == 0
+		return foreign || at.port.Span > 0 && c.Target.Port() != dialled.Port() || !at.keeps(at.target(c)) || !at.admits(h, c.Client.Addr())
 	}
 	if c.Target == dialled {
 		// It began before the range was ours.

@@ -44,12 +44,20 @@ func TestAddressThatTimesOutUnderPlainDNATWorks(t *testing.T) {
 			path{c.NodeA, ncService, "timeout"},
 			path{c.Master, ncService, "timeout"},
 		)
+		// This client comes back from the same port, and so meets its handshake of before.
+		again := lab.TCP(ncService).FromPort(871)
+		if got := c.Master.Ask(again.Within(300 * time.Millisecond)); got.Outcome != lab.Timeout {
+			t.Errorf("under plain DNAT: got %s", got)
+		}
 		for _, node := range c.Nodes() {
 			c.shell(node, "iptables -t nat -D"+rule)
 			c.useFlannelExample(node)
 			labtest.Start(t, node)
 		}
 		c.expectNCService()
+		if got := c.Master.Ask(again); got.Backend != "b1" {
+			t.Errorf("from the same port: got %s", got)
+		}
 	})
 }
 
