@@ -130,9 +130,10 @@ func (h *Host) Hold(f Flow) (*Conn, error) {
 	return &Conn{Timeout: f.limit(), host: h, conn: conn, lines: bufio.NewReader(conn)}, nil
 }
 
-// The kernel picks UDP source ports at random, so a new socket may meet an earlier one's conntrack
-// entry and not be a new flow at all. They are taken in turn from a range that it does not use.
-const firstUDPPort, udpPortCount = 12000, 18000
+// The kernel picks source ports at random, so a new socket may meet an earlier one's conntrack entry
+// and not be a new flow at all. UDP leaves such entries, and so does a handshake that gets no answer,
+// which is what a time limit is set for. Both take ports in turn from a range that the kernel does not use.
+const firstPort, portCount = 12000, 18000
 
 func (h *Host) dial(f Flow) (conn net.Conn, err error) {
 	open := func() error {
@@ -142,9 +143,9 @@ func (h *Host) dial(f Flow) (conn net.Conn, err error) {
 	switch {
 	case f.Source.Port() != 0:
 		err = h.bind(open)
-	case f.Network == "udp":
-		for range udpPortCount {
-			f = f.FromPort(uint16(firstUDPPort + h.udpPorts.Add(1)%udpPortCount))
+	case f.Network == "udp" || f.Timeout != 0:
+		for range portCount {
+			f = f.FromPort(uint16(firstPort + h.portsUsed.Add(1)%portCount))
 			if err = h.Do(open); !errors.Is(err, syscall.EADDRINUSE) {
 				break
 			}

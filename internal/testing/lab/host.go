@@ -42,11 +42,11 @@ type Host struct {
 	Netlink *netlink.Handle
 	Echo    *Echo
 
-	ns       *namespace
-	dir      string
-	udpPorts atomic.Uint32
-	closing  sync.Once
-	pid      func() (int, error)
+	ns        *namespace
+	dir       string
+	portsUsed atomic.Uint32
+	closing   sync.Once
+	pid       func() (int, error)
 
 	mu       sync.Mutex
 	binary   func() (string, error)
