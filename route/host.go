@@ -51,6 +51,7 @@ type Link struct {
 
 	master   int
 	loopback bool
+	routed   [2]bool // by family: another program's route to a network leaves by it
 }
 
 // Wanted is what the settings ask of the host.

@@ -63,6 +63,9 @@ func (h *Host) readRoutes() error {
 			to: prefixOf(found.Dst), via: addrOf(found.Gw), link: h.Link(found.LinkIndex),
 			ours: found.Protocol == Protocol, unicast: found.Type == unix.RTN_UNICAST,
 		}
+		if r.link != nil && r.unicast && !r.ours && (r.via.IsValid() || !r.to.IsSingleIP() && r.to.Addr().IsGlobalUnicast()) {
+			r.link.routed[services.FamilyOf(r.to.Addr())] = true
+		}
 		if r.to.IsValid() && (r.ours || r.to.Bits() == 0 || r.leadsToGuests() || slices.ContainsFunc(h.wanted.ServiceRanges, r.to.Overlaps)) {
 			h.routes = append(h.routes, r)
 		}

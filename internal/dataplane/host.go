@@ -59,6 +59,7 @@ type Host struct {
 	node          services.Node
 	openBridge    [2]string // by family
 	formerBridges [2][]string
+	deadLinks     []route.DeadLink
 }
 
 // Survey looks at the host. It needs no privilege and changes nothing.
@@ -99,6 +100,7 @@ func Survey(in Input) (*Host, error) {
 		}
 		s.formerBridges[family] = net.FormerBridges(family)
 	}
+	s.deadLinks = net.DeadLinks(s.PodRanges)
 	return s, nil
 }
 

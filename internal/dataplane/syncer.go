@@ -163,7 +163,7 @@ func (s *Syncer) Sync(ctx context.Context, in Input, depth Depth) (Outcome, erro
 		behind = behind || f.behind(in)
 		out.Problems = append(out.Problems, f.backend.Problems()...)
 	}
-	out.Problems = append(out.Problems, s.keeper.problems(in)...)
+	out.Problems = slices.Concat(out.Problems, s.keeper.problems(in), host.CutOff(in.Catalog))
 	// While old rules stay, so do the routes that they need.
 	if !behind {
 		errs = append(errs, s.syncRoutes(in, served, &out))

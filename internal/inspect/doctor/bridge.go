@@ -113,9 +113,7 @@ func (e *exam) overlay() (narrowest *route.Link) {
 		used[r.Link] = true
 	}
 	for _, link := range e.host.Net.Links {
-		tunnel := slices.Contains([]string{"vxlan", "geneve", "wireguard", "ipip", "gre", "gretap", "tuntap"}, link.Kind)
-		// A tap with no address is a virtual machine's.
-		if tunnel && link.Up && len(link.Addresses) > 0 && (used[link.Name] || strings.HasPrefix(link.Name, "flannel")) && (narrowest == nil || link.MTU < narrowest.MTU) {
+		if link.IsTunnel() && link.Up && (used[link.Name] || strings.HasPrefix(link.Name, "flannel")) && (narrowest == nil || link.MTU < narrowest.MTU) {
 			narrowest = link
 		}
 	}

@@ -50,9 +50,10 @@ func (e *exam) problems() []services.Problem {
 }
 
 func checkProblems(e *exam) {
+	cutOff := e.host.CutOff(e.Catalog)
 	for _, p := range e.problems() {
 		switch {
-		case p.Kind == services.StaleExport, slices.ContainsFunc(e.overlaps, func(o route.Overlap) bool { return strings.Contains(p.Message, o.String()) }):
+		case p.Kind == services.StaleExport, slices.Contains(cutOff, p.Message), slices.ContainsFunc(e.overlaps, func(o route.Overlap) bool { return strings.Contains(p.Message, o.String()) }):
 			// These have checks of their own.
 		case p.Kind == services.HeldChange:
 			e.found(run("%s", e.self("reload", "--force")).and("That lets the removal through. If it is a mistake, put the files back instead."), "%v", p)

@@ -167,25 +167,26 @@ func checkEndpointRoutes(e *exam) {
 	var order []group
 	lost, seen, overlay, nodes := map[group][]netip.Addr{}, map[netip.Addr]bool{}, e.overlay(), e.nodeAddresses()
 	users, podRoutes, tunnels := map[group]services.Name{}, e.podRoutes(), e.tunnels()
-	down := slices.IndexFunc(e.host.Net.Links, func(l *route.Link) bool { return !l.Up && strings.HasPrefix(l.Name, "flannel") })
+	deadLinks := e.host.Net.DeadLinks(e.host.PodRanges)
 	e.eachEndpoint(func(s *services.Service, endpoint *services.Endpoint) {
 		addr, g := endpoint.Address, group{fix: byHand("see that the pod network (such as flanneld) runs here and on their nodes, or correct the endpoints")}
 		family := services.FamilyOf(addr)
 		tunnelled := overlay != nil && len(family.Ranges(overlay.Addresses)) > 0
+		dead := slices.IndexFunc(deadLinks, func(d route.DeadLink) bool { return d.Loses(addr, e.hops[addr]) })
 		switch hop := e.hops[addr]; {
 		case seen[addr] || !e.speaks(family):
 			return
 		case hop.Link == nil && e.host.Blackhole(addr).IsValid():
 			hole := e.host.Blackhole(addr).String()
 			g.why, g.fix = "a blackhole, prohibit or unreachable route for "+hole+" covers", byHand(`run "%s route del %s", or correct the endpoints`, ipProgram(family), hole)
+		case dead >= 0:
+			g.why = deadLinks[dead].String() + ", so no packet reaches"
 		case hop.Link == nil:
 			g.why = "no route leads to"
 		case hop.Link.Kind == "bridge" && hop.Link != e.host.Net.Bridge && !hop.Local && !hop.Via.IsValid() && e.isElsewhere(addr, hop.Link, podRoutes):
 			g.why, g.fix = "the subnet of "+hop.Link.Name+" overlaps another link's, and takes the packets for", byHand("give the network on %s another subnet", hop.Link.Name)
 		case hop.Link.Kind == "vxlan" && strings.HasPrefix(hop.Link.Name, "flannel") && !slices.ContainsFunc(tunnels, func(t tunnel) bool { return t.link == hop.Link.Name }):
 			g.why = "the overlay " + hop.Link.Name + ` knows no other node ("bridge fdb"), and drops the packets for`
-		case hop.ByDefault && down >= 0 && overlay == nil && services.InRanges(e.host.PodRanges, addr) && len(family.Ranges(e.host.Net.Links[down].Addresses)) > 0:
-			g.why = "the overlay " + e.host.Net.Links[down].Name + " is down, so the default gateway gets the packets for"
 		case services.InRanges(e.ServiceRanges, addr) && len(e.overlaps) == 0 && !hop.Local && !slices.Contains(s.ClusterIPs, addr):
 			g.why = "only the service route, which ends at this host, covers"
 		case hop.ByDefault && tunnelled && services.InRanges(e.host.PodRanges, addr):

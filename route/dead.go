@@ -1,0 +1,54 @@
+package route
+
+import (
+	"net/netip"
+	"slices"
+
+	"stillproxy/services"
+)
+
+var tunnelKinds = []string{"vxlan", "geneve", "wireguard", "ipip", "gre", "gretap", "tuntap"}
+
+// IsTunnel reports whether the link may be an overlay. A tap with no address is a virtual machine's.
+func (l *Link) IsTunnel() bool { return slices.Contains(tunnelKinds, l.Kind) && len(l.Addresses) > 0 }
+
+// DeadLink is a link that should lead to some addresses, and does not: it is
+// down, or it is an overlay that has lost its routes, as after "ip link set up".
+type DeadLink struct {
+	Link *Link
+	// Behind is the link's subnets, or for an overlay the pod ranges in which it has an address.
+	Behind []netip.Prefix
+
+	overlay bool
+}
+
+// DeadLinks returns them all. Another route may lead to what is behind one: see Loses.
+func (h *Host) DeadLinks(podRanges []netip.Prefix) (dead []DeadLink) {
+	for _, l := range h.Links {
+		pods := slices.DeleteFunc(slices.Clone(podRanges), func(r netip.Prefix) bool {
+			return !l.IsTunnel() || l.routed[services.FamilyOf(r.Addr())] || !slices.ContainsFunc(l.Addresses, r.Overlaps)
+		})
+		if len(pods) > 0 {
+			dead = append(dead, DeadLink{l, pods, true})
+		} else if !l.Up && len(l.Addresses) > 0 {
+			dead = append(dead, DeadLink{l, l.Addresses, false})
+		}
+	}
+	return dead
+}
+
+// Loses reports whether packets for an address are lost for want of the link.
+// The default gateway may well reach a subnet, but not the pods of an overlay.
+func (d DeadLink) Loses(addr netip.Addr, hop Hop) bool {
+	return services.InRanges(d.Behind, addr) && (hop.Link == nil || d.overlay && hop.ByDefault)
+}
+
+func (d DeadLink) String() string {
+	switch {
+	case !d.overlay:
+		return "the link " + d.Link.Name + " is down"
+	case !d.Link.Up:
+		return "the overlay " + d.Link.Name + " is down"
+	}
+	return "the overlay " + d.Link.Name + " has no routes"
+}
