@@ -6,6 +6,8 @@ import (
 	"net/netip"
 
 	"github.com/vishvananda/netlink"
+
+	"stillproxy/internal/dataplane/nlattr"
 )
 
 // Gateways returns the gateway and the source address of each default route,
@@ -16,7 +18,7 @@ func Gateways() (map[netip.Addr]string, error) {
 	for range 10 {
 		defaults = nil
 		err = netlink.RouteListFilteredIter(netlink.FAMILY_ALL, &netlink.Route{}, 0, func(r netlink.Route) bool {
-			if prefixOf(r.Dst).Bits() == 0 {
+			if nlattr.Prefix(r.Dst).Bits() == 0 {
 				defaults = append(defaults, r)
 			}
 			return true
@@ -28,9 +30,9 @@ func Gateways() (map[netip.Addr]string, error) {
 	found := map[netip.Addr]string{}
 	for _, r := range defaults {
 		for _, hop := range append(r.MultiPath, &netlink.NexthopInfo{LinkIndex: r.LinkIndex, Gw: r.Gw}) {
-			gateway, source := addrOf(hop.Gw), addrOf(r.Src)
+			gateway, source := nlattr.Addr(hop.Gw), nlattr.Addr(r.Src)
 			if !source.IsValid() && hop.LinkIndex != 0 {
-				source = sourceVia(hop.LinkIndex, gateway, prefixOf(r.Dst).Addr().Is4())
+				source = sourceVia(hop.LinkIndex, gateway, nlattr.Prefix(r.Dst).Addr().Is4())
 			}
 			var on string
 			if link, err := netlink.LinkByIndex(hop.LinkIndex); err == nil {
@@ -59,5 +61,5 @@ func sourceVia(link int, gateway netip.Addr, ipv4 bool) netip.Addr {
 	if len(routes) == 0 {
 		return netip.Addr{}
 	}
-	return addrOf(routes[0].Src)
+	return nlattr.Addr(routes[0].Src)
 }

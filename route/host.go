@@ -14,6 +14,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"stillproxy/internal/dataplane/nlattr"
 	"stillproxy/services"
 )
 
@@ -95,7 +96,7 @@ func (h *Host) readLinks() error {
 	slices.SortFunc(h.Links, func(a, b *Link) int { return a.Index - b.Index })
 	addresses, err := netlink.AddrList(nil, netlink.FAMILY_ALL)
 	for _, a := range addresses {
-		if link, prefix := h.Link(a.LinkIndex), prefixOf(a.IPNet); link != nil && prefix.Addr().IsGlobalUnicast() {
+		if link, prefix := h.Link(a.LinkIndex), nlattr.Prefix(a.IPNet); link != nil && prefix.Addr().IsGlobalUnicast() {
 			link.Addresses = append(link.Addresses, prefix)
 		}
 	}
@@ -206,19 +207,6 @@ func (l *Link) has(family services.Family) bool {
 
 // isGuest reports whether a container or virtual machine is at the far end.
 func (l *Link) isGuest() bool { return l.Kind == "veth" || l.Kind == "tuntap" || l.Kind == "netkit" }
-
-func addrOf(ip net.IP) netip.Addr {
-	addr, _ := netip.AddrFromSlice(ip)
-	return addr.Unmap()
-}
-
-func prefixOf(n *net.IPNet) netip.Prefix {
-	if n == nil {
-		return netip.Prefix{}
-	}
-	ones, _ := n.Mask.Size()
-	return netip.PrefixFrom(addrOf(n.IP), ones)
-}
 
 func addressFamily(family services.Family) int {
 	return [...]int{unix.AF_INET, unix.AF_INET6}[family]

@@ -10,6 +10,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"stillproxy/internal/dataplane/nlattr"
 	"stillproxy/services"
 )
 
@@ -60,7 +61,7 @@ func (h *Host) readRoutes() error {
 			found.LinkIndex, found.Gw = found.MultiPath[0].LinkIndex, found.MultiPath[0].Gw
 		}
 		r := kernelRoute{
-			to: prefixOf(found.Dst), via: addrOf(found.Gw), link: h.Link(found.LinkIndex),
+			to: nlattr.Prefix(found.Dst), via: nlattr.Addr(found.Gw), link: h.Link(found.LinkIndex),
 			ours: found.Protocol == Protocol, unicast: found.Type == unix.RTN_UNICAST,
 		}
 		if r.link != nil && r.unicast && !r.ours && (r.via.IsValid() || !r.to.IsSingleIP() && r.to.Addr().IsGlobalUnicast()) {

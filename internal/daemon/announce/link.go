@@ -15,6 +15,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"stillproxy/internal/dataplane/nlattr"
 	"stillproxy/services"
 )
 
@@ -52,7 +53,7 @@ func readLinks() (links, error) {
 	for _, a := range addresses {
 		if l := byIndex[a.LinkIndex]; l != nil {
 			bits, _ := a.Mask.Size()
-			l.addresses = append(l.addresses, netip.PrefixFrom(addrOf(a.IP), bits))
+			l.addresses = append(l.addresses, netip.PrefixFrom(nlattr.Addr(a.IP), bits))
 		}
 	}
 	return all, err
@@ -65,11 +66,6 @@ func wholeDump[T any](dump func() ([]T, error)) ([]T, error) {
 		list, err = dump()
 	}
 	return list, err
-}
-
-func addrOf(ip net.IP) netip.Addr {
-	addr, _ := netip.AddrFromSlice(ip)
-	return addr.Unmap()
 }
 
 // have reports whether the address is the host's own.
@@ -132,7 +128,7 @@ func (l *link) neighbours(except []netip.Addr) (found []netip.Addr) {
 	entries, _ := netlink.NeighList(l.Index, netlink.FAMILY_ALL) // Without them the node may take itself for cut off, no more.
 	slices.SortFunc(entries, func(a, b netlink.Neigh) int { return cmp.Compare(a.Confirmed, b.Confirmed) })
 	for _, e := range entries {
-		addr := addrOf(e.IP)
+		addr := nlattr.Addr(e.IP)
 		// A switch port may have a link-local address, and answer while it forwards nothing.
 		witness := addr.IsGlobalUnicast() || e.Flags&netlink.NTF_ROUTER != 0
 		if len(found) < 4 && witness && e.State&netlink.NUD_NOARP == 0 && len(e.HardwareAddr) > 0 && !slices.Contains(except, addr) {

@@ -2,7 +2,6 @@ package tracer
 
 import (
 	"cmp"
-	"net"
 	"net/netip"
 	"slices"
 	"strings"
@@ -13,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"stillproxy/internal/dataplane"
+	"stillproxy/internal/dataplane/nlattr"
 	"stillproxy/route"
 	"stillproxy/services"
 )
@@ -106,17 +106,12 @@ func routeGet(q query, in int) (found way) {
 		case unix.RTA_TABLE:
 			found.table = int(nl.NativeEndian().Uint32(a.Value))
 		case unix.RTA_GATEWAY:
-			found.via = addrOf(a.Value)
+			found.via = nlattr.Addr(a.Value)
 		case unix.RTA_PREFSRC:
-			found.source = cmp.Or(q.from, addrOf(a.Value))
+			found.source = cmp.Or(q.from, nlattr.Addr(a.Value))
 		}
 	}
 	return found
-}
-
-func addrOf(ip net.IP) netip.Addr {
-	addr, _ := netip.AddrFromSlice(ip)
-	return addr.Unmap()
 }
 
 var addressTypes = map[int]string{unix.RTN_LOCAL: "LOCAL", unix.RTN_BROADCAST: "BROADCAST", unix.RTN_MULTICAST: "MULTICAST"}
@@ -254,7 +249,7 @@ func (h *Host) lacksHairpin(bridge, port string) bool {
 func (h *Host) portOf(bridge string, addr netip.Addr) string {
 	index := h.link(bridge).Index
 	neighbours, _ := netlink.NeighList(index, netlink.FAMILY_ALL)
-	i := slices.IndexFunc(neighbours, func(n netlink.Neigh) bool { return addrOf(n.IP) == addr && len(n.HardwareAddr) > 0 })
+	i := slices.IndexFunc(neighbours, func(n netlink.Neigh) bool { return nlattr.Addr(n.IP) == addr && len(n.HardwareAddr) > 0 })
 	if i < 0 {
 		return ""
 	}
@@ -298,7 +293,7 @@ func listening(protocol services.Protocol) map[uint16][]Listener {
 	found := map[uint16][]Listener{}
 	for _, s := range append(sockets, more...) {
 		if s.ID.DestinationPort == 0 {
-			found[s.ID.SourcePort] = append(found[s.ID.SourcePort], Listener{addrOf(s.ID.Source), s.INode})
+			found[s.ID.SourcePort] = append(found[s.ID.SourcePort], Listener{nlattr.Addr(s.ID.Source), s.INode})
 		}
 	}
 	return found

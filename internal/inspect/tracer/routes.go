@@ -3,13 +3,14 @@ package tracer
 import (
 	"errors"
 	"fmt"
-	"net"
 	"net/netip"
 	"slices"
 	"strings"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"stillproxy/internal/dataplane/nlattr"
 )
 
 // Route is an entry of a routing table. One that leads nowhere has no Link.
@@ -28,7 +29,7 @@ func (h *Host) Routes(table int) (routes []Route) {
 			hops = []*netlink.NexthopInfo{{LinkIndex: r.LinkIndex, Gw: r.Gw}}
 		}
 		for _, hop := range hops {
-			found := Route{To: prefixOf(r.Dst), Via: addrOf(hop.Gw), Table: r.Table}
+			found := Route{To: nlattr.Prefix(r.Dst), Via: nlattr.Addr(hop.Gw), Table: r.Table}
 			if link := h.Net.Link(hop.LinkIndex); link != nil && r.Type == unix.RTN_UNICAST {
 				found.Link = link.Name
 			}
@@ -64,18 +65,10 @@ func (h *Host) noRoute(to netip.Addr) string {
 	return "this host has no route to " + to.String()
 }
 
-func prefixOf(n *net.IPNet) netip.Prefix {
-	if n == nil {
-		return netip.Prefix{}
-	}
-	ones, _ := n.Mask.Size()
-	return netip.PrefixFrom(addrOf(n.IP), ones)
-}
-
 func routingRuleEdges() (edges []netip.Addr, ports []int) {
 	rules, _ := netlink.RuleList(netlink.FAMILY_ALL)
 	for _, r := range rules {
-		for _, p := range []netip.Prefix{prefixOf(r.Src), prefixOf(r.Dst)} {
+		for _, p := range []netip.Prefix{nlattr.Prefix(r.Src), nlattr.Prefix(r.Dst)} {
 			edges = append(edges, p.Addr(), lastIn(p).Next())
 		}
 		for _, p := range []*netlink.RulePortRange{r.Sport, r.Dport} {
