@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"unicode/utf8"
 )
 
 // Key is a key of a service's table in a service file.
@@ -102,7 +103,7 @@ func (p Problem) Error() string {
 }
 
 func oneLine(text string) string {
-	if strings.ContainsFunc(text, func(r rune) bool { return !strconv.IsGraphic(r) }) {
+	if !utf8.ValidString(text) || strings.ContainsFunc(text, func(r rune) bool { return !strconv.IsGraphic(r) }) {
 		return strconv.QuoteToGraphic(text)
 	}
 	return text

@@ -107,6 +107,7 @@ func TestPortLabelsTellUnnamedPortsApart(t *testing.T) {
 
 func TestAProblemIsOneLine(t *testing.T) {
 	for want, p := range map[string]Problem{
+		`"a\x9b2J.toml": wrong`:           {File: "a\x9b2J.toml", Message: "wrong"},
 		"é.toml:3: service shop/web: bad": {File: "é.toml", Line: 3, Service: "shop/web", Message: "bad"},
 		"a.db: bad":                       {File: "a.db", Message: "bad"},
 		`"a\nb": "\x1b"`:                  {File: "a\nb", Message: "\x1b"},
