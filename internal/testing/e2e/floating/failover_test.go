@@ -153,6 +153,23 @@ func TestAFailingNodeHandsOverUnlessAllAreFailing(t *testing.T) {
 	tr.end(0)
 }
 
+func TestANodeThatLosesItsTableHandsOver(t *testing.T) {
+	t.Parallel()
+	labtest.NeedTools(t, "nft")
+	c := newCluster(t, lab.Native, 2)
+	c.startInTurn()
+	_, unblock, err := c.NodeA.BlockWrites()
+	labtest.Check(t, err)
+	c.awaitHolder(c.NodeB, both...)
+	contains(t, daemon(c.NodeB).Log(), "node-a is failing")
+
+	tr := c.allTraffic()
+	labtest.Check(t, unblock())
+	c.awaitOK()
+	c.awaitAnnounced(c.NodeB, both...)
+	tr.end(0)
+}
+
 func TestALocalPolicyFollowsTheEndpoints(t *testing.T) {
 	t.Parallel()
 	c := newCluster(t, lab.NFT, 2)
