@@ -22,25 +22,30 @@ type DeadLink struct {
 	overlay bool
 }
 
-// DeadLinks returns them all. Another route may lead to what is behind one: see Loses.
+// DeadLinks returns the host's dead links. Another route may still lead to what is behind one: see Loses.
 func (h *Host) DeadLinks(podRanges []netip.Prefix) (dead []DeadLink) {
+	// The default gateway may well reach a link's subnet, but not the pods of an overlay.
+	gatewayTakes := func(subnet netip.Prefix) bool {
+		return slices.ContainsFunc(h.routes, func(r kernelRoute) bool { return r.unicast && r.to.Bits() == 0 && r.to.Overlaps(subnet) })
+	}
 	for _, l := range h.Links {
 		pods := slices.DeleteFunc(slices.Clone(podRanges), func(r netip.Prefix) bool {
 			return !l.IsTunnel() || l.routed[services.FamilyOf(r.Addr())] || !slices.ContainsFunc(l.Addresses, r.Overlaps)
 		})
 		if len(pods) > 0 {
 			dead = append(dead, DeadLink{l, pods, true})
-		} else if !l.Up && len(l.Addresses) > 0 {
-			dead = append(dead, DeadLink{l, l.Addresses, false})
+		} else if !l.Up {
+			if subnets := slices.DeleteFunc(slices.Clone(l.Addresses), gatewayTakes); len(subnets) > 0 {
+				dead = append(dead, DeadLink{l, subnets, false})
+			}
 		}
 	}
 	return dead
 }
 
 // Loses reports whether packets for an address are lost for want of the link.
-// The default gateway may well reach a subnet, but not the pods of an overlay.
 func (d DeadLink) Loses(addr netip.Addr, hop Hop) bool {
-	return services.InRanges(d.Behind, addr) && (hop.Link == nil || d.overlay && hop.ByDefault)
+	return services.InRanges(d.Behind, addr) && (hop.Link == nil || hop.ByDefault)
 }
 
 func (d DeadLink) String() string {
