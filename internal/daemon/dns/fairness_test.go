@@ -139,10 +139,14 @@ func TestIdleConnectionsShutNobodyOut(t *testing.T) {
 			expectOn(t, connectFrom(t, 201, "tcp", s), web, "172.21.0.1")
 			expectOn(t, connectFrom(t, 0, "tcp", s), web, "172.21.0.1")
 			expectOn(t, early, web, "172.21.0.1")
-			_ = idle[0].WriteMsg(queryFor(web))
-			if _, err := idle[0].ReadMsg(); err == nil {
-				t.Error("the oldest idle connection is still open")
-			}
+			// These queries keep it from timing out, so only the loss of its place can close it.
+			labtest.Eventually(t, func() error {
+				_ = idle[0].WriteMsg(queryFor(web))
+				if _, err := idle[0].ReadMsg(); err == nil || os.IsTimeout(err) {
+					return errors.New("the oldest idle connection is still open")
+				}
+				return nil
+			})
 		})
 	}
 }
