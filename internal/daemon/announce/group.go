@@ -128,7 +128,8 @@ func (g *group) run(ctx context.Context) {
 func (g *group) open(ctx context.Context, m membership, keys [][]byte) (_ *session, err error) {
 	s := &session{group: g, membership: m, keys: keys}
 	c := memberlist.DefaultLANConfig()
-	c.Name, c.BindAddr, c.BindPort = m.self.String(), m.self.String(), int(m.port)
+	// memberlist reads a node's record without its lock when the name is the bare address.
+	c.Name, c.BindAddr, c.BindPort = netip.AddrPortFrom(m.self, m.port).String(), m.self.String(), int(m.port)
 	c.Delegate, c.Events, c.LogOutput = s, s, io.Discard
 	// A peer is dead after one missed probe and 0.8 s of silence. That can be
 	// this short because its addresses are taken only if ARP is silent too.
@@ -272,7 +273,8 @@ func (s *session) MergeRemoteState(data []byte, _ bool) {
 }
 
 func (s *session) NotifyLeave(node *memberlist.Node) {
-	peer, _ := netip.ParseAddr(node.Name)
+	name, _ := netip.ParseAddrPort(node.Name)
+	peer := name.Addr()
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	// The news may be older than a claim that has just come.
