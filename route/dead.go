@@ -18,8 +18,6 @@ type DeadLink struct {
 	Link *Link
 	// Behind is the link's subnets, or for an overlay the pod ranges in which it has an address.
 	Behind []netip.Prefix
-
-	overlay bool
 }
 
 // DeadLinks returns the host's dead links. Another route may still lead to what is behind one: see Loses.
@@ -33,10 +31,10 @@ func (h *Host) DeadLinks(podRanges []netip.Prefix) (dead []DeadLink) {
 			return !l.IsTunnel() || l.routed[services.FamilyOf(r.Addr())] || !slices.ContainsFunc(l.Addresses, r.Overlaps)
 		})
 		if len(pods) > 0 {
-			dead = append(dead, DeadLink{l, pods, true})
+			dead = append(dead, DeadLink{l, pods})
 		} else if !l.Up {
 			if subnets := slices.DeleteFunc(slices.Clone(l.Addresses), gatewayTakes); len(subnets) > 0 {
-				dead = append(dead, DeadLink{l, subnets, false})
+				dead = append(dead, DeadLink{l, subnets})
 			}
 		}
 	}
@@ -50,7 +48,7 @@ func (d DeadLink) Loses(addr netip.Addr, hop Hop) bool {
 
 func (d DeadLink) String() string {
 	switch {
-	case !d.overlay:
+	case !d.Link.IsTunnel():
 		return "the link " + d.Link.Name + " is down"
 	case !d.Link.Up:
 		return "the overlay " + d.Link.Name + " is down"

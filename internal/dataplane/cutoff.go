@@ -12,11 +12,37 @@ import (
 // is behind it, while an idle overlay, as with direct routing, cuts off nothing.
 const askedPerLink = 16
 
-// CutOff returns a problem for each dead link that keeps packets from endpoints.
-// On a host without such a link it does not look at the catalog.
-func (s *Host) CutOff(catalog *services.Catalog) (problems []string) {
+// cutOff is what CutOff said of one host and one catalog.
+type cutOff struct {
+	host     *Host
+	catalog  *services.Catalog
+	problems []string
+}
+
+// follow costs as much as the change, while the host stays and nothing is cut off.
+func (c *cutOff) follow(host *Host, catalog *services.Catalog) []string {
+	var suspects []*services.Service
+	switch {
+	case len(host.deadLinks) == 0:
+	case host == c.host && catalog == c.catalog:
+		return c.problems
+	case host != c.host || len(c.problems) > 0:
+		suspects = catalog.Services()
+	default:
+		for _, change := range catalog.ChangesSince(c.catalog) {
+			if change.After != nil {
+				suspects = append(suspects, change.After)
+			}
+		}
+	}
+	*c = cutOff{host, catalog, host.CutOff(suspects)}
+	return c.problems
+}
+
+// CutOff returns a problem for each dead link that keeps packets from the services' endpoints.
+func (s *Host) CutOff(list []*services.Service) (problems []string) {
 	for _, dead := range s.deadLinks {
-		asked := s.endpointsBehind(dead, catalog)
+		asked := s.endpointsBehind(dead, list)
 		if len(asked) == 0 {
 			continue
 		}
@@ -29,8 +55,8 @@ func (s *Host) CutOff(catalog *services.Catalog) (problems []string) {
 	return problems
 }
 
-func (s *Host) endpointsBehind(dead route.DeadLink, catalog *services.Catalog) (found []netip.Addr) {
-	for _, service := range catalog.Services() {
+func (s *Host) endpointsBehind(dead route.DeadLink, list []*services.Service) (found []netip.Addr) {
+	for _, service := range list {
 		for i := range service.Endpoints {
 			addr := service.Endpoints[i].Address
 			// An overlay does not lead to this node's own pods.

@@ -17,6 +17,7 @@ type Syncer struct {
 	mode     config.ProxyMode
 	families [2]*familySyncer
 	keeper   keeper
+	cutOff   cutOff
 
 	host      *Host
 	surveyed  Input // what host was surveyed for
@@ -163,7 +164,7 @@ func (s *Syncer) Sync(ctx context.Context, in Input, depth Depth) (Outcome, erro
 		behind = behind || f.behind(in)
 		out.Problems = append(out.Problems, f.backend.Problems()...)
 	}
-	out.Problems = slices.Concat(out.Problems, s.keeper.problems(in), host.CutOff(in.Catalog))
+	out.Problems = slices.Concat(out.Problems, s.keeper.problems(in), s.cutOff.follow(host, in.Catalog))
 	// While old rules stay, so do the routes that they need.
 	if !behind {
 		errs = append(errs, s.syncRoutes(in, served, &out))

@@ -50,7 +50,7 @@ func (e *exam) problems() []services.Problem {
 }
 
 func checkProblems(e *exam) {
-	cutOff := e.host.CutOff(e.Catalog)
+	cutOff := e.host.CutOff(e.Catalog.Services())
 	for _, p := range e.problems() {
 		switch {
 		case p.Kind == services.StaleExport, slices.Contains(cutOff, p.Message), slices.ContainsFunc(e.overlaps, func(o route.Overlap) bool { return strings.Contains(p.Message, o.String()) }):

@@ -49,6 +49,12 @@ func TestIdleOverlayIsOK(t *testing.T) {
 		labtest.Check(t, s.node.WriteSource("steady.toml", "# none\n"))
 		s.expectOK()
 		labtest.Expect(t, s.A1, moving, "a2")
+
+		// One changed service is enough, with no event on the host.
+		s.move(s.B1)
+		s.expectProblem(s.awaitState("degraded"), "the overlay flannel.1 is down")
+		s.move(s.A2)
+		s.awaitState("ok")
 	})
 }
 
