@@ -52,8 +52,7 @@ func readLinks() (links, error) {
 	}
 	for _, a := range addresses {
 		if l := byIndex[a.LinkIndex]; l != nil {
-			bits, _ := a.Mask.Size()
-			l.addresses = append(l.addresses, netip.PrefixFrom(nlattr.Addr(a.IP), bits))
+			l.addresses = append(l.addresses, nlattr.Prefix(a.IPNet))
 		}
 	}
 	return all, err

@@ -16,7 +16,7 @@ import (
 	"github.com/coreos/go-systemd/v22/journal"
 )
 
-// notices stands in for systemd's socket, and returns a reader of the next notice.
+// notices takes the place of systemd's socket, and returns a reader of the next notice.
 func notices(t *testing.T) func() string {
 	path := filepath.Join(t.TempDir(), "notify")
 	socket, err := net.ListenPacket("unixgram", path)

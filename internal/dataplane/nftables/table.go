@@ -17,7 +17,7 @@
 //	postrouting ─ source                 masquerades, by what the client dialled
 //	forward-guard, output-guard          drop what would break a connection
 //
-// The n endpoints of an ordinary port stand in the maps slot-0 to slot-(n-1). A
+// The n endpoints of an ordinary port are in the maps slot-0 to slot-(n-1). A
 // connection tries slot i with a chance of 1 in i+1, from the top down, and an
 // empty slot passes it on. That is even for any n, and a change to such a port
 // touches no rule and no jump, so the kernel need not validate the table again.
@@ -86,7 +86,7 @@ func newTable(family services.Family) *table {
 	return &table{syntax{family}, map[string]*set{}, map[string]*chain{}, map[elementKey]element{}, nil}
 }
 
-// wholeTable returns the table for a plan, and how often each hairpin stands in it.
+// wholeTable returns the table for a plan, and how often each hairpin occurs in it.
 func wholeTable(p *plan.Plan) (*table, hairpins) {
 	t, uses, size := newTable(p.Family), hairpins{}, p.Catalog.Size()
 	t.elements = make(map[elementKey]element, (size.Ports+size.Endpoints)*size.Proxied[p.Family]/max(1, size.Services))
