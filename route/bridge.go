@@ -161,11 +161,3 @@ func (h *Host) PortsWithoutHairpin() ([]*Link, error) {
 	}
 	return ports, nil
 }
-
-func linkRequest(kind, flags, family, index int) *nl.NetlinkRequest {
-	request := nl.NewNetlinkRequest(kind, flags)
-	header := nl.NewIfInfomsg(family)
-	header.Index = int32(index)
-	request.AddData(header)
-	return request
-}

@@ -35,7 +35,7 @@ func Gateways() (map[netip.Addr]string, error) {
 				source = sourceVia(hop.LinkIndex, gateway, nlattr.Prefix(r.Dst).Addr().Is4())
 			}
 			var on string
-			if link, err := netlink.LinkByIndex(hop.LinkIndex); err == nil {
+			if link, err := LinkByIndex(hop.LinkIndex); err == nil {
 				on = " on " + link.Attrs().Name
 			}
 			found[source], found[gateway] = "the default route's source address"+on, "the default route's gateway"+on

@@ -82,7 +82,7 @@ func Inspect(wanted Wanted) (host *Host, err error) {
 }
 
 func (h *Host) readLinks() error {
-	links, err := netlink.LinkList()
+	links, err := Links()
 	if err != nil {
 		return err
 	}

@@ -88,11 +88,14 @@ func tuneConntrack(out *Outcome) {
 	if _, err := Sysctl("net/core/netdev_max_backlog"); err != nil {
 		return
 	}
-	entries := max(32768*runtime.NumCPU(), 131072)
+	entries := conntrackEntries(runtime.NumCPU())
 	out.raise("net/netfilter/nf_conntrack_max", entries)
 	// Before Linux 4.8 the sysctl for the hash size is read-only.
 	out.raiseFile("/sys/module/nf_conntrack/parameters/hashsize", "nf_conntrack.hashsize", entries/4)
 }
+
+// conntrackEntries has a cap, as each entry may take memory.
+func conntrackEntries(cores int) int { return min(max(32768*cores, 131072), 1<<20) }
 
 func (o *Outcome) raise(name string, value int) {
 	if now, err := Sysctl(name); err == nil && now != 0 && now < value {

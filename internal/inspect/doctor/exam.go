@@ -76,7 +76,7 @@ func gather(ctx context.Context, subject Subject, machine fs.FS) (e *exam, err e
 	if err != nil {
 		return nil, err
 	}
-	e.links, _ = netlink.LinkList() // A dump that a new pod interrupts still serves.
+	e.links, _ = route.Links() // A dump that a new pod interrupts still serves.
 	e.host, e.walked, e.overlaps = tracer.NewHost(host), sync.OnceValue(e.walkLegs), subnetOverlaps(host.Net)
 	for _, family := range services.Families() {
 		if e.Needs(family) {

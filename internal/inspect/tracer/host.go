@@ -238,7 +238,7 @@ func (h *Host) filtersBridge(name string, family services.Family) bool {
 // lacksHairpin goes by every port of the bridge where the client's is not known.
 func (h *Host) lacksHairpin(bridge, port string) bool {
 	// A promiscuous bridge hands the frame to the host, which routes it back.
-	if link, err := netlink.LinkByName(bridge); err != nil || link.Attrs().Promisc != 0 {
+	if link, err := route.LinkByIndex(h.link(bridge).Index); err != nil || link.Attrs().Promisc != 0 {
 		return false
 	}
 	lacking, _ := h.onBridge(bridge).PortsWithoutHairpin()
