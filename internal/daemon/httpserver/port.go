@@ -24,6 +24,16 @@ const (
 	maxConnections = 256
 )
 
+var errNoDescriptor = errors.New(`too many open files: raise LimitNOFILE in the unit, or "ulimit -Hn"`)
+
+// listenerLimit is how many ports may be open. Probes may take half of the
+// file descriptors, and an eighth stays free so that a sync never lacks one.
+func listenerLimit() int {
+	files := syscall.Rlimit{Cur: 1024}
+	_ = syscall.Getrlimit(syscall.RLIMIT_NOFILE, &files) // fails only on a bad argument
+	return int(files.Cur / 8 * 3)
+}
+
 // port is one address that is listened on, or should be.
 type port struct {
 	address     string
@@ -36,9 +46,6 @@ type port struct {
 }
 
 func (p *port) open() error {
-	if p.server != nil {
-		return nil
-	}
 	listener, err := net.Listen("tcp", p.address)
 	if err != nil {
 		return err

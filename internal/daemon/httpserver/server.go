@@ -99,9 +99,17 @@ func (s *Server) openPorts() {
 		return
 	}
 	var warnings []services.Problem
-	for _, p := range slices.Concat(s.own, s.nodePorts) {
-		if err := p.open(); err != nil {
+	closed := slices.DeleteFunc(slices.Concat(s.own, s.nodePorts), func(p *port) bool { return p.server != nil })
+	room := listenerLimit() - (len(s.own) + len(s.nodePorts) - len(closed))
+	for _, p := range closed {
+		err := errNoDescriptor
+		if room > 0 {
+			err = p.open()
+		}
+		if err != nil {
 			warnings = append(warnings, p.warning(err))
+		} else {
+			room--
 		}
 	}
 	changed := !slices.Equal(warnings, s.warnings)

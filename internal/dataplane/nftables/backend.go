@@ -2,14 +2,12 @@ package nftables
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"strings"
 	"sync"
 	"time"
 
 	"github.com/google/nftables"
-	"golang.org/x/sys/unix"
 
 	"stillproxy/internal/dataplane/backend"
 	"stillproxy/internal/dataplane/nlattr"
@@ -36,7 +34,7 @@ type Backend struct {
 	// mu is held during a write, so that counters are never read half carried over.
 	mu       sync.Mutex
 	reader   reader
-	writer   *writer        // nil after an error
+	port     uint32         // of the reader's socket, which the events of our commits carry
 	events   *nlattr.Events // of all tables
 	inKernel *plan.Plan     // nil when the table must be read
 	hairpins hairpins
@@ -51,24 +49,21 @@ func New(family services.Family, hooks backend.Hooks) *Backend {
 }
 
 func (b *Backend) open() error {
-	if b.events == nil {
-		socket, err := nlattr.Open()
-		if err != nil {
-			return err
-		}
-		if b.events, err = nlattr.Subscribe(); err != nil {
-			socket.Close()
-			return err
-		}
-		b.reader = reader{socket, b.family}
+	if b.events != nil {
+		return nil
 	}
-	if b.writer == nil {
-		w, err := newWriter(b.family, TableName)
-		if err != nil {
-			return err
-		}
-		b.writer = w
+	socket, err := nlattr.Open()
+	if err != nil {
+		return err
 	}
+	if b.port, err = socket.Socket.GetPid(); err == nil {
+		b.events, err = nlattr.Subscribe()
+	}
+	if err != nil {
+		socket.Close()
+		return err
+	}
+	b.reader = reader{socket, b.family}
 	return nil
 }
 
@@ -80,13 +75,13 @@ func (b *Backend) Close() {
 		b.events.Close()
 		b.reader.Close()
 	}
-	if b.writer != nil {
-		_ = b.writer.CloseLasting()
-	}
 }
 
 // Present implements backend.Backend.
-func (b *Backend) Present(context.Context) (bool, error) { return Exists(b.family, TableName), nil }
+func (b *Backend) Present(context.Context) (bool, error) {
+	chains, err := chainsOf(b.family, TableName)
+	return chains >= 0, err
+}
 
 // Checking implements backend.Backend. Reading back is part of a Sync.
 func (*Backend) Checking() bool { return false }
@@ -109,7 +104,7 @@ func (b *Backend) observe(own func(nlattr.Event)) {
 	lost, _ := b.events.Drain(func(e nlattr.Event) {
 		switch {
 		case e.Family != nlattr.Family(b.family) || nlattr.Text(e.Attributes, tableAttribute) != TableName:
-		case b.writer != nil && e.Sender == b.writer.port:
+		case e.Sender == b.port:
 			own(e)
 		default:
 			b.drifted = true
@@ -125,7 +120,7 @@ func (b *Backend) Sync(_ context.Context, change plan.Delta, _ bool) (w backend.
 	defer b.mu.Unlock()
 	defer b.keepAlive()()
 	if err := b.open(); err != nil {
-		return w, withAdvice(err)
+		return w, advise(err)
 	}
 	b.observe(func(nlattr.Event) {})
 	if b.inKernel != nil && b.inKernel == change.From && !b.drifted && !b.unsure {
@@ -140,7 +135,7 @@ func (b *Backend) Sync(_ context.Context, change plan.Delta, _ bool) (w backend.
 		expected = after.since(before).size()
 	}
 	if w, err = b.resync(change.To); err != nil {
-		return backend.Written{}, withAdvice(err)
+		return backend.Written{}, advise(err)
 	}
 	if b.inKernel = change.To; known {
 		w.Repaired = max(0, w.Repaired-expected)
@@ -148,17 +143,6 @@ func (b *Backend) Sync(_ context.Context, change plan.Delta, _ bool) (w backend.
 		w.Repaired = 0
 	}
 	return w, nil
-}
-
-// withAdvice adds what an operator can do about an error.
-func withAdvice(err error) error {
-	switch cause, _ := errors.AsType[unix.Errno](err); cause {
-	case unix.ENOENT, unix.EOPNOTSUPP, unix.EINVAL, unix.EPROTONOSUPPORT, unix.EAFNOSUPPORT:
-		return fmt.Errorf(`%w; nothing was changed: nftables mode needs Linux 5.10 or later with the modules nft_chain_nat, nft_nat, nft_masq, nft_redir, nft_ct, nft_numgen, nft_fib and nft_reject, so install them or set proxy_mode = "iptables"`, err)
-	case unix.EPERM:
-		return fmt.Errorf(`%w: another program may own the table, which "nft list tables" shows`, err)
-	}
-	return err
 }
 
 // keepAlive gives signs of life while the kernel works on a large table.
@@ -253,9 +237,6 @@ func (b *Backend) commit(u *update, replace bool, own func(nlattr.Event)) error 
 	if u.size() == 0 {
 		return nil
 	}
-	if err := b.open(); err != nil {
-		return err
-	}
 	clients, err := b.renewClients(u)
 	if err != nil {
 		return err
@@ -263,9 +244,7 @@ func (b *Backend) commit(u *update, replace bool, own func(nlattr.Event)) error 
 	if u.size()+clients > maxWatched {
 		defer b.reader.LookAway()()
 	}
-	if err := b.writer.write(u, replace); err != nil {
-		_ = b.writer.CloseLasting()
-		b.writer = nil
+	if err := b.reader.writer(TableName).write(u, replace); err != nil {
 		return err
 	}
 	b.observe(own)

@@ -3,11 +3,14 @@ package nftables
 import (
 	"bytes"
 	"context"
+	"errors"
 	"math/rand/v2"
 	"net/netip"
 	"os/exec"
 	"sync"
 	"testing"
+
+	"golang.org/x/sys/unix"
 
 	"stillproxy/internal/dataplane/backend"
 	"stillproxy/internal/dataplane/nlattr"
@@ -138,8 +141,10 @@ func TestLargeTableSettlesBesideABusyWriter(t *testing.T) {
 	inside(t, func(t *testing.T) {
 		defer func(was int) { maxRead = was }(maxRead)
 		maxRead = maxWatched
-		other, err := newWriter(services.IPv4, "other")
+		socket, err := nlattr.Open()
 		labtest.Check(t, err)
+		defer socket.Close()
+		other := reader{socket, services.IPv4}.writer("other")
 		busy, stop := context.WithCancel(t.Context())
 		var writing sync.WaitGroup
 		defer writing.Wait()
@@ -189,6 +194,25 @@ func TestLargeWriteMakesNoEventsForTheOtherFamily(t *testing.T) {
 		events := 0
 		if lost, err := other.Drain(func(nlattr.Event) { events++ }); lost || err != nil || events != 2 {
 			t.Errorf("got %d events, want the later table and its generation; lost: %t, %v", events, lost, err)
+		}
+	})
+}
+
+func TestTransactionWithManyErrorsGivesTheFirstAndLeavesTheSocketUsable(t *testing.T) {
+	inside(t, func(t *testing.T) {
+		socket, err := nlattr.Open()
+		labtest.Check(t, err)
+		defer socket.Close()
+		w := reader{socket, services.IPv4}.writer("other")
+		for range 5000 {
+			w.DelChain(w.chain("missing", nil))
+		}
+		if err := w.commit(); !errors.Is(err, unix.ENOENT) {
+			t.Errorf("deleting what is not there gave %v", err)
+		}
+		w.AddTable(w.table)
+		if err := w.commit(); err != nil || !Exists(services.IPv4, "other") {
+			t.Errorf("the next transaction made no table: %v", err)
 		}
 	})
 }

@@ -1,6 +1,7 @@
 package nftables
 
 import (
+	"errors"
 	"fmt"
 
 	"golang.org/x/sys/unix"
@@ -18,9 +19,14 @@ func Exists(family services.Family, table string) bool {
 
 // chainsOf counts the chains of a table, or returns -1.
 func chainsOf(family services.Family, table string) (int, error) {
-	socket, err := nlattr.Open()
-	if err != nil {
+	if !nlattr.Loaded() {
 		return -1, nil
+	}
+	socket, err := nlattr.Open()
+	if errors.Is(err, unix.EPROTONOSUPPORT) {
+		return -1, nil
+	} else if err != nil {
+		return -1, err
 	}
 	defer socket.Close()
 	r := reader{socket, family}
@@ -40,11 +46,12 @@ func Remove(family services.Family, table string) (backend.Removal, error) {
 	if chains < 0 || err != nil {
 		return backend.Removal{}, err
 	}
-	w, err := newWriter(family, table)
+	socket, err := nlattr.Open()
 	if err != nil {
 		return backend.Removal{}, err
 	}
-	defer func() { _ = w.CloseLasting() }()
+	defer socket.Close()
+	w := reader{socket, family}.writer(table)
 	// The kernel runs a deleted table's rules a little longer than it keeps the
 	// table's maps, and they would refuse connections.
 	w.FlushTable(w.table)

@@ -7,51 +7,27 @@ import (
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
-	"github.com/mdlayher/netlink"
-	"golang.org/x/sys/unix"
 
 	"stillproxy/internal/dataplane/nlattr"
-	"stillproxy/services"
 )
 
-// A transaction is one message, and the kernel queues its answers all at once.
-// The buffers take memory only as they fill.
-const bufferSize = 1<<30 - 1
-
-// writer commits transactions to the table of one family.
+// writer makes transactions for the table of one family.
 type writer struct {
-	*nftables.Conn
-	table *nftables.Table
-	port  uint32 // which the events of its commits carry
+	nftables.Conn
+	socket nlattr.Socket
+	table  *nftables.Table
 }
 
-func newWriter(family services.Family, name string) (w *writer, err error) {
-	w = &writer{table: &nftables.Table{Name: name, Family: nftables.TableFamily(nlattr.Family(family))}}
-	if w.Conn, err = nftables.New(nftables.AsLasting(), nftables.WithSockOptions(enlarge)); err == nil {
-		w.port, err = w.GetPortID()
-	}
-	return w, err
+func (r reader) writer(table string) *writer {
+	return &writer{socket: r.Socket, table: &nftables.Table{Name: table, Family: nftables.TableFamily(nlattr.Family(r.family))}}
 }
 
-func enlarge(socket *netlink.Conn) error {
-	raw, err := socket.SyscallConn()
-	if err != nil {
-		return err
-	}
-	return raw.Control(func(fd uintptr) {
-		// A user namespace may not do this, and then gets an error for a large write.
-		_ = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, bufferSize)
-		_ = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, bufferSize)
-	})
-}
-
-// commit ends a transaction. After an error the socket may hold stray answers: close it.
+// commit ends a transaction.
 func (w *writer) commit() error {
-	err := w.Flush()
-	if first, found := errors.AsType[unix.Errno](err); found {
-		return fmt.Errorf("the kernel refused to change the nftables table %s: %w", w.table.Name, first)
+	if err := w.socket.Commit(&w.Conn); err != nil {
+		return fmt.Errorf("the kernel refused to change the nftables table %s: %w", w.table.Name, err)
 	}
-	return err
+	return nil
 }
 
 // write commits an update. With replace it starts from no table at all.

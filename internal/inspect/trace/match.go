@@ -125,7 +125,7 @@ var leave = code{&expr.Verdict{Kind: expr.VerdictReturn}}
 
 // batch collects the table's content.
 type batch struct {
-	*nftables.Conn
+	nftables.Conn
 	err error
 }
 
@@ -155,7 +155,7 @@ func (b *batch) rule(chain *nftables.Chain, parts ...code) {
 
 // fill starts the trace, in one transaction.
 func (t *table) fill(filter Filter, limit time.Duration) error {
-	b := &batch{Conn: t.conn}
+	b := &batch{}
 	protocols := [][]byte{{unix.IPPROTO_TCP}, {unix.IPPROTO_UDP}, {unix.IPPROTO_SCTP}, {unix.IPPROTO_ICMP}, {unix.IPPROTO_ICMPV6}}
 	// The clock starts before Watch knows that it has, hence the margin.
 	open := b.set(setOpen, limit+quiet, protocols[:3], nftables.TypeInetProto)
@@ -183,7 +183,7 @@ func (t *table) fill(filter Filter, limit time.Duration) error {
 			}
 		}
 	}
-	return errors.Join(b.err, b.Flush())
+	return errors.Join(b.err, t.socket.Commit(&b.Conn))
 }
 
 func (b *batch) familyChains(family services.Family, lifetime time.Duration) (pick, start, expect *nftables.Chain) {

@@ -6,9 +6,10 @@ import (
 	"fmt"
 
 	"github.com/google/nftables"
-	"github.com/google/nftables/expr"
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
+
+	"stillproxy/internal/dataplane/nlattr"
 )
 
 // TableName is the nftables table, of family inet, that switches tracing on.
@@ -21,7 +22,7 @@ var ourTable = &nftables.Table{Name: TableName, Family: nftables.TableFamilyINet
 
 // table is our table in the kernel, and the socket that owns it.
 type table struct {
-	conn *nftables.Conn
+	socket nlattr.Socket
 	// started holds the chains that count the packets over the rate limit.
 	started []*nftables.Chain
 }
@@ -29,24 +30,32 @@ type table struct {
 // Cleanup removes the table that a killed trace leaves before Linux 5.12, and
 // reports whether there was one. A kernel without nftables has none.
 func Cleanup() (removed bool, err error) {
-	var conn nftables.Conn
-	if found, _ := conn.ListTableOfFamily(TableName, ourTable.Family); found == nil {
+	if !nlattr.Loaded() {
 		return false, nil
 	}
-	conn.DelTable(ourTable)
-	if err = conn.Flush(); errors.Is(err, unix.EPERM) || errors.Is(err, unix.ENOENT) {
+	socket, err := nlattr.Open()
+	if err != nil {
+		return false, nil
+	}
+	defer socket.Close()
+	found, _ := socket.Ask(unix.NFT_MSG_GETTABLE, 0, unix.NFPROTO_INET, nlattr.Name(unix.NFTA_TABLE_NAME, TableName))
+	if len(found) == 0 {
+		return false, nil
+	}
+	if err = deleteTable(socket); errors.Is(err, unix.EPERM) || errors.Is(err, unix.ENOENT) {
 		return false, nil // it belongs to a running trace, and goes with it
 	}
 	return err == nil, err
 }
 
+func deleteTable(socket nlattr.Socket) error {
+	var batch nftables.Conn
+	batch.DelTable(ourTable)
+	return socket.Commit(&batch)
+}
+
 func openTable(flags uint32) (*table, error) {
-	var socket *netlink.Conn
-	conn, err := nftables.New(nftables.AsLasting(), nftables.WithSockOptions(func(c *netlink.Conn) error {
-		socket = c
-		growBuffers(c)
-		return nil
-	}))
+	socket, err := nlattr.Open()
 	if err != nil {
 		return nil, err
 	}
@@ -57,17 +66,18 @@ func openTable(flags uint32) (*table, error) {
 		err = createTable(socket, 0) // before Linux 5.12
 	}
 	if err == nil {
-		return &table{conn: conn}, nil
+		return &table{socket: socket}, nil
 	}
-	_ = conn.CloseLasting()
+	socket.Close()
 	if errors.Is(err, unix.EEXIST) || errors.Is(err, unix.EPERM) {
 		return nil, errors.New("another trace is running on this host, or \"explain --probe\": wait for it to end")
 	}
-	return nil, fmt.Errorf("cannot trace without nftables in the kernel: %w", err)
+	return nil, fmt.Errorf("cannot trace, as the kernel refuses the table %s; "+
+		"are its modules nf_tables and, before Linux 4.16, nf_tables_inet installed? %w", TableName, err)
 }
 
 // createTable spells out the request, as the library sends no flags.
-func createTable(socket *netlink.Conn, flags uint32) error {
+func createTable(socket nlattr.Socket, flags uint32) error {
 	attributes, err := netlink.MarshalAttributes([]netlink.Attribute{
 		{Type: unix.NFTA_TABLE_NAME, Data: []byte(TableName + "\x00")},
 		{Type: unix.NFTA_TABLE_FLAGS, Data: binary.BigEndian.AppendUint32(nil, flags)},
@@ -76,30 +86,30 @@ func createTable(socket *netlink.Conn, flags uint32) error {
 		return err
 	}
 	batch := []byte{unix.AF_UNSPEC, unix.NFNETLINK_V0, 0, unix.NFNL_SUBSYS_NFTABLES}
-	create := netlink.Header{Type: unix.NFNL_SUBSYS_NFTABLES<<8 | unix.NFT_MSG_NEWTABLE, Flags: netlink.Request | netlink.Acknowledge | netlink.Create | netlink.Excl}
-	if _, err = socket.SendMessages([]netlink.Message{
-		{Header: netlink.Header{Type: unix.NFNL_MSG_BATCH_BEGIN, Flags: netlink.Request}, Data: batch},
-		{Header: create, Data: append([]byte{unix.NFPROTO_INET, unix.NFNETLINK_V0, 0, 0}, attributes...)},
-		{Header: netlink.Header{Type: unix.NFNL_MSG_BATCH_END, Flags: netlink.Request}, Data: batch},
-	}); err == nil {
-		_, err = socket.Receive()
-	}
-	return err
+	create := netlink.Header{Type: unix.NFNL_SUBSYS_NFTABLES<<8 | unix.NFT_MSG_NEWTABLE, Flags: netlink.Request | netlink.Create | netlink.Excl}
+	return socket.Send(
+		netlink.Message{Header: netlink.Header{Type: unix.NFNL_MSG_BATCH_BEGIN, Flags: netlink.Request}, Data: batch},
+		netlink.Message{Header: create, Data: append([]byte{unix.NFPROTO_INET, unix.NFNETLINK_V0, 0, 0}, attributes...)},
+		netlink.Message{Header: netlink.Header{Type: unix.NFNL_MSG_BATCH_END, Flags: netlink.Request}, Data: batch},
+	)
 }
 
 // expire empties a set ahead of its time-out.
 func (t *table) expire(set string) error {
-	t.conn.FlushSet(&nftables.Set{Table: ourTable, Name: set})
-	return t.conn.Flush()
+	var batch nftables.Conn
+	batch.FlushSet(&nftables.Set{Table: ourTable, Name: set})
+	return t.socket.Commit(&batch)
 }
 
 // skipped returns how many packets the rate limit kept from starting a traced connection.
 func (t *table) skipped() (packets uint64) {
 	for _, chain := range t.started {
-		rules, _ := t.conn.GetRules(ourTable, chain)
+		rules, _ := t.socket.Dump(unix.NFT_MSG_GETRULE, unix.NFPROTO_INET,
+			nlattr.Name(unix.NFTA_RULE_TABLE, TableName), nlattr.Name(unix.NFTA_RULE_CHAIN, chain.Name))
 		for _, rule := range rules {
-			if counter, ok := rule.Exprs[0].(*expr.Counter); ok {
-				packets += counter.Packets
+			first := nlattr.Get(rule, unix.NFTA_RULE_EXPRESSIONS, unix.NFTA_LIST_ELEM)
+			if nlattr.Text(first, unix.NFTA_EXPR_NAME) == "counter" {
+				packets += binary.BigEndian.Uint64(nlattr.Get(first, unix.NFTA_EXPR_DATA, unix.NFTA_COUNTER_PACKETS))
 			}
 		}
 	}
@@ -107,7 +117,6 @@ func (t *table) skipped() (packets uint64) {
 }
 
 func (t *table) close() {
-	t.conn.DelTable(ourTable)
-	_ = t.conn.Flush()
-	_ = t.conn.CloseLasting()
+	_ = deleteTable(t.socket)
+	t.socket.Close()
 }

@@ -23,7 +23,8 @@ func TestATableThatIsLeftBehindStopsTracing(t *testing.T) {
 			return err
 		}
 		filter := Filter{Targets: []Target{{services.TCP, netip.MustParseAddr("127.0.0.1"), 8080, 8080, false}}}
-		return errors.Join(table.fill(filter, 2*time.Second), table.conn.CloseLasting())
+		defer table.socket.Close()
+		return table.fill(filter, 2*time.Second)
 	}))
 	var held *lab.Conn
 	traced := func() (traced bool) {
