@@ -126,8 +126,8 @@ func (k *keeper) narrow(names []services.Name) {
 // problems says why services stay. An invalid file has a problem of its own.
 func (k *keeper) problems(in Input) (problems []string) {
 	if in.Emptied != "" && !in.KeepUnknown && len(k.kept) > 0 {
-		return []string{fmt.Sprintf("the mass-removal guard keeps %d services that the kernel had, as the export %s is empty and its earlier content is not known: "+
-			"export again or, if it is meant, run `stillproxy reload --force`", len(k.kept), in.Emptied)}
+		return []string{fmt.Sprintf("the mass-removal guard keeps %d services that the kernel had, as their source is empty or gone (see %s) and its earlier content is not known: "+
+			"put the files back or, if it is meant, run `stillproxy reload --force`", len(k.kept), in.Emptied)}
 	}
 	for i := 0; !in.KeepUnknown && i < len(k.kept); i++ {
 		problems = append(problems, fmt.Sprintf("service %s is invalid and its earlier definition is not known, so its rules stay until it is valid, or until `stillproxy reload --force`", k.kept[i].Name))

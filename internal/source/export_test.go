@@ -119,7 +119,7 @@ func TestFileChanges(t *testing.T) {
 	got := map[string]merge.FileState{}
 	for _, c := range w.FileChangesSince(before) {
 		name := filepath.Base(c.Path)
-		if got[name] = c.State; c.Before == nil || (c.After == nil) != (name == "d.toml") || (c.Before == c.After) != (name == "b.toml") {
+		if got[name] = c.State; c.Before == nil || (c.After == nil) != (name == "d.toml") || (c.Before == c.After) != (name == "b.toml" || name == "c.json") {
 			t.Errorf("%s: from %v to %v", name, c.Before, c.After)
 		}
 	}

@@ -51,8 +51,8 @@ func TestGuardNeedsMoreThanTheShareAndMoreThanTen(t *testing.T) {
 				before := w.Catalog.Revision()
 				w.edit(write.name, write.text(many(1, c.left, ">1")+" "+rest))
 				w.pass(time.Hour)
-				// An export may not lose all its services or all its endpoints, however small.
-				held := c.held || write.name == "a.json" && c.left == 0 && c.settings == ""
+				// A node may not lose all its services, nor an export all its endpoints, however small.
+				held := c.held || (write.name == "a.json" || rest == "") && c.left == 0 && c.settings == ""
 				if w.Held != held || (w.Catalog.Revision() == before) != held {
 					t.Errorf("%+v in %s, emptied %v: held is %v, with %d services", c, write.name, rest != "", w.Held, len(w.Catalog.Services()))
 				}
@@ -309,34 +309,9 @@ func TestGuardCountsPortsAndEndpointsThatServeNone(t *testing.T) {
 	}
 }
 
-func TestServiceThatKeepsItsClusterIPFollowsItsEndpointsDuringABlock(t *testing.T) {
-	for _, outside := range []string{"[80]\nload_balancer_ips = ['192.0.2.%d']", "[{ port = 80, node_port = 3000%d }]"} {
-		text := published(1, many(1, 20, ">1"))
-		for i := 1; i <= 20; i++ {
-			text = strings.Replace(text, "= [80]\ne", "= "+strings.Replace(fmt.Sprintf(outside, i), "3000", "300", i/10)+"\ne", 1)
-		}
-		w := newWorld(t, "", "a.toml", text)
-		first := w.Catalog.Services()[0]
-		for _, c := range []struct{ saved, served string }{{">2", ">2"}, {">3", ">3"}, {"", ">3"}} {
-			w.edit("a.toml", published(2, many(1, 20, c.saved)))
-			for range 2 {
-				w.pass(time.Hour)
-				w.serves(many(1, 20, c.served))
-				w.problems("20 of 20")
-				if s := w.Catalog.Services()[0]; s.Ports[0] != first.Ports[0] || len(s.LoadBalancerIPs) != len(first.LoadBalancerIPs) {
-					t.Fatalf("the removal took effect: %+v", s)
-				}
-				w.restart(t.TempDir(), nil)
-			}
-		}
-		w.edit("a.toml", text)
-		w.problems()
-	}
-}
-
 func TestAnotherClustersRangeDoesNotTakeTheRouteOfBlockedServices(t *testing.T) {
 	all := many(1, 20, ">1")
-	w := newWorld(t, "", "a.toml", published(1, all)+withRange+"nodes = '10.1.1.1'")
+	w := newWorld(t, "", "a.toml", published(3, all)+withRange+"nodes = '10.1.1.1'")
 	w.edit("a.toml", published(2, elsewhere(all, "10.96.0"))+`service_cidr = "10.96.0.0/12"`)
 	if len(w.Catalog.Cluster().Nodes) != 1 {
 		t.Error("the nodes are gone")
@@ -423,9 +398,9 @@ func TestExportMayNotBeEmptied(t *testing.T) {
 			{"", many(1, 9, ">1") + " kubernetes@99>1", write("kubernetes@99>2"), 10},
 			{"", many(1, 4, ">1") + " idle@5 kubernetes@99>1", write(many(1, 4, "") + " idle@5 kubernetes@99>1"), 6},
 			{"", many(1, 4, ""), write("s001@1"), 1},
-			{"", many(1, 2, ">1"), write(""), 0},
+			{"", many(1, 1, ">1"), write(""), 0},
 			{"", many(1, 10, ">1"), write("s001@1>1"), 1},
-			{"", many(1, 9, ">1"), "", 0},
+			{"", many(1, 9, ">1"), "", 10},
 			{"max_removal = 1", many(1, 10, ">1"), write(""), 0},
 		} {
 			w := newWorld(t, c.settings, name, write(c.from), "own.toml", toml("own@200>1"))
@@ -440,17 +415,77 @@ func TestExportMayNotBeEmptied(t *testing.T) {
 	}
 }
 
-func TestGuardBlocksOnlyTheRemovals(t *testing.T) {
-	for name, write := range exportFormats {
+func TestBlockedChangeIsBlockedWhole(t *testing.T) {
+	for name, write := range map[string]func(string) string{"a.json": exported, "a.toml": exportFormats["a.toml"], "own.toml": toml} {
 		w := newWorld(t, "", name, write(many(1, 40, ">1")))
 		for _, endpoint := range []string{">2", ">3"} {
 			w.edit(name, write(many(1, 10, endpoint)+" "+many(11, 20, "")+" "+many(41, 41, endpoint)))
+			for range 2 {
+				w.pass(time.Hour)
+				w.serves(many(1, 40, ">1"))
+				w.problems("30 of 40")
+				w.restart(t.TempDir(), nil)
+			}
+		}
+		w.reload(true)
+		w.serves(many(1, 10, ">3") + " " + many(11, 20, "") + " " + many(41, 41, ">3"))
+	}
+}
+
+func TestSaveThatIsBlockedByLaterOnesIsUndone(t *testing.T) {
+	w := hundred(t, "")
+	w.edit("0.toml", toml("s001@1>2"))
+	w.deleteFiles(1, 6)
+	w.pass(time.Hour)
+	w.serves(many(1, 100, ">1"))
+}
+
+func TestBlockedSettingsFileIsRejectedWhole(t *testing.T) {
+	w := newWorld(t, toml(many(1, 20, ">1")))
+	w.editSettings("stale_after = '1h'\n" + toml("s001@1>2"))
+	for range 2 {
+		w.pass(time.Hour)
+		w.serves(many(1, 20, ">1"))
+		w.problems("stillproxy.toml*19 of 20")
+		if w.Settings.StaleAfter != 0 {
+			t.Error("the blocked settings are used")
+		}
+		w.restart(t.TempDir(), nil)
+	}
+}
+
+func TestBlockedExportOfEndpointsIsBlockedWhole(t *testing.T) {
+	all := many(1, 20, ">1")
+	w := newWorld(t, "", "services.json", objects(all, true, false), "slices.json", objects(all, false, true))
+	w.edit("slices.json", objects("s001@1>2", false, true))
+	w.pass(time.Hour)
+	w.serves(all)
+	w.edit("slices.json", objects(many(1, 19, ">3"), false, true))
+	w.pass(time.Hour)
+	w.serves(many(1, 19, ">3") + " s020@20")
+	w.problems()
+}
+
+func TestChangeMayNotLeaveNoneOfThree(t *testing.T) {
+	for count, left := range map[int]int{2: 0, 3: 3, 10: 10} {
+		w := newWorld(t, "")
+		for i := 1; i <= count; i++ {
+			w.edit(fmt.Sprintf("%d.toml", i), toml(many(i, i, ">1")))
+		}
+		w.deleteFiles(1, count)
+		for range 2 {
 			w.pass(time.Hour)
-			w.serves(many(1, 10, endpoint) + " " + many(11, 40, ">1") + " " + many(41, 41, endpoint))
-			w.problems("30 of 40")
+			w.counts(left)
+			w.holds(left > 0)
 			w.restart(t.TempDir(), nil)
 		}
+		w.reload(true)
+		w.counts(0)
 	}
+	w := newWorld(t, "", "a.toml", toml(many(1, 3, ">1")))
+	w.edit("a.toml", toml(many(4, 6, ">1")))
+	w.pass(time.Second)
+	w.serves(many(4, 6, ">1"))
 }
 
 func TestBlockedExportAndRemovalsByHandAreJudgedApart(t *testing.T) {

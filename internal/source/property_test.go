@@ -61,7 +61,7 @@ func TestAnyHistoryStaysSoundAndConverges(t *testing.T) {
 				w.reload(false)
 				before := summary(w.Catalog)
 				name := rapid.SampledFrom(names[:3]).Draw(t, "file")
-				if r := w.files[worldDir+"/"+name]; r != nil {
+				if r := w.files[worldDir+"/"+name]; r != nil && !w.Held {
 					w.edit(name, typo)
 					w.pass(time.Minute)
 					w.serves(before)

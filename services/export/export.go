@@ -76,7 +76,18 @@ func ReadCluster(ctx context.Context, file string, f *os.File, prefix etcd.Prefi
 	default:
 		objects, err = prefix.ReadDump(ctx, file, text)
 	}
+	if err == nil {
+		objects.Whole = kind == formatDatabase || kind == formatZip || hasExporterMark(f, info.Size())
+	}
 	return objects, kind.name, err
+}
+
+// hasExporterMark looks for the field with which stillproxy-export ends its JSON.
+func hasExporterMark(f *os.File, size int64) bool {
+	const mark = `,"exportedBy":"stillproxy-export"}` + "\n"
+	end := make([]byte, len(mark))
+	_, _ = f.ReadAt(end, size-int64(len(end)))
+	return string(end) == mark
 }
 
 type progressReader struct {

@@ -11,7 +11,17 @@ import (
 
 	"stillproxy/services/etcd"
 	"stillproxy/services/internal/jsonstream"
+	"stillproxy/services/kube"
 )
+
+// Lineage returns the lineage of what Read and Revision gave. A revision that a deletion can lower is left out.
+func Lineage(objects *kube.Objects, format string, revision int64) kube.Lineage {
+	l := objects.Lineage()
+	if format == formatDatabase.name || format == formatZip.name || format == formatDumpV3.name {
+		l.Revision = revision
+	}
+	return l
+}
 
 // Revision returns the etcd revision that an export has reached at least, or
 // zero if it records none. Check the file with Read first.

@@ -45,6 +45,7 @@ type collector struct {
 	waiting      []job
 	waitingBytes int
 	batches      []*[]*entry
+	listRevision int64
 
 	objects, services, sliced, unsliced atomic.Int64
 }
@@ -182,7 +183,7 @@ func (s slicedServices) replace(id identity) bool {
 
 // assemble lets the last of two objects with one name count, as kubectl apply does.
 func (c *collector) assemble(entries []*entry) *Objects {
-	objects := &Objects{content: content{File: c.file}}
+	objects := &Objects{content: content{File: c.file, ListRevision: c.listRevision}}
 	all := &objects.content
 	last := make(map[identity]*entry, len(entries))
 	for _, e := range entries {

@@ -9,6 +9,7 @@ import (
 	"io"
 	"reflect"
 	"slices"
+	"strconv"
 	"strings"
 	"sync/atomic"
 
@@ -82,6 +83,8 @@ func (j *jsonReader) document() error {
 	case list.Metadata.Continue != "":
 		return j.stream.Problem(at.line, "the list is incomplete, as it is one page of several: export it again without a limit")
 	case hasItems:
+		revision, _ := strconv.ParseInt(fmt.Sprint(list.Metadata.ResourceVersion), 10, 64)
+		j.listRevision = max(j.listRevision, revision)
 		return nil
 	}
 	return j.add(len(raw), func() (*entry, error) { return j.decode(raw, typeName{}, at) })

@@ -93,7 +93,10 @@ type metadata struct {
 	Name      string `json:"name"`
 	Namespace string `json:"namespace"`
 	Continue  string `json:"continue"`
-	Labels    struct {
+	UID       any    `json:"uid"`
+	// ResourceVersion is read only of a list.
+	ResourceVersion any `json:"resourceVersion"`
+	Labels          struct {
 		ServiceName string  `json:"kubernetes.io/service-name"`
 		ProxyName   *string `json:"service.kubernetes.io/service-proxy-name"`
 		Headless    *string `json:"service.kubernetes.io/headless"`

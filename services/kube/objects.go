@@ -19,6 +19,9 @@ import (
 // endpoints, nodes, service ranges, and service files kept as etcd values.
 // Nothing else of the export is kept. Its JSON form is stable across releases.
 type Objects struct {
+	// Whole means that the way it was made leaves nothing out. It is not stored.
+	Whole bool
+
 	content content
 	decoded []decoded
 }
@@ -33,6 +36,8 @@ type content struct {
 	Files     []*serviceFile     `json:"service_files,omitempty"`
 	Invalid   []identity         `json:"invalid,omitempty"`
 	Warnings  []services.Problem `json:"warnings,omitempty"`
+	// ListRevision is the etcd revision that the API server gave its lists. kubectl leaves it out.
+	ListRevision int64 `json:"list_revision,omitempty"`
 }
 
 // kind is a kind of object that is read.

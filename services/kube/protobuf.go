@@ -72,7 +72,7 @@ func (d *protobufDecoder) fill(k kind) (err error) {
 		err = v.Unmarshal(message)
 		meta, o.Range = &v.ObjectMeta, v.Range
 	}
-	o.Metadata.Name = meta.Name
+	o.Metadata.Name, o.Metadata.UID = meta.Name, string(meta.UID)
 	o.Metadata.Labels.ServiceName = meta.Labels[discoveryv1.LabelServiceName]
 	o.Metadata.Labels.Zone = meta.Labels[corev1.LabelTopologyZone]
 	o.Metadata.Annotations.SourceRanges = meta.Annotations[corev1.AnnotationLoadBalancerSourceRangesKey]

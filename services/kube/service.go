@@ -18,6 +18,7 @@ import (
 // service is a Service without its endpoints.
 type service struct {
 	Name            services.Name  `json:"name"`
+	UID             string         `json:"uid,omitempty"` // only of APIService
 	Line            int            `json:"line,omitempty"`
 	ClusterIPs      []netip.Addr   `json:"cluster_ips,omitempty"`
 	ExternalName    string         `json:"external_name,omitempty"`
@@ -95,6 +96,9 @@ func (o *object) service(id identity, at place) (part, error) {
 		return nil, nil
 	}
 	s := &service{Name: services.Name{Namespace: id.Namespace, Name: id.Name}, Line: at.line}
+	if s.Name == APIService {
+		s.UID, _ = o.Metadata.UID.(string)
+	}
 	for _, read := range [...]func(*service) error{o.readType, o.readPorts, o.readOutside, o.readPolicies, o.readAffinity} {
 		if err := read(s); err != nil {
 			return nil, err

@@ -40,6 +40,9 @@ type inputs struct {
 	documents []*services.Document
 	revision  int64
 	checked   time.Time
+	// lineage is that of the first file that names a cluster, which is at clusterPath.
+	lineage     kube.Lineage
+	clusterPath string
 }
 
 // Convert returns the published file for some exports and service files. It
@@ -70,7 +73,13 @@ func Convert(ctx context.Context, paths []string, o Options) (text []byte, warni
 	}
 	all, repeats := withoutRepeats(all)
 	warnings = append(warnings, repeats...)
-	text, err = write(services.NewCatalog(all, cluster, nil), warnings, in.checked)
+	for _, s := range all {
+		if in.clusterPath != "" && s.Origin.File != in.clusterPath {
+			in.lineage.Others = append(in.lineage.Others, s.Name)
+		}
+	}
+	in.lineage.Revision = cmp.Or(o.Revision, in.lineage.Revision)
+	text, err = in.write(services.NewCatalog(all, cluster, nil), warnings)
 	return text, warnings, err
 }
 
@@ -91,7 +100,7 @@ func (in *inputs) read(ctx context.Context, path string, o Options) error {
 	if n > 0 && !export.Recognise(path, head[:n]) {
 		return in.readServiceFile(path, f, info.ModTime())
 	}
-	objects, _, err := export.ReadCluster(ctx, path, f, o.Prefix, nil)
+	objects, format, err := export.ReadCluster(ctx, path, f, o.Prefix, nil)
 	if err != nil {
 		return err
 	}
@@ -100,7 +109,7 @@ func (in *inputs) read(ctx context.Context, path string, o Options) error {
 	if o.Revision == 0 {
 		revision, err = export.Revision(ctx, path, f)
 	}
-	in.noteExport(revision, info.ModTime())
+	in.noteExport(path, revision, info.ModTime(), export.Lineage(objects, format, revision))
 	return err
 }
 
@@ -117,14 +126,17 @@ func (in *inputs) readServiceFile(path string, f io.Reader, modified time.Time) 
 	}
 	// Only exports age.
 	if revision := document.Cluster.SourceRevision; revision > 0 {
-		in.noteExport(revision, modified)
+		in.noteExport(path, revision, modified, Lineage(text, revision))
 	}
 	in.documents = append(in.documents, document)
 	return nil
 }
 
-// noteExport keeps the revision and the time of the oldest export.
-func (in *inputs) noteExport(revision int64, checked time.Time) {
+// noteExport keeps the revision and the time of the oldest export, and the first cluster.
+func (in *inputs) noteExport(path string, revision int64, checked time.Time, lineage kube.Lineage) {
+	if in.clusterPath == "" && lineage.UID != "" && !lineage.Older {
+		in.clusterPath, in.lineage = path, lineage
+	}
 	if revision > 0 && (in.revision == 0 || revision < in.revision) {
 		in.revision = revision
 	}
@@ -171,8 +183,10 @@ func withoutRepeats(all []*services.Service) (rest []*services.Service, warnings
 	return slices.DeleteFunc(rest, func(s *services.Service) bool { return contested[s.Name] }), warnings
 }
 
-func write(catalog *services.Catalog, warnings []services.Problem, checked time.Time) ([]byte, error) {
-	text := bytes.NewBufferString(firstLine + checked.UTC().Format(time.RFC3339) + ".\n# revision " + catalog.Revision() + "\n\n")
+func (in *inputs) write(catalog *services.Catalog, warnings []services.Problem) ([]byte, error) {
+	lineage, _ := json.Marshal(in.lineage) // it has only text and numbers
+	text := new(bytes.Buffer)
+	fmt.Fprintf(text, "%s%s.\n# revision %s%s%s\n\n", firstLine, in.checked.UTC().Format(time.RFC3339), catalog.Revision(), lineageMark, lineage)
 	if err := tomlfile.Write(text, catalog.Services(), catalog.Cluster()); err != nil {
 		return nil, err
 	}

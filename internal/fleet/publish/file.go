@@ -3,6 +3,7 @@
 //
 //	# Published by stillproxy. Source checked at 2026-01-02T15:04:05Z.
 //	# revision 9f2c41d07be35a68
+//	# lineage {"uid":"…","revision":48213,"whole":true}
 //
 //	[cluster]
 //	source_revision = 48213
@@ -11,10 +12,12 @@
 //
 // The time is in the file so that no copy on the way can make an old export look
 // new. The last line tells a whole file from one that was cut between two services.
+// The lineage is a comment, since an older node refuses a key that it does not know.
 package publish
 
 import (
 	"bytes"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
@@ -24,12 +27,14 @@ import (
 	"sync"
 	"time"
 
+	"stillproxy/services/kube"
 	"stillproxy/services/tomlfile"
 )
 
 const (
-	firstLine = "# Published by stillproxy. Source checked at "
-	lastLine  = "# End of the published file."
+	firstLine   = "# Published by stillproxy. Source checked at "
+	lastLine    = "# End of the published file."
+	lineageMark = "\n# lineage "
 )
 
 var start = regexp.MustCompile(`\A\x{FEFF}?` + regexp.QuoteMeta(firstLine) + `(\S+)\.\s+(?:#.*\s+)*\[cluster\]\s+source_revision = ([1-9]\d{0,17})\r?\n`)
@@ -56,6 +61,19 @@ func CheckEnd(text []byte) error {
 		return fmt.Errorf("the file is cut short, as it lacks the line %q: write it under another name and rename it into place", lastLine)
 	}
 	return nil
+}
+
+// Lineage returns the lineage of a published file with the given source revision.
+func Lineage(text []byte, revision int64) (l kube.Lineage) {
+	if _, rest, found := bytes.Cut(text, []byte(lineageMark)); found {
+		_ = json.NewDecoder(bytes.NewReader(rest)).Decode(&l) // a damaged one matches no cluster
+		return l
+	}
+	if bytes.Contains(text, []byte(`[services."default/kubernetes"]`)) {
+		l.UID = "unknown"
+	}
+	l.Older, l.Whole, l.Namespaces, l.Revision = true, true, true, revision
+	return l
 }
 
 // Open checks a published file.

@@ -11,6 +11,7 @@ import (
 	"stillproxy/internal/config"
 	"stillproxy/internal/fleet/publish"
 	"stillproxy/services"
+	"stillproxy/services/export"
 	"stillproxy/services/kube"
 	"stillproxy/services/tomlfile"
 )
@@ -54,6 +55,17 @@ type Content struct {
 
 // IsExport reports whether a program wrote the content, which may be nil.
 func (c *Content) IsExport() bool { return c != nil && (c.Kind == Export || c.Revision > 0) }
+
+// Lineage returns an export's. Other content, which may be nil, has one that matches no cluster.
+func (c *Content) Lineage() kube.Lineage {
+	switch {
+	case !c.IsExport():
+		return kube.Lineage{}
+	case c.Objects != nil:
+		return export.Lineage(c.Objects, c.Format, c.Revision)
+	}
+	return publish.Lineage(c.Data, c.Revision)
+}
 
 // Sum returns the identity of a file's bytes.
 func Sum(data []byte) string {

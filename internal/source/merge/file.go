@@ -20,7 +20,7 @@ type FileState uint8
 const (
 	Accepted FileState = iota
 	Rejected           // its last good content is used instead
-	Blocked            // accepted or deleted, but the guard keeps the services that this would remove
+	Blocked            // by the mass-removal guard; its last good content is used instead
 	Deleted            // no longer among the sources; its services are about to go
 )
 
@@ -39,20 +39,23 @@ type File struct {
 	// An export that has been empty since then counts too.
 	Unknown bool
 
-	entry    files.Entry
-	before   *File              // set while a decision works on this copy
-	errors   []services.Problem // why it is rejected
-	partial  *services.Document // what is sound in a rejected file
-	objects  *kube.Objects      // Good's, with the last good definitions of invalid ones
-	document *services.Document
-	offer    *offer
+	entry   files.Entry
+	before  *File              // set while a decision works on this copy
+	errors  []services.Problem // why it is rejected
+	partial *services.Document // what is sound in a rejected file
+	objects *kube.Objects      // Good's, with the last good definitions of invalid ones
+	// settled and settledObjects are the last Good and objects with no removal pending. A block goes back to them.
+	settled        *files.Content
+	settledObjects *kube.Objects
+	document       *services.Document
+	offer          *offer
 
 	// The file's active services are its offer, without waiting and with kept.
 	waiting []candidate
 	kept    []*definition
 
 	goneAt             time.Time
-	blockedAs          string // the version whose removals are blocked
+	blockedAs          string // the version that is blocked
 	wentBack           []services.Problem
 	problems, warnings []services.Problem
 }
@@ -65,7 +68,7 @@ func (f *File) Services() int { return len(f.offer.definitions) - len(f.waiting)
 // Listed reports whether there is anything to show of the file.
 func (f *File) Listed() bool { return f.Latest != nil && !f.entry.Muted || f.Services() > 0 }
 
-func (f *File) gone() bool { return !f.goneAt.IsZero() }
+func (f *File) gone() bool { return f.State == Deleted }
 
 func (f *File) isNew() bool { return f.before != nil && f.Good != nil && f.Good != f.before.Good }
 
@@ -86,7 +89,7 @@ func (f *File) reject(problems ...services.Problem) {
 func draft(before *File, e files.Entry) *File {
 	f := *before
 	f.before, f.Path, f.entry, f.Latest = before, e.Path, e, e.Reading
-	f.State, f.errors, f.partial, f.goneAt = Accepted, nil, nil, time.Time{}
+	f.State, f.errors, f.partial, f.goneAt, f.blockedAs = Accepted, nil, nil, time.Time{}, ""
 	return &f
 }
 

@@ -7,21 +7,52 @@ import (
 	"time"
 
 	"stillproxy/services"
+	"stillproxy/services/kube"
 )
 
 const (
 	// freeLosses is how many services may always go.
 	freeLosses = 10
-	// FewestEmptied is the size from which an export may not lose all its services, or all its endpoints.
+	// FewestEmptied is the size from which a node may not lose all its services, nor an export all its endpoints.
 	FewestEmptied = 3
 	// firmAfter is how long a block may be no more than a directory being filled again.
 	firmAfter = time.Second
 )
 
 // builtIn are the services that even a new cluster has.
-var builtIn = []services.Name{{Namespace: "default", Name: "kubernetes"}, {Namespace: "kube-system", Name: "kube-dns"}}
+var builtIn = []services.Name{kube.APIService, {Namespace: "kube-system", Name: "kube-dns"}}
 
-// guard is the mass-removal guard. It returns the files whose removals it blocks.
+// guarded returns the losses that the guard judges: all but those that a cluster has made itself.
+func (d *Decision) guarded(lost []*definition) []*definition {
+	if len(lost) == 0 {
+		return nil
+	}
+	// By path, the services that are not the cluster's. Only a file that the cluster's next export replaces has an entry.
+	others := map[string]map[services.Name]bool{}
+	for f := range d.drafts() {
+		// Dated exports replace each other under different names.
+		if !slices.ContainsFunc(d.Files, func(next *File) bool { return (next == f || f.gone()) && next.follows(f) }) {
+			continue
+		}
+		others[f.Path] = setOf(f.settled.Lineage().Others)
+		for _, old := range f.before.kept {
+			others[f.Path][old.base.Name] = others[f.Path][old.base.Name] || f.before.blockedAs != ""
+		}
+	}
+	return slices.DeleteFunc(slices.Clone(lost), func(old *definition) bool {
+		next := d.find(old.base.Name)
+		overridden := d.settings != d.from.settings && next != nil && covers(next.base, old.base)
+		// A service file in etcd has its key in its origin.
+		return others[old.file] != nil && !others[old.file][old.base.Name] && old.base.Origin.File == old.file && !overridden
+	})
+}
+
+// follows reports whether f holds the next export of the cluster that earlier held.
+func (f *File) follows(earlier *File) bool {
+	return earlier.settled.IsExport() && !f.gone() && f.Good != earlier.settled && f.Good.Lineage().Mismatch(earlier.settled.Lineage()) == ""
+}
+
+// guard is the mass-removal guard. It blocks the files that lose too much, and returns their paths.
 func (d *Decision) guard(lost []*definition) map[string]bool {
 	share := d.Settings.MaxRemoval
 	if d.in.Force || share >= 1 {
@@ -29,36 +60,29 @@ func (d *Decision) guard(lost []*definition) map[string]bool {
 	}
 	// Services that are added while a change is blocked must not dilute it.
 	base := cmp.Or(d.from.BlockedOf, len(d.from.active))
-	loss := func(counts func(*definition) bool) (count, of int, tooMany bool) {
-		count, of = d.worstLoss(lost, base, counts)
-		return count, of, count > freeLosses && float64(count) > share*float64(of)
+	tooMany := func(kinds ...bool) bool {
+		count, of := d.worstLoss(lost, base, kinds...)
+		return count > freeLosses && float64(count) > share*float64(of)
 	}
-	count, of, tooMany := loss(func(*definition) bool { return true })
-	// A wrong export must not block a removal by hand, nor the other way round.
-	var exportsAlone, othersAlone bool
-	if tooMany {
-		_, _, exportsAlone = loss(func(old *definition) bool { return old.exported })
-		_, _, othersAlone = loss(func(old *definition) bool { return !old.exported })
-	}
-	toBlame := map[bool]bool{true: tooMany && (exportsAlone || !othersAlone), false: tooMany && (othersAlone || !exportsAlone)}
-
 	lostFrom := map[string][]*definition{}
 	for _, old := range lost {
 		lostFrom[old.file] = append(lostFrom[old.file], old)
 	}
-	blockedFiles, first, blockedCount := map[string]bool{}, "", 0
+	emptied := func(f *File) bool { return f.emptiedOf(lostFrom[f.Path]) }
+	noneLeft := len(lost) >= FewestEmptied && d.leavesNone() && !slices.ContainsFunc(d.Files, emptied)
+	// A wrong export must not block a removal by hand, nor the other way round.
+	alone := map[bool]bool{true: tooMany(true), false: tooMany(false)}
+	together := !alone[true] && !alone[false] && (noneLeft || tooMany(true, false))
+
+	var culprits []*File
+	paths, joined := map[string]bool{}, false
 	for f := range d.drafts() {
-		if own := lostFrom[f.Path]; own != nil && (toBlame[own[0].exported] || f.emptiedOf(own) || d.staysBlocked(f, len(own))) {
-			blockedFiles[f.Path], first, blockedCount = true, cmp.Or(first, f.Path), blockedCount+len(own)
+		own := lostFrom[f.Path]
+		if own != nil && (together || alone[own[0].exported] || emptied(f) || d.staysBlocked(f, len(own))) {
+			culprits, paths[f.Path], joined = append(culprits, f), true, joined || f.objects != nil
 		}
 	}
-	limit := fmt.Sprintf("within a minute (max_removal is %g)", share)
-	if !tooMany {
-		if count, of = blockedCount, base; slices.ContainsFunc(d.Files, func(f *File) bool { return f.emptiedOf(lostFrom[f.Path]) }) {
-			limit = "and an export would be left with nothing that answers"
-		}
-	}
-	if first == "" {
+	if culprits == nil {
 		return nil
 	}
 	if d.BlockedOf, d.firmAt = base, d.from.firmAt; d.in.Reload {
@@ -66,10 +90,44 @@ func (d *Decision) guard(lost []*definition) map[string]bool {
 	} else if d.from.BlockedOf == 0 {
 		d.firmAt = d.in.Now.Add(firmAfter)
 	}
-	d.blocks = []services.Problem{{File: first, Kind: services.HeldChange, Message: fmt.Sprintf(
-		"the mass-removal guard blocked a change, as %d of %d services would lose an address or their last usable endpoint %s: "+
-			"put the files back or, if it is meant, run `stillproxy reload --force`", count, of, limit)}}
-	return blockedFiles
+	count, of := d.worstLoss(lost, base, true, false)
+	why := ""
+	if f := culprits[0]; f.Good.IsExport() && !f.gone() && f.Good != f.settled && !f.follows(f) {
+		why = ", and the export may be another cluster's, older or partial (" + f.Good.Lineage().Mismatch(f.settled.Lineage()) + ")"
+	}
+	d.blocks = []services.Problem{{File: culprits[0].Path, Kind: services.HeldChange, Message: fmt.Sprintf(
+		"the mass-removal guard blocked a change, as %d of %d services would lose an address or their last usable endpoint%s: "+
+			"put the files back or, if it is meant, run `stillproxy reload --force`", count, of, why)}}
+
+	for f := range d.drafts() {
+		// An export without services holds the endpoints of another's.
+		if paths[f.Path] || joined && f.settledObjects != nil && f.Good != f.settled && len(f.before.offer.definitions) == 0 {
+			f.block()
+		}
+	}
+	return paths
+}
+
+// block takes a file back to its last good content. The next export of its cluster goes
+// ahead, though: what is blocked is then a service file within it, whose services are kept.
+func (f *File) block() {
+	f.blockedAs = f.version()
+	if !f.follows(f) {
+		f.Good, f.objects = f.settled, f.settledObjects
+	}
+	if f.State != Rejected {
+		f.State = Blocked
+	}
+}
+
+// leavesNone reports whether the placement has no service.
+func (p *placement) leavesNone() bool {
+	for _, next := range p.changes {
+		if next != nil {
+			return false
+		}
+	}
+	return len(p.changes) == len(p.from.active)
 }
 
 // emptiedOf reports whether the losses leave an export with no service, or with no usable endpoint.
@@ -83,26 +141,30 @@ func (f *File) emptiedOf(lost []*definition) bool {
 	})
 }
 
-// emptyExport reports whether the guard would block f, had it held services before. While
-// another export has some, f may be just that one's endpoints or nodes.
-func (d *Decision) emptyExport(f *File) bool {
+// mayBeEmptied reports whether the guard would block f, had it held services before. While
+// another export has some, f may be just that one's endpoints or nodes. The settings
+// file stands for the files that may have been deleted.
+func (d *Decision) mayBeEmptied(f *File) bool {
+	if f == d.Files[0] {
+		return d.Settings.MaxRemoval < 1 && d.leavesNone()
+	}
 	return f.Good.IsExport() && d.Settings.MaxRemoval < 1 && !slices.ContainsFunc(d.Files, func(other *File) bool {
 		return other.Good.IsExport() && (len(other.offer.invalid) > 0 ||
 			slices.ContainsFunc(other.offer.definitions, func(next *definition) bool { return !slices.Contains(builtIn, next.base.Name) }))
 	})
 }
 
-// MayBeEmptied reports whether f is an empty export of which only the kernel can tell what it held.
+// MayBeEmptied reports whether f is an empty source of which only the kernel can tell what it held.
 func (f *File) MayBeEmptied() bool { return f.Unknown && f.Good != nil && len(f.offer.invalid) == 0 }
 
 // worstLoss returns the largest share of the services that were served at one
 // moment, now or within the window, and that would be gone. Services that come
-// and go one after another thus never add up.
-func (d *Decision) worstLoss(lost []*definition, base int, counts func(*definition) bool) (count, of int) {
+// and go one after another thus never add up. exported lists the kinds that count.
+func (d *Decision) worstLoss(lost []*definition, base int, exported ...bool) (count, of int) {
 	consider := func(moment time.Time, served int, removedSince []removal) {
 		n := 0
 		add := func(old *definition) {
-			if counts(old) && !old.since.After(moment) {
+			if slices.Contains(exported, old.exported) && !old.since.After(moment) {
 				n++
 			}
 		}
@@ -112,7 +174,7 @@ func (d *Decision) worstLoss(lost []*definition, base int, counts func(*definiti
 		for _, r := range removedSince {
 			add(r.definition)
 		}
-		if count <= freeLosses || n > freeLosses && cmp.Or(n*of-count*served, n-count) > 0 {
+		if count <= freeLosses && n > count || n > freeLosses && cmp.Or(n*of-count*served, n-count) > 0 {
 			count, of = n, served
 		}
 	}
@@ -135,5 +197,5 @@ func (d *Decision) staysBlocked(f *File, lost int) bool {
 	case f.gone():
 		return lost == f.before.Services() // or it has come back under another name
 	}
-	return f.objects == nil || f.document == f.before.document // or another export has changed its endpoints
+	return f.objects == nil || f.isNew() || f.document == f.before.document // or another export has changed its endpoints
 }

@@ -103,7 +103,7 @@ func Decide(s *State, in Input) *Decision {
 			d := s.decide(in, next, in.Next, nil)
 			if refusal = d.objections(); refusal == nil {
 				return d.conclude()
-			} else if d.overruns {
+			} else if refusal[0].Kind == services.HeldChange {
 				blockedOf = d.BlockedOf
 			}
 		}
@@ -166,11 +166,11 @@ func (d *Decision) objections() []services.Problem {
 		return append([]services.Problem{first}, rest[:min(len(rest), shown)]...)
 	}
 	switch {
-	case own.Good != d.settings:
+	case own.Good != d.settings && own.blockedAs == "":
 		return own.errors
 	case len(d.strained) > 0:
 		return say(d.strained, "they would make active services invalid: fix the settings, or change those services with them")
-	case d.overruns:
+	case d.overruns || own.blockedAs != "":
 		block := d.blocks[0]
 		block.File = own.Path
 		return []services.Problem{block}

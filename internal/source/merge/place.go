@@ -117,12 +117,8 @@ func (d *Decision) place(diff differences, stay map[services.Name]removalState) 
 		delete(p.changes, c.base.Name)
 	}
 	for i, old := range p.kept {
-		base, state := old.base, stay[old.base.Name]
-		if c := replacements[base.Name]; c != nil && state == blocked {
-			base = withEndpointsOf(c.base, base)
-		}
-		if base != old.base || d.rules != d.from.rules {
-			p.kept[i] = d.redefine(p, old, base, state)
+		if d.rules != d.from.rules {
+			p.kept[i] = d.redefine(p, old, stay[old.base.Name])
 		}
 	}
 	for i := range p.candidates {
@@ -226,26 +222,11 @@ func (p *placement) claim(c *candidate) bool {
 	return c.placed
 }
 
-// withEndpointsOf lets a blocked service follow its endpoints, if it is still at its
-// cluster IPs and ports. Otherwise the block would soon cost those too.
-func withEndpointsOf(offered, old *services.Service) *services.Service {
-	samePort := func(a, b services.Port) bool { return a.Name == b.Name && a.Port == b.Port }
-	if len(old.ClusterIPs) == 0 || !slices.Equal(offered.ClusterIPs, old.ClusterIPs) || !slices.EqualFunc(offered.Ports, old.Ports, samePort) {
-		return old
-	}
-	s := *old
-	s.Endpoints = offered.Endpoints
-	if problems, _ := s.Validate(); len(problems) > 0 || !usable(&s) {
-		return old
-	}
-	return &s
-}
-
-// redefine returns a definition that no file offers now, under new rules or with new endpoints.
-func (d *Decision) redefine(p *placement, old *definition, base *services.Service, state removalState) *definition {
-	next, problems, _ := d.define(base, old.file, old.exported, d.rules)
-	if state == blocked && (len(problems) > 0 || !answersLike(next.service, old.service) || !hasFrontendsOf(next.service, old.service)) {
-		p.overruns = p.overruns || d.rules != d.from.rules
+// redefine returns a definition that no file offers now, under new rules.
+func (d *Decision) redefine(p *placement, old *definition, state removalState) *definition {
+	next, problems, _ := d.define(old.base, old.file, old.exported, d.rules)
+	if state == blocked && (len(problems) > 0 || !covers(next.service, old.service)) {
+		p.overruns = true
 		return old
 	}
 	if len(problems) == 0 && next != old {

@@ -38,22 +38,23 @@ type removal struct {
 }
 
 // settle places the offers as if nothing had to wait, queues what that would
-// take away, and places them again around the services that stay.
+// take away, and places them again without blocked changes and around the services that stay.
 func (d *Decision) settle() {
 	diff := d.differences()
 	d.placement = d.place(diff, nil)
 	lost := d.lost(diff)
-	stay := d.enqueue(lost)
-	queued := make(map[*definition]bool, len(lost))
-	for _, old := range lost {
-		queued[old] = true
+	judged := setOf(lost)
+	stay := d.enqueue(d.guarded(lost))
+	if d.BlockedOf > 0 {
+		d.makeOffers()
+		diff = d.differences()
 	}
 	for again := len(stay) > 0; again; {
 		// A service that stays may keep out the one that was to take over another's address.
 		d.placement = d.place(diff, stay)
 		again = false
 		for _, old := range d.lost(diff) {
-			if name := old.base.Name; stay[name] == served && !queued[old] {
+			if name := old.base.Name; stay[name] == served && !judged[old] {
 				stay[name], again = pending, true
 			}
 		}
@@ -108,6 +109,9 @@ func hasFrontendsOf(s, old *services.Service) bool {
 			return a == b
 		})
 }
+
+// covers reports whether s answers wherever old did.
+func covers(s, old *services.Service) bool { return answersLike(s, old) && hasFrontendsOf(s, old) }
 
 // movesRange reports whether a cluster IP has moved into a range that service_cidr names.
 func (d *Decision) movesRange(from netip.Addr, now *services.Service) bool {
@@ -210,7 +214,7 @@ func (d *Decision) waits(r removal, latest time.Time) bool {
 func (d *Decision) distribute(stay map[services.Name]removalState) {
 	byPath := map[string]*File{}
 	for f := range d.drafts() {
-		byPath[f.Path], f.waiting, f.kept, f.problems, f.warnings, f.blockedAs = f, nil, nil, nil, nil, ""
+		byPath[f.Path], f.waiting, f.kept, f.problems, f.warnings = f, nil, nil, nil, nil
 	}
 	for _, c := range d.candidates {
 		if c.placed {
@@ -226,19 +230,16 @@ func (d *Decision) distribute(stay map[services.Name]removalState) {
 			f.problems = append(f.problems, c.problem)
 		}
 	}
-	behind := map[string]bool{}
+	behind := map[string]removalState{}
 	for _, old := range d.kept {
-		f, state := byPath[old.file], stay[old.base.Name]
-		f.kept, behind[f.Path] = append(f.kept, old), behind[f.Path] || state != served
-		if state == blocked {
-			f.blockedAs = f.version()
-		}
+		f := byPath[old.file]
+		f.kept, behind[f.Path] = append(f.kept, old), max(behind[f.Path], stay[old.base.Name])
 	}
 	for f := range d.drafts() {
-		if f.blockedAs != "" && f.State != Rejected {
-			f.State = Blocked
+		if behind[f.Path] != pending {
+			f.settled, f.settledObjects = f.Good, f.objects
 		}
-		if !behind[f.Path] {
+		if behind[f.Path] == served {
 			if f.Revision = 0; f.Good != nil && !f.gone() {
 				f.Revision = f.Good.Revision
 			}

@@ -6,7 +6,6 @@ import (
 	"maps"
 	"math"
 	"slices"
-	"strings"
 	"time"
 
 	"stillproxy/internal/source/files"
@@ -49,17 +48,14 @@ func (d *Decision) buildCatalog() {
 			remove = append(remove, name)
 		}
 	}
-	cluster := d.cluster
-	if d.Catalog = d.from.Catalog; len(cluster.Nodes) == 0 && d.BlockedOf > 0 {
-		cluster.Nodes = d.Catalog.Cluster().Nodes
-	}
+	d.Catalog = d.from.Catalog
 	if d.Catalog == nil {
-		d.Catalog = services.NewCatalog(set, cluster, nil)
+		d.Catalog = services.NewCatalog(set, d.cluster, nil)
 	} else if len(d.changes) > 0 {
 		d.Catalog = d.Catalog.With(set, remove)
 	}
-	if !sameCluster(cluster, d.Catalog.Cluster()) {
-		d.Catalog = d.Catalog.WithCluster(cluster)
+	if !sameCluster(d.cluster, d.Catalog.Cluster()) {
+		d.Catalog = d.Catalog.WithCluster(d.cluster)
 	}
 }
 
@@ -84,7 +80,7 @@ func (d *Decision) finish(f *File) {
 	}
 	f.problems = f.sorted(slices.Concat(f.errors, f.problems, f.offer.problems))
 	f.warnings = f.sorted(slices.Concat(f.wentBack, f.warnings, f.offer.warnings))
-	f.Unknown = (f.Unknown || d.from.guessing) && (f.Good == nil || len(f.Unserved(d.Catalog)) > 0 || d.emptyExport(f)) && (!f.gone() || d.justGone(f)) && !d.in.Force
+	f.Unknown = (f.Unknown || d.from.guessing) && (f.Good == nil || len(f.Unserved(d.Catalog)) > 0 || d.mayBeEmptied(f)) && (!f.gone() || d.justGone(f)) && !d.in.Force
 	if f.Unknown && f.Good == nil && len(f.problems) > 0 {
 		f.problems[0].Message += "; its earlier content is not known, so any rules that it had stay until it is valid, or until `stillproxy reload --force`"
 	}
@@ -102,8 +98,8 @@ func (d *Decision) checkRevision(f *File) []services.Problem {
 	if was == nil || now.Revision == 0 || now.Revision >= was.Revision {
 		return nil
 	}
-	// These formats record only their newest object, which may have been deleted.
-	if strings.HasPrefix(now.Format, "Kubernetes") || strings.Contains(now.Format, "v2") {
+	// Some formats record only their newest object, which may have been deleted.
+	if now.Lineage().Revision == 0 {
 		if !slices.ContainsFunc(f.offer.definitions, func(next *definition) bool {
 			old := d.from.active[next.base.Name]
 			return old == nil || !sameMeaning(old.base, next.base)

@@ -18,7 +18,7 @@ type Saved struct {
 	Patched bool
 	LeftOut []services.Name     // the services of Good that are not active
 	Kept    []*services.Service // the earlier definitions that are
-	// BlockedAs tells the change whose removals are blocked from any other.
+	// BlockedAs tells the change that is blocked from any other.
 	BlockedAs string
 	Unknown   bool
 	Revision  int64
@@ -47,6 +47,7 @@ func (s *State) Restore(saved []Saved, blockedOf int, complete bool) {
 	for _, from := range saved {
 		f := draft(noFile, files.Entry{Path: from.Path})
 		f.Good, f.objects, f.Format, f.blockedAs, f.Unknown = from.Good, from.Objects, from.Format, from.BlockedAs, from.Unknown
+		f.settled, f.settledObjects = f.Good, f.objects
 		f.Revision, d.Files = from.Revision, append(d.Files, f)
 	}
 	d.makeOffers()
@@ -88,10 +89,10 @@ func (s *State) Restore(saved []Saved, blockedOf int, complete bool) {
 	s.guessing = !complete
 }
 
-func setOf(names []services.Name) map[services.Name]bool {
-	set := make(map[services.Name]bool, len(names))
-	for _, name := range names {
-		set[name] = true
+func setOf[T comparable](list []T) map[T]bool {
+	set := make(map[T]bool, len(list))
+	for _, item := range list {
+		set[item] = true
 	}
 	return set
 }
