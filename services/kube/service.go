@@ -249,13 +249,18 @@ func (o *object) readOutside(s *service) error {
 	}
 	before := len(o.skipped)
 	if s.SourceRanges = parseEach(o, field, allowed, parseRange); len(o.skipped) > before {
-		// Without a range of its family, an address would be open to everyone.
+		// With no range left, an address would be open to everyone.
 		s.LoadBalancerIPs = slices.DeleteFunc(s.LoadBalancerIPs, func(a netip.Addr) bool {
 			return len(services.FamilyOf(a).Ranges(s.SourceRanges)) == 0 &&
 				o.skip(fmt.Errorf("load balancer IP %s has no valid source range left: correct %s", a, field))
 		})
 	}
-	s.SourceRanges = services.SortedRanges(slices.DeleteFunc(s.SourceRanges, func(r netip.Prefix) bool { return !s.servesFamilyOf(r.Addr()) }))
+	// Ranges of a family that is not served matter only if there are no others: they then shut everyone out.
+	unserved := func(r netip.Prefix) bool { return !s.servesFamilyOf(r.Addr()) }
+	if served := slices.DeleteFunc(slices.Clone(s.SourceRanges), unserved); len(served) > 0 {
+		s.SourceRanges = served
+	}
+	s.SourceRanges = services.SortedRanges(s.SourceRanges)
 	return nil
 }
 
