@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/netip"
 	"path/filepath"
+	"slices"
 	"strings"
 	"unicode"
 
@@ -80,19 +81,35 @@ func (r reader) set(v tomlvalue.Value) {
 	}
 }
 
+// loopbackRanges is what "localhost" stands for. Node ports never answer there, but
+// as with kube-proxy, a family that has no other range then answers nowhere.
+var loopbackRanges = []netip.Prefix{netip.MustParsePrefix("127.0.0.0/8"), netip.MustParsePrefix("::1/128")}
+
+// setNodePortAddresses takes ranges and kube-proxy's three words, in any mix.
 func (r reader) setNodePortAddresses(v tomlvalue.Value) {
-	primary, count := false, 0
-	v.Items(func(item tomlvalue.Value) {
-		primary, count = primary || strings.EqualFold(item.Peek(), "primary"), count+1
+	r.NodePortAddresses, r.NodePortPrimary = nil, false
+	all := false
+	v.Items(func(list tomlvalue.Value) {
+		list.SplitAtCommas().Items(func(item tomlvalue.Value) {
+			switch strings.ToLower(item.Peek()) {
+			case "all":
+				all = true
+			case "primary":
+				r.NodePortPrimary = true
+			case "localhost":
+				r.NodePortAddresses = append(r.NodePortAddresses, loopbackRanges...)
+			default:
+				if cidr, err := tomlvalue.Range(item); err != nil {
+					item.Fail(`%s: %v; or use "primary" or "all"`, v.Key, err)
+				} else {
+					r.NodePortAddresses = append(r.NodePortAddresses, cidr)
+				}
+			}
+		})
 	})
-	switch {
-	case primary && count > 1:
-		v.Fail(`%s has "primary" beside other values: give either it or ranges`, v.Key)
-	case primary:
-		r.NodePortAddresses, r.NodePortPrimary = nil, true
-	default:
-		r.NodePortPrimary = false
-		tomlvalue.SetList(&r.NodePortAddresses, v, tomlvalue.Range)
+	r.nodePortLocalhost = slices.ContainsFunc(r.NodePortAddresses, func(p netip.Prefix) bool { return p.Addr().IsLoopback() })
+	if all {
+		r.NodePortAddresses, r.NodePortPrimary = nil, false
 	}
 }
 

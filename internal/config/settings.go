@@ -29,8 +29,10 @@ type Settings struct {
 
 	// Ranges are empty where they were not given.
 	ServiceCIDRs, ClusterCIDRs, NodePortAddresses []netip.Prefix
-	// NodePortPrimary means that nodeport_addresses is "primary".
+	// NodePortPrimary means that nodeport_addresses has "primary", beside any ranges.
 	NodePortPrimary bool
+	// nodePortLocalhost means that it asks for loopback addresses, which are not served.
+	nodePortLocalhost bool
 
 	ProxyMode      ProxyMode
 	FlannelEnv     string
@@ -109,7 +111,14 @@ func Parse(path string, data []byte, flags Flags) (*Settings, *services.Document
 	r := reader{defaults(dir), dir}
 	document, overrides := tomlfile.Decode(file, r.set)
 	r.Overrides = overrides
-	return r.Settings, document, append(flags.apply(r), file.Problems()...)
+	problems := append(flags.apply(r), file.Problems()...)
+	if r.nodePortLocalhost {
+		document.Warnings = append(document.Warnings, services.Problem{
+			File:    path,
+			Message: "nodeport_addresses: localhost is not served, as node ports never answer at a loopback address: dial another address of this host",
+		})
+	}
+	return r.Settings, document, problems
 }
 
 // Check reports the flags whose values are not valid.

@@ -140,6 +140,14 @@ func (v Value) list() (items []any) {
 	return items
 }
 
+// SplitAtCommas makes a list of a text such as "a,b", as on the command line.
+func (v Value) SplitAtCommas() Value {
+	if text, ok := v.raw.(string); ok && strings.Contains(text, ",") {
+		v.raw = commaList(text)
+	}
+	return v
+}
+
 // Len returns the number of items that Items visits.
 func (v Value) Len() int { return len(v.list()) }
 
