@@ -24,6 +24,8 @@ type Catalog struct {
 // Size counts what a catalog holds.
 type Size struct {
 	Services, Ports, Endpoints int
+	// Rules is the sum of Service.Rules.
+	Rules int
 	// Proxied counts the services that get rules, by Family.
 	Proxied [2]int
 	// ClusterIPs counts those of them that have a cluster IP.
@@ -37,6 +39,7 @@ func (n *Size) add(s *Service, times int) {
 	n.Services += times
 	n.Ports += times * len(s.Ports)
 	n.Endpoints += times * len(s.Endpoints)
+	n.Rules += times * s.Rules()
 	for _, ip := range s.ClusterIPs {
 		n.ClusterIPs[FamilyOf(ip)] += times
 	}

@@ -93,6 +93,7 @@ func TestEveryChangeOfMeaningIsSeenAndNamed(t *testing.T) {
 			func(s *Service) { s.HealthCheck = nil }, func(s *Service) { s.HealthCheck.Type = ProbeHTTPS }, func(s *Service) { s.HealthCheck.Port = 1 },
 			func(s *Service) { s.HealthCheck.Path = "/a" }, func(s *Service) { s.HealthCheck.Interval++ }, func(s *Service) { s.HealthCheck.Timeout++ },
 			func(s *Service) { s.HealthCheck.Fall++ }, func(s *Service) { s.HealthCheck.Rise++ },
+			func(s *Service) { s.HealthCheck.WhenAllFail = FallbackUse }, func(s *Service) { s.HealthCheck.WhenAllFail = FallbackRefuse },
 		},
 	} {
 		for i, change := range changes {

@@ -134,6 +134,9 @@ func (r record) healthCheck(s *Service) record {
 	if h.Host != "" || h.ExpectStatus != "" {
 		r = r.text("request").text(h.Host).text(h.ExpectStatus)
 	}
+	if h.WhenAllFail != "" {
+		r = r.text("when all fail").text(string(h.WhenAllFail))
+	}
 	return r
 }
 

@@ -2,15 +2,6 @@ package services
 
 import "net/netip"
 
-// Limits on all sources together.
-const (
-	MaxServices  = 100_000
-	MaxEndpoints = 1_000_000
-)
-
-// MaxNesting bounds the depth of lists, tables and dotted keys in any format.
-const MaxNesting = 100
-
 // Document is what a service file holds.
 type Document struct {
 	Services []*Service

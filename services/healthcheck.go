@@ -19,7 +19,27 @@ type HealthCheck struct {
 	Timeout      time.Duration
 	Fall         int // failures in a row that take an endpoint out
 	Rise         int // successes in a row that bring it back
+	WhenAllFail  Fallback
 }
+
+// Fallback says what becomes of new connections while every endpoint fails its check.
+type Fallback string
+
+// The fallbacks. Without one, the probes decide: see ProbeSet.MarkTurnedAway.
+const (
+	FallbackRefuse Fallback = "refuse"
+	FallbackUse    Fallback = "use"
+)
+
+// ParseFallback reads a fallback in any letter case.
+func ParseFallback(text string) (Fallback, error) {
+	words := []string{string(FallbackRefuse), string(FallbackUse)}
+	i, err := parseWord[uint8](text, words)
+	return Fallback(words[i]), err
+}
+
+// IsHTTP reports whether the probe is an HTTP request, with or without TLS.
+func (t ProbeType) IsHTTP() bool { return t == ProbeHTTP || t == ProbeHTTPS }
 
 // DefaultHealthCheck returns a check of the type with every default filled in.
 func DefaultHealthCheck(t ProbeType) HealthCheck {
@@ -57,6 +77,14 @@ func (s *Service) ProbeAddress(e *Endpoint) (netip.AddrPort, bool) {
 
 // ProbeSet is a set of one service's probe addresses.
 type ProbeSet map[netip.AddrPort]bool
+
+// turnedAway is a mark within a set, and no endpoint's address. So it travels
+// and compares with the set, and a command of an earlier release ignores it.
+var turnedAway netip.AddrPort
+
+// MarkTurnedAway records that the failures are no fault of the check: it has passed
+// before, and now an endpoint answers it with a bad status.
+func (p ProbeSet) MarkTurnedAway() { p[turnedAway] = true }
 
 // Failing holds, by service, the probe addresses that must get no new connections.
 // It is never changed once it has been handed on.

@@ -10,10 +10,9 @@ import (
 // among is true: the ready ones, else the backups, else the draining ones,
 // else those in maintenance.
 //
-// Endpoints in failing are left out, unless every endpoint of the service is
-// in it: the probe may then be what is broken.
+// Endpoints in failing are left out, unless the service FailsOpen.
 func (s *Service) Usable(failing ProbeSet, among func(*Endpoint) bool) []*Endpoint {
-	if s.AllFail(failing) {
+	if s.FailsOpen(failing) {
 		failing = nil
 	}
 	var best []*Endpoint
@@ -37,7 +36,7 @@ func (s *Service) Usable(failing ProbeSet, among func(*Endpoint) bool) []*Endpoi
 // Leaving returns the endpoints that keep their open connections although they
 // may take no new ones: the healthy ones that are draining or in maintenance.
 func (s *Service) Leaving(failing ProbeSet) (leaving []*Endpoint) {
-	if s.AllFail(failing) {
+	if s.FailsOpen(failing) {
 		failing = nil
 	}
 	for i := range s.Endpoints {
@@ -68,6 +67,16 @@ func (s *Service) AllFail(failing ProbeSet) bool {
 		}
 	}
 	return some
+}
+
+// FailsOpen reports whether every endpoint is in failing and all stay in use,
+// since the check may be what is broken.
+func (s *Service) FailsOpen(failing ProbeSet) bool {
+	if !s.AllFail(failing) {
+		return false
+	}
+	fallback := s.HealthCheck.WhenAllFail
+	return fallback == FallbackUse || fallback == "" && !failing[turnedAway]
 }
 
 func (s *Service) fails(e *Endpoint, failing ProbeSet) bool {

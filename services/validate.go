@@ -11,9 +11,6 @@ import (
 const (
 	maxAffinityTimeout = 24 * time.Hour
 	minProbeTime       = 10 * time.Millisecond
-	// Each port costs a rule per endpoint and per address, so a short file
-	// could otherwise ask for billions.
-	maxRulesPerService = 1_000_000
 )
 
 // Validate checks a service by itself. A service with problems must not be
@@ -139,9 +136,9 @@ func (v *validation) address(key Key, what string, ip netip.Addr) {
 }
 
 func (v *validation) size() bool {
-	each := len(v.Endpoints) + len(v.ExternalIPs) + len(v.LoadBalancerIPs) + len(v.AllowFrom) + len(v.LoadBalancerSourceRanges)
-	if rules := len(v.Ports) * each; rules > maxRulesPerService {
-		v.fail(KeyPorts, "%d ports times %d endpoints and addresses is past the limit of %d for one service: use a port range, or split the service", len(v.Ports), each, maxRulesPerService)
+	if rules := v.Rules(); rules > maxRulesPerService {
+		v.fail(KeyPorts, "it needs %d rules (ports times endpoints and addresses), past the limit of %d for one service: "+
+			"use a port range, or split the service", rules, maxRulesPerService)
 		return false
 	}
 	return true
@@ -204,7 +201,7 @@ func (v *validation) healthCheck() {
 	if h.Fall < 1 || h.Rise < 1 {
 		v.fail(KeyHealthCheck, "the health check's fall and rise are %d and %d: use at least 1", h.Fall, h.Rise)
 	}
-	if h.Type != ProbeHTTP && h.Type != ProbeHTTPS {
+	if !h.Type.IsHTTP() {
 		for _, key := range [...][2]string{{"path", h.Path}, {"host", h.Host}, {"expect_status", h.ExpectStatus}} {
 			if key[1] != "" {
 				v.fail(KeyHealthCheck, `a %s health check has no %s: remove it, or set type = "http"`, h.Type, key[0])

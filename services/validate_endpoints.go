@@ -86,22 +86,40 @@ func (v *validation) endpointPorts(e *Endpoint, byName map[string]Port) {
 // repeatedEndpoints lets a line that was pasted twice pass, but not two that
 // disagree about one target.
 func (v *validation) repeatedEndpoints() {
+	// Only machines whose entries differ are compared port by port, which is slow.
+	last, differ := map[string]*Endpoint{}, map[string]bool{}
+	machines := make([]string, len(v.Endpoints))
+	for i := range v.Endpoints {
+		e := &v.Endpoints[i]
+		m := (&Endpoint{Address: e.Address, Host: e.Host}).String()
+		if other := last[m]; other != nil && !e.sameSettings(other) {
+			differ[m] = true
+		}
+		last[m], machines[i] = e, m
+	}
+	if len(differ) == 0 {
+		return
+	}
 	for _, p := range v.Ports {
-		first := make(map[string]*Endpoint, len(v.Endpoints))
+		first := map[string]*Endpoint{}
 		for i := range v.Endpoints {
 			e := &v.Endpoints[i]
 			number, serves := e.Serves(p)
-			if !serves {
+			if !serves || !differ[machines[i]] {
 				continue
 			}
 			target := (&Endpoint{Address: e.Address, Host: e.Host, Port: number}).String()
 			other, repeated := first[target]
 			if !repeated {
 				first[target] = e
-			} else if other.Share() != e.Share() || other.Backup != e.Backup || other.State != e.State || !strings.EqualFold(other.Node, e.Node) {
+			} else if !e.sameSettings(other) {
 				v.fail(KeyEndpoints, "endpoint %s is listed twice, with different settings: keep one entry", target)
 				return
 			}
 		}
 	}
+}
+
+func (e *Endpoint) sameSettings(other *Endpoint) bool {
+	return other.Share() == e.Share() && other.Backup == e.Backup && other.State == e.State && strings.EqualFold(other.Node, e.Node)
 }

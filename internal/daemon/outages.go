@@ -96,13 +96,13 @@ func unavailable(plans [2]*plan.Plan, name services.Name) api.Unavailable {
 		if s == nil {
 			continue
 		}
-		allFail := definition.AllFail(p.Failing[name])
+		allFail, failsOpen := definition.AllFail(p.Failing[name]), definition.FailsOpen(p.Failing[name])
 		for _, port := range s.Ports {
 			for _, f := range port.Frontends {
 				var reason api.Reason
 				switch frontends++; {
 				case slices.Contains(p.Host.DNSSockets(), f.Socket): // built-in DNS answers there
-				case len(port.Cluster) == 0:
+				case len(port.Cluster) == 0 && (failsOpen || !allFail):
 					reason = api.NoEndpoints
 				case allFail:
 					reason = api.AllFailing

@@ -30,15 +30,16 @@ type Checker struct {
 	rosters          map[services.Name]*roster
 	targets          map[plan]*target
 	memory           memory
+	passed           passedQuestions
 	failing          services.Failing
 	unsettled        map[*roster]bool // their part of failing may be out of date
-	died             bool             // an endpoint was found dead since onChange was called
+	unsaved          bool             // since onChange was called, an endpoint died or a check first passed
 	probes, failures uint64
 	schedule
 }
 
 // New returns a checker with nothing to probe. onChange is called when probes
-// have changed what Failing returns or found an endpoint dead. It must not block.
+// have changed what Failing returns or found something worth saving. It must not block.
 func New(onChange func()) *Checker {
 	c := &Checker{
 		onChange:  onChange,
@@ -46,6 +47,7 @@ func New(onChange func()) *Checker {
 		rosters:   map[services.Name]*roster{},
 		targets:   map[plan]*target{},
 		memory:    memory{},
+		passed:    passedQuestions{},
 		unsettled: map[*roster]bool{},
 		schedule:  schedule{epoch: time.Now(), limit: probeLimit()},
 	}
@@ -68,6 +70,10 @@ func (c *Checker) Set(catalog *services.Catalog) {
 		old := c.rosters[change.Name]
 		if delete(c.rosters, change.Name); old != nil {
 			replaced = append(replaced, old)
+			old.notePassed()
+			if old.passed {
+				c.passed[old.question()] = now
+			}
 		}
 		if s := change.After; s != nil && s.HealthCheck != nil {
 			c.rosters[s.Name] = c.addRoster(s, old, now)
@@ -137,8 +143,8 @@ func (c *Checker) changed(t *target) {
 		c.working.Go(func() {
 			time.Sleep(settleDelay)
 			c.mu.Lock()
-			news := c.settle() || c.died
-			c.died = false
+			news := c.settle() || c.unsaved
+			c.unsaved = false
 			c.mu.Unlock()
 			if news {
 				c.onChange()
@@ -146,7 +152,7 @@ func (c *Checker) changed(t *target) {
 		})
 	}
 	// A waiting endpoint is in Failing already, yet its death is worth saving.
-	c.died = c.died || t.State == Down
+	c.unsaved = c.unsaved || t.State == Down
 	for r := range t.rosters {
 		c.unsettled[r] = true
 	}
@@ -157,6 +163,7 @@ func (c *Checker) changed(t *target) {
 func (c *Checker) settle() (differs bool) {
 	for r := range c.unsettled {
 		name := r.service.Name
+		c.unsaved = r.notePassed() || c.unsaved
 		set := c.rosters[name].failing()
 		if maps.Equal(set, c.failing[name]) {
 			continue

@@ -81,7 +81,9 @@ func (r *rig) set(list ...*services.Service) {
 func (r *rig) out(name string) string {
 	var ips []string
 	for address := range r.Failing()[services.Name{Namespace: "default", Name: name}] {
-		ips = append(ips, address.Addr().String())
+		if address.IsValid() {
+			ips = append(ips, address.Addr().String())
+		}
 	}
 	slices.Sort(ips)
 	return strings.Join(ips, " ")

@@ -24,8 +24,9 @@ type remembered struct {
 	stored time.Time
 }
 
-func (m memory) forgetOld(now time.Time) {
-	maps.DeleteFunc(m, func(_ subject, r remembered) bool { return now.Sub(r.stored) > memorySpan })
+func (c *Checker) forgetOld(now time.Time) {
+	maps.DeleteFunc(c.memory, func(_ subject, r remembered) bool { return now.Sub(r.stored) > memorySpan })
+	maps.DeleteFunc(c.passed, func(_ question, since time.Time) bool { return now.Sub(since) > memorySpan })
 }
 
 // savedStatus is how a status is kept on disk. Later releases must read it.
@@ -38,24 +39,49 @@ type savedStatus struct {
 	State   string         `json:"state"`
 	Since   time.Time      `json:"since"`
 	Error   string         `json:"error,omitempty"`
+	// BadStatus is set only for an endpoint that is down.
+	BadStatus bool `json:"bad_status,omitempty"`
 }
 
 type savedStatuses struct {
 	Statuses []savedStatus `json:"verdicts"`
+	Passed   []question    `json:"passed,omitempty"`
 }
 
 // Export returns the statuses as JSON for Restore. The bytes stay the same
 // while no status changes.
 func (c *Checker) Export() []byte {
-	saved := savedStatuses{[]savedStatus{}}
+	saved := savedStatuses{[]savedStatus{}, c.allPassed()}
 	for about, s := range c.standings() {
-		saved.Statuses = append(saved.Statuses, savedStatus{about.kind.String(), about.address, about.path, about.host, about.expect, s.State.String(), s.Since.UTC(), s.cause})
+		saved.Statuses = append(saved.Statuses, savedStatus{
+			about.kind.String(), about.address, about.path, about.host, about.expect,
+			s.State.String(), s.Since.UTC(), s.cause, s.State == Down && s.badStatus,
+		})
 	}
 	slices.SortFunc(saved.Statuses, func(a, b savedStatus) int {
 		return cmp.Or(a.Address.Compare(b.Address), cmp.Compare(a.Type, b.Type), cmp.Compare(a.Path, b.Path), cmp.Compare(a.Host, b.Host), cmp.Compare(a.Expect, b.Expect))
 	})
 	data, _ := json.Marshal(saved) // nothing in it can fail to encode
 	return data
+}
+
+// allPassed returns the questions that have passed, in a fixed order.
+func (c *Checker) allPassed() []question {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	all := slices.Collect(maps.Keys(c.passed))
+	for _, r := range c.rosters {
+		if r.passed {
+			all = append(all, r.question())
+		}
+	}
+	slices.SortFunc(all, func(a, b question) int {
+		if a.Service != b.Service {
+			return cmp.Compare(a.Service, b.Service)
+		}
+		return cmp.Compare(fmt.Sprint(a), fmt.Sprint(b))
+	})
+	return all
 }
 
 // standings returns one status for each subject. Where checks of different
@@ -102,8 +128,11 @@ func (c *Checker) Restore(data []byte) error {
 		if err != nil || state < 0 {
 			continue // from a later release
 		}
-		s := standing{Status: Status{State(state), v.Since, v.Error}, cause: v.Error}
+		s := standing{Status: Status{State(state), v.Since, v.Error}, cause: v.Error, badStatus: v.BadStatus}
 		c.memory[subject{kind, v.Address, v.Path, v.Host, v.Expect}] = remembered{s, now}
+	}
+	for _, q := range saved.Passed {
+		c.passed[q] = now
 	}
 	return nil
 }

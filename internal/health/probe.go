@@ -27,6 +27,7 @@ const maxResponse = 64 << 10
 
 var (
 	errSilent   = errors.New("no answer")
+	errStatus   = errors.New("HTTP status")
 	errShortage = errors.New("not probed, as this host ran short")
 )
 
@@ -42,8 +43,8 @@ func probe(ctx context.Context, p plan, port *sourcePort) error {
 	var errno syscall.Errno
 	var netErr net.Error
 	switch {
-	case err == nil:
-		return nil
+	case err == nil, errors.Is(err, errStatus):
+		return err
 	case errors.As(err, &errno) && slices.Contains(shortages, errno):
 		*port = sourcePort{}
 		return fmt.Errorf("%w: %w", errShortage, errno)
@@ -135,9 +136,9 @@ func askHTTP(conn net.Conn, s subject) error {
 		_, _ = io.Copy(io.Discard, response.Body)
 		switch code := response.StatusCode; {
 		case s.expect == "" && code >= http.StatusBadRequest:
-			return fmt.Errorf("HTTP status %d", code)
+			return fmt.Errorf("%w %d", errStatus, code)
 		case s.expect != "" && !strings.Contains(s.expect, strconv.Itoa(code)):
-			return fmt.Errorf("HTTP status %d, expected %s", code, s.expect)
+			return fmt.Errorf("%w %d, expected %s", errStatus, code, s.expect)
 		}
 		return nil
 	}

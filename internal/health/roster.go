@@ -12,6 +12,7 @@ import (
 type roster struct {
 	service *services.Service
 	members []member
+	passed  bool // its question has had a good answer, now or earlier
 }
 
 type member struct {
@@ -28,6 +29,8 @@ func (c *Checker) addRoster(s *services.Service, old *roster, now time.Time) *ro
 	running := c.catalog.Find(s.Name)
 	before := earlierMembers(running, old)
 	r := &roster{service: s, members: make([]member, 0, len(s.Endpoints))}
+	_, r.passed = c.passed[r.question()]
+	delete(c.passed, r.question())
 	for i := range s.Endpoints {
 		e := &s.Endpoints[i]
 		address, probed := s.ProbeAddress(e)
@@ -92,7 +95,7 @@ func (c *Checker) removeRoster(r *roster, now time.Time) {
 // begin gives the new targets of the rosters what is remembered of them, and
 // their places in the schedule.
 func (c *Checker) begin(rosters []*roster, now time.Time) {
-	c.memory.forgetOld(now)
+	c.forgetOld(now)
 	var urgent, others []*target
 	for _, r := range rosters {
 		for i := range r.members {
@@ -127,14 +130,24 @@ func (r *roster) failing() services.ProbeSet {
 		return nil
 	}
 	anotherUp := slices.ContainsFunc(r.members, func(m member) bool { return m.State == Up })
+	anotherDown := slices.ContainsFunc(r.members, func(m member) bool { return m.State == Down })
+	// While the service refuses connections, one more replica must not get them all.
+	fallback := r.service.HealthCheck.WhenAllFail
+	turnedAway := !anotherUp && fallback != services.FallbackUse && r.turnedAway()
+	refuses := turnedAway || !anotherUp && anotherDown && fallback == services.FallbackRefuse
 	var set services.ProbeSet
 	for _, m := range r.members {
-		if m.State == Down || m.State == Unknown && m.added && anotherUp {
+		// After a restart no member is added, but one without a status is new to a check that has passed.
+		waits := m.added && anotherUp || refuses && (m.added || r.passed)
+		if m.State == Down || m.State == Unknown && waits {
 			if set == nil {
 				set = services.ProbeSet{}
 			}
 			set[m.address] = true
 		}
+	}
+	if turnedAway {
+		set.MarkTurnedAway()
 	}
 	return set
 }

@@ -29,6 +29,9 @@ type target struct {
 	plan
 	standing
 	rosters map[*roster]bool
+	// passed means that an HTTP probe has been good. Unlike the standing, it is
+	// not taken over from an earlier check.
+	passed bool
 
 	due   time.Time
 	index int // in the agenda, or one of the values below
@@ -193,7 +196,9 @@ func (c *Checker) recordResult(t *target, serial uint64, err error) {
 		return // a later probe has overtaken it, or nobody asks any more
 	}
 	t.recorded, t.silent = serial, errors.Is(err, errSilent)
-	if t.record(err, t.pace, time.Now()) {
+	firstPass := err == nil && !t.passed && t.kind.IsHTTP()
+	t.passed = t.passed || firstPass
+	if t.record(err, t.pace, time.Now()) || firstPass {
 		c.changed(t)
 	}
 }

@@ -1,6 +1,7 @@
 package health
 
 import (
+	"errors"
 	"net/netip"
 	"time"
 
@@ -58,11 +59,15 @@ type plan struct {
 }
 
 func planOf(check *services.HealthCheck, address netip.AddrPort) plan {
-	path := check.Path
-	if path == "" && (check.Type == services.ProbeHTTP || check.Type == services.ProbeHTTPS) {
-		path = "/"
+	about := subject{check.Type, address, pathOf(check), check.Host, check.ExpectStatus}
+	return plan{about, pace{check.Interval, check.Timeout, check.Fall, check.Rise}}
+}
+
+func pathOf(check *services.HealthCheck) string {
+	if check.Path == "" && check.Type.IsHTTP() {
+		return "/"
 	}
-	return plan{subject{check.Type, address, path, check.Host, check.ExpectStatus}, pace{check.Interval, check.Timeout, check.Fall, check.Rise}}
+	return check.Path
 }
 
 // standing is a status in the making. Its state is never Waiting, which
@@ -71,10 +76,22 @@ type standing struct {
 	Status
 	cause  string // the error that made it Down
 	streak int    // results in a row that speak against the state
+	// badStatus means that the endpoint answers, with a bad HTTP status. It takes
+	// fall other results in a row to end that, so one lost probe changes nothing.
+	badStatus bool
+	others    int
 }
 
-// record weighs the result of one probe, and reports whether the state changed.
+// record weighs the result of one probe, and reports whether the state changed,
+// or the way in which a dead endpoint fails.
 func (s *standing) record(err error, p pace, now time.Time) bool {
+	hadBadStatus := s.badStatus
+	s.others++
+	if errors.Is(err, errStatus) {
+		s.badStatus, s.others = true, 0
+	} else if err != nil && s.others >= p.fall {
+		s.badStatus = false
+	}
 	result, needed := Up, p.rise
 	switch {
 	case err != nil:
@@ -85,7 +102,7 @@ func (s *standing) record(err error, p pace, now time.Time) bool {
 	}
 	if result == s.State {
 		s.streak = 0
-		return false
+		return s.State == Down && s.badStatus != hadBadStatus
 	}
 	if s.streak++; s.streak < needed {
 		return false

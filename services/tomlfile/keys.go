@@ -48,7 +48,7 @@ var (
 	}
 
 	healthCheckKeys = tomlvalue.Keys{
-		Known:   []string{"type", "port", "path", "host", "expect_status", "interval", "timeout", "fall", "rise"},
+		Known:   []string{"type", "port", "path", "host", "expect_status", "interval", "timeout", "fall", "rise", "when_all_fail"},
 		Aliases: map[string]string{"protocol": "type", "status": "expect_status", "expect": "expect_status", "periodseconds": "interval", "timeoutseconds": "timeout", "failurethreshold": "fall", "successthreshold": "rise"},
 		Guess:   true,
 		Example: `health_check = { type = "http", path = "/healthz" }, or false for none`,

@@ -289,6 +289,8 @@ func readHealthCheck(table tomlvalue.Value) *services.HealthCheck {
 			tomlvalue.Set(&h.Fall, v, tomlvalue.Between(1, math.MaxUint16))
 		case "rise":
 			tomlvalue.Set(&h.Rise, v, tomlvalue.Between(1, math.MaxUint16))
+		case "when_all_fail":
+			tomlvalue.Set(&h.WhenAllFail, v, tomlvalue.Word(services.ParseFallback))
 		}
 	})
 	if !known {

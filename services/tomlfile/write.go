@@ -215,7 +215,8 @@ func (t text) healthCheck(h *services.HealthCheck) text {
 	}
 	t = t.textField("interval", duration(h.Interval), duration(usual.Interval))
 	t = t.textField("timeout", duration(h.Timeout), duration(usual.Timeout))
-	return t.numberField("fall", h.Fall, usual.Fall).numberField("rise", h.Rise, usual.Rise).raw(" }\n")
+	t = t.numberField("fall", h.Fall, usual.Fall).numberField("rise", h.Rise, usual.Rise)
+	return t.textField("when_all_fail", string(h.WhenAllFail), "").raw(" }\n")
 }
 
 // duration gives "3h" for "3h0m0s".

@@ -136,6 +136,7 @@ func (r random) service(n int) *services.Service {
 			Type: services.ProbeType(r.IntN(4)), Port: r.port(), Path: pick(r, "", "/", `/é?a="\`),
 			Interval: pick(r, time.Second, 10*time.Millisecond+time.Microsecond, time.Minute), Timeout: pick(r, time.Second, 1500*time.Millisecond),
 			Fall: 1 + r.IntN(3), Rise: 1 + r.IntN(3),
+			WhenAllFail: []services.Fallback{"", services.FallbackRefuse, services.FallbackUse}[r.IntN(3)],
 		}
 	}
 	return s

@@ -1,0 +1,45 @@
+package services
+
+// Limits on all sources together.
+const (
+	MaxServices  = 100_000
+	MaxEndpoints = 1_000_000
+	// MaxRules bounds the sum of Service.Rules. Ports multiply endpoints and
+	// addresses, so a short file could otherwise take all of a host's memory.
+	MaxRules = 1_500_000
+)
+
+// maxRulesPerService leaves room for others beside the largest service.
+const maxRulesPerService = 1_000_000
+
+// MaxNesting bounds the depth of lists, tables and dotted keys in any format.
+const MaxNesting = 100
+
+// stickyRules is what an endpoint counts under session affinity, which needs
+// rules to remember its clients and to know them again.
+const stickyRules = 4
+
+// Rules estimates how many rules and probes the service needs, in any proxy
+// mode. It takes constant time, so it can be asked before any work is done. Nil needs none.
+func (s *Service) Rules() int {
+	if s == nil {
+		return 0
+	}
+	endpoints := len(s.Endpoints)
+	if s.Affinity != AffinityNone {
+		endpoints *= stickyRules
+	}
+	perPort := 1 + endpoints + len(s.ExternalIPs) + len(s.LoadBalancerIPs) + len(s.LoadBalancerSourceRanges)
+	// All ports share the rules of allow_from, and an endpoint's one probe.
+	rules := len(s.Ports)*perPort + len(s.AllowFrom)
+	if s.HealthCheck != nil {
+		rules += len(s.Endpoints)
+	}
+	return rules
+}
+
+// PastMaxRules returns the problem of a service that would take the sum of all rules to total.
+func (s *Service) PastMaxRules(total int) Problem {
+	return s.Problem(KeyPorts, "with it the services need %d rules (ports times endpoints and addresses), past the limit of %d: "+
+		"use port ranges, or remove some", total, MaxRules)
+}
