@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/daemon/resolve"
 	"stillproxy/internal/dataplane"
 	"stillproxy/internal/dataplane/backend"
 	"stillproxy/internal/source"
@@ -52,7 +53,7 @@ func (a *app) inForceWith(ctx context.Context, options source.Options) active {
 		}
 		result := a.load(ctx, options)
 		in := dataplane.InputOf(result)
-		a.list("warning", slices.Concat(serve(ctx, &in, nil).Faults(nil, nil)))
+		a.list("warning", slices.Concat(serve(ctx, &in, resolve.Input{}).Faults(nil, nil)))
 		return active{Input: in, options: options, sources: result, unanswered: err}
 	}
 	if !a.configGiven {
@@ -67,7 +68,7 @@ func (a *app) inForceWith(ctx context.Context, options source.Options) active {
 		defer syncer.Close()
 		in, _, _ = syncer.Keep(ctx, in)
 	}
-	serve(ctx, &in, answer.Runtime.Names)
+	serve(ctx, &in, resolve.Input{Answers: resolve.AnswersOf(answer.Runtime.Names), Earlier: answer.Runtime.Earlier})
 	in.Failing, in.DNSPort = answer.Runtime.Failing, answer.Runtime.DNSPort
 	in.Floating = answer.Runtime.Floating
 	in.LastFlannel.Networks = answer.Runtime.FlannelNetworks

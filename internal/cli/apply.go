@@ -7,6 +7,7 @@ import (
 
 	"stillproxy/internal/cli/screen"
 	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/daemon/resolve"
 	"stillproxy/internal/dataplane"
 	"stillproxy/internal/dataplane/backend"
 )
@@ -40,7 +41,7 @@ daemon, and max_removal does not bind this command.`,
 				return nil
 			}
 			in := dataplane.InputOf(result)
-			stage := serve(cmd.Context(), &in, nil)
+			stage := serve(cmd.Context(), &in, resolve.Input{LastRun: resolve.LastRun(cmd.Context(), in, nil)})
 			syncer := dataplane.NewSyncer(dataplane.Linux(backend.Hooks{}), nil)
 			defer syncer.Close()
 			out, err := syncer.Apply(cmd.Context(), in)

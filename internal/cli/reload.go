@@ -15,6 +15,7 @@ func reloadCommand(a *app) *cobra.Command {
 		Use:   "reload",
 		Short: "Make the daemon read its files now, and wait for the result",
 		Long: `Make the daemon read its files now, and wait until the kernel has followed.
+It looks host names up again, and waits for the result of each new one.
 
 It fails, with the errors, if a file was rejected or a change is blocked. The
 file's last good content then stays active. It warns of each service that has

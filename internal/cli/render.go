@@ -6,6 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"stillproxy/internal/daemon/resolve"
 	"stillproxy/internal/dataplane"
 	"stillproxy/route"
 	"stillproxy/services"
@@ -32,7 +33,7 @@ same host gives the same bytes.`,
 				family = services.IPv6
 			}
 			in := dataplane.InputOf(result)
-			problems, warnings := serve(cmd.Context(), &in, nil).Faults(nil, nil)
+			problems, warnings := serve(cmd.Context(), &in, resolve.Input{}).Faults(nil, nil)
 			a.list("warning", append(problems, warnings...))
 			host, err := dataplane.Survey(in)
 			if err != nil {

@@ -30,6 +30,12 @@ func (d *daemon) answer(ctx context.Context, request api.Request) api.Answer {
 			return api.Answer{Error: err.Error()}
 		}
 	}
+	// Outside the reload's lock, so that a slow name delays no other reload.
+	if request.Verb == api.Reload || request.Verb == api.Rollback {
+		if err := d.awaitLookups(asked); err != nil {
+			return api.Answer{Error: err.Error()}
+		}
+	}
 	shown := d.shown.Load()
 	report := shown.report
 	answer := api.Answer{Report: &report}
@@ -42,9 +48,10 @@ func (d *daemon) answer(ctx context.Context, request api.Request) api.Answer {
 		d.flushHistory()
 		answer = api.Answer{StateDir: d.started.StateDir}
 	case api.Inspect:
+		_, earlier := d.names.Known()
 		answer.Runtime = &api.Runtime{
 			ConfigPath: d.options.ConfigPath, Flags: d.options.Flags, Failing: shown.failing, DNSPort: shown.dnsPort,
-			FlannelNetworks: shown.flannel, Floating: shown.floating, Names: shown.answers.Addresses(),
+			FlannelNetworks: shown.flannel, Floating: shown.floating, Names: shown.answers.Addresses(), Earlier: earlier,
 		}
 	case api.Drained:
 		answer.Obstacles = shown.obstacles(request.Machine)
@@ -76,6 +83,7 @@ func (d *daemon) reload(ctx context.Context, force bool) error {
 	if _, err := d.watcher.Reload(ctx, force); err != nil && !errors.Is(err, source.ErrStalled) {
 		return err
 	}
+	await(ctx, refreshWait, d.names.Refresh())
 	return d.awaitKernel(ctx)
 }
 
@@ -88,7 +96,6 @@ func (d *daemon) awaitKernel(ctx context.Context) error {
 	}
 	select {
 	case <-done:
-		awaitLookups(ctx, func() bool { return d.shown.Load().lookingUp })
 		d.syncer.AwaitMoves(ctx)
 	case <-ctx.Done():
 	}

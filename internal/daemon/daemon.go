@@ -57,14 +57,15 @@ type daemon struct {
 	historian historian
 
 	// The rest belongs to the loop.
-	result    *source.Result
-	stage     resolve.Stage
-	answers   resolve.Answers
-	sync      syncState
-	announced *announce.View
-	schedule  schedule
-	heap      *heapKeeper
-	told      map[services.Problem]bool
+	result     *source.Result
+	remembered *services.Catalog // the last run's, until the first sync
+	stage      resolve.Stage
+	answers    resolve.Answers
+	sync       syncState
+	announced  *announce.View
+	schedule   schedule
+	heap       *heapKeeper
+	told       map[services.Problem]bool
 }
 
 // watcher is the daemon's view of its files.
@@ -166,7 +167,11 @@ func (d *daemon) start(ctx context.Context, files watcher, first *source.Result,
 	d.names = resolve.Follow(resolve.System, d.started.StateDir, d.namesChanged.send)
 	d.startAnnouncer()
 	d.shown.Store(d.takeSnapshot(nil))
-	stopHistory := d.startHistory(files.Remembered())
+	remembered := files.Remembered()
+	if remembered != nil {
+		d.remembered = remembered.Catalog
+	}
+	stopHistory := d.startHistory(remembered)
 	d.web = httpserver.Start(d.started.HealthzAddress, d.started.MetricsAddress, d.metrics.Handler(), d.portsChanged.send)
 	d.publish()
 	return func() {

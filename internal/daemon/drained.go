@@ -13,46 +13,53 @@ import (
 	"stillproxy/services"
 )
 
-// obstacles says what keeps a machine from being drained, as far as this node knows.
+// obstacles says what keeps a machine from being drained, or this node from knowing that it is.
 func (s *snapshot) obstacles(machine config.Machine) (list []string) {
 	if !s.report.State.Healthy() || s.report.LastSync.IsZero() {
 		return []string{`the kernel's rules may not match the active configuration: see "stillproxy status"`}
 	}
-	target := resolve.TargetOf(machine, s.catalog.Cluster(), &s.here)
-	addresses, allMarked := map[netip.Addr]bool{}, true
-	left := map[netip.Addr]bool{} // its endpoints that the files no longer have
-	for _, entry := range s.maintenance {
-		for _, addr := range entry.Seen {
-			left[addr] = left[addr] || target.Within(entry) && target.Name != ""
-		}
-	}
+	place := s.locate(machine)
 	var users []services.Name
+	var doubtful []netip.Addr // in use, and perhaps on the machine
 	for _, service := range s.catalog.Services() {
-		has := false
-		for i := range service.Endpoints {
-			e := &service.Endpoints[i]
-			if delete(left, e.Address); target.Has(e) {
-				addresses[e.Address], has, allMarked = true, true, allMarked && e.Maintenance
+		failing := s.failing[service.Name]
+		for _, e := range append(resolve.InUse(service, failing, nil), resolve.InUse(service, failing, &s.here)...) {
+			if place.has(e) {
+				users = append(users, service.Name)
+			} else if place.mayHave(e.Address) {
+				doubtful = append(doubtful, e.Address)
 			}
 		}
-		if failing := s.failing[service.Name]; has && slices.ContainsFunc(append(resolve.InUse(service, failing, nil), resolve.InUse(service, failing, &s.here)...), target.Has) {
-			users = append(users, service.Name)
-		}
 	}
-	if !slices.ContainsFunc(s.maintenance, target.Within) && (len(addresses) == 0 || !allMarked) {
+	if !slices.ContainsFunc(s.maintenance, place.Within) && (len(place.addresses) == 0 || place.unmarked) {
 		list = append(list, "it is not in maintenance: add it to that setting"+s.rejected())
 	}
 	if len(users) > 0 {
-		list = append(list, "it still gets new connections from "+screen.Some(users, 3))
+		list = append(list, "it still gets new connections from "+screen.Some(slices.Compact(users), 3))
 	}
-	if held := s.report.Announced; len(held) > 0 && target.IsNode(&s.here) {
+	if held := s.report.Announced; len(held) > 0 && place.self {
 		list = append(list, "it still announces "+screen.Some(held, 3))
 	}
-	switch open, err := s.openConnections(func(addr netip.Addr) bool { return addresses[addr] || left[addr] || target.Covers(addr) }); {
-	case err != nil:
+	open := 0
+	err := s.eachConnection(func(to netip.Addr) {
+		if place.addresses[to] || place.Covers(to) {
+			open++
+		} else if place.mayHave(to) {
+			doubtful = append(doubtful, to)
+		}
+	})
+	if err != nil {
 		list = append(list, fmt.Sprintf("cannot count the connections: %v", err))
-	case open > 0:
+	} else if open > 0 {
 		list = append(list, "this node has "+screen.Count(open, "open connection")+" to it")
+	}
+	slices.SortFunc(doubtful, netip.Addr.Compare)
+	if !place.known() {
+		list = append(list, "this node cannot tell, as it knows no node and no endpoint's address by that name: "+
+			"check the spelling, or list and ask for its address or pod range")
+	} else if len(doubtful) > 0 {
+		list = append(list, "this node cannot tell whether it has "+screen.Some(slices.Compact(doubtful), 3)+
+			", which connections go to: give endpoints their node, set cluster_cidr and [cluster] nodes, or list and ask for its address or pod range")
 	}
 	return list
 }
@@ -64,22 +71,20 @@ func (s *snapshot) rejected() string {
 	return ""
 }
 
-// openConnections counts those that were sent to the addresses, also by a
-// service that has gone since. Health checks and built-in DNS do not count.
-func (s *snapshot) openConnections(to func(netip.Addr) bool) (open int, err error) {
+// eachConnection visits the open connections that were sent to an endpoint, also
+// by a service that has gone since. Health checks and built-in DNS do not count.
+func (s *snapshot) eachConnection(visit func(to netip.Addr)) error {
 	for _, rules := range s.rules {
 		index := rules.Index()
 		err := route.EachFlow(rules.Family, func(c services.Flow) {
-			if c.Closed || !to(c.Target.Addr()) {
-				return
-			}
-			if _, _, ours := index.Owner(c); ours || c.Target != c.Dialled && c.Target.Port() != s.dnsPort {
-				open++
+			_, _, ours := index.Owner(c)
+			if !c.Closed && (ours || c.Target != c.Dialled && c.Target.Port() != s.dnsPort) {
+				visit(c.Target.Addr())
 			}
 		})
 		if err != nil {
-			return 0, err
+			return err
 		}
 	}
-	return open, nil
+	return nil
 }

@@ -2,31 +2,41 @@ package daemon
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
 	"time"
 
+	"stillproxy/internal/daemon/api"
 	"stillproxy/internal/daemon/resolve"
 	"stillproxy/internal/dataplane"
 	"stillproxy/services"
 )
 
-// lookupWait is how long a start or a reload waits for a new host name.
-const lookupWait = 2 * time.Second
+const (
+	// startWait is how long a start waits for a new host name.
+	startWait = 2 * time.Second
+	// refreshWait is how long a reload waits for news of the names that were looked up before.
+	refreshWait = time.Second
+)
 
 // serve returns the catalog with host names and maintenance worked in.
 func (d *daemon) serve(ctx context.Context, in dataplane.Input, host *dataplane.Host) (served *services.Catalog) {
 	before := d.answers
-	awaitLookups(ctx, func() bool {
-		d.answers = d.names.Answers()
-		served = d.stage.Update(resolve.Input{
-			Catalog: in.Catalog, Answers: d.answers, Maintenance: in.Settings.Maintenance, Here: &host.Locality, ServiceRanges: in.ServiceRanges,
-		})
-		d.names.Set(d.stage.Hosts())
-		// The rules of an earlier run may have the addresses that this one still lacks.
+	input := resolve.Input{
+		Catalog: in.Catalog, Maintenance: in.Settings.Maintenance, Here: &host.Locality, ServiceRanges: in.ServiceRanges,
+	}
+	if before == nil {
+		input.LastRun, d.remembered = resolve.LastRun(ctx, in, d.remembered), nil
+	}
+	await(ctx, startWait, func() bool {
+		input.Answers, input.Earlier = d.names.Known()
+		served = d.stage.Update(input)
+		d.names.Set(d.stage.Hosts(), d.stage.Earlier())
 		return !d.sync.tried && d.stage.Pending()
 	})
+	d.answers = input.Answers
 	for host, answer := range d.answers {
 		if was := before[host].Addresses; before != nil && !slices.Equal(was, answer.Addresses) {
 			d.log.Info("host name has new addresses", "name", host, "from", fmt.Sprint(was), "to", fmt.Sprint(answer.Addresses))
@@ -35,10 +45,27 @@ func (d *daemon) serve(ctx context.Context, in dataplane.Input, host *dataplane.
 	return served
 }
 
-func awaitLookups(ctx context.Context, pending func() bool) {
-	for end := time.Now().Add(lookupWait); pending() && ctx.Err() == nil && time.Now().Before(end); {
-		time.Sleep(10 * time.Millisecond)
+// await returns false if pending is still true after the limit.
+func await(ctx context.Context, limit time.Duration, pending func() bool) bool {
+	for end := time.Now().Add(limit); pending(); time.Sleep(10 * time.Millisecond) {
+		if ctx.Err() != nil || time.Now().After(end) {
+			return false
+		}
 	}
+	return true
+}
+
+// awaitLookups returns when the kernel has the result of every new host name's first lookup.
+func (d *daemon) awaitLookups(ctx context.Context) error {
+	pending := func() bool {
+		shown := d.shown.Load()
+		return shown.lookingUp && shown.report.State != api.Failing
+	}
+	if !await(ctx, 3*resolve.LookupLimit, pending) {
+		return errors.New(`the files were read, but host names are still being looked up: see "stillproxy status"`)
+	}
+	d.syncer.AwaitMoves(ctx)
+	return nil
 }
 
 // reportServed adds what went wrong with host names and maintenance.

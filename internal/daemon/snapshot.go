@@ -30,6 +30,7 @@ type snapshot struct {
 	dnsPort  uint16
 	floating []netip.Addr
 	flannel  []netip.Prefix
+	host     *dataplane.Host // nil before the first sync
 	here     services.Locality
 	polled   polled
 	answers  resolve.Answers
@@ -80,7 +81,7 @@ func (s *snapshot) statusLine() string {
 func (d *daemon) takeSnapshot(portWarnings []services.Problem) *snapshot {
 	result := d.result
 	s := &snapshot{catalog: cmp.Or(d.sync.input.Catalog, result.Catalog), failing: d.sync.input.Failing, dnsPort: d.sync.input.DNSPort, counted: result.Settings.ConnectionMetrics}
-	s.result, s.taken = result, time.Now()
+	s.result, s.taken, s.host = result, time.Now(), d.sync.host
 	s.polled, s.rules = d.poll(), d.syncer.Serving()
 	if d.sync.host != nil {
 		s.flannel, s.here = d.sync.host.Flannel.Networks, d.sync.host.Locality

@@ -104,6 +104,8 @@ type Runtime struct {
 	DNSPort    uint16                  `json:"dns_port"`
 	Floating   []netip.Addr            `json:"floating,omitempty"`
 	Names      map[string][]netip.Addr `json:"names,omitempty"`
+	// Earlier holds the endpoints that services keep while their new host names do not resolve.
+	Earlier map[services.Name][]services.Endpoint `json:"earlier,omitempty"`
 	// FlannelNetworks are the last that the daemon saw in flannel's file.
 	FlannelNetworks []netip.Prefix `json:"flannel_networks"`
 }

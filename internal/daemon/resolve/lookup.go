@@ -1,127 +1,202 @@
 package resolve
 
 import (
+	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
-	"maps"
 	"net"
 	"net/netip"
+	"os"
 	"slices"
 	"strings"
 	"sync"
 	"time"
 
-	"golang.org/x/sync/errgroup"
+	"github.com/miekg/dns"
 
-	"stillproxy/internal/source/store"
 	"stillproxy/services"
 )
 
+// LookupLimit is above the 10 s after which the resolver gives a silent server up.
+const LookupLimit = 20 * time.Second
+
+// outcome is how a question to DNS ended.
+type outcome int
+
 const (
-	// lookupLimit is above the 10 s after which the resolver gives a silent server up.
-	lookupLimit = 20 * time.Second
-	maxLookups  = 256
+	answered outcome = iota // with addresses, or with none in that family
+	noSuchName
+	failed // such as SERVFAIL or REFUSED
+	timedOut
 )
 
-// LookupFunc is net.Resolver's LookupNetIP.
-type LookupFunc func(ctx context.Context, network, host string) ([]netip.Addr, error)
+// reply is what DNS says of one full name in one family.
+type reply struct {
+	outcome   outcome
+	addresses []netip.Addr
+	ttl       time.Duration
+	cause     string // of a failure
+}
 
-// System asks /etc/hosts and the servers of /etc/resolv.conf.
-var System LookupFunc = (&net.Resolver{PreferGo: true}).LookupNetIP
+// Resolver looks host names up. It walks the search list itself, because Go's
+// resolver, like glibc's, goes on to the next domain after a failure. That
+// would give another machine's address.
+type Resolver struct {
+	hosts  func(ctx context.Context, host string) []netip.Addr
+	search func(host string) []string
+	ask    func(ctx context.Context, name string, family services.Family) reply
+}
 
-// again looks a name up, and keeps of the last answer what it learns nothing about.
-func (lookup LookupFunc) again(ctx context.Context, host string, last Answer) Answer {
-	ctx, cancel := context.WithTimeout(ctx, lookupLimit)
+// System asks /etc/hosts, and then the servers of /etc/resolv.conf.
+var System = Resolver{hostsFile, searchList, askServers}
+
+// lookup keeps of the last answer what it learns nothing about. The reply has
+// the worst outcome and the shortest TTL of the two families.
+func (r Resolver) lookup(ctx context.Context, host string, last Answer) (Answer, reply) {
+	ctx, cancel := context.WithTimeout(ctx, LookupLimit)
 	defer cancel()
-	found, err := lookup(ctx, "ip", host)
-	if err != nil {
-		return Answer{last.Addresses, causeOf(err)}
+	if found := r.hosts(ctx, host); len(found) > 0 {
+		return last.replacedBy(Answer{Addresses: found}), reply{}
 	}
-	var next Answer
-	add := func(found []netip.Addr) {
-		for _, addr := range found {
-			if addr = addr.Unmap(); addr.IsGlobalUnicast() && addr.Zone() == "" {
-				next.Addresses = append(next.Addresses, addr)
-			} else {
-				next.Error = max(next.Error, "other hosts cannot reach "+addr.String())
+	for _, name := range r.search(host) {
+		var v4, v6 reply
+		var both sync.WaitGroup
+		both.Go(func() { v6 = r.ask(ctx, name, services.IPv6) })
+		v4 = r.ask(ctx, name, services.IPv4)
+		both.Wait()
+
+		next := Answer{Name: name, Addresses: slices.Concat(v4.addresses, v6.addresses)}
+		whole := reply{outcome: max(v4.outcome, v6.outcome), ttl: cmp.Or(min(v4.ttl, v6.ttl), v4.ttl, v6.ttl)}
+		switch {
+		case len(next.Addresses) > 0:
+			for family, one := range [...]reply{v4, v6} {
+				for _, addr := range last.Addresses {
+					if one.outcome >= failed && services.Family(family).Has(addr) {
+						next.Addresses, next.Error = append(next.Addresses, addr), one.cause
+					}
+				}
 			}
+			if whole.outcome == noSuchName {
+				whole.outcome = answered // some servers say so of a missing family
+			}
+			return last.replacedBy(next), whole
+		case v4.outcome == noSuchName && v6.outcome == noSuchName:
+		case name != last.Name && (v4.outcome == noSuchName || whole.outcome < failed):
+			// Some zones say "no address" of every name that they lack, and some servers fail every
+			// question for IPv6. Only a name that has had addresses ends the search for that.
+		default:
+			last.Error = cmp.Or(v4.cause, v6.cause, name+" has no address")
+			whole.outcome = max(whole.outcome, failed)
+			return last, whole
 		}
 	}
-	if add(found); len(next.Addresses) == 0 {
-		return Answer{last.Addresses, next.Error}
-	}
-	// The resolver hides a failure in one family behind an answer in the other.
-	for family, network := range map[services.Family]string{services.IPv4: "ip4", services.IPv6: "ip6"} {
-		if !slices.ContainsFunc(last.Addresses, family.Has) || slices.ContainsFunc(next.Addresses, family.Has) {
-			continue
+	last.Error = "no such host"
+	return last, reply{outcome: noSuchName}
+}
+
+// replacedBy returns the usable part of next or, with none, the old addresses.
+func (a Answer) replacedBy(next Answer) Answer {
+	var usable []netip.Addr
+	for _, addr := range next.Addresses {
+		if addr = addr.Unmap(); addr.IsGlobalUnicast() && addr.Zone() == "" {
+			usable = append(usable, addr)
+		} else {
+			next.Error = max(next.Error, "other hosts cannot reach "+addr.String())
 		}
-		found, err := lookup(ctx, network, host)
-		if failure, ok := errors.AsType[*net.DNSError](err); ok && !failure.IsNotFound {
-			found, next.Error = slices.DeleteFunc(slices.Clone(last.Addresses), func(a netip.Addr) bool { return !family.Has(a) }), causeOf(err)
-		}
-		add(found)
 	}
-	slices.SortFunc(next.Addresses, netip.Addr.Compare)
-	next.Addresses = slices.Compact(next.Addresses)
+	if len(usable) == 0 {
+		a.Error = next.Error
+		return a
+	}
+	slices.SortFunc(usable, netip.Addr.Compare)
+	next.Addresses = slices.Compact(usable)
 	return next
 }
 
-// causeOf leaves out the source port, which would make every failure news.
-func causeOf(err error) string {
-	text := err.Error()
-	return strings.TrimSpace(text[strings.LastIndex(text, ": ")+1:])
+func hostsFile(ctx context.Context, host string) []netip.Addr {
+	noDNS := net.Resolver{PreferGo: true, Dial: func(context.Context, string, string) (net.Conn, error) {
+		return nil, errors.ErrUnsupported
+	}}
+	found, _ := noDNS.LookupNetIP(ctx, "ip", host)
+	return found
 }
 
-// Once serves a catalog for a command. It looks up the names that in.Answers
-// lacks, and falls back on what the state directory remembers.
-func (st *Stage) Once(ctx context.Context, in Input, stateDir string) *services.Catalog {
-	if served := st.Update(in); !st.Pending() {
-		return served
+// searchList returns the full names that a host name may stand for, in order.
+func searchList(host string) []string {
+	config, err := dns.ClientConfigFromFile("/etc/resolv.conf")
+	if err != nil {
+		config = &dns.ClientConfig{Ndots: 1}
 	}
-	var (
-		group errgroup.Group
-		mu    sync.Mutex
-	)
-	group.SetLimit(maxLookups)
-	answers, remembered := Answers{}, recall(stateDir)
-	for _, host := range st.Hosts() {
-		group.Go(func() error {
-			answer, known := in.Answers[host]
-			if !known {
-				answer = System.again(ctx, host, remembered[host])
-			}
-			mu.Lock()
-			defer mu.Unlock()
-			answers[host] = answer
-			return nil
-		})
+	if len(config.Search) == 0 {
+		own, _ := os.Hostname()
+		_, domain, _ := strings.Cut(own, ".")
+		config.Search = []string{domain}
 	}
-	_ = group.Wait()
-	in.Answers = answers
-	return st.Update(in)
+	config.Search = slices.DeleteFunc(config.Search, func(domain string) bool { return domain == "" || domain == "." })
+	return config.NameList(host)
 }
 
-// Remember stores the answers that the catalog was last served with.
-func (st *Stage) Remember(stateDir string) error {
-	if len(st.in.Answers) == 0 {
-		return nil
+// askServers leaves servers, retries and options to Go's resolver. That tells
+// neither the TTL nor the response code, so they are read off its connections.
+func askServers(ctx context.Context, name string, family services.Family) reply {
+	var last dns.Msg
+	var mu sync.Mutex // the resolver may still read after ctx has ended
+	note := func(message []byte) {
+		mu.Lock()
+		defer mu.Unlock()
+		_ = last.Unpack(message)
 	}
-	return store.SaveNames(stateDir, st.in.Answers.encode())
+	resolver := net.Resolver{PreferGo: true, Dial: func(ctx context.Context, network, server string) (net.Conn, error) {
+		conn, err := new(net.Dialer).DialContext(ctx, network, server)
+		if udp, ok := conn.(*net.UDPConn); ok {
+			return udpTap{udp, note}, nil
+		}
+		return &tcpTap{Conn: conn, note: note}, err
+	}}
+	found, err := resolver.LookupNetIP(ctx, [...]string{"ip4", "ip6"}[family], name)
+	mu.Lock()
+	defer mu.Unlock()
+
+	r := reply{addresses: found}
+	failure, _ := errors.AsType[*net.DNSError](err)
+	switch {
+	case err == nil && len(last.Answer) > 0:
+		shortest := slices.MinFunc(last.Answer, func(a, b dns.RR) int { return cmp.Compare(a.Header().Ttl, b.Header().Ttl) })
+		r.ttl = max(1, time.Duration(shortest.Header().Ttl)) * time.Second
+	case failure == nil:
+	case failure.IsTimeout:
+		r.outcome, r.cause = timedOut, "timeout for "+name
+	case !failure.IsNotFound:
+		// Without the source port, which would make every failure news.
+		cause := failure.Err[strings.LastIndex(failure.Err, ":")+1:]
+		r.outcome, r.cause = failed, strings.TrimSpace(cause)+" for "+name
+	case last.Rcode == dns.RcodeNameError:
+		r.outcome = noSuchName
+	}
+	return r
 }
 
-func (a Answers) encode() []byte {
-	saved := a.Addresses()
-	maps.DeleteFunc(saved, func(_ string, addresses []netip.Addr) bool { return len(addresses) == 0 })
-	data, _ := json.Marshal(saved) // nothing in it can fail to encode
-	return data
+// udpTap and tcpTap show each DNS message that is read to note.
+type udpTap struct {
+	*net.UDPConn
+	note func([]byte)
 }
 
-// recall returns nothing for a file that is missing or damaged: the names are looked up anyway.
-func recall(stateDir string) Answers {
-	var saved map[string][]netip.Addr
-	if json.Unmarshal(store.LoadNames(stateDir), &saved) != nil {
-		saved = nil
-	}
-	return AnswersOf(saved)
+func (t udpTap) Read(b []byte) (int, error) {
+	n, err := t.UDPConn.Read(b)
+	t.note(b[:n])
+	return n, err
+}
+
+type tcpTap struct {
+	net.Conn
+	note func([]byte)
+	read []byte
+}
+
+func (t *tcpTap) Read(b []byte) (int, error) {
+	n, err := t.Conn.Read(b)
+	t.read = append(t.read, b[:n]...)
+	t.note(t.read[min(2, len(t.read)):]) // after the length
+	return n, err
 }

@@ -19,6 +19,8 @@ type Target struct {
 	// Seen holds the addresses that a name's endpoints have had while it was in
 	// maintenance. It is only appended to.
 	Seen []netip.Addr
+	// SeenAsNode means that one of those endpoints had the name as its node.
+	SeenAsNode bool
 }
 
 // TargetOf looks a machine up among the cluster's nodes and this one.

@@ -11,12 +11,14 @@ import (
 type Answer struct {
 	// Addresses are those of the last lookup that gave a valid one, in order.
 	Addresses []netip.Addr
+	// Name is the full name that gave them, if DNS did.
+	Name string
 	// Error says what was wrong with the latest lookup.
 	Error string
 }
 
 func (a Answer) equal(other Answer) bool {
-	return a.Error == other.Error && slices.Equal(a.Addresses, other.Addresses)
+	return a.Name == other.Name && a.Error == other.Error && slices.Equal(a.Addresses, other.Addresses)
 }
 
 // Answers holds the names that have been looked up, well or not. It never
@@ -51,9 +53,13 @@ func (a Answers) lacks(hosts []string) bool {
 	return slices.ContainsFunc(hosts, func(host string) bool { _, known := a[host]; return !known })
 }
 
-func hostsOf(s *services.Service) (hosts []string) {
-	for i := range s.Endpoints {
-		if host := s.Endpoints[i].Host; host != "" {
+func (a Answers) unresolved(hosts []string) bool {
+	return slices.ContainsFunc(hosts, func(host string) bool { return len(a[host].Addresses) == 0 })
+}
+
+func hostsOf(endpoints []services.Endpoint) (hosts []string) {
+	for i := range endpoints {
+		if host := endpoints[i].Host; host != "" {
 			hosts = append(hosts, host)
 		}
 	}
@@ -61,20 +67,32 @@ func hostsOf(s *services.Service) (hosts []string) {
 }
 
 // expand replaces each host name with its addresses. A name without any stays
-// as an endpoint that is down, for status to show. before was served until now.
-func (a *altered) expand(in Input, before *services.Service) {
+// as an endpoint that is down, for status to show. earlier is what the service
+// was last defined with.
+func (a *altered) expand(in Input, earlier []services.Endpoint) {
 	defined := *a.Service
-	if before != nil && in.Answers.lacks(a.hosts) && slices.Equal(before.Ports, a.Ports) && anyUp(before.Endpoints) {
-		// So that changing an address to a name leaves no gap.
-		a.Endpoints = before.Endpoints
-		return
-	}
 	// A name often has addresses of both families, where the service has one.
 	var served [2]bool
 	for family, addr := range [...]netip.Addr{netip.IPv4Unspecified(), netip.IPv6Unspecified()} {
 		a.Endpoints = []services.Endpoint{{Address: addr}}
 		served[family] = !a.Proxied() || a.ProxiedIn(services.Family(family))
 	}
+	a.Endpoints = defined.Endpoints
+	addressesOf := func(e services.Endpoint) []netip.Addr {
+		if e.Host == "" {
+			return []netip.Addr{e.Address}
+		}
+		return slices.DeleteFunc(slices.Clone(in.Answers[e.Host].Addresses), func(addr netip.Addr) bool {
+			return !served[services.FamilyOf(addr)]
+		})
+	}
+	resolves := func(e services.Endpoint) bool { return len(addressesOf(e)) > 0 }
+	if in.LastRun != nil && !slices.ContainsFunc(earlier, resolves) && in.Answers.unresolved(a.hosts) {
+		earlier = in.LastRun(a.Name)
+	}
+	standIns := a.standIns(earlier, resolves)
+	a.hosts = append(a.hosts, hostsOf(standIns)...)
+
 	// An address that stands twice keeps its first settings, and a typed one comes first.
 	type socket struct {
 		address netip.Addr
@@ -94,18 +112,21 @@ func (a *altered) expand(in Input, before *services.Service) {
 	for i := range a.Endpoints {
 		isNew(&a.Endpoints[i])
 	}
+	add := func(e services.Endpoint) {
+		for _, e.Address = range addressesOf(e) {
+			if isNew(&e) {
+				a.Endpoints = append(a.Endpoints, e)
+			}
+		}
+	}
 	var faults []services.Problem
 	for _, e := range defined.Endpoints {
 		if e.Host == "" {
 			continue
 		}
 		answer, known := in.Answers[e.Host]
-		addresses := slices.DeleteFunc(slices.Clone(answer.Addresses), func(addr netip.Addr) bool { return !served[services.FamilyOf(addr)] })
-		for _, e.Address = range addresses {
-			if isNew(&e) {
-				a.Endpoints = append(a.Endpoints, e)
-			}
-		}
+		addresses := addressesOf(e)
+		add(e)
 		if len(addresses) == 0 {
 			e.State = services.Down
 			a.Endpoints = append(a.Endpoints, e)
@@ -120,13 +141,21 @@ func (a *altered) expand(in Input, before *services.Service) {
 			a.warnings = append(a.warnings, a.Problem(services.KeyEndpoints, "the lookup of endpoint %s failed (%s), so its last valid answer is used: check the name and this host's DNS", e.Host, answer.Error))
 		}
 	}
+	own := len(a.Endpoints)
+	for _, e := range standIns {
+		add(e)
+	}
+	standsIn := len(a.Endpoints) > own
+	for i := 0; standsIn && i < len(faults); i++ {
+		faults[i].Message += "; the service keeps its earlier endpoints meanwhile"
+	}
 	problems, warnings := a.check(in.ServiceRanges)
 	_, told := (&altered{Service: &defined}).check(in.ServiceRanges)
 	a.warnings = append(a.warnings, slices.DeleteFunc(warnings, func(w services.Problem) bool { return slices.Contains(told, w) })...)
 	if len(problems) > 0 {
 		a.problems, a.Endpoints = problems, slices.DeleteFunc(a.Endpoints, func(e services.Endpoint) bool { return e.Host != "" })
 	}
-	if anyUp(a.Endpoints) {
+	if anyUp(a.Endpoints) && !standsIn {
 		a.warnings = append(a.warnings, faults...)
 	} else {
 		a.problems = append(a.problems, faults...)

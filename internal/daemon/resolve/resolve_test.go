@@ -1,16 +1,12 @@
 package resolve
 
 import (
-	"context"
 	"fmt"
 	"math/rand/v2"
-	"net"
 	"net/netip"
 	"reflect"
 	"strings"
 	"testing"
-	"testing/synctest"
-	"time"
 
 	"stillproxy/internal/config"
 	"stillproxy/internal/testing/fixtures/churn"
@@ -80,32 +76,6 @@ func TestWhatIsServed(t *testing.T) {
 	}
 }
 
-func TestALookupThatIsUnderWayLeavesNoGap(t *testing.T) {
-	var stage Stage
-	one := Answers{"one": {Addresses: addresses("10.0.0.1")}}
-	for _, step := range []struct {
-		endpoints string
-		answers   Answers
-		used      string
-	}{
-		{"'one', 'slow'", nil, ""},
-		{"'one', 'slow'", one, "10.0.0.1"},
-		{"'new'", one, "10.0.0.1"},
-		{"'new'", nil, "10.0.0.1"},
-		{"'new'", Answers{"new": {Error: "no such host"}}, ""},
-		{"'slow', '10.0.0.3'", nil, "10.0.0.3"},
-	} {
-		var used []netip.Addr
-		in := inputOf(t, "[services.a]\ncluster_ip = '172.21.0.1'\nports = 80\nendpoints = ["+step.endpoints+"]", step.answers)
-		for _, e := range InUse(stage.Update(in).Services()[0], nil, nil) {
-			used = append(used, e.Address)
-		}
-		if !reflect.DeepEqual(used, addresses(step.used)) {
-			t.Errorf("%s with %v: uses %v, want %s", step.endpoints, step.answers, used, step.used)
-		}
-	}
-}
-
 func TestAStageThatFollowsChangesEqualsAFreshOne(t *testing.T) {
 	r := rand.New(rand.NewPCG(1, 2))
 	in := inputOf(t, "", Answers{"name": {}})
@@ -141,45 +111,4 @@ func TestAStageThatFollowsChangesEqualsAFreshOne(t *testing.T) {
 			t.Fatalf("step %d touched %v", step, touched)
 		}
 	}
-}
-
-func TestAFailureInOneFamilyKeepsThatFamilysAddresses(t *testing.T) {
-	for notFound, want := range map[bool]string{false: "10.0.0.1 fd00::2", true: "fd00::2"} {
-		lookup := LookupFunc(func(_ context.Context, network, _ string) ([]netip.Addr, error) {
-			if network == "ip4" {
-				return nil, &net.DNSError{Err: "failed", IsNotFound: notFound}
-			}
-			return addresses("fd00::2"), nil
-		})
-		got := lookup.again(t.Context(), "a", Answer{Addresses: addresses("10.0.0.1 fd00::1")})
-		if !reflect.DeepEqual(got.Addresses, addresses(want)) || (got.Error == "") != notFound {
-			t.Errorf("not found is %v: got %v, want %s", notFound, got, want)
-		}
-	}
-}
-
-func TestANameThatHangsDelaysNoOtherAndAnswersOutliveARestart(t *testing.T) {
-	dir := t.TempDir()
-	synctest.Test(t, func(t *testing.T) {
-		start := time.Now()
-		lookup := func(ctx context.Context, _, host string) ([]netip.Addr, error) {
-			if host == "hangs" {
-				<-ctx.Done()
-				return nil, ctx.Err()
-			} else if time.Since(start) > 0 {
-				return addresses("10.0.0.2"), nil
-			}
-			return addresses("10.0.0.1"), nil
-		}
-		f := Follow(lookup, dir, func() {})
-		f.Set([]string{"dropped", "hangs", "moves"})
-		time.Sleep(period + time.Second)
-		f.Set([]string{"hangs", "moves"})
-		f.Close()
-		f = Follow(lookup, dir, func() {})
-		defer f.Close()
-		if got := f.Answers(); !reflect.DeepEqual(got, Answers{"moves": {Addresses: addresses("10.0.0.2")}}) {
-			t.Errorf("it remembers %v", got)
-		}
-	})
 }

@@ -20,6 +20,11 @@ type Input struct {
 	// Here is this node.
 	Here          *services.Locality
 	ServiceRanges []netip.Prefix
+	// Earlier is what an earlier run stored. Only the first update uses it.
+	Earlier Earlier
+	// LastRun, if set, gives the endpoints that an earlier run left a service
+	// with. It is asked where no others that work are known.
+	LastRun func(services.Name) []services.Endpoint
 }
 
 // Stage keeps the served catalog up to date, at the cost of each change. The
@@ -35,6 +40,7 @@ type Stage struct {
 type altered struct {
 	*services.Service
 	hosts              []string
+	earlier            []services.Endpoint // see Earlier
 	problems, warnings []services.Problem
 	matched            []int // the entries of maintenance that it has endpoints of
 	kept               bool  // it uses some of those while no endpoint fails
@@ -47,10 +53,10 @@ func (st *Stage) Update(in Input) *services.Catalog {
 	for i, m := range in.Maintenance {
 		targets[i] = TargetOf(m, in.Catalog.Cluster(), in.Here)
 		if j := slices.IndexFunc(st.targets, func(t Target) bool { return t.Machine == m }); j >= 0 {
-			targets[i].Seen = st.targets[j].Seen
+			targets[i].Seen, targets[i].SeenAsNode = st.targets[j].Seen, st.targets[j].SeenAsNode
 		}
 	}
-	was, base := st.in, st.served
+	was, base, before := st.in, st.served, st.in.Catalog
 	if st.altered == nil || !slices.EqualFunc(targets, st.targets, Target.equal) || !slices.Equal(in.ServiceRanges, was.ServiceRanges) {
 		was.Catalog, base = nil, in.Catalog
 	}
@@ -68,11 +74,20 @@ func (st *Stage) Update(in Input) *services.Catalog {
 	}
 	var set []*services.Service
 	var remove []services.Name
-	for _, name := range touched {
+	slices.SortFunc(touched, services.Name.Compare)
+	for _, name := range slices.Compact(touched) {
+		var earlier []services.Endpoint
+		if a := st.altered[name]; a != nil && len(a.hosts) > 0 {
+			earlier = a.earlier
+		} else if s := before.Find(name); s != nil {
+			earlier = s.Endpoints
+		} else if before == nil {
+			earlier = in.Earlier[name]
+		}
 		delete(st.altered, name)
 		if s := in.Catalog.Find(name); s == nil {
 			remove = append(remove, name)
-		} else if a := st.alter(s); a != nil {
+		} else if a := st.alter(s, earlier); a != nil {
 			st.altered[name], set = a, append(set, a.Service)
 		} else {
 			set = append(set, s)
@@ -85,14 +100,14 @@ func (st *Stage) Update(in Input) *services.Catalog {
 }
 
 // alter returns nil for a service that is served as it is defined.
-func (st *Stage) alter(s *services.Service) *altered {
-	hosts := hostsOf(s)
+func (st *Stage) alter(s *services.Service, earlier []services.Endpoint) *altered {
+	hosts := hostsOf(s.Endpoints)
 	if len(hosts) == 0 && !slices.ContainsFunc(st.targets, func(t Target) bool { return t.inService(s) }) {
 		return nil
 	}
 	a := &altered{Service: new(*s), hosts: hosts}
 	if len(hosts) > 0 {
-		a.expand(st.in, st.served.Find(s.Name))
+		a.expand(st.in, earlier)
 	}
 	a.Endpoints = slices.Clone(a.Endpoints)
 	for i := range a.Endpoints {
@@ -101,7 +116,8 @@ func (st *Stage) alter(s *services.Service) *altered {
 		for j, t := range st.targets {
 			if t.Has(e) {
 				e.Maintenance, a.matched = true, append(a.matched, j)
-				if t.Name != "" && !slices.Contains(t.Seen, e.Address) {
+				st.targets[j].SeenAsNode = t.SeenAsNode || t.named(e.Node)
+				if t.Name != "" && e.Address.IsValid() && !slices.Contains(t.Seen, e.Address) {
 					st.targets[j].Seen = append(t.Seen, e.Address)
 				}
 			}
@@ -160,7 +176,7 @@ func (st *Stage) Faults(failing services.Failing, others []services.Locality) (p
 		slices.SortStableFunc(list, func(a, b services.Problem) int { return strings.Compare(a.Service, b.Service) })
 	}
 	for i, t := range st.targets {
-		if !matched[i] && !t.IsNode(st.in.Here) && !t.recorded && !slices.ContainsFunc(others, func(l services.Locality) bool { return t.IsNode(&l) }) {
+		if !matched[i] && len(t.Seen) == 0 && !t.IsNode(st.in.Here) && !t.recorded && !slices.ContainsFunc(others, func(l services.Locality) bool { return t.IsNode(&l) }) {
 			warnings = append(warnings, services.Problem{Message: "maintenance: " + t.String() + " matches no endpoint and no known node: correct it, or remove it"})
 		}
 	}

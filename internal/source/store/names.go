@@ -5,13 +5,21 @@ import (
 	"path/filepath"
 )
 
-const namesFile = "names.json"
+// NameFile is a file about the endpoints that are host names.
+type NameFile string
 
-// SaveNames stores the addresses of the endpoints that are host names.
-func SaveNames(dir string, data []byte) error { return replace(dir, namesFile, data) }
+const (
+	// Names holds their addresses.
+	Names NameFile = "names.json"
+	// Lookups holds their full names, and the endpoints that services fall back on.
+	Lookups NameFile = "lookups.json"
+)
 
-// LoadNames returns what SaveNames stored, or nil.
-func LoadNames(dir string) []byte {
-	data, _ := os.ReadFile(filepath.Join(dir, namesFile))
+// Save replaces the file.
+func (f NameFile) Save(dir string, data []byte) error { return replace(dir, string(f), data) }
+
+// Load returns what Save stored, or nil.
+func (f NameFile) Load(dir string) []byte {
+	data, _ := os.ReadFile(filepath.Join(dir, string(f)))
 	return data
 }

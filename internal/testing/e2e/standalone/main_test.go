@@ -19,7 +19,7 @@ func TestMain(m *testing.M) { labtest.Main(m) }
 // nameServer answers on a host's loopback, and that host's stillproxy asks only it.
 type nameServer struct {
 	mu      sync.Mutex
-	records map[string]string // addresses with spaces between them, or "SERVFAIL"
+	records map[string]string // addresses with spaces between them, or "SERVFAIL", "REFUSED", "NODATA" or "SILENT"
 	asked   int
 }
 
@@ -31,6 +31,10 @@ func newNameServer(t *testing.T, h *lab.Host, records map[string]string) *nameSe
 	labtest.Check(t, err)
 	t.Cleanup(func() { conn.Close() })
 	go func() { _ = dns.ActivateAndServe(nil, conn, n) }()
+	listener, err := h.Listen("tcp", "127.0.0.1:53")
+	labtest.Check(t, err)
+	t.Cleanup(func() { listener.Close() })
+	go func() { _ = dns.ActivateAndServe(listener, nil, n) }()
 	labtest.Check(t, os.WriteFile(h.Path("resolv.conf"), []byte("nameserver 127.0.0.1\nsearch .\n"), 0o644))
 	const script = "#!/bin/sh\nexec unshare --mount sh -ec 'mount --bind \"$0\" /etc/resolv.conf; exec \"$@\"' %q %q \"$@\"\n"
 	labtest.Check(t, lab.WriteProgram(h.Path("stillproxy"), fmt.Appendf(nil, script, h.Path("resolv.conf"), labtest.Binary(t))))
@@ -56,12 +60,15 @@ func (n *nameServer) ServeDNS(w dns.ResponseWriter, query *dns.Msg) {
 	n.asked++
 	q, reply := query.Question[0], new(dns.Msg).SetReply(query)
 	reply.RecursionAvailable = true
-	header := dns.RR_Header{Name: q.Name, Rrtype: q.Qtype, Class: dns.ClassINET, Ttl: 300}
+	header := dns.RR_Header{Name: q.Name, Rrtype: q.Qtype, Class: dns.ClassINET, Ttl: 1}
 	switch record := n.records[strings.TrimSuffix(q.Name, ".")]; record {
 	case "":
 		reply.Rcode = dns.RcodeNameError
-	case "SERVFAIL":
-		reply.Rcode = dns.RcodeServerFailure
+	case "SERVFAIL", "REFUSED":
+		reply.Rcode = dns.StringToRcode[record]
+	case "NODATA":
+	case "SILENT":
+		return
 	default:
 		for text := range strings.FieldsSeq(record) {
 			if addr := netip.MustParseAddr(text); addr.Is4() && q.Qtype == dns.TypeA {
@@ -70,6 +77,9 @@ func (n *nameServer) ServeDNS(w dns.ResponseWriter, query *dns.Msg) {
 				reply.Answer = append(reply.Answer, &dns.AAAA{Hdr: header, AAAA: addr.AsSlice()})
 			}
 		}
+	}
+	if w.LocalAddr().Network() == "udp" {
+		reply.Truncate(dns.MinMsgSize)
 	}
 	_ = w.WriteMsg(reply)
 }

@@ -52,7 +52,7 @@ func TestAHostNameIsFollowedAndItsLastAnswerKept(t *testing.T) {
 
 		labtest.Check(t, node.WriteSource("web.toml", webAt("'wbe.lan'")))
 		await(t, node, "status web", 1, "wbe.lan gets no traffic", "no such host")
-		labtest.Expect(t, l.A2, web, "refused")
+		labtest.Expect(t, l.A2, web, "b2")
 		expect(t, node, "diff", 0)
 		expect(t, node, "doctor", 1, "wbe.lan")
 	})
@@ -73,7 +73,8 @@ func TestCommandsLookUpOnceAndCheckNever(t *testing.T) {
 		expect(t, node, "apply", 0, "last valid answer is used", "up to date")
 		labtest.Expect(t, l.A1, web, "b1:9000/kept")
 		labtest.Check(t, node.WriteSource("web.toml", webAt("'gone.lan'")))
-		expect(t, node, "apply", 1, "error: ", "gone.lan gets no traffic")
+		expect(t, node, "apply", 1, "error: ", "gone.lan gets no traffic", "keeps its earlier endpoints")
+		labtest.Expect(t, l.A1, web, "b1:9000/kept")
 	})
 }
 

@@ -1,0 +1,191 @@
+package resolve
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"reflect"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"stillproxy/services"
+)
+
+// resolverOf searches prod and then staging. say gives a name's addresses, or NX, NODATA, FAIL or SILENT.
+func resolverOf(ttl time.Duration, say func(name string, family services.Family) string) Resolver {
+	return Resolver{
+		hosts:  func(context.Context, string) []netip.Addr { return nil },
+		search: func(host string) []string { return []string{host + ".prod.", host + ".staging."} },
+		ask: func(ctx context.Context, name string, family services.Family) reply {
+			switch text := say(name, family); text {
+			case "NX":
+				return reply{outcome: noSuchName}
+			case "NODATA":
+				return reply{}
+			case "FAIL":
+				return reply{outcome: failed, cause: text}
+			case "SILENT":
+				select {
+				case <-ctx.Done():
+				case <-time.After(10 * time.Second):
+				}
+				return reply{outcome: timedOut, cause: text}
+			default:
+				found := slices.DeleteFunc(addresses(text), func(a netip.Addr) bool { return !family.Has(a) })
+				return reply{addresses: found, ttl: ttl}
+			}
+		},
+	}
+}
+
+func TestOnlyNoSuchNameGoesDownTheSearchList(t *testing.T) {
+	const staging, old = "10.0.0.9", "10.0.0.1 fd00::1"
+	for _, c := range []struct {
+		v4, v6, last, want string
+		warns              bool
+	}{
+		{"NX", "NX", old, staging, false},
+		{"FAIL", "FAIL", old, old, true},
+		{"SILENT", "SILENT", old, old, true},
+		{"FAIL", "NX", old, old, true},
+		{"NX", "FAIL", old, old, true},
+		{"NODATA", "NODATA", old, old, true},
+		{"FAIL", "fd00::2", old, "10.0.0.1 fd00::2", true},
+		{"10.0.0.2", "SILENT", old, "10.0.0.2 fd00::1", true},
+		{"NODATA", "fd00::2", old, "fd00::2", false},
+		{"127.0.0.1", "NODATA", old, old, true},
+		{"10.0.0.2", "FAIL", "", "10.0.0.2", false},
+		{"FAIL", "NODATA", "", "", true},
+		{"NODATA", "FAIL", "", "", true},
+		{"NODATA", "NODATA", "", staging, false},
+		{"NX", "FAIL", "", staging, false},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			r := resolverOf(0, func(name string, family services.Family) string {
+				if name == "db.staging." {
+					return staging
+				}
+				return [...]string{c.v4, c.v6}[family]
+			})
+			var last Answer
+			if c.last != "" {
+				last = Answer{Addresses: addresses(c.last), Name: "db.prod."}
+			}
+			got, _ := r.lookup(t.Context(), "db", last)
+			if !slices.Equal(got.Addresses, addresses(c.want)) || (got.Error != "") != c.warns {
+				t.Errorf("%v: got %v", c, got)
+			}
+		})
+	}
+}
+
+func numbered(prefix string, n int) (hosts []string) {
+	for i := range n {
+		hosts = append(hosts, fmt.Sprintf("%s%04d", prefix, i))
+	}
+	return hosts
+}
+
+func addressesOf(f *Follower, host string) string {
+	synctest.Wait()
+	answers, _ := f.Known()
+	return fmt.Sprint(answers[host].Addresses)
+}
+
+func TestADeadZoneDelaysNoOtherName(t *testing.T) {
+	dir := t.TempDir()
+	synctest.Test(t, func(t *testing.T) {
+		start := time.Now()
+		f := Follow(resolverOf(time.Second, func(name string, _ services.Family) string {
+			if strings.HasPrefix(name, "dead") {
+				return "SILENT"
+			}
+			return fmt.Sprint("10.0.0.", 1+int(time.Since(start)/(10*time.Second)))
+		}), dir, func() {})
+		defer f.Close()
+		hosts := append(numbered("dead", 700), "live")
+		for step := range 5 {
+			edited := fmt.Sprint("new", step)
+			f.Set(append(slices.Clip(hosts), edited), nil)
+			time.Sleep(1500 * time.Millisecond)
+			want := fmt.Sprintf("[10.0.0.%d]", step+1)
+			if got := addressesOf(f, edited); got != want {
+				t.Errorf("%s has %s, want %s", edited, got, want)
+			}
+			time.Sleep(3500 * time.Millisecond)
+			if got := addressesOf(f, "live"); got != want {
+				t.Errorf("the live name has %s, want %s", got, want)
+			}
+			time.Sleep(5 * time.Second)
+		}
+	})
+}
+
+func TestLookupsKeepToTheTTLWithinBounds(t *testing.T) {
+	for _, c := range []struct {
+		names      int
+		ttl, pause time.Duration
+	}{
+		{1, 0, shortestPause},
+		{1, 20 * time.Second, 20 * time.Second},
+		{1, time.Hour, longestPause},
+		{500, time.Minute, time.Minute},
+		{2000, time.Hour, pauseLimit},
+	} {
+		dir := t.TempDir()
+		synctest.Test(t, func(t *testing.T) {
+			var queries atomic.Int32
+			f := Follow(resolverOf(c.ttl, func(string, services.Family) string { queries.Add(1); return "10.0.0.1" }), dir, func() {})
+			defer f.Close()
+			f.Set(numbered("name", c.names), nil)
+			expect := func(rounds int) {
+				t.Helper()
+				synctest.Wait()
+				if got := int(queries.Load()); got != 2*rounds*c.names {
+					t.Errorf("%v: %d queries, want %d rounds", c, got, rounds)
+				}
+			}
+			time.Sleep(c.pause - 1)
+			expect(1)
+			time.Sleep(c.pause / 5)
+			expect(2)
+			pending := f.Refresh()
+			expect(3)
+			if pending() {
+				t.Error("the refresh has not ended")
+			}
+		})
+	}
+}
+
+func TestAnAddressIsNotForgottenWhileDNSIsDown(t *testing.T) {
+	dir := t.TempDir()
+	synctest.Test(t, func(t *testing.T) {
+		var says atomic.Value
+		says.Store("10.0.0.1")
+		r := resolverOf(time.Second, func(string, services.Family) string { return says.Load().(string) })
+		f := Follow(r, dir, func() {})
+		f.Set([]string{"dropped", "returns", "stays"}, nil)
+		synctest.Wait()
+		says.Store("FAIL")
+		f.Set([]string{"stays"}, nil)
+		time.Sleep(time.Hour)
+		f.Set([]string{"returns", "stays"}, nil)
+		time.Sleep(2 * unusedTime)
+		f.Close()
+
+		f = Follow(r, dir, func() {})
+		defer f.Close()
+		want := Answers{}
+		for _, host := range []string{"returns", "stays"} {
+			want[host] = Answer{Addresses: addresses("10.0.0.1"), Name: host + ".prod."}
+		}
+		if got, _ := f.Known(); !reflect.DeepEqual(got, want) {
+			t.Errorf("it remembers %v", got)
+		}
+	})
+}
