@@ -40,6 +40,7 @@ func (f fault) Error() string { return string(f) }
 
 const (
 	errCutShort    = fault("the snapshot is cut short: " + takeAnother)
+	errLength      = fault("the database is damaged, as bytes were added or lost at its end: " + takeAnother)
 	errChecksum    = fault("the snapshot is damaged, as its checksum does not match: " + takeAnother)
 	errDamaged     = fault("the database is damaged: " + takeAnother)
 	errNotDatabase = fault("this is not an etcd database, or its start is damaged: " + takeAnother)
@@ -94,8 +95,10 @@ func (p Prefix) ReadDatabase(ctx context.Context, file string, f *os.File, progr
 	switch {
 	case !valid:
 		err = errNotDatabase
-	case m.Pages > uint64(size)/uint64(m.PageSize) || size%512 != 0 && !hasChecksum(size):
+	case m.Pages > uint64(size)/uint64(m.PageSize):
 		err = errCutShort
+	case size%512 != 0 && !hasChecksum(size):
+		err = errLength
 	default:
 		objects, err = p.readPages(ctx, file, &pages{file: f, meta: m, report: func(done int64) error {
 			progress(done, size)
@@ -110,7 +113,7 @@ func (p Prefix) ReadDatabase(ctx context.Context, file string, f *os.File, progr
 	case rewritten():
 		err = errRewritten
 	case errors.Is(err, errCutShort):
-	case errors.Is(err, errNotDatabase) && hasMagic(f) && size < 1<<16:
+	case errors.Is(err, errNotDatabase) && hasMagic(f) && size < minPageSize:
 		err = errCutShort
 	default:
 		err = cmp.Or(mismatch, err)

@@ -62,10 +62,20 @@ func TestHistoryIsReplayed(t *testing.T) {
 
 func TestASnapshotCutShortAnywhereSaysSo(t *testing.T) {
 	whole := load(t, fixtures.Path("shop/snapshot.db"))
-	for _, size := range []int{24, 100, 4096, 4128, 8192, 8224, 20000, 65536, 65568, len(whole) - 4096 - 32, len(whole) - 33, len(whole) - 1} {
+	for _, size := range []int{24, 100, 4096, 4128, 8192, 8224, 20000, 65536, 65568, len(whole) - 4096 - 32, len(whole) - 33} {
 		_, err := readDatabase(t, save(t, whole[:size]), quiet)
 		refused(t, err, "cut short")
 	}
+}
+
+func TestADatabaseWithAllItsPagesIsNotCalledCutShort(t *testing.T) {
+	for _, name := range []string{"shop/snapshot.db", "shop/member.db"} {
+		_, err := readDatabase(t, save(t, append(load(t, fixtures.Path(name)), '\n')), quiet)
+		refused(t, err, "bytes were added or lost at its end")
+	}
+	whole := load(t, fixtures.Path("shop/snapshot.db"))
+	_, err := readDatabase(t, save(t, whole[:len(whole)-1]), quiet)
+	refused(t, err, "bytes were added or lost at its end")
 }
 
 func TestAnyChangedByteOfASnapshotIsNoticed(t *testing.T) {
@@ -280,10 +290,10 @@ func TestZippedBackups(t *testing.T) {
 	damaged := zipped(t, snapshot)
 	damaged[len(damaged)/2] ^= 1
 	_, err = read(damaged)
-	refused(t, err, "the zip file is cut short or damaged")
+	refused(t, err, "the zip file is damaged")
 
 	// An entry may state any size: a large one is refused, and a small one binds.
-	for size, want := range map[uint64]string{17 << 30: "limit of 16 GiB", 4096: "the zip file is cut short or damaged"} {
+	for size, want := range map[uint64]string{17 << 30: "limit of 16 GiB", 4096: "the zip file is damaged"} {
 		var out bytes.Buffer
 		w := zip.NewWriter(&out)
 		entry, err := w.CreateRaw(&zip.FileHeader{Name: "a", UncompressedSize64: size, CompressedSize64: uint64(len(snapshot))})

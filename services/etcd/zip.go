@@ -18,7 +18,8 @@ import (
 const maxEntries = 1000
 
 const (
-	errZipDamaged = fault("the zip file is cut short or damaged: copy it again, or take a new backup")
+	errZipNoIndex = fault("the zip file is cut short, or its end is damaged: copy it again, or take a new backup")
+	errZipDamaged = fault("the zip file is damaged: copy it again, or take a new backup")
 	errZipEmpty   = fault("the zip file holds no etcd database that can be read: unpack it, and name the file that is needed")
 	errZipSeveral = fault("the zip file holds several databases: unpack it, and name the one that is needed")
 	errZipLocked  = fault("the zip file is encrypted: unpack it with its password, and name the snapshot")
@@ -73,7 +74,7 @@ func findDatabase(f *os.File) (*zip.File, error) {
 	archive, err := zip.NewReader(f, info.Size())
 	// No name in the archive is ever used as a path.
 	if err != nil && !errors.Is(err, zip.ErrInsecurePath) {
-		return nil, errZipDamaged
+		return nil, errZipNoIndex
 	}
 	var found *zip.File
 	missing := errZipEmpty

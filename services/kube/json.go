@@ -72,10 +72,10 @@ func (j *jsonReader) document() error {
 	}
 	_ = json.Unmarshal(raw, &list) // a field of the wrong type stays empty
 	switch {
-	case list.Kind == "" && hasItems:
-		return j.stream.Problem(at.line, "the list has no kind, so it may be cut short: export or copy the file again")
 	case list.Kind == "" && j.documents == 1 && fields["apiversion"] == nil && fields["metadata"] == nil:
 		return place{file: j.file}.problem(slip.NoObjects)
+	case list.Kind == "" && hasItems:
+		return j.stream.Problem(at.line, "the list has no kind, which kubectl writes after the items: export or copy the file again, or add kind: List")
 	case list.Kind == "":
 		return j.stream.Problem(at.line, "this has no kind, so it is no Kubernetes object: add one, such as kind: Service, remove it, or %s", slip.Export)
 	case list.Kind == "Status":

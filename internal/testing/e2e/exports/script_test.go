@@ -150,10 +150,10 @@ func TestOnlyAWholeValidExportReplacesTheFile(t *testing.T) {
 	if got := contentOf(t, asked); got != "--context * get services,endpointslices,nodes,servicecidrs --all-namespaces --output=json\n" {
 		t.Errorf("kubectl was asked: %s", got)
 	}
-	before := stat(t, exportFile(h))
+	before, marked := stat(t, exportFile(h)), strings.TrimSuffix(contentOf(t, objects), "}\n")+`,"exportedBy":"stillproxy-export"}`+"\n"
 	expectUntouched := func() {
 		t.Helper()
-		if after := stat(t, exportFile(h)); !after.ModTime().Equal(before.ModTime()) || contentOf(t, exportFile(h)) != contentOf(t, objects) {
+		if after := stat(t, exportFile(h)); !after.ModTime().Equal(before.ModTime()) || contentOf(t, exportFile(h)) != marked {
 			t.Error("the file was changed")
 		}
 		expectOnlyTheExport(t, h)
