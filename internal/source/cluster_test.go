@@ -10,6 +10,7 @@ import (
 	"testing"
 
 	"stillproxy/internal/fleet/publish"
+	"stillproxy/internal/source/files"
 	"stillproxy/internal/testing/fixtures"
 	"stillproxy/services/kube"
 )
@@ -259,4 +260,30 @@ func TestClustersNextExportLetsNoOverridePastTheGuard(t *testing.T) {
 	w.reload(false)
 	w.serves(many(1, 29, ">2") + " kubernetes@200>1 kube-dns@201>1")
 	w.problems("stillproxy.toml*guard blocked")
+}
+
+func TestAnotherPublishedFileDoesNotStandInForADeletedOne(t *testing.T) {
+	w := newWorld(t, "", "a.toml", published(1, many(1, 30, ">1")), "b.toml", published(2, "x@99>1"))
+	w.edit("a.toml", "")
+	w.reload(false)
+	w.counts(31)
+}
+
+// Earlier releases stored the blocked content, and beside it the services that it would remove.
+func TestStateWrittenDuringAPartialBlockOpens(t *testing.T) {
+	const index = `{"version":1,"held_of":31,"files":[{"path":%q,"kind":"services","format":"published TOML",` +
+		`"identity":%[2]q,"content":%[2]q,"held":%[2]q,"kept":%q,"revision":10}]}`
+	for revision, next := range map[int]string{11: "x@99>2", 5: many(1, 30, ">1") + " x@99>2"} {
+		blocked, kept := published(revision, "x@99>1"), toml(many(1, 30, ">1"))
+		blockedSum, keptSum := files.Sum([]byte(blocked)), files.Sum([]byte(kept))
+		s := newHost(t, "", web, blocked, "state/content/"+blockedSum, blocked, "state/content/"+keptSum, kept)
+		s.write("state/index.json", fmt.Sprintf(index, s.path(web), blockedSum, keptSum))
+		s.watch()
+		s.is(many(1, 30, ">1")+" x@99>1", "30 of 31")
+		s.replace(web, published(revision+1, "x@99>2"))
+		s.reload()
+		if got := summary(s.Catalog); got != next || s.Held != (revision < 10) {
+			t.Errorf("after revision %d: %s; problems: %v", revision, got, s.Problems)
+		}
+	}
 }

@@ -30,13 +30,16 @@ func (d *Decision) guarded(lost []*definition) []*definition {
 	// By path, the services that are not the cluster's. Only a file that the cluster's next export replaces has an entry.
 	others := map[string]map[services.Name]bool{}
 	for f := range d.drafts() {
-		// Dated exports replace each other under different names.
-		if !slices.ContainsFunc(d.Files, func(next *File) bool { return (next == f || f.gone()) && next.follows(f) }) {
+		if !slices.ContainsFunc(d.Files, func(next *File) bool { return next.follows(f) }) {
 			continue
 		}
-		others[f.Path] = setOf(f.settled.Lineage().Others)
-		for _, old := range f.before.kept {
-			others[f.Path][old.base.Name] = others[f.Path][old.base.Name] || f.before.blockedAs != ""
+		lineage := f.settled.Lineage()
+		others[f.Path] = setOf(lineage.Others)
+		// What a block has kept is of no known cluster, unless an older publisher's revision has passed it.
+		if f.before.blockedAs != "" && (!lineage.Older || f.Good.Revision <= f.Revision) {
+			for _, old := range f.before.kept {
+				others[f.Path][old.base.Name] = true
+			}
 		}
 	}
 	return slices.DeleteFunc(slices.Clone(lost), func(old *definition) bool {
@@ -48,8 +51,13 @@ func (d *Decision) guarded(lost []*definition) []*definition {
 }
 
 // follows reports whether f holds the next export of the cluster that earlier held.
+// It may have another name, as dated exports do, if earlier is deleted.
 func (f *File) follows(earlier *File) bool {
-	return earlier.settled.IsExport() && !f.gone() && f.Good != earlier.settled && f.Good.Lineage().Mismatch(earlier.settled.Lineage()) == ""
+	if !earlier.settled.IsExport() || f.gone() || f.Good == earlier.settled || f != earlier && !earlier.gone() {
+		return false
+	}
+	next, before := f.Good.Lineage(), earlier.settled.Lineage()
+	return next.Mismatch(before) == "" && (f == earlier || !next.Older && !before.Older)
 }
 
 // guard is the mass-removal guard. It blocks the files that lose too much, and returns their paths.

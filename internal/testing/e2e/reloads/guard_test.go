@@ -2,6 +2,7 @@ package reloads
 
 import (
 	"fmt"
+	"os"
 	"strings"
 	"testing"
 
@@ -15,17 +16,17 @@ func published(revision int, services string) string {
 
 func TestWrongExportsTakeNoAddressDown(t *testing.T) {
 	eachNode(t, func(t *testing.T, n *node) {
-		n.write(webFile, published(10, n.services(1, 40, "b1")))
+		n.write(webFile, published(14, n.services(1, 40, "b1")))
 		n.start()
 		stop := n.steady(1, 40)
 
 		// Another cluster has the same names at other addresses.
 		n.replace(webFile, published(11, strings.ReplaceAll(n.services(1, 40, "b2"), "172.21.1.", "172.21.2.")))
 		n.reports("40 of 40 services")
-		// What an export still has goes on changing.
+		// A blocked change is blocked whole.
 		n.replace(webFile, published(12, n.services(1, 10, "b2")))
-		n.reaches(1, "b2")
 		n.reports("30 of 40 services")
+		n.stillReaches(1, "b1")
 		n.stop()
 		n.start()
 		n.reports("30 of 40 services")
@@ -35,7 +36,7 @@ func TestWrongExportsTakeNoAddressDown(t *testing.T) {
 		n.stillReaches(40, "refused")
 
 		defer n.steady(1, 10)()
-		n.replace(webFile, published(13, ""))
+		n.replace(webFile, published(11, ""))
 		n.reports("10 of 10 services")
 		n.shell(`echo "" >` + webFile + `; echo "" >stillproxy.toml`)
 		n.reports("web.toml:0: the file has only white space", "stillproxy.toml:0: the file has only white space")
@@ -43,7 +44,25 @@ func TestWrongExportsTakeNoAddressDown(t *testing.T) {
 		n.replace(webFile, published(9, n.services(1, 10, "b1")))
 		n.reaches(10, "b1")
 		n.reports()
-		n.check(n.daemon.WaitLog("went back from 13 to 9"))
+		n.check(n.daemon.WaitLog("went back from 12 to 9"))
+	})
+}
+
+func TestDeletingEveryFileKeepsAFewServicesToo(t *testing.T) {
+	eachNode(t, func(t *testing.T, n *node) {
+		n.write(webFile, n.services(1, 3, "b1"))
+		n.start()
+		n.remove(webFile)
+		n.reports("3 of 3 services")
+		n.stillReaches(3, "b1")
+
+		n.stop()
+		n.check(os.RemoveAll(n.StateDir()))
+		n.start()
+		n.reports("mass-removal guard", "3 services")
+		n.stillReaches(3, "b1")
+		labtest.Stillproxy(t, n.Host, "reload", "--force")
+		n.reaches(3, "refused")
 	})
 }
 
