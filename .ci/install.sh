@@ -32,6 +32,8 @@ rpmbuild         rpm             rpm-build
 rpmlint          rpmlint         rpmlint
 cpio             cpio            cpio
 systemd-analyze  systemd         systemd
+modprobe         kmod            kmod
+strace           strace          strace
 sysctl           procps          procps-ng
 man              man-db          man-db
 groff            groff-base      groff-base"

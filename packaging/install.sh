@@ -65,5 +65,11 @@ for pair in modules-load.conf:modules-load.d/stillproxy.conf modprobe.conf:modpr
 		put 644 "packaging/${pair%:*}" "$system/${pair#*:}"
 	fi
 done
+generators=/etc
+case $prefix in /usr | /usr/local) generators=$prefix/lib ;; esac
+put 755 packaging/generator.sh "$generators/systemd/system-generators/stillproxy-generator"
+# Made by the publisher, it would get an SELinux label that no web server may read.
+mkdir -p "$destdir/var/www/stillproxy"
+[ -n "$destdir" ] || restorecon -R /var/www/stillproxy 2>/dev/null || :
 echo "Installed in $destdir$prefix. Next: edit /etc/stillproxy/stillproxy.toml, then run"
 echo "  systemctl daemon-reload && systemctl enable --now $prefix/lib/systemd/system/stillproxy.service"

@@ -83,6 +83,8 @@ func holdsItsFiles(t *testing.T, b built) {
 		"-rw-r--r-- root /usr/lib/systemd/system/stillproxy-export.timer ",
 		"-rw-r--r-- root /usr/lib/systemd/system/stillproxy-publish.service ",
 		"-rw-r--r-- root /usr/lib/systemd/system/stillproxy-pull.service ",
+		"drwxr-xr-x root /var/www/stillproxy ", // so that rpm gives it the label that nginx may read
+		"-rwxr-xr-x root /usr/lib/systemd/system-generators/stillproxy-generator ",
 		"-rw-r--r-- root /usr/lib/modules-load.d/stillproxy.conf ",
 		"-rw-r--r-- root /usr/lib/modprobe.d/stillproxy.conf ",
 		"-rw-r--r-- root /usr/lib/firewalld/services/stillproxy.xml ",

@@ -48,6 +48,7 @@ put 644 stillproxy-export.service /usr/lib/systemd/system/stillproxy-export.serv
 put 644 stillproxy-export.timer   /usr/lib/systemd/system/stillproxy-export.timer
 put 644 stillproxy-publish.service /usr/lib/systemd/system/stillproxy-publish.service
 put 644 stillproxy-pull.service   /usr/lib/systemd/system/stillproxy-pull.service
+put 755 generator.sh              /usr/lib/systemd/system-generators/stillproxy-generator
 put 644 modules-load.conf         /usr/lib/modules-load.d/stillproxy.conf
 put 644 modprobe.conf             /usr/lib/modprobe.d/stillproxy.conf
 put 644 firewalld-service.xml     /usr/lib/firewalld/services/stillproxy.xml
@@ -64,13 +65,15 @@ done
 (cd licenses && find . -type f) | while read -r file; do
 	put 644 "licenses/$file" "/usr/share/licenses/stillproxy/$file"
 done
-install -d %{buildroot}/etc/stillproxy/services.d %{buildroot}/var/lib/stillproxy
+install -d %{buildroot}/etc/stillproxy/services.d %{buildroot}/var/lib/stillproxy %{buildroot}/var/www/stillproxy
 
 %post
 # The directory is made here, as from 4.19 rpm wants a package for each user that owns a file.
 id stillproxy-pull >/dev/null 2>&1 || /usr/sbin/useradd --system --user-group --no-create-home \
 	--home-dir /var/lib/stillproxy-pull --shell /sbin/nologin --comment "stillproxy pull" stillproxy-pull
 install -d -m 750 -o stillproxy-pull -g stillproxy-pull /var/lib/stillproxy-pull || :
+# rpm labels the directory for SELinux, but not the files that an earlier publisher has left in it.
+restorecon -R /var/www/stillproxy 2>/dev/null || :
 if [ -d /run/systemd/system ]; then
 	systemctl daemon-reload || :
 fi
@@ -111,12 +114,14 @@ fi
 /usr/lib/systemd/system/stillproxy-export.timer
 /usr/lib/systemd/system/stillproxy-publish.service
 /usr/lib/systemd/system/stillproxy-pull.service
+/usr/lib/systemd/system-generators/stillproxy-generator
 /usr/lib/modules-load.d/stillproxy.conf
 /usr/lib/modprobe.d/stillproxy.conf
 /usr/lib/firewalld/services/stillproxy.xml
 /usr/share/stillproxy
 /usr/share/bash-completion/completions/stillproxy
 %dir %attr(700,root,root) /var/lib/stillproxy
+%dir /var/www/stillproxy
 %doc /usr/share/man/man5/*
 %doc /usr/share/man/man8/*
 %doc /usr/share/doc/stillproxy

@@ -18,6 +18,8 @@ install_and_start() {
 	expect '^disabled$' systemctl is-enabled stillproxy-export.timer
 	systemctl --quiet enable --now stillproxy
 	expect 'Status: .*0 services' systemctl status stillproxy
+	expect '^full$' unit ProtectSystem
+	expect '^stillproxy-' rpm --query --file /var/www/stillproxy
 	expect '^0$' traces
 	expect '= 0$' sysctl net.ipv4.ip_forward
 }

@@ -47,6 +47,7 @@ func TestMakeInstall(t *testing.T) {
 				c.prefix + "/share/man/man8/stillproxy-run.8", c.prefix + "/share/man/man5/stillproxy.toml.5",
 				c.prefix + "/share/bash-completion/completions/stillproxy", c.prefix + "/share/doc/stillproxy/examples/tour/stillproxy.toml",
 				c.prefix + "/lib/systemd/system/stillproxy-export.timer", "/etc/stillproxy/services.d", c.prefix + "/share/stillproxy/alerts.yml",
+				c.prefix + "/lib/systemd/system-generators/stillproxy-generator", "/var/www/stillproxy",
 				c.system + "/modules-load.d/stillproxy.conf", c.system + "/modprobe.d/stillproxy.conf", c.system + "/firewalld/services/stillproxy.xml",
 			} {
 				if info, err := os.Stat(root + path); err != nil || info.Mode()&0o044 != 0o044 {
