@@ -61,11 +61,35 @@ func waitForLock(ctx context.Context, taken func() bool) bool {
 	return true
 }
 
+// makeLockFile makes the lock file before an iptables of ours does, so as to label it.
+func makeLockFile() {
+	if file, err := os.OpenFile(lockPath(), os.O_CREATE|os.O_RDONLY, 0o600); err == nil {
+		labelLockFile(file)
+		_ = file.Close()
+	}
+}
+
+// labelLockFile gives the file the SELinux label that the policy has for it.
+//
+// Our iptables stays in the daemon's domain, whose files in /run are var_run_t.
+// firewalld's may not open such a file, and then writes without the lock. Any
+// other label is the policy's or an operator's, and stays. Without SELinux this
+// has no effect.
+func labelLockFile(file *os.File) {
+	const attribute, wanted = "security.selinux", "system_u:object_r:iptables_var_run_t:s0\x00"
+	label := make([]byte, 256)
+	n, err := unix.Fgetxattr(int(file.Fd()), attribute, label)
+	if err != nil || strings.Contains(string(label[:n]), ":var_run_t:") {
+		_ = unix.Fsetxattr(int(file.Fd()), attribute, []byte(wanted), 0)
+	}
+}
+
 // freeLockFile replaces the lock file with a private one if an unprivileged user
 // holds it, which stops every iptables on the host. iptables makes the file
 // private, but a pod's hostPath mount makes it readable. In any other case the
 // file stays, as containers that have mounted it would keep the old one.
 func freeLockFile() {
+	makeLockFile()
 	path := lockPath()
 	// Several looks tell a holder that is not root from one that has just left.
 	for range 10 {
@@ -76,6 +100,7 @@ func freeLockFile() {
 	}
 	// On a failure, iptables reports the lock.
 	if private, err := os.CreateTemp(filepath.Dir(path), ".xtables.lock"); err == nil {
+		labelLockFile(private)
 		_, _, _ = private.Close(), os.Rename(private.Name(), path), os.Remove(private.Name())
 	}
 }

@@ -51,6 +51,7 @@ func (r *Runner) Open(ctx context.Context, family services.Family) (*Tools, erro
 		t.nft, t.restoreLocks = strings.Contains(version.String(), "nf_tables"), true
 		return t, err
 	}
+	makeLockFile()
 	// CentOS 7 gave 1.4.21 the option without a new version number. A program
 	// that fails without it too says nothing about it.
 	if err = r.run(ctx, nil, nil, t.program("-restore"), "--noflush"); err != nil {
