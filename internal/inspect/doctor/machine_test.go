@@ -274,3 +274,17 @@ func TestFirewalldIsToldOfABridgeOutsideThePodRange(t *testing.T) {
 		t.Errorf("the fix is %s", c.text)
 	}
 }
+
+func TestCentOS7IsNeverToldToInstallModulesExtra(t *testing.T) {
+	machine := files{
+		"proc/modules": "", "proc/sys/kernel/osrelease": "3.10.0-1160.el7.x86_64\n",
+		"lib/modules/3.10.0-1160.el7.x86_64/modules.dep": "",
+	}
+	e := examOn(t, machine)
+	checkModules(e)
+	expectSaid(t, e, "=> reinstall the package of kernel 3.10.0-1160")
+
+	e.Settings.ProxyMode = config.NFTables
+	checkModules(e)
+	expectSaid(t, e, `needs Linux 5.10 or later, and this is 3.10.0-1160.el7.x86_64: set proxy_mode = "iptables"`)
+}

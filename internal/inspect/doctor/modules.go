@@ -8,8 +8,11 @@ import (
 	"strings"
 
 	"stillproxy/internal/dataplane/iptables"
+	"stillproxy/internal/dataplane/nftables"
+	"stillproxy/internal/dataplane/nlattr"
 	"stillproxy/internal/inspect/tracer"
 	"stillproxy/render"
+	"stillproxy/services"
 )
 
 // kernelModules is what the running kernel has, and what it could load.
@@ -49,14 +52,27 @@ func (m kernelModules) fix() fix {
 	switch {
 	case m.locked:
 		return byHand("name the modules in a file in /etc/modules-load.d and reboot, as kernel.modules_disabled is 1")
+	case strings.Contains(m.release, ".el7"):
+		// CentOS 7 has all its modules in one package.
+		return byHand("reinstall the package of kernel %s, or boot a kernel that has the modules", m.release)
 	case strings.Contains(m.release, ".el") || strings.Contains(m.release, ".fc"):
 		return install("kernel-modules-extra-" + m.release)
 	}
 	return byHand("install the rest of the modules of kernel %s, or boot a kernel that has them", m.release)
 }
 
+func (e *exam) lacksOwnTable(family services.Family) bool {
+	rules := e.rules[family].Ruleset
+	return rules == nil || !rules.Tables.Own
+}
+
 func checkModules(e *exam) {
 	m := e.modules()
+	if e.native() && nftables.TooOld(nlattr.Release(m.release)) && slices.ContainsFunc(e.served, e.lacksOwnTable) {
+		e.found(e.set("proxy_mode", `"iptables"`),
+			`nftables mode needs Linux 5.10 or later, and this is %s: set proxy_mode = "iptables"`, m.release)
+		return
+	}
 	if !m.modular || len(e.served) == 0 {
 		return
 	}

@@ -10,6 +10,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"stillproxy/route"
 	"stillproxy/services"
 )
 
@@ -91,7 +92,7 @@ type reporter struct {
 
 func newReport(f *follower, rules *ruleFinder, risen counters, skipped uint64) *Report {
 	r := reporter{rules.legacy, risen, f.lostEvents, map[uint32]string{}, map[netip.Addr]bool{}}
-	links, _ := netlink.LinkList()
+	links, _ := route.Links()
 	for _, link := range links {
 		r.links[uint32(link.Attrs().Index)] = link.Attrs().Name
 	}

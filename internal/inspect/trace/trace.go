@@ -13,6 +13,7 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -20,6 +21,7 @@ import (
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
+	"stillproxy/internal/dataplane/nlattr"
 	"stillproxy/services"
 )
 
@@ -55,6 +57,11 @@ func Watch(ctx context.Context, filter Filter, limit time.Duration, during func(
 // During runs connect, and returns the connections that it made. Where it cannot
 // trace, as beside another trace, there are none.
 func During(ctx context.Context, filter Filter, limit time.Duration, connect func()) []*Connection {
+	// Nobody has asked for this trace, so it must not taint CentOS 7's kernel.
+	if nlattr.RunningRelease().Before(4) && !nlattr.Loaded() {
+		connect()
+		return nil
+	}
 	once := sync.OnceFunc(connect)
 	report, err := watch(ctx, filter, min(limit, MaxDuration), 0, once)
 	if once(); err != nil {
@@ -63,7 +70,20 @@ func During(ctx context.Context, filter Filter, limit time.Duration, connect fun
 	return report.Connections
 }
 
+// hasEvents reports whether a kernel's nftables gives trace events. Asking the
+// kernel would load nf_tables for nothing.
+func hasEvents(release nlattr.Release) bool {
+	if strings.HasPrefix(string(release), "3.10.0-") {
+		return !release.Before(3, 10, 0, 514) // CentOS 7.3
+	}
+	return !release.Before(4, 5)
+}
+
 func watch(ctx context.Context, filter Filter, limit, wait time.Duration, during func()) (*Report, error) {
+	if release := nlattr.RunningRelease(); !hasEvents(release) {
+		return nil, fmt.Errorf(`cannot trace, as kernel %s is too old to report a packet's way: `+
+			`that needs Linux 4.5 or CentOS 7.3. "stillproxy explain --probe" works here`, release)
+	}
 	events, err := subscribe()
 	if err != nil {
 		return nil, fmt.Errorf("cannot trace, as this kernel gives no nftables events: %w", err)

@@ -12,6 +12,7 @@ import (
 	"github.com/vishvananda/netns"
 	"golang.org/x/sys/unix"
 
+	"stillproxy/route"
 	"stillproxy/services"
 )
 
@@ -81,7 +82,6 @@ func (c *Client) arrive(h *Host, past bool, to netip.Addr) *Client {
 type Container struct {
 	pid       int
 	namespace netns.NsHandle
-	netlink   *netlink.Handle
 }
 
 // OpenContainer returns nil for a process that shares this host's network.
@@ -99,18 +99,15 @@ func OpenContainer(pid int) (*Container, error) {
 			return nil, namespace.Close()
 		}
 	}
-	handle, err := netlink.NewHandleAt(namespace, unix.NETLINK_ROUTE)
-	if err != nil {
+	n := &Container{pid, namespace}
+	if err := n.Do(func() {}); err != nil {
 		return nil, errors.Join(fmt.Errorf("entering the network namespace of process %d: %w", pid, err), namespace.Close())
 	}
-	return &Container{pid, namespace, handle}, nil
+	return n, nil
 }
 
 // Close lets go of the namespace.
-func (n *Container) Close() {
-	n.netlink.Close()
-	_ = n.namespace.Close()
-}
+func (n *Container) Close() { _ = n.namespace.Close() }
 
 // Do runs f inside the namespace, or where it is when n is nil. Sockets that f
 // opens stay there.
@@ -139,10 +136,19 @@ func (n *Container) Do(f func()) error {
 
 // Client returns the container as a client. from may be zero.
 func (n *Container) Client(h *Host, from, to netip.Addr) *Client {
-	var first way
-	entered := n.Do(func() { first = routeGet(query{to: to, from: from}, 0) })
+	var (
+		first      way
+		inner      netlink.Link
+		outerIndex int
+		err        error
+	)
+	entered := n.Do(func() {
+		first = routeGet(query{to: to, from: from}, 0)
+		if inner, err = route.LinkByIndex(first.index); err == nil {
+			outerIndex = peerIndex(inner)
+		}
+	})
 	c := &Client{Name: fmt.Sprintf("process %d", n.pid), Source: first.source}
-	inner, err := n.netlink.LinkByIndex(first.index)
 	if errors.Join(entered, first.err, err) != nil {
 		c.outcome, c.cause = Unreachable, "its network namespace has no route to "+to.String()
 		if from.IsValid() {
@@ -155,7 +161,7 @@ func (n *Container) Client(h *Host, from, to netip.Addr) *Client {
 		c.outcome, c.cause = Bypassed, "the address is the container's own, so the packet meets no rule of this host"
 		return c
 	}
-	peer := n.peerOf(inner)
+	peer := n.peerOf(inner, outerIndex)
 	if peer == nil {
 		c.outcome = Bypassed
 		c.cause = fmt.Sprintf("its %s (%s) is not one end of a veth pair with this host, so the packet may never meet this host's rules", inner.Attrs().Name, inner.Type())
@@ -171,13 +177,24 @@ func (n *Container) Client(h *Host, from, to netip.Addr) *Client {
 
 // peerOf returns this host's end of a veth pair. An index alone would not do:
 // every namespace counts its links from one.
-func (n *Container) peerOf(inner netlink.Link) *netlink.LinkAttrs {
-	outer, err := netlink.LinkByIndex(inner.Attrs().ParentIndex)
-	if err != nil || outer.Attrs().ParentIndex != inner.Attrs().Index || inner.Type() != outer.Type() {
+func (n *Container) peerOf(inner netlink.Link, index int) *netlink.LinkAttrs {
+	outer, err := route.LinkByIndex(index)
+	if err != nil || peerIndex(outer) != inner.Attrs().Index || inner.Type() != outer.Type() {
 		return nil
 	}
 	if id, err := netlink.GetNetNsIdByFd(int(n.namespace)); err == nil && id != outer.Attrs().NetNsID {
 		return nil
 	}
 	return outer.Attrs()
+}
+
+// peerIndex returns the index of the other end of a link in the calling thread's
+// namespace. A veth's driver is asked, as CentOS 7.1's netlink does not name the peer.
+func peerIndex(link netlink.Link) int {
+	if veth, ok := link.(*netlink.Veth); ok {
+		if index, err := netlink.VethPeerIndex(veth); err == nil {
+			return index
+		}
+	}
+	return link.Attrs().ParentIndex
 }

@@ -1,0 +1,24 @@
+package tracer
+
+import (
+	"testing"
+
+	"github.com/vishvananda/netlink"
+
+	"stillproxy/internal/testing/lab"
+	"stillproxy/internal/testing/lab/labtest"
+)
+
+func TestAVethsPeerIsFoundWhereNetlinkDoesNotNameIt(t *testing.T) {
+	h := labtest.NewHost(t, lab.Legacy)
+	labtest.Shell(t, h, "ip link add one index 11 type veth peer name two index 22")
+	link, err := h.Netlink.LinkByName("one")
+	labtest.Check(t, err)
+	link.(*netlink.Veth).ParentIndex = 0 // as on CentOS 7.1
+	labtest.Check(t, h.Do(func() error {
+		if got := peerIndex(link); got != 22 {
+			t.Errorf("got %d, want 22", got)
+		}
+		return nil
+	}))
+}
