@@ -9,18 +9,14 @@ import (
 )
 
 const (
-	// probesToTake questions, a tick apart, must go unanswered before a free address is taken.
-	probesToTake = 3
-	// sightingLife is how long another machine's answer counts. It is asked again every idleTick.
-	sightingLife = time.Second
-	// A holder asks for its own address too, and more often while a peer is missing.
-	watchPeriod = 10 * time.Second
+	// checkWait bounds the wait for questions about new addresses. Asking for a thousand takes minutes,
+	// so those whose turn has not come are taken, and given back if a stranger answers later.
+	checkWait = 5 * time.Second
+	// recheckWait is the same for addresses that a node of the group has just held.
+	recheckWait = probesToTake * frameGap
 	// disputeWait gives two holders time to exchange claims, before the order of their addresses decides.
 	disputeWait = 2500 * time.Millisecond
 )
-
-// repeats are the pauses between gratuitous announcements. The last goes on for ever.
-var repeats = [...]time.Duration{tick, 2 * tick, idleTick, 2 * idleTick, 2 * time.Second, 4 * time.Second, 8 * time.Second, time.Minute}
 
 var errOwn = errors.New("it is a node's own address: give the service a free one, or take this one out of addresses under [announce]")
 
@@ -37,58 +33,90 @@ type address struct {
 	vacant           bool   // no node holds it
 	owned            bool   // it is some node's own
 
-	rival      rival
+	next      bool // it is this node's turn to take it
+	neighbour bool // the kernel knew a machine at it, so it is asked for first
+	unchecked bool // it was taken before its turn to be asked for
+
+	questions
+	freeSince  time.Time
+	user       *user
+	rival      *user // the user, once it is known to be alive
 	rivalSince time.Time
 	disputed   bool
-	probes     int // unanswered, since it became free
-	probed     time.Time
+
+	fresh      bool // its first announcement is still to be sent
 	announced  int
 	announceAt time.Time
 }
 
-// rival is a machine that answers for an address without a claim to it.
-type rival struct {
-	mac  string
-	peer netip.Addr // not valid for a stranger
+// free means that no machine is known or suspected to have the address, and that this node could ask for it.
+func (a *address) free() bool { return a.vacant && !a.owned && a.link != nil && a.user == nil }
+
+func (a *address) rivalIsStranger() bool { return a.rival != nil && !a.rival.peer.IsValid() }
+
+// rivalPeer is not valid unless a missing peer answers for the address.
+func (a *address) rivalPeer() netip.Addr {
+	if a.rival == nil {
+		return netip.Addr{}
+	}
+	return a.rival.peer
 }
 
-func (n *node) rival(s sighting, seen map[netip.Addr]sighting, now time.Time) rival {
-	if now.Sub(s.at) > sightingLife {
-		return rival{}
+// mayTake reports whether an address without a holder has been asked for enough.
+func (n *node) mayTake(a *address, claims []*claim, now time.Time) bool {
+	waited := now.Sub(a.freeSince)
+	// A new file reaches the nodes one by one, and the first should not get all its addresses.
+	spreading := a.newestTerm == 0 && waited < gatherWait && slices.ContainsFunc(claims, func(c *claim) bool {
+		_, offered := c.Offers[a.addr]
+		return !offered
+	})
+	switch {
+	case a.user != nil, a.pending(now), spreading, !now.After(n.gatherUntil):
+		return false
+	case a.failed(now):
+		return true
+	case a.holder.IsValid():
+		return waited > recheckWait
 	}
-	for addr, p := range n.peers {
-		if seen[addr].mac != s.mac && !slices.Contains(p.macs, s.mac) {
-			continue
-		}
-		if p.claim != nil {
-			return rival{} // Its claim is newer.
-		}
-		return rival{s.mac, addr}
-	}
-	return rival{mac: s.mac}
+	// Where several addresses have turned out to be in use, the rest may well be too.
+	return waited > checkWait && (a.misses > 0 || n.inUse < 2)
 }
 
 // decide takes or releases one address.
-func (n *node) decide(a *address, own *claim, o outcome, claims []*claim, r rival, now time.Time) {
-	if r != a.rival {
-		a.rival, a.rivalSince = r, now
-	}
-	holders, probes := 0, probesToTake
+func (n *node) decide(a *address, own *claim, o outcome, claims []*claim, now time.Time) {
+	holders := 0
 	for _, c := range claims {
-		if offer, offered := c.Offers[a.addr]; offer.Term > 0 {
+		if offer := c.Offers[a.addr]; offer.Term > 0 {
 			a.newestTerm = max(a.newestTerm, offer.Term)
 			holders++
-		} else if !offered && a.newestTerm == 0 {
-			// A new file reaches the nodes one by one, and the first should not get all its addresses.
-			probes = int(gatherWait / tick)
 		}
 	}
-	a.owned = o.owner != nil
-	if o.holder != nil || a.owned || a.link == nil || r.mac != "" {
-		a.probes = 0
+	a.owned, a.next = o.owner != nil, o.next == own
+	if a.owned || a.link == nil || o.holder != nil && o.holder != own {
+		a.user, a.questions = nil, questions{}
+	} else if p := n.peers[a.holder]; p != nil && p.claim == nil && o.holder == nil && !a.vacant {
+		a.user = p.userOn(a.link) // Its holder has just gone missing.
+	}
+	if !a.user.alive() {
+		a.rival = nil
+	} else if a.rival != a.user {
+		a.rival, a.rivalSince = a.user, now
+	}
+	if o.holder != nil || a.owned || a.link == nil || a.rival != nil {
+		a.freeSince = now
+	}
+	if a.user == nil && a.misses > 0 && !a.pending(now) {
+		a.unchecked = false
 	}
 	// It may not be able to tell us that it holds the address, but it sees us as we see it.
-	yield := r.peer.IsValid() && r.peer.Less(n.self)
+	yield := a.rivalPeer().IsValid() && a.rivalPeer().Less(n.self)
+
+	take := a.next && (o.holder != nil || n.mayTake(a, claims, now))
+	if a.next && o.holder == nil && !a.holder.IsValid() {
+		// A node takes its share of new addresses in order, or the others' shares would change.
+		take = take && !n.checking
+		n.checking = n.checking || !take && a.misses > 0
+	}
 
 	switch {
 	case a.owned:
@@ -96,13 +124,17 @@ func (n *node) decide(a *address, own *claim, o outcome, claims []*claim, r riva
 	case a.link == nil:
 		n.release(a, a.err.Error(), now)
 	case o.holder == own && yield && now.Sub(a.rivalSince) > disputeWait:
-		n.release(a, n.peers[r.peer].name+" answers for it too", now)
+		n.release(a, n.peers[a.rival.peer].name+" answers for it too", now)
 		o.holder = nil
-	case o.next == own && (o.holder != nil || a.probes >= probes && now.Sub(a.probed) >= tick && now.After(n.gatherUntil)):
+	case o.holder == own && a.unchecked && a.rivalIsStranger():
+		n.release(a, "another machine already used it", now)
+		o.holder = nil
+	case take:
+		a.unchecked = !a.holder.IsValid() && o.holder == nil && a.misses == 0
 		// A holder that is less fit answers until it hears of this, so there is no gap.
 		a.newestTerm++
 		a.term, o.holder = a.newestTerm, own
-		a.begin(now)
+		n.begin(a)
 	case o.holder != own:
 		a.term = 0
 	case o.next != nil:
@@ -110,7 +142,7 @@ func (n *node) decide(a *address, own *claim, o outcome, claims []*claim, r riva
 	}
 
 	// Clients may have heard the other machine, so they are told when it comes and when it goes.
-	if disputed := holders > 1 || r.mac != ""; disputed != a.disputed {
+	if disputed := holders > 1 || a.rival != nil; disputed != a.disputed {
 		if a.disputed = disputed; !yield {
 			a.announceAgain(now)
 		}
@@ -118,18 +150,19 @@ func (n *node) decide(a *address, own *claim, o outcome, claims []*claim, r riva
 	switch {
 	case o.holder != nil:
 		a.floating, a.vacant = true, false
+		a.unchecked = a.unchecked && a.term > 0
 		renumbered := o.holder.Name == a.holderName && !slices.Contains(n.in.Settings.Peers, a.holder)
 		if o.holder.Node != a.holder && !renumbered {
 			n.moved(Move{now, a.addr, a.holderName, o.holder.Name, a.whyMoved(claims, holders)})
 		}
 		a.holder, a.holderName = o.holder.Node, o.holder.Name
 		return
-	case a.owned, r.mac != "" && !r.peer.IsValid():
+	case a.owned, a.rivalIsStranger():
 		a.floating = false
-	case a.probes > 1:
+	case a.user == nil && a.misses > 1:
 		a.floating = true // Early, so that the rules are there when the address is.
 	}
-	a.vacant = true
+	a.vacant, a.unchecked = true, false
 }
 
 func (a *address) whyMoved(claims []*claim, holders int) string {
@@ -160,56 +193,16 @@ func (n *node) release(a *address, reason string, now time.Time) {
 }
 
 // begin starts to carry the address on its link.
-func (a *address) begin(now time.Time) {
+func (n *node) begin(a *address) {
+	a.fresh, a.announced = true, 0
 	if a.addr.Is4() {
-		a.link.stopRedirects()
+		n.lan.stopRedirects(a.link)
 	}
-	a.announceAgain(now)
 }
 
 func (a *address) announceAgain(now time.Time) { a.announced, a.announceAt = 0, now }
 
-// speak sends the questions and announcements that are due.
-func (n *node) speak(a *address, now time.Time) {
-	free := a.vacant && !a.owned
-	if a.link == nil || a.term == 0 && !free {
-		return
-	}
-	period := watchPeriod
-	switch {
-	case a.rival.mac != "", a.overdue():
-		period = idleTick
-	case free:
-		period, n.busy = tick, true
-	case n.missesPeer():
-		period = askPeriod
-	}
-	if now.Sub(a.probed) >= period {
-		n.lan.ask(a.link, a.addr)
-		if a.probed = now; free && a.rival.mac == "" {
-			a.probes++
-		}
-	}
-	if a.term == 0 {
-		return
-	}
-	// When its link heals, a node that is cut off must not draw clients from the true holder.
-	if !now.Before(a.announceAt) && (!n.cutOff || a.announced < 2) {
-		n.lan.announce(a.link, a.addr)
-		a.announceAt = now.Add(repeats[min(a.announced, len(repeats)-1)])
-		a.announced++
-	}
-	n.busy = n.busy || a.announced < 3 && !n.cutOff
-}
-
 // overdue means that the node whose turn it is should long have taken the address.
-func (a *address) overdue() bool { return a.probes > int((gatherWait+patience)/tick) }
-
-func (n *node) missesPeer() bool {
-	for _, p := range n.peers {
-		if p.claim == nil {
-			return true
-		}
-	}
-	return false
+func (a *address) overdue(now time.Time) bool {
+	return a.free() && a.misses > 0 && now.Sub(a.freeSince) > checkWait+patience
 }

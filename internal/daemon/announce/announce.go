@@ -6,13 +6,13 @@
 // programs cannot be reached at it, and nothing stays in the kernel.
 //
 // There is no consensus. ARP is the second opinion (address.go): an address is
-// taken only if nobody answers for it, and two holders that cannot talk still
-// see each other there.
+// taken only if no live machine answers for it (users.go), and two holders that
+// cannot talk still see each other there. Switches shut a port that sends much
+// ARP, so questions and repeated announcements share a few frames a second (speak.go).
 package announce
 
 import (
 	"context"
-	"math/rand/v2"
 	"net/netip"
 	"os/exec"
 	"strings"
@@ -101,15 +101,7 @@ func (a *Announcer) run(runDir string, remembered memory, hooks Hooks) {
 	ctx, cancel := context.WithCancel(context.Background())
 	defer cancel()
 	wake := func() { nudge(a.wake) }
-	n := &node{
-		runDir: runDir, moved: hooks.Moved,
-		addresses: map[netip.Addr]*address{}, peers: map[netip.Addr]*peer{}, neighbours: map[int][]netip.Addr{},
-		lan: newLAN(wake),
-		group: &group{
-			changed: wake, reconfigure: make(chan struct{}, 1), own: claim{Run: rand.Uint32()},
-			heard: map[netip.Addr]heardClaim{}, errors: map[netip.Addr]error{},
-		},
-	}
+	n := newNode(runDir, newLAN(), hooks.Moved, wake)
 	defer n.lan.attach(nil, nil, nil)
 
 	var (
@@ -156,10 +148,15 @@ func (a *Announcer) run(runDir string, remembered memory, hooks Hooks) {
 			return
 		case !on:
 			timer = nil
-		case n.busy:
-			timer = time.After(tick)
 		default:
-			timer = time.After(idleTick)
+			timer = time.After(n.pauseAfterStep())
 		}
 	}
+}
+
+func (n *node) pauseAfterStep() time.Duration {
+	if n.busy {
+		return tick
+	}
+	return idleTick
 }

@@ -35,8 +35,8 @@ func TestPacketsCutShortAreIgnored(t *testing.T) {
 		from, to string
 		parse    func([]byte, net.HardwareAddr) (message, bool)
 	}{{"10.0.0.1", "10.0.0.2", parseARP}, {"fd00::1", "fd00::2", parseNDP}} {
-		want := message{mac, netip.MustParseAddr(c.from), netip.MustParseAddr(c.to)}
-		data := question(mac, want.sender, want.asks).data
+		want := message{mac, netip.MustParseAddr(c.from), netip.MustParseAddr(c.to), true}
+		data := question(mac, nil, want.sender, want.asks).data
 		if got, ok := c.parse(data, mac); !ok || !reflect.DeepEqual(got, want) {
 			t.Errorf("got %v, want %v", got, want)
 		}

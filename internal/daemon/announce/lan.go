@@ -2,18 +2,16 @@ package announce
 
 import (
 	"maps"
+	"net"
 	"net/netip"
 	"slices"
 	"sync"
-	"time"
 
 	"golang.org/x/sys/unix"
 )
 
 // lan answers ARP and NDP for the addresses that the node holds, and notes who else does.
 type lan struct {
-	changed func()
-
 	// These belong to the announcer's goroutine.
 	sockets       map[socketKey]*socket
 	subscriptions map[subscription]int
@@ -21,10 +19,8 @@ type lan struct {
 	mu        sync.Mutex
 	answering map[netip.Addr]*socket
 	ownMACs   []string
-	// seen has an entry for each address of interest, and gets no others.
-	seen map[netip.Addr]sighting
-	// unanswered is zero once any other machine has been heard.
-	unanswered time.Time
+	watched   map[netip.Addr]bool
+	latest    news
 }
 
 type subscription struct {
@@ -32,26 +28,47 @@ type subscription struct {
 	addr  netip.Addr
 }
 
-// sighting is the last time that another machine used an address.
-type sighting struct {
-	mac string
-	at  time.Time
+// news is what has happened on the LAN since it was last asked for.
+type news struct {
+	seen     map[netip.Addr][]sighting // of floating addresses and peers
+	heard    bool                      // any other machine
+	answered bool                      // this node has answered a question
 }
 
-func newLAN(changed func()) *lan { return &lan{changed: changed, sockets: map[socketKey]*socket{}} }
+// sighting is another machine using an address, or a switch saying that it does.
+type sighting struct {
+	mac       string
+	firstHand bool // see message
+}
+
+// maxSightings bounds what is kept of one address between two steps.
+const maxSightings = 8
+
+// query is a question to send.
+type query struct {
+	link *link
+	addr netip.Addr
+	to   string // a MAC address; empty for everyone
+	// A probe has no sender address. Switches do not answer one from their cache, and pass it on only as unicast.
+	probe bool
+}
+
+func newLAN() *lan {
+	return &lan{sockets: map[socketKey]*socket{}, latest: news{seen: map[netip.Addr][]sighting{}}}
+}
 
 func (n *lan) heard(s *socket, m message) {
-	mac, now := m.mac.String(), time.Now()
+	sight := sighting{m.mac.String(), m.firstHand}
 	n.mu.Lock()
-	if !slices.Contains(n.ownMACs, mac) {
-		n.unanswered = time.Time{}
-		if last, ok := n.seen[m.sender]; ok {
-			if n.seen[m.sender] = (sighting{mac, now}); now.Sub(last.at) > sightingLife {
-				n.changed()
-			}
+	if !slices.Contains(n.ownMACs, sight.mac) {
+		n.latest.heard = true
+		seen := n.latest.seen[m.sender]
+		if n.watched[m.sender] && len(seen) < maxSightings && !slices.Contains(seen, sight) {
+			n.latest.seen[m.sender] = append(seen, sight)
 		}
 	}
 	ours := n.answering[m.asks] == s
+	n.latest.answered = n.latest.answered || ours
 	n.mu.Unlock()
 	if ours {
 		s.send(answer(s.mac, m))
@@ -104,11 +121,10 @@ func (n *lan) attach(on map[netip.Addr]*link, peers []netip.Addr, ownMACs []stri
 
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	seen := map[netip.Addr]sighting{}
+	n.watched, n.ownMACs = map[netip.Addr]bool{}, ownMACs
 	for _, addr := range slices.AppendSeq(slices.Clone(peers), maps.Keys(on)) {
-		seen[addr] = n.seen[addr]
+		n.watched[addr] = true
 	}
-	n.seen, n.ownMACs = seen, ownMACs
 	return failed
 }
 
@@ -121,37 +137,30 @@ func (n *lan) answerFor(held map[netip.Addr]*link) {
 	}
 }
 
-func (n *lan) sightings() map[netip.Addr]sighting {
+func (n *lan) news() news {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	return maps.Clone(n.seen)
+	latest := n.latest
+	n.latest = news{seen: map[netip.Addr][]sighting{}}
+	return latest
 }
 
-// ask asks who has an address. The answer comes to this node alone, and changes no client's cache.
-func (n *lan) ask(l *link, addr netip.Addr) {
-	from := l.source(addr)
-	if addr.Is4() && !from.IsValid() {
+// ask asks who has an address. The question changes no client's cache.
+func (n *lan) ask(q query) {
+	from := q.link.source(q.addr)
+	switch {
+	case q.addr.Is4() && (q.probe || !from.IsValid()):
 		from = netip.IPv4Unspecified()
+	case q.probe:
+		from = netip.IPv6Unspecified()
 	}
-	if s := n.sockets[l.key(addr)]; s != nil && from.IsValid() {
-		s.send(question(s.mac, from, addr))
+	to, _ := net.ParseMAC(q.to) // nil for everyone
+	if s := n.sockets[q.link.key(q.addr)]; s != nil && from.IsValid() {
+		s.send(question(s.mac, to, from, q.addr))
 	}
 }
 
-func (n *lan) announce(l *link, addr netip.Addr) {
+func (n *lan) announce(l *link, addr netip.Addr, asReply bool) {
 	s := n.sockets[l.key(addr)]
-	s.send(gratuitous(s.mac, addr)...)
-}
-
-// silence returns how long ago the first question went out that nothing has followed.
-func (n *lan) silence(asking bool, now time.Time) time.Duration {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	if !n.unanswered.IsZero() {
-		return now.Sub(n.unanswered)
-	}
-	if asking {
-		n.unanswered = now
-	}
-	return 0
+	s.send(gratuitous(s.mac, addr, asReply))
 }

@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"stillproxy/internal/dataplane/nlattr"
+	"stillproxy/route"
 	"stillproxy/services"
 )
 
@@ -32,7 +33,7 @@ type link struct {
 type links []*link
 
 func readLinks() (links, error) {
-	interfaces, err := wholeDump(netlink.LinkList)
+	interfaces, err := wholeDump(route.Links)
 	if err != nil {
 		return nil, err
 	}
@@ -122,15 +123,15 @@ func (l *link) source(to netip.Addr) (from netip.Addr) {
 	return from
 }
 
-// neighbours returns the few machines that the kernel has last heard from on the link.
-func (l *link) neighbours(except []netip.Addr) (found []netip.Addr) {
+// neighbours returns the machines that the kernel knows on the link, the last heard first.
+func (*lan) neighbours(l *link, except []netip.Addr) (found []netip.Addr) {
 	entries, _ := netlink.NeighList(l.Index, netlink.FAMILY_ALL) // Without them the node may take itself for cut off, no more.
 	slices.SortFunc(entries, func(a, b netlink.Neigh) int { return cmp.Compare(a.Confirmed, b.Confirmed) })
 	for _, e := range entries {
 		addr := nlattr.Addr(e.IP)
 		// A switch port may have a link-local address, and answer while it forwards nothing.
 		witness := addr.IsGlobalUnicast() || e.Flags&netlink.NTF_ROUTER != 0
-		if len(found) < 4 && witness && e.State&netlink.NUD_NOARP == 0 && len(e.HardwareAddr) > 0 && !slices.Contains(except, addr) {
+		if witness && e.State&netlink.NUD_NOARP == 0 && len(e.HardwareAddr) > 0 && !slices.Contains(except, addr) {
 			found = append(found, addr)
 		}
 	}
@@ -139,7 +140,7 @@ func (l *link) neighbours(except []netip.Addr) (found []netip.Addr) {
 
 // stopRedirects is for traffic that leaves by the link that it came in on. Redirects
 // for it would use up the rate limit that refusals need, and do no other harm.
-func (l *link) stopRedirects() {
+func (*lan) stopRedirects(l *link) {
 	for _, name := range []string{"all", l.Name} {
 		_ = os.WriteFile("/proc/sys/net/ipv4/conf/"+name+"/send_redirects", []byte("0"), 0)
 	}
@@ -195,11 +196,9 @@ func (l *link) listen(family services.Family, heard func(*socket, message)) (*so
 }
 
 // send may lose a frame, as the network may: everything is repeated.
-func (s *socket) send(frames ...frame) {
-	for _, f := range frames {
-		_ = s.conn.SetWriteDeadline(time.Now().Add(tick))
-		_, _ = s.conn.WriteTo(f.data, &packet.Addr{HardwareAddr: f.to})
-	}
+func (s *socket) send(f frame) {
+	_ = s.conn.SetWriteDeadline(time.Now().Add(tick))
+	_, _ = s.conn.WriteTo(f.data, &packet.Addr{HardwareAddr: f.to})
 }
 
 // subscribe makes the network card and the switches pass on the solicitations

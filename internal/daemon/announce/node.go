@@ -3,6 +3,7 @@ package announce
 import (
 	"errors"
 	"maps"
+	"math/rand/v2"
 	"net/netip"
 	"slices"
 	"time"
@@ -16,16 +17,27 @@ const (
 	gatherWait = 2 * time.Second
 	// reachMemory outlasts the healing of a split, so that double claims are settled by what each side saw during it.
 	reachMemory = 5 * time.Second
-	// askPeriod is the time between questions to missing peers and to neighbours.
+	// askPeriod is the time between questions that are not urgent.
 	askPeriod = 2 * idleTick
 )
 
-// node is the state of the announcer's goroutine.
+// network is all that a node does to the LAN. Tests put a simulated switch behind it.
+type network interface {
+	attach(on map[netip.Addr]*link, peers []netip.Addr, ownMACs []string) map[netip.Addr]error
+	answerFor(held map[netip.Addr]*link)
+	news() news
+	ask(query)
+	announce(l *link, addr netip.Addr, asReply bool)
+	neighbours(l *link, except []netip.Addr) []netip.Addr
+	stopRedirects(*link)
+}
+
+// node is the announcer's state machine. It is given the time, and never waits.
 type node struct {
 	runDir string
 	moved  func(Move)
 	group  *group
-	lan    *lan
+	lan    network
 
 	in         *Input
 	links      links
@@ -35,54 +47,75 @@ type node struct {
 	onlooker   onlooker
 	ownMACs    []string
 	addresses  map[netip.Addr]*address
+	sorted     []*address
 	peers      map[netip.Addr]*peer
 	leaving    bool
 
-	stepped, gatherUntil, asked time.Time
-	neighbours                  map[int][]netip.Addr // by link
-	cutOff                      bool                 // neighbours that used to answer do not
-	reach, company              int                  // company counts the peers at the last step
-	reachAt                     time.Time
-	saved                       memory
-	saveErr                     error
+	pace                 pace
+	round                round
+	stepped, gatherUntil time.Time
+	neighbours           map[int][]netip.Addr // by link
+	cutOff               bool                 // neighbours that used to answer do not
+	reach, company       int                  // company counts the peers at the last step
+	reachAt              time.Time
+	saved                memory
+	saveErr              error
 
 	// What the last step found.
 	busy, handingOver bool
+	checking          bool // a new address of this node's share is still being asked for
+	inUse             int  // addresses that other machines answer for
+}
+
+func newNode(runDir string, lan network, moved func(Move), wake func()) *node {
+	return &node{
+		runDir: runDir, lan: lan, moved: moved,
+		addresses: map[netip.Addr]*address{}, peers: map[netip.Addr]*peer{}, neighbours: map[int][]netip.Addr{},
+		group: &group{
+			changed: wake, reconfigure: make(chan struct{}, 1), own: claim{Run: rand.Uint32()},
+			heard: map[netip.Addr]heardClaim{}, errors: map[netip.Addr]error{},
+		},
+	}
 }
 
 // peer is another node of the settings.
 type peer struct {
+	addr  netip.Addr
 	name  string
+	mac   string   // that answers for addr
 	macs  []string // from its last claim
 	claim *claim   // nil while it is missing
 	// missing is since when it has been; onLAN, since when ARP has shown its host even so.
 	missing, onLAN time.Time
+	misses         int // questions for addr since its host last answered
+	// After any answer, the next question goes to mac alone, so that the host answers and not a switch.
+	answered, askedAlone bool
+	users                map[int]*user // by link, while it is missing
 }
 
 // step does all that is due, and returns what to show.
 func (n *node) step(in *Input, now time.Time) *View {
-	n.busy, n.handingOver = false, false
+	n.busy, n.handingOver, n.checking = false, false, false
 	if in != n.in || n.linksStale {
 		n.configure(in, now)
 	}
-	claims, seen := n.group.claims(now), n.lan.sightings()
-	n.meet(claims, seen, now)
-	n.onlooker.step(n.lan, seen, now)
+	claims, news := n.group.claims(now), n.lan.news()
+	n.meet(claims, news, now)
+	n.onlooker.step(n.lan, news.seen, now)
+	n.followUsers(news.seen, now)
 
 	own := n.claim()
 	claims = append(claims, own)
 	outcomes, held := assign(claims), map[netip.Addr]*link{}
-	for _, a := range n.addresses {
-		n.decide(a, own, outcomes[a.addr], claims, n.rival(seen[a.addr], seen, now), now)
+	for _, a := range n.sorted {
+		n.decide(a, own, outcomes[a.addr], claims, now)
 		if a.term > 0 {
 			held[a.addr] = a.link
 		}
 	}
 	n.lan.answerFor(held)
 	n.group.tell(*n.claim())
-	for _, a := range n.addresses {
-		n.speak(a, now)
-	}
+	n.speak(news.answered, now)
 	n.stepped = now
 
 	view := n.view(now)
@@ -119,7 +152,7 @@ func (n *node) configure(in *Input, now time.Time) {
 	maps.DeleteFunc(n.peers, func(addr netip.Addr, _ *peer) bool { return !slices.Contains(m.others, addr) })
 	for _, addr := range m.others {
 		if n.peers[addr] == nil {
-			n.peers[addr] = &peer{name: addr.String(), missing: now}
+			n.peers[addr] = &peer{addr: addr, name: addr.String(), missing: now, users: map[int]*user{}}
 		}
 	}
 
@@ -135,13 +168,15 @@ func (n *node) configure(in *Input, now time.Time) {
 		}
 	}
 	on := map[netip.Addr]*link{}
-	n.ownMACs = nil
+	known := map[*link][]netip.Addr{}
+	n.ownMACs, n.sorted = nil, nil
 	for _, addr := range used {
 		a := n.addresses[addr]
 		if a == nil {
 			a = &address{addr: addr}
 			n.addresses[addr] = a
 		}
+		n.sorted = append(n.sorted, a)
 		before, failed := a.link, a.err != nil
 		if a.link, a.err = n.links.find(addr, settings.Interface); slices.Contains(settings.Peers, addr) || n.links.have(addr) {
 			a.link, a.err = nil, errOwn
@@ -151,10 +186,16 @@ func (n *node) configure(in *Input, now time.Time) {
 		}
 		on[addr] = a.link
 		n.ownMACs = append(n.ownMACs, a.link.HardwareAddr.String())
+		if before == nil {
+			if _, read := known[a.link]; !read {
+				known[a.link] = n.lan.neighbours(a.link, nil)
+			}
+			a.freeSince, a.neighbour = now, slices.Contains(known[a.link], addr)
+		}
 		if failed && before == nil {
 			n.gatherUntil = now.Add(gatherWait)
 		} else if before != nil && before.key(addr) != a.link.key(addr) && a.term > 0 {
-			a.begin(now)
+			n.begin(a)
 		}
 	}
 	slices.Sort(n.ownMACs)
@@ -173,9 +214,14 @@ func (n *node) configure(in *Input, now time.Time) {
 }
 
 // meet notes which peers are there, and how much of the LAN this node can see.
-func (n *node) meet(claims []*claim, seen map[netip.Addr]sighting, now time.Time) {
-	var missing []netip.Addr
+func (n *node) meet(claims []*claim, news news, now time.Time) {
 	for addr, p := range n.peers {
+		for _, s := range news.seen[addr] {
+			p.mac, p.answered = s.mac, true
+			if s.firstHand || p.askedAlone {
+				p.misses = 0
+			}
+		}
 		i := slices.IndexFunc(claims, func(c *claim) bool { return c.Node == addr })
 		if i >= 0 {
 			if p.claim == nil {
@@ -184,28 +230,25 @@ func (n *node) meet(claims []*claim, seen map[netip.Addr]sighting, now time.Time
 					a.announceAgain(now)
 				}
 			}
-			*p = peer{name: claims[i].Name, macs: claims[i].MACs, claim: claims[i]}
+			p.name, p.macs, p.claim, p.onLAN = claims[i].Name, claims[i].MACs, claims[i], time.Time{}
+			clear(p.users)
 			continue
 		}
-		if missing = append(missing, addr); p.claim != nil {
+		if p.claim != nil {
 			p.claim, p.missing = nil, now
 		}
-		if now.Sub(seen[addr].at) > 3*askPeriod {
+		if p.misses >= probesToTake {
 			p.onLAN = time.Time{}
-		} else if p.onLAN.IsZero() {
+		} else if p.onLAN.IsZero() && p.answered && p.misses == 0 {
 			p.onLAN = now
 		}
 	}
-	if len(missing) == 0 {
+	missing := len(n.missing()) > 0
+	if !missing {
 		n.gatherUntil = time.Time{}
 	}
-	alone := len(claims) == 0 && len(missing) > 0
-	asking := len(missing) > 0 && now.Sub(n.asked) >= askPeriod
-	silent := n.lan.silence(alone && asking, now) > 2*tick && alone
-	if asking {
-		n.asked = now
-		n.askAround(missing, alone)
-	}
+	n.followRound(news.heard, missing && len(claims) == 0, now)
+	silent := !n.round.silentSince.IsZero()
 
 	reach := len(claims) + 1
 	// A process that was frozen has seen nothing either.
@@ -218,29 +261,6 @@ func (n *node) meet(claims []*claim, seen map[netip.Addr]sighting, now time.Time
 		n.reach, n.reachAt = reach, now
 	}
 	n.company = len(claims)
-}
-
-// askAround learns the MAC addresses of missing peers. A node that has none
-// left also asks its neighbours, to tell whether it is the one that is cut off.
-func (n *node) askAround(missing []netip.Addr, alone bool) {
-	asked := map[*link]bool{nil: true}
-	for _, a := range n.addresses {
-		if asked[a.link] {
-			continue
-		}
-		asked[a.link] = true
-		var neighbours []netip.Addr
-		if alone {
-			// The kernel forgets those that stop answering.
-			if found := a.link.neighbours(missing); len(found) > 0 {
-				n.neighbours[a.link.Index] = found
-			}
-			neighbours = n.neighbours[a.link.Index]
-		}
-		for _, addr := range slices.Concat(missing, neighbours) {
-			n.lan.ask(a.link, addr)
-		}
-	}
 }
 
 func (n *node) claim() *claim {

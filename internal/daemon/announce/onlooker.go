@@ -9,7 +9,8 @@ import (
 // it checks that someone answers. One address shows that, and spares the LAN.
 type onlooker struct {
 	addr       netip.Addr
-	link       *link // nil if no address lies on a link of this host
+	link       *link  // nil if no address lies on a link of this host
+	mac        string // that answered the last question
 	asked      time.Time
 	unanswered int
 }
@@ -28,17 +29,24 @@ func (o *onlooker) choose(used []netip.Addr, all links, name string, on map[neti
 	*o = onlooker{}
 }
 
-func (o *onlooker) step(n *lan, seen map[netip.Addr]sighting, now time.Time) {
+// step follows an answer with a probe, as the answer may come from a switch's cache.
+func (o *onlooker) step(lan network, seen map[netip.Addr][]sighting, now time.Time) {
+	for _, s := range seen[o.addr] {
+		o.mac = s.mac
+		if s.firstHand {
+			o.unanswered = 0
+		}
+	}
 	period := askPeriod
-	if seen[o.addr].at.After(o.asked) {
-		o.unanswered, period = 0, watchPeriod
+	if o.unanswered == 0 {
+		period = watchPeriod
 	}
 	if o.link != nil && now.Sub(o.asked) >= period {
-		n.ask(o.link, o.addr)
-		o.asked = now
+		lan.ask(query{link: o.link, addr: o.addr, to: o.mac, probe: o.mac != ""})
+		o.mac, o.asked = "", now
 		o.unanswered++
 	}
 }
 
 // overdue means that a peer should long have taken the address.
-func (o *onlooker) overdue() bool { return o.unanswered > int((gatherWait+patience)/askPeriod) }
+func (o *onlooker) overdue() bool { return o.unanswered > int((checkWait+patience)/askPeriod) }

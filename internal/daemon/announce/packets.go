@@ -24,6 +24,8 @@ type message struct {
 	mac    net.HardwareAddr
 	sender netip.Addr // the address that is at mac; unspecified in a duplicate address probe
 	asks   netip.Addr // the address asked for, if any
+	// firstHand is false for the answer to an ordinary question, which a switch may give from its cache.
+	firstHand bool
 }
 
 // frame is a packet, and the MAC address to send it to.
@@ -38,6 +40,7 @@ func parseARP(data []byte, _ net.HardwareAddr) (m message, ok bool) {
 		return m, false
 	}
 	m = message{mac: p.SenderHardwareAddr, sender: p.SenderIP}
+	m.firstHand = p.Operation == arp.OperationRequest || p.TargetIP.IsUnspecified() || p.TargetIP == p.SenderIP
 	if p.Operation == arp.OperationRequest && p.TargetIP != p.SenderIP {
 		m.asks = p.TargetIP
 	}
@@ -53,22 +56,34 @@ func parseNDP(data []byte, from net.HardwareAddr) (m message, ok bool) {
 	switch p := parsed.(type) {
 	case *ndp.NeighborSolicitation:
 		sender, _ := netip.AddrFromSlice(h.Src)
-		return message{from, sender, p.TargetAddress}, true
+		return message{from, sender, p.TargetAddress, true}, true
 	case *ndp.NeighborAdvertisement:
-		return message{mac: from, sender: p.TargetAddress}, true
+		return message{mac: from, sender: p.TargetAddress, firstHand: !p.Solicited}, true
 	}
 	return m, false
 }
 
-// question asks who has an address.
-func question(mac net.HardwareAddr, from, addr netip.Addr) frame {
+// question asks who has an address: the machine at to, or everyone if that is nil.
+func question(mac, to net.HardwareAddr, from, addr netip.Addr) frame {
+	f := frame{to: broadcast}
 	if addr.Is4() {
-		return frame{broadcast, arpPacket(arp.OperationRequest, mac, from, noMAC, addr)}
+		f.data = arpPacket(arp.OperationRequest, mac, from, noMAC, addr)
+	} else {
+		group, _ := ndp.SolicitedNodeMulticast(addr)
+		solicitation, destination := &ndp.NeighborSolicitation{TargetAddress: addr}, group
+		// A probe is valid only with the group as its destination, and without this option.
+		if !from.IsUnspecified() {
+			solicitation.Options = []ndp.Option{&ndp.LinkLayerAddress{Direction: ndp.Source, Addr: mac}}
+			if to != nil {
+				destination = addr
+			}
+		}
+		f = frame{multicastMAC(group), ndpPacket(from, destination, solicitation)}
 	}
-	group, _ := ndp.SolicitedNodeMulticast(addr)
-	return frame{multicastMAC(group), ndpPacket(from, group, &ndp.NeighborSolicitation{
-		TargetAddress: addr, Options: []ndp.Option{&ndp.LinkLayerAddress{Direction: ndp.Source, Addr: mac}},
-	})}
+	if to != nil {
+		f.to = to
+	}
+	return f
 }
 
 // answer replies to a question.
@@ -77,17 +92,21 @@ func answer(mac net.HardwareAddr, q message) frame {
 	case q.asks.Is4():
 		return frame{q.mac, arpPacket(arp.OperationReply, mac, q.asks, q.mac, q.sender)}
 	case q.sender.IsUnspecified():
-		return frame{multicastMAC(allNodes), advertisement(mac, q.asks, allNodes)}
+		// As multicast, a switch with neighbour suppression would not pass it on.
+		return frame{q.mac, advertisement(mac, q.asks, allNodes)}
 	}
 	return frame{q.mac, advertisement(mac, q.asks, q.sender)}
 }
 
 // gratuitous tells everyone where an address is. Some devices heed only one of ARP's two forms.
-func gratuitous(mac net.HardwareAddr, addr netip.Addr) []frame {
-	if addr.Is6() {
-		return []frame{{multicastMAC(allNodes), advertisement(mac, addr, allNodes)}}
+func gratuitous(mac net.HardwareAddr, addr netip.Addr, asReply bool) frame {
+	switch {
+	case addr.Is6():
+		return frame{multicastMAC(allNodes), advertisement(mac, addr, allNodes)}
+	case asReply:
+		return frame{broadcast, arpPacket(arp.OperationReply, mac, addr, mac, addr)}
 	}
-	return []frame{question(mac, addr, addr), {broadcast, arpPacket(arp.OperationReply, mac, addr, mac, addr)}}
+	return question(mac, nil, addr, addr)
 }
 
 func arpPacket(op arp.Operation, mac net.HardwareAddr, from netip.Addr, toMAC net.HardwareAddr, to netip.Addr) []byte {

@@ -64,10 +64,11 @@ func (n *node) view(now time.Time) *View {
 		v.problem("services use %d floating addresses, and only the lowest %d are announced: narrow addresses under [announce]", len(n.in.Uses), maxAddresses)
 	}
 	announcing := map[netip.Addr]bool{}
-	for _, addr := range slices.SortedFunc(maps.Keys(n.addresses), netip.Addr.Compare) {
-		a := n.addresses[addr]
+	for _, a := range n.sorted {
 		n.describe(v, a, now)
-		announcing[a.rival.peer] = announcing[a.rival.peer] || now.Sub(a.rivalSince) > patience
+		if now.Sub(a.rivalSince) > patience {
+			announcing[a.rivalPeer()] = true
+		}
 	}
 	for _, addr := range slices.SortedFunc(maps.Keys(n.peers), netip.Addr.Compare) {
 		p, failure, port := n.peers[addr], failures[addr], n.in.Settings.Port
@@ -83,7 +84,7 @@ func (n *node) view(now time.Time) *View {
 			v.warn("peer %s does not answer: it is down, stillproxy is not running there, or a firewall blocks port %d", addr, port)
 		}
 	}
-	if n.cutOff && n.lan.silence(false, now) > patience {
+	if n.cutOff && now.Sub(n.round.silentSince) > patience {
 		v.problem("this node reaches no other machine on the LAN, so clients cannot reach it either: check its cable and its switch port")
 	}
 	return v
@@ -93,7 +94,7 @@ func (n *node) describe(v *View, a *address, now time.Time) {
 	shown := api.FloatingAddress{Address: a.addr}
 	if !a.vacant {
 		shown.Holder = a.holderName
-	} else if p := n.peers[a.rival.peer]; p != nil {
+	} else if p := n.peers[a.rivalPeer()]; p != nil {
 		shown.Holder = p.name
 	}
 	v.Addresses = append(v.Addresses, shown)
@@ -104,7 +105,7 @@ func (n *node) describe(v *View, a *address, now time.Time) {
 		v.Floating = append(v.Floating, a.addr)
 	}
 	// A moment later, it may turn out to be a peer.
-	stranger := a.rival.mac != "" && !a.rival.peer.IsValid() && now.Sub(a.rivalSince) > tick
+	stranger := a.rivalIsStranger() && now.Sub(a.rivalSince) > tick
 	switch {
 	case a.owned:
 		v.warn("%s is not announced, as %v", a.addr, errOwn)
@@ -116,7 +117,7 @@ func (n *node) describe(v *View, a *address, now time.Time) {
 		v.problem("another machine, %s, also answers for %s, which this node keeps: remove the address from that machine", a.rival.mac, a.addr)
 	case stranger && shown.Holder == "":
 		v.problem("%s is not announced, as another machine, %s, already uses it: remove it there, or give the service a free address", a.addr, a.rival.mac)
-	case a.overdue():
+	case a.overdue(now):
 		v.problem("no node has taken %s: run \"stillproxy status\" on the peers", a.addr)
 	}
 }
