@@ -140,6 +140,7 @@ func (d *Decision) newOffer(path string, document *services.Document, isExport b
 	// Conflicts within an export are settled like those between files, so that
 	// the active definition wins. Otherwise they make the file invalid.
 	var own services.Claims
+	ruleCount := 0
 	for i, base := range document.Services {
 		next, problems, warnings := d.define(base, path, isExport, r)
 		if next.base != base {
@@ -152,6 +153,15 @@ func (d *Decision) newOffer(path string, document *services.Document, isExport b
 			}
 		}
 		if len(problems) == 0 && !isExport {
+			// A service file that is too large by itself is refused before its claims take the memory.
+			ruleCount += next.service.Rules()
+			if ruleCount > services.MaxRules {
+				o.problems = append(o.problems, next.service.PastMaxRules(ruleCount))
+				for _, rest := range document.Services[i:] {
+					o.invalid = append(o.invalid, rest.Name)
+				}
+				break
+			}
 			if holder, problem := own.Add(next.service); holder != nil {
 				problems = append(problems, problem)
 			}

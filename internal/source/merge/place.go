@@ -30,6 +30,7 @@ type placement struct {
 	claims     *services.Claims
 	changes    map[services.Name]*definition // nil for a service that goes
 	candidates []candidate
+	ruleCount  int // of the services that will be active; see makeRoom
 	kept       []*definition
 	// strained lists the errors that new rules find in what stays active.
 	strained []services.Problem
@@ -112,6 +113,7 @@ func (d *Decision) place(diff differences, stay map[services.Name]removalState) 
 			c.replaces = old
 		}
 	}
+	p.makeRoom()
 	for _, c := range p.replace(replacements) {
 		p.kept = append(p.kept, c.replaces)
 		delete(p.changes, c.base.Name)
@@ -228,6 +230,9 @@ func (d *Decision) redefine(p *placement, old *definition, state removalState) *
 	if state == blocked && (len(problems) > 0 || !covers(next.service, old.service)) {
 		p.overruns = true
 		return old
+	}
+	if growth := next.service.Rules() - old.service.Rules(); len(problems) == 0 && !p.grow(growth) {
+		problems = append(problems, next.service.PastMaxRules(p.ruleCount+growth))
 	}
 	if len(problems) == 0 && next != old {
 		p.claims.Remove(old.service)

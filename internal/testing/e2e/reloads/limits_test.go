@@ -46,6 +46,9 @@ func overLimits(t *testing.T) []overLimit {
 	crowded := func(namespace string, count int) string {
 		return repeat(count, `[services."`+namespace+"/s%d-%d\"]\ncluster_ip = \"None\"\nendpoints = ["+repeat(1000, `"10.0.%d.%d",`)+"]\n")
 	}
+	// Each of these services needs 999,000 rules.
+	square := repeat(2, "[services.square%d-%d]\ncluster_ip = \"172.21.9%[1]d.1%[2]d\"\nports = PORTS\nendpoints = ENDPOINTS\n")
+	square = strings.NewReplacer("PORTS", "["+repeat(999, "1%d%03d,")+"]", "ENDPOINTS", "["+repeat(999, `"10.0.%d.%d",`)+"]").Replace(square)
 	one := func(name, text string) map[string]string { return map[string]string{name: text} }
 	const list = `{"apiVersion":"v1","kind":"List","items":[`
 	return []overLimit{
@@ -58,6 +61,7 @@ func overLimits(t *testing.T) []overLimit {
 		{one("dotted.toml", strings.Repeat("a.", 20_000)+"a = 1"), 0, "100"},
 		{one("deep.json", list+`{"a":`+strings.Repeat("[", 3<<20)), 0, "100"},
 		{one("deep.yaml", "apiVersion: v1\nkind: List\nitems: "+strings.Repeat("[", 1<<20)), 0, "100"},
+		{one("square.toml", square), 0, "limit of 1500000"},
 		{one("services.toml", headless("a", 100_001)), 0, "limit of 100"},
 		{map[string]string{"a.toml": headless("a", 10), "services.toml": headless("b", 99_991)}, 0, "limit of 100"},
 		{map[string]string{"a.toml": crowded("a", 1), "endpoints.toml": crowded("b", 1000)}, 0, "limit of 1"},
