@@ -1,25 +1,28 @@
 package render
 
 import (
-	"net/netip"
+	"maps"
+	"slices"
 
+	"stillproxy/internal/plan"
 	"stillproxy/services"
 )
 
 // AffinityLists names the xt_recent lists in which the kernel may keep a
-// service's clients: one for each endpoint of each port.
+// service's clients: one for each endpoint, over all ports.
 func AffinityLists(s *services.Service) (lists []string) {
-	if s.StickyFor() == 0 {
-		return nil
-	}
-	for i, label := range s.PortLabels() {
-		port := s.Ports[i]
-		for j := range s.Endpoints {
-			e := &s.Endpoints[j]
-			if number, serves := e.Serves(port); serves {
-				lists = append(lists, endpointChain(portName(s.Name, label), port.Protocol, netip.AddrPortFrom(e.Address, number)))
-			}
-		}
+	for _, server := range slices.Compact(slices.Sorted(maps.Values(plan.Servers(s)))) {
+		lists = append(lists, AffinityList(s.Name, server))
 	}
 	return lists
+}
+
+// AffinityList names one of those lists.
+func AffinityList(service services.Name, server plan.Server) string {
+	return prefixEndpoint + suffix(service.String()+"@"+string(server))
+}
+
+// PortAffinityList names the list of a release that kept one for each port.
+func PortAffinityList(service services.Name, port *plan.Port, t plan.Target) string {
+	return endpointChain(portName(service, port.Label), port.Protocol, t.Address)
 }

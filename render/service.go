@@ -19,7 +19,7 @@ type part struct {
 type namedChain struct{ name, rules string }
 
 func renderService(family services.Family, h *Host, s *plan.Service) *part {
-	w := portWriter{part: &part{name: s.Name}, family: family, host: h, seconds: int(s.Sticky.Seconds())}
+	w := portWriter{part: &part{name: s.Name}, family: family, host: h, service: s}
 	if s.AllowFrom != nil {
 		w.allow = w.allowChain(*s.AllowFrom)
 	}
@@ -37,7 +37,7 @@ type portWriter struct {
 	*part
 	family  services.Family
 	host    *Host
-	seconds int    // of affinity
+	service *plan.Service
 	allow   string // the name of the allow_from chain, if any
 
 	port        *plan.Port
@@ -152,19 +152,16 @@ func (w *portWriter) pickChain(prefix string, targets []plan.Target, otherwise s
 		r.add("-j ", w.allow)
 	}
 	protocol := protocolMatch(w.port.Protocol)
+	returning := "--update --seconds " + strconv.Itoa(int(w.service.Sticky.Seconds())) + " --reap"
+	for _, t := range w.service.Remembering(targets) {
+		r.add(protocol, w.clients(returning, t), w.sendTo(t))
+	}
 	total := 0
 	for _, t := range targets {
 		total += t.Weight
-		if w.seconds > 0 {
-			r.add(protocol, recent(w.family, "--update --seconds "+strconv.Itoa(w.seconds)+" --reap", w.endpointName(t)), w.sendTo(t))
-		}
 	}
 	for _, t := range targets {
-		var remember string
-		if w.seconds > 0 {
-			remember = recent(w.family, "--set", w.endpointName(t))
-		}
-		r.add(protocol, chance(t.Weight, total), remember, w.sendTo(t))
+		r.add(protocol, chance(t.Weight, total), w.clients("--set", t), w.sendTo(t))
 		if total -= t.Weight; t.Own {
 			w.ownAddressChain(t)
 		}
@@ -173,6 +170,14 @@ func (w *portWriter) pickChain(prefix string, targets []plan.Target, otherwise s
 		r.add("-j ", otherwise)
 	}
 	w.chain(prefix+w.hash, &r)
+}
+
+// clients acts on the list of a target's clients. It is empty without session affinity.
+func (w *portWriter) clients(action string, t plan.Target) string {
+	if t.Server == "" {
+		return ""
+	}
+	return recent(w.family, action, AffinityList(w.name, t.Server))
 }
 
 func (w *portWriter) endpointName(t plan.Target) string {

@@ -62,6 +62,7 @@ func (d *definer) add(family services.Family, s *Service) {
 		d.limited, d.AllowFrom = true, append(d.AllowFrom, *s.AllowFrom...)
 	}
 	var sources Sources
+	told := false // the rules of a port with no endpoint do not tell the ranges
 	for i := range s.Ports {
 		p := &s.Ports[i]
 		if d.families[p] = family; p.Frontends[0].Kind == NodePort && len(d.ClusterIPs) > 0 {
@@ -69,7 +70,7 @@ func (d *definer) add(family services.Family, s *Service) {
 		}
 		d.local[family] = d.local[family] || p.Local != nil
 		if d.addPort(p); p.External != nil && p.External.Balancer != nil && len(*p.External.Balancer) >= len(sources) {
-			sources = *p.External.Balancer
+			sources, told = *p.External.Balancer, told || len(p.Cluster) > 0
 		}
 	}
 	// See balancerSources.
@@ -79,8 +80,7 @@ func (d *definer) add(family services.Family, s *Service) {
 		slices.ContainsFunc(d.host.Addresses, func(a netip.Addr) bool { return services.InRanges(sources[:n], a) }) {
 		sources = sources[:n]
 	}
-	if len(sources) == 0 && len(balancers) > 0 {
-		// With no endpoint, the rules do not tell the ranges.
+	if !told && len(balancers) > 0 {
 		sources = Sources{netip.PrefixFrom(balancers[0], 0).Masked()}
 	}
 	d.LoadBalancerSourceRanges = append(d.LoadBalancerSourceRanges, sources...)
@@ -119,10 +119,18 @@ func (d *definer) addPort(p *Port) {
 	}
 }
 
+// nobodyIn returns ranges that let no client of a family in.
+func nobodyIn(family services.Family) []netip.Prefix {
+	return []netip.Prefix{netip.MustParsePrefix([...]string{"::1/128", "127.0.0.1/32"}[family])}
+}
+
 func (d *definer) finish() {
 	if d.limited && len(d.AllowFrom) == 0 {
 		// The list names only clients of a family that is not served.
-		d.AllowFrom = []netip.Prefix{netip.MustParsePrefix([...]string{"::1/128", "127.0.0.1/32"}[d.families[d.parts[0][0]]])}
+		d.AllowFrom = nobodyIn(d.families[d.parts[0][0]])
+	}
+	if len(d.LoadBalancerIPs) > 0 && len(d.LoadBalancerSourceRanges) == 0 {
+		d.LoadBalancerSourceRanges = nobodyIn(services.FamilyOf(d.LoadBalancerIPs[0]))
 	}
 	// Endpoints tell ports apart by name. Those of ports that share one serve every port alike.
 	names, everyPort := map[string]int{}, map[netip.Addr]bool{}

@@ -15,10 +15,12 @@ type Service struct {
 	Ports []Port
 	// AllowFrom, unless nil, drops every client but those in it and the host itself.
 	AllowFrom *Sources
-	// Sticky is how long a client keeps its target; zero without affinity.
+	// Sticky is how long a client keeps its server, over all ports; zero without affinity.
 	Sticky time.Duration
 	// HealthPort is a TCP port of the host that the firewall must let in, or zero.
 	HealthPort uint16
+
+	reach map[Server]int // see Remembering
 }
 
 // Sources is a list of allowed clients, which may be empty.
@@ -60,7 +62,8 @@ type External struct {
 	// Insiders, like the host, get the Cluster targets under a Local policy: they
 	// would have come back through the load balancer.
 	Insiders []netip.Prefix
-	// Balancer, unless nil, drops every other client of a load balancer IP.
+	// Balancer, unless nil, drops every other client of a load balancer IP. It is
+	// empty where all source ranges are of the other family.
 	Balancer *Sources
 }
 
@@ -73,6 +76,8 @@ type Target struct {
 	Own bool
 	// Open means that it is also a port of this host, which the firewall must let in.
 	Open bool
+	// Server is empty without session affinity.
+	Server Server
 }
 
 // Kind says which of a service's addresses a frontend is.

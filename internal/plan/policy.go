@@ -17,20 +17,24 @@ func (p *Plan) Service(s *services.Service) *Service {
 	if len(s.AllowFrom) > 0 {
 		planned.AllowFrom = new(Sources(services.SortedRanges(p.Family.Ranges(s.AllowFrom))))
 	}
+	servers := Servers(s)
 	for i, label := range s.PortLabels() {
 		// Without a cluster IP, a port may have no frontend.
-		if port := p.port(s, s.Ports[i], label); len(port.Frontends) > 0 {
+		if port := p.port(s, s.Ports[i], label, servers); len(port.Frontends) > 0 {
 			planned.Ports = append(planned.Ports, port)
 		}
+	}
+	if servers != nil {
+		planned.countReach()
 	}
 	return planned
 }
 
-func (p *Plan) port(s *services.Service, port services.Port, label string) Port {
+func (p *Plan) port(s *services.Service, port services.Port, label string, servers map[*services.Endpoint]Server) Port {
 	h, failing := p.Host, p.Failing[s.Name]
 	out := Port{Label: label, Protocol: port.Protocol, Span: port.Last() - port.Port, Frontends: p.frontends(s, port)}
 	all := s.TargetsFrom(port, p.Family, failing, &h.Locality)
-	out.Cluster = p.targets(s, port, all)
+	out.Cluster = p.targets(s, port, all, servers)
 
 	externalLocal := s.ExternalPolicy == services.PolicyLocal
 	if port.NodePort != 0 || slices.ContainsFunc(s.ExternalIPs, p.Family.Has) || slices.ContainsFunc(s.LoadBalancerIPs, p.Family.Has) {
@@ -50,7 +54,7 @@ func (p *Plan) port(s *services.Service, port services.Port, label string) Port 
 		for _, t := range local {
 			out.Hairpins = append(out.Hairpins, t.Address.Addr())
 		}
-		out.Local = &Local{Targets: p.targets(s, port, local), Drop: len(all) > 0}
+		out.Local = &Local{Targets: p.targets(s, port, local, servers), Drop: len(all) > 0}
 	}
 	for _, e := range s.Leaving(failing) {
 		if number, serves := e.Serves(port); serves {
@@ -88,7 +92,7 @@ func (p *Plan) frontends(s *services.Service, port services.Port) (list []Fronte
 
 func (p *Plan) balancerSources(s *services.Service) *Sources {
 	addresses, allowed := addressesIn(p.Family, s.LoadBalancerIPs), services.SortedRanges(p.Family.Ranges(s.LoadBalancerSourceRanges))
-	if len(addresses) == 0 || len(allowed) == 0 {
+	if len(addresses) == 0 || len(s.LoadBalancerSourceRanges) == 0 {
 		return nil
 	}
 	// A host that holds the load balancer's address sends from it.
@@ -100,14 +104,17 @@ func (p *Plan) balancerSources(s *services.Service) *Sources {
 	return new(Sources(allowed))
 }
 
-func (p *Plan) targets(s *services.Service, port services.Port, usable []services.Target) []Target {
+func (p *Plan) targets(
+	s *services.Service, port services.Port, usable []services.Target, servers map[*services.Endpoint]Server,
+) []Target {
 	list := make([]Target, len(usable))
 	for i, t := range usable {
 		addr, number := t.Address.Addr(), t.Address.Port()
 		own := number == port.NodePort && p.Host.AnswersNodePortsAt(addr) ||
 			number == port.Port && (slices.Contains(s.ClusterIPs, addr) || slices.Contains(s.ExternalIPs, addr) || slices.Contains(s.LoadBalancerIPs, addr))
 		at := Socket{addr, port.Protocol, number, number + port.Last() - port.Port}
-		list[i] = Target{t.Address, t.Endpoint.Share(), own, own && p.Host.Owns(addr) && !p.Host.protects(at)}
+		open := own && p.Host.Owns(addr) && !p.Host.protects(at)
+		list[i] = Target{t.Address, t.Endpoint.Share(), own, open, servers[t.Endpoint]}
 	}
 	return list
 }

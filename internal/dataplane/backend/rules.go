@@ -36,6 +36,8 @@ type Entry struct {
 	Chain    string
 	// Beside are chains of the same port that no frontend need lead to.
 	Beside []string
+	// Behind are the chains that source ranges would lead to, if they let anyone in.
+	Behind []string
 }
 
 // Job is what a chain does for its service.
@@ -120,7 +122,11 @@ type walk struct {
 func (w *walk) read(e Entry) {
 	w.port = plan.Port{Label: e.Label, Protocol: e.Protocol, Span: e.Last - e.First, Frontends: []plan.Frontend{{Socket: e.Socket}}}
 	f := &w.port.Frontends[0]
-	if w.follow(e.Chain); w.port.Local != nil {
+	w.follow(e.Chain)
+	for i := 0; w.balancer != nil && i < len(e.Behind); i++ {
+		w.follow(e.Behind[i])
+	}
+	if w.port.Local != nil {
 		f.Policy = services.PolicyLocal
 	}
 	for _, chain := range e.Beside {

@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"stillproxy/internal/plan"
 	"stillproxy/render"
 	"stillproxy/services"
 )
@@ -64,6 +65,41 @@ func AffinityClients(machine fs.FS, s *services.Service, atLeast int) (most int)
 		}
 	}
 	return most
+}
+
+// clientLists holds clients by the name of an xt_recent list.
+type clientLists map[string][]netip.Addr
+
+// clientsOfPortLists returns the clients that a release with a list for each port
+// remembers, under the lists that take over from those.
+func clientsOfPortLists(p *plan.Plan) clientLists {
+	lists := clientLists{}
+	for _, definition := range p.Catalog.Services() {
+		if definition.StickyFor() == 0 || !definition.ProxiedIn(p.Family) {
+			continue
+		}
+		s := p.Service(definition)
+		for _, port := range s.Ports {
+			for _, t := range port.Targets() {
+				text, _ := os.ReadFile("/proc/net/xt_recent/" + render.PortAffinityList(s.Name, &port, t))
+				for client, ages := range RecentClients(string(text)) {
+					if name := render.AffinityList(s.Name, t.Server); slices.Min(ages) <= s.Sticky {
+						lists[name] = append(lists[name], client)
+					}
+				}
+			}
+		}
+	}
+	return lists
+}
+
+// remember adds the clients to the kernel's lists. One that is refused only gets an endpoint anew.
+func (l clientLists) remember() {
+	for name, clients := range l {
+		for _, client := range clients {
+			_ = os.WriteFile("/proc/net/xt_recent/"+name, []byte("+"+client.String()+"\n"), 0)
+		}
+	}
 }
 
 // RecentClients reads an xt_recent list, with lines such as

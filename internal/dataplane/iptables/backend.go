@@ -69,6 +69,11 @@ func (b *Backend) Sync(ctx context.Context, change plan.Delta, verify bool) (bac
 		// The first sync reads the kernel meanwhile.
 		go rendered()
 	}
+	if change.From == nil {
+		// The kernel drops a list with its last rule, and makes one with its first.
+		clients := clientsOfPortLists(change.To)
+		defer clients.remember()
+	}
 	written, err := b.kernel.Sync(ctx, func() render.RuleSet { return rendered().Rules }, verify)
 	b.rendered = rendered()
 	return written, err

@@ -187,7 +187,10 @@ func (f *forest) readNode(at chainIn, role render.Role, rules []rule) {
 		case named && role == render.RoleDispatch && isOfPort(leadsTo):
 			external := leadsTo == render.RoleExternal || leadsTo == render.RoleFirewall
 			picks := []string{"STILL-SVC-" + hash, "STILL-SVL-" + hash}
-			f.Entries[name] = append(f.Entries[name], backend.Entry{Socket: r.socket(), Label: label, External: external, Chain: target, Beside: picks})
+			f.Entries[name] = append(f.Entries[name], backend.Entry{
+				Socket: r.socket(), Label: label, External: external, Chain: target,
+				Beside: picks, Behind: []string{"STILL-EXT-" + hash},
+			})
 			f.leaves[name] = append(f.leaves[name], r)
 		case named && (leadsTo == render.RoleCluster || role == render.RoleOpen && target == "ACCEPT"):
 			if port := r.socket(); role == render.RoleOpen && !port.Address.IsValid() {

@@ -256,20 +256,26 @@ func (b *Backend) commit(u *update, replace bool, own func(nlattr.Event)) error 
 // kernel refuses to load the saved ruleset.
 func (b *Backend) renewClients(u *update) (n int, err error) {
 	u.clients = map[string][]nftables.SetElement{}
+	read := map[string]bool{}
 	for _, chain := range u.writeChains {
-		target, sticky := strings.CutPrefix(chain, "to/")
-		if name := "clients/" + target; sticky && u.from.sets[name] != nil {
-			messages, err := b.reader.elements(name)
+		name := u.to.chains[chain].clients
+		// A release that kept a set for each port named it after the chain.
+		for _, from := range []string{name, "clients/" + strings.TrimPrefix(chain, "to/")} {
+			if _, exists := u.from.sets[from]; !exists || name == "" || read[from] {
+				continue
+			}
+			read[from] = true
+			messages, err := b.reader.elements(from)
 			if err != nil {
 				return 0, err
 			}
-			var list []nftables.SetElement
 			for _, message := range messages {
 				eachElement(message, func(k elementKey, _ element, _ []byte) {
-					list = append(list, nftables.SetElement{Key: []byte(k.key), Timeout: u.to.sets[name].timeout})
+					client := nftables.SetElement{Key: []byte(k.key), Timeout: u.to.sets[name].timeout}
+					u.clients[name] = append(u.clients[name], client)
+					n++
 				})
 			}
-			u.clients[name], n = list, n+len(list)
 		}
 	}
 	return n, nil

@@ -70,6 +70,9 @@ func (t *table) rules() *backend.Rules {
 		sp := spaceOfSet(k.set)
 		at, valid := t.parseSocket(sp, k.key)
 		entry := backend.Entry{Socket: at, Label: label, Chain: e.data}
+		if port, limited := strings.CutPrefix(e.data, "balancer/"); limited {
+			entry.Behind = []string{"external/" + port, "pick/" + port}
+		}
 		switch {
 		case !valid:
 		case k.set == setHealthPorts:

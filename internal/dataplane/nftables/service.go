@@ -154,10 +154,8 @@ func (w portWriter) pick(job string, targets []plan.Target, otherwise rule) stri
 			return
 		}
 		w.add(name, jump(chainClaim))
-		for _, t := range targets {
-			if w.service.Sticky > 0 {
-				w.add(name, key(w.source()).inSet(w.ofTarget("clients", t)), w.sendTo(t))
-			}
+		for _, t := range w.service.Remembering(targets) {
+			w.add(name, key(w.source()).inSet(w.clients(t)), w.sendTo(t))
 		}
 		w.choose(name, targets, 0)
 	})
@@ -205,8 +203,9 @@ func weight(targets []plan.Target) (sum int) {
 	return sum
 }
 
-func (w portWriter) ofTarget(job string, t plan.Target) string {
-	return fmt.Sprintf("%s/%s_%d", w.name(job), strings.ReplaceAll(t.Address.Addr().String(), ":", "-"), t.Address.Port())
+// clients names the set of a target's clients, which all ports of the service share.
+func (w portWriter) clients(t plan.Target) string {
+	return "clients/" + w.service.Name.String() + "/" + strings.ReplaceAll(string(t.Server), ":", "-")
 }
 
 func (w portWriter) sendTo(t plan.Target) rule {
@@ -214,8 +213,10 @@ func (w portWriter) sendTo(t plan.Target) rule {
 	if w.service.Sticky == 0 {
 		return send
 	}
-	return goTo(w.once(w.ofTarget("to", t), func(name string) {
-		clients := w.ofTarget("clients", t)
+	to := fmt.Sprintf("%s/%s_%d", w.name("to"), strings.ReplaceAll(t.Address.Addr().String(), ":", "-"), t.Address.Port())
+	return goTo(w.once(to, func(name string) {
+		clients := w.clients(t)
+		w.chains[name].clients = clients
 		w.sets[clients] = &set{key: []field{addressField}, dynamic: true, timeout: w.service.Sticky}
 		w.add(name, remember(key(w.source()), clients, w.service.Sticky), send)
 		w.add(name, remember(addressSpace.key(w.destination(), port), setFull, fullMemory))

@@ -12,7 +12,7 @@
 //	      external/*   a Local policy for external addresses and node ports
 //	      pick/*       picks an endpoint; local/* picks a local one
 //	      allow/*      allow_from
-//	      to/*         an endpoint with affinity, whose clients are in @clients/*
+//	      to/*         an endpoint with affinity; all its ports share one @clients/*
 //	prerouting-unused, output-unused     behind other programs' NAT: look once more, then refuse the rest of the service range
 //	postrouting ─ source                 masquerades, by what the client dialled
 //	forward-guard, output-guard          drop what would break a connection
@@ -65,6 +65,8 @@ type chain struct {
 	owner services.Name
 	// rangePort is the first port of a range, which a rule that translates leaves out.
 	rangePort uint16
+	// clients is the affinity set that the chain adds to, if any.
+	clients string
 }
 
 type hook struct {

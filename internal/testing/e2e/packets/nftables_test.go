@@ -12,7 +12,7 @@ import (
 
 func TestAffinityHoldsManyClientsAndAFullSetStillConnects(t *testing.T) {
 	nftablesCluster(t, func(t *testing.T, c cluster) {
-		const sticky, set = "session_affinity = 'ClientIP'\n", "ip stillproxy clients/default/s1/tcp/172.20.10.130_8080"
+		const sticky, set = "session_affinity = 'ClientIP'\n", "ip stillproxy clients/default/s1/172.20.10.130"
 		fill := func(from, to int) {
 			var script strings.Builder
 			for i := from; i < to; i++ {
