@@ -155,7 +155,12 @@ func (d *daemon) ownWarnings() []services.Problem {
 	first := len(warnings)
 	for name, failing := range d.sync.input.Failing {
 		if s := d.sync.input.Catalog.Find(name); s != nil && s.AllFail(failing) {
-			warnings = append(warnings, s.Problem(services.KeyHealthCheck, "all endpoints are failing their health check; traffic is still sent to them: see \"stillproxy status %s\"", name))
+			effect := "new connections are refused"
+			if s.FailsOpen(failing) {
+				effect = "traffic is still sent to them"
+			}
+			warnings = append(warnings, s.Problem(services.KeyHealthCheck,
+				`all endpoints are failing their health check; %s: see "stillproxy status %s"`, effect, name))
 		}
 	}
 	slices.SortFunc(warnings[first:], func(a, b services.Problem) int { return strings.Compare(a.Service, b.Service) })
