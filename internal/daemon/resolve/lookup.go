@@ -59,12 +59,7 @@ func (r Resolver) lookup(ctx context.Context, host string, last Answer) (Answer,
 		return last.replacedBy(Answer{Addresses: found}), reply{}
 	}
 	for _, name := range r.search(host) {
-		var v4, v6 reply
-		var both sync.WaitGroup
-		both.Go(func() { v6 = r.ask(ctx, name, services.IPv6) })
-		v4 = r.ask(ctx, name, services.IPv4)
-		both.Wait()
-
+		v4, v6 := r.askBoth(ctx, name, last)
 		next := Answer{Name: name, Addresses: slices.Concat(v4.addresses, v6.addresses)}
 		whole := reply{outcome: max(v4.outcome, v6.outcome), ttl: cmp.Or(min(v4.ttl, v6.ttl), v4.ttl, v6.ttl)}
 		switch {
@@ -92,6 +87,21 @@ func (r Resolver) lookup(ctx context.Context, host string, last Answer) (Answer,
 	}
 	last.Error = "no such host"
 	return last, reply{outcome: noSuchName}
+}
+
+// askBoth asks for both families at once. Some servers drop questions for IPv6, so
+// where IPv4 has settled the matter, that reply is waited for only briefly.
+func (r Resolver) askBoth(ctx context.Context, name string, last Answer) (v4, v6 reply) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	second := make(chan reply, 1)
+	go func() { second <- r.ask(ctx, name, services.IPv6) }()
+	v4 = r.ask(ctx, name, services.IPv4)
+	onlyV4 := len(v4.addresses) > 0 && !slices.ContainsFunc(last.Addresses, services.IPv6.Has)
+	if onlyV4 || v4.outcome == noSuchName && name != last.Name {
+		defer time.AfterFunc(2*time.Second, cancel).Stop()
+	}
+	return v4, <-second
 }
 
 // replacedBy returns the usable part of next or, with none, the old addresses.

@@ -83,6 +83,22 @@ func TestOnlyNoSuchNameGoesDownTheSearchList(t *testing.T) {
 	}
 }
 
+func TestAServerThatDropsIPv6QuestionsDelaysLittle(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := resolverOf(0, func(name string, family services.Family) string {
+			if family == services.IPv6 {
+				return "SILENT"
+			}
+			return map[string]string{"db.prod.": "NX", "db.staging.": "10.0.0.9"}[name]
+		})
+		start := time.Now()
+		got, _ := r.lookup(t.Context(), "db", Answer{})
+		if took := time.Since(start); len(got.Addresses) != 1 || got.Error != "" || took > 5*time.Second {
+			t.Errorf("got %v after %s", got, took)
+		}
+	})
+}
+
 func numbered(prefix string, n int) (hosts []string) {
 	for i := range n {
 		hosts = append(hosts, fmt.Sprintf("%s%04d", prefix, i))
