@@ -34,6 +34,8 @@ type Stage struct {
 	targets []Target
 	served  *services.Catalog
 	altered map[services.Name]*altered
+	// addedRules is what all host names add to the rules of the definitions.
+	addedRules int
 }
 
 // altered is a service that is not served as it is defined.
@@ -44,6 +46,8 @@ type altered struct {
 	problems, warnings []services.Problem
 	matched            []int // the entries of maintenance that it has endpoints of
 	kept               bool  // it uses some of those while no endpoint fails
+	addedRules         int   // by its host names
+	cutShort           bool  // there was no room for all their addresses
 }
 
 // Update returns the catalog to serve. It is the defined one itself where there
@@ -62,7 +66,8 @@ func (st *Stage) Update(in Input) *services.Catalog {
 	}
 	touched := in.Catalog.TouchedSince(was.Catalog)
 	for name, a := range st.altered {
-		if was.Catalog == nil || slices.ContainsFunc(a.hosts, func(host string) bool { return !in.Answers.same(was.Answers, host) }) {
+		mayFit := a.cutShort && in.Catalog != was.Catalog
+		if was.Catalog == nil || mayFit || slices.ContainsFunc(a.hosts, func(host string) bool { return !in.Answers.same(was.Answers, host) }) {
 			touched = append(touched, name)
 		}
 	}
@@ -83,6 +88,9 @@ func (st *Stage) Update(in Input) *services.Catalog {
 			earlier = s.Endpoints
 		} else if before == nil {
 			earlier = in.Earlier[name]
+		}
+		if a := st.altered[name]; a != nil {
+			st.addedRules -= a.addedRules
 		}
 		delete(st.altered, name)
 		if s := in.Catalog.Find(name); s == nil {
@@ -107,7 +115,7 @@ func (st *Stage) alter(s *services.Service, earlier []services.Endpoint) *altere
 	}
 	a := &altered{Service: new(*s), hosts: hosts}
 	if len(hosts) > 0 {
-		a.expand(st.in, earlier)
+		a.expand(st.fit(a, earlier), earlier)
 	}
 	a.Endpoints = slices.Clone(a.Endpoints)
 	for i := range a.Endpoints {
