@@ -24,6 +24,8 @@
 //	   └─ STILL-HAIRPIN ─ STILL-HP-*
 //	filter INPUT, FORWARD, OUTPUT
 //	├─ STILL-GUARD-* ─ STILL-MATCH       first: refuses or drops, in STILL-DENY
+//	│  └─ STILL-LAN ─ STILL-LAN-TO       drops what is only passing from one LAN to another
+//	├─ STILL-DOCKER ─ STILL-DOCKER-TO    ahead of Docker's isolation: on to STILL-FORWARD
 //	└─ STILL-INPUT, STILL-FORWARD        last: accepts
 //	   ├─ STILL-MATCH
 //	   ├─ STILL-OPEN-PORTS ─ STILL-OP-*  health check node ports
@@ -79,6 +81,10 @@ const (
 	chainForward      = "STILL-FORWARD"
 	chainOpenPorts    = "STILL-OPEN-PORTS"
 	chainOpenOwn      = "STILL-OPEN-OWN"
+	chainLAN          = "STILL-LAN"
+	chainLANTo        = "STILL-LAN-TO"
+	chainDocker       = "STILL-DOCKER"
+	chainDockerTo     = "STILL-DOCKER-TO"
 
 	prefixService  = "STILL-SVC-"
 	prefixLocal    = "STILL-SVL-"
@@ -126,19 +132,24 @@ type Jump struct {
 	Table     Table
 	From, To  string
 	Placement Placement
+	// AheadOf, if set, starts the name of a chain of Docker's. The jump then stands
+	// just ahead of the one to that chain, and is left out where there is none.
+	AheadOf string
 }
 
 // Jumps returns every jump, in an order in which no packet is translated before
 // the chains that finish the job are reachable. Remove them in reverse.
 func Jumps() []Jump {
 	return []Jump{
-		{Filter, "INPUT", chainGuardInput, AheadOfAccepts},
-		{Filter, "FORWARD", chainGuardForward, AheadOfAccepts},
-		{Filter, "OUTPUT", chainGuardOutput, AheadOfAccepts},
-		{Filter, "INPUT", chainInput, AfterDrops},
-		{Filter, "FORWARD", chainForward, AfterDrops},
-		{NAT, "POSTROUTING", chainPostrouting, AheadOfAccepts},
-		{NAT, "PREROUTING", chainServices, AtTop},
-		{NAT, "OUTPUT", chainServices, AtTop},
+		{Filter, "INPUT", chainGuardInput, AheadOfAccepts, ""},
+		{Filter, "FORWARD", chainGuardForward, AheadOfAccepts, ""},
+		{Filter, "OUTPUT", chainGuardOutput, AheadOfAccepts, ""},
+		{Filter, "INPUT", chainInput, AfterDrops, ""},
+		{Filter, "FORWARD", chainForward, AfterDrops, ""},
+		{Filter, "FORWARD", chainDocker, AfterDrops, "DOCKER-ISOLATION"},
+		{Filter, "FORWARD", chainDockerTo, AfterDrops, "DOCKER-FORWARD"},
+		{NAT, "POSTROUTING", chainPostrouting, AheadOfAccepts, ""},
+		{NAT, "PREROUTING", chainServices, AtTop, ""},
+		{NAT, "OUTPUT", chainServices, AtTop, ""},
 	}
 }

@@ -41,7 +41,7 @@ func filterFrame(family services.Family, h *Host, used protocolSet) Chains {
 		}
 	}
 
-	return Chains{
+	chains := Chains{
 		chainGuardInput:   lines(guard),
 		chainGuardForward: guardForward.text(),
 		chainGuardOutput:  guardOutput.text(),
@@ -54,4 +54,6 @@ func filterFrame(family services.Family, h *Host, used protocolSet) Chains {
 		chainInput:   lines(inherited, accept, oneWay, "-j "+chainOpenPorts, "-j "+chainOpenOwn),
 		chainForward: forward.text(),
 	}
+	addBetween(chains, h)
+	return chains
 }

@@ -4,6 +4,7 @@ import (
 	"net/netip"
 	"strconv"
 
+	"stillproxy/internal/plan"
 	"stillproxy/services"
 )
 
@@ -46,6 +47,9 @@ func postroutingChain(h *Host) string {
 	// proxy translates one, it takes that for a pod's and does not masquerade.
 	for _, serviceRange := range h.ServiceRanges {
 		r.add("! -o lo ", dialledRange(serviceRange), fromHost, masquerade(h))
+	}
+	for _, subnet := range (*plan.Host)(h).PrivateSubnets() {
+		r.add(from(subnet), "! -o ", h.PrivateNetworks[subnet], " -m connmark --mark ", h.bitSet(), " ", masquerade(h))
 	}
 	r.add("-g ", chainHairpin)
 	return r.text()

@@ -174,6 +174,9 @@ func (c Chains) inWalkOrder(sorted []string) []string {
 func (r RuleSet) Text() []byte {
 	u := r.Since(RuleSet{})
 	for _, jump := range Jumps() {
+		if jump.AheadOf != "" {
+			continue
+		}
 		flag := "-I "
 		if jump.Placement == AfterDrops {
 			flag = "-A "

@@ -7,7 +7,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
@@ -36,6 +35,13 @@ func AllBridgesFiltered(family services.Family) bool {
 // HasBridge reports whether the pods' device is a Linux bridge.
 func (h *Host) HasBridge() bool { return h.Bridge != nil && h.Bridge.Kind == "bridge" }
 
+// OnBridge returns the host as if a link were its pods' bridge.
+func (h *Host) OnBridge(link *Link) *Host {
+	view := *h
+	view.Bridge = link
+	return &view
+}
+
 // prepareBridge lets a reply between two pods of the bridge be translated back.
 // It uses the bridge's own option: the global one would put every other bridge
 // under the FORWARD policy too.
@@ -59,18 +65,7 @@ func (h *Host) prepareBridge(families []services.Family, out *Outcome) {
 		}
 		out.Switched = append(out.Switched, fmt.Sprintf("%s %s=1", name, bridgeOptions[family].name))
 	}
-	ports, err := h.PortsWithoutHairpin()
-	if err != nil {
-		out.warn("cannot read the ports of %s: %v", name, err)
-	}
-	for _, port := range ports {
-		err := netlink.LinkSetHairpin(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: port.Index}}, true)
-		if err == nil {
-			out.Switched = append(out.Switched, port.Name+" hairpin=on")
-		} else if !errors.Is(err, unix.ENODEV) {
-			out.warn("cannot turn on hairpin mode for %s: %v", port.Name, err)
-		}
-	}
+	h.setHairpins(out)
 }
 
 // BridgeFiltered reports whether traffic between the bridge's ports meets iptables.
@@ -103,7 +98,7 @@ func (h *Host) FormerBridges(family services.Family) []string {
 		if link == h.Bridge || link.Kind != "bridge" || link.Name != h.wanted.Bridge && !slices.Contains(usualBridges, link.Name) {
 			continue
 		}
-		if on, _ := (&Host{Bridge: link}).BridgeFiltered(family); on {
+		if on, _ := h.OnBridge(link).BridgeFiltered(family); on {
 			names = append(names, link.Name)
 		}
 	}
@@ -138,26 +133,4 @@ func (h *Host) bridgeAttribute(attribute uint16) ([]byte, error) {
 		return nil, err
 	}
 	return nlattr.Get(replies[0][unix.SizeofIfInfomsg:], unix.IFLA_LINKINFO, nl.IFLA_INFO_DATA, attribute), nil
-}
-
-// PortsWithoutHairpin lists the guests on the bridge that cannot reach
-// themselves through a service. A physical port is not among them: in hairpin
-// mode it would echo the LAN's broadcasts back.
-func (h *Host) PortsWithoutHairpin() ([]*Link, error) {
-	if !h.HasBridge() {
-		return nil, nil
-	}
-	replies, err := linkRequest(unix.RTM_GETLINK, unix.NLM_F_DUMP, unix.AF_BRIDGE, 0).Execute(unix.NETLINK_ROUTE, unix.RTM_NEWLINK)
-	if err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) {
-		return nil, err
-	}
-	var ports []*Link
-	for _, reply := range replies {
-		port := h.Link(int(nl.DeserializeIfInfomsg(reply).Index))
-		mode := nlattr.Get(reply[unix.SizeofIfInfomsg:], unix.IFLA_PROTINFO, nl.IFLA_BRPORT_MODE)
-		if port != nil && port.master == h.Bridge.Index && port.isGuest() && len(mode) > 0 && mode[0] == 0 {
-			ports = append(ports, port)
-		}
-	}
-	return ports, nil
 }

@@ -26,7 +26,11 @@ const (
 
 var usualBridges = []string{"cni0", "cbr0", "lbr0", "docker0"}
 
-var runtimeBridgeName = regexp.MustCompile(`^(cni|podman)[\w.-]*$`)
+var (
+	runtimeBridgeName = regexp.MustCompile(`^((cni|podman)[\w.-]*|docker0)$`)
+	// dockerNetworkName is that of a network made by "docker network create" or by Compose.
+	dockerNetworkName = regexp.MustCompile(`^br-[0-9a-f]{12}$`)
+)
 
 // ipvsLink holds every service address after kube-proxy's IPVS mode.
 const ipvsLink = "kube-ipvs0"
@@ -50,9 +54,12 @@ type Link struct {
 	Up        bool
 	Addresses []netip.Prefix // with their host bits; none is loopback or link-local
 
-	master   int
-	loopback bool
-	routed   [2]bool // by family: another program's route to a network leaves by it
+	master int
+	// peer is the index of a pair's far end, in peerNamespace, which is negative for ours.
+	peer, peerNamespace    int
+	loopback, pointToPoint bool
+	virtio                 bool    // it is a tap whose frames have virtio headers
+	routed                 [2]bool // by family: another program's route to a network leaves by it
 }
 
 // Wanted is what the settings ask of the host.
@@ -88,9 +95,12 @@ func (h *Host) readLinks() error {
 	}
 	for _, l := range links {
 		a := l.Attrs()
+		tap, isTap := l.(*netlink.Tuntap)
 		h.Links = append(h.Links, &Link{
 			Name: a.Name, Index: a.Index, Kind: l.Type(), MTU: a.MTU, Up: a.Flags&net.FlagUp != 0,
-			master: a.MasterIndex, loopback: a.Flags&net.FlagLoopback != 0,
+			master: a.MasterIndex, peer: a.ParentIndex, peerNamespace: int(int32(a.NetNsID)),
+			loopback: a.Flags&net.FlagLoopback != 0, pointToPoint: a.Flags&net.FlagPointToPoint != 0,
+			virtio: isTap && tap.Flags&netlink.TUNTAP_VNET_HDR != 0,
 		})
 	}
 	slices.SortFunc(h.Links, func(a, b *Link) int { return a.Index - b.Index })
@@ -105,7 +115,7 @@ func (h *Host) readLinks() error {
 
 func (h *Host) findBridge() *Link {
 	names := usualBridges
-	if h.wanted.Bridge != AutoBridge && h.wanted.Bridge != NoBridge {
+	if h.bridgeIsNamed() {
 		names = []string{h.wanted.Bridge}
 	}
 	for _, name := range names {
@@ -115,37 +125,80 @@ func (h *Host) findBridge() *Link {
 			}
 		}
 	}
-	if others := h.runtimeBridges(); len(others) > 0 {
+	if others := h.runtimeBridges(); len(others) > 0 && !h.bridgeIsNamed() {
 		return others[0]
 	}
 	return nil
 }
 
-// runtimeBridges lists the further bridges that CNI plug-ins and Podman make for
-// their containers. A bridge of any other name is someone else's, unless the
-// settings name it: having it filtered could stop its traffic.
-func (h *Host) runtimeBridges() []*Link {
-	var bridges []*Link
+func (h *Host) bridgeIsNamed() bool {
+	return h.wanted.Bridge != AutoBridge && h.wanted.Bridge != NoBridge
+}
+
+// runtimeBridges lists the further bridges that Docker, Podman and CNI plug-ins
+// make for their containers. A bridge of any other name is someone else's, unless
+// the settings name it: having it filtered could stop its traffic.
+func (h *Host) runtimeBridges() (bridges []*Link) {
 	for _, link := range h.Links {
-		if link.Kind != "bridge" || link == h.Bridge || len(link.Addresses) == 0 || !runtimeBridgeName.MatchString(link.Name) {
-			continue
-		}
-		toLAN := h.hasDefaultRoute(link) || slices.ContainsFunc(h.Links, func(port *Link) bool { return port.master == link.Index && !port.isGuest() })
-		if !toLAN && (h.wanted.Bridge == AutoBridge || h.wanted.Bridge == NoBridge) {
+		if link != h.Bridge && h.isRuntimeBridge(link) {
 			bridges = append(bridges, link)
 		}
 	}
 	return bridges
 }
 
+func (h *Host) isRuntimeBridge(link *Link) bool {
+	known := link.IsDockerNetwork() || runtimeBridgeName.MatchString(link.Name) && !h.bridgeIsNamed()
+	return known && link.Kind == "bridge" && len(link.Addresses) > 0 && !h.leadsToLAN(link) &&
+		!slices.ContainsFunc(h.Links, func(port *Link) bool { return port.master == link.Index && !port.isGuest() })
+}
+
+// IsDockerNetwork reports whether the link is the bridge of a Docker network other than the default one.
+func (l *Link) IsDockerNetwork() bool { return dockerNetworkName.MatchString(l.Name) }
+
+// PodBridges lists Bridge and the further bridges whose containers count as pods.
+func (h *Host) PodBridges() []*Link {
+	if h.Bridge == nil {
+		return h.runtimeBridges()
+	}
+	return append([]*Link{h.Bridge}, h.runtimeBridges()...)
+}
+
+// DockerBridges names those that Docker isolates from each other.
+func (h *Host) DockerBridges() (names []string) {
+	for _, link := range h.Links {
+		if link.IsDockerNetwork() || link.Name == "docker0" {
+			names = append(names, link.Name)
+		}
+	}
+	slices.Sort(names)
+	return names
+}
+
+// PrivateNetworks returns, with its bridge's name, each subnet of containers that
+// other machines have no route to: those outside the cluster's pod ranges or,
+// where none is known, those of Docker networks.
+func (h *Host) PrivateNetworks(family services.Family, podRanges []netip.Prefix) map[netip.Prefix]string {
+	private := map[netip.Prefix]string{}
+	for _, link := range h.Links {
+		if !h.isRuntimeBridge(link) || len(podRanges) == 0 && !link.IsDockerNetwork() {
+			continue
+		}
+		for _, subnet := range family.Ranges(link.Addresses) {
+			if !slices.ContainsFunc(podRanges, subnet.Overlaps) {
+				private[subnet.Masked()] = link.Name
+			}
+		}
+	}
+	return private
+}
+
 // podSubnets returns the bridges' subnets, and each container that hangs on a
 // link of its own with the gateway's address on this end, as with CNI's ptp.
 func (h *Host) podSubnets() []netip.Prefix {
 	var subnets []netip.Prefix
-	for _, bridge := range append(h.runtimeBridges(), h.Bridge) {
-		if bridge != nil {
-			subnets = append(subnets, bridge.Addresses...)
-		}
+	for _, bridge := range h.PodBridges() {
+		subnets = append(subnets, bridge.Addresses...)
 	}
 	for _, r := range h.routes {
 		if addr := r.to.Addr(); r.leadsToGuests() && r.link.Kind == "veth" && r.to.IsSingleIP() && addr.IsGlobalUnicast() &&
@@ -206,7 +259,7 @@ func (l *Link) has(family services.Family) bool {
 }
 
 // isGuest reports whether a container or virtual machine is at the far end.
-func (l *Link) isGuest() bool { return l.Kind == "veth" || l.Kind == "tuntap" || l.Kind == "netkit" }
+func (l *Link) isGuest() bool { return l.isPair() || l.Kind == "tuntap" }
 
 func addressFamily(family services.Family) int {
 	return [...]int{unix.AF_INET, unix.AF_INET6}[family]

@@ -18,8 +18,11 @@ type BaseChain struct{ Family, Table, Name string }
 const traceTable = "stillproxy-trace"
 
 // BaseChains lists those of any family but arp that can act on a packet. The nft
-// program would read every rule for this. Asking loads nf_tables, where that is a module.
+// program would read every rule for this.
 func BaseChains() ([]BaseChain, error) {
+	if !nlattr.Loaded() {
+		return nil, nil
+	}
 	families := map[byte]string{unix.NFPROTO_IPV4: "ip", unix.NFPROTO_IPV6: "ip6", unix.NFPROTO_INET: "inet", unix.NFPROTO_NETDEV: "netdev", unix.NFPROTO_BRIDGE: "bridge"}
 	request := nl.NewNetlinkRequest(unix.NFNL_SUBSYS_NFTABLES<<8|unix.NFT_MSG_GETCHAIN, unix.NLM_F_DUMP)
 	request.AddData(&nl.Nfgenmsg{Version: nl.NFNETLINK_V0})

@@ -28,8 +28,8 @@ func (h *Host) Set(families []services.Family) (Outcome, error) {
 		h.forward(family, &out)
 	}
 	if len(families) > 0 {
-		for _, bridge := range append([]*Link{h.Bridge}, h.runtimeBridges()...) {
-			(&Host{Links: h.Links, Bridge: bridge}).prepareBridge(families, &out)
+		for _, bridge := range h.PodBridges() {
+			h.OnBridge(bridge).prepareBridge(families, &out)
 		}
 		tuneConntrack(&out)
 	}

@@ -22,52 +22,25 @@ func readNumber(path string) (int, error) {
 	return strconv.Atoi(strings.TrimSpace(string(text)))
 }
 
-func (o *Outcome) sysctl(name string, value int) {
+// sysctl sets one, and reports whether it has the value now.
+func (o *Outcome) sysctl(name string, value int) bool {
 	if now, err := Sysctl(name); err == nil && now == value {
-		return
+		return true
 	}
 	shown := name
 	if !strings.Contains(name, ".") {
 		shown = strings.ReplaceAll(name, "/", ".")
 	}
-	o.write("/proc/sys/"+name, shown, value)
+	return o.write("/proc/sys/"+name, shown, value)
 }
 
-func (o *Outcome) write(path, shown string, value int) {
+func (o *Outcome) write(path, shown string, value int) bool {
 	if err := os.WriteFile(path, []byte(strconv.Itoa(value)), 0); err != nil {
 		o.warn("cannot set %s to %d: %v", shown, value, err)
-		return
+		return false
 	}
 	o.Switched = append(o.Switched, fmt.Sprintf("%s=%d", shown, value))
-}
-
-// ForwardingSysctl names the switch for forwarding a family.
-func ForwardingSysctl(family services.Family) string {
-	return [...]string{"net/ipv4/ip_forward", "net/ipv6/conf/all/forwarding"}[family]
-}
-
-func (h *Host) forward(family services.Family, out *Outcome) {
-	if on, err := Sysctl(ForwardingSysctl(family)); err == nil && on != 0 {
-		return
-	}
-	if family == services.IPv6 {
-		h.keepAdvertisedRoutes(out)
-	}
-	out.sysctl(ForwardingSysctl(family), 1)
-}
-
-// keepAdvertisedRoutes lets links that accept router advertisements go on doing
-// so. A router ignores them, and drops the default route that they gave.
-func (h *Host) keepAdvertisedRoutes(out *Outcome) {
-	for _, link := range h.Links {
-		if link.loopback || link.master != 0 || link == h.Bridge && !h.hasDefaultRoute(link) {
-			continue
-		}
-		name := "net/ipv6/conf/" + link.Name + "/accept_ra"
-		if accept, err := Sysctl(name); err == nil && accept == 1 {
-			out.sysctl(name, 2)
-		}
-	}
+	return true
 }
 
 func (h *Host) hasDefaultRoute(link *Link) bool {

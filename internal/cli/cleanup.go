@@ -62,6 +62,12 @@ func (a *app) cleanup(ctx context.Context) error {
 	defer claim.Release()
 	removal, err := dataplane.Cleanup(ctx)
 	a.sayLeft(removal)
+	for _, setting := range removal.Forwarding.Switched {
+		a.say("set %s, so that this host does not route between its networks", setting)
+	}
+	for _, warning := range removal.Forwarding.Warnings {
+		a.complain("warning: %s", warning)
+	}
 	if err == nil {
 		a.say("removed %s and %s", screen.Count(removal.Chains, "chain"), screen.Count(len(removal.Routes), "route"))
 	}

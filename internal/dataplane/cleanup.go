@@ -16,6 +16,8 @@ import (
 type Removal struct {
 	backend.Removal
 	Routes []route.Route
+	// Forwarding says what became of forwarding, where we had turned it on.
+	Forwarding route.Outcome
 }
 
 // Cleanup removes our routes, and the rules of both modes. The routes go first: without the rules
@@ -26,8 +28,9 @@ func Cleanup(ctx context.Context) (Removal, error) {
 		return Removal{}, err
 	}
 	routed, routeErr := net.Set(nil)
+	forwarding := net.StopRouting()
 	removal, err := eachFamily(ctx, nftables.TableName, (*iptables.Tools).Cleanup)
-	return Removal{removal, routed.Removed}, errors.Join(routeErr, err)
+	return Removal{removal, routed.Removed, forwarding}, errors.Join(routeErr, err)
 }
 
 // CleanupKubeProxy removes what a stopped kube-proxy left, in either of its modes.

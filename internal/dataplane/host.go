@@ -6,6 +6,7 @@ package dataplane
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"net/netip"
 	"slices"
 
@@ -52,6 +53,8 @@ type Host struct {
 	PodRanges []netip.Prefix
 	// Guessed lists the pod ranges that are only the bridge's subnets.
 	Guessed []netip.Prefix
+	// Private holds the pod ranges that only this host knows, each with its bridge.
+	Private map[netip.Prefix]string
 	// NodePortRanges is nodeport_addresses, with "primary" worked out.
 	NodePortRanges []netip.Prefix
 	Warnings       []string
@@ -59,6 +62,8 @@ type Host struct {
 	node          services.Node
 	openBridge    [2]string // by family
 	formerBridges [2][]string
+	separateLANs  [2][]string
+	dockerBridges []string
 	deadLinks     []route.DeadLink
 }
 
@@ -68,7 +73,7 @@ func Survey(in Input) (*Host, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &Host{Net: net, Locality: net.Locality(in.Settings.NodeName)}
+	s := &Host{Net: net, Locality: net.Locality(in.Settings.NodeName), Private: map[netip.Prefix]string{}}
 	s.node = in.node()
 	s.Locality.Zone = cmp.Or(in.Settings.Zone, s.node.Zone)
 	if s.NodePortRanges = in.Settings.NodePortAddresses; in.Settings.NodePortPrimary {
@@ -87,11 +92,16 @@ func Survey(in Input) (*Host, error) {
 		if len(pods) == 0 {
 			pods = family.Ranges(s.Flannel.Networks)
 		}
+		private := net.PrivateNetworks(family, pods)
+		maps.Copy(s.Private, private)
 		if len(pods) == 0 {
 			pods = family.Ranges(s.Locality.BridgeSubnets)
 			s.Guessed = append(s.Guessed, pods...)
+		} else {
+			pods = slices.Concat(pods, slices.SortedFunc(maps.Keys(private), netip.Prefix.Compare))
 		}
 		s.PodRanges = append(s.PodRanges, pods...)
+		s.separateLANs[family] = net.SeparateLANs(family)
 		if route.AllBridgesFiltered(family) {
 			continue
 		}
@@ -100,26 +110,29 @@ func Survey(in Input) (*Host, error) {
 		}
 		s.formerBridges[family] = net.FormerBridges(family)
 	}
-	s.deadLinks = net.DeadLinks(s.PodRanges)
+	s.deadLinks, s.dockerBridges = net.DeadLinks(s.PodRanges), net.DockerBridges()
 	return s, nil
 }
 
 // Plan returns what one family should do on this host.
 func (s *Host) Plan(family services.Family, in Input) *plan.Plan {
 	return plan.New(family, in.Catalog, in.Failing, plan.Host{
-		Locality:       s.Locality,
-		ServiceRanges:  s.Net.FreeRanges(),
-		PodRanges:      s.PodRanges,
-		NodePortRanges: s.NodePortRanges,
-		Attached:       s.Net.Attached(s.PodRanges),
-		ProtectedPorts: in.Settings.ProtectedPorts,
-		MasqueradeAll:  in.Settings.MasqueradeAll,
-		MarkBit:        in.Settings.MasqueradeBit,
-		OpenBridge:     s.openBridge[family],
-		FormerBridges:  s.formerBridges[family],
-		DNSAddresses:   in.Settings.DNS.Addresses,
-		DNSPort:        in.DNSPort,
-		Floating:       in.Floating,
+		Locality:        s.Locality,
+		ServiceRanges:   s.Net.FreeRanges(),
+		PodRanges:       s.PodRanges,
+		NodePortRanges:  s.NodePortRanges,
+		Attached:        s.Net.Attached(s.PodRanges),
+		ProtectedPorts:  in.Settings.ProtectedPorts,
+		MasqueradeAll:   in.Settings.MasqueradeAll,
+		MarkBit:         in.Settings.MasqueradeBit,
+		OpenBridge:      s.openBridge[family],
+		FormerBridges:   s.formerBridges[family],
+		DockerBridges:   s.dockerBridges,
+		PrivateNetworks: s.Private,
+		SeparateLANs:    s.separateLANs[family],
+		DNSAddresses:    in.Settings.DNS.Addresses,
+		DNSPort:         in.DNSPort,
+		Floating:        in.Floating,
 	})
 }
 

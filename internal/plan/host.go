@@ -1,6 +1,7 @@
 package plan
 
 import (
+	"maps"
 	"net/netip"
 	"reflect"
 	"slices"
@@ -32,6 +33,14 @@ type Host struct {
 	OpenBridge string
 	// FormerBridges were that bridge once, and their traffic still meets the firewall.
 	FormerBridges []string
+	// DockerBridges are isolated from each other, but not for service connections.
+	DockerBridges []string
+	// PrivateNetworks are the pod ranges that only this host knows, each with its
+	// bridge. A service connection that leaves the bridge is masqueraded.
+	PrivateNetworks map[netip.Prefix]string
+	// SeparateLANs names the links between which only service connections and
+	// translated ones are forwarded.
+	SeparateLANs []string
 
 	// Port 53 of DNSAddresses goes to the local DNSPort, unless that is zero.
 	DNSAddresses []netip.Addr
@@ -49,6 +58,8 @@ func (h Host) in(family services.Family) *Host {
 	}
 	h.Addresses, h.DNSAddresses = addressesIn(family, h.Addresses), addressesIn(family, h.DNSAddresses)
 	h.Floating = addressesIn(family, h.Floating)
+	h.PrivateNetworks = maps.Clone(h.PrivateNetworks)
+	maps.DeleteFunc(h.PrivateNetworks, func(subnet netip.Prefix, _ string) bool { return !family.Has(subnet.Addr()) })
 	h.ProtectedPorts = slices.Compact(slices.Sorted(slices.Values(h.ProtectedPorts)))
 	if h.DNSPort == 0 || len(h.DNSAddresses) == 0 {
 		h.DNSAddresses, h.DNSPort = nil, 0
@@ -76,6 +87,11 @@ func (h *Host) sameBeyondPods(other *Host) bool {
 
 // Mark is the bit in the connection mark that says a connection is ours.
 func (h *Host) Mark() uint32 { return 1 << h.MarkBit }
+
+// PrivateSubnets lists the keys of PrivateNetworks, in a fixed order.
+func (h *Host) PrivateSubnets() []netip.Prefix {
+	return slices.SortedFunc(maps.Keys(h.PrivateNetworks), netip.Prefix.Compare)
+}
 
 // DNSSockets returns where built-in DNS answers.
 func (h *Host) DNSSockets() (sockets []Socket) {

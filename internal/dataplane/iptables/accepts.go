@@ -50,6 +50,9 @@ func (a *Accepts) inUse() (maybe, sure bool) {
 			}
 		}
 	}
+	if !nlattr.Loaded() {
+		return maybe, false
+	}
 	if a.asker.SocketHandle == nil {
 		socket, err := nlattr.Open()
 		if err != nil {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 	"strconv"
+	"strings"
 
 	"stillproxy/render"
 )
@@ -44,6 +45,13 @@ func checkJump(jump render.Jump, table Table, rules []string) (JumpFault, bool) 
 		misplaced = at > 0 && slices.ContainsFunc(others[:at], letsBy)
 	case render.AfterDrops:
 		end := acceptPlace(table, others)
+		if jump.AheadOf != "" {
+			end = dockerPlace(others, jump.AheadOf)
+		}
+		if end < 0 {
+			fault.position = 0
+			return fault, fault.Copies > 0
+		}
 		fault.position, fault.last = end+1, end == len(others)
 		misplaced = at > end || at >= 0 && slices.ContainsFunc(others[at:end], func(r string) bool { return mayDrop(table, r) })
 	}
@@ -53,6 +61,19 @@ func checkJump(jump render.Jump, table Table, rules []string) (JumpFault, bool) 
 // dockerForward, from Docker 28 on, drops what comes from outside for a port
 // that Docker did not publish.
 const dockerForward = "DOCKER-FORWARD"
+
+// dockerPlace returns the index of the jump to a chain of Docker's, or -1.
+// We never pass DOCKER-USER, which Docker puts ahead of it.
+func dockerPlace(rules []string, prefix string) int {
+	at := slices.IndexFunc(rules, func(rule string) bool {
+		target, _ := Target(rule)
+		return strings.HasPrefix(target, prefix)
+	})
+	if slices.Contains(rules[at+1:], "-j DOCKER-USER") {
+		return -1
+	}
+	return at
+}
 
 func letsBy(rule string) bool {
 	target, _ := Target(rule)

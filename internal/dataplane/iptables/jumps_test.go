@@ -12,6 +12,7 @@ func TestWhereJumpsBelong(t *testing.T) {
 	const (
 		guard, accept = "-j STILL-GUARD-FORWARD", "-j STILL-FORWARD"
 		reject        = `-m comment --comment "no -j ACCEPT here" -j REJECT --reject-with icmp-host-prohibited`
+		docker        = "-j STILL-DOCKER"
 		stays         = 0
 	)
 	table := Table{Chains: render.Chains{"DOCKER-USER": "", "DOCKER-FORWARD": "", "POLICY": "", "STILL-FORWARD": "", "STILL-GUARD-FORWARD": ""}}
@@ -30,6 +31,10 @@ func TestWhereJumpsBelong(t *testing.T) {
 		{"accept stays ahead of a later accept", accept, []string{accept, "-m mark --mark 0x10000/0x10000 -j ACCEPT"}, stays},
 		{"accept goes between Docker's chains", accept, []string{"-j DOCKER-USER", "-j DOCKER-FORWARD"}, 2},
 		{"accept never passes a policy chain", accept, []string{"-j DOCKER-FORWARD", "-j POLICY"}, 3},
+		{"without Docker there is no jump for it", docker, []string{"-j POLICY"}, stays},
+		{"Docker 1.13's isolation is passed", docker, []string{"-j DOCKER-ISOLATION", "-j POLICY"}, 1},
+		{"isolation is passed behind DOCKER-USER", docker, []string{docker, "-j DOCKER-USER", "-j DOCKER-ISOLATION-STAGE-1"}, 2},
+		{"DOCKER-USER is never passed", docker, []string{"-j DOCKER-ISOLATION-STAGE-1", "-j DOCKER-USER"}, stays},
 	} {
 		jumps := render.Jumps()
 		jump := jumps[slices.IndexFunc(jumps, func(j render.Jump) bool { return "-j "+j.To == c.ours })]

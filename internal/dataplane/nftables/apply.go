@@ -23,6 +23,7 @@ type Packet struct {
 	Protocol       services.Protocol
 	Mark, ConnMark uint32
 	OutIndex       int
+	In, Out        string // the links' names
 
 	FromHost, ToHost, Translated, Invalid, Reply, Untracked bool
 }
@@ -238,6 +239,10 @@ func (d *decoder) loadStep(name string, number func(uint16) uint32) func(*run) b
 		return load(func(x *run) []byte { return native(x.Effect.Mark) })
 	case name == "meta" && key == unix.NFT_META_OIF:
 		return load(func(x *run) []byte { return native(uint32(x.OutIndex)) })
+	case d.loaded == inLink.text:
+		return load(func(x *run) []byte { return linkName(x.In) })
+	case d.loaded == outLink.text:
+		return load(func(x *run) []byte { return linkName(x.Out) })
 	case name == "ct" && key == unix.NFT_CT_MARK:
 		return load(func(x *run) []byte { return native(x.Effect.ConnMark) })
 	case name == "ct" && key == unix.NFT_CT_STATUS:

@@ -97,6 +97,10 @@ func (d *decoder) load(name string, number func(uint16) uint32) {
 		d.modulus = number(unix.NFTA_NG_MODULUS)
 	case name == "meta" && number(unix.NFTA_META_KEY) == unix.NFT_META_L4PROTO:
 		d.loaded = protocol.text
+	case name == "meta" && number(unix.NFTA_META_KEY) == unix.NFT_META_IIFNAME:
+		d.loaded = inLink.text
+	case name == "meta" && number(unix.NFTA_META_KEY) == unix.NFT_META_OIFNAME:
+		d.loaded = outLink.text
 	case name == "ct" && number(unix.NFTA_CT_KEY) == unix.NFT_CT_MARK:
 		d.loaded = ctMark.text
 	case name == "fib" && number(unix.NFTA_FIB_FLAGS) == unix.NFTA_FIB_F_SADDR:
@@ -122,6 +126,8 @@ func (d *decoder) compare(op uint32, data []byte) {
 		if with = data[0]; protocolNumbers[parseProtocol(data[0])] == data[0] {
 			with = parseProtocol(data[0])
 		}
+	case d.loaded == inLink.text || d.loaded == outLink.text:
+		with, d.conditional = unix.ByteSliceToString(data), true
 	case d.loaded == port.text && len(data) == 2:
 		with = binary.BigEndian.Uint16(data)
 	case d.loaded == d.source().text && equal:

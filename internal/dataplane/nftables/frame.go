@@ -1,6 +1,7 @@
 package nftables
 
 import (
+	"fmt"
 	"net/netip"
 	"strconv"
 
@@ -17,6 +18,8 @@ const (
 	chainFloating = "floating"
 	chainClaim    = "claim"
 	chainRefuse   = "refuse"
+	chainLAN      = "between-lans"
+	chainLANTo    = "to-lan"
 
 	chainSource      = "source"
 	chainByFrontend  = "source-by-frontend"
@@ -142,6 +145,7 @@ func (t *table) addFrame(h *plan.Host) {
 	t.add(chainRefuse, count, t.unreachable())
 	t.addDispatch(h)
 	t.addMasquerading(h)
+	t.separateLANs(h)
 
 	for _, pods := range h.PodRanges {
 		// Such a packet would leave untranslated, and its answer reset the connection.
@@ -150,6 +154,20 @@ func (t *table) addFrame(h *plan.Host) {
 	if t.family == services.IPv6 && len(h.ServiceRanges)+len(h.Floating) > 0 {
 		// IPv6 has no sysctl for this, and a redirected pod loses the service.
 		t.add("output-guard", icmpRedirect, drop).hook = &hook{nftables.ChainTypeFilter, unix.NF_INET_LOCAL_OUT, -1}
+	}
+}
+
+// separateLANs drops what is only passing from one LAN to another.
+func (t *table) separateLANs(h *plan.Host) {
+	if len(h.SeparateLANs) == 0 {
+		return
+	}
+	t.add(chainLAN, underWay, back).hook = &hook{nftables.ChainTypeFilter, unix.NF_INET_FORWARD, -1}
+	t.add(chainLAN, translated, back)
+	for _, link := range h.SeparateLANs {
+		// An endpoint whose address is the service's own needs no translation, and has our mark.
+		t.add(chainLAN, inLink.isLink(link), outLink.isNotLink(link), ctMark.lacksBit(h.Mark()), goTo(chainLANTo))
+		t.add(chainLANTo, outLink.isLink(link), drop)
 	}
 }
 
@@ -216,6 +234,10 @@ func (t *table) addMasquerading(h *plan.Host) {
 	// proxy translates one, it takes that for a pod's and does not masquerade.
 	for _, serviceRange := range h.ServiceRanges {
 		t.add(chainSource, t.dialled().in(serviceRange), notToLoopback, fromHost, masquerade)
+	}
+	for _, subnet := range h.PrivateSubnets() {
+		ours := ctMark.hasBit(fmt.Sprintf("& %#x != 0", h.Mark()), h.Mark())
+		t.add(chainSource, t.source().in(subnet), outLink.isNotLink(h.PrivateNetworks[subnet]), ours, masquerade)
 	}
 	t.add(chainSource, key(t.source(), t.destination()).inSet(setHairpins), masquerade)
 

@@ -146,6 +146,22 @@ func leavesBy(text string, op expr.CmpOp) rule {
 	return part(text, &expr.Meta{Register: 1, Key: expr.MetaKeyOIF}, compare(op, native(1)))
 }
 
+var (
+	inLink  = meta("iifname", expr.MetaKeyIIFNAME)
+	outLink = meta("oifname", expr.MetaKeyOIFNAME)
+)
+
+// linkName pads a name as the kernel does.
+func linkName(name string) []byte {
+	return append([]byte(name), make([]byte, unix.IFNAMSIZ-len(name))...)
+}
+
+func (v value) isLink(name string) rule { return v.is(`"`+name+`"`, linkName(name)) }
+
+func (v value) isNotLink(name string) rule {
+	return part(v.text+` != "`+name+`"`, v.load(1), compare(expr.CmpOpNeq, linkName(name)))
+}
+
 func local(text string, source bool, op expr.CmpOp) rule {
 	return part(text, &expr.Fib{Register: 1, ResultADDRTYPE: true, FlagSADDR: source, FlagDADDR: !source}, compare(op, native(unix.RTN_LOCAL)))
 }
@@ -161,6 +177,7 @@ var (
 
 	translated = ct("ct status", expr.CtKeySTATUS, 4).hasBit("dnat", 1<<5)
 	invalid    = ct("ct state", expr.CtKeySTATE, 4).hasBit("invalid", expr.CtStateBitINVALID)
+	underWay   = ct("ct state", expr.CtKeySTATE, 4).hasBit("established,related", expr.CtStateBitESTABLISHED|expr.CtStateBitRELATED)
 
 	icmpRedirect = icmp("icmpv6 type nd-redirect", unix.IPPROTO_ICMPV6, 137)
 

@@ -35,6 +35,11 @@ func checkForwarding(e *exam) {
 			e.found(c, "%s is 0, so this host passes on no packet between pods, endpoints and other hosts", name)
 			continue
 		}
+		lans := e.host.Net.SeparateLANs(family)
+		if lans = slices.DeleteFunc(lans, func(name string) bool { return !e.host.Speaks(name, family) }); len(lans) > 1 {
+			e.note(`stillproxy turned %s forwarding on, so only service traffic passes between %s; to make this host a router, run "sysctl -w %s=1 && %s"`,
+				family, screen.Some(lans, 3), route.ForwardingMark(family), e.sync())
+		}
 		// IPv4 has a further switch on the interface that a packet comes in by.
 		for _, link := range slices.Compact([]*route.Link{e.host.Net.Bridge, e.hops[tracer.FarAway[family]].Link}) {
 			if link == nil || family != services.IPv4 {
@@ -49,14 +54,21 @@ func checkForwarding(e *exam) {
 }
 
 func checkBridgeNetfilter(e *exam) {
-	net := e.host.Net
+	for _, bridge := range e.host.Net.PodBridges() {
+		e.checkFiltered(e.host.Net.OnBridge(bridge))
+	}
+}
+
+func (e *exam) checkFiltered(net *route.Host) {
 	for _, family := range e.served {
 		if !net.HasBridge() || len(family.Ranges(net.Bridge.Addresses)) == 0 {
 			continue
 		}
 		on, err := net.BridgeFiltered(family)
 		if errors.Is(err, route.ErrNoBridgeNetfilter) {
-			e.foundNoBridgeNetfilter(net.Bridge.Name)
+			if net.Bridge == e.host.Net.Bridge { // One finding is enough.
+				e.foundNoBridgeNetfilter(net.Bridge.Name)
+			}
 			return
 		} else if err != nil {
 			e.blind(err)
@@ -87,13 +99,15 @@ func checkHairpin(e *exam) {
 	if len(e.served) == 0 {
 		return
 	}
-	ports, err := e.host.Net.PortsWithoutHairpin()
-	if err != nil {
-		e.blind(err)
-	}
 	var names []string
-	for _, port := range ports {
-		names = append(names, port.Name)
+	for _, bridge := range e.host.Net.PodBridges() {
+		ports, err := e.host.Net.OnBridge(bridge).PortsWithoutHairpin()
+		if err != nil {
+			e.blind(err)
+		}
+		for _, port := range ports {
+			names = append(names, port.Name)
+		}
 	}
 	if len(names) == 0 {
 		return
@@ -124,7 +138,10 @@ func checkMTU(e *exam) {
 	// An empty bridge takes the MTU of its first port, and one outside the pod
 	// ranges sends nothing into the overlay.
 	bridge := e.host.Net.Bridge
-	if len(e.served) == 0 || !e.host.Net.BridgeInUse() || !services.InRanges(e.host.PodRanges, bridge.Addresses[0].Addr()) {
+	if len(e.served) == 0 || !e.host.Net.BridgeInUse() {
+		return
+	}
+	if own := bridge.Addresses[0].Addr(); !services.InRanges(e.host.PodRanges, own) || e.host.IsPrivate(own) {
 		return
 	}
 	mtu, of := e.host.Flannel.MTU, "FLANNEL_MTU"

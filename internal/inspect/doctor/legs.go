@@ -91,6 +91,8 @@ func (m *legMaker) add(kind legKind, from client, to tracer.Target, what string)
 		l.Client = m.host.Arrival(from.addr, from.link, to.To.Addr())
 		l.Client.Group = from.group
 	}
+	// Its owner may well have shut such a network in, or its containers off from each other.
+	l.optional = m.host.IsPrivate(from.addr)
 	l.pass = []tracer.Traffic{{Protocol: to.Protocol, Port: to.To.Port()}}
 	m.legs = append(m.legs, l)
 	return l
@@ -183,7 +185,7 @@ func (m *legMaker) addFrontend(service services.Name, name string, f frontend, o
 		}
 		l := m.add(toService, from, to, "traffic from "+from.name+" to "+name)
 		// Only a machine with a route for the service range can dial a cluster IP.
-		l.service, l.pass, l.optional = service, []tracer.Traffic{{Mark: 1 << m.Settings.MasqueradeBit}}, outside && !f.external
+		l.service, l.pass, l.optional = service, []tracer.Traffic{{Mark: 1 << m.Settings.MasqueradeBit}}, l.optional || outside && !f.external
 	}
 }
 
@@ -202,7 +204,7 @@ func (m *legMaker) addArrivals(s *services.Service) {
 						l.optional = len(m.clients.peers) == 0 && len(m.Catalog.Cluster().Nodes) < 2
 					}
 				}
-			} else if m.isLocalPod(addr) && m.isNew([...]any{m.class(t.Address), port.Protocol}) {
+			} else if m.isLocalPod(addr) && !m.host.IsPrivate(addr) && m.isNew([...]any{m.class(t.Address), port.Protocol}) {
 				for _, from := range m.clients.peers {
 					l := m.add(toLocalPod, from, to, fmt.Sprintf("traffic from other nodes on %s to the pod %s of %s", from.link, to.To, s.Name))
 					pods := m.podRangeOf(netip.PrefixFrom(addr, addr.BitLen()))

@@ -2,6 +2,7 @@ package tracer
 
 import (
 	"cmp"
+	"maps"
 	"net/netip"
 	"slices"
 	"strings"
@@ -132,6 +133,11 @@ func (h *Host) link(name string) *route.Link {
 	return &route.Link{}
 }
 
+// Speaks reports whether a link has an address in the family.
+func (h *Host) Speaks(link string, family services.Family) bool {
+	return len(family.Ranges(h.link(link).Addresses)) > 0
+}
+
 // owner names the link that holds one of the host's addresses.
 func (h *Host) owner(addr netip.Addr) string {
 	for _, link := range h.Net.Links {
@@ -158,6 +164,11 @@ var FarAway = [2]netip.Addr{netip.MustParseAddr("203.0.113.1"), netip.MustParseA
 // IsPod reports whether an address lies in a pod range or on the pods' bridge.
 func (h *Host) IsPod(addr netip.Addr) bool {
 	return services.InRanges(h.PodRanges, addr) || services.InRanges(h.Locality.BridgeSubnets, addr)
+}
+
+// IsPrivate reports whether an address is a container's on a network that only this host knows.
+func (h *Host) IsPrivate(addr netip.Addr) bool {
+	return services.InRanges(slices.Collect(maps.Keys(h.Private)), addr)
 }
 
 // IsRemotePod reports whether an address is a pod of another node.
@@ -219,16 +230,9 @@ func (h *Host) forwardingOff(in string, to netip.Addr) string {
 	return ""
 }
 
-// onBridge returns the host as if a link were its pods' bridge.
-func (h *Host) onBridge(name string) *route.Host {
-	view := *h.Net
-	view.Bridge = h.link(name)
-	return &view
-}
-
 func (h *Host) filtersBridge(name string, family services.Family) bool {
 	on, known := h.bridges[bridgeFamily{name, family}]
-	if view := h.onBridge(name); !known && view.HasBridge() {
+	if view := h.Net.OnBridge(h.link(name)); !known && view.HasBridge() {
 		on, _ = view.BridgeFiltered(family)
 		h.bridges[bridgeFamily{name, family}] = on
 	}
@@ -241,25 +245,13 @@ func (h *Host) lacksHairpin(bridge, port string) bool {
 	if link, err := route.LinkByIndex(h.link(bridge).Index); err != nil || link.Attrs().Promisc != 0 {
 		return false
 	}
-	lacking, _ := h.onBridge(bridge).PortsWithoutHairpin()
+	lacking, _ := h.Net.OnBridge(h.link(bridge)).PortsWithoutHairpin()
 	return slices.ContainsFunc(lacking, func(l *route.Link) bool { return port == "" || l.Name == port })
 }
 
 // portOf names the bridge's port that an address was last seen behind, if any.
 func (h *Host) portOf(bridge string, addr netip.Addr) string {
-	index := h.link(bridge).Index
-	neighbours, _ := netlink.NeighList(index, netlink.FAMILY_ALL)
-	i := slices.IndexFunc(neighbours, func(n netlink.Neigh) bool { return nlattr.Addr(n.IP) == addr && len(n.HardwareAddr) > 0 })
-	if i < 0 {
-		return ""
-	}
-	entries, _ := netlink.NeighList(0, unix.AF_BRIDGE)
-	for _, entry := range entries {
-		if link := h.Net.Link(entry.LinkIndex); link != nil && entry.MasterIndex == index && slices.Equal(entry.HardwareAddr, neighbours[i].HardwareAddr) {
-			return link.Name
-		}
-	}
-	return ""
+	return cmp.Or(h.Net.PortOf(h.link(bridge), addr), &route.Link{}).Name
 }
 
 // Listener is a socket that waits for clients.

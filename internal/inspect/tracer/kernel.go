@@ -79,7 +79,7 @@ func (s *Ruleset) Hooked() bool {
 		return !slices.ContainsFunc(s.hooks[h], func(c *Chain) bool { return c.Role != render.RoleForeign && len(c.Rules()) > 0 })
 	}
 	return !slices.ContainsFunc([]hook{prerouting, output, postrouting}, lacksOurs) ||
-		s.Dump != nil && !slices.ContainsFunc(s.Dump.JumpFaults(), func(f iptables.JumpFault) bool { return f.Copies == 0 })
+		s.Dump != nil && !slices.ContainsFunc(s.Dump.JumpFaults(), func(f iptables.JumpFault) bool { return f.Copies == 0 && f.AheadOf == "" })
 }
 
 // HasOurs reports whether any chain is ours.
@@ -136,12 +136,6 @@ func ListTables(family services.Family) (t Tables) {
 	}
 	t.AnyLegacy = len(names) > 0
 	t.Legacy = slices.DeleteFunc(strings.Fields(string(names)), func(name string) bool { return !iptables.LegacyTableInUse(family, name) })
-	// Where netfilter is built as modules, asking would load nf_tables.
-	if _, absent := os.Stat("/sys/module/nf_tables"); absent != nil {
-		if _, err := os.Stat("/sys/module/x_tables/initstate"); err == nil {
-			return t
-		}
-	}
 	chains, err := route.BaseChains()
 	for _, c := range chains {
 		list, name := &t.Native, c.Family+" "+c.Table
