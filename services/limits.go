@@ -19,8 +19,13 @@ const MaxNesting = 100
 // rules to remember its clients and to know them again.
 const stickyRules = 4
 
-// Rules estimates how many rules and probes the service needs, in any proxy
-// mode. It takes constant time, so it can be asked before any work is done. Nil needs none.
+// Each port past the usual few counts several times. MaxRules has room for a
+// large cluster, and many ports are how a short file would fill it: in nftables
+// mode, a rule takes up to 6 kB while it is written.
+const usualPorts, furtherPortWeight = 10, 5
+
+// Rules is what the service counts against MaxRules: about its rules and probes, in any
+// proxy mode. It takes constant time, so it can be asked before any work is done. Nil counts nothing.
 func (s *Service) Rules() int {
 	if s == nil {
 		return 0
@@ -30,8 +35,9 @@ func (s *Service) Rules() int {
 		endpoints *= stickyRules
 	}
 	perPort := 1 + endpoints + len(s.ExternalIPs) + len(s.LoadBalancerIPs) + len(s.LoadBalancerSourceRanges)
+	ports := min(len(s.Ports), usualPorts) + furtherPortWeight*max(0, len(s.Ports)-usualPorts)
 	// All ports share the rules of allow_from, and an endpoint's one probe.
-	rules := len(s.Ports)*perPort + len(s.AllowFrom)
+	rules := ports*perPort + len(s.AllowFrom)
 	if s.HealthCheck != nil {
 		rules += len(s.Endpoints)
 	}
@@ -40,6 +46,6 @@ func (s *Service) Rules() int {
 
 // PastMaxRules returns the problem of a service that would take the sum of all rules to total.
 func (s *Service) PastMaxRules(total int) Problem {
-	return s.Problem(KeyPorts, "with it the services need %d rules (ports times endpoints and addresses), past the limit of %d: "+
+	return s.Problem(KeyPorts, "with it the services count as %d rules (ports times endpoints and addresses), past the limit of %d: "+
 		"use port ranges, or remove some", total, MaxRules)
 }

@@ -137,7 +137,7 @@ func (v *validation) address(key Key, what string, ip netip.Addr) {
 
 func (v *validation) size() bool {
 	if rules := v.Rules(); rules > maxRulesPerService {
-		v.fail(KeyPorts, "it needs %d rules (ports times endpoints and addresses), past the limit of %d for one service: "+
+		v.fail(KeyPorts, "it counts as %d rules (ports times endpoints and addresses), past the limit of %d for one service: "+
 			"use a port range, or split the service", rules, maxRulesPerService)
 		return false
 	}

@@ -19,9 +19,9 @@ func items(count int, format string) string {
 
 const aPort, anAddress = "%[1]d", `"10.1.%[2]d.%[3]d"`
 
-// wide is a service with 999 ports and the given keys.
+// wide is a service with ports that count as 990, and the given keys.
 func wide(n int, keys string) string {
-	return fmt.Sprintf("[services.wide%d]\ncluster_ip = '172.21.1.%[1]d'\nports = %s\n%s\n", n, items(999, aPort), keys)
+	return fmt.Sprintf("[services.wide%d]\ncluster_ip = '172.21.1.%[1]d'\nports = %s\n%s\n", n, items(206, aPort), keys)
 }
 
 func endpointsKey(count int) string { return "endpoints = " + items(count, anAddress) }
@@ -64,7 +64,7 @@ func TestHugeServicesOfAnExportCostOnlyThemselves(t *testing.T) {
 	huge := func(n int) string {
 		return fmt.Sprintf(`{"apiVersion":"v1","kind":"Service","metadata":{"name":"a%d"},`+
 			`"spec":{"clusterIP":"172.21.1.%[1]d","ports":%s,"externalIPs":%s}},`,
-			n, items(749, `{"name":"p%[1]d","port":%[1]d}`), strings.ReplaceAll(items(999, anAddress), `"10.1.`, fmt.Sprintf(`"10.%d.`, n)))
+			n, items(158, `{"name":"p%[1]d","port":%[1]d}`), strings.ReplaceAll(items(999, anAddress), `"10.1.`, fmt.Sprintf(`"10.%d.`, n)))
 	}
 	// Two of them would leave no room for all the small ones.
 	small := "ports = " + items(20, aPort)

@@ -18,10 +18,10 @@ func TestNamesWithManyAddressesStayWithinTheLimit(t *testing.T) {
 	service := func(name string) *services.Service {
 		return &services.Service{
 			Name: services.Name{Namespace: "default", Name: name}, ClusterIPs: []netip.Addr{netip.AddrFrom4([4]byte{172, 21, 0, name[0]})},
-			Ports: ports, Endpoints: []services.Endpoint{{Host: "many.lan"}}, Affinity: services.AffinityClientIP,
+			Ports: ports[:88], Endpoints: []services.Endpoint{{Host: "many.lan"}}, Affinity: services.AffinityClientIP,
 		}
 	}
-	// Each needs 640,400 rules with all the addresses.
+	// Each counts as 640,400 rules with all the addresses.
 	a, b, c := service("a"), service("b"), service("c")
 	in := Input{
 		Catalog: services.NewCatalog([]*services.Service{a, b, c}, services.Cluster{}, nil),

@@ -46,9 +46,9 @@ func overLimits(t *testing.T) []overLimit {
 	crowded := func(namespace string, count int) string {
 		return repeat(count, `[services."`+namespace+"/s%d-%d\"]\ncluster_ip = \"None\"\nendpoints = ["+repeat(1000, `"10.0.%d.%d",`)+"]\n")
 	}
-	// Each of these services needs 999,000 rules.
+	// Each of these services counts as 990,000 rules.
 	square := repeat(2, "[services.square%d-%d]\ncluster_ip = \"172.21.9%[1]d.1%[2]d\"\nports = PORTS\nendpoints = ENDPOINTS\n")
-	square = strings.NewReplacer("PORTS", "["+repeat(999, "1%d%03d,")+"]", "ENDPOINTS", "["+repeat(999, `"10.0.%d.%d",`)+"]").Replace(square)
+	square = strings.NewReplacer("PORTS", "["+repeat(206, "1%d%03d,")+"]", "ENDPOINTS", "["+repeat(999, `"10.0.%d.%d",`)+"]").Replace(square)
 	one := func(name, text string) map[string]string { return map[string]string{name: text} }
 	const list = `{"apiVersion":"v1","kind":"List","items":[`
 	return []overLimit{
