@@ -37,6 +37,7 @@ func TestReplicasGetNoWritesWithoutAPrimary(t *testing.T) {
 			return nil
 		})
 		labtest.Stillproxy(t, l.NodeA, "diff")
+		expectIn(t, labtest.Stillproxy(t, l.NodeA, "status"), "new connections are refused")
 		explained := l.NodeA.Stillproxy("explain", "172.21.1.1:80").Stdout
 		expectIn(t, explained, "refused", "fails its health check")
 
