@@ -14,9 +14,11 @@ func addBetween(chains Chains, h *Host) {
 	}
 	chains[chainGuardForward] += lines("-j " + chainLAN)
 	chains[chainLAN] = lines(
-		"-m conntrack --ctstate RELATED,ESTABLISHED,DNAT -j RETURN",
-		// An endpoint whose address is the service's own needs no translation.
-		"-m connmark --mark "+h.bitSet()+" -j RETURN",
+		"-m conntrack --ctstate RELATED,DNAT -j RETURN",
+		// The connection's first packet was let by.
+		"-m conntrack --ctstatus CONFIRMED -j RETURN",
+		// An endpoint whose address is the service's own is not translated, and STILL-SEP-* marks it.
+		"-m mark --mark "+h.bitSet()+" -j RETURN",
 	) + eachLink(h.SeparateLANs, "-i LINK -g "+chainLANTo)
 	chains[chainLANTo] = eachLink(h.SeparateLANs, "! -i LINK -o LINK -j DROP")
 }

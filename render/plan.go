@@ -51,7 +51,8 @@ func Render(family services.Family, catalog *services.Catalog, failing services.
 	p := &Plan{model: plan.New(family, catalog, failing, plan.Host(host)).Index()}
 	h := (*Host)(p.model.Host)
 	var changed [treeCount]bool
-	if previous == nil || previous.model.Family != family || previous.model.Host.RandomFully != h.RandomFully {
+	if previous == nil || previous.model.Family != family || previous.model.Host.RandomFully != h.RandomFully ||
+		!slices.Equal(previous.model.Host.SeparateLANs, h.SeparateLANs) || previous.model.Host.MarkBit != h.MarkBit {
 		previous = &Plan{}
 		for s := range p.model.Services() {
 			p.parts = append(p.parts, renderService(family, h, s))

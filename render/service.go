@@ -208,6 +208,10 @@ func (w *portWriter) ownAddressChain(t plan.Target) {
 	at := w.port.SocketOf(t)
 	var r rules
 	r.add(destination(at), "-j ", chainRelease)
+	if len(w.host.SeparateLANs) > 0 && !t.Open {
+		// The packet mark alone takes it past STILL-LAN.
+		r.add(destination(at), "-j MARK --set-xmark ", w.host.bitSet())
+	}
 	r.add(protocolMatch(at.Protocol), w.translate(t))
 	if w.chain(w.endpointName(t), &r); t.Open {
 		w.open(openOwnTree, at)

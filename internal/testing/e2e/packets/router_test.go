@@ -2,6 +2,7 @@ package packets
 
 import (
 	"fmt"
+	"net/netip"
 	"strings"
 	"testing"
 
@@ -76,6 +77,32 @@ func TestHostDoesNotBecomeARouter(t *testing.T) {
 		labtest.Check(t, c.NodeA.SetSysctls("net.ipv4.conf.lo.forwarding=1", "net.ipv6.conf.lo.forwarding=1"))
 		labtest.Stillproxy(t, c.NodeA, "reload")
 		c.await(c.direct(7, "back7")...)
+	})
+}
+
+func TestServiceAtItsEndpointsAddressPassesBetweenLANs(t *testing.T) {
+	eachCluster(t, func(t *testing.T, c cluster) {
+		c.stopForwarding()
+		c.serve(c.NodeA, fmt.Sprintf("[services.own]\ncluster_ip = [$1]\nports = [9000]\nexternal_ips = [%s]\nendpoints = [%[1]s]", backEndpoints))
+		labtest.Check(t, c.addNetwork(7).Echo.Serve(9000))
+		labtest.Stillproxy(t, c.NodeA, "reload")
+		c.expect(append(c.direct(7, "timeout"), path{c.Outside, "10.7.0.2:9000", "back7"}, path{c.Outside, "[fd00:7::2]:9000", "back7"})...)
+		labtest.Stillproxy(t, c.NodeA, "diff")
+	})
+}
+
+func TestRulesForLinksAreSpeltAsNFTCompilesThem(t *testing.T) {
+	nftablesCluster(t, func(t *testing.T, c cluster) {
+		c.stopForwarding()
+		c.addNetwork(7)
+		labtest.Check(t, c.NodeA.AddBridge("br-0123456789ab", netip.MustParsePrefix("172.18.0.1/16")))
+		c.write(c.NodeA, web(backEndpoints))
+		labtest.Stillproxy(t, c.NodeA, "apply")
+		text := labtest.Stillproxy(t, c.NodeA, "render")
+		c.expectText("render", text, `iifname "eth7"`, `oifname != "br-0123456789ab"`)
+		c.shell(c.NodeA, "nft delete table ip stillproxy")
+		labtest.Check(t, c.NodeA.Feed(text, "nft", "-f", "-"))
+		labtest.Stillproxy(t, c.NodeA, "diff")
 	})
 }
 
