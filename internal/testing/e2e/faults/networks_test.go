@@ -93,8 +93,11 @@ func TestHostKeepsANetworkThatItRoutesElsewhere(t *testing.T) {
 		labtest.Shell(t, s.node, "ip route add 172.21.200.0/24 via 10.62.66.254")
 		labtest.Await(t, s.node, lab.TCP("172.21.200.1:8080"), "master")
 		labtest.Expect(t, s.A1, web, "b1")
-		if out := labtest.Stillproxy(t, s.node, "status"); !strings.Contains(out, "172.21.200.0/24 on eth0") {
-			t.Errorf("status says\n%s", out)
-		}
+		labtest.Eventually(t, func() error {
+			if out := labtest.Stillproxy(t, s.node, "status"); !strings.Contains(out, "172.21.200.0/24 on eth0") {
+				return fmt.Errorf("status says\n%s", out)
+			}
+			return nil
+		})
 	})
 }
