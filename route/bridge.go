@@ -10,7 +10,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
-	"stillproxy/internal/dataplane/nlattr"
+	"stillproxy/internal/netfilter"
 	"stillproxy/services"
 )
 
@@ -132,5 +132,5 @@ func (h *Host) bridgeAttribute(attribute uint16) ([]byte, error) {
 	if err != nil || len(replies) == 0 {
 		return nil, err
 	}
-	return nlattr.Get(replies[0][unix.SizeofIfInfomsg:], unix.IFLA_LINKINFO, nl.IFLA_INFO_DATA, attribute), nil
+	return netfilter.Get(replies[0][unix.SizeofIfInfomsg:], unix.IFLA_LINKINFO, nl.IFLA_INFO_DATA, attribute), nil
 }

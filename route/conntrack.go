@@ -12,7 +12,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
-	"stillproxy/internal/dataplane/nlattr"
+	"stillproxy/internal/netfilter"
 	"stillproxy/services"
 )
 
@@ -85,7 +85,7 @@ const answerTime = 100 * time.Millisecond
 
 // identify returns the attributes that name this entry and no later one.
 func identify(entry []byte) (key []byte) {
-	for kind, value := range nlattr.All(entry) {
+	for kind, value := range netfilter.All(entry) {
 		switch kind {
 		case nl.CTA_TUPLE_ORIG:
 			key = append(key, nl.NewRtAttr(unix.NLA_F_NESTED|int(kind), value).Serialize()...)
@@ -114,14 +114,14 @@ func conntrackRequest(kind, flags int, family services.Family) *nl.NetlinkReques
 }
 
 func parseConnection(entry []byte) (conn services.Flow, ok bool) {
-	original := nlattr.Get(entry, nl.CTA_TUPLE_ORIG)
+	original := netfilter.Get(entry, nl.CTA_TUPLE_ORIG)
 	if conn.Protocol, ok = protocolOf(original); !ok {
 		return conn, false
 	}
 	conn.Client, conn.Dialled = parseTuple(original)
-	conn.Target, _ = parseTuple(nlattr.Get(entry, nl.CTA_TUPLE_REPLY))
-	conn.Mark = nlattr.Uint32(entry, nl.CTA_MARK)
-	if state := nlattr.Get(entry, nl.CTA_PROTOINFO, nl.CTA_PROTOINFO_TCP, nl.CTA_PROTOINFO_TCP_STATE); len(state) > 0 {
+	conn.Target, _ = parseTuple(netfilter.Get(entry, nl.CTA_TUPLE_REPLY))
+	conn.Mark = netfilter.Uint32(entry, nl.CTA_MARK)
+	if state := netfilter.Get(entry, nl.CTA_PROTOINFO, nl.CTA_PROTOINFO_TCP, nl.CTA_PROTOINFO_TCP_STATE); len(state) > 0 {
 		conn.Closed = state[0] == nl.TCP_CONNTRACK_TIME_WAIT || state[0] == nl.TCP_CONNTRACK_CLOSE
 		conn.Unanswered = state[0] == nl.TCP_CONNTRACK_SYN_SENT
 	}
@@ -129,7 +129,7 @@ func parseConnection(entry []byte) (conn services.Flow, ok bool) {
 }
 
 func protocolOf(tuple []byte) (services.Protocol, bool) {
-	if number := nlattr.Get(tuple, nl.CTA_TUPLE_PROTO, nl.CTA_PROTO_NUM); len(number) > 0 {
+	if number := netfilter.Get(tuple, nl.CTA_TUPLE_PROTO, nl.CTA_PROTO_NUM); len(number) > 0 {
 		switch number[0] {
 		case unix.IPPROTO_TCP:
 			return services.TCP, true
@@ -143,13 +143,13 @@ func protocolOf(tuple []byte) (services.Protocol, bool) {
 }
 
 func parseTuple(tuple []byte) (source, destination netip.AddrPort) {
-	addresses, ports := nlattr.Get(tuple, nl.CTA_TUPLE_IP), nlattr.Get(tuple, nl.CTA_TUPLE_PROTO)
+	addresses, ports := netfilter.Get(tuple, nl.CTA_TUPLE_IP), netfilter.Get(tuple, nl.CTA_TUPLE_PROTO)
 	end := func(v4, v6, portKind uint16) netip.AddrPort {
-		addr, ok := netip.AddrFromSlice(nlattr.Get(addresses, v4))
+		addr, ok := netip.AddrFromSlice(netfilter.Get(addresses, v4))
 		if !ok {
-			addr, _ = netip.AddrFromSlice(nlattr.Get(addresses, v6))
+			addr, _ = netip.AddrFromSlice(netfilter.Get(addresses, v6))
 		}
-		if port := nlattr.Get(ports, portKind); len(port) == 2 {
+		if port := netfilter.Get(ports, portKind); len(port) == 2 {
 			return netip.AddrPortFrom(addr, binary.BigEndian.Uint16(port))
 		}
 		return netip.AddrPortFrom(addr, 0)

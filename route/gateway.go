@@ -7,7 +7,7 @@ import (
 
 	"github.com/vishvananda/netlink"
 
-	"stillproxy/internal/dataplane/nlattr"
+	"stillproxy/internal/netfilter"
 )
 
 // Gateways returns the gateway and the source address of each default route,
@@ -18,7 +18,7 @@ func Gateways() (map[netip.Addr]string, error) {
 	for range 10 {
 		defaults = nil
 		err = netlink.RouteListFilteredIter(netlink.FAMILY_ALL, &netlink.Route{}, 0, func(r netlink.Route) bool {
-			if nlattr.Prefix(r.Dst).Bits() == 0 {
+			if netfilter.Prefix(r.Dst).Bits() == 0 {
 				defaults = append(defaults, r)
 			}
 			return true
@@ -30,9 +30,9 @@ func Gateways() (map[netip.Addr]string, error) {
 	found := map[netip.Addr]string{}
 	for _, r := range defaults {
 		for _, hop := range append(r.MultiPath, &netlink.NexthopInfo{LinkIndex: r.LinkIndex, Gw: r.Gw}) {
-			gateway, source := nlattr.Addr(hop.Gw), nlattr.Addr(r.Src)
+			gateway, source := netfilter.Addr(hop.Gw), netfilter.Addr(r.Src)
 			if !source.IsValid() && hop.LinkIndex != 0 {
-				source = sourceVia(hop.LinkIndex, gateway, nlattr.Prefix(r.Dst).Addr().Is4())
+				source = sourceVia(hop.LinkIndex, gateway, netfilter.Prefix(r.Dst).Addr().Is4())
 			}
 			var on string
 			if link, err := LinkByIndex(hop.LinkIndex); err == nil {
@@ -61,5 +61,5 @@ func sourceVia(link int, gateway netip.Addr, ipv4 bool) netip.Addr {
 	if len(routes) == 0 {
 		return netip.Addr{}
 	}
-	return nlattr.Addr(routes[0].Src)
+	return netfilter.Addr(routes[0].Src)
 }

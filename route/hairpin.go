@@ -10,7 +10,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
-	"stillproxy/internal/dataplane/nlattr"
+	"stillproxy/internal/netfilter"
 )
 
 // Hairpin mode lets a pod reach itself through a service. On a port that leads to
@@ -62,7 +62,7 @@ func (h *Host) portsInHairpinMode(on bool) (ports []*Link, err error) {
 	}
 	for _, reply := range replies {
 		port := h.Link(int(nl.DeserializeIfInfomsg(reply).Index))
-		mode := nlattr.Get(reply[unix.SizeofIfInfomsg:], unix.IFLA_PROTINFO, nl.IFLA_BRPORT_MODE)
+		mode := netfilter.Get(reply[unix.SizeofIfInfomsg:], unix.IFLA_PROTINFO, nl.IFLA_BRPORT_MODE)
 		if port != nil && port.master == h.Bridge.Index && len(mode) > 0 && (mode[0] != 0) == on {
 			ports = append(ports, port)
 		}
@@ -108,17 +108,17 @@ func (h *Host) endsInContainer(l *Link) bool {
 	if errors.Is(err, unix.EACCES) {
 		return false
 	}
-	if len(replies) == 0 || nlattr.Get(replies[0][unix.SizeofIfInfomsg:], unix.IFLA_TARGET_NETNSID) == nil {
+	if len(replies) == 0 || netfilter.Get(replies[0][unix.SizeofIfInfomsg:], unix.IFLA_TARGET_NETNSID) == nil {
 		// Before Linux 4.15 the kernel looks in our namespace instead.
 		return hostEndName.MatchString(l.Name)
 	}
-	return nlattr.Get(replies[0][unix.SizeofIfInfomsg:], unix.IFLA_MASTER) == nil
+	return netfilter.Get(replies[0][unix.SizeofIfInfomsg:], unix.IFLA_MASTER) == nil
 }
 
 // PortOf returns the bridge's port that an address was last seen behind, or nil.
 func (h *Host) PortOf(bridge *Link, addr netip.Addr) *Link {
 	neighbours, _ := netlink.NeighList(bridge.Index, netlink.FAMILY_ALL)
-	i := slices.IndexFunc(neighbours, func(n netlink.Neigh) bool { return nlattr.Addr(n.IP) == addr && len(n.HardwareAddr) > 0 })
+	i := slices.IndexFunc(neighbours, func(n netlink.Neigh) bool { return netfilter.Addr(n.IP) == addr && len(n.HardwareAddr) > 0 })
 	if i < 0 {
 		return nil
 	}

@@ -14,7 +14,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"stillproxy/internal/dataplane/nlattr"
+	"stillproxy/internal/netfilter"
 	"stillproxy/services"
 )
 
@@ -106,7 +106,7 @@ func (h *Host) readLinks() error {
 	slices.SortFunc(h.Links, func(a, b *Link) int { return a.Index - b.Index })
 	addresses, err := netlink.AddrList(nil, netlink.FAMILY_ALL)
 	for _, a := range addresses {
-		if link, prefix := h.Link(a.LinkIndex), nlattr.Prefix(a.IPNet); link != nil && prefix.Addr().IsGlobalUnicast() {
+		if link, prefix := h.Link(a.LinkIndex), netfilter.Prefix(a.IPNet); link != nil && prefix.Addr().IsGlobalUnicast() {
 			link.Addresses = append(link.Addresses, prefix)
 		}
 	}

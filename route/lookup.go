@@ -9,7 +9,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"stillproxy/internal/dataplane/nlattr"
+	"stillproxy/internal/netfilter"
 )
 
 // Hop is where the kernel sends a packet of this host. Without a Link, the
@@ -44,7 +44,7 @@ func (h *Host) Hops(addresses []netip.Addr) (map[netip.Addr]Hop, error) {
 		var hop Hop
 		if len(found) > 0 {
 			r := found[0]
-			hop = Hop{Link: h.Link(r.LinkIndex), Via: nlattr.Addr(r.Gw), Source: nlattr.Addr(r.Src), Local: r.Type == unix.RTN_LOCAL}
+			hop = Hop{Link: h.Link(r.LinkIndex), Via: netfilter.Addr(r.Gw), Source: netfilter.Addr(r.Src), Local: r.Type == unix.RTN_LOCAL}
 			hop.ByDefault = slices.ContainsFunc(defaults, func(d kernelRoute) bool { return d.via == hop.Via && d.link == hop.Link })
 		}
 		hops[addr] = hop

@@ -8,7 +8,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
-	"stillproxy/internal/dataplane/nlattr"
+	"stillproxy/internal/netfilter"
 )
 
 // BaseChain is an nftables chain that hangs on a hook, named as nft names it.
@@ -20,7 +20,7 @@ const traceTable = "stillproxy-trace"
 // BaseChains lists those of any family but arp that can act on a packet. The nft
 // program would read every rule for this.
 func BaseChains() ([]BaseChain, error) {
-	if !nlattr.Loaded() {
+	if !netfilter.Loaded() {
 		return nil, nil
 	}
 	families := map[byte]string{unix.NFPROTO_IPV4: "ip", unix.NFPROTO_IPV6: "ip6", unix.NFPROTO_INET: "inet", unix.NFPROTO_NETDEV: "netdev", unix.NFPROTO_BRIDGE: "bridge"}
@@ -29,8 +29,8 @@ func BaseChains() ([]BaseChain, error) {
 	var chains []BaseChain
 	err := request.ExecuteIter(unix.NETLINK_NETFILTER, 0, func(message []byte) bool {
 		family, attributes := families[message[0]], message[nl.SizeofNfgenmsg:]
-		if table := nlattr.Text(attributes, unix.NFTA_CHAIN_TABLE); family != "" && table != traceTable && nlattr.Get(attributes, unix.NFTA_CHAIN_HOOK) != nil {
-			chains = append(chains, BaseChain{family, table, nlattr.Text(attributes, unix.NFTA_CHAIN_NAME)})
+		if table := netfilter.Text(attributes, unix.NFTA_CHAIN_TABLE); family != "" && table != traceTable && netfilter.Get(attributes, unix.NFTA_CHAIN_HOOK) != nil {
+			chains = append(chains, BaseChain{family, table, netfilter.Text(attributes, unix.NFTA_CHAIN_NAME)})
 		}
 		return true
 	})

@@ -5,7 +5,7 @@ import (
 	"net/netip"
 	"slices"
 
-	"stillproxy/internal/dataplane/nlattr"
+	"stillproxy/internal/netfilter"
 )
 
 // Overlap is a network of the host that lies in a service range, or around it.
@@ -75,7 +75,7 @@ func (h *Host) FreeRanges() []netip.Prefix {
 			upper := r.Addr().AsSlice()
 			upper[r.Bits()/8] |= 0x80 >> (r.Bits() % 8)
 			split(netip.PrefixFrom(r.Addr(), r.Bits()+1))
-			split(netip.PrefixFrom(nlattr.Addr(upper), r.Bits()+1))
+			split(netip.PrefixFrom(netfilter.Addr(upper), r.Bits()+1))
 		}
 	}
 	for _, r := range h.wanted.ServiceRanges {

@@ -10,7 +10,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"stillproxy/internal/dataplane/nlattr"
+	"stillproxy/internal/netfilter"
 	"stillproxy/services"
 )
 
@@ -61,7 +61,7 @@ func (h *Host) readRoutes() error {
 			found.LinkIndex, found.Gw = found.MultiPath[0].LinkIndex, found.MultiPath[0].Gw
 		}
 		r := kernelRoute{
-			to: nlattr.Prefix(found.Dst), via: nlattr.Addr(found.Gw), link: h.Link(found.LinkIndex),
+			to: netfilter.Prefix(found.Dst), via: netfilter.Addr(found.Gw), link: h.Link(found.LinkIndex),
 			ours: found.Protocol == Protocol, unicast: found.Type == unix.RTN_UNICAST,
 		}
 		if r.link != nil && r.unicast && !r.ours && (r.via.IsValid() || !r.to.IsSingleIP() && r.to.Addr().IsGlobalUnicast()) {

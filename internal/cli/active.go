@@ -8,10 +8,10 @@ import (
 	"slices"
 	"time"
 
-	"stillproxy/internal/daemon/api"
-	"stillproxy/internal/daemon/resolve"
+	"stillproxy/internal/control"
 	"stillproxy/internal/dataplane"
 	"stillproxy/internal/dataplane/backend"
+	"stillproxy/internal/resolve"
 	"stillproxy/internal/source"
 )
 
@@ -24,7 +24,7 @@ type active struct {
 	dataplane.Input
 	options source.Options
 	sources *source.Result
-	daemon  *api.Report // nil when none runs
+	daemon  *control.Report // nil when none runs
 	// unanswered tells a daemon that hangs, or has lost its socket, from one that is stopped.
 	unanswered error
 }
@@ -41,12 +41,12 @@ func (a *app) inForceWith(ctx context.Context, options source.Options) active {
 	runDir := a.settings().RunDir
 	soon, cancel := context.WithTimeout(ctx, inspectLimit)
 	defer cancel()
-	answer, err := api.Ask(soon, runDir, api.Request{Verb: api.Inspect})
+	answer, err := control.Ask(soon, runDir, control.Request{Verb: control.Inspect})
 	if err != nil && errors.Is(soon.Err(), context.DeadlineExceeded) {
 		err = fmt.Errorf("the daemon did not answer within %s", inspectLimit)
 	}
 	if err != nil {
-		if errors.Is(err, api.ErrNotRunning) {
+		if errors.Is(err, control.ErrNotRunning) {
 			err = nil
 		} else {
 			a.complain("warning: %v; a daemon's flags and health results may look like drift", err)

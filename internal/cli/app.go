@@ -12,7 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"stillproxy/internal/config"
-	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/control"
 	"stillproxy/internal/source"
 	"stillproxy/route"
 	"stillproxy/services"
@@ -87,8 +87,8 @@ func (a *app) settings() *config.Settings {
 
 // ask sends a request to the daemon, even while the files are broken: that is
 // when people need its word most.
-func (a *app) ask(ctx context.Context, request api.Request) (api.Answer, error) {
-	return api.Ask(ctx, a.settings().RunDir, request)
+func (a *app) ask(ctx context.Context, request control.Request) (control.Answer, error) {
+	return control.Ask(ctx, a.settings().RunDir, request)
 }
 
 // sourceArgs keeps a script's unset variable from standing for the current directory.

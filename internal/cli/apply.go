@@ -5,11 +5,11 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"stillproxy/internal/cli/screen"
-	"stillproxy/internal/daemon/api"
-	"stillproxy/internal/daemon/resolve"
+	"stillproxy/internal/control"
 	"stillproxy/internal/dataplane"
 	"stillproxy/internal/dataplane/backend"
+	"stillproxy/internal/resolve"
+	"stillproxy/internal/screen"
 )
 
 func applyCommand(a *app) *cobra.Command {
@@ -27,7 +27,7 @@ daemon, and max_removal does not bind this command.`,
 			if err := needRoot("apply"); err != nil {
 				return err
 			}
-			claim, err := api.TakeClaim()
+			claim, err := control.TakeClaim()
 			if err != nil {
 				return err
 			}

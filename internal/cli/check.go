@@ -11,8 +11,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"stillproxy/internal/cli/screen"
-	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/control"
+	"stillproxy/internal/screen"
 	"stillproxy/internal/source"
 	"stillproxy/services"
 )
@@ -25,7 +25,7 @@ type checkReport struct {
 	ServiceCIDRs  []netip.Prefix     `json:"service_cidr"`
 	Problems      []services.Problem `json:"problems"`
 	Warnings      []services.Problem `json:"warnings"`
-	Sources       []api.Source       `json:"sources"`
+	Sources       []control.Source   `json:"sources"`
 	Skipped       []string           `json:"skipped"`
 }
 
@@ -95,7 +95,7 @@ func newCheckReport(r *source.Result) checkReport {
 		Revision: r.Catalog.Revision(), ServiceCount: len(r.Catalog.Services()),
 		ServiceCIDRs: append([]netip.Prefix{}, r.ServiceCIDRs...),
 		Problems:     append([]services.Problem{}, r.Problems...), Warnings: append([]services.Problem{}, r.Warnings...),
-		Sources: append([]api.Source{}, r.Sources...), Skipped: append([]string{}, r.Skipped...),
+		Sources: append([]control.Source{}, r.Sources...), Skipped: append([]string{}, r.Skipped...),
 	}
 	for _, s := range r.Catalog.Services() {
 		report.EndpointCount += len(s.Endpoints)

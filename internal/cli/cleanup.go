@@ -6,10 +6,10 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"stillproxy/internal/cli/screen"
-	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/control"
 	"stillproxy/internal/dataplane"
 	"stillproxy/internal/inspect/trace"
+	"stillproxy/internal/screen"
 )
 
 func cleanupCommand(a *app) *cobra.Command {
@@ -55,7 +55,7 @@ func (a *app) cleanup(ctx context.Context) error {
 		a.say("removed the nftables table %s", trace.TableName)
 	}
 	// A daemon would put everything back.
-	claim, err := api.TakeClaim()
+	claim, err := control.TakeClaim()
 	if err != nil {
 		return err
 	}

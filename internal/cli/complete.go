@@ -7,7 +7,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/control"
 	"stillproxy/internal/source"
 	"stillproxy/services"
 )
@@ -33,7 +33,7 @@ func (a *app) completeServices(cmd *cobra.Command, args []string, typed string) 
 
 // serviceNames asks the daemon, or else reads the files.
 func (a *app) serviceNames(ctx context.Context) (names []services.Name) {
-	if answer, err := a.ask(ctx, api.Request{Verb: api.Status}); err == nil {
+	if answer, err := a.ask(ctx, control.Request{Verb: control.Status}); err == nil {
 		for _, s := range answer.Report.Services {
 			names = append(names, s.Name)
 		}

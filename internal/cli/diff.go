@@ -6,9 +6,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"stillproxy/internal/cli/screen"
 	"stillproxy/internal/dataplane"
 	"stillproxy/internal/inspect/diff"
+	"stillproxy/internal/screen"
 	"stillproxy/internal/source"
 )
 

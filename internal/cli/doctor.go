@@ -6,9 +6,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"stillproxy/internal/cli/screen"
 	"stillproxy/internal/inspect/doctor"
 	"stillproxy/internal/inspect/tracer"
+	"stillproxy/internal/screen"
 	"stillproxy/services"
 )
 

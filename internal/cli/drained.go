@@ -7,9 +7,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"stillproxy/internal/cli/screen"
 	"stillproxy/internal/config"
-	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/control"
+	"stillproxy/internal/screen"
 )
 
 func drainedCommand(a *app) *cobra.Command {
@@ -38,7 +38,7 @@ It knows only this node: ask every node before you turn the machine off.`,
 			end, told := time.Now().Add(wait), ""
 			for {
 				began := time.Now()
-				answer, err := a.ask(cmd.Context(), api.Request{Verb: api.Drained, Machine: machine})
+				answer, err := a.ask(cmd.Context(), control.Request{Verb: control.Drained, Machine: machine})
 				if err == nil && len(answer.Obstacles) == 0 {
 					for _, w := range answer.Report.Warnings {
 						if strings.HasPrefix(w.Message, "maintenance: ") {

@@ -12,9 +12,9 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
-	"stillproxy/internal/cli/screen"
 	"stillproxy/internal/inspect/explain"
 	"stillproxy/internal/inspect/tracer"
+	"stillproxy/internal/screen"
 	"stillproxy/services"
 )
 

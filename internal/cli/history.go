@@ -13,9 +13,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"stillproxy/internal/cli/screen"
-	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/control"
 	"stillproxy/internal/history"
+	"stillproxy/internal/screen"
 	"stillproxy/services"
 )
 
@@ -118,7 +118,7 @@ func parseChange(text string) (int, error) {
 func (a *app) historyDir(ctx context.Context) string {
 	ctx, cancel := context.WithTimeout(ctx, inspectLimit)
 	defer cancel()
-	if answer, err := a.ask(ctx, api.Request{Verb: api.History}); err == nil {
+	if answer, err := a.ask(ctx, control.Request{Verb: control.History}); err == nil {
 		return answer.StateDir
 	}
 	return a.settings().StateDir

@@ -5,8 +5,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"stillproxy/internal/cli/screen"
-	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/control"
+	"stillproxy/internal/screen"
 )
 
 func reloadCommand(a *app) *cobra.Command {
@@ -24,14 +24,14 @@ lost its last usable endpoint since the reload before.`,
   stillproxy reload --force`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			answer, err := a.ask(cmd.Context(), api.Request{Verb: api.Reload, Force: force})
+			answer, err := a.ask(cmd.Context(), control.Request{Verb: control.Reload, Force: force})
 			if err != nil {
 				return err
 			}
 			report := answer.Report
 			active := fmt.Sprintf("%s, revision %s", screen.Count(report.ServiceCount, "service"), report.Revision)
 			switch failed := a.report(report.Problems, report.Warnings); {
-			case report.State == api.Failing:
+			case report.State == control.Failing:
 				return fmt.Errorf("the kernel's rules do not match the active configuration (%s)", active)
 			case failed != nil:
 				return fmt.Errorf("reloaded with %s; still serving %s", screen.Count(len(report.Problems), "problem"), active)

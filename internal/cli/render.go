@@ -6,8 +6,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"stillproxy/internal/daemon/resolve"
 	"stillproxy/internal/dataplane"
+	"stillproxy/internal/resolve"
 	"stillproxy/route"
 	"stillproxy/services"
 )

@@ -7,14 +7,14 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"stillproxy/internal/cli/screen"
-	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/control"
+	"stillproxy/internal/screen"
 	"stillproxy/internal/source"
 	"stillproxy/services"
 )
 
 func rollbackCommand(a *app) *cobra.Command {
-	request := api.Request{Verb: api.Rollback}
+	request := control.Request{Verb: control.Rollback}
 	cmd := &cobra.Command{
 		Use:   "rollback [ID]",
 		Short: "Undo a change on this node, without editing any file",
@@ -38,7 +38,7 @@ file, unless it is an export, is saved again.`,
 				}
 			}
 			answer, err := a.ask(cmd.Context(), request)
-			if errors.Is(err, api.ErrNotRunning) {
+			if errors.Is(err, control.ErrNotRunning) {
 				return fmt.Errorf(`%w, or put a file back by hand with "stillproxy history --show ID"`, err)
 			} else if err != nil {
 				return err
@@ -50,7 +50,7 @@ file, unless it is an export, is saved again.`,
 	return cmd
 }
 
-func (a *app) printUndone(undone *api.Undone, report *api.Report) error {
+func (a *app) printUndone(undone *control.Undone, report *control.Report) error {
 	if len(undone.Files) == 0 {
 		a.say("nothing is rolled back")
 		return nil
@@ -77,7 +77,7 @@ func (a *app) printUndone(undone *api.Undone, report *api.Report) error {
 	}
 	// The problems of other files are not this command's failure.
 	own := slices.DeleteFunc(report.Problems, func(p services.Problem) bool {
-		return p.Kind == source.RolledBack || p.Kind == services.StaleExport || report.State != api.Failing && !slices.Contains(undone.Files, p.File)
+		return p.Kind == source.RolledBack || p.Kind == services.StaleExport || report.State != control.Failing && !slices.Contains(undone.Files, p.File)
 	})
 	return a.report(own, nil)
 }

@@ -3,8 +3,8 @@ package cli
 import (
 	"context"
 
-	"stillproxy/internal/daemon/resolve"
 	"stillproxy/internal/dataplane"
+	"stillproxy/internal/resolve"
 	"stillproxy/services"
 )
 

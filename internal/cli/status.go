@@ -9,8 +9,8 @@ import (
 	"github.com/agnivade/levenshtein"
 	"github.com/spf13/cobra"
 
-	"stillproxy/internal/cli/screen"
-	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/control"
+	"stillproxy/internal/screen"
 	"stillproxy/services"
 )
 
@@ -32,7 +32,7 @@ has been removed is listed for as long as it has any.`,
 		Args:              cobra.MaximumNArgs(1),
 		ValidArgsFunction: a.completeServices,
 		RunE: func(cmd *cobra.Command, args []string) error {
-			request := api.Request{Verb: api.Status}
+			request := control.Request{Verb: control.Status}
 			if len(args) == 1 {
 				name, err := services.ParseName(strings.ToLower(strings.TrimSpace(args[0])))
 				if err != nil {
@@ -51,8 +51,8 @@ has been removed is listed for as long as it has any.`,
 			switch out := screen.New(a.stdout); {
 			case asJSON:
 				// A script that waits for an endpoint to go needs a list after the last one too.
-				if report.Services = append([]api.Service{}, report.Services...); request.Service != nil {
-					report.Services[0].Endpoints = append([]api.Endpoint{}, report.Services[0].Endpoints...)
+				if report.Services = append([]control.Service{}, report.Services...); request.Service != nil {
+					report.Services[0].Endpoints = append([]control.Endpoint{}, report.Services[0].Endpoints...)
 				}
 				err = a.printJSON(report)
 			case request.Service == nil:
@@ -67,7 +67,7 @@ has been removed is listed for as long as it has any.`,
 				return err
 			case request.Service != nil && report.Services[0].CountError != "":
 				return fmt.Errorf("cannot count the connections: %s", screen.Clean(report.Services[0].CountError))
-			case report.State != api.OK:
+			case report.State != control.OK:
 				return errReported
 			}
 			return nil

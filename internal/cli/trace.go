@@ -12,8 +12,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"stillproxy/internal/cli/screen"
 	"stillproxy/internal/inspect/trace"
+	"stillproxy/internal/screen"
 	"stillproxy/services"
 )
 

@@ -5,7 +5,7 @@ import (
 	"net/netip"
 	"slices"
 
-	"stillproxy/internal/config/tomlvalue"
+	"stillproxy/internal/tomlvalue"
 )
 
 // Announce are the settings of floating addresses.

@@ -8,7 +8,7 @@ import (
 	"strings"
 	"unicode"
 
-	"stillproxy/internal/config/tomlvalue"
+	"stillproxy/internal/tomlvalue"
 	"stillproxy/services"
 )
 

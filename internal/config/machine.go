@@ -5,7 +5,7 @@ import (
 	"net/netip"
 	"strings"
 
-	"stillproxy/internal/config/tomlvalue"
+	"stillproxy/internal/tomlvalue"
 )
 
 // Machine is an entry of maintenance: a node's or an endpoint's name, or else a range of addresses.

@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"strings"
 
-	"stillproxy/internal/config/tomlvalue"
+	"stillproxy/internal/tomlvalue"
 )
 
 // ProxyMode says which of the kernel's packet filters carries the services.

@@ -11,7 +11,7 @@ import (
 	"strings"
 	"time"
 
-	"stillproxy/internal/config/tomlvalue"
+	"stillproxy/internal/tomlvalue"
 	"stillproxy/services"
 	"stillproxy/services/tomlfile"
 )

@@ -12,7 +12,7 @@ import (
 	"time"
 	"unicode"
 
-	"stillproxy/internal/config/tomlvalue"
+	"stillproxy/internal/tomlvalue"
 	"stillproxy/services"
 )
 

@@ -6,66 +6,66 @@ import (
 	"fmt"
 	"net/netip"
 
-	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/control"
 	"stillproxy/internal/daemon/counts"
-	"stillproxy/internal/daemon/resolve"
 	"stillproxy/internal/daemon/systemd"
+	"stillproxy/internal/resolve"
 	"stillproxy/internal/source"
 	"stillproxy/services"
 )
 
 // answer serves the control socket, beside the loop.
-func (d *daemon) answer(ctx context.Context, request api.Request) api.Answer {
-	var undone *api.Undone
+func (d *daemon) answer(ctx context.Context, request control.Request) control.Answer {
+	var undone *control.Undone
 	asked, cancel := request.Within(ctx)
 	defer cancel()
 	switch request.Verb {
-	case api.Reload:
+	case control.Reload:
 		if err := d.reload(asked, request.Force); err != nil {
-			return api.Answer{Error: "the daemon is stopping"}
+			return control.Answer{Error: "the daemon is stopping"}
 		}
-	case api.Rollback:
+	case control.Rollback:
 		var err error
 		if undone, err = d.rollback(asked, request); err != nil {
-			return api.Answer{Error: err.Error()}
+			return control.Answer{Error: err.Error()}
 		}
 	}
 	// Outside the reload's lock, so that a slow name delays no other reload.
-	if request.Verb == api.Reload || request.Verb == api.Rollback {
+	if request.Verb == control.Reload || request.Verb == control.Rollback {
 		if err := d.awaitLookups(asked); err != nil {
-			return api.Answer{Error: err.Error()}
+			return control.Answer{Error: err.Error()}
 		}
 	}
 	shown := d.shown.Load()
 	report := shown.report
-	answer := api.Answer{Report: &report}
+	answer := control.Answer{Report: &report}
 	switch request.Verb {
-	case api.Reload:
+	case control.Reload:
 		report.Warnings = append(d.freshOutages(), report.Warnings...)
-	case api.Rollback:
+	case control.Rollback:
 		answer.Undone = undone
-	case api.History:
+	case control.History:
 		d.flushHistory()
-		answer = api.Answer{StateDir: d.started.StateDir}
-	case api.Inspect:
+		answer = control.Answer{StateDir: d.started.StateDir}
+	case control.Inspect:
 		_, earlier := d.names.Known()
-		answer.Runtime = &api.Runtime{
+		answer.Runtime = &control.Runtime{
 			ConfigPath: d.options.ConfigPath, Flags: d.options.Flags, Failing: shown.failing, DNSPort: shown.dnsPort,
 			FlannelNetworks: shown.flannel, Floating: shown.floating, Names: shown.answers.Addresses(), Earlier: earlier,
 		}
-	case api.Drained:
+	case control.Drained:
 		answer.Obstacles = shown.obstacles(request.Machine)
-	case api.Status:
+	case control.Status:
 		report.Unavailable = d.unavailable()
 		if request.Service == nil {
 			for _, s := range shown.catalog.Services() {
 				report.Services = append(report.Services, summary(shown, s))
 			}
 		} else if s := shown.catalog.Find(*request.Service); s != nil {
-			report.Services = []api.Service{d.details(ctx, shown, s)}
+			report.Services = []control.Service{d.details(ctx, shown, s)}
 		}
 	default:
-		return api.Answer{Error: fmt.Sprintf("the running daemon does not know %q: restart it", request.Verb)}
+		return control.Answer{Error: fmt.Sprintf("the running daemon does not know %q: restart it", request.Verb)}
 	}
 	return answer
 }
@@ -111,9 +111,9 @@ func inUse(shown *snapshot, s *services.Service) map[*services.Endpoint]bool {
 	return used
 }
 
-func summary(shown *snapshot, s *services.Service) api.Service {
+func summary(shown *snapshot, s *services.Service) control.Service {
 	failing := shown.failing[s.Name]
-	one := api.Service{
+	one := control.Service{
 		Name: s.Name, ClusterIPs: append([]netip.Addr{}, s.ClusterIPs...), ExternalName: s.ExternalName, Ports: []string{},
 		EndpointCount: len(s.Endpoints), UsableCount: len(inUse(shown, s)), File: s.Origin.File, Line: s.Origin.Line,
 	}
@@ -134,11 +134,11 @@ func summary(shown *snapshot, s *services.Service) api.Service {
 	return one
 }
 
-func (d *daemon) details(ctx context.Context, shown *snapshot, s *services.Service) api.Service {
+func (d *daemon) details(ctx context.Context, shown *snapshot, s *services.Service) control.Service {
 	used, one := inUse(shown, s), summary(shown, s)
 	for i := range s.Endpoints {
 		e := &s.Endpoints[i]
-		line := api.Endpoint{Address: e.String(), IP: e.Address, Node: e.Node, State: e.State.String(), Weight: e.Share(), Backup: e.Backup, InUse: used[e]}
+		line := control.Endpoint{Address: e.String(), IP: e.Address, Node: e.Node, State: e.State.String(), Weight: e.Share(), Backup: e.Backup, InUse: used[e]}
 		line.Host, line.Maintenance = e.Host, e.Maintenance
 		if v, probed := d.checker.Status(s, e); probed {
 			line.Health, line.Since, line.LastError = v.State.String(), v.Since, v.LastError

@@ -10,17 +10,17 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"stillproxy/internal/announce"
 	"stillproxy/internal/config"
-	"stillproxy/internal/daemon/announce"
-	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/control"
 	"stillproxy/internal/daemon/counts"
-	"stillproxy/internal/daemon/dns"
 	"stillproxy/internal/daemon/httpserver"
-	"stillproxy/internal/daemon/resolve"
 	"stillproxy/internal/daemon/systemd"
 	"stillproxy/internal/dataplane"
 	"stillproxy/internal/dataplane/backend"
+	"stillproxy/internal/dns"
 	"stillproxy/internal/health"
+	"stillproxy/internal/resolve"
 	"stillproxy/internal/source"
 	"stillproxy/internal/source/store"
 	"stillproxy/internal/version"
@@ -100,7 +100,7 @@ func Run(ctx context.Context, log *slog.Logger, options source.Options, hangups 
 	if err := options.CheckSettingsFile(); err != nil {
 		return err
 	}
-	claim, err := api.TakeClaim()
+	claim, err := control.TakeClaim()
 	if err != nil {
 		return err
 	}
@@ -117,7 +117,7 @@ func Run(ctx context.Context, log *slog.Logger, options source.Options, hangups 
 	files, result := source.Watch(ctx, options)
 	defer files.Close()
 	defer d.start(ctx, files, result, dataplane.Linux(backend.Hooks{Alive: feedWatchdog(), Checked: d.checked.send}))()
-	stopControl, err := claim.Serve(d.started.RunDir, func(r api.Request) api.Answer { return d.answer(ctx, r) })
+	stopControl, err := claim.Serve(d.started.RunDir, func(r control.Request) control.Answer { return d.answer(ctx, r) })
 	if err != nil {
 		return err
 	}

@@ -5,10 +5,10 @@ import (
 	"net/netip"
 	"slices"
 
-	"stillproxy/internal/cli/screen"
 	"stillproxy/internal/config"
-	"stillproxy/internal/daemon/api"
-	"stillproxy/internal/daemon/resolve"
+	"stillproxy/internal/control"
+	"stillproxy/internal/resolve"
+	"stillproxy/internal/screen"
 	"stillproxy/route"
 	"stillproxy/services"
 )
@@ -65,7 +65,7 @@ func (s *snapshot) obstacles(machine config.Machine) (list []string) {
 }
 
 func (s *snapshot) rejected() string {
-	if slices.ContainsFunc(s.report.Sources, func(file api.Source) bool { return file.Rejected && file.Format == "settings" }) {
+	if slices.ContainsFunc(s.report.Sources, func(file control.Source) bool { return file.Rejected && file.Format == "settings" }) {
 		return `, and fix the error that "stillproxy status" shows in the settings file`
 	}
 	return ""

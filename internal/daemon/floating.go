@@ -8,8 +8,8 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
-	"stillproxy/internal/daemon/announce"
-	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/announce"
+	"stillproxy/internal/control"
 	"stillproxy/internal/dataplane"
 	"stillproxy/services"
 )
@@ -67,7 +67,7 @@ func (d *daemon) floating() []netip.Addr {
 	})
 }
 
-func (d *daemon) reportFloating(r *api.Report) {
+func (d *daemon) reportFloating(r *control.Report) {
 	if len(d.result.Settings.Announce.Addresses) == 0 {
 		return
 	}

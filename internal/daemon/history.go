@@ -10,8 +10,8 @@ import (
 	"slices"
 	"time"
 
-	"stillproxy/internal/daemon/announce"
-	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/announce"
+	"stillproxy/internal/control"
 	"stillproxy/internal/history"
 	"stillproxy/internal/source"
 	"stillproxy/services"
@@ -85,7 +85,7 @@ func (d *daemon) flushHistory() (whole bool) {
 
 func (d *daemon) record(s *snapshot) {
 	h := &d.historian
-	if s.number <= h.last || s.report.State == api.Starting {
+	if s.number <= h.last || s.report.State == control.Starting {
 		return
 	}
 	h.last = s.number
@@ -143,10 +143,10 @@ func (d *daemon) recorded(err error) {
 }
 
 // rollback undoes a change or ends all rollbacks, and returns when the kernel has followed.
-func (d *daemon) rollback(ctx context.Context, request api.Request) (*api.Undone, error) {
+func (d *daemon) rollback(ctx context.Context, request control.Request) (*control.Undone, error) {
 	d.reloading.Lock()
 	defer d.reloading.Unlock()
-	before, undone := d.watcher.Latest(), &api.Undone{}
+	before, undone := d.watcher.Latest(), &control.Undone{}
 	var after *source.Result
 	var err error
 	if request.End {

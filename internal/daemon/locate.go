@@ -6,7 +6,7 @@ import (
 	"slices"
 
 	"stillproxy/internal/config"
-	"stillproxy/internal/daemon/resolve"
+	"stillproxy/internal/resolve"
 	"stillproxy/services"
 )
 

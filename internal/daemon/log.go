@@ -8,7 +8,7 @@ import (
 	"strings"
 	"time"
 
-	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/control"
 	"stillproxy/internal/daemon/systemd"
 	"stillproxy/internal/dataplane"
 	"stillproxy/internal/history"
@@ -116,7 +116,7 @@ func (d *daemon) logHealth(before, now *snapshot) {
 }
 
 // logProblems tells each problem and warning once, when it appears.
-func (d *daemon) logProblems(before, now *api.Report) {
+func (d *daemon) logProblems(before, now *control.Report) {
 	told := map[services.Problem]bool{}
 	tell := func(level slog.Level, list []services.Problem) {
 		fresh := 0

@@ -6,18 +6,18 @@ import (
 	"slices"
 	"strings"
 
-	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/control"
 	"stillproxy/internal/version"
 )
 
 // node returns what anyone on the network may know, but for the state.
-func (d *daemon) node() api.Node {
+func (d *daemon) node() control.Node {
 	s := d.result.Settings
 	staleAfter := "off"
 	if s.StaleAfter > 0 {
 		staleAfter = s.StaleAfter.String()
 	}
-	node := api.Node{
+	node := control.Node{
 		Node: s.NodeName, Version: version.Version, Revision: d.result.Catalog.Revision(),
 		LastSync: d.sync.last, SourceRevision: d.sync.sourceRevision,
 		Settings: map[string]string{

@@ -8,7 +8,7 @@ import (
 	"sync"
 	"time"
 
-	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/control"
 	"stillproxy/internal/health"
 	"stillproxy/internal/plan"
 	"stillproxy/services"
@@ -19,7 +19,7 @@ import (
 type outages struct {
 	mu    sync.Mutex
 	plans [2]*plan.Plan // by family
-	known map[services.Name]api.Unavailable
+	known map[services.Name]control.Unavailable
 	// fresh holds those that no reload has warned of. What was so at the start is no news.
 	fresh map[services.Name]bool
 }
@@ -59,7 +59,7 @@ func (d *daemon) followOutages() {
 	}
 	started, now, lines := o.known != nil, time.Now(), 0
 	if o.plans = plans; !started {
-		o.known, o.fresh = map[services.Name]api.Unavailable{}, map[services.Name]bool{}
+		o.known, o.fresh = map[services.Name]control.Unavailable{}, map[services.Name]bool{}
 	}
 	for name := range touched {
 		was, u := o.known[name], unavailable(plans, name)
@@ -76,7 +76,7 @@ func (d *daemon) followOutages() {
 	}
 }
 
-func (d *daemon) logOutage(u api.Unavailable) {
+func (d *daemon) logOutage(u control.Unavailable) {
 	if u.Reason != "" {
 		d.log.Warn("service cannot answer", "service", u.Service.String(), "reason", u.Why())
 	} else if d.shown.Load().catalog.Find(u.Service) != nil {
@@ -85,8 +85,8 @@ func (d *daemon) logOutage(u api.Unavailable) {
 }
 
 // unavailable gives the gravest reason for which a service cannot answer, or none.
-func unavailable(plans [2]*plan.Plan, name services.Name) api.Unavailable {
-	at, frontends := map[api.Reason][]plan.Socket{}, 0
+func unavailable(plans [2]*plan.Plan, name services.Name) control.Unavailable {
+	at, frontends := map[control.Reason][]plan.Socket{}, 0
 	for _, p := range plans {
 		if p == nil {
 			continue
@@ -99,22 +99,22 @@ func unavailable(plans [2]*plan.Plan, name services.Name) api.Unavailable {
 		allFail, failsOpen := definition.AllFail(p.Failing[name]), definition.FailsOpen(p.Failing[name])
 		for _, port := range s.Ports {
 			for _, f := range port.Frontends {
-				var reason api.Reason
+				var reason control.Reason
 				switch frontends++; {
 				case slices.Contains(p.Host.DNSSockets(), f.Socket): // built-in DNS answers there
 				case len(port.Cluster) == 0 && (failsOpen || !allFail):
-					reason = api.NoEndpoints
+					reason = control.NoEndpoints
 				case allFail:
-					reason = api.AllFailing
+					reason = control.AllFailing
 				case f.Policy == services.PolicyLocal && len(port.Local.Targets) == 0:
-					reason = api.NoLocalEndpoint
+					reason = control.NoLocalEndpoint
 				}
 				at[reason] = append(at[reason], f.Socket)
 			}
 		}
 	}
-	u := api.Unavailable{Service: name}
-	for _, reason := range []api.Reason{api.NoLocalEndpoint, api.NoEndpoints, api.AllFailing} {
+	u := control.Unavailable{Service: name}
+	for _, reason := range []control.Reason{control.NoLocalEndpoint, control.NoEndpoints, control.AllFailing} {
 		if len(at[reason]) > 0 {
 			u.Reason = reason
 		}
@@ -136,13 +136,13 @@ func unavailable(plans [2]*plan.Plan, name services.Name) api.Unavailable {
 
 // unavailable lists the services that cannot answer. Lists are cut short, so the
 // newest come first, and last those that other nodes serve.
-func (d *daemon) unavailable() []api.Unavailable {
+func (d *daemon) unavailable() []control.Unavailable {
 	d.outages.mu.Lock()
 	d.followOutages()
-	list := slices.AppendSeq([]api.Unavailable{}, maps.Values(d.outages.known))
+	list := slices.AppendSeq([]control.Unavailable{}, maps.Values(d.outages.known))
 	d.outages.mu.Unlock()
-	rank := map[api.Reason]int{api.NoLocalEndpoint: 1}
-	slices.SortFunc(list, func(a, b api.Unavailable) int {
+	rank := map[control.Reason]int{control.NoLocalEndpoint: 1}
+	slices.SortFunc(list, func(a, b control.Unavailable) int {
 		return cmp.Or(rank[a.Reason]-rank[b.Reason], b.Since.Compare(a.Since), a.Service.Compare(b.Service))
 	})
 	return list
@@ -157,7 +157,7 @@ func (d *daemon) freshOutages() (warnings []services.Problem) {
 	catalog := d.shown.Load().catalog
 	for _, u := range list {
 		// That all fail is a warning for as long as it lasts.
-		if s := catalog.Find(u.Service); s != nil && d.outages.fresh[u.Service] && u.Reason != api.AllFailing {
+		if s := catalog.Find(u.Service); s != nil && d.outages.fresh[u.Service] && u.Reason != control.AllFailing {
 			warnings = append(warnings, s.Problem(services.KeyEndpoints, `it now cannot answer (%s): see "stillproxy history %s"`, u.Why(), u.Service))
 		}
 		delete(d.outages.fresh, u.Service)

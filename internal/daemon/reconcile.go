@@ -6,8 +6,8 @@ import (
 	"time"
 
 	"stillproxy/internal/config"
-	"stillproxy/internal/daemon/dns"
 	"stillproxy/internal/dataplane"
+	"stillproxy/internal/dns"
 	"stillproxy/services"
 )
 

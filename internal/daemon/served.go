@@ -8,9 +8,9 @@ import (
 	"slices"
 	"time"
 
-	"stillproxy/internal/daemon/api"
-	"stillproxy/internal/daemon/resolve"
+	"stillproxy/internal/control"
 	"stillproxy/internal/dataplane"
+	"stillproxy/internal/resolve"
 	"stillproxy/services"
 )
 
@@ -59,7 +59,7 @@ func await(ctx context.Context, limit time.Duration, pending func() bool) bool {
 func (d *daemon) awaitLookups(ctx context.Context) error {
 	pending := func() bool {
 		shown := d.shown.Load()
-		return shown.lookingUp && shown.report.State != api.Failing
+		return shown.lookingUp && shown.report.State != control.Failing
 	}
 	if !await(ctx, 3*resolve.LookupLimit, pending) {
 		return errors.New(`the files were read, but host names are still being looked up: see "stillproxy status"`)

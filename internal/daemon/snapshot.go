@@ -8,12 +8,12 @@ import (
 	"strings"
 	"time"
 
-	"stillproxy/internal/cli/screen"
-	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/control"
 	"stillproxy/internal/daemon/httpserver"
-	"stillproxy/internal/daemon/resolve"
 	"stillproxy/internal/daemon/systemd"
 	"stillproxy/internal/dataplane"
+	"stillproxy/internal/resolve"
+	"stillproxy/internal/screen"
 	"stillproxy/internal/source"
 	"stillproxy/services"
 )
@@ -23,7 +23,7 @@ type snapshot struct {
 	number   uint64 // counts up
 	taken    time.Time
 	result   *source.Result
-	report   api.Report
+	report   control.Report
 	catalog  *services.Catalog
 	rules    dataplane.Serving
 	failing  services.Failing
@@ -43,7 +43,7 @@ type snapshot struct {
 	ready bool
 }
 
-func (d *daemon) report() *api.Report { return &d.shown.Load().report }
+func (d *daemon) report() *control.Report { return &d.shown.Load().report }
 
 // publish shows the loop's state to commands, HTTP, the log and systemd.
 func (d *daemon) publish() {
@@ -86,12 +86,12 @@ func (d *daemon) takeSnapshot(portWarnings []services.Problem) *snapshot {
 	if d.sync.host != nil {
 		s.flannel, s.here = d.sync.host.Flannel.Networks, d.sync.host.Locality
 	}
-	s.report = api.Report{
+	s.report = control.Report{
 		Node:         d.node(),
 		ServiceCount: result.Catalog.Size().Services, EndpointCount: result.Catalog.Size().Endpoints,
 		Problems: append(append(d.ownProblems(), s.polled.problems...), result.Problems...),
 		Warnings: append(append(d.ownWarnings(), portWarnings...), slices.Concat(s.polled.warnings, result.Warnings)...),
-		Sources:  append([]api.Source{}, result.Sources...),
+		Sources:  append([]control.Source{}, result.Sources...),
 		Routes:   []string{},
 	}
 	for _, r := range d.sync.outcome.Routes {
@@ -102,13 +102,13 @@ func (d *daemon) takeSnapshot(portWarnings []services.Problem) *snapshot {
 	d.reportServed(s)
 	switch {
 	case !d.sync.tried:
-		s.report.State = api.Starting
+		s.report.State = control.Starting
 	case d.sync.err != nil:
-		s.report.State = api.Failing
+		s.report.State = control.Failing
 	case len(s.report.Problems) > 0:
-		s.report.State = api.Degraded
+		s.report.State = control.Degraded
 	default:
-		s.report.State = api.OK
+		s.report.State = control.OK
 	}
 	return s
 }

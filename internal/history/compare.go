@@ -10,8 +10,8 @@ import (
 	"slices"
 	"strings"
 
-	"stillproxy/internal/cli/screen"
 	"stillproxy/internal/config"
+	"stillproxy/internal/screen"
 	"stillproxy/services"
 )
 

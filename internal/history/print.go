@@ -6,7 +6,7 @@ import (
 	"slices"
 	"time"
 
-	"stillproxy/internal/cli/screen"
+	"stillproxy/internal/screen"
 	"stillproxy/internal/source/files"
 	"stillproxy/internal/source/store"
 	"stillproxy/services"

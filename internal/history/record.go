@@ -10,9 +10,9 @@ import (
 	"strings"
 	"time"
 
-	"stillproxy/internal/cli/screen"
 	"stillproxy/internal/config"
-	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/control"
+	"stillproxy/internal/screen"
 	"stillproxy/internal/source"
 	"stillproxy/internal/source/files"
 	"stillproxy/internal/source/merge"
@@ -146,7 +146,7 @@ func (r *Recorder) sortFiles(was, now *source.Result, at time.Time) (saves []*sa
 		if byPath[c.Path] != nil || c.Path != now.SettingsPath() && (!reads(was.Settings, c.Path) || !reads(now.Settings, c.Path)) {
 			continue
 		}
-		exports[c.Path] = cmp.Or(c.After, c.Before).IsExport() || (&api.Source{Format: c.Format}).IsExport()
+		exports[c.Path] = cmp.Or(c.After, c.Before).IsExport() || (&control.Source{Format: c.Format}).IsExport()
 		kind, message, trouble := Applied, "", r.troubles[c.Path]
 		switch delete(r.troubles, c.Path); {
 		case c.State == merge.Rejected:

@@ -13,7 +13,7 @@ import (
 
 	"pgregory.net/rapid"
 
-	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/control"
 	"stillproxy/internal/source/merge"
 	"stillproxy/services"
 )
@@ -70,7 +70,7 @@ func TestAnyHistoryStaysSoundAndConverges(t *testing.T) {
 			"settings": func(t *rapid.T) {
 				w.reload(false)
 				w.reload(false)
-				before, rejected := w.Catalog, slices.ContainsFunc(w.Sources[1:], func(s api.Source) bool { return s.Rejected })
+				before, rejected := w.Catalog, slices.ContainsFunc(w.Sources[1:], func(s control.Source) bool { return s.Rejected })
 				w.editSettings(rapid.SampledFrom([]string{
 					withRange, `service_cidr = "172.21.0.0/30"`, "watch = 7",
 					withRange + "[overrides.n1]\ncluster_ip = \"172.21.0.2\"", withRange + "[overrides.\"*\"]\nendpoints = \"10.0.0.9\"",

@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"stillproxy/internal/config"
-	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/control"
 	"stillproxy/internal/source/files"
 	"stillproxy/internal/source/merge"
 	"stillproxy/internal/source/store"
@@ -55,7 +55,7 @@ type Result struct {
 	// ServiceCIDRs is the setting, or else what the sources record.
 	ServiceCIDRs       []netip.Prefix
 	Problems, Warnings []services.Problem
-	Sources            []api.Source
+	Sources            []control.Source
 	// Skipped lists the entries of source directories that are not read.
 	Skipped []string
 	// Held means that the mass-removal guard blocks a change.
@@ -88,7 +88,7 @@ type Result struct {
 func ResultOf(o *merge.Outcome) *Result {
 	r := &Result{
 		Settings: o.Settings, Catalog: o.Catalog, ServiceCIDRs: o.ServiceCIDRs, Problems: o.Problems, Warnings: o.Warnings,
-		Sources: make([]api.Source, 0, len(o.Files)), Skipped: o.Skipped, Held: o.BlockedOf > 0, outcome: *o,
+		Sources: make([]control.Source, 0, len(o.Files)), Skipped: o.Skipped, Held: o.BlockedOf > 0, outcome: *o,
 	}
 	for _, f := range o.Files {
 		if f.Unknown && f.Good == nil {
@@ -102,7 +102,7 @@ func ResultOf(o *merge.Outcome) *Result {
 			r.SourceRevision = min(f.Revision, cmp.Or(r.SourceRevision, f.Revision))
 		}
 		if f.Listed() {
-			source := api.Source{Path: f.Path, Format: f.Format, Services: f.Services(), Rejected: f.State == merge.Rejected || f.State == merge.Blocked}
+			source := control.Source{Path: f.Path, Format: f.Format, Services: f.Services(), Rejected: f.State == merge.Rejected || f.State == merge.Blocked}
 			if f.Latest != nil {
 				source.Modified = f.Latest.Modified
 			}

@@ -3,7 +3,7 @@ package tomlfile
 import (
 	"slices"
 
-	"stillproxy/internal/config/tomlvalue"
+	"stillproxy/internal/tomlvalue"
 )
 
 // settingKeys are read by the caller of Decode. They stand here so that a

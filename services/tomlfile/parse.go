@@ -9,7 +9,7 @@ import (
 	"strconv"
 	"strings"
 
-	"stillproxy/internal/config/tomlvalue"
+	"stillproxy/internal/tomlvalue"
 	"stillproxy/services"
 )
 

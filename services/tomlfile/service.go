@@ -9,7 +9,7 @@ import (
 	"strings"
 	"time"
 
-	"stillproxy/internal/config/tomlvalue"
+	"stillproxy/internal/tomlvalue"
 	"stillproxy/services"
 )
 

@@ -16,7 +16,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/control"
 )
 
 const (
@@ -30,8 +30,8 @@ const (
 
 // The states of a node that has not told its own.
 const (
-	Down       api.State = "down"
-	Firewalled api.State = "firewalled"
+	Down       control.State = "down"
+	Firewalled control.State = "firewalled"
 )
 
 // Options say what to ask for.
@@ -47,7 +47,7 @@ type Options struct {
 // Row is what one node answered just now, or why it did not. Its texts hold no
 // control characters.
 type Row struct {
-	api.Node
+	control.Node
 	Address string `json:"address"`
 	// Problem is empty for a node that is ok and has the right revision.
 	Problem string `json:"problem,omitempty"`
@@ -102,8 +102,8 @@ func ask(ctx context.Context, transport http.RoundTripper, target Target, timeou
 		row.State, row.Problem = diagnose(err, target.Address, timeout)
 		return row
 	}
-	row.Node = api.Node{
-		Node: plain(node.Node), Version: plain(node.Version), State: api.State(plain(string(node.State))),
+	row.Node = control.Node{
+		Node: plain(node.Node), Version: plain(node.Version), State: control.State(plain(string(node.State))),
 		Revision: plain(node.Revision), LastSync: node.LastSync, SourceRevision: node.SourceRevision, Announced: node.Announced,
 	}
 	for key, value := range node.Settings {
@@ -119,7 +119,7 @@ func ask(ctx context.Context, transport http.RoundTripper, target Target, timeou
 var errForeign = errors.New("the answer is not stillproxy's")
 
 // fetch returns what a node says, and the time on its clock.
-func fetch(ctx context.Context, transport http.RoundTripper, address string) (node api.Node, clock time.Time, err error) {
+func fetch(ctx context.Context, transport http.RoundTripper, address string) (node control.Node, clock time.Time, err error) {
 	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://"+strings.ReplaceAll(address, "%", "%25")+"/node", nil)
 	if err != nil {
 		return node, clock, err
@@ -133,7 +133,7 @@ func fetch(ctx context.Context, transport http.RoundTripper, address string) (no
 	if err != nil {
 		return node, clock, err
 	}
-	if response.StatusCode != http.StatusOK || json.Unmarshal(body, &node) != nil || node.State == "" || node.State == api.OK && node.Revision == "" {
+	if response.StatusCode != http.StatusOK || json.Unmarshal(body, &node) != nil || node.State == "" || node.State == control.OK && node.Revision == "" {
 		return node, clock, fmt.Errorf("%w (HTTP status %d)", errForeign, response.StatusCode)
 	}
 	if clock, err = http.ParseTime(response.Header.Get("Date")); err != nil {
@@ -143,7 +143,7 @@ func fetch(ctx context.Context, transport http.RoundTripper, address string) (no
 }
 
 // diagnose says why a node gave no answer, and what to do about it.
-func diagnose(err error, address string, timeout time.Duration) (api.State, string) {
+func diagnose(err error, address string, timeout time.Duration) (control.State, string) {
 	_, port, _ := net.SplitHostPort(address)
 	var nameErr *net.DNSError
 	var netErr net.Error

@@ -16,7 +16,7 @@ import (
 	"testing/synctest"
 	"time"
 
-	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/control"
 	"stillproxy/internal/testing/lab"
 	"stillproxy/internal/testing/lab/labtest"
 )
@@ -32,11 +32,11 @@ func serve(t *testing.T, handler http.HandlerFunc) Target {
 }
 
 // saying is a node whose clock is years behind, and which synced 7 s ago.
-func saying(name string, state api.State, revision string) http.HandlerFunc {
+func saying(name string, state control.State, revision string) http.HandlerFunc {
 	return func(w http.ResponseWriter, _ *http.Request) {
 		clock := time.Date(2016, 1, 12, 8, 0, 0, 0, time.UTC)
 		w.Header().Set("Date", clock.Format(http.TimeFormat))
-		_ = json.NewEncoder(w).Encode(api.Node{Node: name, Version: "1.0", State: state, Revision: revision, LastSync: clock.Add(-7 * time.Second)})
+		_ = json.NewEncoder(w).Encode(control.Node{Node: name, Version: "1.0", State: state, Revision: revision, LastSync: clock.Add(-7 * time.Second)})
 	}
 }
 
@@ -59,8 +59,8 @@ func TestAddresses(t *testing.T) {
 }
 
 func TestWhichNodesHaveAProblem(t *testing.T) {
-	a, b := serve(t, saying("a", api.OK, "new")), serve(t, saying("b", api.OK, "new"))
-	behind, degraded := serve(t, saying("c", api.OK, "old")), serve(t, saying("d", api.Degraded, "new"))
+	a, b := serve(t, saying("a", control.OK, "new")), serve(t, saying("b", control.OK, "new"))
+	behind, degraded := serve(t, saying("c", control.OK, "old")), serve(t, saying("d", control.Degraded, "new"))
 	foreign := serve(t, http.NotFound)
 	for _, c := range []struct {
 		targets      []Target
@@ -85,7 +85,7 @@ func TestWhichNodesHaveAProblem(t *testing.T) {
 func TestSourceRevisionsAndSettings(t *testing.T) {
 	node := func(name string, source int64, settings map[string]string) Target {
 		return serve(t, func(w http.ResponseWriter, _ *http.Request) {
-			_ = json.NewEncoder(w).Encode(api.Node{Node: name, State: api.OK, Revision: name, SourceRevision: source, Settings: settings})
+			_ = json.NewEncoder(w).Encode(control.Node{Node: name, State: control.OK, Revision: name, SourceRevision: source, Settings: settings})
 		})
 	}
 	a := node("a", 10, map[string]string{"masquerade_all": "true", "stale_after": "off"})
@@ -111,10 +111,10 @@ func TestSourceRevisionsAndSettings(t *testing.T) {
 }
 
 func TestAnswersAreUntrusted(t *testing.T) {
-	good := serve(t, saying("good", api.OK, "new"))
+	good := serve(t, saying("good", control.OK, "new"))
 	report := Survey(t.Context(), []Target{
 		serve(t, saying("a\x1b[2J\n\tb\u202e"+strings.Repeat("x", 1000), "o\rk", "\x9b")),
-		serve(t, saying(strings.Repeat("x", 4*maxAnswer), api.OK, "new")),
+		serve(t, saying(strings.Repeat("x", 4*maxAnswer), control.OK, "new")),
 		serve(t, func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, "{}") }),
 		serve(t, http.RedirectHandler("http://"+good.Address+"/node", http.StatusFound).ServeHTTP),
 	}, Options{Timeout: ample})
@@ -131,7 +131,7 @@ func TestAnswersAreUntrusted(t *testing.T) {
 func TestWaitEndsWhenAllIsWell(t *testing.T) {
 	var rounds atomic.Int32
 	late := serve(t, func(w http.ResponseWriter, r *http.Request) {
-		saying("a", api.OK, fmt.Sprint("r", rounds.Add(1)))(w, r)
+		saying("a", control.OK, fmt.Sprint("r", rounds.Add(1)))(w, r)
 	})
 	if report := Survey(t.Context(), []Target{late}, Options{Expect: "r2", Wait: ample, Timeout: ample}); !report.OK || rounds.Load() != 2 {
 		t.Errorf("after %d rounds:\n%s", rounds.Load(), printed(t, report))
@@ -186,7 +186,7 @@ func TestFirewallIsToldFromStoppedDaemonAndDeadHost(t *testing.T) {
 	labtest.EachBackendInside(t, func(t *testing.T, _ lab.Backend) {
 		for i, c := range []struct {
 			host, rule string
-			state      api.State
+			state      control.State
 			problem    string
 		}{
 			{"127.0.0.1", "ACCEPT", Down, "daemon is not running"},

@@ -9,8 +9,8 @@ import (
 	"strings"
 	"time"
 
-	"stillproxy/internal/cli/screen"
-	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/control"
+	"stillproxy/internal/screen"
 )
 
 // Report is the outcome of a survey. Its JSON is a promise to scripts.
@@ -91,7 +91,7 @@ func (r *Row) problems(revision string, o Options) string {
 	default:
 		add("source revision %d is below %d; on the node, run: journalctl -u stillproxy-pull", r.SourceRevision, o.AtLeast)
 	}
-	if r.State != api.OK {
+	if r.State != control.OK {
 		add("its state is %s; on the node, run: stillproxy status", r.State)
 	}
 	return strings.Join(problems, "; ")
@@ -156,7 +156,7 @@ func (r *Report) summary() string {
 			revisions[row.Revision] = true
 		}
 		switch {
-		case row.State != api.OK:
+		case row.State != control.OK:
 			counts[string(row.State)]++
 		case row.SourceRevision < o.AtLeast:
 			counts["behind"]++

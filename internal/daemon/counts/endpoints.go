@@ -9,7 +9,7 @@ import (
 	"strings"
 	"time"
 
-	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/control"
 	"stillproxy/services"
 )
 
@@ -19,7 +19,7 @@ const totalsLimit = 15 * time.Second
 
 // Fill adds the counts to a service's report, which lists its endpoints in
 // order. Removed endpoints that still have connections are added to it.
-func (src Source) Fill(ctx context.Context, s *services.Service, report *api.Service) {
+func (src Source) Fill(ctx context.Context, s *services.Service, report *control.Service) {
 	if !s.Proxied() {
 		return // Clients dial its endpoints themselves.
 	}
@@ -38,7 +38,7 @@ func (src Source) Fill(ctx context.Context, s *services.Service, report *api.Ser
 	for _, target := range slices.SortedFunc(maps.Keys(open), netip.AddrPort.Compare) {
 		if _, listed := lines.find(target); !listed {
 			address := lines.add(target, len(report.Endpoints))
-			report.Endpoints = append(report.Endpoints, api.Endpoint{Address: address, IP: target.Addr(), State: api.Removed})
+			report.Endpoints = append(report.Endpoints, control.Endpoint{Address: address, IP: target.Addr(), State: control.Removed})
 		}
 	}
 	for i := range report.Endpoints {

@@ -9,7 +9,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promauto"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
-	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/control"
 	"stillproxy/internal/health"
 )
 
@@ -32,7 +32,7 @@ type Metrics struct {
 
 // New returns metrics that call report and totals at each scrape, from the
 // scrape's goroutine. report may return nil while there is nothing to say.
-func NewMetrics(report func() *api.Report, totals func() health.Totals) *Metrics {
+func NewMetrics(report func() *control.Report, totals func() health.Totals) *Metrics {
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(
 		collectors.NewGoCollector(),

@@ -8,7 +8,7 @@ import (
 	"testing"
 	"time"
 
-	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/control"
 	"stillproxy/internal/health"
 	"stillproxy/services"
 )
@@ -42,7 +42,7 @@ func expectSeries(t *testing.T, got, want map[string]float64) {
 }
 
 func TestScrapeBeforeTheFirstReport(t *testing.T) {
-	got := scrape(t, NewMetrics(func() *api.Report { return nil }, func() health.Totals { return health.Totals{} }))
+	got := scrape(t, NewMetrics(func() *control.Report { return nil }, func() health.Totals { return health.Totals{} }))
 	expectSeries(t, got, map[string]float64{
 		`stillproxy_state{state="starting"}`:     1,
 		`stillproxy_repairs_total{what="rules"}`: 0,
@@ -57,17 +57,17 @@ func TestScrapeBeforeTheFirstReport(t *testing.T) {
 
 func TestScrapeShowsStateAndHistory(t *testing.T) {
 	began := time.Now()
-	report := &api.Report{
-		Node:         api.Node{Version: "1.2", State: api.Degraded, Revision: "abc", LastSync: time.Unix(1000, 0), SourceRevision: 48213},
+	report := &control.Report{
+		Node:         control.Node{Version: "1.2", State: control.Degraded, Revision: "abc", LastSync: time.Unix(1000, 0), SourceRevision: 48213},
 		ServiceCount: 3, EndpointCount: 7,
 		Problems: []services.Problem{{Message: "a typo"}},
-		Sources: []api.Source{
+		Sources: []control.Source{
 			{Path: "/a.json", Format: "json", Modified: began.Add(-time.Hour), Services: 3},
 			{Path: "/b\"} 9\n.toml", Rejected: true},
 			{Path: "/caf\xe9.toml", Rejected: true},
 		},
 	}
-	m := NewMetrics(func() *api.Report { return report }, func() health.Totals { return health.Totals{Up: 4, Down: 1, Probes: 50, Failures: 6} })
+	m := NewMetrics(func() *control.Report { return report }, func() health.Totals { return health.Totals{Up: 4, Down: 1, Probes: 50, Failures: 6} })
 	m.Queued()
 	m.Synced(250 * time.Millisecond)
 	m.SyncFailed()

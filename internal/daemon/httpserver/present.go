@@ -8,7 +8,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
-	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/control"
 	"stillproxy/internal/health"
 )
 
@@ -38,7 +38,7 @@ var (
 
 // present collects how things stand at the moment of a scrape.
 type present struct {
-	report func() *api.Report
+	report func() *control.Report
 	totals func() health.Totals
 }
 
@@ -63,11 +63,11 @@ func (p present) Collect(out chan<- prometheus.Metric) {
 	out <- prometheus.MustNewConstMetric(probeFailures, prometheus.CounterValue, float64(totals.Failures))
 
 	report := p.report()
-	current := api.Starting
+	current := control.Starting
 	if report != nil {
 		current = report.State
 	}
-	for _, s := range []api.State{api.Starting, api.Failing, api.Degraded, api.OK} {
+	for _, s := range []control.State{control.Starting, control.Failing, control.Degraded, control.OK} {
 		gauge(state, oneIf(s == current), string(s))
 	}
 	if report == nil {

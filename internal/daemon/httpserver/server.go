@@ -12,7 +12,7 @@ import (
 	"time"
 
 	"stillproxy/internal/config"
-	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/control"
 	"stillproxy/internal/version"
 	"stillproxy/services"
 )
@@ -23,7 +23,7 @@ const retryPeriod = 250 * time.Millisecond
 
 // View is what the daemon knows after a reconcile. None of it changes later.
 type View struct {
-	Node      api.Node
+	Node      control.Node
 	ProxyMode config.ProxyMode
 	// Healthy outlasts a short failure, which must not drain the node.
 	Healthy        bool
@@ -54,7 +54,7 @@ type Server struct {
 // must not block; it is called whenever Warnings has changed.
 func Start(healthzAddress, metricsAddress string, metrics http.Handler, onChange func()) *Server {
 	s := &Server{onChange: onChange}
-	s.view.Store(&View{Node: api.Node{Version: version.Version, State: api.Starting}})
+	s.view.Store(&View{Node: control.Node{Version: version.Version, State: control.Starting}})
 	s.own = slices.DeleteFunc([]*port{
 		{address: healthzAddress, handler: s.healthzPaths(), connections: &s.public, about: aboutSetting("healthz_address")},
 		{address: metricsAddress, handler: s.metricsPaths(metrics), connections: new(connections), about: aboutSetting("metrics_address")},

@@ -14,7 +14,7 @@ import (
 	"testing"
 	"time"
 
-	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/control"
 	"stillproxy/internal/testing/lab/labtest"
 	"stillproxy/services"
 )
@@ -103,8 +103,8 @@ func TestPaths(t *testing.T) {
 	s := start(t, healthz.String(), metrics.String(), func() {})
 	expect(t, healthz, "GET /healthz", " 503 ")
 	expect(t, healthz, "GET /node", " 200 ", `"state": "starting"`)
-	for state, code := range map[api.State]string{api.OK: " 200 ", api.Degraded: " 200 ", api.Failing: " 503 "} {
-		s.Update(View{Healthy: state.Healthy(), Node: api.Node{Node: "a", State: state, Revision: "abc"}})
+	for state, code := range map[control.State]string{control.OK: " 200 ", control.Degraded: " 200 ", control.Failing: " 503 "} {
+		s.Update(View{Healthy: state.Healthy(), Node: control.Node{Node: "a", State: state, Revision: "abc"}})
 		expect(t, healthz, "GET /healthz", code, "application/json", `"lastUpdated"`)
 		expect(t, healthz, "OPTIONS /livez", code)
 		expect(t, healthz, "GET /node", " 200 ", `"node": "a"`, `"revision": "abc"`, `"state": "`+string(state))
@@ -130,17 +130,17 @@ func TestNodePortCountsLocalReadyEndpoints(t *testing.T) {
 	for name, c := range map[string]struct {
 		endpoints   []services.Endpoint
 		failing     services.Failing
-		state       api.State
+		state       control.State
 		code, count int
 	}{
-		"two here":                {[]services.Endpoint{one, two, far}, nil, api.OK, 200, 2},
-		"one pod in two families": {[]services.Endpoint{one, endpoint("fd00::1", "a", services.Ready)}, nil, api.OK, 200, 1},
-		"only elsewhere":          {[]services.Endpoint{far}, nil, api.OK, 503, 0},
-		"draining":                {[]services.Endpoint{endpoint("10.0.0.1", "a", services.Draining)}, nil, api.OK, 503, 0},
-		"dead":                    {[]services.Endpoint{one, far}, oneFails, api.OK, 503, 0},
-		"all dead, so all in use": {[]services.Endpoint{one}, oneFails, api.OK, 200, 1},
-		"a file is rejected":      {[]services.Endpoint{one}, nil, api.Degraded, 200, 1},
-		"the sync fails":          {[]services.Endpoint{one}, nil, api.Failing, 503, 1},
+		"two here":                {[]services.Endpoint{one, two, far}, nil, control.OK, 200, 2},
+		"one pod in two families": {[]services.Endpoint{one, endpoint("fd00::1", "a", services.Ready)}, nil, control.OK, 200, 1},
+		"only elsewhere":          {[]services.Endpoint{far}, nil, control.OK, 503, 0},
+		"draining":                {[]services.Endpoint{endpoint("10.0.0.1", "a", services.Draining)}, nil, control.OK, 503, 0},
+		"dead":                    {[]services.Endpoint{one, far}, oneFails, control.OK, 503, 0},
+		"all dead, so all in use": {[]services.Endpoint{one}, oneFails, control.OK, 200, 1},
+		"a file is rejected":      {[]services.Endpoint{one}, nil, control.Degraded, 200, 1},
+		"the sync fails":          {[]services.Endpoint{one}, nil, control.Failing, 503, 1},
 	} {
 		t.Run(name, func(t *testing.T) {
 			view := viewOf("web", address.Port(), c.endpoints...)

@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"stillproxy/internal/dataplane/backend"
-	"stillproxy/internal/dataplane/nlattr"
+	"stillproxy/internal/netfilter"
 	"stillproxy/internal/plan"
 	"stillproxy/render"
 	"stillproxy/services"
@@ -23,7 +23,7 @@ import (
 // chain of ours, and runs no program on a host without iptables rules.
 type Accepts struct {
 	*Backend
-	asker   nlattr.Socket
+	asker   netfilter.Socket
 	rules   render.RuleSet // empty until they are needed
 	due     bool           // they have changed
 	tried   bool           // to find the programs
@@ -50,11 +50,11 @@ func (a *Accepts) inUse() (maybe, sure bool) {
 			}
 		}
 	}
-	if !nlattr.Loaded() {
+	if !netfilter.Loaded() {
 		return maybe, false
 	}
 	if a.asker.SocketHandle == nil {
-		socket, err := nlattr.Open()
+		socket, err := netfilter.Open()
 		if err != nil {
 			return maybe, false
 		}

@@ -8,22 +8,22 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
-	"stillproxy/internal/dataplane/nlattr"
+	"stillproxy/internal/netfilter"
 	"stillproxy/services"
 )
 
 // nftChains returns the names of a family's chains, by table. A commit during a
 // dump can make it skip a chain, so an interrupted dump is joined with the next.
-func nftChains(s nlattr.Socket, family services.Family) (map[string]map[string]bool, error) {
+func nftChains(s netfilter.Socket, family services.Family) (map[string]map[string]bool, error) {
 	tables := map[string]map[string]bool{}
 	for range 3 {
-		replies, err := s.Ask(unix.NFT_MSG_GETCHAIN, unix.NLM_F_DUMP, nlattr.Family(family))
+		replies, err := s.Ask(unix.NFT_MSG_GETCHAIN, unix.NLM_F_DUMP, netfilter.Family(family))
 		for _, chain := range replies {
-			table := nlattr.Text(chain, unix.NFTA_CHAIN_TABLE)
+			table := netfilter.Text(chain, unix.NFTA_CHAIN_TABLE)
 			if tables[table] == nil {
 				tables[table] = map[string]bool{}
 			}
-			tables[table][nlattr.Text(chain, unix.NFTA_CHAIN_NAME)] = true
+			tables[table][netfilter.Text(chain, unix.NFTA_CHAIN_NAME)] = true
 		}
 		if !errors.Is(err, nl.ErrDumpInterrupted) {
 			return tables, err
@@ -35,11 +35,11 @@ func nftChains(s nlattr.Socket, family services.Family) (map[string]map[string]b
 // outline lists a chain that iptables cannot, as it has a rule written with nft.
 // Only the targets are shown, which is enough to place our jumps. It is empty
 // for a chain that has gone.
-func outline(s nlattr.Socket, family services.Family, table, chain string) (string, error) {
+func outline(s netfilter.Socket, family services.Family, table, chain string) (string, error) {
 	where := func(tableKind, chainKind int) []*nl.RtAttr {
-		return []*nl.RtAttr{nlattr.Name(tableKind, table), nlattr.Name(chainKind, chain)}
+		return []*nl.RtAttr{netfilter.Name(tableKind, table), netfilter.Name(chainKind, chain)}
 	}
-	found, err := s.Ask(unix.NFT_MSG_GETCHAIN, 0, nlattr.Family(family), where(unix.NFTA_CHAIN_TABLE, unix.NFTA_CHAIN_NAME)...)
+	found, err := s.Ask(unix.NFT_MSG_GETCHAIN, 0, netfilter.Family(family), where(unix.NFTA_CHAIN_TABLE, unix.NFTA_CHAIN_NAME)...)
 	if errors.Is(err, unix.ENOENT) {
 		return "", nil
 	} else if len(found) == 0 {
@@ -47,14 +47,14 @@ func outline(s nlattr.Socket, family services.Family, table, chain string) (stri
 	}
 	var text strings.Builder
 	switch {
-	case nlattr.Get(found[0], unix.NFTA_CHAIN_HOOK) == nil:
+	case netfilter.Get(found[0], unix.NFTA_CHAIN_HOOK) == nil:
 		fmt.Fprintf(&text, "-N %s\n", chain)
-	case nlattr.Uint32(found[0], unix.NFTA_CHAIN_POLICY) == verdictDrop:
+	case netfilter.Uint32(found[0], unix.NFTA_CHAIN_POLICY) == verdictDrop:
 		fmt.Fprintf(&text, "-P %s DROP\n", chain)
 	default:
 		fmt.Fprintf(&text, "-P %s ACCEPT\n", chain)
 	}
-	rules, err := s.Dump(unix.NFT_MSG_GETRULE, nlattr.Family(family), where(unix.NFTA_RULE_TABLE, unix.NFTA_RULE_CHAIN)...)
+	rules, err := s.Dump(unix.NFT_MSG_GETRULE, netfilter.Family(family), where(unix.NFTA_RULE_TABLE, unix.NFTA_RULE_CHAIN)...)
 	if err != nil {
 		return "", fmt.Errorf("reading the chain %s: %w", chain, err)
 	}
@@ -72,19 +72,19 @@ const (
 // outlineRule spells all of a rule's conditions as "-m nft".
 func outlineRule(rule []byte) string {
 	var match, target string
-	for _, expression := range nlattr.All(nlattr.Get(rule, unix.NFTA_RULE_EXPRESSIONS)) {
-		data := nlattr.Get(expression, unix.NFTA_EXPR_DATA)
-		verdict := nlattr.Get(data, unix.NFTA_IMMEDIATE_DATA, unix.NFTA_DATA_VERDICT)
-		switch name := nlattr.Text(expression, unix.NFTA_EXPR_NAME); {
-		case name == "counter", name == "match" && nlattr.Text(data, unix.NFTA_MATCH_NAME) == "comment":
+	for _, expression := range netfilter.All(netfilter.Get(rule, unix.NFTA_RULE_EXPRESSIONS)) {
+		data := netfilter.Get(expression, unix.NFTA_EXPR_DATA)
+		verdict := netfilter.Get(data, unix.NFTA_IMMEDIATE_DATA, unix.NFTA_DATA_VERDICT)
+		switch name := netfilter.Text(expression, unix.NFTA_EXPR_NAME); {
+		case name == "counter", name == "match" && netfilter.Text(data, unix.NFTA_MATCH_NAME) == "comment":
 		case name == "target":
-			target = "-j " + nlattr.Text(data, unix.NFTA_TARGET_NAME)
+			target = "-j " + netfilter.Text(data, unix.NFTA_TARGET_NAME)
 		case name == "reject":
 			target = "-j REJECT"
 		case name == "immediate" && verdict != nil:
 			target = map[int32]string{
 				verdictDrop: "-j DROP", verdictAccept: "-j ACCEPT", unix.NFT_RETURN: "-j RETURN", unix.NFT_JUMP: "-j ", unix.NFT_GOTO: "-g ",
-			}[int32(nlattr.Uint32(verdict, unix.NFTA_VERDICT_CODE))] + nlattr.Text(verdict, unix.NFTA_VERDICT_CHAIN)
+			}[int32(netfilter.Uint32(verdict, unix.NFTA_VERDICT_CODE))] + netfilter.Text(verdict, unix.NFTA_VERDICT_CHAIN)
 		default:
 			match = "-m nft "
 		}

@@ -10,7 +10,7 @@ import (
 	"strings"
 	"time"
 
-	"stillproxy/internal/dataplane/nlattr"
+	"stillproxy/internal/netfilter"
 	"stillproxy/render"
 )
 
@@ -38,7 +38,7 @@ func (t *Tools) unlessStarved(ctx context.Context, call func(context.Context) er
 	defer cancel(nil)
 	// Most calls are over before this begins.
 	watch := time.AfterFunc(100*time.Millisecond, func() {
-		socket, err := nlattr.Open()
+		socket, err := netfilter.Open()
 		if err != nil {
 			return
 		}
@@ -132,7 +132,7 @@ func targetsFirst(chains render.Chains) []string {
 }
 
 // list appends the chains of a table to text, as "iptables -S" prints them.
-func (t *Tools) list(ctx context.Context, socket nlattr.Socket, text *bytes.Buffer, table string, chains []string, flags string) error {
+func (t *Tools) list(ctx context.Context, socket netfilter.Socket, text *bytes.Buffer, table string, chains []string, flags string) error {
 	var piece func(ctx context.Context, chains []string) error
 	piece = func(ctx context.Context, chains []string) error {
 		before := text.Len()
@@ -179,7 +179,7 @@ func rank(chain string) int {
 
 // saveInPieces appends the wanted chains of every iptables table to text.
 func (t *Tools) saveInPieces(ctx context.Context, text *bytes.Buffer, flags string, wanted func(table, chain string) bool) error {
-	socket, err := nlattr.Open()
+	socket, err := netfilter.Open()
 	if err != nil {
 		return err
 	}

@@ -5,7 +5,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"stillproxy/internal/dataplane/nlattr"
+	"stillproxy/internal/netfilter"
 	"stillproxy/internal/plan"
 	"stillproxy/render"
 )
@@ -18,7 +18,7 @@ const chainDeny = "STILL-DENY"
 func (b *Backend) Refused(p *plan.Plan) (total uint64, err error) {
 	table := render.Filter.String()
 	if b.kernel.tools.nft {
-		return nlattr.Refused(p.Family, table, chainDeny)
+		return netfilter.Refused(p.Family, table, chainDeny)
 	}
 	// A target starts with its size and name. That of a chain's head is ERROR, and its data the chain's name.
 	const nameAt, dataAt = 2, 32

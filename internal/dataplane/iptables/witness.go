@@ -5,7 +5,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"stillproxy/internal/dataplane/nlattr"
+	"stillproxy/internal/netfilter"
 	"stillproxy/render"
 	"stillproxy/services"
 )
@@ -81,8 +81,8 @@ func (w *legacyWitness) since(family services.Family, own ownWrite) (c change, e
 // nftWitness reads the kernel's events, and misses nothing. Commits to others'
 // chains and tables cost no read. One serves both families.
 type nftWitness struct {
-	events  *nlattr.Events
-	asker   nlattr.Socket
+	events  *netfilter.Events
+	asker   netfilter.Socket
 	lost    bool      // events were dropped, or not asked for
 	next    uint32    // the generation, unless others have committed since the last event
 	current [2]change // what the commit being read has touched
@@ -92,10 +92,10 @@ type nftWitness struct {
 
 func newNFTWitness() (w *nftWitness, err error) {
 	w = &nftWitness{}
-	if w.asker, err = nlattr.Open(); err != nil {
+	if w.asker, err = netfilter.Open(); err != nil {
 		return nil, err
 	}
-	if w.events, err = nlattr.Subscribe(); err != nil {
+	if w.events, err = netfilter.Subscribe(); err != nil {
 		w.asker.Close()
 		return nil, err
 	}
@@ -145,7 +145,7 @@ func (w *nftWitness) since(family services.Family, own ownWrite) (change, error)
 	return unchanged, nil
 }
 
-func (w *nftWitness) note(event nlattr.Event) {
+func (w *nftWitness) note(event netfilter.Event) {
 	attributes := event.Attributes
 	var table, chain string
 	switch event.Kind {
@@ -153,15 +153,15 @@ func (w *nftWitness) note(event nlattr.Event) {
 		for family, scope := range w.current {
 			w.commits[family][scope]++
 		}
-		w.next, w.current = nlattr.Uint32(attributes, unix.NFTA_GEN_ID), [2]change{}
+		w.next, w.current = netfilter.Uint32(attributes, unix.NFTA_GEN_ID), [2]change{}
 	case unix.NFT_MSG_NEWRULE, unix.NFT_MSG_DELRULE:
-		table, chain = nlattr.Text(attributes, unix.NFTA_RULE_TABLE), nlattr.Text(attributes, unix.NFTA_RULE_CHAIN)
+		table, chain = netfilter.Text(attributes, unix.NFTA_RULE_TABLE), netfilter.Text(attributes, unix.NFTA_RULE_CHAIN)
 	case unix.NFT_MSG_NEWCHAIN, unix.NFT_MSG_DELCHAIN:
-		table, chain = nlattr.Text(attributes, unix.NFTA_CHAIN_TABLE), nlattr.Text(attributes, unix.NFTA_CHAIN_NAME)
+		table, chain = netfilter.Text(attributes, unix.NFTA_CHAIN_TABLE), netfilter.Text(attributes, unix.NFTA_CHAIN_NAME)
 	}
 	for _, family := range services.Families() {
 		switch {
-		case event.Family != nlattr.Family(family) || table != render.NAT.String() && table != render.Filter.String():
+		case event.Family != netfilter.Family(family) || table != render.NAT.String() && table != render.Filter.String():
 		case isOurs(chain):
 			w.current[family] = anything
 		case holdsJump(table, chain):

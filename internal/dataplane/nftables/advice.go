@@ -6,18 +6,18 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"stillproxy/internal/dataplane/nlattr"
+	"stillproxy/internal/netfilter"
 )
 
 // TooOld reports whether a kernel is older than nftables mode needs. Such a kernel
 // is still tried, as a vendor may have added what is missing.
-func TooOld(release nlattr.Release) bool { return release.Before(5, 10) }
+func TooOld(release netfilter.Release) bool { return release.Before(5, 10) }
 
 // advise adds what an operator can do about a failed sync.
 func advise(err error) error {
 	const otherMode = `set proxy_mode = "iptables"`
 	// Each old kernel refuses with an errno of its own.
-	if release := nlattr.RunningRelease(); TooOld(release) {
+	if release := netfilter.RunningRelease(); TooOld(release) {
 		return fmt.Errorf("%w; nothing was changed: nftables mode needs Linux 5.10 or later, and this is %s, so %s",
 			err, release, otherMode)
 	}

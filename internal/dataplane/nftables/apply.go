@@ -12,7 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"stillproxy/internal/dataplane/backend"
-	"stillproxy/internal/dataplane/nlattr"
+	"stillproxy/internal/netfilter"
 	"stillproxy/services"
 )
 
@@ -97,27 +97,27 @@ func (x *run) holds(known bool) bool {
 }
 
 func (e *Effect) takeVerdict(data []byte) {
-	verdict := nlattr.Get(data, unix.NFTA_DATA_VERDICT)
-	e.Verb, e.Chain = verdicts[expr.VerdictKind(int32(nlattr.Uint32(verdict, unix.NFTA_VERDICT_CODE)))], nlattr.Text(verdict, unix.NFTA_VERDICT_CHAIN)
+	verdict := netfilter.Get(data, unix.NFTA_DATA_VERDICT)
+	e.Verb, e.Chain = verdicts[expr.VerdictKind(int32(netfilter.Uint32(verdict, unix.NFTA_VERDICT_CODE)))], netfilter.Text(verdict, unix.NFTA_VERDICT_CHAIN)
 }
 
 // compile leaves the words, the chance and the names of header fields to the decoder.
 func (l *Live) compile(raw []byte) *LiveRule {
 	r, d := &LiveRule{Effect: Effect{Chance: 1}}, &decoder{syntax: syntax{l.family}, step: backend.Step{Chance: 1}}
-	for _, e := range nlattr.All(nlattr.Get(raw, unix.NFTA_RULE_EXPRESSIONS)) {
+	for _, e := range netfilter.All(netfilter.Get(raw, unix.NFTA_RULE_EXPRESSIONS)) {
 		d.read(e)
-		if step := l.stepOf(r, d, nlattr.Text(e, unix.NFTA_EXPR_NAME), nlattr.Get(e, unix.NFTA_EXPR_DATA)); step != nil {
+		if step := l.stepOf(r, d, netfilter.Text(e, unix.NFTA_EXPR_NAME), netfilter.Get(e, unix.NFTA_EXPR_DATA)); step != nil {
 			r.steps = append(r.steps, step)
 		}
 	}
-	r.Text = fmt.Sprintf("%s (handle %d)", strings.Join(d.words, " "), binary.BigEndian.Uint64(nlattr.Get(raw, unix.NFTA_RULE_HANDLE)))
+	r.Text = fmt.Sprintf("%s (handle %d)", strings.Join(d.words, " "), binary.BigEndian.Uint64(netfilter.Get(raw, unix.NFTA_RULE_HANDLE)))
 	return r
 }
 
 // stepOf returns nil for an expression that does the same to any packet.
 func (l *Live) stepOf(r *LiveRule, d *decoder, name string, data []byte) func(*run) bool {
-	number := func(kind uint16) uint32 { return nlattr.Uint32(data, kind) }
-	value := func(kind uint16) []byte { return nlattr.Get(data, kind, unix.NFTA_DATA_VALUE) }
+	number := func(kind uint16) uint32 { return netfilter.Uint32(data, kind) }
+	value := func(kind uint16) []byte { return netfilter.Get(data, kind, unix.NFTA_DATA_VALUE) }
 	switch name {
 	case "counter", "log", "byteorder", "dynset": // A client for whom a set has no room goes the same way.
 	case "payload", "meta", "ct", "fib", "numgen":
@@ -147,7 +147,7 @@ func (l *Live) stepOf(r *LiveRule, d *decoder, name string, data []byte) func(*r
 		if at, constant := number(unix.NFTA_IMMEDIATE_DREG), value(unix.NFTA_IMMEDIATE_DATA); constant != nil {
 			return func(x *run) bool { return x.store(at, constant) }
 		}
-		r.takeVerdict(nlattr.Get(data, unix.NFTA_IMMEDIATE_DATA))
+		r.takeVerdict(netfilter.Get(data, unix.NFTA_IMMEDIATE_DATA))
 	case "nat", "redir":
 		address, port := number(unix.NFTA_NAT_REG_ADDR_MIN), number(unix.NFTA_NAT_REG_PROTO_MIN)
 		if r.Verb = name; name == "redir" {
@@ -171,7 +171,7 @@ func (l *Live) stepOf(r *LiveRule, d *decoder, name string, data []byte) func(*r
 	case "reject":
 		if r.Verb = name; number(unix.NFTA_REJECT_TYPE) == unix.NFT_REJECT_TCP_RST {
 			r.Verb = "reset"
-		} else if bytes.Equal(nlattr.Get(data, unix.NFTA_REJECT_ICMP_CODE), []byte{[...]byte{3, 4}[l.family]}) {
+		} else if bytes.Equal(netfilter.Get(data, unix.NFTA_REJECT_ICMP_CODE), []byte{[...]byte{3, 4}[l.family]}) {
 			r.Verb = "refuse"
 		}
 	case "masq", "queue", "notrack", "tproxy", "target":
@@ -183,8 +183,8 @@ func (l *Live) stepOf(r *LiveRule, d *decoder, name string, data []byte) func(*r
 }
 
 func (l *Live) lookupStep(data []byte) func(*run) bool {
-	set, into := nlattr.Text(data, unix.NFTA_LOOKUP_SET), nlattr.Get(data, unix.NFTA_LOOKUP_DREG)
-	inverted := nlattr.Uint32(data, unix.NFTA_LOOKUP_FLAGS)&unix.NFT_LOOKUP_F_INV != 0
+	set, into := netfilter.Text(data, unix.NFTA_LOOKUP_SET), netfilter.Get(data, unix.NFTA_LOOKUP_DREG)
+	inverted := netfilter.Uint32(data, unix.NFTA_LOOKUP_FLAGS)&unix.NFT_LOOKUP_F_INV != 0
 	return func(x *run) bool {
 		found := l.find(set, x.registers[:x.end])
 		if x.blind = x.blind || found.err != nil; x.blind && into != nil {
@@ -194,10 +194,10 @@ func (l *Live) lookupStep(data []byte) func(*run) bool {
 			return x.holds(found.element == nil && inverted)
 		}
 		x.Comment, x.Affinity = cmp.Or(found.comment, x.Comment), strings.HasPrefix(set, "clients/")
-		if mapped := nlattr.Get(found.element, unix.NFTA_SET_ELEM_DATA); into != nil && binary.BigEndian.Uint32(into) == unix.NFT_REG_VERDICT {
+		if mapped := netfilter.Get(found.element, unix.NFTA_SET_ELEM_DATA); into != nil && binary.BigEndian.Uint32(into) == unix.NFT_REG_VERDICT {
 			x.takeVerdict(mapped)
 		} else if into != nil {
-			x.store(binary.BigEndian.Uint32(into), nlattr.Get(mapped, unix.NFTA_DATA_VALUE))
+			x.store(binary.BigEndian.Uint32(into), netfilter.Get(mapped, unix.NFTA_DATA_VALUE))
 		}
 		return true
 	}

@@ -10,7 +10,7 @@ import (
 	"github.com/google/nftables"
 
 	"stillproxy/internal/dataplane/backend"
-	"stillproxy/internal/dataplane/nlattr"
+	"stillproxy/internal/netfilter"
 	"stillproxy/internal/plan"
 	"stillproxy/services"
 )
@@ -34,9 +34,9 @@ type Backend struct {
 	// mu is held during a write, so that counters are never read half carried over.
 	mu       sync.Mutex
 	reader   reader
-	port     uint32         // of the reader's socket, which the events of our commits carry
-	events   *nlattr.Events // of all tables
-	inKernel *plan.Plan     // nil when the table must be read
+	port     uint32            // of the reader's socket, which the events of our commits carry
+	events   *netfilter.Events // of all tables
+	inKernel *plan.Plan        // nil when the table must be read
 	hairpins hairpins
 	drifted  bool // someone else has changed the table
 	unsure   bool // or may have, as events were lost
@@ -52,12 +52,12 @@ func (b *Backend) open() error {
 	if b.events != nil {
 		return nil
 	}
-	socket, err := nlattr.Open()
+	socket, err := netfilter.Open()
 	if err != nil {
 		return err
 	}
 	if b.port, err = socket.Socket.GetPid(); err == nil {
-		b.events, err = nlattr.Subscribe()
+		b.events, err = netfilter.Subscribe()
 	}
 	if err != nil {
 		socket.Close()
@@ -94,16 +94,16 @@ func (b *Backend) Drifted() bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if b.inKernel != nil {
-		b.observe(func(nlattr.Event) {})
+		b.observe(func(netfilter.Event) {})
 	}
 	return b.drifted || b.unsure
 }
 
 // observe reads the queued events, and hands on those of our own writes.
-func (b *Backend) observe(own func(nlattr.Event)) {
-	lost, _ := b.events.Drain(func(e nlattr.Event) {
+func (b *Backend) observe(own func(netfilter.Event)) {
+	lost, _ := b.events.Drain(func(e netfilter.Event) {
 		switch {
-		case e.Family != nlattr.Family(b.family) || nlattr.Text(e.Attributes, tableAttribute) != TableName:
+		case e.Family != netfilter.Family(b.family) || netfilter.Text(e.Attributes, tableAttribute) != TableName:
 		case e.Sender == b.port:
 			own(e)
 		default:
@@ -122,7 +122,7 @@ func (b *Backend) Sync(_ context.Context, change plan.Delta, _ bool) (w backend.
 	if err := b.open(); err != nil {
 		return w, advise(err)
 	}
-	b.observe(func(nlattr.Event) {})
+	b.observe(func(netfilter.Event) {})
 	if b.inKernel != nil && b.inKernel == change.From && !b.drifted && !b.unsure {
 		if w, err = b.apply(change); err == nil {
 			b.inKernel = change.To
@@ -195,7 +195,7 @@ func (b *Backend) apply(change plan.Delta) (backend.Written, error) {
 	before, after, uses := b.tablesOf(change)
 	u := after.since(before)
 	lost := backend.Counts{}
-	if err := b.commit(u, false, func(e nlattr.Event) { before.addRemoved(lost, e) }); err != nil {
+	if err := b.commit(u, false, func(e netfilter.Event) { before.addRemoved(lost, e) }); err != nil {
 		return backend.Written{}, err
 	}
 	for addr, more := range uses {
@@ -222,18 +222,18 @@ func (b *Backend) resync(p *plan.Plan) (w backend.Written, err error) {
 	var u *update
 	if have != nil {
 		u = want.since(have)
-		err = b.commit(u, false, func(nlattr.Event) {})
+		err = b.commit(u, false, func(netfilter.Event) {})
 	}
 	// What others have added may be in the way.
 	if have == nil || err != nil {
 		u = want.since(newTable(b.family))
-		err = b.commit(u, true, func(nlattr.Event) {})
+		err = b.commit(u, true, func(netfilter.Event) {})
 	}
 	return backend.Written{Chains: u.chains(), Elements: u.elements, Repaired: u.size(), Read: true}, err
 }
 
 // commit writes an update in one transaction, and hands on its events.
-func (b *Backend) commit(u *update, replace bool, own func(nlattr.Event)) error {
+func (b *Backend) commit(u *update, replace bool, own func(netfilter.Event)) error {
 	if u.size() == 0 {
 		return nil
 	}

@@ -13,7 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"stillproxy/internal/dataplane/backend"
-	"stillproxy/internal/dataplane/nlattr"
+	"stillproxy/internal/netfilter"
 	"stillproxy/internal/plan"
 	"stillproxy/internal/testing/fixtures/churn"
 	"stillproxy/internal/testing/lab"
@@ -141,7 +141,7 @@ func TestLargeTableSettlesBesideABusyWriter(t *testing.T) {
 	inside(t, func(t *testing.T) {
 		defer func(was int) { maxRead = was }(maxRead)
 		maxRead = maxWatched
-		socket, err := nlattr.Open()
+		socket, err := netfilter.Open()
 		labtest.Check(t, err)
 		defer socket.Close()
 		other := reader{socket, services.IPv4}.writer("other")
@@ -183,7 +183,7 @@ func TestEndpointsAreNotRepeatedForEachOfManyAddresses(t *testing.T) {
 
 func TestLargeWriteMakesNoEventsForTheOtherFamily(t *testing.T) {
 	inside(t, func(t *testing.T) {
-		other, err := nlattr.Subscribe()
+		other, err := netfilter.Subscribe()
 		labtest.Check(t, err)
 		defer other.Close()
 		b, p := New(services.IPv4, backend.Hooks{}), plan.New(services.IPv4, manyServices(1000, func(*services.Service) {}), nil, hosts()[0])
@@ -192,7 +192,7 @@ func TestLargeWriteMakesNoEventsForTheOtherFamily(t *testing.T) {
 		labtest.Check(t, err)
 		nft(t, nil, "add table ip later")
 		events := 0
-		if lost, err := other.Drain(func(nlattr.Event) { events++ }); lost || err != nil || events != 2 {
+		if lost, err := other.Drain(func(netfilter.Event) { events++ }); lost || err != nil || events != 2 {
 			t.Errorf("got %d events, want the later table and its generation; lost: %t, %v", events, lost, err)
 		}
 	})
@@ -200,7 +200,7 @@ func TestLargeWriteMakesNoEventsForTheOtherFamily(t *testing.T) {
 
 func TestTransactionWithManyErrorsGivesTheFirstAndLeavesTheSocketUsable(t *testing.T) {
 	inside(t, func(t *testing.T) {
-		socket, err := nlattr.Open()
+		socket, err := netfilter.Open()
 		labtest.Check(t, err)
 		defer socket.Close()
 		w := reader{socket, services.IPv4}.writer("other")

@@ -11,7 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"stillproxy/internal/dataplane/backend"
-	"stillproxy/internal/dataplane/nlattr"
+	"stillproxy/internal/netfilter"
 	"stillproxy/internal/plan"
 	"stillproxy/services"
 )
@@ -68,7 +68,7 @@ func (t *table) spell(want *table) {
 				continue
 			}
 			// Our words may leave parts out. "nft --handle list" finds the rule.
-			handle := binary.BigEndian.Uint64(nlattr.Get(raw, unix.NFTA_RULE_HANDLE))
+			handle := binary.BigEndian.Uint64(netfilter.Get(raw, unix.NFTA_RULE_HANDLE))
 			c.rules[i].text = fmt.Sprintf("%s # handle %d", strings.Join(t.decode(c, i).words, " "), handle)
 		}
 	}

@@ -12,7 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"stillproxy/internal/dataplane/backend"
-	"stillproxy/internal/dataplane/nlattr"
+	"stillproxy/internal/netfilter"
 	"stillproxy/internal/plan"
 	"stillproxy/services"
 )
@@ -66,7 +66,7 @@ func (b *Backend) carry(change plan.Delta, lost backend.Counts) {
 	}
 }
 
-func (t *table) addRemoved(counts backend.Counts, e nlattr.Event) {
+func (t *table) addRemoved(counts backend.Counts, e netfilter.Event) {
 	switch e.Kind {
 	case unix.NFT_MSG_DELSETELEM:
 		t.countElements(counts, e.Attributes)
@@ -78,7 +78,7 @@ func (t *table) addRemoved(counts backend.Counts, e nlattr.Event) {
 // packets returns the count of an expression that is a counter. A nat chain sees
 // only the first packet of a connection.
 func packets(expression []byte) uint64 {
-	if n := nlattr.Get(expression, unix.NFTA_EXPR_DATA, unix.NFTA_COUNTER_PACKETS); len(n) == 8 && nlattr.Text(expression, unix.NFTA_EXPR_NAME) == "counter" {
+	if n := netfilter.Get(expression, unix.NFTA_EXPR_DATA, unix.NFTA_COUNTER_PACKETS); len(n) == 8 && netfilter.Text(expression, unix.NFTA_EXPR_NAME) == "counter" {
 		return binary.BigEndian.Uint64(n)
 	}
 	return 0
@@ -87,21 +87,21 @@ func packets(expression []byte) uint64 {
 func (t *table) countElements(counts backend.Counts, message []byte) {
 	eachElement(message, func(k elementKey, e element, attributes []byte) {
 		planned, known := t.elements[k]
-		if n := packets(nlattr.Get(attributes, unix.NFTA_SET_ELEM_EXPR)); known && n > 0 {
+		if n := packets(netfilter.Get(attributes, unix.NFTA_SET_ELEM_EXPR)); known && n > 0 {
 			counts.Add(planned.owner, parseTarget([]byte(e.data)), n)
 		}
 	})
 }
 
 func (t *table) countRule(counts backend.Counts, raw []byte) {
-	c := t.chains[nlattr.Text(raw, unix.NFTA_RULE_CHAIN)]
+	c := t.chains[netfilter.Text(raw, unix.NFTA_RULE_CHAIN)]
 	var (
 		n      uint64
 		target []byte // the address and then the port, as they are loaded
 	)
-	for _, expression := range nlattr.All(nlattr.Get(raw, unix.NFTA_RULE_EXPRESSIONS)) {
-		if n += packets(expression); nlattr.Text(expression, unix.NFTA_EXPR_NAME) == "immediate" {
-			target = append(target, nlattr.Get(expression, unix.NFTA_EXPR_DATA, unix.NFTA_IMMEDIATE_DATA, unix.NFTA_DATA_VALUE)...)
+	for _, expression := range netfilter.All(netfilter.Get(raw, unix.NFTA_RULE_EXPRESSIONS)) {
+		if n += packets(expression); netfilter.Text(expression, unix.NFTA_EXPR_NAME) == "immediate" {
+			target = append(target, netfilter.Get(expression, unix.NFTA_EXPR_DATA, unix.NFTA_IMMEDIATE_DATA, unix.NFTA_DATA_VALUE)...)
 		}
 	}
 	switch {
@@ -163,14 +163,14 @@ func (r reader) count(counts backend.Counts, part *table) error {
 		}
 		list := nl.NewRtAttr(unix.NFTA_SET_ELEM_LIST_ELEMENTS|unix.NLA_F_NESTED, nil)
 		list.AddRtAttr(unix.NFTA_LIST_ELEM|unix.NLA_F_NESTED, nil).AddRtAttr(unix.NFTA_SET_ELEM_KEY|unix.NLA_F_NESTED, nil).AddRtAttr(unix.NFTA_DATA_VALUE, []byte(k.key))
-		message, err := r.get(unix.NFT_MSG_GETSETELEM, TableName, nlattr.Name(unix.NFTA_SET_ELEM_LIST_SET, k.set), list)
+		message, err := r.get(unix.NFT_MSG_GETSETELEM, TableName, netfilter.Name(unix.NFTA_SET_ELEM_LIST_SET, k.set), list)
 		if err != nil {
 			return err
 		}
 		part.countElements(counts, message)
 	}
 	for name := range part.chains {
-		if err := r.countRules(counts, part, nlattr.Name(unix.NFTA_RULE_CHAIN, name)); err != nil {
+		if err := r.countRules(counts, part, netfilter.Name(unix.NFTA_RULE_CHAIN, name)); err != nil {
 			return err
 		}
 	}
@@ -187,7 +187,7 @@ func (r reader) countRules(counts backend.Counts, part *table, chain ...*nl.RtAt
 
 // countAll lists every counter, over a socket of its own.
 func countAll(counts backend.Counts, part *table) error {
-	socket, err := nlattr.Open()
+	socket, err := netfilter.Open()
 	if err != nil {
 		return err
 	}

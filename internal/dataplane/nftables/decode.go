@@ -14,7 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"stillproxy/internal/dataplane/backend"
-	"stillproxy/internal/dataplane/nlattr"
+	"stillproxy/internal/netfilter"
 )
 
 // decoder reads one rule. It knows what the chains of a service are made of, and
@@ -36,13 +36,13 @@ type decoder struct {
 func (s syntax) decode(c *chain, i int) *decoder {
 	d := &decoder{syntax: s, step: backend.Step{Chance: 1}}
 	if c.raw != nil {
-		for _, e := range nlattr.All(nlattr.Get(c.raw[i], unix.NFTA_RULE_EXPRESSIONS)) {
+		for _, e := range netfilter.All(netfilter.Get(c.raw[i], unix.NFTA_RULE_EXPRESSIONS)) {
 			d.read(e)
 		}
 		return d
 	}
 	for _, code := range c.rules[i].code {
-		e, _ := expr.Marshal(nlattr.Family(s.family), code)
+		e, _ := expr.Marshal(netfilter.Family(s.family), code)
 		d.read(e)
 	}
 	return d
@@ -53,29 +53,29 @@ func (d *decoder) say(words ...any) {
 }
 
 func (d *decoder) read(expression []byte) {
-	data := nlattr.Get(expression, unix.NFTA_EXPR_DATA)
-	number := func(kind uint16) uint32 { return nlattr.Uint32(data, kind) }
-	switch name := nlattr.Text(expression, unix.NFTA_EXPR_NAME); name {
+	data := netfilter.Get(expression, unix.NFTA_EXPR_DATA)
+	number := func(kind uint16) uint32 { return netfilter.Uint32(data, kind) }
+	switch name := netfilter.Text(expression, unix.NFTA_EXPR_NAME); name {
 	case "payload", "meta", "ct", "fib", "numgen":
 		d.load(name, number)
 	case "byteorder":
 	case "bitwise":
-		d.mask = nlattr.Get(data, unix.NFTA_BITWISE_MASK, unix.NFTA_DATA_VALUE)
+		d.mask = netfilter.Get(data, unix.NFTA_BITWISE_MASK, unix.NFTA_DATA_VALUE)
 	case "cmp":
-		d.compare(number(unix.NFTA_CMP_OP), nlattr.Get(data, unix.NFTA_CMP_DATA, unix.NFTA_DATA_VALUE))
+		d.compare(number(unix.NFTA_CMP_OP), netfilter.Get(data, unix.NFTA_CMP_DATA, unix.NFTA_DATA_VALUE))
 	case "lookup":
 		// It is for clients who already have an endpoint.
 		d.step.Chance, d.conditional = 0, true
-		d.say(d.loaded, "@"+nlattr.Text(data, unix.NFTA_LOOKUP_SET))
+		d.say(d.loaded, "@"+netfilter.Text(data, unix.NFTA_LOOKUP_SET))
 	case "dynset":
-		if timeout := nlattr.Get(data, unix.NFTA_DYNSET_TIMEOUT); len(timeout) == 8 {
+		if timeout := netfilter.Get(data, unix.NFTA_DYNSET_TIMEOUT); len(timeout) == 8 {
 			d.step.Sticky = (time.Duration(binary.BigEndian.Uint64(timeout)) * time.Millisecond).Round(time.Second)
 		}
-		d.say("update @"+nlattr.Text(data, unix.NFTA_DYNSET_SET_NAME), "timeout", d.step.Sticky)
+		d.say("update @"+netfilter.Text(data, unix.NFTA_DYNSET_SET_NAME), "timeout", d.step.Sticky)
 	case "immediate":
-		d.target = append(d.target, nlattr.Get(data, unix.NFTA_IMMEDIATE_DATA, unix.NFTA_DATA_VALUE)...)
-		if verdict := nlattr.Get(data, unix.NFTA_IMMEDIATE_DATA, unix.NFTA_DATA_VERDICT); verdict != nil {
-			d.verdict(expr.VerdictKind(int32(nlattr.Uint32(verdict, unix.NFTA_VERDICT_CODE))), nlattr.Text(verdict, unix.NFTA_VERDICT_CHAIN))
+		d.target = append(d.target, netfilter.Get(data, unix.NFTA_IMMEDIATE_DATA, unix.NFTA_DATA_VALUE)...)
+		if verdict := netfilter.Get(data, unix.NFTA_IMMEDIATE_DATA, unix.NFTA_DATA_VERDICT); verdict != nil {
+			d.verdict(expr.VerdictKind(int32(netfilter.Uint32(verdict, unix.NFTA_VERDICT_CODE))), netfilter.Text(verdict, unix.NFTA_VERDICT_CHAIN))
 		}
 	case "nat":
 		if len(d.target) == int(d.addressSize()) {

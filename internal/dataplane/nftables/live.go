@@ -7,7 +7,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
-	"stillproxy/internal/dataplane/nlattr"
+	"stillproxy/internal/netfilter"
 	"stillproxy/internal/plan"
 	"stillproxy/render"
 	"stillproxy/services"
@@ -40,14 +40,14 @@ type lookup struct {
 
 // OpenLive returns nil where the kernel has no table of ours.
 func OpenLive(family services.Family) (*Live, error) {
-	socket, err := nlattr.Open()
+	socket, err := netfilter.Open()
 	if err != nil {
 		return nil, fmt.Errorf("cannot read nftables: %w", err)
 	}
 	l := &Live{reader: reader{socket, family}, found: map[elementKey]lookup{}}
 	head, err := l.get(unix.NFT_MSG_GETTABLE, TableName)
 	var chains [][]byte
-	if head != nil && nlattr.Uint32(head, unix.NFTA_TABLE_FLAGS)&unix.NFT_TABLE_F_DORMANT == 0 {
+	if head != nil && netfilter.Uint32(head, unix.NFTA_TABLE_FLAGS)&unix.NFT_TABLE_F_DORMANT == 0 {
 		chains, err = l.list(unix.NFT_MSG_GETCHAIN, TableName)
 	}
 	if head == nil || err != nil {
@@ -55,10 +55,10 @@ func OpenLive(family services.Family) (*Live, error) {
 		return nil, err
 	}
 	for _, c := range chains {
-		if h := nlattr.Get(c, unix.NFTA_CHAIN_HOOK); h != nil {
+		if h := netfilter.Get(c, unix.NFTA_CHAIN_HOOK); h != nil {
 			l.Bases = append(l.Bases, BaseChain{
-				nlattr.Text(c, unix.NFTA_CHAIN_NAME), int(nlattr.Uint32(h, unix.NFTA_HOOK_HOOKNUM)), int(int32(nlattr.Uint32(h, unix.NFTA_HOOK_PRIORITY))),
-				nlattr.Text(c, unix.NFTA_CHAIN_TYPE) == "nat", nlattr.Uint32(c, unix.NFTA_CHAIN_POLICY) != policyAccept,
+				netfilter.Text(c, unix.NFTA_CHAIN_NAME), int(netfilter.Uint32(h, unix.NFTA_HOOK_HOOKNUM)), int(int32(netfilter.Uint32(h, unix.NFTA_HOOK_PRIORITY))),
+				netfilter.Text(c, unix.NFTA_CHAIN_TYPE) == "nat", netfilter.Uint32(c, unix.NFTA_CHAIN_POLICY) != policyAccept,
 			})
 		}
 	}
@@ -67,7 +67,7 @@ func OpenLive(family services.Family) (*Live, error) {
 
 // Rules reads one chain. If that fails, its one rule cannot be judged.
 func (l *Live) Rules(chain string) (rules []*LiveRule) {
-	messages, err := l.list(unix.NFT_MSG_GETRULE, TableName, nlattr.Name(unix.NFTA_RULE_CHAIN, chain))
+	messages, err := l.list(unix.NFT_MSG_GETRULE, TableName, netfilter.Name(unix.NFTA_RULE_CHAIN, chain))
 	if err != nil {
 		return []*LiveRule{{Text: "that cannot be read (" + err.Error() + ")", Effect: Effect{Verb: "error", Chance: 1}}}
 	}
@@ -90,7 +90,7 @@ func (l *Live) find(set string, key []byte) lookup {
 		const wildcard = 2 // NFT_SET_ELEM_CATCHALL, which kernels before 5.13 refuse
 		item.AddRtAttr(unix.NFTA_SET_ELEM_FLAGS, be32(wildcard))
 	}
-	reply, err := l.get(unix.NFT_MSG_GETSETELEM, TableName, nlattr.Name(unix.NFTA_SET_ELEM_LIST_SET, set), list)
+	reply, err := l.get(unix.NFT_MSG_GETSETELEM, TableName, netfilter.Name(unix.NFTA_SET_ELEM_LIST_SET, set), list)
 	eachElement(reply, func(_ elementKey, e element, attributes []byte) { found = lookup{attributes, e.comment, nil} })
 	if reply == nil && key != nil {
 		found = l.find(set, nil)
@@ -102,7 +102,7 @@ func (l *Live) find(set string, key []byte) lookup {
 
 // FullAffinity is Backend.FullAffinity for a process that serves nothing.
 func FullAffinity(p *plan.Plan) []services.Problem {
-	socket, err := nlattr.Open()
+	socket, err := netfilter.Open()
 	if err != nil {
 		return nil
 	}

@@ -11,14 +11,14 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
-	"stillproxy/internal/dataplane/nlattr"
+	"stillproxy/internal/netfilter"
 	"stillproxy/services"
 )
 
 // reader reads the table of one family. The library's decoders lose parts of a
 // rule, and allocate too much for 50,000 elements, so it reads attributes in place.
 type reader struct {
-	nlattr.Socket
+	netfilter.Socket
 	family services.Family
 }
 
@@ -26,7 +26,7 @@ type reader struct {
 const tableAttribute = unix.NFTA_TABLE_NAME
 
 func (r reader) get(kind int, table string, more ...*nl.RtAttr) ([]byte, error) {
-	replies, err := r.Ask(kind, 0, nlattr.Family(r.family), append(more, nlattr.Name(tableAttribute, table))...)
+	replies, err := r.Ask(kind, 0, netfilter.Family(r.family), append(more, netfilter.Name(tableAttribute, table))...)
 	if err != nil || len(replies) == 0 {
 		return nil, ignoreMissing(err)
 	}
@@ -34,9 +34,9 @@ func (r reader) get(kind int, table string, more ...*nl.RtAttr) ([]byte, error) 
 }
 
 func (r reader) list(kind int, table string, more ...*nl.RtAttr) ([][]byte, error) {
-	replies, err := r.Dump(kind, nlattr.Family(r.family), append(more, nlattr.Name(tableAttribute, table))...)
+	replies, err := r.Dump(kind, netfilter.Family(r.family), append(more, netfilter.Name(tableAttribute, table))...)
 	// The kernel lists the chains of all tables.
-	return slices.DeleteFunc(replies, func(reply []byte) bool { return nlattr.Text(reply, tableAttribute) != table }), ignoreMissing(err)
+	return slices.DeleteFunc(replies, func(reply []byte) bool { return netfilter.Text(reply, tableAttribute) != table }), ignoreMissing(err)
 }
 
 func ignoreMissing(err error) error {
@@ -47,20 +47,20 @@ func ignoreMissing(err error) error {
 }
 
 func (r reader) elements(set string) ([][]byte, error) {
-	return r.list(unix.NFT_MSG_GETSETELEM, TableName, nlattr.Name(unix.NFTA_SET_ELEM_LIST_SET, set))
+	return r.list(unix.NFT_MSG_GETSETELEM, TableName, netfilter.Name(unix.NFTA_SET_ELEM_LIST_SET, set))
 }
 
 // eachElement visits the elements of a message, with the attributes of each.
 func eachElement(message []byte, visit func(elementKey, element, []byte)) {
-	set := nlattr.Text(message, unix.NFTA_SET_ELEM_LIST_SET)
-	for _, attributes := range nlattr.All(nlattr.Get(message, unix.NFTA_SET_ELEM_LIST_ELEMENTS)) {
-		k := string(nlattr.Get(attributes, unix.NFTA_SET_ELEM_KEY, unix.NFTA_DATA_VALUE)) +
-			string(nlattr.Get(attributes, nftables.NFTA_SET_ELEM_KEY_END, unix.NFTA_DATA_VALUE))
-		e := element{data: string(nlattr.Get(attributes, unix.NFTA_SET_ELEM_DATA, unix.NFTA_DATA_VALUE))}
-		if verdict := nlattr.Get(attributes, unix.NFTA_SET_ELEM_DATA, unix.NFTA_DATA_VERDICT); int32(nlattr.Uint32(verdict, unix.NFTA_VERDICT_CODE)) == unix.NFT_GOTO {
-			e.data = nlattr.Text(verdict, unix.NFTA_VERDICT_CHAIN)
+	set := netfilter.Text(message, unix.NFTA_SET_ELEM_LIST_SET)
+	for _, attributes := range netfilter.All(netfilter.Get(message, unix.NFTA_SET_ELEM_LIST_ELEMENTS)) {
+		k := string(netfilter.Get(attributes, unix.NFTA_SET_ELEM_KEY, unix.NFTA_DATA_VALUE)) +
+			string(netfilter.Get(attributes, nftables.NFTA_SET_ELEM_KEY_END, unix.NFTA_DATA_VALUE))
+		e := element{data: string(netfilter.Get(attributes, unix.NFTA_SET_ELEM_DATA, unix.NFTA_DATA_VALUE))}
+		if verdict := netfilter.Get(attributes, unix.NFTA_SET_ELEM_DATA, unix.NFTA_DATA_VERDICT); int32(netfilter.Uint32(verdict, unix.NFTA_VERDICT_CODE)) == unix.NFT_GOTO {
+			e.data = netfilter.Text(verdict, unix.NFTA_VERDICT_CHAIN)
 		}
-		e.comment, _ = userdata.GetString(nlattr.Get(attributes, unix.NFTA_SET_ELEM_USERDATA), userdata.NFTNL_UDATA_SET_ELEM_COMMENT)
+		e.comment, _ = userdata.GetString(netfilter.Get(attributes, unix.NFTA_SET_ELEM_USERDATA), userdata.NFTNL_UDATA_SET_ELEM_COMMENT)
 		visit(elementKey{set, k}, e, attributes)
 	}
 }
@@ -89,17 +89,17 @@ func (r reader) readAll(want *table) (*table, error) {
 	}
 	have := newTable(r.family)
 	have.elements = make(map[elementKey]element, len(want.elements))
-	if nlattr.Uint32(head, unix.NFTA_TABLE_FLAGS) != 0 {
+	if netfilter.Uint32(head, unix.NFTA_TABLE_FLAGS) != 0 {
 		have.misfits = append(have.misfits, "the table is dormant, or has other flags")
 	}
 	for _, c := range chains {
-		name := nlattr.Text(c, unix.NFTA_CHAIN_NAME)
+		name := netfilter.Text(c, unix.NFTA_CHAIN_NAME)
 		if have.add(name); want.chains[name] != nil && !want.chains[name].hook.matches(c) {
 			have.misfits = append(have.misfits, "the chain "+name+" has another hook, priority or policy")
 		}
 	}
 	for _, raw := range rules {
-		name := nlattr.Text(raw, unix.NFTA_RULE_CHAIN)
+		name := netfilter.Text(raw, unix.NFTA_RULE_CHAIN)
 		c, found := have.add(name), rule{}
 		if wanted := want.chains[name]; wanted != nil && len(c.rules) < len(wanted.rules) && have.matches(wanted.rules[len(c.rules)], raw) {
 			found = wanted.rules[len(c.rules)]
@@ -107,9 +107,9 @@ func (r reader) readAll(want *table) (*table, error) {
 		c.rules, c.raw = append(c.rules, found), append(c.raw, raw)
 	}
 	for _, raw := range sets {
-		name := nlattr.Text(raw, unix.NFTA_SET_NAME)
+		name := netfilter.Text(raw, unix.NFTA_SET_NAME)
 		// An anonymous set goes with its rule.
-		if nlattr.Uint32(raw, unix.NFTA_SET_FLAGS)&unix.NFT_SET_ANONYMOUS != 0 {
+		if netfilter.Uint32(raw, unix.NFTA_SET_FLAGS)&unix.NFT_SET_ANONYMOUS != 0 {
 			continue
 		}
 		wanted := want.sets[name]
@@ -133,36 +133,36 @@ func (r reader) readAll(want *table) (*table, error) {
 const policyAccept = 1
 
 func (h *hook) matches(chain []byte) bool {
-	found := nlattr.Get(chain, unix.NFTA_CHAIN_HOOK)
+	found := netfilter.Get(chain, unix.NFTA_CHAIN_HOOK)
 	if h == nil || found == nil {
 		return h == nil && found == nil
 	}
-	return nlattr.Uint32(chain, unix.NFTA_CHAIN_POLICY) == policyAccept && *h == hook{
-		nftables.ChainType(nlattr.Text(chain, unix.NFTA_CHAIN_TYPE)),
-		nftables.ChainHook(nlattr.Uint32(found, unix.NFTA_HOOK_HOOKNUM)),
-		nftables.ChainPriority(nlattr.Uint32(found, unix.NFTA_HOOK_PRIORITY)),
+	return netfilter.Uint32(chain, unix.NFTA_CHAIN_POLICY) == policyAccept && *h == hook{
+		nftables.ChainType(netfilter.Text(chain, unix.NFTA_CHAIN_TYPE)),
+		nftables.ChainHook(netfilter.Uint32(found, unix.NFTA_HOOK_HOOKNUM)),
+		nftables.ChainPriority(netfilter.Uint32(found, unix.NFTA_HOOK_PRIORITY)),
 	}
 }
 
 func (s syntax) fits(want *set, found []byte) bool {
-	key, flags := s.datatype(want.key), nlattr.Uint32(found, unix.NFTA_SET_FLAGS)
+	key, flags := s.datatype(want.key), netfilter.Uint32(found, unix.NFTA_SET_FLAGS)
 	has := func(flag uint32) bool { return flags&flag != 0 }
-	size := nlattr.Uint32(found, unix.NFTA_SET_DESC, unix.NFTA_SET_DESC_SIZE)
-	return nlattr.Uint32(found, unix.NFTA_SET_KEY_TYPE) == key.GetNFTMagic() && has(unix.NFT_SET_MAP) == (want.data != nil) &&
+	size := netfilter.Uint32(found, unix.NFTA_SET_DESC, unix.NFTA_SET_DESC_SIZE)
+	return netfilter.Uint32(found, unix.NFTA_SET_KEY_TYPE) == key.GetNFTMagic() && has(unix.NFT_SET_MAP) == (want.data != nil) &&
 		has(unix.NFT_SET_INTERVAL) == want.interval && has(unix.NFT_SET_TIMEOUT) == want.dynamic && (size != 0) == want.dynamic
 }
 
 // matches reports whether a rule of the kernel's is the wanted one.
 func (s syntax) matches(want rule, raw []byte) bool {
 	code := want.code
-	for _, found := range nlattr.All(nlattr.Get(raw, unix.NFTA_RULE_EXPRESSIONS)) {
+	for _, found := range netfilter.All(netfilter.Get(raw, unix.NFTA_RULE_EXPRESSIONS)) {
 		if len(code) == 0 {
 			return false
 		}
-		wanted, err := expr.Marshal(nlattr.Family(s.family), code[0])
-		name := nlattr.Text(wanted, unix.NFTA_EXPR_NAME)
-		if err != nil || nlattr.Text(found, unix.NFTA_EXPR_NAME) != name ||
-			!sameAttributes(name, nlattr.Get(wanted, unix.NFTA_EXPR_DATA), nlattr.Get(found, unix.NFTA_EXPR_DATA)) {
+		wanted, err := expr.Marshal(netfilter.Family(s.family), code[0])
+		name := netfilter.Text(wanted, unix.NFTA_EXPR_NAME)
+		if err != nil || netfilter.Text(found, unix.NFTA_EXPR_NAME) != name ||
+			!sameAttributes(name, netfilter.Get(wanted, unix.NFTA_EXPR_DATA), netfilter.Get(found, unix.NFTA_EXPR_DATA)) {
 			return false
 		}
 		code = code[1:]
@@ -176,10 +176,10 @@ func sameAttributes(expression string, wanted, found []byte) bool {
 		return true
 	}
 	same := func(kind uint16) bool {
-		a, b := nlattr.Get(wanted, kind), nlattr.Get(found, kind)
+		a, b := netfilter.Get(wanted, kind), netfilter.Get(found, kind)
 		switch {
-		case expression == "immediate" && nlattr.Uint32(wanted, unix.NFTA_IMMEDIATE_DREG) == unix.NFT_REG_VERDICT && kind == unix.NFTA_IMMEDIATE_DATA:
-			return bytes.Equal(nlattr.Get(a, unix.NFTA_DATA_VERDICT), nlattr.Get(b, unix.NFTA_DATA_VERDICT))
+		case expression == "immediate" && netfilter.Uint32(wanted, unix.NFTA_IMMEDIATE_DREG) == unix.NFT_REG_VERDICT && kind == unix.NFTA_IMMEDIATE_DATA:
+			return bytes.Equal(netfilter.Get(a, unix.NFTA_DATA_VERDICT), netfilter.Get(b, unix.NFTA_DATA_VERDICT))
 		case (expression == "nat" || expression == "redir") && (a == nil || kind == unix.NFTA_NAT_FLAGS):
 			// The kernel fills in flags and the ends of ranges.
 			return true
@@ -187,7 +187,7 @@ func sameAttributes(expression string, wanted, found []byte) bool {
 		return bytes.Equal(bytes.TrimLeft(a, "\x00"), bytes.TrimLeft(b, "\x00"))
 	}
 	for _, attributes := range [][]byte{wanted, found} {
-		for kind := range nlattr.All(attributes) {
+		for kind := range netfilter.All(attributes) {
 			if !same(kind) {
 				return false
 			}

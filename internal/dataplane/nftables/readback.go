@@ -7,7 +7,7 @@ import (
 	"strings"
 
 	"stillproxy/internal/dataplane/backend"
-	"stillproxy/internal/dataplane/nlattr"
+	"stillproxy/internal/netfilter"
 	"stillproxy/internal/plan"
 	"stillproxy/services"
 )
@@ -28,7 +28,7 @@ func look(want *table) (*table, error) {
 	if !Exists(want.family, TableName) {
 		return newTable(want.family), nil
 	}
-	socket, err := nlattr.Open()
+	socket, err := netfilter.Open()
 	if err != nil {
 		return nil, err
 	}

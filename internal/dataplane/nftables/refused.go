@@ -1,11 +1,11 @@
 package nftables
 
 import (
-	"stillproxy/internal/dataplane/nlattr"
+	"stillproxy/internal/netfilter"
 	"stillproxy/internal/plan"
 )
 
 // Refused implements backend.Reporter.
 func (b *Backend) Refused(p *plan.Plan) (uint64, error) {
-	return nlattr.Refused(p.Family, TableName, chainRefuse)
+	return netfilter.Refused(p.Family, TableName, chainRefuse)
 }

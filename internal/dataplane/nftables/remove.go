@@ -7,7 +7,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"stillproxy/internal/dataplane/backend"
-	"stillproxy/internal/dataplane/nlattr"
+	"stillproxy/internal/netfilter"
 	"stillproxy/services"
 )
 
@@ -19,10 +19,10 @@ func Exists(family services.Family, table string) bool {
 
 // chainsOf counts the chains of a table, or returns -1.
 func chainsOf(family services.Family, table string) (int, error) {
-	if !nlattr.Loaded() {
+	if !netfilter.Loaded() {
 		return -1, nil
 	}
-	socket, err := nlattr.Open()
+	socket, err := netfilter.Open()
 	if errors.Is(err, unix.EPROTONOSUPPORT) {
 		return -1, nil
 	} else if err != nil {
@@ -46,7 +46,7 @@ func Remove(family services.Family, table string) (backend.Removal, error) {
 	if chains < 0 || err != nil {
 		return backend.Removal{}, err
 	}
-	socket, err := nlattr.Open()
+	socket, err := netfilter.Open()
 	if err != nil {
 		return backend.Removal{}, err
 	}

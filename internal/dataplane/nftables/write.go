@@ -8,18 +8,18 @@ import (
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
 
-	"stillproxy/internal/dataplane/nlattr"
+	"stillproxy/internal/netfilter"
 )
 
 // writer makes transactions for the table of one family.
 type writer struct {
 	nftables.Conn
-	socket nlattr.Socket
+	socket netfilter.Socket
 	table  *nftables.Table
 }
 
 func (r reader) writer(table string) *writer {
-	return &writer{socket: r.Socket, table: &nftables.Table{Name: table, Family: nftables.TableFamily(nlattr.Family(r.family))}}
+	return &writer{socket: r.Socket, table: &nftables.Table{Name: table, Family: nftables.TableFamily(netfilter.Family(r.family))}}
 }
 
 // commit ends a transaction.

@@ -7,9 +7,9 @@ import (
 	"slices"
 	"strings"
 
-	"stillproxy/internal/cli/screen"
 	"stillproxy/internal/dataplane"
 	"stillproxy/internal/dataplane/backend"
+	"stillproxy/internal/screen"
 	"stillproxy/route"
 	"stillproxy/services"
 )

@@ -8,9 +8,9 @@ import (
 	"strings"
 	"testing"
 
-	"stillproxy/internal/cli/screen"
 	"stillproxy/internal/dataplane/backend"
 	"stillproxy/internal/dataplane/iptables"
+	"stillproxy/internal/screen"
 	"stillproxy/render"
 	"stillproxy/services"
 )

@@ -4,8 +4,8 @@ import (
 	"fmt"
 	"slices"
 
-	"stillproxy/internal/cli/screen"
 	"stillproxy/internal/dataplane/backend"
+	"stillproxy/internal/screen"
 )
 
 // PrintOptions say how much to print.

@@ -7,8 +7,8 @@ import (
 	"slices"
 	"strings"
 
-	"stillproxy/internal/cli/screen"
 	"stillproxy/internal/dataplane/backend"
+	"stillproxy/internal/screen"
 	"stillproxy/services"
 )
 

@@ -6,8 +6,8 @@ import (
 	"slices"
 	"strings"
 
-	"stillproxy/internal/cli/screen"
 	"stillproxy/internal/inspect/tracer"
+	"stillproxy/internal/screen"
 	"stillproxy/route"
 	"stillproxy/services"
 )

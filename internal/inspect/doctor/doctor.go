@@ -10,7 +10,7 @@ import (
 	"fmt"
 	"os"
 
-	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/control"
 	"stillproxy/internal/dataplane"
 	"stillproxy/internal/inspect/tracer"
 	"stillproxy/internal/source"
@@ -55,7 +55,7 @@ type Subject struct {
 	dataplane.Input
 	Kernel  tracer.Kernel
 	Sources *source.Result
-	Daemon  *api.Report // nil when none answers
+	Daemon  *control.Report // nil when none answers
 	// Unanswered is why a daemon that is there could not be asked.
 	Unanswered error
 	// Options says how the sources were read: the settings file and the daemon's flags.

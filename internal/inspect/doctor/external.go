@@ -4,8 +4,8 @@ import (
 	"net/netip"
 	"slices"
 
-	"stillproxy/internal/cli/screen"
-	"stillproxy/internal/daemon/announce"
+	"stillproxy/internal/announce"
+	"stillproxy/internal/screen"
 	"stillproxy/services"
 )
 

@@ -5,8 +5,8 @@ import (
 	"strings"
 	"time"
 
-	"stillproxy/internal/cli/screen"
-	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/control"
+	"stillproxy/internal/screen"
 	"stillproxy/route"
 	"stillproxy/services"
 )
@@ -16,7 +16,7 @@ func checkDaemon(e *exam) {
 	switch {
 	case e.Daemon != nil:
 		warnings = e.Daemon.Warnings
-		if e.Daemon.State == api.Starting {
+		if e.Daemon.State == control.Starting {
 			e.note("the daemon is starting, and has not written its rules yet")
 		}
 	case e.Unanswered != nil:
@@ -77,9 +77,9 @@ func checkStaleExports(e *exam) {
 		case limit > 0 && age > limit:
 			e.found(run("systemctl start stillproxy-export.service").
 				and("If it fails, \"journalctl -u stillproxy-export\" says why; stillproxy-export.timer repeats it. If another job writes the file, fix that one."),
-				"%s was written %s, and stale_after is %s: endpoints that have come or gone since are not known here", s.Path, api.Ago(now, s.Modified), limit)
+				"%s was written %s, and stale_after is %s: endpoints that have come or gone since are not known here", s.Path, control.Ago(now, s.Modified), limit)
 		case limit == 0 && age > old:
-			e.note("%s was written %s; set stale_after to make its age a problem", s.Path, api.Ago(now, s.Modified))
+			e.note("%s was written %s; set stale_after to make its age a problem", s.Path, control.Ago(now, s.Modified))
 		}
 	}
 }

@@ -7,8 +7,8 @@ import (
 	"strconv"
 	"strings"
 
-	"stillproxy/internal/cli/screen"
 	"stillproxy/internal/inspect/tracer"
+	"stillproxy/internal/screen"
 	"stillproxy/services"
 )
 

@@ -3,9 +3,9 @@ package doctor
 import (
 	"strings"
 
-	"stillproxy/internal/cli/screen"
 	"stillproxy/internal/dataplane/iptables"
 	"stillproxy/internal/dataplane/nftables"
+	"stillproxy/internal/screen"
 	"stillproxy/services"
 )
 

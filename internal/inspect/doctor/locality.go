@@ -5,7 +5,7 @@ import (
 	"slices"
 	"strconv"
 
-	"stillproxy/internal/cli/screen"
+	"stillproxy/internal/screen"
 	"stillproxy/services"
 )
 

@@ -9,8 +9,8 @@ import (
 
 	"stillproxy/internal/dataplane/iptables"
 	"stillproxy/internal/dataplane/nftables"
-	"stillproxy/internal/dataplane/nlattr"
 	"stillproxy/internal/inspect/tracer"
+	"stillproxy/internal/netfilter"
 	"stillproxy/render"
 	"stillproxy/services"
 )
@@ -68,7 +68,7 @@ func (e *exam) lacksOwnTable(family services.Family) bool {
 
 func checkModules(e *exam) {
 	m := e.modules()
-	if e.native() && nftables.TooOld(nlattr.Release(m.release)) && slices.ContainsFunc(e.served, e.lacksOwnTable) {
+	if e.native() && nftables.TooOld(netfilter.Release(m.release)) && slices.ContainsFunc(e.served, e.lacksOwnTable) {
 		e.found(e.set("proxy_mode", `"iptables"`),
 			`nftables mode needs Linux 5.10 or later, and this is %s: set proxy_mode = "iptables"`, m.release)
 		return

@@ -3,7 +3,7 @@ package doctor
 import (
 	"fmt"
 
-	"stillproxy/internal/cli/screen"
+	"stillproxy/internal/screen"
 )
 
 // Report is the outcome of all checks. Its JSON is a promise to scripts.

@@ -6,10 +6,10 @@ import (
 	"slices"
 	"strings"
 
-	"stillproxy/internal/cli/screen"
-	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/control"
 	"stillproxy/internal/inspect/diff"
 	"stillproxy/internal/inspect/tracer"
+	"stillproxy/internal/screen"
 	"stillproxy/services"
 )
 
@@ -73,7 +73,7 @@ func (e *exam) knowsWhatIsActive() bool {
 		return false
 	case e.Daemon == nil:
 		// Nothing says what a rejected file last held.
-		return !slices.ContainsFunc(e.Sources.Sources, func(s api.Source) bool { return s.Rejected })
+		return !slices.ContainsFunc(e.Sources.Sources, func(s control.Source) bool { return s.Rejected })
 	}
 	// The daemon may have last good content that it could not save.
 	return len(e.Daemon.Problems) == 0 || e.Daemon.Revision == e.Sources.Catalog.Revision()

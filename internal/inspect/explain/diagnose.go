@@ -5,8 +5,8 @@ import (
 	"fmt"
 	"slices"
 
-	"stillproxy/internal/cli/screen"
 	"stillproxy/internal/inspect/tracer"
+	"stillproxy/internal/screen"
 	"stillproxy/services"
 )
 

@@ -7,8 +7,8 @@ import (
 	"slices"
 	"strings"
 
-	"stillproxy/internal/cli/screen"
 	"stillproxy/internal/inspect/tracer"
+	"stillproxy/internal/screen"
 )
 
 // shownItems is how many of a kind are printed. JSON has them all.

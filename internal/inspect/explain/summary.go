@@ -5,8 +5,8 @@ import (
 	"slices"
 	"strings"
 
-	"stillproxy/internal/cli/screen"
 	"stillproxy/internal/inspect/tracer"
+	"stillproxy/internal/screen"
 )
 
 var outcomeWords = map[tracer.Outcome]string{

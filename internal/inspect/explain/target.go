@@ -7,9 +7,9 @@ import (
 	"slices"
 	"strconv"
 
-	"stillproxy/internal/cli/screen"
 	"stillproxy/internal/inspect/tracer"
 	"stillproxy/internal/plan"
+	"stillproxy/internal/screen"
 	"stillproxy/services"
 )
 

@@ -8,7 +8,7 @@ import (
 	"github.com/google/nftables"
 	"golang.org/x/sys/unix"
 
-	"stillproxy/internal/dataplane/nlattr"
+	"stillproxy/internal/netfilter"
 	"stillproxy/services"
 )
 
@@ -62,16 +62,16 @@ func parseEvent(message []byte) (e event) {
 		return e
 	}
 	data := message[4:]
-	e.id = nlattr.Uint32(data, unix.NFTA_TRACE_ID)
-	e.rule = ruleID{nftables.TableFamily(message[0]), nlattr.Text(data, unix.NFTA_TRACE_TABLE), nlattr.Text(data, unix.NFTA_TRACE_CHAIN), 0}
-	e.action = int32(nlattr.Uint32(data, unix.NFTA_TRACE_VERDICT, unix.NFTA_VERDICT_CODE))
-	if e.policy = nlattr.Uint32(data, unix.NFTA_TRACE_TYPE) == unix.NFT_TRACETYPE_POLICY; e.policy {
-		e.action = int32(nlattr.Uint32(data, unix.NFTA_TRACE_POLICY))
-	} else if handle := nlattr.Get(data, unix.NFTA_TRACE_RULE_HANDLE); len(handle) == 8 {
+	e.id = netfilter.Uint32(data, unix.NFTA_TRACE_ID)
+	e.rule = ruleID{nftables.TableFamily(message[0]), netfilter.Text(data, unix.NFTA_TRACE_TABLE), netfilter.Text(data, unix.NFTA_TRACE_CHAIN), 0}
+	e.action = int32(netfilter.Uint32(data, unix.NFTA_TRACE_VERDICT, unix.NFTA_VERDICT_CODE))
+	if e.policy = netfilter.Uint32(data, unix.NFTA_TRACE_TYPE) == unix.NFT_TRACETYPE_POLICY; e.policy {
+		e.action = int32(netfilter.Uint32(data, unix.NFTA_TRACE_POLICY))
+	} else if handle := netfilter.Get(data, unix.NFTA_TRACE_RULE_HANDLE); len(handle) == 8 {
 		e.rule.handle = binary.BigEndian.Uint64(handle)
 	}
-	if e.header = parseHeader(nlattr.Get(data, unix.NFTA_TRACE_NETWORK_HEADER), nlattr.Get(data, unix.NFTA_TRACE_TRANSPORT_HEADER)); e.header != nil {
-		e.header.in, e.header.out = nlattr.Uint32(data, unix.NFTA_TRACE_IIF), nlattr.Uint32(data, unix.NFTA_TRACE_OIF)
+	if e.header = parseHeader(netfilter.Get(data, unix.NFTA_TRACE_NETWORK_HEADER), netfilter.Get(data, unix.NFTA_TRACE_TRANSPORT_HEADER)); e.header != nil {
+		e.header.in, e.header.out = netfilter.Uint32(data, unix.NFTA_TRACE_IIF), netfilter.Uint32(data, unix.NFTA_TRACE_OIF)
 	}
 	return e
 }

@@ -7,7 +7,7 @@ import (
 	"slices"
 	"strings"
 
-	"stillproxy/internal/cli/screen"
+	"stillproxy/internal/screen"
 )
 
 // Print shows each connection. Those that differ only in their source ports are shown once.

@@ -15,7 +15,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
-	"stillproxy/internal/dataplane/nlattr"
+	"stillproxy/internal/netfilter"
 )
 
 // Rule is a firewall rule, or a chain's policy.
@@ -112,7 +112,7 @@ func ruleNumber(id ruleID) int {
 	request.AddData(nl.NewRtAttr(unix.NFTA_RULE_CHAIN, nl.ZeroTerminated(id.chain)))
 	rules, _ := request.Execute(unix.NETLINK_NETFILTER, 0)
 	return 1 + slices.IndexFunc(rules, func(rule []byte) bool {
-		return slices.Equal(nlattr.Get(rule[nl.SizeofNfgenmsg:], unix.NFTA_RULE_HANDLE), nl.BEUint64Attr(id.handle))
+		return slices.Equal(netfilter.Get(rule[nl.SizeofNfgenmsg:], unix.NFTA_RULE_HANDLE), nl.BEUint64Attr(id.handle))
 	})
 }
 

@@ -9,7 +9,7 @@ import (
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
-	"stillproxy/internal/dataplane/nlattr"
+	"stillproxy/internal/netfilter"
 )
 
 // TableName is the nftables table, of family inet, that switches tracing on.
@@ -22,7 +22,7 @@ var ourTable = &nftables.Table{Name: TableName, Family: nftables.TableFamilyINet
 
 // table is our table in the kernel, and the socket that owns it.
 type table struct {
-	socket nlattr.Socket
+	socket netfilter.Socket
 	// started holds the chains that count the packets over the rate limit.
 	started []*nftables.Chain
 }
@@ -30,15 +30,15 @@ type table struct {
 // Cleanup removes the table that a killed trace leaves before Linux 5.12, and
 // reports whether there was one. A kernel without nftables has none.
 func Cleanup() (removed bool, err error) {
-	if !nlattr.Loaded() {
+	if !netfilter.Loaded() {
 		return false, nil
 	}
-	socket, err := nlattr.Open()
+	socket, err := netfilter.Open()
 	if err != nil {
 		return false, nil
 	}
 	defer socket.Close()
-	found, _ := socket.Ask(unix.NFT_MSG_GETTABLE, 0, unix.NFPROTO_INET, nlattr.Name(unix.NFTA_TABLE_NAME, TableName))
+	found, _ := socket.Ask(unix.NFT_MSG_GETTABLE, 0, unix.NFPROTO_INET, netfilter.Name(unix.NFTA_TABLE_NAME, TableName))
 	if len(found) == 0 {
 		return false, nil
 	}
@@ -48,14 +48,14 @@ func Cleanup() (removed bool, err error) {
 	return err == nil, err
 }
 
-func deleteTable(socket nlattr.Socket) error {
+func deleteTable(socket netfilter.Socket) error {
 	var batch nftables.Conn
 	batch.DelTable(ourTable)
 	return socket.Commit(&batch)
 }
 
 func openTable(flags uint32) (*table, error) {
-	socket, err := nlattr.Open()
+	socket, err := netfilter.Open()
 	if err != nil {
 		return nil, err
 	}
@@ -77,7 +77,7 @@ func openTable(flags uint32) (*table, error) {
 }
 
 // createTable spells out the request, as the library sends no flags.
-func createTable(socket nlattr.Socket, flags uint32) error {
+func createTable(socket netfilter.Socket, flags uint32) error {
 	attributes, err := netlink.MarshalAttributes([]netlink.Attribute{
 		{Type: unix.NFTA_TABLE_NAME, Data: []byte(TableName + "\x00")},
 		{Type: unix.NFTA_TABLE_FLAGS, Data: binary.BigEndian.AppendUint32(nil, flags)},
@@ -105,11 +105,11 @@ func (t *table) expire(set string) error {
 func (t *table) skipped() (packets uint64) {
 	for _, chain := range t.started {
 		rules, _ := t.socket.Dump(unix.NFT_MSG_GETRULE, unix.NFPROTO_INET,
-			nlattr.Name(unix.NFTA_RULE_TABLE, TableName), nlattr.Name(unix.NFTA_RULE_CHAIN, chain.Name))
+			netfilter.Name(unix.NFTA_RULE_TABLE, TableName), netfilter.Name(unix.NFTA_RULE_CHAIN, chain.Name))
 		for _, rule := range rules {
-			first := nlattr.Get(rule, unix.NFTA_RULE_EXPRESSIONS, unix.NFTA_LIST_ELEM)
-			if nlattr.Text(first, unix.NFTA_EXPR_NAME) == "counter" {
-				packets += binary.BigEndian.Uint64(nlattr.Get(first, unix.NFTA_EXPR_DATA, unix.NFTA_COUNTER_PACKETS))
+			first := netfilter.Get(rule, unix.NFTA_RULE_EXPRESSIONS, unix.NFTA_LIST_ELEM)
+			if netfilter.Text(first, unix.NFTA_EXPR_NAME) == "counter" {
+				packets += binary.BigEndian.Uint64(netfilter.Get(first, unix.NFTA_EXPR_DATA, unix.NFTA_COUNTER_PACKETS))
 			}
 		}
 	}

@@ -9,7 +9,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"stillproxy/internal/cli/screen"
+	"stillproxy/internal/screen"
 	"stillproxy/services"
 )
 

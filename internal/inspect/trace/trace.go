@@ -21,7 +21,7 @@ import (
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
-	"stillproxy/internal/dataplane/nlattr"
+	"stillproxy/internal/netfilter"
 	"stillproxy/services"
 )
 
@@ -58,7 +58,7 @@ func Watch(ctx context.Context, filter Filter, limit time.Duration, during func(
 // trace, as beside another trace, there are none.
 func During(ctx context.Context, filter Filter, limit time.Duration, connect func()) []*Connection {
 	// Nobody has asked for this trace, so it must not taint CentOS 7's kernel.
-	if nlattr.RunningRelease().Before(4) && !nlattr.Loaded() {
+	if netfilter.RunningRelease().Before(4) && !netfilter.Loaded() {
 		connect()
 		return nil
 	}
@@ -72,7 +72,7 @@ func During(ctx context.Context, filter Filter, limit time.Duration, connect fun
 
 // hasEvents reports whether a kernel's nftables gives trace events. Asking the
 // kernel would load nf_tables for nothing.
-func hasEvents(release nlattr.Release) bool {
+func hasEvents(release netfilter.Release) bool {
 	if strings.HasPrefix(string(release), "3.10.0-") {
 		return !release.Before(3, 10, 0, 514) // CentOS 7.3
 	}
@@ -80,7 +80,7 @@ func hasEvents(release nlattr.Release) bool {
 }
 
 func watch(ctx context.Context, filter Filter, limit, wait time.Duration, during func()) (*Report, error) {
-	if release := nlattr.RunningRelease(); !hasEvents(release) {
+	if release := netfilter.RunningRelease(); !hasEvents(release) {
 		return nil, fmt.Errorf(`cannot trace, as kernel %s is too old to report a packet's way: `+
 			`that needs Linux 4.5 or CentOS 7.3. "stillproxy explain --probe" works here`, release)
 	}

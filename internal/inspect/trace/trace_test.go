@@ -3,11 +3,11 @@ package trace
 import (
 	"testing"
 
-	"stillproxy/internal/dataplane/nlattr"
+	"stillproxy/internal/netfilter"
 )
 
 func TestWhichKernelsGiveEvents(t *testing.T) {
-	for release, want := range map[nlattr.Release]bool{
+	for release, want := range map[netfilter.Release]bool{
 		"3.10.0-229.el7.x86_64":       false,
 		"3.10.0-327.36.3.el7.x86_64":  false,
 		"3.10.0-514.el7.x86_64":       true,

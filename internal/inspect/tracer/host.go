@@ -13,7 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"stillproxy/internal/dataplane"
-	"stillproxy/internal/dataplane/nlattr"
+	"stillproxy/internal/netfilter"
 	"stillproxy/route"
 	"stillproxy/services"
 )
@@ -107,9 +107,9 @@ func routeGet(q query, in int) (found way) {
 		case unix.RTA_TABLE:
 			found.table = int(nl.NativeEndian().Uint32(a.Value))
 		case unix.RTA_GATEWAY:
-			found.via = nlattr.Addr(a.Value)
+			found.via = netfilter.Addr(a.Value)
 		case unix.RTA_PREFSRC:
-			found.source = cmp.Or(q.from, nlattr.Addr(a.Value))
+			found.source = cmp.Or(q.from, netfilter.Addr(a.Value))
 		}
 	}
 	return found
@@ -285,7 +285,7 @@ func listening(protocol services.Protocol) map[uint16][]Listener {
 	found := map[uint16][]Listener{}
 	for _, s := range append(sockets, more...) {
 		if s.ID.DestinationPort == 0 {
-			found[s.ID.SourcePort] = append(found[s.ID.SourcePort], Listener{nlattr.Addr(s.ID.Source), s.INode})
+			found[s.ID.SourcePort] = append(found[s.ID.SourcePort], Listener{netfilter.Addr(s.ID.Source), s.INode})
 		}
 	}
 	return found

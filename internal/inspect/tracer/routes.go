@@ -10,7 +10,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"stillproxy/internal/dataplane/nlattr"
+	"stillproxy/internal/netfilter"
 )
 
 // Route is an entry of a routing table. One that leads nowhere has no Link.
@@ -29,7 +29,7 @@ func (h *Host) Routes(table int) (routes []Route) {
 			hops = []*netlink.NexthopInfo{{LinkIndex: r.LinkIndex, Gw: r.Gw}}
 		}
 		for _, hop := range hops {
-			found := Route{To: nlattr.Prefix(r.Dst), Via: nlattr.Addr(hop.Gw), Table: r.Table}
+			found := Route{To: netfilter.Prefix(r.Dst), Via: netfilter.Addr(hop.Gw), Table: r.Table}
 			if link := h.Net.Link(hop.LinkIndex); link != nil && r.Type == unix.RTN_UNICAST {
 				found.Link = link.Name
 			}
@@ -68,7 +68,7 @@ func (h *Host) noRoute(to netip.Addr) string {
 func routingRuleEdges() (edges []netip.Addr, ports []int) {
 	rules, _ := netlink.RuleList(netlink.FAMILY_ALL)
 	for _, r := range rules {
-		for _, p := range []netip.Prefix{nlattr.Prefix(r.Src), nlattr.Prefix(r.Dst)} {
+		for _, p := range []netip.Prefix{netfilter.Prefix(r.Src), netfilter.Prefix(r.Dst)} {
 			edges = append(edges, p.Addr(), lastIn(p).Next())
 		}
 		for _, p := range []*netlink.RulePortRange{r.Sport, r.Dport} {

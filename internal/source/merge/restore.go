@@ -3,7 +3,7 @@ package merge
 import (
 	"slices"
 
-	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/control"
 	"stillproxy/internal/source/files"
 	"stillproxy/services"
 	"stillproxy/services/kube"
@@ -74,7 +74,7 @@ func (s *State) Restore(saved []Saved, blockedOf int, complete bool) {
 			}
 		}
 		for _, base := range kept {
-			old, _, _ := d.define(base, f.Path, (&api.Source{Format: f.Format}).IsExport() || f.Good.IsExport(), d.rules)
+			old, _, _ := d.define(base, f.Path, (&control.Source{Format: f.Format}).IsExport() || f.Good.IsExport(), d.rules)
 			if problems, _ := old.service.Validate(); len(problems) == 0 && add(old) {
 				f.kept = append(f.kept, old)
 			}

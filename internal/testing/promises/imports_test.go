@@ -12,9 +12,9 @@ import (
 // layers go from the bottom up. A package may import its own layer and those
 // below. It belongs to the longest name that it starts with.
 var layers = [][]string{
-	{"services", "internal/config/tomlvalue", "internal/version", "internal/cli/screen"},
-	{"internal/plan", "internal/config", "internal/health", "internal/dataplane/nlattr"},
-	{"render", "route", "internal/daemon/api", "internal/dataplane/backend"},
+	{"services", "internal/tomlvalue", "internal/version", "internal/screen"},
+	{"internal/plan", "internal/config", "internal/health", "internal/netfilter"},
+	{"render", "route", "internal/control", "internal/dataplane/backend"},
 	{"internal/source", "internal/fleet", "internal/dataplane/iptables", "internal/dataplane/nftables"},
 	{"internal/dataplane", "internal/history"},
 	{"internal/daemon", "internal/inspect"},

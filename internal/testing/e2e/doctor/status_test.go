@@ -9,7 +9,7 @@ import (
 	"strings"
 	"testing"
 
-	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/control"
 	"stillproxy/internal/testing/lab"
 	"stillproxy/internal/testing/lab/labtest"
 )
@@ -17,7 +17,7 @@ import (
 // counted lists a service's endpoints as "address state total/open".
 func counted(t *testing.T, h *lab.Host, service string) string {
 	t.Helper()
-	var report api.Report
+	var report control.Report
 	labtest.Check(t, json.Unmarshal([]byte(labtest.Stillproxy(t, h, "status", service, "--json")), &report))
 	var lines []string
 	for _, e := range report.Services[0].Endpoints {

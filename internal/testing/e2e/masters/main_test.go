@@ -19,7 +19,7 @@ import (
 
 	"github.com/miekg/dns"
 
-	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/control"
 	"stillproxy/internal/testing/lab"
 	"stillproxy/internal/testing/lab/labtest"
 )
@@ -154,7 +154,7 @@ func expectIn(t *testing.T, text string, parts ...string) {
 }
 
 // report returns what "status --json" says, of one service if it is named.
-func report(t testing.TB, h *lab.Host, service ...string) (r api.Report) {
+func report(t testing.TB, h *lab.Host, service ...string) (r control.Report) {
 	t.Helper()
 	result := h.Stillproxy(append([]string{"status", "--json"}, service...)...)
 	if err := json.Unmarshal([]byte(result.Stdout), &r); err != nil {
@@ -167,7 +167,7 @@ func report(t testing.TB, h *lab.Host, service ...string) (r api.Report) {
 func verdicts(t *testing.T, h *lab.Host, service string) string {
 	t.Helper()
 	endpoints := report(t, h, service).Services[0].Endpoints
-	slices.SortFunc(endpoints, func(a, b api.Endpoint) int { return strings.Compare(a.Address, b.Address) })
+	slices.SortFunc(endpoints, func(a, b control.Endpoint) int { return strings.Compare(a.Address, b.Address) })
 	var states []string
 	for _, e := range endpoints {
 		states = append(states, e.Health)

@@ -6,7 +6,7 @@ import (
 	"sync/atomic"
 	"testing"
 
-	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/control"
 	"stillproxy/internal/testing/lab"
 	"stillproxy/internal/testing/lab/labtest"
 )
@@ -31,7 +31,7 @@ func TestReplicasGetNoWritesWithoutAPrimary(t *testing.T) {
 		primary.Store(nil)
 		labtest.Await(t, l.A1, webTCP, "refused")
 		labtest.Eventually(t, func() error {
-			if list := report(t, l.NodeA).Unavailable; len(list) != 1 || list[0].Reason != api.AllFailing {
+			if list := report(t, l.NodeA).Unavailable; len(list) != 1 || list[0].Reason != control.AllFailing {
 				return fmt.Errorf("unavailable: %+v", list)
 			}
 			return nil

@@ -1,6 +1,6 @@
-// Package nlattr reads netlink attributes in place. The netlink libraries
+// Package netfilter reads netlink attributes in place. The netlink libraries
 // allocate for each one, which is most of the cost of reading a conntrack table.
-package nlattr
+package netfilter
 
 import (
 	"encoding/binary"

@@ -1,10 +1,10 @@
-package api
+package control
 
 import (
 	"fmt"
 	"time"
 
-	"stillproxy/internal/cli/screen"
+	"stillproxy/internal/screen"
 	"stillproxy/services"
 )
 

@@ -1,8 +1,8 @@
-// Package api joins commands to the daemon: the claim that keeps a second
+// Package control joins commands to the daemon: the claim that keeps a second
 // writer off a network namespace, and the control socket in run_dir, which
 // carries one JSON request and one answer for each connection. It also holds
 // the daemon's reports, whose JSON field names are a promise to scripts.
-package api
+package control
 
 import (
 	"context"

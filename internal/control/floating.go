@@ -1,9 +1,9 @@
-package api
+package control
 
 import (
 	"net/netip"
 
-	"stillproxy/internal/cli/screen"
+	"stillproxy/internal/screen"
 )
 
 // FloatingAddress is an address that may be announced, as one node sees it.

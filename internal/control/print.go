@@ -1,4 +1,4 @@
-package api
+package control
 
 import (
 	"cmp"
@@ -8,7 +8,7 @@ import (
 	"strings"
 	"time"
 
-	"stillproxy/internal/cli/screen"
+	"stillproxy/internal/screen"
 	"stillproxy/services"
 )
 

@@ -15,7 +15,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"stillproxy/internal/dataplane/nlattr"
+	"stillproxy/internal/netfilter"
 	"stillproxy/route"
 	"stillproxy/services"
 )
@@ -53,7 +53,7 @@ func readLinks() (links, error) {
 	}
 	for _, a := range addresses {
 		if l := byIndex[a.LinkIndex]; l != nil {
-			l.addresses = append(l.addresses, nlattr.Prefix(a.IPNet))
+			l.addresses = append(l.addresses, netfilter.Prefix(a.IPNet))
 		}
 	}
 	return all, err
@@ -128,7 +128,7 @@ func (*lan) neighbours(l *link, except []netip.Addr) (found []netip.Addr) {
 	entries, _ := netlink.NeighList(l.Index, netlink.FAMILY_ALL) // Without them the node may take itself for cut off, no more.
 	slices.SortFunc(entries, func(a, b netlink.Neigh) int { return cmp.Compare(a.Confirmed, b.Confirmed) })
 	for _, e := range entries {
-		addr := nlattr.Addr(e.IP)
+		addr := netfilter.Addr(e.IP)
 		// A switch port may have a link-local address, and answer while it forwards nothing.
 		witness := addr.IsGlobalUnicast() || e.Flags&netlink.NTF_ROUTER != 0
 		if witness && e.State&netlink.NUD_NOARP == 0 && len(e.HardwareAddr) > 0 && !slices.Contains(except, addr) {

@@ -8,7 +8,7 @@ import (
 	"slices"
 	"time"
 
-	"stillproxy/internal/daemon/api"
+	"stillproxy/internal/control"
 )
 
 // patience keeps what a start or a fail-over settles by itself out of the problems.
@@ -22,8 +22,8 @@ type View struct {
 	// them. The rules answer ping there, and refuse the ports of no service.
 	Floating []netip.Addr
 	// Addresses has the holder of each address that may be announced.
-	Addresses          []api.FloatingAddress
-	Peers              []api.Peer
+	Addresses          []control.FloatingAddress
+	Peers              []control.Peer
 	Problems, Warnings []string
 }
 
@@ -72,7 +72,7 @@ func (n *node) view(now time.Time) *View {
 	}
 	for _, addr := range slices.SortedFunc(maps.Keys(n.peers), netip.Addr.Compare) {
 		p, failure, port := n.peers[addr], failures[addr], n.in.Settings.Port
-		v.Peers = append(v.Peers, api.Peer{Address: addr, Name: p.name, Up: p.claim != nil})
+		v.Peers = append(v.Peers, control.Peer{Address: addr, Name: p.name, Up: p.claim != nil})
 		hostIsUp := !p.onLAN.IsZero() && now.Sub(p.onLAN) > patience
 		switch {
 		case p.claim != nil || failure == nil:
@@ -91,7 +91,7 @@ func (n *node) view(now time.Time) *View {
 }
 
 func (n *node) describe(v *View, a *address, now time.Time) {
-	shown := api.FloatingAddress{Address: a.addr}
+	shown := control.FloatingAddress{Address: a.addr}
 	if !a.vacant {
 		shown.Holder = a.holderName
 	} else if p := n.peers[a.rivalPeer()]; p != nil {

@@ -1,4 +1,4 @@
-package nlattr
+package netfilter
 
 import (
 	"os"
