@@ -5,6 +5,8 @@ import (
 	"iter"
 	"net/netip"
 	"slices"
+
+	"stillproxy/internal/conditions"
 )
 
 // Claims records which service holds each name, and each address, protocol and
@@ -85,7 +87,7 @@ type wanted struct {
 
 // Add records all that a valid service claims. If another holds any of it, Add
 // records nothing, and returns that holder and the problem.
-func (c *Claims) Add(s *Service) (holder *Service, problem Problem) {
+func (c *Claims) Add(s *Service) (holder *Service, problem conditions.Condition) {
 	if holder := c.holderOf(s.Name); holder != nil {
 		return holder, s.Problem("", "it is also defined at %s: remove one, or rename it", holder.Origin)
 	}
@@ -107,7 +109,7 @@ func (c *Claims) Add(s *Service) (holder *Service, problem Problem) {
 			c.setPorts(w.claimKey, slices.Insert(held, i, claim{w.first, w.last, s}))
 		}
 	}
-	return nil, Problem{}
+	return nil, conditions.Condition{}
 }
 
 // Remove gives up what the service holds.

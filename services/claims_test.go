@@ -5,6 +5,8 @@ import (
 	"math/rand/v2"
 	"slices"
 	"testing"
+
+	"stillproxy/internal/conditions"
 )
 
 func TestAConflictNamesBothServices(t *testing.T) {
@@ -25,7 +27,7 @@ func TestAConflictNamesBothServices(t *testing.T) {
 		{KeyHealthCheckNodePort, "node port 30443/tcp", []edit{other, func(s *Service) { s.HealthCheckNodePort = 30443 }}},
 	} {
 		holder, problem := claims.Add(web(append(c.edits, withLines)...))
-		if wantOne(t, []Problem{problem}, c.key, c.words); holder != first {
+		if wantOne(t, []conditions.Condition{problem}, c.key, c.words); holder != first {
 			t.Errorf("the holder is %v", holder)
 		}
 	}

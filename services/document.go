@@ -1,12 +1,16 @@
 package services
 
-import "net/netip"
+import (
+	"net/netip"
+
+	"stillproxy/internal/conditions"
+)
 
 // Document is what a service file holds.
 type Document struct {
 	Services []*Service
 	Cluster  Cluster
-	Warnings []Problem
+	Warnings []conditions.Condition
 }
 
 // Cluster is what a source records beside its services.

@@ -1,5 +1,7 @@
 package services
 
+import "stillproxy/internal/conditions"
+
 // Limits on all sources together.
 const (
 	MaxServices  = 100_000
@@ -45,7 +47,7 @@ func (s *Service) Rules() int {
 }
 
 // PastMaxRules returns the problem of a service that would take the sum of all rules to total.
-func (s *Service) PastMaxRules(total int) Problem {
+func (s *Service) PastMaxRules(total int) conditions.Condition {
 	return s.Problem(KeyPorts, "with it the services count as %d rules (ports times endpoints and addresses), past the limit of %d: "+
 		"use port ranges, or remove some", total, MaxRules)
 }

@@ -3,9 +3,8 @@ package services
 import (
 	"fmt"
 	"slices"
-	"strconv"
-	"strings"
-	"unicode/utf8"
+
+	"stillproxy/internal/conditions"
 )
 
 // Key is a key of a service's table in a service file.
@@ -60,57 +59,10 @@ func (o Origin) At(key Key) (file string, line int) {
 }
 
 // String gives "file:line".
-func (o Origin) String() string { return place(o.File, o.Line) }
-
-func place(file string, line int) string {
-	if line == 0 {
-		return file
-	}
-	return file + ":" + strconv.Itoa(line)
-}
-
-// Problem is an error in the input, or a warning about it. Its message says how
-// to fix it.
-type Problem struct {
-	File    string `json:"file"`
-	Line    int    `json:"line"`
-	Service string `json:"service,omitempty"`
-	Message string `json:"message"`
-	// Kind is empty, but for problems that programs treat apart.
-	Kind ProblemKind `json:"kind,omitempty"`
-}
-
-// ProblemKind tells a problem without reading its message.
-type ProblemKind string
-
-// The kinds of problem.
-const (
-	StaleExport ProblemKind = "stale" // an export is older than stale_after
-	HeldChange  ProblemKind = "held"  // max_removal blocks a change
-)
-
-// Error gives "file:line: service ns/name: message" on one line, whatever the
-// file is called.
-func (p Problem) Error() string {
-	var parts []string
-	if p.File != "" {
-		parts = append(parts, place(oneLine(p.File), p.Line))
-	}
-	if p.Service != "" {
-		parts = append(parts, "service "+oneLine(p.Service))
-	}
-	return strings.Join(append(parts, oneLine(p.Message)), ": ")
-}
-
-func oneLine(text string) string {
-	if !utf8.ValidString(text) || strings.ContainsFunc(text, func(r rune) bool { return !strconv.IsGraphic(r) }) {
-		return strconv.QuoteToGraphic(text)
-	}
-	return text
-}
+func (o Origin) String() string { return conditions.Place(o.File, o.Line) }
 
 // Problem returns a problem with the service, placed at the key's line.
-func (s *Service) Problem(key Key, format string, args ...any) Problem {
+func (s *Service) Problem(key Key, format string, args ...any) conditions.Condition {
 	file, line := s.Origin.At(key)
-	return Problem{File: file, Line: line, Service: s.Name.String(), Message: fmt.Sprintf(format, args...)}
+	return conditions.Condition{File: file, Line: line, Service: s.Name.String(), Message: fmt.Sprintf(format, args...)}
 }

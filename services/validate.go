@@ -6,6 +6,8 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"stillproxy/internal/conditions"
 )
 
 const (
@@ -15,7 +17,7 @@ const (
 
 // Validate checks a service by itself. A service with problems must not be
 // used; warnings are about parts that have no effect.
-func (s *Service) Validate() (problems, warnings []Problem) {
+func (s *Service) Validate() (problems, warnings []conditions.Condition) {
 	v := validation{Service: s}
 	if err := s.Name.check(); err != nil {
 		v.fail("", "%v", err)
@@ -32,7 +34,7 @@ func (s *Service) Validate() (problems, warnings []Problem) {
 }
 
 // ValidateIn checks a service against the host's settings.
-func (s *Service) ValidateIn(serviceRanges []netip.Prefix, protectedPorts []uint16) (problems, warnings []Problem) {
+func (s *Service) ValidateIn(serviceRanges []netip.Prefix, protectedPorts []uint16) (problems, warnings []conditions.Condition) {
 	v := validation{Service: s}
 	for _, ip := range s.ClusterIPs {
 		if InRanges(serviceRanges, ip) {
@@ -69,7 +71,7 @@ func joinRanges(ranges []netip.Prefix) string {
 
 type validation struct {
 	*Service
-	problems, warnings []Problem
+	problems, warnings []conditions.Condition
 }
 
 func (v *validation) fail(key Key, format string, args ...any) {

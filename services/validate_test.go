@@ -6,6 +6,8 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"stillproxy/internal/conditions"
 )
 
 // allKeys gives each key a line of its own, so that a problem's line tells its key.
@@ -20,7 +22,7 @@ func withLines(s *Service) {
 	}
 }
 
-func wantOne(t *testing.T, got []Problem, key Key, words string) {
+func wantOne(t *testing.T, got []conditions.Condition, key Key, words string) {
 	t.Helper()
 	if len(got) != 1 || got[0].File != "a.toml" || got[0].Service == "" || allKeys[got[0].Line-1] != key || !strings.Contains(got[0].Message, words) {
 		t.Errorf("got %v, want one at %q with %q", got, key, words)

@@ -11,11 +11,11 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/sys/unix"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/config"
 	"stillproxy/internal/control"
 	"stillproxy/internal/source"
 	"stillproxy/route"
-	"stillproxy/services"
 	"stillproxy/services/tomlfile"
 )
 
@@ -55,7 +55,7 @@ func (a *app) options(args []string) source.Options {
 }
 
 // report prints problems and warnings, and returns errReported if there is a problem.
-func (a *app) report(problems, warnings []services.Problem) error {
+func (a *app) report(problems, warnings []conditions.Condition) error {
 	a.list("warning", warnings)
 	a.list("error", problems)
 	if len(problems) > 0 {
@@ -64,7 +64,7 @@ func (a *app) report(problems, warnings []services.Problem) error {
 	return nil
 }
 
-func (a *app) list(kind string, problems []services.Problem) {
+func (a *app) list(kind string, problems []conditions.Condition) {
 	const shown = 100
 	for _, p := range problems[:min(len(problems), shown)] {
 		a.complain("%s: %v", kind, p)

@@ -11,22 +11,22 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/control"
 	"stillproxy/internal/screen"
 	"stillproxy/internal/source"
-	"stillproxy/services"
 )
 
 // checkReport is what check --json prints. No list is null.
 type checkReport struct {
-	Revision      string             `json:"revision"`
-	ServiceCount  int                `json:"service_count"`
-	EndpointCount int                `json:"endpoint_count"`
-	ServiceCIDRs  []netip.Prefix     `json:"service_cidr"`
-	Problems      []services.Problem `json:"problems"`
-	Warnings      []services.Problem `json:"warnings"`
-	Sources       []control.Source   `json:"sources"`
-	Skipped       []string           `json:"skipped"`
+	Revision      string                 `json:"revision"`
+	ServiceCount  int                    `json:"service_count"`
+	EndpointCount int                    `json:"endpoint_count"`
+	ServiceCIDRs  []netip.Prefix         `json:"service_cidr"`
+	Problems      []conditions.Condition `json:"problems"`
+	Warnings      []conditions.Condition `json:"warnings"`
+	Sources       []control.Source       `json:"sources"`
+	Skipped       []string               `json:"skipped"`
 }
 
 func checkCommand(a *app) *cobra.Command {
@@ -59,7 +59,7 @@ in a source directory. This suits Ansible's "validate:".`,
 			}
 			report := newCheckReport(a.load(cmd.Context(), lenient))
 			if why := options.CutsOff(report.ServiceCIDRs, nil); why != "" {
-				report.Warnings = append(report.Warnings, services.Problem{Message: "the service range " + why + ": correct service_cidr, unless the files are for another host"})
+				report.Warnings = append(report.Warnings, conditions.Condition{Message: "the service range " + why + ": correct service_cidr, unless the files are for another host"})
 			}
 			if !asJSON {
 				a.saySources(report)
@@ -94,7 +94,7 @@ func newCheckReport(r *source.Result) checkReport {
 	report := checkReport{
 		Revision: r.Catalog.Revision(), ServiceCount: len(r.Catalog.Services()),
 		ServiceCIDRs: append([]netip.Prefix{}, r.ServiceCIDRs...),
-		Problems:     append([]services.Problem{}, r.Problems...), Warnings: append([]services.Problem{}, r.Warnings...),
+		Problems:     append([]conditions.Condition{}, r.Problems...), Warnings: append([]conditions.Condition{}, r.Warnings...),
 		Sources: append([]control.Source{}, r.Sources...), Skipped: append([]string{}, r.Skipped...),
 	}
 	for _, s := range r.Catalog.Services() {

@@ -7,10 +7,10 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/control"
 	"stillproxy/internal/screen"
 	"stillproxy/internal/source"
-	"stillproxy/services"
 )
 
 func rollbackCommand(a *app) *cobra.Command {
@@ -76,8 +76,8 @@ func (a *app) printUndone(undone *control.Undone, report *control.Report) error 
 		return err
 	}
 	// The problems of other files are not this command's failure.
-	own := slices.DeleteFunc(report.Problems, func(p services.Problem) bool {
-		return p.Kind == source.RolledBack || p.Kind == services.StaleExport || report.State != control.Failing && !slices.Contains(undone.Files, p.File)
+	own := slices.DeleteFunc(report.Problems, func(p conditions.Condition) bool {
+		return p.Kind == source.RolledBack || p.Kind == conditions.StaleExport || report.State != control.Failing && !slices.Contains(undone.Files, p.File)
 	})
 	return a.report(own, nil)
 }

@@ -11,6 +11,7 @@ import (
 	"strings"
 	"time"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/tomlvalue"
 	"stillproxy/services"
 	"stillproxy/services/tomlfile"
@@ -102,18 +103,18 @@ func defaults(dir string) *Settings {
 // count from path's directory. The document holds the file's own services and
 // cluster. With problems, the settings still hold every value that could be
 // read, and defaults for the rest.
-func Parse(path string, data []byte, flags Flags) (*Settings, *services.Document, []services.Problem) {
+func Parse(path string, data []byte, flags Flags) (*Settings, *services.Document, []conditions.Condition) {
 	file := tomlvalue.Parse(path, data)
 	dir, err := filepath.Abs(filepath.Dir(path))
 	if err != nil {
-		file.Report(services.Problem{File: path, Message: err.Error() + ": name the settings file by its absolute path"})
+		file.Report(conditions.Condition{File: path, Message: err.Error() + ": name the settings file by its absolute path"})
 	}
 	r := reader{defaults(dir), dir}
 	document, overrides := tomlfile.Decode(file, r.set)
 	r.Overrides = overrides
 	problems := append(flags.apply(r), file.Problems()...)
 	if r.nodePortLocalhost {
-		document.Warnings = append(document.Warnings, services.Problem{
+		document.Warnings = append(document.Warnings, conditions.Condition{
 			File:    path,
 			Message: "nodeport_addresses: localhost is not served, as node ports never answer at a loopback address: dial another address of this host",
 		})
@@ -130,7 +131,7 @@ func (f Flags) Check() error {
 	return errors.Join(errs...)
 }
 
-func (f Flags) apply(r reader) []services.Problem {
+func (f Flags) apply(r reader) []conditions.Condition {
 	line := &tomlvalue.File{Name: "command line"}
 	for _, key := range slices.Sorted(maps.Keys(f)) {
 		r.set(line.Flag(key, f[key]))

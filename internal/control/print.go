@@ -8,8 +8,8 @@ import (
 	"strings"
 	"time"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/screen"
-	"stillproxy/services"
 )
 
 // Without all, each list is cut so that the report is about a screen or two.
@@ -57,7 +57,7 @@ func (r *Report) Print(out *screen.Screen, now time.Time, all bool) {
 	printServices(out, r.Services, serviceLimit)
 }
 
-func printProblems(out *screen.Screen, label screen.Span, noun string, list []services.Problem, limit int) {
+func printProblems(out *screen.Screen, label screen.Span, noun string, list []conditions.Condition, limit int) {
 	if len(list) > 0 {
 		out.Line("")
 	}

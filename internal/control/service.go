@@ -7,6 +7,7 @@ import (
 	"strings"
 	"time"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/screen"
 	"stillproxy/services"
 )
@@ -33,8 +34,8 @@ func (r *Report) PrintService(out *screen.Screen, now time.Time) {
 	}
 	head.Print()
 
-	about := func(list []services.Problem) []services.Problem {
-		return slices.DeleteFunc(slices.Clone(list), func(p services.Problem) bool { return p.Service != s.Name.String() })
+	about := func(list []conditions.Condition) []conditions.Condition {
+		return slices.DeleteFunc(slices.Clone(list), func(p conditions.Condition) bool { return p.Service != s.Name.String() })
 	}
 	printProblems(out, screen.Bad.Of("problem:"), "problem", about(r.Problems), len(r.Problems))
 	printProblems(out, screen.Warn.Of("warning:"), "warning", about(r.Warnings), len(r.Warnings))

@@ -11,6 +11,7 @@ import (
 	"sync/atomic"
 
 	"stillproxy/internal/announce"
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/config"
 	"stillproxy/internal/control"
 	"stillproxy/internal/daemon/counts"
@@ -34,6 +35,9 @@ type daemon struct {
 	// started holds the settings that only a restart changes.
 	started *config.Settings
 
+	conditions        *conditions.Registry
+	conditionsChanged nudge
+
 	watcher watcher
 	syncer  *dataplane.Syncer
 	checker *health.Checker
@@ -52,7 +56,7 @@ type daemon struct {
 	reloading                                         sync.Mutex
 
 	shown     atomic.Pointer[snapshot]
-	fullLists atomic.Pointer[[]services.Problem]
+	fullLists atomic.Pointer[[]conditions.Condition]
 	outages   outages
 	historian historian
 
@@ -65,14 +69,14 @@ type daemon struct {
 	announced  *announce.View
 	schedule   schedule
 	heap       *heapKeeper
-	told       map[services.Problem]bool
+	told       map[conditions.Condition]bool
 }
 
 // watcher is the daemon's view of its files.
 type watcher interface {
 	Updates() <-chan *source.Result
 	Latest() *source.Result
-	Stalled() []services.Problem
+	Stalled() []conditions.Condition
 	Reload(ctx context.Context, force bool) (*source.Result, error)
 	Rollback(ctx context.Context, change int, earlier []store.Version) (*source.Result, error)
 	EndRollback(ctx context.Context) (*source.Result, error)
@@ -143,7 +147,9 @@ func Run(ctx context.Context, log *slog.Logger, options source.Options, hangups 
 }
 
 func newDaemon(log *slog.Logger, options source.Options) *daemon {
+	conditionsChanged := newNudge()
 	return &daemon{
+		conditions: conditions.NewRegistry(conditionsChanged.send), conditionsChanged: conditionsChanged,
 		log: log, options: options, heap: newHeapKeeper(), checked: newNudge(), announcerChanged: newNudge(), namesChanged: newNudge(),
 		historian:   newHistorian(),
 		hostChanged: newNudge(), healthChanged: newNudge(), portsChanged: newNudge(), reloads: make(chan chan<- struct{}),

@@ -12,6 +12,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/config"
 	"stillproxy/internal/dataplane"
 	"stillproxy/internal/dataplane/backend"
@@ -36,7 +37,7 @@ type machine struct {
 	drifted bool
 	reading bool
 	modes   []config.ProxyMode
-	full    []services.Problem
+	full    []conditions.Condition
 	wait    time.Duration // of the next look at the affinity lists
 }
 
@@ -46,9 +47,9 @@ func (m *machine) with(f func()) {
 	f()
 }
 
-func (m *machine) Updates() <-chan *source.Result { return m.updates }
-func (m *machine) Latest() *source.Result         { return m.latest.Load() }
-func (m *machine) Stalled() []services.Problem    { return nil }
+func (m *machine) Updates() <-chan *source.Result  { return m.updates }
+func (m *machine) Latest() *source.Result          { return m.latest.Load() }
+func (m *machine) Stalled() []conditions.Condition { return nil }
 
 func (m *machine) Reload(context.Context, bool) (*source.Result, error) { return m.Latest(), nil }
 
@@ -91,7 +92,7 @@ func (*machine) Present(context.Context) (bool, error) { return false, nil }
 func (*machine) Problems() []string                    { return nil }
 func (*machine) Refused(*plan.Plan) (uint64, error)    { return 0, nil }
 
-func (m *machine) FullAffinity(*plan.Plan) (full []services.Problem) {
+func (m *machine) FullAffinity(*plan.Plan) (full []conditions.Condition) {
 	var wait time.Duration
 	m.with(func() { full, wait, m.wait = m.full, m.wait, 0 })
 	time.Sleep(wait)

@@ -9,6 +9,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"stillproxy/internal/announce"
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/control"
 	"stillproxy/internal/dataplane"
 	"stillproxy/services"
@@ -74,9 +75,9 @@ func (d *daemon) reportFloating(r *control.Report) {
 	v := d.announced
 	r.Announced, r.Floating, r.Peers = append([]netip.Addr{}, v.Held...), v.Addresses, v.Peers
 	for _, message := range v.Problems {
-		r.Problems = append(r.Problems, services.Problem{Message: message})
+		r.Problems = append(r.Problems, conditions.Condition{Message: message})
 	}
 	for _, message := range v.Warnings {
-		r.Warnings = append(r.Warnings, services.Problem{Message: message})
+		r.Warnings = append(r.Warnings, conditions.Condition{Message: message})
 	}
 }

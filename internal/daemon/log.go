@@ -8,6 +8,7 @@ import (
 	"strings"
 	"time"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/control"
 	"stillproxy/internal/daemon/systemd"
 	"stillproxy/internal/dataplane"
@@ -117,8 +118,8 @@ func (d *daemon) logHealth(before, now *snapshot) {
 
 // logProblems tells each problem and warning once, when it appears.
 func (d *daemon) logProblems(before, now *control.Report) {
-	told := map[services.Problem]bool{}
-	tell := func(level slog.Level, list []services.Problem) {
+	told := map[conditions.Condition]bool{}
+	tell := func(level slog.Level, list []conditions.Condition) {
 		fresh := 0
 		for _, p := range list {
 			if told[p] = true; !d.told[p] {

@@ -70,6 +70,8 @@ func (d *daemon) loop(ctx context.Context) {
 			}
 		case <-d.announcerChanged:
 			d.followAnnouncer(ctx)
+		case <-d.conditionsChanged:
+			d.publish()
 		case <-d.portsChanged:
 			d.publish()
 		case done := <-d.reloads:

@@ -11,6 +11,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/config"
 	"stillproxy/internal/plan"
 	"stillproxy/internal/source"
@@ -78,7 +79,7 @@ func TestTheDaemonIsNotReadyBeforeItsFirstWrite(t *testing.T) {
 
 func TestWithNothingValidTheKernelIsLeftAlone(t *testing.T) {
 	broken := func(_ *machine, first *source.Result) {
-		first.Nothing, first.Problems = true, []services.Problem{{File: "a.toml", Message: "bad"}}
+		first.Nothing, first.Problems = true, []conditions.Condition{{File: "a.toml", Message: "bad"}}
 	}
 	run(t, broken, func(r *rig) {
 		time.Sleep(time.Minute)
@@ -189,7 +190,7 @@ func TestOneSlowLookDoesNotHideAFullAffinityList(t *testing.T) {
 	run(t, func(m *machine, _ *source.Result) { m.wait = 5 * time.Second }, func(r *rig) {
 		go r.watchAffinity(r.t.Context())
 		time.Sleep(10 * time.Second)
-		r.with(func() { r.full = []services.Problem{{Message: "a set is full"}} })
+		r.with(func() { r.full = []conditions.Condition{{Message: "a set is full"}} })
 		// The kernel remembers for a minute that a client found no room.
 		time.Sleep(45 * time.Second)
 		synctest.Wait()

@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/control"
 	"stillproxy/internal/health"
 	"stillproxy/internal/plan"
@@ -150,7 +151,7 @@ func (d *daemon) unavailable() []control.Unavailable {
 
 // freshOutages returns a warning for each service that has become unavailable
 // since the last call. A file is usually applied before its reload is asked for.
-func (d *daemon) freshOutages() (warnings []services.Problem) {
+func (d *daemon) freshOutages() (warnings []conditions.Condition) {
 	list := d.unavailable()
 	d.outages.mu.Lock()
 	defer d.outages.mu.Unlock()

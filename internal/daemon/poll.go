@@ -5,12 +5,12 @@ import (
 	"slices"
 	"time"
 
-	"stillproxy/services"
+	"stillproxy/internal/conditions"
 )
 
 // polled is the part of the daemon's state that changes with no event.
 type polled struct {
-	problems, warnings []services.Problem
+	problems, warnings []conditions.Condition
 	// overdue means that the kernel has been behind for too long to call this node healthy.
 	overdue bool
 }
@@ -22,10 +22,10 @@ func (p polled) equal(other polled) bool {
 func (d *daemon) poll() polled {
 	p := polled{problems: d.watcher.Stalled()}
 	for _, message := range slices.Concat(d.syncer.MoveWarnings(), d.dns.Warnings()) {
-		p.warnings = append(p.warnings, services.Problem{Message: message})
+		p.warnings = append(p.warnings, conditions.Condition{Message: message})
 	}
 	if err := d.names.SaveError(); err != nil {
-		p.warnings = append(p.warnings, services.Problem{Message: "the addresses of host names will not outlive a restart: check that state_dir is writable and not full"})
+		p.warnings = append(p.warnings, conditions.Condition{Message: "the addresses of host names will not outlive a restart: check that state_dir is writable and not full"})
 	}
 	if full := d.fullLists.Load(); full != nil {
 		p.warnings = append(p.warnings, *full...)

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"time"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/control"
 	"stillproxy/internal/daemon/httpserver"
 	"stillproxy/internal/daemon/systemd"
@@ -78,7 +79,7 @@ func (s *snapshot) statusLine() string {
 	return line
 }
 
-func (d *daemon) takeSnapshot(portWarnings []services.Problem) *snapshot {
+func (d *daemon) takeSnapshot(portWarnings []conditions.Condition) *snapshot {
 	result := d.result
 	s := &snapshot{catalog: cmp.Or(d.sync.input.Catalog, result.Catalog), failing: d.sync.input.Failing, dnsPort: d.sync.input.DNSPort, counted: result.Settings.ConnectionMetrics}
 	s.result, s.taken, s.host = result, time.Now(), d.sync.host
@@ -100,6 +101,8 @@ func (d *daemon) takeSnapshot(portWarnings []services.Problem) *snapshot {
 	s.floating = d.sync.input.Floating
 	d.reportFloating(&s.report)
 	d.reportServed(s)
+	problems, warnings := conditions.Split(d.conditions.All())
+	s.report.Problems, s.report.Warnings = append(s.report.Problems, problems...), append(s.report.Warnings, warnings...)
 	switch {
 	case !d.sync.tried:
 		s.report.State = control.Starting
@@ -113,24 +116,24 @@ func (d *daemon) takeSnapshot(portWarnings []services.Problem) *snapshot {
 	return s
 }
 
-func (d *daemon) ownProblems() []services.Problem {
-	problems := []services.Problem{}
+func (d *daemon) ownProblems() []conditions.Condition {
+	problems := []conditions.Condition{}
 	if d.sync.err != nil {
-		problems = append(problems, services.Problem{Message: "the kernel was not updated, and is tried again: " + strings.ReplaceAll(d.sync.err.Error(), "\n", "; ")})
+		problems = append(problems, conditions.Condition{Message: "the kernel was not updated, and is tried again: " + strings.ReplaceAll(d.sync.err.Error(), "\n", "; ")})
 	}
 	for _, message := range d.sync.outcome.Problems {
-		problems = append(problems, services.Problem{Message: message})
+		problems = append(problems, conditions.Condition{Message: message})
 	}
 	if d.sync.dnsErr != nil {
-		problems = append(problems, services.Problem{Message: "built-in DNS is off: " + d.sync.dnsErr.Error()})
+		problems = append(problems, conditions.Condition{Message: "built-in DNS is off: " + d.sync.dnsErr.Error()})
 	}
 	return problems
 }
 
-func (d *daemon) ownWarnings() []services.Problem {
-	warnings := []services.Problem{}
+func (d *daemon) ownWarnings() []conditions.Condition {
+	warnings := []conditions.Condition{}
 	warn := func(format string, args ...any) {
-		warnings = append(warnings, services.Problem{Message: fmt.Sprintf(format, args...)})
+		warnings = append(warnings, conditions.Condition{Message: fmt.Sprintf(format, args...)})
 	}
 	if d.result.Nothing {
 		warn("there is no valid source and none is remembered, so the kernel is left as it is")
@@ -163,6 +166,6 @@ func (d *daemon) ownWarnings() []services.Problem {
 				`all endpoints are failing their health check; %s: see "stillproxy status %s"`, effect, name))
 		}
 	}
-	slices.SortFunc(warnings[first:], func(a, b services.Problem) int { return strings.Compare(a.Service, b.Service) })
+	slices.SortFunc(warnings[first:], func(a, b conditions.Condition) int { return strings.Compare(a.Service, b.Service) })
 	return warnings
 }

@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/dataplane/backend"
 	"stillproxy/internal/plan"
 	"stillproxy/services"
@@ -56,7 +57,7 @@ func (s Serving) Counters(ctx context.Context, list []*services.Service) (backen
 }
 
 // FullAffinity warns of each service that has more clients than the kernel remembers.
-func (s Serving) FullAffinity() (problems []services.Problem) {
+func (s Serving) FullAffinity() (problems []conditions.Condition) {
 	for _, rules := range s {
 		for _, p := range rules.backend.FullAffinity(rules.Plan) {
 			if !slices.Contains(problems, p) {

@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/config"
 	"stillproxy/internal/control"
 	"stillproxy/internal/screen"
@@ -17,7 +18,6 @@ import (
 	"stillproxy/internal/source/files"
 	"stillproxy/internal/source/merge"
 	"stillproxy/internal/source/store"
-	"stillproxy/services"
 )
 
 const (
@@ -116,7 +116,7 @@ func (r *Recorder) Follow(now *source.Result, at time.Time) error {
 // sortFiles makes one entry of the files that were saved together, but keeps
 // exports apart: to undo an edit must not stop an export. byPath has no rejected file.
 func (r *Recorder) sortFiles(was, now *source.Result, at time.Time) (saves []*save, byPath map[string]*save) {
-	byPath, exports, problems := map[string]*save{}, map[string]bool{}, map[string][]services.Problem{}
+	byPath, exports, problems := map[string]*save{}, map[string]bool{}, map[string][]conditions.Condition{}
 	for _, p := range now.Problems {
 		problems[p.File] = append(problems[p.File], p)
 	}
@@ -197,7 +197,7 @@ func isSaved(c source.FileChange) bool {
 	return c.Before != c.After && (c.Before.Identity != c.After.Identity || c.After.Identity == "")
 }
 
-func firstProblem(list []services.Problem) string {
+func firstProblem(list []conditions.Condition) string {
 	if len(list) == 0 {
 		return "its last good content stays active"
 	}
@@ -209,7 +209,7 @@ func firstProblem(list []services.Problem) string {
 }
 
 // concerns notes the services under which a save that was turned down is to be found.
-func (s *save) concerns(before *files.Content, problems []services.Problem) {
+func (s *save) concerns(before *files.Content, problems []conditions.Condition) {
 	note := func(name string) {
 		if name != "" && len(s.Services) < maxChanges && !slices.Contains(s.Services, name) {
 			s.Services = append(s.Services, name)

@@ -4,6 +4,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/services"
 )
 
@@ -119,7 +120,7 @@ func (a *altered) expand(in Input, earlier []services.Endpoint) {
 			}
 		}
 	}
-	var faults []services.Problem
+	var faults []conditions.Condition
 	for _, e := range defined.Endpoints {
 		if e.Host == "" {
 			continue
@@ -151,7 +152,7 @@ func (a *altered) expand(in Input, earlier []services.Endpoint) {
 	}
 	problems, warnings := a.check(in.ServiceRanges)
 	_, told := (&altered{Service: &defined}).check(in.ServiceRanges)
-	a.warnings = append(a.warnings, slices.DeleteFunc(warnings, func(w services.Problem) bool { return slices.Contains(told, w) })...)
+	a.warnings = append(a.warnings, slices.DeleteFunc(warnings, func(w conditions.Condition) bool { return slices.Contains(told, w) })...)
 	if len(problems) > 0 {
 		a.problems, a.Endpoints = problems, slices.DeleteFunc(a.Endpoints, func(e services.Endpoint) bool { return e.Host != "" })
 	}
@@ -167,7 +168,7 @@ func anyUp(list []services.Endpoint) bool {
 }
 
 // check validates the endpoints that have an address.
-func (a *altered) check(serviceRanges []netip.Prefix) (problems, warnings []services.Problem) {
+func (a *altered) check(serviceRanges []netip.Prefix) (problems, warnings []conditions.Condition) {
 	s := *a.Service
 	s.Endpoints = slices.DeleteFunc(slices.Clone(s.Endpoints), func(e services.Endpoint) bool { return !e.Address.IsValid() })
 	problems, warnings = s.Validate()

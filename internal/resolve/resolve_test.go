@@ -8,6 +8,7 @@ import (
 	"strings"
 	"testing"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/config"
 	"stillproxy/internal/testing/fixtures/churn"
 	"stillproxy/services"
@@ -65,7 +66,7 @@ func TestWhatIsServed(t *testing.T) {
 			used = append(used, e.String())
 		}
 		problems, warnings := stage.Faults(nil, nil)
-		for kind, list := range map[string][]services.Problem{"problem: ": problems, "warning: ": warnings} {
+		for kind, list := range map[string][]conditions.Condition{"problem: ": problems, "warning: ": warnings} {
 			for _, p := range list {
 				faults = append(faults, kind+p.Message)
 			}

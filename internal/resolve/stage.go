@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/config"
 	"stillproxy/services"
 )
@@ -43,7 +44,7 @@ type altered struct {
 	*services.Service
 	hosts              []string
 	earlier            []services.Endpoint // see Earlier
-	problems, warnings []services.Problem
+	problems, warnings []conditions.Condition
 	matched            []int // the entries of maintenance that it has endpoints of
 	kept               bool  // it uses some of those while no endpoint fails
 	addedRules         int   // by its host names
@@ -169,7 +170,7 @@ func (st *Stage) InMaintenance() bool {
 
 // Faults returns what went wrong with names and maintenance. others are further
 // nodes that an entry of maintenance may mean.
-func (st *Stage) Faults(failing services.Failing, others []services.Locality) (problems, warnings []services.Problem) {
+func (st *Stage) Faults(failing services.Failing, others []services.Locality) (problems, warnings []conditions.Condition) {
 	matched := make([]bool, len(st.targets))
 	for name, a := range st.altered {
 		problems, warnings = append(problems, a.problems...), append(warnings, a.warnings...)
@@ -180,12 +181,12 @@ func (st *Stage) Faults(failing services.Failing, others []services.Locality) (p
 			warnings = append(warnings, a.Problem(services.KeyEndpoints, "its endpoints in maintenance still get traffic, as it has no other usable one: add an endpoint"))
 		}
 	}
-	for _, list := range [][]services.Problem{problems, warnings} {
-		slices.SortStableFunc(list, func(a, b services.Problem) int { return strings.Compare(a.Service, b.Service) })
+	for _, list := range [][]conditions.Condition{problems, warnings} {
+		slices.SortStableFunc(list, func(a, b conditions.Condition) int { return strings.Compare(a.Service, b.Service) })
 	}
 	for i, t := range st.targets {
 		if !matched[i] && len(t.Seen) == 0 && !t.IsNode(st.in.Here) && !t.recorded && !slices.ContainsFunc(others, func(l services.Locality) bool { return t.IsNode(&l) }) {
-			warnings = append(warnings, services.Problem{Message: "maintenance: " + t.String() + " matches no endpoint and no known node: correct it, or remove it"})
+			warnings = append(warnings, conditions.Condition{Message: "maintenance: " + t.String() + " matches no endpoint and no known node: correct it, or remove it"})
 		}
 	}
 	return problems, warnings

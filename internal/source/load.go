@@ -15,6 +15,7 @@ import (
 	"sync"
 	"time"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/config"
 	"stillproxy/internal/source/files"
 	"stillproxy/internal/source/merge"
@@ -28,7 +29,7 @@ func Load(ctx context.Context, o Options) *Result {
 	defer cancel()
 	r := newReader(o)
 	if why := r.files.CheckAsFile(); why != "" {
-		return nothing(r.defaults().Settings, services.Problem{File: o.AsFile, Message: why})
+		return nothing(r.defaults().Settings, conditions.Condition{File: o.AsFile, Message: why})
 	}
 	result := r.first(ctx, false)
 	result.Warnings = append(result.Warnings, r.damage...)
@@ -37,8 +38,8 @@ func Load(ctx context.Context, o Options) *Result {
 }
 
 // nothing is the Result of a read that could not be made.
-func nothing(s *config.Settings, why services.Problem) *Result {
-	return &Result{Settings: s, Catalog: services.NewCatalog(nil, services.Cluster{}, nil), Nothing: true, Problems: []services.Problem{why}}
+func nothing(s *config.Settings, why conditions.Condition) *Result {
+	return &Result{Settings: s, Catalog: services.NewCatalog(nil, services.Cluster{}, nil), Nothing: true, Problems: []conditions.Condition{why}}
 }
 
 // reader takes what the scanner finds through the merge.
@@ -50,7 +51,7 @@ type reader struct {
 	serving bool // something has been active, so an empty catalog is meant
 
 	stateDir             *store.Dir // nil unless last good content is used
-	flagProblems, damage []services.Problem
+	flagProblems, damage []conditions.Condition
 	pins                 pins
 	remembered           *Result // for Remembered
 }
@@ -107,7 +108,7 @@ func (r *reader) first(ctx context.Context, daemon bool) *Result {
 		}
 	}
 	if s.ReadSources(ctx, settings.Settings, daemon); ctx.Err() != nil {
-		return nothing(settings.Settings, services.Problem{Message: "reading the sources was cut short: " + context.Cause(ctx).Error()})
+		return nothing(settings.Settings, conditions.Condition{Message: "reading the sources was cut short: " + context.Cause(ctx).Error()})
 	}
 	if r.state = merge.New(options, settings, memory.ServiceCIDRs); lastGood {
 		memory.Restore(r.state)
@@ -144,7 +145,7 @@ func (r *reader) replaceUnsafeFlag(flag, served []netip.Prefix) bool {
 	if why == "" {
 		return false
 	}
-	r.flagProblems = []services.Problem{{File: "command line", Message: "--service-cluster-ip-range (service_cidr): " + why + ": correct the flag, and restart"}}
+	r.flagProblems = []conditions.Condition{{File: "command line", Message: "--service-cluster-ip-range (service_cidr): " + why + ": correct the flag, and restart"}}
 	r.files.Flags = maps.Clone(r.files.Flags)
 	if delete(r.files.Flags, key); len(served) > 0 {
 		r.files.Flags[key] = strings.ReplaceAll(strings.Trim(fmt.Sprint(served), "[]"), " ", ",")

@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/source/files"
 	"stillproxy/services"
 )
@@ -231,7 +232,7 @@ func TestSettingsNeverTakeServicesDown(t *testing.T) {
 		for range 2 {
 			w.serves("n@9 x@1>1 y@2>1 z@3>1")
 			for _, want := range problems {
-				if !slices.ContainsFunc(w.Problems, func(p services.Problem) bool { return match([]services.Problem{p}, []string{want}) == nil }) {
+				if !slices.ContainsFunc(w.Problems, func(p conditions.Condition) bool { return match([]conditions.Condition{p}, []string{want}) == nil }) {
 					t.Errorf("%q: problems %q lack %q", text, w.Problems, want)
 				}
 			}

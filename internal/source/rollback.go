@@ -11,14 +11,14 @@ import (
 	"slices"
 	"time"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/source/files"
 	"stillproxy/internal/source/merge"
 	"stillproxy/internal/source/store"
-	"stillproxy/services"
 )
 
 // RolledBack is the kind of the problem that lasts as long as a rollback.
-const RolledBack services.ProblemKind = "rollback"
+const RolledBack conditions.ProblemKind = "rollback"
 
 const rollbackFile = "rollback.gz"
 
@@ -89,7 +89,7 @@ func (w *Watcher) reread(r *reload) bool {
 }
 
 // recallPins takes up the rollback of the last run.
-func (r *reader) recallPins(dir string) (damage []services.Problem) {
+func (r *reader) recallPins(dir string) (damage []conditions.Condition) {
 	r.pins.dir = dir
 	versions, err := store.ReadVersions(dir, rollbackFile)
 	if _, unopened := errors.AsType[*fs.PathError](err); unopened {
@@ -97,7 +97,7 @@ func (r *reader) recallPins(dir string) (damage []services.Problem) {
 	}
 	list, unread := r.pinsOf(versions)
 	if err = errors.Join(err, unread); err != nil {
-		return []services.Problem{{File: dir, Message: fmt.Sprintf("a rollback has ended, as %v: see `stillproxy history`, and roll back again", err)}}
+		return []conditions.Condition{{File: dir, Message: fmt.Sprintf("a rollback has ended, as %v: see `stillproxy history`, and roll back again", err)}}
 	}
 	for _, p := range list {
 		r.pins.byPath[p.Path] = p
@@ -188,7 +188,7 @@ func (p *pins) report(r *Result) {
 		if p.unsaved != nil {
 			message += "; a restart ends the rollback too, as state_dir cannot be written"
 		}
-		r.RolledBack[path], r.Problems = one.Change, append(r.Problems, services.Problem{File: path, Kind: RolledBack, Message: message})
+		r.RolledBack[path], r.Problems = one.Change, append(r.Problems, conditions.Condition{File: path, Kind: RolledBack, Message: message})
 	}
 }
 

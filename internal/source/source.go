@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/config"
 	"stillproxy/internal/control"
 	"stillproxy/internal/source/files"
@@ -54,7 +55,7 @@ type Result struct {
 	Catalog *services.Catalog
 	// ServiceCIDRs is the setting, or else what the sources record.
 	ServiceCIDRs       []netip.Prefix
-	Problems, Warnings []services.Problem
+	Problems, Warnings []conditions.Condition
 	Sources            []control.Source
 	// Skipped lists the entries of source directories that are not read.
 	Skipped []string
@@ -164,9 +165,9 @@ func (r *Result) sameAs(other *Result) bool {
 
 // Faults sorts the messages for a command that acts on the sources once. To it
 // an old export, a rollback or a dropped range is only a warning: the services still work.
-func (r *Result) Faults() (problems, warnings []services.Problem) {
+func (r *Result) Faults() (problems, warnings []conditions.Condition) {
 	for _, p := range r.Problems {
-		if p.Kind == services.StaleExport || p.Kind == RolledBack || slices.Contains(r.outcome.Unrouted, p) {
+		if p.Kind == conditions.StaleExport || p.Kind == RolledBack || slices.Contains(r.outcome.Unrouted, p) {
 			warnings = append(warnings, p)
 		} else {
 			problems = append(problems, p)

@@ -10,10 +10,10 @@ import (
 
 	"github.com/fsnotify/fsnotify"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/source/files"
 	"stillproxy/internal/source/merge"
 	"stillproxy/internal/source/store"
-	"stillproxy/services"
 )
 
 // Watcher follows the files as they change.
@@ -75,7 +75,7 @@ func (w *Watcher) Latest() *Result { return w.latest.Load() }
 
 // Stalled returns a problem for each read that hangs. No Result can hold them,
 // as none may come until it ends.
-func (w *Watcher) Stalled() []services.Problem {
+func (w *Watcher) Stalled() []conditions.Condition {
 	return w.scanner.Stalled(time.Now().Add(time.Duration(w.ahead.Load())))
 }
 
@@ -289,7 +289,7 @@ func (w *Watcher) annotated() *Result {
 		r.Problems, r.Warnings = append(slices.Clip(r.Problems), problems...), append(slices.Clip(r.Warnings), warnings...)
 	}
 	if err := w.scanner.Deaf(); err != nil && w.watching() {
-		r.Warnings = append(slices.Clip(r.Warnings), services.Problem{Message: fmt.Sprintf(
+		r.Warnings = append(slices.Clip(r.Warnings), conditions.Condition{Message: fmt.Sprintf(
 			"cannot watch for file changes (%v); polling every %s: raise fs.inotify.max_user_watches and max_user_instances", err, r.Settings.SyncPeriod)})
 	}
 	return &r

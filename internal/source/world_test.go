@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/source/files"
 	"stillproxy/internal/source/merge"
 	"stillproxy/internal/source/store"
@@ -186,7 +187,7 @@ func (w *world) warnings(want ...string) {
 }
 
 // match wants one message for each pattern, in which * stands for any text.
-func match(got []services.Problem, want []string) error {
+func match(got []conditions.Condition, want []string) error {
 	if len(got) != len(want) {
 		return fmt.Errorf("got %q, want %q", got, want)
 	}

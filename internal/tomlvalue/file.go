@@ -13,7 +13,7 @@ import (
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 
-	"stillproxy/services"
+	"stillproxy/internal/conditions"
 )
 
 // File is a parsed file and the problems found in it so far.
@@ -25,11 +25,11 @@ type File struct {
 	// each one's table is missing from Root. The caller reports them.
 	Faults []Fault
 	// Warnings are about valid values that are unlikely to be meant.
-	Warnings []services.Problem
+	Warnings []conditions.Condition
 
 	root     map[string]any
 	nodes    []node
-	problems []services.Problem
+	problems []conditions.Condition
 	count    int
 }
 
@@ -111,7 +111,7 @@ func values(text string) (root any, err error) {
 func (f *File) Root() Value { return Value{file: f, raw: f.root} }
 
 // Report records a problem.
-func (f *File) Report(p services.Problem) {
+func (f *File) Report(p conditions.Condition) {
 	if f.count++; f.count <= maxProblems {
 		f.problems = append(f.problems, p)
 	}
@@ -121,10 +121,10 @@ func (f *File) Report(p services.Problem) {
 func (f *File) Count() int { return f.count }
 
 // Problems returns what has been reported, sorted by line.
-func (f *File) Problems() []services.Problem {
-	slices.SortStableFunc(f.problems, func(a, b services.Problem) int { return cmp.Compare(a.Line, b.Line) })
+func (f *File) Problems() []conditions.Condition {
+	slices.SortStableFunc(f.problems, func(a, b conditions.Condition) int { return cmp.Compare(a.Line, b.Line) })
 	if more := f.count - len(f.problems); more > 0 {
-		return append(f.problems, services.Problem{File: f.Name, Message: fmt.Sprintf("and %d more problems: fix those above first", more)})
+		return append(f.problems, conditions.Condition{File: f.Name, Message: fmt.Sprintf("and %d more problems: fix those above first", more)})
 	}
 	return f.problems
 }

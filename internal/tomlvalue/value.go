@@ -7,7 +7,7 @@ import (
 	"strings"
 	"time"
 
-	"stillproxy/services"
+	"stillproxy/internal/conditions"
 )
 
 // Value is a value in a file, or an item of a list.
@@ -34,14 +34,14 @@ func (f *File) Flag(key, text string) Value { return Value{Key: key, file: f, ra
 // Fail reports a problem at the value's line.
 func (v Value) Fail(format string, args ...any) {
 	if !v.guessed {
-		v.file.Report(services.Problem{File: v.file.Name, Line: v.Line, Service: v.Service, Message: fmt.Sprintf(format, args...)})
+		v.file.Report(conditions.Condition{File: v.file.Name, Line: v.Line, Service: v.Service, Message: fmt.Sprintf(format, args...)})
 	}
 }
 
 // Warn records a warning at the value's line.
 func (v Value) Warn(format string, args ...any) {
 	if !v.guessed {
-		v.file.Warnings = append(v.file.Warnings, services.Problem{File: v.file.Name, Line: v.Line, Service: v.Service, Message: fmt.Sprintf(format, args...)})
+		v.file.Warnings = append(v.file.Warnings, conditions.Condition{File: v.file.Name, Line: v.Line, Service: v.Service, Message: fmt.Sprintf(format, args...)})
 	}
 }
 

@@ -19,7 +19,7 @@ import (
 
 	"google.golang.org/protobuf/encoding/protowire"
 
-	"stillproxy/services"
+	"stillproxy/internal/conditions"
 	"stillproxy/services/kube"
 )
 
@@ -53,7 +53,7 @@ const (
 // inFile makes a fault a problem of the file.
 func inFile(file string, err error) error {
 	if f, ok := errors.AsType[fault](err); ok {
-		return services.Problem{File: file, Message: string(f)}
+		return conditions.Condition{File: file, Message: string(f)}
 	}
 	return err
 }

@@ -17,8 +17,8 @@ import (
 	"go.etcd.io/bbolt"
 	"golang.org/x/sys/unix"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/testing/fixtures"
-	"stillproxy/services"
 	"stillproxy/services/etcd"
 	"stillproxy/services/kube"
 )
@@ -32,7 +32,7 @@ var pageSize = os.Getpagesize()
 
 func refused(t *testing.T, err error, want string) {
 	t.Helper()
-	if _, ok := errors.AsType[services.Problem](err); !ok || !strings.Contains(err.Error(), want) {
+	if _, ok := errors.AsType[conditions.Condition](err); !ok || !strings.Contains(err.Error(), want) {
 		t.Errorf("got %v, want a problem with %q", err, want)
 	}
 }

@@ -9,7 +9,7 @@ import (
 	"io"
 	"os"
 
-	"stillproxy/services"
+	"stillproxy/internal/conditions"
 	"stillproxy/services/etcd"
 	"stillproxy/services/kube"
 )
@@ -25,7 +25,7 @@ func Recognise(file string, head []byte) bool { return formatOf(file, head) != f
 
 // Read reads the export in f from its start, and names its format. It never
 // changes the file, and no error quotes it. file is for messages; an error
-// about the content is a services.Problem. progress may be nil.
+// about the content is a conditions.Condition. progress may be nil.
 func Read(ctx context.Context, file string, f *os.File, progress func(done, total int64)) (objects *kube.Objects, format string, err error) {
 	return ReadCluster(ctx, file, f, "", progress)
 }
@@ -33,7 +33,7 @@ func Read(ctx context.Context, file string, f *os.File, progress func(done, tota
 // ReadCluster is Read for an etcd that several clusters may share. The prefix
 // means nothing to an export that is not of etcd.
 func ReadCluster(ctx context.Context, file string, f *os.File, prefix etcd.Prefix, progress func(done, total int64)) (objects *kube.Objects, format string, err error) {
-	refuse := func(message string) error { return services.Problem{File: file, Message: message} }
+	refuse := func(message string) error { return conditions.Condition{File: file, Message: message} }
 	defer func() {
 		// A decoder's panic must not end the daemon, and its text could quote the file.
 		if recover() != nil {

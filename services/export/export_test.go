@@ -14,6 +14,7 @@ import (
 	"testing"
 	"unicode/utf16"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/testing/fixtures"
 	"stillproxy/services"
 	"stillproxy/services/export"
@@ -262,7 +263,7 @@ func TestRefusalsNameTheCauseAndQuoteNothing(t *testing.T) {
 		{"deep.yaml", "kind: " + strings.Repeat("[", 3<<20), "limit of 100 levels"},
 	} {
 		_, _, err := read(t, test.name, []byte(test.data))
-		problem, ok := errors.AsType[services.Problem](err)
+		problem, ok := errors.AsType[conditions.Condition](err)
 		if !ok || problem.File != test.name || !strings.Contains(problem.Message, test.want) || strings.Contains(problem.Message, canary) {
 			t.Errorf("%s %.40q: got %v, want a problem with %q", test.name, test.data, err, test.want)
 		}

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"testing"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/services"
 	"stillproxy/services/etcd"
 	"stillproxy/services/export"
@@ -21,7 +22,7 @@ import (
 func sound(t *testing.T, objects *kube.Objects, err error) {
 	t.Helper()
 	if err != nil {
-		if _, ok := errors.AsType[services.Problem](err); !ok || strings.Contains(err.Error(), "too damaged to decode") {
+		if _, ok := errors.AsType[conditions.Condition](err); !ok || strings.Contains(err.Error(), "too damaged to decode") {
 			t.Fatalf("not refused cleanly: %v", err)
 		}
 		return

@@ -5,7 +5,7 @@ import (
 	"strings"
 	"testing"
 
-	"stillproxy/services"
+	"stillproxy/internal/conditions"
 	"stillproxy/services/export"
 )
 
@@ -31,7 +31,7 @@ func expectRefusal(t *testing.T, name, text string, line int, want string) {
 		t.Errorf("%s is taken for TOML", name)
 	}
 	_, _, err := read(t, name, []byte(text))
-	problem, ok := errors.AsType[services.Problem](err)
+	problem, ok := errors.AsType[conditions.Condition](err)
 	if !ok || line != 0 && problem.Line != line || !strings.Contains(problem.Message, want) || strings.Contains(problem.Message, canary) {
 		t.Errorf("%s: got %v, want line %d and %q", name, err, line, want)
 	}

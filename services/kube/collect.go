@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/services"
 )
 
@@ -27,7 +28,7 @@ type entry struct {
 	part     part   // nil where the object is skipped or invalid
 	sum      uint64 // not zero if a later read may use the part again
 	invalid  bool
-	warnings []services.Problem
+	warnings []conditions.Condition
 	// later, when set, gives the real entry once the whole export has been seen.
 	later job
 }
@@ -95,7 +96,7 @@ func (c *collector) run(j job) (e *entry, err error) {
 	defer func() {
 		// The panic's own text could quote the input.
 		if recover() != nil {
-			e, err = nil, services.Problem{File: c.file, Message: "an object is too damaged to decode: export the file again"}
+			e, err = nil, conditions.Condition{File: c.file, Message: "an object is too damaged to decode: export the file again"}
 		}
 	}()
 	if e, err = j(); e == nil || err != nil || e.later != nil {
@@ -109,7 +110,7 @@ func (c *collector) count(e *entry) error {
 		if counter.Add(int64(n)) <= int64(limit) {
 			return nil
 		}
-		return services.Problem{File: c.file, Message: fmt.Sprintf("the export is past the limit of %d %s: export only the namespaces that this host needs", limit, what)}
+		return conditions.Condition{File: c.file, Message: fmt.Sprintf("the export is past the limit of %d %s: export only the namespaces that this host needs", limit, what)}
 	}
 	if err := take(&c.objects, 1, maxObjects, "objects"); err != nil {
 		return err

@@ -5,13 +5,14 @@ import (
 	"net/netip"
 	"slices"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/services"
 )
 
 // yieldContested settles which service has each port of an external or load
 // balancer IP, and each node port. Kubernetes allows such a clash, so it costs
 // the loser that one frontend.
-func yieldContested(list []*services.Service) []services.Problem {
+func yieldContested(list []*services.Service) []conditions.Condition {
 	outside := map[netip.Addr]bool{}
 	for _, s := range list {
 		for _, address := range slices.Concat(s.ExternalIPs, s.LoadBalancerIPs) {
@@ -49,7 +50,7 @@ func mayBeContested(s *services.Service) bool {
 
 type contest struct {
 	holders  map[frontend]*services.Service
-	warnings []services.Problem
+	warnings []conditions.Condition
 }
 
 // frontend has no address for a node port.

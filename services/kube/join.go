@@ -6,6 +6,7 @@ import (
 	"slices"
 	"sync"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/services"
 )
 
@@ -94,7 +95,7 @@ func (x index) find(name services.Name, own int) []*backends {
 // document fills the gaps in joined, which has a place for each service.
 func (c *content) document(joined []*services.Service, backendsOf func(services.Name) []*backends) *services.Document {
 	d := &services.Document{Warnings: slices.Clone(c.Warnings)}
-	faults, warnings := make([][]services.Problem, len(c.Services)), make([][]services.Problem, len(c.Services))
+	faults, warnings := make([][]conditions.Condition, len(c.Services)), make([][]conditions.Condition, len(c.Services))
 	inParallel(len(c.Services), func(i int) {
 		if s := c.Services[i]; joined[i] == nil {
 			joined[i], faults[i], warnings[i] = s.join(c.File, backendsOf(s.Name))

@@ -14,6 +14,7 @@ import (
 
 	"pgregory.net/rapid"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/services"
 	"stillproxy/services/kube"
 	"stillproxy/services/tomlfile"
@@ -62,7 +63,7 @@ func expect(t *testing.T, got *services.Document, want string, warnings ...strin
 	if asTOML(t, got) != asTOML(t, expected) {
 		t.Errorf("got:\n%s\nwant:\n%s", asTOML(t, got), asTOML(t, expected))
 	}
-	if !slices.EqualFunc(got.Warnings, warnings, func(p services.Problem, w string) bool { return strings.Contains(p.Error(), w) }) {
+	if !slices.EqualFunc(got.Warnings, warnings, func(p conditions.Condition, w string) bool { return strings.Contains(p.Error(), w) }) {
 		t.Errorf("warnings %q, want %q", got.Warnings, warnings)
 	}
 }
@@ -293,7 +294,7 @@ func TestMergingKeepsEveryTargetInAnyOrder(t *testing.T) {
 		}
 		parts = append(parts, serviceWith("web", "clusterIP: 10.0.0.1, ports: [{name: a, port: 80}, {name: b, port: 81}]"))
 		d := joined(readYAML(t, strings.Join(parts, "")))
-		if slices.ContainsFunc(d.Warnings, func(p services.Problem) bool { return !strings.Contains(p.Message, "get no traffic") }) {
+		if slices.ContainsFunc(d.Warnings, func(p conditions.Condition) bool { return !strings.Contains(p.Message, "get no traffic") }) {
 			t.Fatalf("%v", d.Warnings)
 		}
 		got := map[string]services.State{}

@@ -8,6 +8,7 @@ import (
 
 	"k8s.io/utils/ptr"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/services"
 )
 
@@ -26,11 +27,11 @@ const noPort = -1
 
 // join returns the service with its endpoints in their one canonical form,
 // however they were spread over slices.
-func (s *service) join(file string, all []*backends) (m *services.Service, problems, warnings []services.Problem) {
+func (s *service) join(file string, all []*backends) (m *services.Service, problems, warnings []conditions.Condition) {
 	m = s.model(file)
 	targets, misfits, ok := s.targets(all)
 	if !ok {
-		return nil, []services.Problem{m.Problem("", "its ports times its endpoints are past the limit of %d: split the service", maxTargets)}, nil
+		return nil, []conditions.Condition{m.Problem("", "its ports times its endpoints are past the limit of %d: split the service", maxTargets)}, nil
 	}
 	for _, misfit := range misfits {
 		warnings = append(warnings, m.Problem("", "%s", misfit))

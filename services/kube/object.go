@@ -9,8 +9,12 @@ import (
 	"strings"
 	"unicode/utf8"
 
+	"stillproxy/internal/conditions"
+
 	corev1 "k8s.io/api/core/v1"
+
 	discoveryv1 "k8s.io/api/discovery/v1"
+
 	netutils "k8s.io/utils/net"
 
 	"stillproxy/services"
@@ -141,8 +145,8 @@ type place struct {
 	line int
 }
 
-func (p place) problem(message string) services.Problem {
-	return services.Problem{File: p.file, Line: p.line, Message: message}
+func (p place) problem(message string) conditions.Condition {
+	return conditions.Condition{File: p.file, Line: p.line, Message: message}
 }
 
 func (p place) kindless() error {
@@ -150,7 +154,7 @@ func (p place) kindless() error {
 }
 
 // warning names the object, unless its name may be bytes of something else.
-func (p place) warning(id identity, format string, args ...any) services.Problem {
+func (p place) warning(id identity, format string, args ...any) conditions.Condition {
 	problem := p.problem(fmt.Sprintf(format, args...))
 	name := strings.TrimPrefix(id.Namespace+"/"+id.Name, "/")
 	switch {
@@ -165,7 +169,7 @@ func (p place) warning(id identity, format string, args ...any) services.Problem
 }
 
 func (p place) invalid(id identity, cause error) *entry {
-	return &entry{id: id, invalid: true, warnings: []services.Problem{p.warning(id, "%s; until then %s", forObject(cause.Error()), keptAsBefore)}}
+	return &entry{id: id, invalid: true, warnings: []conditions.Condition{p.warning(id, "%s; until then %s", forObject(cause.Error()), keptAsBefore)}}
 }
 
 // reduce boils the object down. It returns nil where nothing of it counts.
@@ -191,7 +195,7 @@ func (o *object) reduce(k kind, at place) *entry {
 	case strings.Contains(id.Namespace+id.Name, "{{"):
 		return at.invalid(id, errors.New(slip.Template))
 	case errors.Is(err, errNoAddress):
-		return &entry{id: id, warnings: []services.Problem{at.warning(id, "%v", err)}}
+		return &entry{id: id, warnings: []conditions.Condition{at.warning(id, "%v", err)}}
 	case errors.Is(err, errNothingLeft):
 		return at.invalid(id, o.skipped[0])
 	case err != nil:

@@ -12,7 +12,7 @@ import (
 	"net/netip"
 	"slices"
 
-	"stillproxy/services"
+	"stillproxy/internal/conditions"
 )
 
 // Objects is what one export holds: services without their endpoints,
@@ -27,15 +27,15 @@ type Objects struct {
 }
 
 type content struct {
-	File      string             `json:"file"`
-	Services  []*service         `json:"services,omitempty"`
-	Slices    []*backends        `json:"slices,omitempty"`
-	Endpoints []*backends        `json:"endpoints,omitempty"`
-	Nodes     []*node            `json:"nodes,omitempty"`
-	Ranges    []*ranges          `json:"ranges,omitempty"`
-	Files     []*serviceFile     `json:"service_files,omitempty"`
-	Invalid   []identity         `json:"invalid,omitempty"`
-	Warnings  []services.Problem `json:"warnings,omitempty"`
+	File      string                 `json:"file"`
+	Services  []*service             `json:"services,omitempty"`
+	Slices    []*backends            `json:"slices,omitempty"`
+	Endpoints []*backends            `json:"endpoints,omitempty"`
+	Nodes     []*node                `json:"nodes,omitempty"`
+	Ranges    []*ranges              `json:"ranges,omitempty"`
+	Files     []*serviceFile         `json:"service_files,omitempty"`
+	Invalid   []identity             `json:"invalid,omitempty"`
+	Warnings  []conditions.Condition `json:"warnings,omitempty"`
 	// ListRevision is the etcd revision that the API server gave its lists. kubectl leaves it out.
 	ListRevision int64 `json:"list_revision,omitempty"`
 }

@@ -6,6 +6,7 @@ import (
 	"io"
 	"regexp"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/services"
 	"stillproxy/services/internal/jsonstream"
 	"stillproxy/services/tomlfile"
@@ -22,7 +23,7 @@ type serviceFile struct {
 func (f *serviceFile) identity() identity { return identity{Kind: kindServiceFile, Name: f.Key} }
 func (f *serviceFile) addTo(c *content)   { c.Files = append(c.Files, f) }
 
-func (f *serviceFile) parse(export string) (problems []services.Problem) {
+func (f *serviceFile) parse(export string) (problems []conditions.Condition) {
 	f.document, problems = tomlfile.Parse(export+":"+f.Key, f.Text)
 	return problems
 }

@@ -9,6 +9,7 @@ import (
 	"strconv"
 	"strings"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/tomlvalue"
 	"stillproxy/services"
 )
@@ -23,7 +24,7 @@ const MaxSize = tomlvalue.MaxSize
 //
 // A published file, which has a source revision, is read as exports are: an
 // invalid service or node is left out with a warning. Broken TOML is still a problem.
-func Parse(file string, data []byte) (*services.Document, []services.Problem) {
+func Parse(file string, data []byte) (*services.Document, []conditions.Condition) {
 	f := tomlvalue.Parse(file, data)
 	document, _ := Decode(f, nil)
 	return document, f.Problems()
@@ -91,7 +92,7 @@ func (d *decoder) alone(read func()) {
 func (d *decoder) faults() {
 	d.cutShort = map[[2]string]bool{}
 	for _, fault := range d.file.Faults {
-		problem := services.Problem{File: d.file.Name, Line: fault.Line, Message: fault.Message}
+		problem := conditions.Condition{File: d.file.Name, Line: fault.Line, Message: fault.Message}
 		if len(fault.Table) > 1 {
 			section := strings.ToLower(fault.Table[0])
 			d.cutShort[[2]string{section, fault.Table[1]}] = true

@@ -5,12 +5,13 @@ import (
 	"cmp"
 	"slices"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/services"
 )
 
 // Reparse is Parse for a file whose earlier text gave a document with no problems.
 // It decodes only the tables that differ, and takes the other services from there.
-func Reparse(file string, data, earlierData []byte, earlier *services.Document) (*services.Document, []services.Problem) {
+func Reparse(file string, data, earlierData []byte, earlier *services.Document) (*services.Document, []conditions.Condition) {
 	// Inside a string of several lines, a header is none.
 	for _, text := range [][]byte{data, earlierData} {
 		if len(text) > MaxSize || bytes.Contains(text, []byte(`"""`)) || bytes.Contains(text, []byte("'''")) {
@@ -39,7 +40,7 @@ func Reparse(file string, data, earlierData []byte, earlier *services.Document) 
 	document, problems := Parse(file, rest)
 	if len(problems) > 0 || len(kept)+len(document.Services) > services.MaxServices ||
 		slices.ContainsFunc(document.Services, func(s *services.Service) bool { return names[s.Name] }) ||
-		slices.ContainsFunc(document.Warnings, func(w services.Problem) bool {
+		slices.ContainsFunc(document.Warnings, func(w conditions.Condition) bool {
 			name, _ := services.ParseName(w.Service)
 			return names[name]
 		}) {

@@ -8,9 +8,9 @@ import (
 	"testing"
 	"time"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/control"
 	"stillproxy/internal/health"
-	"stillproxy/services"
 )
 
 func scrape(t *testing.T, m *Metrics) map[string]float64 {
@@ -60,7 +60,7 @@ func TestScrapeShowsStateAndHistory(t *testing.T) {
 	report := &control.Report{
 		Node:         control.Node{Version: "1.2", State: control.Degraded, Revision: "abc", LastSync: time.Unix(1000, 0), SourceRevision: 48213},
 		ServiceCount: 3, EndpointCount: 7,
-		Problems: []services.Problem{{Message: "a typo"}},
+		Problems: []conditions.Condition{{Message: "a typo"}},
 		Sources: []control.Source{
 			{Path: "/a.json", Format: "json", Modified: began.Add(-time.Hour), Services: 3},
 			{Path: "/b\"} 9\n.toml", Rejected: true},

@@ -12,7 +12,7 @@ import (
 	"syscall"
 	"time"
 
-	"stillproxy/services"
+	"stillproxy/internal/conditions"
 )
 
 // Anyone on the network can reach these ports, so a client gets little of anything.
@@ -39,7 +39,7 @@ type port struct {
 	address     string
 	handler     http.Handler
 	connections *connections
-	about       services.Problem // where the address was asked for; Message is the key
+	about       conditions.Condition // where the address was asked for; Message is the key
 
 	server   *http.Server // nil until it is open
 	listener net.Listener
@@ -72,7 +72,7 @@ func (p *port) close() {
 	}
 }
 
-func (p *port) warning(err error) services.Problem {
+func (p *port) warning(err error) conditions.Condition {
 	warning := p.about
 	if errors.Is(err, syscall.EADDRINUSE) {
 		warning.Message = fmt.Sprintf("%s %s is in use by another program, such as kube-proxy; it is taken when it comes free",

@@ -11,6 +11,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/config"
 	"stillproxy/internal/control"
 	"stillproxy/internal/version"
@@ -44,7 +45,7 @@ type Server struct {
 	mu        sync.Mutex
 	own       []*port // healthz and metrics
 	nodePorts []*port
-	warnings  []services.Problem
+	warnings  []conditions.Condition
 	retry     *time.Timer
 	closed    bool
 }
@@ -63,7 +64,7 @@ func Start(healthzAddress, metricsAddress string, metrics http.Handler, onChange
 	return s
 }
 
-func aboutSetting(key string) services.Problem { return services.Problem{Message: key} }
+func aboutSetting(key string) conditions.Condition { return conditions.Condition{Message: key} }
 
 // Update sets what the ports report, and opens and closes node ports to match.
 func (s *Server) Update(view View) {
@@ -98,7 +99,7 @@ func (s *Server) openPorts() {
 		s.mu.Unlock()
 		return
 	}
-	var warnings []services.Problem
+	var warnings []conditions.Condition
 	closed := slices.DeleteFunc(slices.Concat(s.own, s.nodePorts), func(p *port) bool { return p.server != nil })
 	room := listenerLimit() - (len(s.own) + len(s.nodePorts) - len(closed))
 	for _, p := range closed {
@@ -127,7 +128,7 @@ func (s *Server) openPorts() {
 }
 
 // Warnings lists the ports that could not be opened yet.
-func (s *Server) Warnings() []services.Problem {
+func (s *Server) Warnings() []conditions.Condition {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return slices.Clone(s.warnings)

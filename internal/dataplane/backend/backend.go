@@ -5,6 +5,7 @@ import (
 	"context"
 	"net/netip"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/plan"
 	"stillproxy/services"
 )
@@ -37,7 +38,7 @@ type Reporter interface {
 	// Refused returns how many connections the rules have refused.
 	Refused(*plan.Plan) (uint64, error)
 	// FullAffinity warns of each service that has more clients than the kernel remembers.
-	FullAffinity(*plan.Plan) []services.Problem
+	FullAffinity(*plan.Plan) []conditions.Condition
 }
 
 // Counts holds connections by service and target. The zero target sums up those

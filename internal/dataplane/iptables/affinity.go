@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/plan"
 	"stillproxy/render"
 	"stillproxy/services"
@@ -19,11 +20,11 @@ import (
 
 // FullAffinityLists warns of each service that has an endpoint with as many
 // clients as the kernel remembers. Any goroutine may call it.
-func FullAffinityLists(catalog *services.Catalog) []services.Problem {
+func FullAffinityLists(catalog *services.Catalog) []conditions.Condition {
 	return fullAffinityLists(os.DirFS("/"), catalog)
 }
 
-func fullAffinityLists(machine fs.FS, catalog *services.Catalog) (problems []services.Problem) {
+func fullAffinityLists(machine fs.FS, catalog *services.Catalog) (problems []conditions.Condition) {
 	limit := 0
 	for _, s := range catalog.Services() {
 		if s.StickyFor() == 0 {

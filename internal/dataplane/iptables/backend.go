@@ -7,6 +7,7 @@ import (
 	"os/exec"
 	"sync"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/dataplane/backend"
 	"stillproxy/internal/plan"
 	"stillproxy/render"
@@ -124,4 +125,6 @@ func (b *Backend) Counters(ctx context.Context, p *plan.Plan, list []*services.S
 }
 
 // FullAffinity implements backend.Reporter.
-func (b *Backend) FullAffinity(p *plan.Plan) []services.Problem { return FullAffinityLists(p.Catalog) }
+func (b *Backend) FullAffinity(p *plan.Plan) []conditions.Condition {
+	return FullAffinityLists(p.Catalog)
+}

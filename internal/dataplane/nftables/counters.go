@@ -11,6 +11,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/dataplane/backend"
 	"stillproxy/internal/netfilter"
 	"stillproxy/internal/plan"
@@ -209,7 +210,7 @@ func countAll(counts backend.Counts, part *table) error {
 }
 
 // FullAffinity implements backend.Reporter.
-func (b *Backend) FullAffinity(p *plan.Plan) (problems []services.Problem) {
+func (b *Backend) FullAffinity(p *plan.Plan) (problems []conditions.Condition) {
 	var messages [][]byte
 	if b.mu.Lock(); b.inKernel != nil {
 		messages, _ = b.reader.elements(setFull)

@@ -7,6 +7,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/netfilter"
 	"stillproxy/internal/plan"
 	"stillproxy/render"
@@ -101,7 +102,7 @@ func (l *Live) find(set string, key []byte) lookup {
 }
 
 // FullAffinity is Backend.FullAffinity for a process that serves nothing.
-func FullAffinity(p *plan.Plan) []services.Problem {
+func FullAffinity(p *plan.Plan) []conditions.Condition {
 	socket, err := netfilter.Open()
 	if err != nil {
 		return nil

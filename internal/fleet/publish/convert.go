@@ -17,6 +17,7 @@ import (
 
 	"github.com/BurntSushi/toml"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/services"
 	"stillproxy/services/etcd"
 	"stillproxy/services/export"
@@ -48,7 +49,7 @@ type inputs struct {
 // Convert returns the published file for some exports and service files. It
 // leaves service ranges and address conflicts to the nodes, which decide them as
 // they would for the exports themselves.
-func Convert(ctx context.Context, paths []string, o Options) (text []byte, warnings []services.Problem, err error) {
+func Convert(ctx context.Context, paths []string, o Options) (text []byte, warnings []conditions.Condition, err error) {
 	in := inputs{objects: map[string]*kube.Objects{}, checked: time.Now()}
 	for _, path := range paths {
 		if err := in.read(ctx, path, o); err != nil {
@@ -61,7 +62,7 @@ func Convert(ctx context.Context, paths []string, o Options) (text []byte, warni
 	}
 	if o.LastGood != "" {
 		if err := keepLastGood(o.LastGood, in.objects); err != nil {
-			warnings = append(warnings, services.Problem{File: o.LastGood, Message: fmt.Sprintf("last good definitions are not available: %v", err)})
+			warnings = append(warnings, conditions.Condition{File: o.LastGood, Message: fmt.Sprintf("last good definitions are not available: %v", err)})
 		}
 	}
 	var all []*services.Service
@@ -166,7 +167,7 @@ func keepLastGood(path string, exports map[string]*kube.Objects) error {
 
 // withoutRepeats leaves out every service whose name has two different
 // definitions: only a node knows which of them is active.
-func withoutRepeats(all []*services.Service) (rest []*services.Service, warnings []services.Problem) {
+func withoutRepeats(all []*services.Service) (rest []*services.Service, warnings []conditions.Condition) {
 	revision := func(s *services.Service) string {
 		return services.NewCatalog([]*services.Service{s}, services.Cluster{}, nil).Revision()
 	}
@@ -176,14 +177,14 @@ func withoutRepeats(all []*services.Service) (rest []*services.Service, warnings
 			first[s.Name], rest = s, append(rest, s)
 		} else if revision(other) != revision(s) {
 			contested[s.Name] = true
-			warnings = append(warnings, services.Problem{File: s.Origin.File, Line: s.Origin.Line, Service: s.Name.String(),
+			warnings = append(warnings, conditions.Condition{File: s.Origin.File, Line: s.Origin.Line, Service: s.Name.String(),
 				Message: fmt.Sprintf("it is also defined in %s: remove one, or rename it", other.Origin)})
 		}
 	}
 	return slices.DeleteFunc(rest, func(s *services.Service) bool { return contested[s.Name] }), warnings
 }
 
-func (in *inputs) write(catalog *services.Catalog, warnings []services.Problem) ([]byte, error) {
+func (in *inputs) write(catalog *services.Catalog, warnings []conditions.Condition) ([]byte, error) {
 	lineage, _ := json.Marshal(in.lineage) // it has only text and numbers
 	text := new(bytes.Buffer)
 	fmt.Fprintf(text, "%s%s.\n# revision %s%s%s\n\n", firstLine, in.checked.UTC().Format(time.RFC3339), catalog.Revision(), lineageMark, lineage)

@@ -5,6 +5,7 @@ import (
 	"strings"
 	"time"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/control"
 	"stillproxy/internal/screen"
 	"stillproxy/route"
@@ -35,7 +36,7 @@ func checkDaemon(e *exam) {
 }
 
 // problems returns those of the daemon, and those of files that no daemon follows.
-func (e *exam) problems() []services.Problem {
+func (e *exam) problems() []conditions.Condition {
 	switch {
 	case e.Daemon == nil:
 		return e.Sources.Problems
@@ -46,16 +47,16 @@ func (e *exam) problems() []services.Problem {
 	for _, p := range e.Daemon.Problems {
 		known[p.File] = true
 	}
-	return slices.Concat(e.Daemon.Problems, slices.DeleteFunc(slices.Clone(e.Sources.Problems), func(p services.Problem) bool { return known[p.File] }))
+	return slices.Concat(e.Daemon.Problems, slices.DeleteFunc(slices.Clone(e.Sources.Problems), func(p conditions.Condition) bool { return known[p.File] }))
 }
 
 func checkProblems(e *exam) {
 	cutOff := e.host.CutOff(e.Catalog.Services())
 	for _, p := range e.problems() {
 		switch {
-		case p.Kind == services.StaleExport, slices.Contains(cutOff, p.Message), slices.ContainsFunc(e.overlaps, func(o route.Overlap) bool { return strings.Contains(p.Message, o.String()) }):
+		case p.Kind == conditions.StaleExport, slices.Contains(cutOff, p.Message), slices.ContainsFunc(e.overlaps, func(o route.Overlap) bool { return strings.Contains(p.Message, o.String()) }):
 			// These have checks of their own.
-		case p.Kind == services.HeldChange:
+		case p.Kind == conditions.HeldChange:
 			e.found(run("%s", e.self("reload", "--force")).and("That lets the removal through. If it is a mistake, put the files back instead."), "%v", p)
 		case p.File == "":
 			e.found(byHand("remove that cause; the daemon tries again by itself"), "%v", p)

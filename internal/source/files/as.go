@@ -5,8 +5,8 @@ import (
 	"path/filepath"
 	"slices"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/config"
-	"stillproxy/services"
 )
 
 // This file reads Options.AsFile in place of Options.AsDest.
@@ -69,7 +69,7 @@ func (o *Options) CheckAsFile() string {
 }
 
 // standInProblems says why the check of a stand-in would mean nothing.
-func (o *Options) standInProblems(l *listing) []services.Problem {
+func (o *Options) standInProblems(l *listing) []conditions.Condition {
 	if o.AsDest == "" {
 		return nil
 	}
@@ -80,5 +80,5 @@ func (o *Options) standInProblems(l *listing) []services.Problem {
 	if slices.ContainsFunc(l.skipped, o.isDest) {
 		message = "a file of this name would be skipped: end it in .toml, .json, .yaml, .yml, .db or .zip, and start it with no dot"
 	}
-	return []services.Problem{{File: o.AsDest, Message: message}}
+	return []conditions.Condition{{File: o.AsDest, Message: message}}
 }

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/config"
 	"stillproxy/internal/fleet/publish"
 	"stillproxy/services"
@@ -47,7 +48,7 @@ type Content struct {
 	Settings *config.Settings
 	Objects  *kube.Objects
 	// Problems make it invalid. The document then holds what is sound by itself.
-	Problems []services.Problem
+	Problems []conditions.Condition
 
 	checksum uint64 // of a large export's bytes, or zero
 	prefix   string // the etcd_prefix that an export was read with
@@ -85,7 +86,7 @@ func reparse(path string, data []byte, identity string, earlier *Content) *Conte
 		c.Document, c.Problems = tomlfile.Parse(path, data)
 	}
 	if err := publish.CheckEnd(data); err != nil {
-		c.Problems = []services.Problem{{File: path, Message: err.Error()}}
+		c.Problems = []conditions.Condition{{File: path, Message: err.Error()}}
 	}
 	if c.Revision = c.Document.Cluster.SourceRevision; c.Revision > 0 {
 		c.Format = "published TOML"
@@ -149,7 +150,7 @@ type Layout struct {
 	Entries []Entry
 	Skipped []string
 	// These are about the list rather than a file.
-	Problems, Warnings []services.Problem
+	Problems, Warnings []conditions.Condition
 }
 
 // Entry is one path of a layout.

@@ -7,8 +7,8 @@ import (
 	"slices"
 	"strings"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/config"
-	"stillproxy/services"
 )
 
 // listing is what a list of sources comes to on disk, in order.
@@ -18,7 +18,7 @@ type listing struct {
 	skipped []string
 	// hasSettings means that the settings file is among the sources. It is not in files.
 	hasSettings        bool
-	problems, warnings []services.Problem
+	problems, warnings []conditions.Condition
 }
 
 type listed struct {
@@ -55,7 +55,7 @@ func list(roots []string, o *Options, n *notifier) *listing {
 	l.roots, l.settings = roots, stampAt(o.ConfigPath)
 	for _, root := range roots {
 		if err := config.RefuseURL(root); err != nil {
-			l.problems = append(l.problems, services.Problem{Message: err.Error()})
+			l.problems = append(l.problems, conditions.Condition{Message: err.Error()})
 			continue
 		}
 		if root = filepath.Clean(root); !answers(root) {

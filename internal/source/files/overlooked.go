@@ -9,7 +9,7 @@ import (
 	"regexp"
 	"syscall"
 
-	"stillproxy/services"
+	"stillproxy/internal/conditions"
 	"stillproxy/services/export"
 )
 
@@ -18,7 +18,7 @@ var setAside = regexp.MustCompile(`(?i)^[.#]|~$|\.(te?mp|part|partial|new|old|ba
 
 // overlooked warns of the skipped files that look like sources. They are not
 // simply read: k3s, for one, keeps many snapshots of a cluster side by side.
-func (l *listing) overlooked() (warnings []services.Problem) {
+func (l *listing) overlooked() (warnings []conditions.Condition) {
 	for _, path := range l.skipped {
 		if setAside.MatchString(filepath.Base(path)) || isSourceName(filepath.Base(path)) {
 			continue
@@ -26,9 +26,9 @@ func (l *listing) overlooked() (warnings []services.Problem) {
 		switch info, err := os.Lstat(path); {
 		case err != nil:
 		case info.IsDir() && len(l.files) == 0:
-			warnings = append(warnings, services.Problem{File: path, Message: "it is skipped, as subdirectories are not read: to serve it, add it to the setting sources"})
+			warnings = append(warnings, conditions.Condition{File: path, Message: "it is skipped, as subdirectories are not read: to serve it, add it to the setting sources"})
 		case looksLikeSource(path):
-			warnings = append(warnings, services.Problem{File: path, Message: "it is skipped because of its name: to serve it, rename it to end in " +
+			warnings = append(warnings, conditions.Condition{File: path, Message: "it is skipped because of its name: to serve it, rename it to end in " +
 				".db (an etcd snapshot), .zip, .json, .yaml or .toml, or add it to the setting sources"})
 		}
 	}

@@ -13,7 +13,7 @@ import (
 	"time"
 	"unicode"
 
-	"stillproxy/services"
+	"stillproxy/internal/conditions"
 	"stillproxy/services/etcd"
 	"stillproxy/services/export"
 	"stillproxy/services/kube"
@@ -225,9 +225,9 @@ func (j job) decodeExport(ctx context.Context, f *os.File, identity string) *Con
 		return c
 	}
 	// It has no identity, as the cause may lie outside the file and pass.
-	problem := services.Problem{Message: err.Error()}
+	problem := conditions.Condition{Message: err.Error()}
 	errors.As(err, &problem)
 	problem.File = j.path
-	c.Problems = []services.Problem{problem}
+	c.Problems = []conditions.Condition{problem}
 	return c
 }

@@ -9,8 +9,8 @@ import (
 	"testing"
 	"time"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/testing/fixtures"
-	"stillproxy/services"
 )
 
 func TestLargeExportIsDecodedAgainOnlyWhenItsBytesChange(t *testing.T) {
@@ -84,7 +84,7 @@ func TestOnlyWorkWithNoSignOfLifeIsStalled(t *testing.T) {
 			t.Errorf("got %s, want %s", got, want)
 		}
 	}
-	none := fmt.Sprint([]services.Problem{})
+	none := fmt.Sprint([]conditions.Condition{})
 	long := u.begin("large.db")
 	u.age(stallTime)
 	expect("[large.db: reading it has hung")

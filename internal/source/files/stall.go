@@ -7,7 +7,7 @@ import (
 	"sync"
 	"time"
 
-	"stillproxy/services"
+	"stillproxy/internal/conditions"
 )
 
 // stallTime is how long work may show no sign of life before that is a problem.
@@ -74,7 +74,7 @@ func (s *Scanner) Turn(step func()) {
 }
 
 // Stalled returns a problem for each read that hangs by the given time. Any goroutine may call it.
-func (s *Scanner) Stalled(now time.Time) []services.Problem { return s.underWay.stalled(now) }
+func (s *Scanner) Stalled(now time.Time) []conditions.Condition { return s.underWay.stalled(now) }
 
 var errHangs = errors.New("the read does not end")
 
@@ -108,7 +108,7 @@ func answers(path string) bool {
 }
 
 // stalled names the files that hang, or else the sources as a whole.
-func (u *underWay) stalled(now time.Time) (problems []services.Problem) {
+func (u *underWay) stalled(now time.Time) (problems []conditions.Condition) {
 	const rest = " has hung for over a minute, so changes may go unnoticed: check the file system, then run \"systemctl restart stillproxy\""
 	u.mu.Lock()
 	defer u.mu.Unlock()
@@ -119,12 +119,12 @@ func (u *underWay) stalled(now time.Time) (problems []services.Problem) {
 		case w.path == "":
 			turn = true
 		default:
-			problems = append(problems, services.Problem{File: w.path, Message: "reading it" + rest})
+			problems = append(problems, conditions.Condition{File: w.path, Message: "reading it" + rest})
 		}
 	}
 	if turn && len(problems) == 0 {
-		return []services.Problem{{Message: "looking at the sources" + rest}}
+		return []conditions.Condition{{Message: "looking at the sources" + rest}}
 	}
-	slices.SortFunc(problems, func(a, b services.Problem) int { return strings.Compare(a.File, b.File) })
+	slices.SortFunc(problems, func(a, b conditions.Condition) int { return strings.Compare(a.File, b.File) })
 	return slices.Compact(problems)
 }

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/source/files"
 	"stillproxy/services"
 	"stillproxy/services/kube"
@@ -40,10 +41,10 @@ type File struct {
 	Unknown bool
 
 	entry   files.Entry
-	before  *File              // set while a decision works on this copy
-	errors  []services.Problem // why it is rejected
-	partial *services.Document // what is sound in a rejected file
-	objects *kube.Objects      // Good's, with the last good definitions of invalid ones
+	before  *File                  // set while a decision works on this copy
+	errors  []conditions.Condition // why it is rejected
+	partial *services.Document     // what is sound in a rejected file
+	objects *kube.Objects          // Good's, with the last good definitions of invalid ones
 	// settled and settledObjects are the last Good and objects with no removal pending. A block goes back to them.
 	settled        *files.Content
 	settledObjects *kube.Objects
@@ -56,8 +57,8 @@ type File struct {
 
 	goneAt             time.Time
 	blockedAs          string // the version that is blocked
-	wentBack           []services.Problem
-	problems, warnings []services.Problem
+	wentBack           []conditions.Condition
+	problems, warnings []conditions.Condition
 }
 
 var noFile = &File{offer: &offer{}}
@@ -80,7 +81,7 @@ func (f *File) version() string {
 	return cmp.Or(f.Good.Identity, "changed")
 }
 
-func (f *File) reject(problems ...services.Problem) {
+func (f *File) reject(problems ...conditions.Condition) {
 	f.State, f.Good, f.objects = Rejected, f.before.Good, f.before.objects
 	f.errors = append(f.errors, problems...)
 }
@@ -181,7 +182,7 @@ func (d *Decision) choose(f *File, isSettings bool) {
 		f.Good, f.Latest = d.from.options.Defaults, nil
 		f.errors = f.Good.Problems // of the flags
 	case r.Content == nil:
-		f.reject(services.Problem{File: f.Path, Message: r.Error})
+		f.reject(conditions.Condition{File: f.Path, Message: r.Error})
 	case len(r.Content.Problems) > 0:
 		f.reject(r.Content.Problems...)
 		f.partial = r.Content.Document
@@ -219,7 +220,7 @@ func (d *Decision) rejectPastLimits() (rejected bool) {
 		return max(0, len(f.offer.definitions)-len(f.before.offer.definitions)), max(0, f.offer.endpoints-f.before.offer.endpoints)
 	}
 	refuse := func(f *File, count int, what string, limit int) {
-		f.reject(services.Problem{File: f.Path, Message: fmt.Sprintf("with this file the sources hold %d %s, past the limit of %d: remove some", count, what, limit)})
+		f.reject(conditions.Condition{File: f.Path, Message: fmt.Sprintf("with this file the sources hold %d %s, past the limit of %d: remove some", count, what, limit)})
 		rejected = true
 	}
 	var serviceCount, endpointCount int

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/services"
 	"stillproxy/services/kube"
 )
@@ -103,7 +104,7 @@ func (d *Decision) guard(lost []*definition) map[string]bool {
 	if f := culprits[0]; f.Good.IsExport() && !f.gone() && f.Good != f.settled && !f.follows(f) {
 		why = ", and the export may be another cluster's, older or partial (" + f.Good.Lineage().Mismatch(f.settled.Lineage()) + ")"
 	}
-	d.blocks = []services.Problem{{File: culprits[0].Path, Kind: services.HeldChange, Message: fmt.Sprintf(
+	d.blocks = []conditions.Condition{{File: culprits[0].Path, Kind: conditions.HeldChange, Message: fmt.Sprintf(
 		"the mass-removal guard blocked a change, as %d of %d services would lose an address or their last usable endpoint%s: "+
 			"put the files back or, if it is meant, run `stillproxy reload --force`", count, of, why)}}
 

@@ -15,6 +15,7 @@ import (
 	"slices"
 	"time"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/config"
 	"stillproxy/internal/source/files"
 	"stillproxy/services"
@@ -50,9 +51,9 @@ type Outcome struct {
 	ServiceCIDRs []netip.Prefix
 	Skipped      []string
 
-	Problems, Warnings []services.Problem
+	Problems, Warnings []conditions.Condition
 	// Unrouted holds those of Problems that cost only a recorded range.
-	Unrouted []services.Problem
+	Unrouted []conditions.Condition
 	// BlockedOf is not zero while the guard blocks: the number of services when it began to.
 	BlockedOf int
 	// Wake is when to decide again though no file has changed, or zero.
@@ -90,20 +91,20 @@ type Decision struct {
 	in     Input
 	layout files.Layout
 	*placement
-	blocks []services.Problem
+	blocks []conditions.Condition
 }
 
 // Decide works out what follows from the state and the files. New settings are
 // used if they do no harm; otherwise the files are merged under the old ones.
 func Decide(s *State, in Input) *Decision {
-	var refusal []services.Problem
+	var refusal []conditions.Condition
 	blockedOf := 0
 	if next := s.offeredSettings(in.Next.Entries[0].Reading); next != nil && next != s.settings {
 		if refusal = s.options.Gateways.refuse(in.Next.Entries[0].Path, next, s.ServiceCIDRs); refusal == nil {
 			d := s.decide(in, next, in.Next, nil)
 			if refusal = d.objections(); refusal == nil {
 				return d.conclude()
-			} else if refusal[0].Kind == services.HeldChange {
+			} else if refusal[0].Kind == conditions.HeldChange {
 				blockedOf = d.BlockedOf
 			}
 		}
@@ -132,7 +133,7 @@ func (s *State) begin(in Input, settings *files.Content, layout files.Layout) *D
 	}
 }
 
-func (s *State) decide(in Input, settings *files.Content, layout files.Layout, refusal []services.Problem) *Decision {
+func (s *State) decide(in Input, settings *files.Content, layout files.Layout, refusal []conditions.Condition) *Decision {
 	d := s.begin(in, settings, layout)
 	if d.gatherFiles(); refusal != nil {
 		d.Files[0].reject(refusal...)
@@ -158,12 +159,12 @@ func (s *State) needsNoSettingsFile(r *files.Reading) bool {
 }
 
 // objections looks at a decision under new settings for harm that they do.
-func (d *Decision) objections() []services.Problem {
+func (d *Decision) objections() []conditions.Condition {
 	own := d.Files[0]
-	say := func(rest []services.Problem, format string, args ...any) []services.Problem {
+	say := func(rest []conditions.Condition, format string, args ...any) []conditions.Condition {
 		const shown = 10
-		first := services.Problem{File: own.Path, Message: "these settings are not used, as " + fmt.Sprintf(format, args...)}
-		return append([]services.Problem{first}, rest[:min(len(rest), shown)]...)
+		first := conditions.Condition{File: own.Path, Message: "these settings are not used, as " + fmt.Sprintf(format, args...)}
+		return append([]conditions.Condition{first}, rest[:min(len(rest), shown)]...)
 	}
 	switch {
 	case own.Good != d.settings && own.blockedAs == "":
@@ -173,7 +174,7 @@ func (d *Decision) objections() []services.Problem {
 	case d.overruns || own.blockedAs != "":
 		block := d.blocks[0]
 		block.File = own.Path
-		return []services.Problem{block}
+		return []conditions.Condition{block}
 	}
 	before := d.from.Settings.Sources
 	for _, f := range d.Files[1:] {

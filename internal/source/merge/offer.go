@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/services"
 	"stillproxy/services/kube"
 )
@@ -31,7 +32,7 @@ type offer struct {
 	endpoints   int
 	// invalid names the other services that the document has.
 	invalid            []services.Name
-	problems, warnings []services.Problem
+	problems, warnings []conditions.Condition
 }
 
 // makeOffers gives every file its document and its offer, and works out only those not known yet.
@@ -188,7 +189,7 @@ func (d *Decision) newOffer(path string, document *services.Document, isExport b
 }
 
 // define returns the active definition if it is the same, so that later stages see no change.
-func (d *Decision) define(base *services.Service, path string, exported bool, r *rules) (next *definition, problems, warnings []services.Problem) {
+func (d *Decision) define(base *services.Service, path string, exported bool, r *rules) (next *definition, problems, warnings []conditions.Condition) {
 	old, since := d.from.active[base.Name], d.in.Now
 	if old != nil {
 		since = old.since

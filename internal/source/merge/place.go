@@ -3,6 +3,7 @@ package merge
 import (
 	"slices"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/services"
 )
 
@@ -11,7 +12,7 @@ type candidate struct {
 	*definition
 	// holder is the service that it has lost to, with the problem; nil if none.
 	holder  *services.Service
-	problem services.Problem
+	problem conditions.Condition
 	// frozen means that it lost to a file that is being saved, and gets no new try.
 	frozen   bool
 	placed   bool
@@ -33,7 +34,7 @@ type placement struct {
 	ruleCount  int // of the services that will be active; see makeRoom
 	kept       []*definition
 	// strained lists the errors that new rules find in what stays active.
-	strained []services.Problem
+	strained []conditions.Condition
 	// overruns means that new overrides would take away what the guard keeps.
 	overruns bool
 	losses   int

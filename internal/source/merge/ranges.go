@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/source/files"
 	"stillproxy/services"
 )
@@ -33,9 +34,9 @@ func (g Gateways) CutsOff(ranges, served []netip.Prefix) string {
 }
 
 // refuse returns the problem of settings whose range cannot be used.
-func (g Gateways) refuse(path string, c *files.Content, served []netip.Prefix) []services.Problem {
+func (g Gateways) refuse(path string, c *files.Content, served []netip.Prefix) []conditions.Condition {
 	if why := g.CutsOff(c.Settings.ServiceCIDRs, served); why != "" {
-		return []services.Problem{{File: path, Message: "service_cidr: " + why + ": use a range that this host's network does not"}}
+		return []conditions.Condition{{File: path, Message: "service_cidr: " + why + ": use a range that this host's network does not"}}
 	}
 	return nil
 }
@@ -66,7 +67,7 @@ func (d *Decision) chooseRanges() {
 			d.ServiceCIDRs = append(d.ServiceCIDRs, cidr)
 			continue
 		}
-		problem := services.Problem{Message: "the recorded service range " + why + ", so it is not routed: set service_cidr, or check that this is the right cluster's export"}
+		problem := conditions.Condition{Message: "the recorded service range " + why + ", so it is not routed: set service_cidr, or check that this is the right cluster's export"}
 		for _, f := range slices.Backward(d.Files) {
 			if c := clusterOf(f.document); slices.Contains(c.ServiceCIDRs, cidr) || slices.Contains(c.AddedCIDRs, cidr) {
 				problem.File = f.Path

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/source/files"
 	"stillproxy/services"
 )
@@ -93,7 +94,7 @@ func (f *File) Unserved(catalog *services.Catalog) []services.Name {
 }
 
 // checkRevision warns of an export that is older than the one before.
-func (d *Decision) checkRevision(f *File) []services.Problem {
+func (d *Decision) checkRevision(f *File) []conditions.Condition {
 	was, now := f.before.Good, f.Good
 	if was == nil || now.Revision == 0 || now.Revision >= was.Revision {
 		return nil
@@ -107,33 +108,33 @@ func (d *Decision) checkRevision(f *File) []services.Problem {
 			return nil
 		}
 	}
-	return []services.Problem{{File: f.Path, Message: fmt.Sprintf(
+	return []conditions.Condition{{File: f.Path, Message: fmt.Sprintf(
 		"its revision went back from %d to %d, and it is applied: unless etcd was restored, check that this is not an older export", was.Revision, now.Revision)}}
 }
 
 // sorted puts a file's messages in the order of its lines, without repeats.
-func (f *File) sorted(list []services.Problem) []services.Problem {
+func (f *File) sorted(list []conditions.Condition) []conditions.Condition {
 	if len(list) < 2 {
 		return list
 	}
-	seen := make(map[services.Problem]bool, len(list))
-	list = slices.DeleteFunc(list, func(p services.Problem) bool {
+	seen := make(map[conditions.Condition]bool, len(list))
+	list = slices.DeleteFunc(list, func(p conditions.Condition) bool {
 		repeat := seen[p]
 		seen[p] = true
 		return repeat
 	})
-	place := func(p services.Problem) int {
+	place := func(p conditions.Condition) int {
 		if p.File != f.Path {
 			return math.MaxInt
 		}
 		return p.Line
 	}
-	slices.SortStableFunc(list, func(a, b services.Problem) int { return cmp.Compare(place(a), place(b)) })
+	slices.SortStableFunc(list, func(a, b conditions.Condition) int { return cmp.Compare(place(a), place(b)) })
 	return list
 }
 
 // checkAge returns the problem of a stale export, or notes when that will change.
-func (d *Decision) checkAge(f *File) []services.Problem {
+func (d *Decision) checkAge(f *File) []conditions.Condition {
 	limit := d.Settings.StaleAfter
 	if limit <= 0 || !f.Good.IsExport() || f.State == Rejected || f.Latest == nil {
 		return nil
@@ -147,7 +148,7 @@ func (d *Decision) checkAge(f *File) []services.Problem {
 		d.Wake = files.Earliest(d.Wake, due)
 		return nil
 	}
-	return []services.Problem{{File: f.Path, Kind: services.StaleExport, Message: fmt.Sprintf(message, written.Format(time.RFC3339), limit)}}
+	return []conditions.Condition{{File: f.Path, Kind: conditions.StaleExport, Message: fmt.Sprintf(message, written.Format(time.RFC3339), limit)}}
 }
 
 // examineRejected reports what else is wrong with files that are invalid, so
@@ -170,11 +171,11 @@ func (d *Decision) examineRejected() {
 }
 
 // idleOverrides warns of names that may be misspelt.
-func (d *Decision) idleOverrides() (warnings []services.Problem) {
+func (d *Decision) idleOverrides() (warnings []conditions.Condition) {
 	for _, pattern := range slices.Sorted(maps.Keys(d.rules.exact)) {
 		if name, err := services.ParseName(pattern); err == nil && d.find(name) == nil {
 			at := d.rules.exact[pattern].Values.Origin
-			warnings = append(warnings, services.Problem{
+			warnings = append(warnings, conditions.Condition{
 				File: at.File, Line: at.Line,
 				Message: "the override for " + pattern + " matches no service: check the name and namespace, or remove it",
 			})

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/services"
 )
 
@@ -48,7 +49,7 @@ func (d *Decision) rulesFor(cluster services.Cluster, earlier *rules) *rules {
 
 // trim takes from an exported service the node ports and the one cluster IP of
 // two that this host cannot serve, so that they cost only themselves.
-func (r *rules) trim(s *services.Service) (*services.Service, []services.Problem) {
+func (r *rules) trim(s *services.Service) (*services.Service, []conditions.Condition) {
 	warnings, _ := s.ValidateIn(r.ranges, r.protected)
 	if len(warnings) == 0 {
 		return s, nil
@@ -76,7 +77,7 @@ func (r *rules) trim(s *services.Service) (*services.Service, []services.Problem
 }
 
 // apply lays the overrides over a service that is valid by itself, and checks the outcome.
-func (r *rules) apply(base *services.Service) (s *services.Service, problems, warnings []services.Problem) {
+func (r *rules) apply(base *services.Service) (s *services.Service, problems, warnings []conditions.Condition) {
 	overrides := r.patterns
 	if len(r.exact) > 0 {
 		if o, ok := r.exact[base.Name.String()]; ok {
@@ -86,7 +87,7 @@ func (r *rules) apply(base *services.Service) (s *services.Service, problems, wa
 	if s = base.WithOverrides(overrides); s != base {
 		if problems, warnings = s.Validate(); len(warnings) > 0 {
 			_, known := base.Validate()
-			warnings = slices.DeleteFunc(warnings, func(w services.Problem) bool { return slices.Contains(known, w) })
+			warnings = slices.DeleteFunc(warnings, func(w conditions.Condition) bool { return slices.Contains(known, w) })
 		}
 	}
 	moreProblems, moreWarnings := s.ValidateIn(r.ranges, r.protected)
@@ -95,7 +96,7 @@ func (r *rules) apply(base *services.Service) (s *services.Service, problems, wa
 
 // misfit makes a problem of an export that is mostly invalid. A warning for each
 // service would let a mistyped service_cidr, or a newer publisher, pass every check.
-func (r *rules) misfit(path string, o *offer) []services.Problem {
+func (r *rules) misfit(path string, o *offer) []conditions.Condition {
 	proxied, outside := 0, 0
 	for _, s := range o.document.Services {
 		if len(s.ClusterIPs) > 0 {
@@ -109,9 +110,9 @@ func (r *rules) misfit(path string, o *offer) []services.Problem {
 		if invalid < FewestEmptied || valid > 0 && invalid <= max(valid, freeLosses) {
 			return nil
 		}
-		return []services.Problem{{File: path, Message: fmt.Sprintf(
+		return []conditions.Condition{{File: path, Message: fmt.Sprintf(
 			"%d of its %d services are invalid: see the warnings, and check that no newer stillproxy wrote it", invalid, valid+invalid)}}
 	}
-	return []services.Problem{{File: path, Message: fmt.Sprintf(
+	return []conditions.Condition{{File: path, Message: fmt.Sprintf(
 		"%d of its %d services lie outside the service range %v: correct service_cidr, or check that this is the right cluster's export", outside, proxied, r.ranges)}}
 }

@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/config"
 	"stillproxy/internal/source/files"
 	"stillproxy/internal/source/merge"
@@ -51,18 +52,18 @@ func (d *Dir) Recall(runDir string, beside bool) *Memory {
 func (m *Memory) Whole() bool { return m.complete && m.err == nil }
 
 // Warnings says what could not be read.
-func (m *Memory) Warnings() []services.Problem {
+func (m *Memory) Warnings() []conditions.Condition {
 	switch {
 	case m.err == nil:
 		return nil
 	case errors.Is(m.err, ErrNewer):
-		return []services.Problem{{File: m.dir.path, Message: fmt.Sprintf("the last good definitions in state_dir are not used, as %v", m.err)}}
+		return []conditions.Condition{{File: m.dir.path, Message: fmt.Sprintf("the last good definitions in state_dir are not used, as %v", m.err)}}
 	}
 	return m.dir.damaged(m.err.Error())
 }
 
-func (d *Dir) damaged(how string) []services.Problem {
-	return []services.Problem{{File: d.path, Message: "state_dir was damaged (" + how + "): the daemon writes it again from the sources; check the disk if this comes back"}}
+func (d *Dir) damaged(how string) []conditions.Condition {
+	return []conditions.Condition{{File: d.path, Message: "state_dir was damaged (" + how + "): the daemon writes it again from the sources; check the disk if this comes back"}}
 }
 
 // Settings returns the last good settings, or nil. They belong to the settings

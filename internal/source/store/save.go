@@ -10,6 +10,7 @@ import (
 	"strings"
 	"syscall"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/source/files"
 	"stillproxy/internal/source/merge"
 	"stillproxy/services"
@@ -18,7 +19,7 @@ import (
 )
 
 // Remember stores an outcome, and reports whether it had to repair content. An
-// error is a services.Problem.
+// error is a conditions.Condition.
 func (d *Dir) Remember(o *merge.Outcome) (repaired bool, err error) {
 	sums := map[*kube.Objects]Sum{}
 	repaired, err = d.Save(func(batch *Batch) (Index, error) {
@@ -52,7 +53,7 @@ func (d *Dir) Remember(o *merge.Outcome) (repaired bool, err error) {
 	if errno, ok := errors.AsType[syscall.Errno](err); ok {
 		err = errno
 	}
-	return false, services.Problem{File: d.path, Message: fmt.Sprintf("the last good definitions cannot be saved in state_dir (%v): %s", err, fix)}
+	return false, conditions.Condition{File: d.path, Message: fmt.Sprintf("the last good definitions cannot be saved in state_dir (%v): %s", err, fix)}
 }
 
 func (d *Dir) put(batch *Batch, f merge.Saved) (stored File, err error) {

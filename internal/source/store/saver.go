@@ -7,8 +7,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/source/merge"
-	"stillproxy/services"
 )
 
 const (
@@ -28,12 +28,12 @@ type Saver struct {
 	wake    chan struct{}
 	unsaved atomic.Pointer[merge.Outcome]
 	writing sync.Mutex
-	failure atomic.Pointer[services.Problem]
-	damage  atomic.Pointer[[]services.Problem]
+	failure atomic.Pointer[conditions.Condition]
+	damage  atomic.Pointer[[]conditions.Condition]
 }
 
 // StartSaver saves until ctx ends. damage is what was found at start.
-func (d *Dir) StartSaver(ctx context.Context, damage []services.Problem) *Saver {
+func (d *Dir) StartSaver(ctx context.Context, damage []conditions.Condition) *Saver {
 	s := &Saver{dir: d, Changed: make(chan struct{}, 1), wake: make(chan struct{}, 1)}
 	s.damage.Store(&damage)
 	go func() {
@@ -71,8 +71,8 @@ func (s *Saver) save() {
 	if repaired && *s.damage.Load() == nil {
 		s.damage.Store(new(s.dir.damaged("content did not match its checksum")))
 	}
-	var failure *services.Problem
-	if problem, failed := errors.AsType[services.Problem](err); failed {
+	var failure *conditions.Condition
+	if problem, failed := errors.AsType[conditions.Condition](err); failed {
 		failure = &problem
 	} else {
 		s.unsaved.CompareAndSwap(o, nil)
@@ -97,7 +97,7 @@ func (s *Saver) Flush(ctx context.Context) {
 func (s *Saver) Failing() bool { return s.failure.Load() != nil }
 
 // Messages returns why saving fails, and what was found damaged since Acknowledge.
-func (s *Saver) Messages() (problems, warnings []services.Problem) {
+func (s *Saver) Messages() (problems, warnings []conditions.Condition) {
 	if failure := s.failure.Load(); failure != nil {
 		problems = append(problems, *failure)
 	}
@@ -107,7 +107,7 @@ func (s *Saver) Messages() (problems, warnings []services.Problem) {
 // Acknowledge forgets damage that has been repaired.
 func (s *Saver) Acknowledge() {
 	if !s.Failing() {
-		s.damage.Store(new([]services.Problem))
+		s.damage.Store(new([]conditions.Condition))
 	}
 }
 

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/services"
 )
 
@@ -54,7 +55,7 @@ func (in *input) Read(p []byte) (int, error) {
 }
 
 func (in *input) refuse(message string) {
-	in.failed = services.Problem{File: in.file, Line: in.line, Message: message}
+	in.failed = conditions.Condition{File: in.file, Line: in.line, Message: message}
 }
 
 // scan returns how many of the bytes lie within the nesting limit.

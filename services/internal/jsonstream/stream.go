@@ -14,7 +14,7 @@ import (
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 
-	"stillproxy/services"
+	"stillproxy/internal/conditions"
 	"stillproxy/services/internal/slip"
 )
 
@@ -122,7 +122,7 @@ func (c *lineCount) Write(p []byte) (int, error) {
 
 // Problem returns an error placed at a line of the file.
 func (s *Stream) Problem(line int, format string, args ...any) error {
-	return services.Problem{File: s.input.file, Line: line, Message: fmt.Sprintf(format, args...)}
+	return conditions.Condition{File: s.input.file, Line: line, Message: fmt.Sprintf(format, args...)}
 }
 
 func (s *Stream) explain(err error) error {

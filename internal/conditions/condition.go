@@ -1,0 +1,77 @@
+// Package conditions holds what is wrong now.
+//
+// Each part of the daemon defines the codes that it can raise, and gives the
+// [Registry] all of its conditions whenever they change. The state, the log,
+// metrics, systemd's status line, fitness to announce and doctor are views of
+// the registry. Commands use the same [Condition] for errors in their input.
+package conditions
+
+import (
+	"fmt"
+	"strconv"
+	"strings"
+	"unicode/utf8"
+)
+
+// Condition is one thing that is wrong. Its message says what to do about it.
+// Without a file or a service, its subject is the node.
+type Condition struct {
+	Code    Code   `json:"code"`
+	File    string `json:"file"`
+	Line    int    `json:"line"`
+	Service string `json:"service,omitempty"`
+	Message string `json:"message"`
+	// Kind is empty, but for problems that programs treat apart.
+	Kind ProblemKind `json:"kind,omitempty"`
+}
+
+// ProblemKind tells a problem without reading its message.
+type ProblemKind string
+
+// The kinds of problem.
+const (
+	StaleExport ProblemKind = "stale" // an export is older than stale_after
+	HeldChange  ProblemKind = "held"  // max_removal blocks a change
+)
+
+// Error gives "file:line: service ns/name: message" on one line, whatever the
+// file is called.
+func (c Condition) Error() string {
+	var parts []string
+	if c.File != "" {
+		parts = append(parts, Place(oneLine(c.File), c.Line))
+	}
+	if c.Service != "" {
+		parts = append(parts, "service "+oneLine(c.Service))
+	}
+	return strings.Join(append(parts, oneLine(c.Message)), ": ")
+}
+
+// Place gives "file:line", or only the file for line zero.
+func Place(file string, line int) string {
+	if line == 0 {
+		return file
+	}
+	return fmt.Sprintf("%s:%d", file, line)
+}
+
+func oneLine(text string) string {
+	if !utf8.ValidString(text) || strings.ContainsFunc(text, func(r rune) bool { return !strconv.IsGraphic(r) }) {
+		return strconv.QuoteToGraphic(text)
+	}
+	return text
+}
+
+// Split sorts conditions into problems, which change the state, and warnings.
+// Neither list is nil.
+func Split(all []Condition) (problems, warnings []Condition) {
+	problems, warnings = []Condition{}, []Condition{}
+	for _, c := range all {
+		if c.Code.Effect() == Note {
+			warnings = append(warnings, c)
+		} else {
+			problems = append(problems, c)
+		}
+	}
+	return problems, warnings
+}
