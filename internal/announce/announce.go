@@ -15,6 +15,7 @@ import (
 	"context"
 	"net/netip"
 	"os/exec"
+	"reflect"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -139,7 +140,7 @@ func (a *Announcer) run(runDir string, remembered memory, hooks Hooks) {
 		}
 		n.linksStale = linksChanged.Swap(false) || n.linksStale
 		view := n.step(in, now)
-		if !view.equal(a.view.Load()) {
+		if !reflect.DeepEqual(view, a.view.Load()) {
 			a.view.Store(view)
 			hooks.Changed()
 		}

@@ -121,8 +121,8 @@ func TestAStrangerAmongManyAddresses(t *testing.T) {
 		}
 		s.run(time.Minute)
 		h.holds(s.addrs[:98]...)
-		if !h.firsts[gateway].IsZero() || len(h.view.Problems) != 2 {
-			t.Errorf("announced the gateway at %v, with the problems %q", h.firsts[gateway], h.view.Problems)
+		if !h.firsts[gateway].IsZero() || len(h.view.Conditions) != 2 {
+			t.Errorf("announced the gateway at %v, with the problems %q", h.firsts[gateway], h.view.Conditions)
 		}
 	})
 }

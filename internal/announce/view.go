@@ -1,14 +1,12 @@
 package announce
 
 import (
-	"fmt"
 	"maps"
 	"net/netip"
-	"reflect"
 	"slices"
 	"time"
 
-	"stillproxy/internal/control"
+	"stillproxy/internal/conditions"
 )
 
 // patience keeps what a start or a fail-over settles by itself out of the problems.
@@ -22,19 +20,34 @@ type View struct {
 	// them. The rules answer ping there, and refuse the ports of no service.
 	Floating []netip.Addr
 	// Addresses has the holder of each address that may be announced.
-	Addresses          []control.FloatingAddress
-	Peers              []control.Peer
-	Problems, Warnings []string
+	Addresses  []FloatingAddress
+	Peers      []Peer
+	Conditions []conditions.Condition
 }
 
-func (v *View) equal(other *View) bool { return reflect.DeepEqual(v, other) }
-
-func (v *View) problem(format string, args ...any) {
-	v.Problems = append(v.Problems, fmt.Sprintf(format, args...))
+// FloatingAddress is an address that may be announced, as one node sees it.
+type FloatingAddress struct {
+	Address netip.Addr `json:"address"`
+	Holder  string     `json:"holder"` // a node's name; empty for nobody
 }
 
-func (v *View) warn(format string, args ...any) {
-	v.Warnings = append(v.Warnings, fmt.Sprintf(format, args...))
+// Peer is another node that may hold floating addresses.
+type Peer struct {
+	Address netip.Addr `json:"address"`
+	Name    string     `json:"name"` // its address, until it has been in touch
+	Up      bool       `json:"up"`
+}
+
+var (
+	unannounced  = conditions.Define("floating-unannounced", conditions.LosesTraffic)
+	conflict     = conditions.Define("floating-conflict", conditions.LosesTraffic)
+	groupBroken  = conditions.Define("floating-peers", conditions.Stale)
+	peerDown     = conditions.Define("floating-peer-down", conditions.Note)
+	notCandidate = conditions.Define("floating-ineligible", conditions.Note)
+)
+
+func (v *View) add(code conditions.Code, format string, args ...any) {
+	v.Conditions = append(v.Conditions, code.New(format, args...))
 }
 
 func (n *node) view(now time.Time) *View {
@@ -44,24 +57,24 @@ func (n *node) view(now time.Time) *View {
 	}
 	if !n.self.IsValid() {
 		if slices.Contains(n.in.Settings.Peers, n.lastSelf) {
-			v.problem("this node announces nothing, as it has lost %s, its address in peers under [announce]: check its link", n.lastSelf)
+			v.add(unannounced, "this node announces nothing, as it has lost %s, its address in peers under [announce]: check its link", n.lastSelf)
 		} else {
-			v.warn("this node announces nothing, as none of its addresses is in peers under [announce]")
+			v.add(notCandidate, "this node announces nothing, as none of its addresses is in peers under [announce]")
 		}
 		if n.onlooker.overdue() {
-			v.problem("no machine on the LAN answers for %s: check peers under [announce], and that stillproxy runs on them", n.onlooker.addr)
+			v.add(unannounced, "no machine on the LAN answers for %s: check peers under [announce], and that stillproxy runs on them", n.onlooker.addr)
 		}
 		return v
 	}
 	failures, err := n.group.failures()
 	if err != nil {
-		v.problem("%v", err)
+		v.add(groupBroken, "%v", err)
 	}
 	if n.saveErr != nil {
-		v.warn("floating addresses may move at a restart: %v", n.saveErr)
+		v.add(peerDown, "floating addresses may move at a restart: %v", n.saveErr)
 	}
 	if len(n.in.Uses) > maxAddresses {
-		v.problem("services use %d floating addresses, and only the lowest %d are announced: narrow addresses under [announce]", len(n.in.Uses), maxAddresses)
+		v.add(unannounced, "services use %d floating addresses, and only the lowest %d are announced: narrow addresses under [announce]", len(n.in.Uses), maxAddresses)
 	}
 	announcing := map[netip.Addr]bool{}
 	for _, a := range n.sorted {
@@ -72,26 +85,26 @@ func (n *node) view(now time.Time) *View {
 	}
 	for _, addr := range slices.SortedFunc(maps.Keys(n.peers), netip.Addr.Compare) {
 		p, failure, port := n.peers[addr], failures[addr], n.in.Settings.Port
-		v.Peers = append(v.Peers, control.Peer{Address: addr, Name: p.name, Up: p.claim != nil})
+		v.Peers = append(v.Peers, Peer{Address: addr, Name: p.name, Up: p.claim != nil})
 		hostIsUp := !p.onLAN.IsZero() && now.Sub(p.onLAN) > patience
 		switch {
 		case p.claim != nil || failure == nil:
 		case says(failure, "decrypt"):
-			v.problem("peer %s has a different key: give every node the same key_file", addr)
+			v.add(groupBroken, "peer %s has a different key: give every node the same key_file", addr)
 		case announcing[addr] || hostIsUp && !says(failure, "refused"):
-			v.problem("peer %s is on the LAN but does not answer on port %d, so a firewall probably blocks it: open TCP and UDP port %[2]d on every node", addr, port)
+			v.add(groupBroken, "peer %s is on the LAN but does not answer on port %d, so a firewall probably blocks it: open TCP and UDP port %[2]d on every node", addr, port)
 		case now.Sub(p.missing) > patience:
-			v.warn("peer %s does not answer: it is down, stillproxy is not running there, or a firewall blocks port %d", addr, port)
+			v.add(peerDown, "peer %s does not answer: it is down, stillproxy is not running there, or a firewall blocks port %d", addr, port)
 		}
 	}
 	if n.cutOff && now.Sub(n.round.silentSince) > patience {
-		v.problem("this node reaches no other machine on the LAN, so clients cannot reach it either: check its cable and its switch port")
+		v.add(unannounced, "this node reaches no other machine on the LAN, so clients cannot reach it either: check its cable and its switch port")
 	}
 	return v
 }
 
 func (n *node) describe(v *View, a *address, now time.Time) {
-	shown := control.FloatingAddress{Address: a.addr}
+	shown := FloatingAddress{Address: a.addr}
 	if !a.vacant {
 		shown.Holder = a.holderName
 	} else if p := n.peers[a.rivalPeer()]; p != nil {
@@ -108,16 +121,16 @@ func (n *node) describe(v *View, a *address, now time.Time) {
 	stranger := a.rivalIsStranger() && now.Sub(a.rivalSince) > tick
 	switch {
 	case a.owned:
-		v.warn("%s is not announced, as %v", a.addr, errOwn)
+		v.add(notCandidate, "%s is not announced, as %v", a.addr, errOwn)
 	case a.err != nil && shown.Holder != "":
-		v.warn("this node cannot take over %s, as %v", a.addr, a.err)
+		v.add(notCandidate, "this node cannot take over %s, as %v", a.addr, a.err)
 	case a.err != nil:
-		v.problem("%s is not announced, as %v", a.addr, a.err)
+		v.add(unannounced, "%s is not announced, as %v", a.addr, a.err)
 	case stranger && a.term > 0:
-		v.problem("another machine, %s, also answers for %s, which this node keeps: remove the address from that machine", a.rival.mac, a.addr)
+		v.add(conflict, "another machine, %s, also answers for %s, which this node keeps: remove the address from that machine", a.rival.mac, a.addr)
 	case stranger && shown.Holder == "":
-		v.problem("%s is not announced, as another machine, %s, already uses it: remove it there, or give the service a free address", a.addr, a.rival.mac)
+		v.add(conflict, "%s is not announced, as another machine, %s, already uses it: remove it there, or give the service a free address", a.addr, a.rival.mac)
 	case a.overdue(now):
-		v.problem("no node has taken %s: run \"stillproxy status\" on the peers", a.addr)
+		v.add(unannounced, "no node has taken %s: run \"stillproxy status\" on the peers", a.addr)
 	}
 }

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"slices"
 	"time"
 
 	"stillproxy/internal/control"
@@ -53,7 +52,7 @@ func (a *app) inForceWith(ctx context.Context, options source.Options) active {
 		}
 		result := a.load(ctx, options)
 		in := dataplane.InputOf(result)
-		a.list("warning", slices.Concat(serve(ctx, &in, resolve.Input{}).Faults(nil, nil)))
+		a.list("warning", serve(ctx, &in, resolve.Input{}).Conditions(nil))
 		return active{Input: in, options: options, sources: result, unanswered: err}
 	}
 	if !a.configGiven {

@@ -5,6 +5,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/control"
 	"stillproxy/internal/dataplane"
 	"stillproxy/internal/dataplane/backend"
@@ -61,7 +62,7 @@ daemon, and max_removal does not bind this command.`,
 				written = "the rules were up to date"
 			}
 			a.say("applied %s, revision %s: %s", screen.Count(len(result.Catalog.Services()), "service"), result.Catalog.Revision(), written)
-			return a.report(stage.Faults(nil, nil))
+			return a.report(conditions.Split(stage.Conditions(nil)))
 		},
 	}
 }

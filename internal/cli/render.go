@@ -6,6 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/dataplane"
 	"stillproxy/internal/resolve"
 	"stillproxy/route"
@@ -33,7 +34,7 @@ same host gives the same bytes.`,
 				family = services.IPv6
 			}
 			in := dataplane.InputOf(result)
-			problems, warnings := serve(cmd.Context(), &in, resolve.Input{}).Faults(nil, nil)
+			problems, warnings := conditions.Split(serve(cmd.Context(), &in, resolve.Input{}).Conditions(nil))
 			a.list("warning", append(problems, warnings...))
 			host, err := dataplane.Survey(in)
 			if err != nil {

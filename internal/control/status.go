@@ -4,6 +4,7 @@ import (
 	"net/netip"
 	"time"
 
+	"stillproxy/internal/announce"
 	"stillproxy/internal/conditions"
 	"stillproxy/services"
 )
@@ -41,14 +42,14 @@ type Node struct {
 // Report is the whole state of a daemon, for root.
 type Report struct {
 	Node
-	ServiceCount  int                    `json:"service_count"`
-	EndpointCount int                    `json:"endpoint_count"`
-	Problems      []conditions.Condition `json:"problems"`
-	Warnings      []conditions.Condition `json:"warnings"`
-	Sources       []Source               `json:"sources"`
-	Routes        []string               `json:"routes"`
-	Floating      []FloatingAddress      `json:"floating,omitzero"`
-	Peers         []Peer                 `json:"peers,omitzero"`
+	ServiceCount  int                        `json:"service_count"`
+	EndpointCount int                        `json:"endpoint_count"`
+	Problems      []conditions.Condition     `json:"problems"`
+	Warnings      []conditions.Condition     `json:"warnings"`
+	Sources       []Source                   `json:"sources"`
+	Routes        []string                   `json:"routes"`
+	Floating      []announce.FloatingAddress `json:"floating,omitzero"`
+	Peers         []announce.Peer            `json:"peers,omitzero"`
 	// These are filled in only for the status command.
 	Unavailable []Unavailable `json:"unavailable,omitzero"`
 	Services    []Service     `json:"services,omitzero"`

@@ -9,7 +9,6 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"stillproxy/internal/announce"
-	"stillproxy/internal/conditions"
 	"stillproxy/internal/control"
 	"stillproxy/internal/dataplane"
 	"stillproxy/services"
@@ -54,6 +53,7 @@ func (d *daemon) tellAnnouncer() {
 // followAnnouncer shows the announcer's news, once the rules agree with it.
 func (d *daemon) followAnnouncer(ctx context.Context) {
 	d.announced = d.announcer.View()
+	d.conditions.Set("announce", d.announced.Conditions...)
 	if slices.Equal(d.floating(), d.sync.input.Floating) {
 		d.publish()
 	} else {
@@ -74,10 +74,4 @@ func (d *daemon) reportFloating(r *control.Report) {
 	}
 	v := d.announced
 	r.Announced, r.Floating, r.Peers = append([]netip.Addr{}, v.Held...), v.Addresses, v.Peers
-	for _, message := range v.Problems {
-		r.Problems = append(r.Problems, conditions.Condition{Message: message})
-	}
-	for _, message := range v.Warnings {
-		r.Warnings = append(r.Warnings, conditions.Condition{Message: message})
-	}
 }

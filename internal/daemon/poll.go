@@ -21,7 +21,7 @@ func (p polled) equal(other polled) bool {
 
 func (d *daemon) poll() polled {
 	p := polled{problems: d.watcher.Stalled()}
-	for _, message := range slices.Concat(d.syncer.MoveWarnings(), d.dns.Warnings()) {
+	for _, message := range d.syncer.MoveWarnings() {
 		p.warnings = append(p.warnings, conditions.Condition{Message: message})
 	}
 	if err := d.names.SaveError(); err != nil {

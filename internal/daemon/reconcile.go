@@ -115,7 +115,7 @@ func (d *daemon) startDNS(view dns.View) uint16 {
 		return 0
 	}
 	if d.dns == nil {
-		server, err := dns.Listen()
+		server, err := dns.Listen(d.conditions.Reporter("dns"))
 		if err != nil {
 			d.sync.dnsErr = err
 			return 0

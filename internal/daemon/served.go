@@ -74,7 +74,6 @@ func (d *daemon) reportServed(s *snapshot) {
 	for _, p := range d.announced.Peers {
 		peers = append(peers, services.Locality{NodeName: p.Name, Addresses: []netip.Addr{p.Address}})
 	}
-	problems, warnings := d.stage.Faults(s.failing, peers)
-	s.report.Problems, s.report.Warnings = append(s.report.Problems, problems...), append(s.report.Warnings, warnings...)
+	d.conditions.Set("resolve", d.stage.Conditions(s.failing, peers...)...)
 	s.answers, s.lookingUp, s.maintenance = d.answers, d.stage.Pending(), d.stage.Maintenance()
 }

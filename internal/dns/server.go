@@ -16,6 +16,7 @@ import (
 	"sync/atomic"
 	"syscall"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/config"
 	"stillproxy/services"
 )
@@ -47,10 +48,11 @@ type Server struct {
 }
 
 // Listen starts a server, on port 10053 if that is free and else on any.
-func Listen() (*Server, error) {
+func Listen(report conditions.Reporter) (*Server, error) {
 	s, err := listen("", usualPort, "/etc/resolv.conf")
 	if err == nil {
 		running.Store(s)
+		s.working.Go(func() { s.reportUpstreams(report) })
 	}
 	return s, err
 }

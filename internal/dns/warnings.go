@@ -1,10 +1,13 @@
 package dns
 
 import (
-	"fmt"
+	"context"
 	"maps"
 	"net/netip"
 	"slices"
+	"time"
+
+	"stillproxy/internal/conditions"
 )
 
 // fault is what is wrong with an upstream server, in the words of its warning.
@@ -17,25 +20,44 @@ const (
 	looping fault = "hands queries back to this one"
 )
 
-// Warnings says what is wrong with the upstream servers. A text stays the same
-// for as long as its cause lasts. s may be nil.
-func (s *Server) Warnings() []string {
-	if s == nil || !s.upstreams.needed.Load() {
+var upstreamFault = conditions.Define("dns-upstream", conditions.Note)
+
+// reportUpstreams keeps the conditions current until the server closes. It looks
+// once a second, as a fault also ends when resolv.conf changes or a penalty runs out.
+func (s *Server) reportUpstreams(report conditions.Reporter) {
+	defer report()
+	for s.ctx.Err() == nil {
+		report(s.upstreamConditions()...)
+		sleep(s.ctx, time.Second)
+	}
+}
+
+func sleep(ctx context.Context, d time.Duration) {
+	select {
+	case <-ctx.Done():
+	case <-time.After(d):
+	}
+}
+
+// upstreamConditions says what is wrong with the upstream servers, once a client has needed them.
+func (s *Server) upstreamConditions() (all []conditions.Condition) {
+	if !s.upstreams.needed.Load() {
 		return nil
 	}
 	faults := s.upstreams.faults(s.zone.Load())
 	if len(faults) == 0 {
-		return []string{"names outside the cluster do not resolve, as there is no DNS server to ask but this one: set upstream in [dns]"}
+		return append(all, upstreamFault.New(
+			"names outside the cluster do not resolve, as there is no DNS server to ask but this one: set upstream in [dns]"))
 	}
 	effect := "names outside the cluster do not resolve"
 	if slices.Contains(slices.Collect(maps.Values(faults)), noFault) {
 		effect = "the others are used instead"
 	}
-	var warnings []string
 	for _, server := range slices.SortedFunc(maps.Keys(faults), netip.AddrPort.Compare) {
 		if fault := faults[server]; fault != noFault {
-			warnings = append(warnings, fmt.Sprintf("an upstream DNS server, %s, %s; %s: fix it, or set upstream in [dns] to another", server, fault, effect))
+			all = append(all, upstreamFault.New(
+				"an upstream DNS server, %s, %s; %s: fix it, or set upstream in [dns] to another", server, fault, effect))
 		}
 	}
-	return warnings
+	return all
 }

@@ -18,7 +18,7 @@ import (
 func awaitWarning(t *testing.T, s *Server, want string) {
 	t.Helper()
 	labtest.Eventually(t, func() error {
-		if got := s.Warnings(); len(got) != min(len(want), 1) || !strings.Contains(strings.Join(got, ""), want) {
+		if got := s.upstreamConditions(); len(got) != min(len(want), 1) || !strings.Contains(fmt.Sprint(got), want) {
 			return fmt.Errorf("warnings %q, want %q", got, want)
 		}
 		return nil
@@ -50,13 +50,12 @@ func TestWarningGoesWithItsServer(t *testing.T) {
 		view := s.zone.Load().View
 		view.Settings.Upstreams = []netip.AddrPort{newUpstream(t, func(_, _ *dns.Msg) bool { return want == "" }).address}
 		s.Update(view)
-		if got := s.Warnings(); got != nil {
+		if got := s.upstreamConditions(); got != nil {
 			t.Errorf("with a new server: %q", got)
 		}
 		send(t, "udp", loopback(s.Port()), queryFor("example.org."))
 		awaitWarning(t, s, want)
 	}
-	awaitWarning(t, nil, "")
 }
 
 func TestOneBrokenZoneIsNoDeadUpstream(t *testing.T) {
@@ -78,7 +77,7 @@ func TestOneBrokenZoneIsNoDeadUpstream(t *testing.T) {
 			send(t, "udp", loopback(s.Port()), queryFor("example.org."))
 			expectOn(t, connectFrom(t, 1, "udp", s), "a.broken.", map[bool]string{false: "SERVFAIL", true: "REFUSED"}[strings.Contains(name, "refused")])
 			labtest.Eventually(t, func() error {
-				if got := s.Warnings(); got != nil {
+				if got := s.upstreamConditions(); got != nil {
 					t.Fatalf("warnings %q", got)
 				}
 				s.upstreams.mu.Lock()

@@ -71,10 +71,7 @@ func (f *forwarder) watch(server netip.AddrPort, t *track) {
 		t.suspected = noFault
 		f.mu.Unlock()
 
-		select {
-		case <-f.ctx.Done():
-		case <-time.After(2 * f.patience):
-		}
+		sleep(f.ctx, 2*f.patience)
 	}
 }
 

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"testing"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/services"
 )
 
@@ -69,7 +70,7 @@ func TestEarlierEndpointsStayUntilANewNameResolves(t *testing.T) {
 				served = stage.Update(in)
 				before = in.Catalog.Services()[0].Endpoints
 			}
-			problems, _ := stage.Faults(nil, nil)
+			problems, _ := conditions.Split(stage.Conditions(nil))
 			if got := usedBy(served); got != c.used || len(problems) > 0 != c.problem {
 				t.Errorf("%s, restarts %v: uses %q with %v, want %q", c.name, restarts, got, problems, c.used)
 			}

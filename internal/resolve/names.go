@@ -139,7 +139,7 @@ func (a *altered) expand(in Input, earlier []services.Endpoint) {
 		case len(addresses) == 0:
 			faults = append(faults, a.Problem(services.KeyEndpoints, "endpoint %s gets no traffic, as it has only %s addresses: give the service one too", e.Host, services.FamilyOf(answer.Addresses[0])))
 		case answer.Error != "":
-			a.warnings = append(a.warnings, a.Problem(services.KeyEndpoints, "the lookup of endpoint %s failed (%s), so its last valid answer is used: check the name and this host's DNS", e.Host, answer.Error))
+			a.raise(nameWarning, a.Problem(services.KeyEndpoints, "the lookup of endpoint %s failed (%s), so its last valid answer is used: check the name and this host's DNS", e.Host, answer.Error))
 		}
 	}
 	own := len(a.Endpoints)
@@ -152,15 +152,20 @@ func (a *altered) expand(in Input, earlier []services.Endpoint) {
 	}
 	problems, warnings := a.check(in.ServiceRanges)
 	_, told := (&altered{Service: &defined}).check(in.ServiceRanges)
-	a.warnings = append(a.warnings, slices.DeleteFunc(warnings, func(w conditions.Condition) bool { return slices.Contains(told, w) })...)
+	a.raise(nameWarning, slices.DeleteFunc(warnings, func(w conditions.Condition) bool { return slices.Contains(told, w) })...)
 	if len(problems) > 0 {
-		a.problems, a.Endpoints = problems, slices.DeleteFunc(a.Endpoints, func(e services.Endpoint) bool { return e.Host != "" })
+		a.raise(nameInvalid, problems...)
+		a.Endpoints = slices.DeleteFunc(a.Endpoints, func(e services.Endpoint) bool { return e.Host != "" })
 	}
 	if anyUp(a.Endpoints) && !standsIn {
-		a.warnings = append(a.warnings, faults...)
+		a.raise(nameWarning, faults...)
 	} else {
-		a.problems = append(a.problems, faults...)
+		a.raise(nameUnresolved, faults...)
 	}
+}
+
+func (a *altered) raise(code conditions.Code, list ...conditions.Condition) {
+	a.conditions = append(a.conditions, code.Of(list...)...)
 }
 
 func anyUp(list []services.Endpoint) bool {

@@ -65,7 +65,7 @@ func TestWhatIsServed(t *testing.T) {
 		for _, e := range InUse(stage.Update(inputOf(t, fmt.Sprintf(settings, c.nodePort)+c.text, answers)).Services()[0], nil, nil) {
 			used = append(used, e.String())
 		}
-		problems, warnings := stage.Faults(nil, nil)
+		problems, warnings := conditions.Split(stage.Conditions(nil))
 		for kind, list := range map[string][]conditions.Condition{"problem: ": problems, "warning: ": warnings} {
 			for _, p := range list {
 				faults = append(faults, kind+p.Message)

@@ -27,7 +27,8 @@ func (st *Stage) fit(a *altered, earlier []services.Endpoint) Input {
 	}
 	problem := a.PastMaxRules(total)
 	problem.Message += "; until then each of its host names stands for one address"
-	a.problems, a.cutShort = append(a.problems, problem), true
+	a.raise(nameInvalid, problem)
+	a.cutShort = true
 	in.Answers = Answers{}
 	for _, host := range hosts {
 		if answer, known := st.in.Answers[host]; known {

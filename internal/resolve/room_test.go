@@ -5,6 +5,7 @@ import (
 	"strings"
 	"testing"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/services"
 )
 
@@ -29,13 +30,13 @@ func TestNamesWithManyAddressesStayWithinTheLimit(t *testing.T) {
 	}
 	var stage Stage
 	served := stage.Update(in)
-	problems, _ := stage.Faults(nil, nil)
+	problems, _ := conditions.Split(stage.Conditions(nil))
 	if served.Size().Endpoints != 801 || len(problems) != 1 || !strings.Contains(problems[0].Message, "past the limit") {
 		t.Fatalf("%d endpoints, want 801; problems: %v", served.Size().Endpoints, problems)
 	}
 	in.Catalog = in.Catalog.With(nil, []services.Name{a.Name})
 	served = stage.Update(in)
-	if problems, _ = stage.Faults(nil, nil); served.Size().Endpoints != 800 || len(problems) > 0 {
+	if problems, _ = conditions.Split(stage.Conditions(nil)); served.Size().Endpoints != 800 || len(problems) > 0 {
 		t.Fatalf("with room again: %d endpoints, want 800; problems: %v", served.Size().Endpoints, problems)
 	}
 }

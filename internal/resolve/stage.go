@@ -13,6 +13,14 @@ import (
 	"stillproxy/services"
 )
 
+var (
+	// A name without addresses is a problem only if the service has no other endpoint, or keeps its earlier ones.
+	nameUnresolved     = conditions.Define("host-name-unresolved", conditions.Stale)
+	nameInvalid        = conditions.Define("host-name-invalid", conditions.Stale)
+	nameWarning        = conditions.Define("host-name", conditions.Note)
+	maintenanceIgnored = conditions.Define("maintenance", conditions.Note)
+)
+
 // Input is all that the served catalog depends on.
 type Input struct {
 	Catalog     *services.Catalog
@@ -42,13 +50,13 @@ type Stage struct {
 // altered is a service that is not served as it is defined.
 type altered struct {
 	*services.Service
-	hosts              []string
-	earlier            []services.Endpoint // see Earlier
-	problems, warnings []conditions.Condition
-	matched            []int // the entries of maintenance that it has endpoints of
-	kept               bool  // it uses some of those while no endpoint fails
-	addedRules         int   // by its host names
-	cutShort           bool  // there was no room for all their addresses
+	hosts      []string
+	earlier    []services.Endpoint // see Earlier
+	conditions []conditions.Condition
+	matched    []int // the entries of maintenance that it has endpoints of
+	kept       bool  // it uses some of those while no endpoint fails
+	addedRules int   // by its host names
+	cutShort   bool  // there was no room for all their addresses
 }
 
 // Update returns the catalog to serve. It is the defined one itself where there
@@ -168,26 +176,27 @@ func (st *Stage) InMaintenance() bool {
 	return slices.ContainsFunc(st.targets, func(t Target) bool { return t.IsNode(st.in.Here) })
 }
 
-// Faults returns what went wrong with names and maintenance. others are further
+// Conditions returns what went wrong with names and maintenance. others are further
 // nodes that an entry of maintenance may mean.
-func (st *Stage) Faults(failing services.Failing, others []services.Locality) (problems, warnings []conditions.Condition) {
+func (st *Stage) Conditions(failing services.Failing, others ...services.Locality) (all []conditions.Condition) {
 	matched := make([]bool, len(st.targets))
 	for name, a := range st.altered {
-		problems, warnings = append(problems, a.problems...), append(warnings, a.warnings...)
+		all = append(all, a.conditions...)
 		for _, i := range a.matched {
 			matched[i] = true
 		}
 		if set := failing[name]; len(set) == 0 && a.kept || len(set) > 0 && a.keeps(set) {
-			warnings = append(warnings, a.Problem(services.KeyEndpoints, "its endpoints in maintenance still get traffic, as it has no other usable one: add an endpoint"))
+			all = append(all, maintenanceIgnored.Of(a.Problem(services.KeyEndpoints,
+				"its endpoints in maintenance still get traffic, as it has no other usable one: add an endpoint"))...)
 		}
 	}
-	for _, list := range [][]conditions.Condition{problems, warnings} {
-		slices.SortStableFunc(list, func(a, b conditions.Condition) int { return strings.Compare(a.Service, b.Service) })
-	}
+	slices.SortStableFunc(all, func(a, b conditions.Condition) int { return strings.Compare(a.Service, b.Service) })
 	for i, t := range st.targets {
-		if !matched[i] && len(t.Seen) == 0 && !t.IsNode(st.in.Here) && !t.recorded && !slices.ContainsFunc(others, func(l services.Locality) bool { return t.IsNode(&l) }) {
-			warnings = append(warnings, conditions.Condition{Message: "maintenance: " + t.String() + " matches no endpoint and no known node: correct it, or remove it"})
+		isOther := slices.ContainsFunc(others, func(l services.Locality) bool { return t.IsNode(&l) })
+		if !matched[i] && len(t.Seen) == 0 && !t.IsNode(st.in.Here) && !t.recorded && !isOther {
+			all = append(all, maintenanceIgnored.New(
+				"maintenance: %s matches no endpoint and no known node: correct it, or remove it", t))
 		}
 	}
-	return problems, warnings
+	return all
 }
