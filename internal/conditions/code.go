@@ -15,8 +15,10 @@ type Effect uint8
 
 // The effects, from the mildest to the gravest.
 const (
+	// Unavailable means that one service cannot answer, as may be meant. It changes no state.
+	Unavailable Effect = iota
 	// Note is a warning. It changes no state.
-	Note Effect = iota
+	Note
 	// Stale means that something is not as it was asked for, and the last good goes on serving.
 	Stale
 	// LosesTraffic means that some connections fail.

@@ -7,9 +7,11 @@
 package conditions
 
 import (
+	"cmp"
 	"fmt"
 	"strconv"
 	"strings"
+	"time"
 	"unicode/utf8"
 )
 
@@ -21,18 +23,29 @@ type Condition struct {
 	Line    int    `json:"line"`
 	Service string `json:"service,omitempty"`
 	Message string `json:"message"`
-	// Kind is empty, but for problems that programs treat apart.
+	// Fix is a command that repairs it, where there is one.
+	Fix string `json:"fix,omitempty"`
+	// At lists the addresses concerned, joined by ", ". It is empty for all of a service's.
+	At string `json:"-"`
+
+	// Since is set by the registry. It outlasts a change of the line or the message.
+	Since time.Time `json:"since,omitzero"`
+	// Kind is set from the code, by Split.
 	Kind ProblemKind `json:"kind,omitempty"`
 }
 
-// ProblemKind tells a problem without reading its message.
+// ProblemKind is an older name for three of the codes. A daemon of the last
+// release sends it and no code, so commands test it where it will do.
 type ProblemKind string
 
 // The kinds of problem.
 const (
 	StaleExport ProblemKind = "stale" // an export is older than stale_after
 	HeldChange  ProblemKind = "held"  // max_removal blocks a change
+	RolledBack  ProblemKind = "rollback"
 )
+
+var kinds = map[Code]ProblemKind{"stale-export": StaleExport, "blocked": HeldChange, "rolled-back": RolledBack}
 
 // Error gives "file:line: service ns/name: message" on one line, whatever the
 // file is called.
@@ -67,9 +80,11 @@ func oneLine(text string) string {
 func Split(all []Condition) (problems, warnings []Condition) {
 	problems, warnings = []Condition{}, []Condition{}
 	for _, c := range all {
-		if c.Code.Effect() == Note {
+		c.Kind = cmp.Or(c.Kind, kinds[c.Code])
+		switch effect := c.Code.Effect(); {
+		case effect == Note:
 			warnings = append(warnings, c)
-		} else {
+		case effect > Note:
 			problems = append(problems, c)
 		}
 	}
