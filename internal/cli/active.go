@@ -9,7 +9,6 @@ import (
 
 	"stillproxy/internal/control"
 	"stillproxy/internal/dataplane"
-	"stillproxy/internal/dataplane/backend"
 	"stillproxy/internal/resolve"
 	"stillproxy/internal/source"
 )
@@ -61,12 +60,6 @@ func (a *app) inForceWith(ctx context.Context, options source.Options) active {
 	options.Flags, options.LastGood = answer.Runtime.Flags, len(options.Sources) == 0 && options.AsDest == "" && sameFile(options.ConfigPath, answer.Runtime.ConfigPath)
 	result := a.load(ctx, options)
 	in := dataplane.InputOf(result)
-	if options.LastGood {
-		// Whoever compares with the kernel meets the same error, and reports it.
-		syncer := dataplane.NewSyncer(dataplane.Linux(backend.Hooks{}), nil)
-		defer syncer.Close()
-		in, _, _ = syncer.Keep(ctx, in)
-	}
 	serve(ctx, &in, resolve.Input{Answers: resolve.AnswersOf(answer.Runtime.Names), Earlier: answer.Runtime.Earlier})
 	in.Failing, in.DNSPort = answer.Runtime.Failing, answer.Runtime.DNSPort
 	in.Floating = answer.Runtime.Floating

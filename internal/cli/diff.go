@@ -10,6 +10,7 @@ import (
 	"stillproxy/internal/inspect/diff"
 	"stillproxy/internal/screen"
 	"stillproxy/internal/source"
+	"stillproxy/services"
 )
 
 func diffCommand(a *app) *cobra.Command {
@@ -75,5 +76,5 @@ func (a *app) compare(ctx context.Context, options source.Options) (*diff.Differ
 	if err != nil {
 		return nil, err
 	}
-	return diff.Compare(in.Look(ctx), in.Input, host)
+	return diff.Compare(in.Look(ctx), in.Input, host, func() *services.Catalog { return nil })
 }

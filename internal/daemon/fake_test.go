@@ -75,10 +75,6 @@ func (m *machine) Backend(mode config.ProxyMode, family services.Family) backend
 	return m
 }
 
-func (*machine) ReadBack(context.Context, config.ProxyMode, services.Family) ([]*backend.Rules, error) {
-	return nil, nil
-}
-
 func (*machine) SetRoutes(*dataplane.Host, []services.Family) (route.Outcome, error) {
 	return route.Outcome{}, nil
 }

@@ -23,7 +23,6 @@ type syncState struct {
 	host    *dataplane.Host
 	outcome dataplane.Outcome
 	dnsErr  error
-	kept    []string // services that only the kernel knows
 
 	sourceRevision int64            // of catalog
 	settings       *config.Settings // likewise
@@ -71,12 +70,7 @@ func (d *daemon) reconcile(ctx context.Context, depth dataplane.Depth) {
 }
 
 func (d *daemon) write(ctx context.Context, depth dataplane.Depth) (dataplane.Outcome, error) {
-	in, kept, err := d.syncer.Keep(ctx, dataplane.InputOf(d.result))
-	if err != nil {
-		return dataplane.Outcome{}, err
-	}
-	d.sync.kept = kept
-
+	in := dataplane.InputOf(d.result)
 	began := time.Now()
 	host, err := d.syncer.Host(in)
 	if err != nil {

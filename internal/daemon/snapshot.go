@@ -138,9 +138,6 @@ func (d *daemon) ownWarnings() []conditions.Condition {
 	if d.result.Nothing {
 		warn("there is no valid source and none is remembered, so the kernel is left as it is")
 	}
-	if kept := d.sync.kept; len(kept) > 0 {
-		warn("no valid file defines %s; the rules found in the kernel stay as they are, with no health checks", screen.Some(kept, 3))
-	}
 	for _, message := range d.sync.outcome.Warnings {
 		warn("%s", message)
 	}

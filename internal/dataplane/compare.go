@@ -21,29 +21,31 @@ func (in Input) Look(ctx context.Context) Look {
 	}
 }
 
-// Compare reads one family's rules, and tells how a sync would change them. It
-// returns nil for a family that a sync would leave alone.
-func (s *Host) Compare(look Look, family services.Family, in Input) (*backend.Comparison, error) {
-	native, hasTable := in.Settings.ProxyMode == config.NFTables, nftables.Exists(family, nftables.TableName)
+// Objects returns our rules of one family in the kernel, and those that a sync would
+// leave there. Both are nil for a family that a sync would leave alone.
+func (s *Host) Objects(look Look, family services.Family, in Input) (have, want []backend.Listing, err error) {
+	hasTable := nftables.Exists(family, nftables.TableName)
 	dump, randomFully, err := look(family)
 	switch {
 	case !in.Needs(family) && !hasTable && !dump.HasOurs():
-		return nil, nil
+		return nil, nil, nil
 	case err != nil:
-		return nil, err
+		return nil, nil, err
 	}
 	p := s.Plan(family, in)
-	if native {
-		c, err := nftables.Compare(p)
-		if err == nil {
-			dump.CompareAccepts(c, func() render.RuleSet { return iptables.AcceptRules(p) })
+	if in.Settings.ProxyMode != config.NFTables {
+		have, want = dump.Listings(iptables.Render(p, randomFully, nil).Rules)
+		if hasTable {
+			left := backend.Line{Text: "table " + nftables.TableName + " # left from nftables mode"}
+			have = append(have, backend.Listing{Table: "nftables", Lines: []backend.Line{left}})
 		}
-		return c, err
+		return have, want, nil
 	}
-	c := iptables.Compare(family, dump.Ours(), dump.WithPinned(iptables.Render(p, randomFully, nil).Rules), dump.JumpFaults())
-	if hasTable {
-		c.Whole(backend.Remove, "nftables table", "it is left from nftables mode")
-		c.Table("nftables", []string{"- table " + nftables.TableName})
+	accepts := render.RuleSet{{}, {}}
+	if dump.HasFirewall() {
+		accepts = iptables.AcceptRules(p)
 	}
-	return c, nil
+	haveAccepts, wantAccepts := dump.Listings(accepts)
+	have, want, err = nftables.Listings(p)
+	return append(have, haveAccepts...), append(want, wantAccepts...), err
 }

@@ -22,11 +22,6 @@ type Input struct {
 	Settings      *config.Settings
 	Catalog       *services.Catalog
 	ServiceRanges []netip.Prefix
-	// KeepUnknown asks Syncer.Keep to add all that only the kernel knows, KeepNamed just those services.
-	KeepUnknown bool
-	KeepNamed   []services.Name
-	// Emptied is the export that they may have been in. It keeps all, as the mass-removal guard would.
-	Emptied string
 
 	// Only a daemon has the rest.
 	Failing  services.Failing
@@ -39,7 +34,7 @@ type Input struct {
 
 // InputOf returns what the sources say, with no health results and no DNS.
 func InputOf(r *source.Result) Input {
-	return Input{Settings: r.Settings, Catalog: r.Catalog, ServiceRanges: r.ServiceCIDRs, KeepUnknown: r.KeepUnknown, KeepNamed: r.KeepNamed, Emptied: r.Emptied}
+	return Input{Settings: r.Settings, Catalog: r.Catalog, ServiceRanges: r.ServiceCIDRs}
 }
 
 // node returns what the sources record of this host.

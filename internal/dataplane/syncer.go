@@ -16,7 +16,6 @@ type Syncer struct {
 	system   System
 	mode     config.ProxyMode
 	families [2]*familySyncer
-	keeper   keeper
 	cutOff   cutOff
 
 	host      *Host
@@ -150,11 +149,6 @@ func (s *Syncer) Sync(ctx context.Context, in Input, depth Depth) (Outcome, erro
 	behind := false
 	for _, family := range services.Families() {
 		f := s.families[family]
-		if s.keeper.failed[family] != nil {
-			routed, err := s.keeper.unread(family, host, in)
-			behind, errs = behind || routed, append(errs, err)
-			continue
-		}
 		written, err := f.syncRules(ctx, host, in, depth)
 		out.Add(written)
 		errs = append(errs, err)
@@ -164,7 +158,7 @@ func (s *Syncer) Sync(ctx context.Context, in Input, depth Depth) (Outcome, erro
 		behind = behind || f.behind(in)
 		out.Problems = append(out.Problems, f.backend.Problems()...)
 	}
-	out.Problems = slices.Concat(out.Problems, s.keeper.problems(in), s.cutOff.follow(host, in.Catalog))
+	out.Problems = slices.Concat(out.Problems, s.cutOff.follow(host, in.Catalog))
 	// While old rules stay, so do the routes that they need.
 	if !behind {
 		errs = append(errs, s.syncRoutes(in, served, &out))

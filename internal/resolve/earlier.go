@@ -3,10 +3,8 @@ package resolve
 import (
 	"context"
 	"slices"
-	"sync"
 
 	"stillproxy/internal/dataplane"
-	"stillproxy/internal/dataplane/backend"
 	"stillproxy/services"
 )
 
@@ -80,24 +78,9 @@ func listedIn(list []services.Endpoint) func(services.Endpoint) bool {
 // LastRun returns an Input.LastRun that reads the kernel's rules, once and only
 // if it is called. remembered, which may be nil, serves after a reboot.
 func LastRun(ctx context.Context, in dataplane.Input, remembered *services.Catalog) func(services.Name) []services.Endpoint {
-	inKernel := sync.OnceValue(func() *services.Catalog {
-		syncer := dataplane.NewSyncer(dataplane.Linux(backend.Hooks{}), nil)
-		defer syncer.Close()
-		in.Catalog, in.KeepUnknown = services.NewCatalog(nil, in.Catalog.Cluster(), nil), true
-		kept, _, _ := syncer.Keep(ctx, in) // the sync that follows meets the same error
-		return kept.Catalog
-	})
 	return func(name services.Name) (endpoints []services.Endpoint) {
 		if s := remembered.Find(name); s != nil && len(hostsOf(s.Endpoints)) == 0 {
 			return s.Endpoints
-		}
-		if s := inKernel().Find(name); s != nil {
-			for _, e := range s.Endpoints {
-				e.Node = "" // rules do not tell it
-				if !e.Address.IsUnspecified() {
-					endpoints = append(endpoints, e)
-				}
-			}
 		}
 		return endpoints
 	}

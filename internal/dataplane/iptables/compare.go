@@ -1,9 +1,9 @@
 package iptables
 
 import (
+	"cmp"
 	"context"
 	"errors"
-	"maps"
 	"os/exec"
 	"slices"
 	"strings"
@@ -38,148 +38,81 @@ func (r *Runner) Look(ctx context.Context, family services.Family, needed bool) 
 }
 
 // HasOurs reports whether there is any chain of ours.
-func (d Dump) HasOurs() bool { return !isEmpty(d.Ours()) }
-
-func isEmpty(rules render.RuleSet) bool { return len(rules[render.NAT])+len(rules[render.Filter]) == 0 }
-
-// comparer adds to a comparison how two rule sets differ.
-type comparer struct {
-	*backend.Comparison
-	have, want    render.RuleSet
-	update        render.Update
-	jumps         []JumpFault
-	before, after forest
-	owned         map[string]bool // the nat chains of services
+func (d Dump) HasOurs() bool {
+	ours := d.Ours()
+	return len(ours[render.NAT])+len(ours[render.Filter]) > 0
 }
 
-// Compare tells how the kernel's chains differ from those of iptables mode.
-func Compare(family services.Family, have, want render.RuleSet, jumps []JumpFault) *backend.Comparison {
-	c := &comparer{have: have, want: want, jumps: jumps, before: readForest(family, have), after: readForest(family, want)}
-	c.Comparison = backend.NewComparison(family, c.before.Rules, c.after.Rules)
-	c.addLines()
-	if c.addServices(); isEmpty(have) {
-		c.Whole(backend.Add, "rules", backend.NoRules)
-	} else {
-		c.addStrays()
-	}
-	return c.Comparison
-}
-
-// CompareAccepts adds to a comparison in nftables mode how iptables differs from
-// the accepts, which only a firewall needs.
-func (d Dump) CompareAccepts(to *backend.Comparison, accepts func() render.RuleSet) {
-	want := render.RuleSet{{}, {}}
-	if d.HasFirewall() {
-		want = accepts()
-	}
-	c := &comparer{Comparison: to, have: d.Ours(), want: d.WithPinned(want)}
+// Listings returns our chains in the kernel and the wanted ones. Of the jumps to
+// them, it lists those that a sync would add, move or delete.
+func (d Dump) Listings(rules render.RuleSet) (have, want []backend.Listing) {
+	have, want = list(d.Ours()), list(d.WithPinned(rules))
 	for _, jump := range render.Jumps() {
 		table := d[jump.Table.String()]
 		fault, faulty := checkJump(jump, table, table.Rules(jump.From))
-		if !has(want, jump) {
-			fault.position, faulty = 0, fault.Copies > 0
+		text := "-A " + jump.From + " -j " + jump.To
+		listing := func(text string, copies int) backend.Listing {
+			lines := slices.Repeat([]backend.Line{{Text: text}}, copies)
+			return backend.Listing{Table: jump.Table.String(), Name: jump.From, Lines: lines}
 		}
-		if faulty {
-			c.jumps = append(c.jumps, fault)
+		needed := has(rules, jump) && fault.position > 0
+		if faulty && needed {
+			want = append(want, listing(text, 1))
+		}
+		if needed && fault.Copies == 1 {
+			text += " # in the wrong place"
+		}
+		if fault.Copies > 0 && (faulty || !needed) {
+			have = append(have, listing(text, fault.Copies))
 		}
 	}
-	c.addLines()
-	switch {
-	case c.update.Size()+len(c.jumps) == 0:
-	case c.have[render.NAT]["STILL-SERVICES"] != "":
-		c.Whole(backend.Remove, "iptables rules", "they are left from iptables mode")
-	case isEmpty(c.have):
-		c.Whole(backend.Add, "iptables accepts", "without them this host's iptables rules may block service traffic")
-	default:
-		c.before, c.after = readForest(c.Family, c.have), readForest(c.Family, c.want)
-		c.addServices()
-		c.addStrays()
-	}
+	return have, want
 }
 
-func (c *comparer) addLines() {
-	c.update = c.want.Since(c.have)
+func list(rules render.RuleSet) (listings []backend.Listing) {
+	owners := ownersOf(rules[render.NAT])
 	for _, table := range render.Tables() {
-		var lines []string
-		for _, chain := range c.changedChains(table) {
-			lines = append(lines, c.chainChanges(table, chain)...)
-		}
-		for _, fault := range c.jumps {
-			if jump := "-A " + fault.From + " -j " + fault.To; fault.Table == table {
-				if lines = append(lines, slices.Repeat([]string{"- " + jump}, fault.Copies)...); fault.position > 0 {
-					lines = append(lines, "+ "+jump)
-				}
+		for chain, body := range rules[table] {
+			_, hash := render.RoleOf(chain)
+			lines := []backend.Line{{Owner: owners[hash], Text: "-N " + chain}}
+			for rule := range strings.Lines(body) {
+				owner := cmp.Or(owners[hash], ownerOf(rule))
+				lines = append(lines, backend.Line{Owner: owner, Text: "-A " + chain + " " + strings.TrimSpace(rule)})
 			}
+			listings = append(listings, backend.Listing{Table: table.String(), Name: chain, Lines: lines})
 		}
-		c.Table(table.String(), lines)
 	}
+	return listings
 }
 
-func (c *comparer) changedChains(table render.Table) []string {
-	names := slices.AppendSeq(slices.Clone(c.update[table].Delete), maps.Keys(c.update[table].Write))
-	slices.Sort(names)
-	return names
+func ownerOf(rule string) services.Name {
+	_, comment, _ := strings.Cut(rule, `--comment "`)
+	comment, _, _ = strings.Cut(comment, `"`)
+	return backend.OwnerIn(comment)
 }
 
-func (c *comparer) chainChanges(table render.Table, chain string) []string {
-	have, had := c.have[table][chain]
-	want, wanted := c.want[table][chain]
-	lines := backend.RuleChanges(rulesOf(have), rulesOf(want), "-A "+chain+" ")
-	switch {
-	case wanted && !had:
-		return slices.Insert(lines, 0, "+ -N "+chain)
-	case had && !wanted:
-		return append(lines, "- -N "+chain)
-	}
-	return lines
-}
-
-// addServices sorts the leaves and chains that differ by their service.
-func (c *comparer) addServices() {
-	note := func(name services.Name, lines []string) {
-		if len(lines) > 0 {
-			c.Changed[name] = append(c.Changed[name], lines...)
+// ownersOf finds the service of each chain, by the hash in the chain's name. Only
+// the rule that dispatches names a service. It owns every chain behind that rule.
+func ownersOf(nat render.Chains) map[string]services.Name {
+	owners, seen := map[string]services.Name{}, map[string]bool{}
+	var follow func(rule string, owner services.Name)
+	follow = func(rule string, owner services.Name) {
+		target := strings.TrimSpace(rule[strings.LastIndexByte(rule, ' ')+1:])
+		_, hash := render.RoleOf(target)
+		if hash == "" || seen[target] {
+			return
+		}
+		owners[hash], seen[target] = owner, true
+		for next := range strings.Lines(nat[target]) {
+			follow(next, owner)
 		}
 	}
-	names, owners := map[services.Name]bool{}, map[string]services.Name{} // by hash
-	for _, side := range [...]forest{c.before, c.after} {
-		for name, leaves := range side.leaves {
-			names[name] = true
-			for _, leaf := range leaves {
-				if _, hash := render.RoleOf(leaf.value("-g")); hash != "" {
-					owners[hash] = name
-				}
+	for _, body := range nat {
+		for rule := range strings.Lines(body) {
+			if owner := ownerOf(rule); owner.Name != "" {
+				follow(rule, owner)
 			}
 		}
 	}
-	for name := range names {
-		note(name, backend.RuleChanges(c.before.leaves[name], c.after.leaves[name], ""))
-	}
-	for _, chains := range [...]render.Chains{c.want[render.NAT], c.have[render.NAT]} {
-		for chain, body := range chains {
-			role, hash := render.RoleOf(chain)
-			if name, owned := owners[hash]; owned && isOfPort(role) && strings.Contains(body, render.ChainPrefix) {
-				for _, r := range rulesOf(body) {
-					if role, below := render.RoleOf(r.target()); role == render.RoleAllow || role == render.RoleEndpoint {
-						owners[below] = name
-					}
-				}
-			}
-		}
-	}
-	c.owned = map[string]bool{}
-	for _, chain := range c.changedChains(render.NAT) {
-		role, hash := render.RoleOf(chain)
-		name, owned := owners[hash]
-		if !owned || jobs[role] == backend.NoJob {
-			continue
-		}
-		c.owned[chain] = true
-		note(name, c.chainChanges(render.NAT, chain))
-		for _, r := range rulesOf(c.have[render.NAT][chain]) {
-			if target := r.target(); target != "DNAT" && !isOurs(target) && (target != "RETURN" || role != render.RoleAllow) {
-				c.Foreign[name] = append(c.Foreign[name], "-A "+chain+" "+string(r))
-			}
-		}
-	}
+	return owners
 }

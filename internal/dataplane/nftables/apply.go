@@ -11,7 +11,6 @@ import (
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
-	"stillproxy/internal/dataplane/backend"
 	"stillproxy/internal/netfilter"
 	"stillproxy/services"
 )
@@ -103,7 +102,7 @@ func (e *Effect) takeVerdict(data []byte) {
 
 // compile leaves the words, the chance and the names of header fields to the decoder.
 func (l *Live) compile(raw []byte) *LiveRule {
-	r, d := &LiveRule{Effect: Effect{Chance: 1}}, &decoder{syntax: syntax{l.family}, step: backend.Step{Chance: 1}}
+	r, d := &LiveRule{Effect: Effect{Chance: 1}}, &decoder{syntax: syntax{l.family}}
 	for _, e := range netfilter.All(netfilter.Get(raw, unix.NFTA_RULE_EXPRESSIONS)) {
 		d.read(e)
 		if step := l.stepOf(r, d, netfilter.Text(e, unix.NFTA_EXPR_NAME), netfilter.Get(e, unix.NFTA_EXPR_DATA)); step != nil {
@@ -134,7 +133,7 @@ func (l *Live) stepOf(r *LiveRule, d *decoder, name string, data []byte) func(*r
 	case "cmp":
 		at, op, with := number(unix.NFTA_CMP_SREG), number(unix.NFTA_CMP_OP), value(unix.NFTA_CMP_DATA)
 		if strings.HasPrefix(d.loaded, "numgen ") && op == unix.NFT_CMP_LT {
-			r.Chance *= min(1, d.step.Chance)
+			r.Chance *= min(1, d.chance)
 			return nil
 		}
 		return func(x *run) bool {

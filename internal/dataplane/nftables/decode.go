@@ -8,44 +8,24 @@ import (
 	"net"
 	"net/netip"
 	"strings"
-	"time"
 
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
-	"stillproxy/internal/dataplane/backend"
 	"stillproxy/internal/netfilter"
 )
 
-// decoder reads one rule. It knows what the chains of a service are made of, and
-// gives any other expression by its name.
+// decoder puts one rule of the kernel's into words. It knows what our own rules are
+// made of, and gives any other expression by its name.
 type decoder struct {
 	syntax
-	step  backend.Step
 	words []string
 
-	loaded      string // what the next comparison is about
-	mask        []byte
-	modulus     uint32
-	target      []byte       // the address and then the port, as they are loaded
-	from, to    netip.Prefix // the matches on addresses
-	conditional bool         // it has a match on the client other than from
-}
-
-// decode reads a chain's rule, whether that came from the kernel or from a plan.
-func (s syntax) decode(c *chain, i int) *decoder {
-	d := &decoder{syntax: s, step: backend.Step{Chance: 1}}
-	if c.raw != nil {
-		for _, e := range netfilter.All(netfilter.Get(c.raw[i], unix.NFTA_RULE_EXPRESSIONS)) {
-			d.read(e)
-		}
-		return d
-	}
-	for _, code := range c.rules[i].code {
-		e, _ := expr.Marshal(netfilter.Family(s.family), code)
-		d.read(e)
-	}
-	return d
+	loaded  string // what the next comparison is about
+	mask    []byte
+	modulus uint32
+	chance  float64 // that the last comparison with a random number holds
+	target  []byte  // the address and then the port, as they are loaded
 }
 
 func (d *decoder) say(words ...any) {
@@ -64,25 +44,21 @@ func (d *decoder) read(expression []byte) {
 	case "cmp":
 		d.compare(number(unix.NFTA_CMP_OP), netfilter.Get(data, unix.NFTA_CMP_DATA, unix.NFTA_DATA_VALUE))
 	case "lookup":
-		// It is for clients who already have an endpoint.
-		d.step.Chance, d.conditional = 0, true
 		d.say(d.loaded, "@"+netfilter.Text(data, unix.NFTA_LOOKUP_SET))
 	case "dynset":
-		if timeout := netfilter.Get(data, unix.NFTA_DYNSET_TIMEOUT); len(timeout) == 8 {
-			d.step.Sticky = (time.Duration(binary.BigEndian.Uint64(timeout)) * time.Millisecond).Round(time.Second)
-		}
-		d.say("update @"+netfilter.Text(data, unix.NFTA_DYNSET_SET_NAME), "timeout", d.step.Sticky)
+		d.say("update @" + netfilter.Text(data, unix.NFTA_DYNSET_SET_NAME))
 	case "immediate":
 		d.target = append(d.target, netfilter.Get(data, unix.NFTA_IMMEDIATE_DATA, unix.NFTA_DATA_VALUE)...)
 		if verdict := netfilter.Get(data, unix.NFTA_IMMEDIATE_DATA, unix.NFTA_DATA_VERDICT); verdict != nil {
-			d.verdict(expr.VerdictKind(int32(netfilter.Uint32(verdict, unix.NFTA_VERDICT_CODE))), netfilter.Text(verdict, unix.NFTA_VERDICT_CHAIN))
+			kind := expr.VerdictKind(int32(netfilter.Uint32(verdict, unix.NFTA_VERDICT_CODE)))
+			d.say(cmp.Or(verdicts[kind], "continue"), netfilter.Text(verdict, unix.NFTA_VERDICT_CHAIN))
 		}
 	case "nat":
 		if len(d.target) == int(d.addressSize()) {
 			d.target = append(d.target, 0, 0)
 		}
-		if d.step.Target = parseTarget(append(d.target, 0, 0)); d.step.Target.IsValid() {
-			name = "dnat to " + strings.TrimSuffix(d.step.Target.String(), ":0")
+		if to := parseTarget(append(d.target, 0, 0)); to.IsValid() {
+			name = "dnat to " + strings.TrimSuffix(to.String(), ":0")
 		}
 		d.say(name)
 	default:
@@ -118,28 +94,23 @@ func (d *decoder) load(name string, number func(uint16) uint32) {
 
 func (d *decoder) compare(op uint32, data []byte) {
 	var with any = fmt.Sprintf("%#x", data)
-	switch equal := op == unix.NFT_CMP_EQ; {
+	switch {
 	case d.loaded == "numgen" && len(data) == 4:
 		with = binary.BigEndian.Uint32(data)
-		d.step.Chance, d.loaded = float64(binary.BigEndian.Uint32(data))/float64(d.modulus), fmt.Sprint("numgen random mod ", d.modulus)
+		d.chance = float64(binary.BigEndian.Uint32(data)) / float64(d.modulus)
+		d.loaded = fmt.Sprint("numgen random mod ", d.modulus)
 	case d.loaded == protocol.text && len(data) == 1:
 		if with = data[0]; protocolNumbers[parseProtocol(data[0])] == data[0] {
 			with = parseProtocol(data[0])
 		}
 	case d.loaded == inLink.text || d.loaded == outLink.text:
-		with, d.conditional = unix.ByteSliceToString(data), true
+		with = unix.ByteSliceToString(data)
 	case d.loaded == port.text && len(data) == 2:
 		with = binary.BigEndian.Uint16(data)
-	case d.loaded == d.source().text && equal:
-		d.from = d.prefix(data)
-		with = d.from
-	case d.loaded == d.destination().text && equal:
-		d.to = d.prefix(data)
-		with = d.to
+	case d.loaded == d.source().text || d.loaded == d.destination().text:
+		with = d.prefix(data)
 	case strings.HasPrefix(d.loaded, "fib ") && bytes.Equal(data, native(unix.RTN_LOCAL)):
-		with, d.conditional = "local", true
-	default:
-		d.conditional = true
+		with = "local"
 	}
 	d.say(d.loaded+[...]string{"", " !=", " <", " <=", " >", " >="}[op%6], with)
 }
@@ -156,12 +127,4 @@ func (d *decoder) prefix(data []byte) netip.Prefix {
 
 var verdicts = map[expr.VerdictKind]string{
 	expr.VerdictAccept: "accept", expr.VerdictDrop: "drop", expr.VerdictReturn: "return", expr.VerdictJump: "jump", expr.VerdictGoto: "goto",
-}
-
-func (d *decoder) verdict(kind expr.VerdictKind, chain string) {
-	d.say(cmp.Or(verdicts[kind], "continue"), chain)
-	d.step.Next, d.step.Drop = chain, kind == expr.VerdictDrop
-	if !d.conditional && (kind == expr.VerdictReturn || kind == expr.VerdictGoto) {
-		d.step.Clients = cmp.Or(d.from, d.prefix(nil))
-	}
 }

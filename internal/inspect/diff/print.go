@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"slices"
 
-	"stillproxy/internal/dataplane/backend"
 	"stillproxy/internal/screen"
 )
 
@@ -16,18 +15,22 @@ type PrintOptions struct {
 
 const shownChanges, shownDetails = 12, 8
 
-var marks = [...]screen.Span{backend.Add: screen.Good.Of("+"), backend.Remove: screen.Bad.Of("-"), backend.Alter: screen.Warn.Of("~")}
+var styles = map[Action]screen.Style{Add: screen.Good, Remove: screen.Bad, Alter: screen.Warn}
 
 // Print writes the difference for people, and ends with the summary.
 func (d *Difference) Print(s *screen.Screen, options PrintOptions) {
-	groups := [][]backend.Change{d.Routes}
+	groups := [][]Change{d.Routes}
 	if options.Rules {
-		for _, line := range d.lines {
-			style := map[byte]screen.Style{'+': screen.Good, '-': screen.Bad, '#': screen.Bold}[line[0]]
-			s.Line("%s", style.Of(line))
+		heading := ""
+		for _, l := range d.lines {
+			if next := "# " + l.family.String() + " " + l.table; next != heading {
+				heading = next
+				s.Line("%s", screen.Bold.Of(heading))
+			}
+			s.Line("%s", styles[l.action].Of(l))
 		}
 	} else {
-		groups = [][]backend.Change{d.services(backend.Add), d.services(backend.Alter), d.services(backend.Remove), d.Shared, d.Routes}
+		groups = [][]Change{d.services(Add), d.services(Alter), d.services(Remove), d.Shared, d.Routes}
 	}
 	table := s.Table()
 	for _, group := range groups {
@@ -36,7 +39,7 @@ func (d *Difference) Print(s *screen.Screen, options PrintOptions) {
 			details, more := shorten(c.Details, shownDetails, options.All)
 			for i, detail := range details {
 				if i == 0 {
-					table.Row(marks[c.Action], screen.Bold.Of(c.Subject), detail)
+					table.Row(styles[c.Action].Of(c.Action), screen.Bold.Of(c.Subject), detail)
 				} else {
 					table.Row("", "", detail)
 				}
@@ -53,8 +56,8 @@ func (d *Difference) Print(s *screen.Screen, options PrintOptions) {
 	s.Line("%s", d.Summary())
 }
 
-func (d *Difference) services(action backend.Action) []backend.Change {
-	return slices.DeleteFunc(slices.Clone(d.Services), func(c backend.Change) bool { return c.Action != action })
+func (d *Difference) services(action Action) []Change {
+	return slices.DeleteFunc(slices.Clone(d.Services), func(c Change) bool { return c.Action != action })
 }
 
 func shorten[T any](items []T, shown int, all bool) (first []T, more string) {

@@ -42,7 +42,7 @@ func checkRules(e *exam) {
 		}
 		return
 	}
-	difference, err := diff.Compare(e.Kernel.Look, e.Input, e.host.Host)
+	difference, err := diff.Compare(e.Kernel.Look, e.Input, e.host.Host, func() *services.Catalog { return nil })
 	if err != nil {
 		e.blind(err)
 		return

@@ -1,7 +1,6 @@
 package explain
 
 import (
-	"cmp"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -50,26 +49,7 @@ func (e *Explainer) portsOf(name services.Name) (ports []servicePort, err error)
 	s := e.in.Catalog.Find(name)
 	switch {
 	case s == nil:
-		// Its file may be invalid or gone, and its rules still there.
-		for _, family := range services.Families() {
-			var found *plan.Service
-			rules, err := e.kernel[family]()
-			if err == nil {
-				found, err = rules.Service(name)
-			}
-			if err != nil && (family == services.IPv4 || e.in.Needs(family)) {
-				return nil, err
-			}
-			for _, port := range cmp.Or(found, &plan.Service{}).Ports {
-				i := slices.IndexFunc(port.Frontends, func(f plan.Frontend) bool { return f.Kind == plan.ClusterIP })
-				if at := port.Frontends[max(i, 0)].Socket; at.Address.IsValid() {
-					ports = append(ports, servicePort{at, port.Label})
-				}
-			}
-		}
-		if len(ports) == 0 {
-			return nil, fmt.Errorf("neither the files nor the rules have a service %s%s", name, e.namesakes(name))
-		}
+		return nil, fmt.Errorf("neither the files nor the rules have a service %s%s", name, e.namesakes(name))
 	case s.Headless:
 		return nil, fmt.Errorf("%s is headless, so it has no address and no rules: explain one of its endpoints as ADDRESS:PORT", name)
 	case s.ExternalName != "":

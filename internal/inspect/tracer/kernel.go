@@ -15,7 +15,6 @@ import (
 
 	"stillproxy/internal/dataplane/iptables"
 	"stillproxy/internal/dataplane/nftables"
-	"stillproxy/internal/plan"
 	"stillproxy/render"
 	"stillproxy/route"
 	"stillproxy/services"
@@ -99,18 +98,6 @@ func (s *Ruleset) KubeProxyJumps() (jumps []*Rule) {
 		}
 	}
 	return jumps
-}
-
-// Service reads a service back from the rules of either mode, or returns nil.
-func (s *Ruleset) Service(name services.Name) (*plan.Service, error) {
-	if !s.table {
-		return iptables.ReadBack(s.family, s.Dump.Ours()).Service(name), nil
-	}
-	rules, err := nftables.ReadBack(s.family)
-	if err != nil {
-		return nil, err
-	}
-	return rules.Service(name), nil
 }
 
 // Tables are those in a network namespace that see a family's packets.
