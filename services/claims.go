@@ -85,31 +85,47 @@ type wanted struct {
 	key         Key
 }
 
+func portAt(key Key, address netip.Addr, p Port) wanted {
+	return wanted{claimKey{address, p.Protocol}, p.Port, p.Last(), key}
+}
+
+func nodePort(key Key, protocol Protocol, number uint16) wanted {
+	return wanted{claimKey{protocol: protocol}, number, number, key}
+}
+
+func (w wanted) conflict(s, holder *Service) conditions.Condition {
+	where := "node"
+	if w.address.IsValid() {
+		where = w.address.String()
+	}
+	return s.Condition(Conflict, w.key, "%s port %s is already used by %s (%s): change the address or port of one",
+		where, Port{Protocol: w.protocol, Port: w.first, EndPort: w.last}, holder.Name, holder.Origin)
+}
+
 // Add records all that a valid service claims. If another holds any of it, Add
 // records nothing, and returns that holder and the problem.
 func (c *Claims) Add(s *Service) (holder *Service, problem conditions.Condition) {
 	if holder := c.holderOf(s.Name); holder != nil {
-		return holder, s.Problem("", "it is also defined at %s: remove one, or rename it", holder.Origin)
+		return holder, s.Condition(Conflict, "", "it is also defined at %s: remove one, or rename it", holder.Origin)
 	}
 	for w := range s.wants() {
 		if held, i, taken := c.find(w); taken {
-			holder := held[i].holder
-			port := Port{Protocol: w.protocol, Port: w.first, EndPort: w.last}
-			what := "node port " + port.String()
-			if w.address.IsValid() {
-				what = w.address.String() + " port " + port.String()
-			}
-			return holder, s.Problem(w.key, "%s is already used by %s (%s): change the address or port of one", what, holder.Name, holder.Origin)
+			return held[i].holder, w.conflict(s, held[i].holder)
 		}
 	}
 	c.setName(s.Name, s)
+	c.takeFree(s, "")
+	return nil, conditions.Condition{}
+}
+
+// takeFree records the free frontends that the service has under one key, or under any for "".
+func (c *Claims) takeFree(s *Service, key Key) {
 	for w := range s.wants() {
-		// A service may give one address twice, as external and load balancer IP.
-		if held, i, own := c.find(w); !own {
+		held, i, taken := c.find(w)
+		if !taken && (key == "" || key == w.key) {
 			c.setPorts(w.claimKey, slices.Insert(held, i, claim{w.first, w.last, s}))
 		}
 	}
-	return nil, conditions.Condition{}
 }
 
 // Remove gives up what the service holds.
@@ -145,17 +161,17 @@ func (s *Service) wants() iter.Seq[wanted] {
 			}{{KeyClusterIP, s.ClusterIPs}, {KeyExternalIPs, p.NotAt.Without(s.ExternalIPs)}, {KeyLoadBalancerIPs, p.NotAt.Without(s.LoadBalancerIPs)}}
 			for _, group := range groups {
 				for _, address := range group.addresses {
-					if !yield(wanted{claimKey{address, p.Protocol}, p.Port, p.Last(), group.key}) {
+					if !yield(portAt(group.key, address, p)) {
 						return
 					}
 				}
 			}
-			if p.NodePort != 0 && !yield(wanted{claimKey{protocol: p.Protocol}, p.NodePort, p.NodePort, KeyPorts}) {
+			if p.NodePort != 0 && !yield(nodePort(KeyPorts, p.Protocol, p.NodePort)) {
 				return
 			}
 		}
 		if port := s.HealthCheckNodePort; port != 0 {
-			yield(wanted{claimKey{protocol: TCP}, port, port, KeyHealthCheckNodePort})
+			yield(nodePort(KeyHealthCheckNodePort, TCP, port))
 		}
 	}
 }

@@ -63,6 +63,11 @@ func (o Origin) String() string { return conditions.Place(o.File, o.Line) }
 
 // Problem returns a problem with the service, placed at the key's line.
 func (s *Service) Problem(key Key, format string, args ...any) conditions.Condition {
+	return s.Condition(Invalid, key, format, args...)
+}
+
+// Condition returns a condition of the service, placed at the key's line.
+func (s *Service) Condition(code conditions.Code, key Key, format string, args ...any) conditions.Condition {
 	file, line := s.Origin.At(key)
-	return conditions.Condition{File: file, Line: line, Service: s.Name.String(), Message: fmt.Sprintf(format, args...)}
+	return conditions.Condition{Code: code, File: file, Line: line, Service: s.Name.String(), Message: fmt.Sprintf(format, args...)}
 }

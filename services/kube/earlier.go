@@ -86,7 +86,7 @@ func (o *Objects) unchanged(was *Objects, document *services.Document, changed m
 			continue
 		}
 		at, found := slices.BinarySearchFunc(document.Services, s.Name, func(s *services.Service, name services.Name) int { return s.Name.Compare(name) })
-		if found && !mayBeContested(document.Services[at]) {
+		if found && !document.Services[at].MayYield() {
 			kept[i] = document.Services[at]
 		}
 	}

@@ -110,7 +110,7 @@ func (c *content) document(joined []*services.Service, backendsOf func(services.
 		d.Warnings = append(d.Warnings, faults[i][0])
 	}
 	slices.SortFunc(d.Services, func(a, b *services.Service) int { return a.Name.Compare(b.Name) })
-	d.Warnings = append(d.Warnings, yieldContested(d.Services)...)
+	d.Warnings = append(d.Warnings, services.ResolveExport(d.Services)...)
 
 	// A cluster that has moved to ServiceCIDRs leaves its old allocation behind.
 	moved := slices.ContainsFunc(c.Ranges, func(r *ranges) bool { return r.Kind == kindServiceCIDR && len(r.CIDRs) > 0 })

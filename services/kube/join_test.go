@@ -201,7 +201,7 @@ func TestAContestedAddressCostsNoClusterIP(t *testing.T) {
 			b = { cluster_ip = "10.0.0.2", ports = [80], external_ips = ["192.0.2.2"] }
 			c = { cluster_ip = "10.0.0.3", ports = [80] }
 			d = { cluster_ip = "10.0.0.4", ports = [81], external_ips = ["192.0.2.1"] }`,
-			"default/b: it is not served at 10.0.0.3, where default/c", "default/b: it is not served at 192.0.2.1, where default/a")
+			"default/b: 10.0.0.3 port 80/tcp is already used by default/c", "default/b: 192.0.2.1 port 80/tcp is already used by default/a")
 	}
 }
 

@@ -59,7 +59,7 @@ func TestConflictsAreSettledPortByPort(t *testing.T) {
 			serviceWith("a", "clusterIP: 10.0.0.1, externalIPs: [192.0.2.1], ports: [{port: 80, nodePort: 30080}]"))), `[services]
 		a = { cluster_ip = "10.0.0.1", external_ips = "192.0.2.1", ports = [{ port = 80, node_port = 30080 }] }
 		b = { cluster_ip = "10.0.0.2", external_ips = "192.0.2.1", ports = [{ name = "a", port = 80, not_at = "192.0.2.1" }, { name = "b", port = 443, node_port = 30443 }] }`,
-		"default/b: it is not served at 192.0.2.1, where default/a has port 80/tcp", "default/b: node port 30080/tcp")
+		"default/b: 192.0.2.1 port 80/tcp is already used by default/a", "default/b: node port 30080/tcp")
 }
 
 func TestServiceCIDRsReplaceTheAllocation(t *testing.T) {
