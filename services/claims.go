@@ -102,11 +102,16 @@ func (w wanted) conflict(s, holder *Service) conditions.Condition {
 		where, Port{Protocol: w.protocol, Port: w.first, EndPort: w.last}, holder.Name, holder.Origin)
 }
 
+// NameConflict returns the problem that another service has the name.
+func (s *Service) NameConflict(holder *Service) conditions.Condition {
+	return s.Condition(Conflict, "", "it is also defined at %s: remove one, or rename it", holder.Origin)
+}
+
 // Add records all that a valid service claims. If another holds any of it, Add
 // records nothing, and returns that holder and the problem.
 func (c *Claims) Add(s *Service) (holder *Service, problem conditions.Condition) {
 	if holder := c.holderOf(s.Name); holder != nil {
-		return holder, s.Condition(Conflict, "", "it is also defined at %s: remove one, or rename it", holder.Origin)
+		return holder, s.NameConflict(holder)
 	}
 	for w := range s.wants() {
 		if held, i, taken := c.find(w); taken {

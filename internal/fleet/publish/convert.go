@@ -1,3 +1,4 @@
+// Package publish turns exports and service files into the one file that nodes pull.
 package publish
 
 import (
@@ -9,19 +10,16 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
-	"maps"
 	"os"
 	"slices"
-	"strings"
 	"time"
-
-	"github.com/BurntSushi/toml"
 
 	"stillproxy/internal/conditions"
 	"stillproxy/services"
 	"stillproxy/services/etcd"
 	"stillproxy/services/export"
 	"stillproxy/services/kube"
+	"stillproxy/services/published"
 	"stillproxy/services/tomlfile"
 )
 
@@ -80,7 +78,7 @@ func Convert(ctx context.Context, paths []string, o Options) (text []byte, warni
 		}
 	}
 	in.lineage.Revision = cmp.Or(o.Revision, in.lineage.Revision)
-	text, err = in.write(services.NewCatalog(all, cluster, nil), warnings)
+	text, err = published.Write(services.NewCatalog(all, cluster, nil), in.checked, in.lineage, warnings)
 	return text, warnings, err
 }
 
@@ -120,14 +118,14 @@ func (in *inputs) readServiceFile(path string, f io.Reader, modified time.Time) 
 		return err
 	}
 	document, problems := tomlfile.Parse(path, text)
-	if err := CheckEnd(text); err != nil {
+	if err := published.CheckEnd(text); err != nil {
 		return fmt.Errorf("%s: %w", path, err)
 	} else if len(problems) > 0 {
 		return problems[0]
 	}
 	// Only exports age.
 	if revision := document.Cluster.SourceRevision; revision > 0 {
-		in.noteExport(path, revision, modified, Lineage(text, revision))
+		in.noteExport(path, revision, modified, published.Lineage(text, revision))
 	}
 	in.documents = append(in.documents, document)
 	return nil
@@ -160,7 +158,7 @@ func keepLastGood(path string, exports map[string]*kube.Objects) error {
 	}
 	after, err := json.Marshal(exports)
 	if err == nil && !bytes.Equal(before, after) {
-		err = Replace(path, after, 0o600, time.Now())
+		err = published.Replace(path, after, 0o600, time.Now())
 	}
 	return errors.Join(readErr, err)
 }
@@ -177,35 +175,8 @@ func withoutRepeats(all []*services.Service) (rest []*services.Service, warnings
 			first[s.Name], rest = s, append(rest, s)
 		} else if revision(other) != revision(s) {
 			contested[s.Name] = true
-			warnings = append(warnings, conditions.Condition{File: s.Origin.File, Line: s.Origin.Line, Service: s.Name.String(),
-				Message: fmt.Sprintf("it is also defined in %s: remove one, or rename it", other.Origin)})
+			warnings = append(warnings, services.ExportConflict.Of(s.NameConflict(other))...)
 		}
 	}
 	return slices.DeleteFunc(rest, func(s *services.Service) bool { return contested[s.Name] }), warnings
-}
-
-func (in *inputs) write(catalog *services.Catalog, warnings []conditions.Condition) ([]byte, error) {
-	lineage, _ := json.Marshal(in.lineage) // it has only text and numbers
-	text := new(bytes.Buffer)
-	fmt.Fprintf(text, "%s%s.\n# revision %s%s%s\n\n", firstLine, in.checked.UTC().Format(time.RFC3339), catalog.Revision(), lineageMark, lineage)
-	if err := tomlfile.Write(text, catalog.Services(), catalog.Cluster()); err != nil {
-		return nil, err
-	}
-	// An invalid service keeps its name, so that nodes do not take it for deleted.
-	invalid := map[services.Name]string{}
-	for _, w := range warnings {
-		if name, err := services.ParseName(w.Service); err == nil && catalog.Find(name) == nil {
-			invalid[name], _, _ = strings.Cut(w.Message, "; until then")
-		}
-	}
-	for _, name := range slices.SortedFunc(maps.Keys(invalid), services.Name.Compare) {
-		fmt.Fprintf(text, "\n[services.%q]\n", name)
-		if err := toml.NewEncoder(text).Encode(map[string]string{"invalid": strings.ToValidUTF8(invalid[name], "?")}); err != nil {
-			return nil, err
-		}
-	}
-	if text.WriteString("\n" + lastLine + "\n"); text.Len() > tomlfile.MaxSize {
-		return nil, fmt.Errorf("the output is past the limit of %d MiB that nodes read: publish the services as several files", tomlfile.MaxSize>>20)
-	}
-	return text.Bytes(), nil
 }

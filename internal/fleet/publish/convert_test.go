@@ -14,6 +14,7 @@ import (
 	"stillproxy/internal/source"
 	"stillproxy/internal/testing/fixtures"
 	"stillproxy/services"
+	"stillproxy/services/published"
 	"stillproxy/services/tomlfile"
 )
 
@@ -37,15 +38,15 @@ func service(name, address string) string {
 	return fmt.Sprintf("[services.%s]\ncluster_ip = %q\nports = [80]\n", name, address)
 }
 
-// published returns what a node reads of an export.
-func published(t *testing.T, path, export string, o publish.Options) (publish.File, *services.Document) {
+// convert returns what a node reads of an export.
+func convert(t *testing.T, path, export string, o publish.Options) (published.File, *services.Document) {
 	t.Helper()
 	if export != "" {
 		check(t, os.WriteFile(path, []byte(export), 0o600))
 	}
 	text, _, err := publish.Convert(t.Context(), []string{path}, o)
 	check(t, err)
-	file, err := publish.Open(text)
+	file, err := published.Open(text)
 	check(t, err)
 	document, problems := tomlfile.Parse("services.toml", text)
 	if len(problems) > 0 {
@@ -56,7 +57,7 @@ func published(t *testing.T, path, export string, o publish.Options) (publish.Fi
 
 func TestANodeReadsTheSameAsFromTheExport(t *testing.T) {
 	for _, name := range []string{"shop/snapshot.db", "shop/kubectl.json", "etcd2/kubernetes-1.1.json"} {
-		file, _ := published(t, fixtures.Path(name), "", publish.Options{})
+		file, _ := convert(t, fixtures.Path(name), "", publish.Options{})
 		path := filepath.Join(t.TempDir(), "services.toml")
 		check(t, os.WriteFile(path, file.Text, 0o600))
 		load := func(path string) (string, services.Cluster) {
@@ -76,7 +77,7 @@ func TestTheFileIsAsOldAsItsExport(t *testing.T) {
 	path, then := filepath.Join(t.TempDir(), "export.json"), time.Unix(1_700_000_000, 0)
 	check(t, os.WriteFile(path, []byte(dump(7, "/a.toml", service("a", "10.0.0.1"))+dump(9)), 0o600))
 	check(t, os.Chtimes(path, then, then))
-	if file, _ := published(t, path, "", publish.Options{}); file.Revision != 7 || !file.Checked.Equal(then) {
+	if file, _ := convert(t, path, "", publish.Options{}); file.Revision != 7 || !file.Checked.Equal(then) {
 		t.Errorf("revision %d, checked %v", file.Revision, file.Checked)
 	}
 }
@@ -85,37 +86,37 @@ func TestAnInvalidValueKeepsItsLastGoodDefinition(t *testing.T) {
 	dir := t.TempDir()
 	path, o := filepath.Join(dir, "export.json"), publish.Options{LastGood: filepath.Join(dir, "last-good.json")}
 	check(t, os.WriteFile(o.LastGood, []byte("damaged"), 0o600))
-	published(t, path, dump(1, "/a.toml", service("a", "10.0.0.1")+service("b", "10.0.0.2")), o)
+	convert(t, path, dump(1, "/a.toml", service("a", "10.0.0.1")+service("b", "10.0.0.2")), o)
 	for range 2 {
-		_, document := published(t, path, dump(2, "/a.toml", "[services.a\n", "/c.toml", service("c", "10.0.0.3")), o)
+		_, document := convert(t, path, dump(2, "/a.toml", "[services.a\n", "/c.toml", service("c", "10.0.0.3")), o)
 		if len(document.Services) != 3 {
 			t.Errorf("%d services are left", len(document.Services))
 		}
 	}
-	if _, document := published(t, path, dump(3, "/c.toml", service("c", "10.0.0.3")), o); len(document.Services) != 1 {
+	if _, document := convert(t, path, dump(3, "/c.toml", service("c", "10.0.0.3")), o); len(document.Services) != 1 {
 		t.Errorf("after the deletion, %d services are left", len(document.Services))
 	}
 }
 
 func TestAnInvalidOrContestedServiceKeepsItsName(t *testing.T) {
-	_, document := published(t, filepath.Join(t.TempDir(), "export.json"), dump(1,
+	_, document := convert(t, filepath.Join(t.TempDir(), "export.json"), dump(1,
 		"/a.toml", service("same", "10.0.0.1")+service("twice", "10.0.0.2"),
 		"/b\"\n.toml", service("twice", "10.0.0.3"),
 		"/c.toml", service("same", "10.0.0.1"),
 		"/registry/services/specs/default/bad", `{"kind":"Service","spec":{"clusterIP":"10.0.0.400","ports":[{"port":80}]}}`), publish.Options{})
 	if got := fmt.Sprint(document.Warnings); len(document.Services) != 1 || len(document.Warnings) != 2 ||
-		!strings.Contains(got, "default/bad: it was invalid when it was published") || !strings.Contains(got, "also defined in") {
+		!strings.Contains(got, "default/bad: it was invalid when it was published") || !strings.Contains(got, "also defined at") {
 		t.Errorf("%d services, warnings %s", len(document.Services), got)
 	}
 }
 
 func TestNoPartOfAFileIsWhole(t *testing.T) {
-	file, _ := published(t, filepath.Join(t.TempDir(), "export.json"), dump(1, "/a.toml", service("a", "10.0.0.1")+service("b", "10.0.0.2")), publish.Options{})
+	file, _ := convert(t, filepath.Join(t.TempDir(), "export.json"), dump(1, "/a.toml", service("a", "10.0.0.1")+service("b", "10.0.0.2")), publish.Options{})
 	for size := range len(file.Text) - 1 {
-		if _, err := publish.Open(file.Text[:size]); err == nil {
+		if _, err := published.Open(file.Text[:size]); err == nil {
 			t.Errorf("accepted:\n%s", file.Text[:size])
 		}
 	}
-	_, err := publish.Open([]byte("\uFEFF" + strings.ReplaceAll(string(file.Text), "\n", "\r\n")))
+	_, err := published.Open([]byte("\uFEFF" + strings.ReplaceAll(string(file.Text), "\n", "\r\n")))
 	check(t, err)
 }

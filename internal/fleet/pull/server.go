@@ -19,8 +19,8 @@ import (
 	"strings"
 	"time"
 
-	"stillproxy/internal/fleet/publish"
 	"stillproxy/internal/version"
+	"stillproxy/services/published"
 	"stillproxy/services/tomlfile"
 )
 
@@ -124,11 +124,11 @@ func (s *server) fetch(ctx context.Context, client *http.Client) (*edition, erro
 		return nil, err
 	}
 	clock := serverTime(response.Header, received)
-	var file publish.File
+	var file published.File
 	same := s.last != nil && bytes.Equal(text, s.last.Text)
 	if same {
 		file = s.last.File
-	} else if file, err = publish.Open(text); err != nil {
+	} else if file, err = published.Open(text); err != nil {
 		return nil, err
 	}
 	s.condition, s.downloaded = conditionFor(response.Header, clock), received

@@ -7,7 +7,7 @@ import (
 	"slices"
 	"time"
 
-	"stillproxy/internal/fleet/publish"
+	"stillproxy/services/published"
 	"stillproxy/services/tomlfile"
 )
 
@@ -17,7 +17,7 @@ const renewedWithin = 30 * time.Second
 
 // edition is one valid file. It never changes.
 type edition struct {
-	publish.File
+	published.File
 	from    string
 	checked time.Time // File.Checked, or else the time that the server gives it, if any
 	renewed time.Time // the same on this node's clock
@@ -60,7 +60,7 @@ func openTarget(path string, log *slog.Logger) *target {
 		return t
 	}
 	text, _ := os.ReadFile(path)
-	if file, err := publish.Open(text); err == nil {
+	if file, err := published.Open(text); err == nil {
 		t.own = &edition{File: file, from: path, renewed: time.Now().Add(-max(0, time.Since(info.ModTime())))}
 	}
 	return t
@@ -79,7 +79,7 @@ func (t *target) update(served []*edition) error {
 	if err == nil {
 		mode = now.Mode().Perm()
 	}
-	if err := publish.Replace(t.path, best.Text, mode, time.Now().Add(-time.Since(best.renewed))); err != nil {
+	if err := published.Replace(t.path, best.Text, mode, time.Now().Add(-time.Since(best.renewed))); err != nil {
 		return err
 	}
 	switch {

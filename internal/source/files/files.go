@@ -10,10 +10,10 @@ import (
 
 	"stillproxy/internal/conditions"
 	"stillproxy/internal/config"
-	"stillproxy/internal/fleet/publish"
 	"stillproxy/services"
 	"stillproxy/services/export"
 	"stillproxy/services/kube"
+	"stillproxy/services/published"
 	"stillproxy/services/tomlfile"
 )
 
@@ -65,7 +65,7 @@ func (c *Content) Lineage() kube.Lineage {
 	case c.Objects != nil:
 		return export.Lineage(c.Objects, c.Format, c.Revision)
 	}
-	return publish.Lineage(c.Data, c.Revision)
+	return published.Lineage(c.Data, c.Revision)
 }
 
 // Sum returns the identity of a file's bytes.
@@ -85,7 +85,7 @@ func reparse(path string, data []byte, identity string, earlier *Content) *Conte
 	} else {
 		c.Document, c.Problems = tomlfile.Parse(path, data)
 	}
-	if err := publish.CheckEnd(data); err != nil {
+	if err := published.CheckEnd(data); err != nil {
 		c.Problems = []conditions.Condition{{File: path, Message: err.Error()}}
 	}
 	if c.Revision = c.Document.Cluster.SourceRevision; c.Revision > 0 {

@@ -1,4 +1,4 @@
-// Package publish writes and checks the file that a web server hands to the
+// Package published writes and checks the file that a web server hands to the
 // nodes. It is a service file with a fixed start and end:
 //
 //	# Published by stillproxy. Source checked at 2026-01-02T15:04:05Z.
@@ -13,20 +13,27 @@
 // The time is in the file so that no copy on the way can make an old export look
 // new. The last line tells a whole file from one that was cut between two services.
 // The lineage is a comment, since an older node refuses a key that it does not know.
-package publish
+package published
 
 import (
 	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strconv"
+	"strings"
 	"sync"
 	"time"
 
+	"github.com/BurntSushi/toml"
+
+	"stillproxy/internal/conditions"
+	"stillproxy/services"
 	"stillproxy/services/kube"
 	"stillproxy/services/tomlfile"
 )
@@ -53,6 +60,33 @@ type File struct {
 var lastValid struct {
 	sync.Mutex
 	content []byte
+}
+
+// Write returns the published file. A service that only the warnings name is written as invalid.
+func Write(catalog *services.Catalog, checked time.Time, l kube.Lineage, warnings []conditions.Condition) ([]byte, error) {
+	lineage, _ := json.Marshal(l) // it has only text and numbers
+	text := new(bytes.Buffer)
+	fmt.Fprintf(text, "%s%s.\n# revision %s%s%s\n\n", firstLine, checked.UTC().Format(time.RFC3339), catalog.Revision(), lineageMark, lineage)
+	if err := tomlfile.Write(text, catalog.Services(), catalog.Cluster()); err != nil {
+		return nil, err
+	}
+	// An invalid service keeps its name, so that nodes do not take it for deleted.
+	invalid := map[services.Name]string{}
+	for _, w := range warnings {
+		if name, err := services.ParseName(w.Service); err == nil && catalog.Find(name) == nil {
+			invalid[name], _, _ = strings.Cut(w.Message, "; until then")
+		}
+	}
+	for _, name := range slices.SortedFunc(maps.Keys(invalid), services.Name.Compare) {
+		fmt.Fprintf(text, "\n[services.%q]\n", name)
+		if err := toml.NewEncoder(text).Encode(map[string]string{"invalid": strings.ToValidUTF8(invalid[name], "?")}); err != nil {
+			return nil, err
+		}
+	}
+	if text.WriteString("\n" + lastLine + "\n"); text.Len() > tomlfile.MaxSize {
+		return nil, fmt.Errorf("the output is past the limit of %d MiB that nodes read: publish the services as several files", tomlfile.MaxSize>>20)
+	}
+	return text.Bytes(), nil
 }
 
 // CheckEnd refuses a published file that lacks its last line. Any other text passes.
