@@ -7,7 +7,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"stillproxy/internal/fleet/publish"
+	"stillproxy/internal/fleet/export"
 	"stillproxy/services/etcd"
 	"stillproxy/services/tomlfile"
 )
@@ -15,7 +15,7 @@ import (
 func convertCommand(a *app) *cobra.Command {
 	var (
 		publishing bool
-		how        publish.Options
+		how        export.Options
 	)
 	cmd := &cobra.Command{
 		Use:   "convert SOURCE...",
@@ -73,14 +73,14 @@ Each SOURCE is then a file, not a directory.`,
 	return cmd
 }
 
-func printPublished(ctx context.Context, a *app, paths []string, how publish.Options) error {
+func printPublished(ctx context.Context, a *app, paths []string, how export.Options) error {
 	if a.configGiven {
 		if _, err := os.Stat(a.config); err != nil {
 			return err
 		}
 		how.Prefix = etcd.Prefix(a.settings().EtcdPrefix)
 	}
-	text, warnings, err := publish.Convert(ctx, paths, how)
+	text, warnings, err := export.Convert(ctx, paths, how)
 	if a.list("warning", warnings); err == nil {
 		_, err = a.stdout.Write(text)
 	}

@@ -9,7 +9,7 @@ import (
 	"strings"
 	"testing"
 
-	"stillproxy/internal/fleet/publish"
+	"stillproxy/internal/fleet/export"
 	"stillproxy/internal/source/files"
 	"stillproxy/internal/testing/fixtures"
 	"stillproxy/services/kube"
@@ -78,13 +78,13 @@ func byExporter(text string) string {
 	return strings.TrimSuffix(text, "}") + `,"exportedBy":"stillproxy-export"}` + "\n"
 }
 
-func publishedFrom(t *testing.T, export string, revision int) string {
+func publishedFrom(t *testing.T, content string, revision int) string {
 	t.Helper()
 	path := filepath.Join(t.TempDir(), "export.json")
-	if err := os.WriteFile(path, []byte(export), 0o600); err != nil {
+	if err := os.WriteFile(path, []byte(content), 0o600); err != nil {
 		t.Fatal(err)
 	}
-	text, _, err := publish.Convert(t.Context(), []string{path}, publish.Options{Revision: int64(revision)})
+	text, _, err := export.Convert(t.Context(), []string{path}, export.Options{Revision: int64(revision)})
 	if err != nil {
 		t.Fatal(err)
 	}

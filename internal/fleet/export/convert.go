@@ -1,5 +1,5 @@
-// Package publish turns exports and service files into the one file that nodes pull.
-package publish
+// Package export turns exports and service files into the one file that nodes pull.
+package export
 
 import (
 	"bytes"

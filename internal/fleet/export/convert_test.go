@@ -1,4 +1,4 @@
-package publish_test
+package export_test
 
 import (
 	"encoding/base64"
@@ -10,7 +10,7 @@ import (
 	"testing"
 	"time"
 
-	"stillproxy/internal/fleet/publish"
+	"stillproxy/internal/fleet/export"
 	"stillproxy/internal/source"
 	"stillproxy/internal/testing/fixtures"
 	"stillproxy/services"
@@ -39,12 +39,12 @@ func service(name, address string) string {
 }
 
 // convert returns what a node reads of an export.
-func convert(t *testing.T, path, export string, o publish.Options) (published.File, *services.Document) {
+func convert(t *testing.T, path, content string, o export.Options) (published.File, *services.Document) {
 	t.Helper()
-	if export != "" {
-		check(t, os.WriteFile(path, []byte(export), 0o600))
+	if content != "" {
+		check(t, os.WriteFile(path, []byte(content), 0o600))
 	}
-	text, _, err := publish.Convert(t.Context(), []string{path}, o)
+	text, _, err := export.Convert(t.Context(), []string{path}, o)
 	check(t, err)
 	file, err := published.Open(text)
 	check(t, err)
@@ -57,7 +57,7 @@ func convert(t *testing.T, path, export string, o publish.Options) (published.Fi
 
 func TestANodeReadsTheSameAsFromTheExport(t *testing.T) {
 	for _, name := range []string{"shop/snapshot.db", "shop/kubectl.json", "etcd2/kubernetes-1.1.json"} {
-		file, _ := convert(t, fixtures.Path(name), "", publish.Options{})
+		file, _ := convert(t, fixtures.Path(name), "", export.Options{})
 		path := filepath.Join(t.TempDir(), "services.toml")
 		check(t, os.WriteFile(path, file.Text, 0o600))
 		load := func(path string) (string, services.Cluster) {
@@ -77,14 +77,14 @@ func TestTheFileIsAsOldAsItsExport(t *testing.T) {
 	path, then := filepath.Join(t.TempDir(), "export.json"), time.Unix(1_700_000_000, 0)
 	check(t, os.WriteFile(path, []byte(dump(7, "/a.toml", service("a", "10.0.0.1"))+dump(9)), 0o600))
 	check(t, os.Chtimes(path, then, then))
-	if file, _ := convert(t, path, "", publish.Options{}); file.Revision != 7 || !file.Checked.Equal(then) {
+	if file, _ := convert(t, path, "", export.Options{}); file.Revision != 7 || !file.Checked.Equal(then) {
 		t.Errorf("revision %d, checked %v", file.Revision, file.Checked)
 	}
 }
 
 func TestAnInvalidValueKeepsItsLastGoodDefinition(t *testing.T) {
 	dir := t.TempDir()
-	path, o := filepath.Join(dir, "export.json"), publish.Options{LastGood: filepath.Join(dir, "last-good.json")}
+	path, o := filepath.Join(dir, "export.json"), export.Options{LastGood: filepath.Join(dir, "last-good.json")}
 	check(t, os.WriteFile(o.LastGood, []byte("damaged"), 0o600))
 	convert(t, path, dump(1, "/a.toml", service("a", "10.0.0.1")+service("b", "10.0.0.2")), o)
 	for range 2 {
@@ -103,7 +103,7 @@ func TestAnInvalidOrContestedServiceKeepsItsName(t *testing.T) {
 		"/a.toml", service("same", "10.0.0.1")+service("twice", "10.0.0.2"),
 		"/b\"\n.toml", service("twice", "10.0.0.3"),
 		"/c.toml", service("same", "10.0.0.1"),
-		"/registry/services/specs/default/bad", `{"kind":"Service","spec":{"clusterIP":"10.0.0.400","ports":[{"port":80}]}}`), publish.Options{})
+		"/registry/services/specs/default/bad", `{"kind":"Service","spec":{"clusterIP":"10.0.0.400","ports":[{"port":80}]}}`), export.Options{})
 	if got := fmt.Sprint(document.Warnings); len(document.Services) != 1 || len(document.Warnings) != 2 ||
 		!strings.Contains(got, "default/bad: it was invalid when it was published") || !strings.Contains(got, "also defined at") {
 		t.Errorf("%d services, warnings %s", len(document.Services), got)
@@ -111,7 +111,7 @@ func TestAnInvalidOrContestedServiceKeepsItsName(t *testing.T) {
 }
 
 func TestNoPartOfAFileIsWhole(t *testing.T) {
-	file, _ := convert(t, filepath.Join(t.TempDir(), "export.json"), dump(1, "/a.toml", service("a", "10.0.0.1")+service("b", "10.0.0.2")), publish.Options{})
+	file, _ := convert(t, filepath.Join(t.TempDir(), "export.json"), dump(1, "/a.toml", service("a", "10.0.0.1")+service("b", "10.0.0.2")), export.Options{})
 	for size := range len(file.Text) - 1 {
 		if _, err := published.Open(file.Text[:size]); err == nil {
 			t.Errorf("accepted:\n%s", file.Text[:size])
