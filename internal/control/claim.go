@@ -1,7 +1,6 @@
 package control
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -9,7 +8,6 @@ import (
 	"math/rand/v2"
 	"net"
 	"os"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -17,108 +15,63 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// claimName is the abstract socket at which a writer says who it is. For earlier
-// releases it is the whole claim. Any user can take it, so a writer also answers
-// at a name with its guard's token, which nobody knows beforehand.
-const claimName = "@stillproxy"
-
-func tokenName(token uint32) string { return fmt.Sprintf("%s-%d", claimName, token) }
+// tokenName is the abstract socket at which a writer says who it is. Any user could
+// take a fixed name, so this one holds the guard's token, which nobody knows beforehand.
+func tokenName(token uint32) string { return fmt.Sprint("@stillproxy-", token) }
 
 // holderLimit is how long a holder may keep silent, as a stopped process does.
 const holderLimit = 10 * time.Second
 
-// A killed holder's sockets may outlive it by a moment.
-const claimPause = 20 * time.Millisecond
-
 // Claim is the right to write this network namespace's rules.
 type Claim struct {
-	guard     *nl.SocketHandle // nil on a kernel without NFLOG
-	runDir    atomic.Pointer[string]
-	release   context.CancelFunc
-	listening sync.WaitGroup
+	guard    *nl.SocketHandle // nil on a kernel without NFLOG
+	listener net.Listener
+	runDir   atomic.Pointer[string]
 }
 
 // TakeClaim fails if another stillproxy works on this network namespace.
 func TakeClaim() (*Claim, error) {
-	ctx, release := context.WithCancel(context.Background())
-	c := &Claim{release: release}
-	err := c.guardNamespace(ctx)
-	if err == nil {
-		err = c.takeName(ctx)
-	}
+	token := rand.Uint32N(1 << 31)
+	listener, err := net.Listen("unix", tokenName(token))
 	if err != nil {
+		return nil, err
+	}
+	c := &Claim{listener: listener}
+	go acceptAll(listener, c.tellRunDir)
+	if err := c.guardNamespace(token); err != nil {
 		c.Release()
 		return nil, err
 	}
 	return c, nil
 }
 
-func (c *Claim) guardNamespace(ctx context.Context) (err error) {
-	token := rand.Uint32N(1 << 31)
-	// The guard holds without the socket.
-	_ = c.listen(ctx, tokenName(token))
+func (c *Claim) guardNamespace(token uint32) (err error) {
+	// A killed holder's sockets may outlive it by a moment.
 	for range 50 {
-		if c.guard, err = takeGuard(token); !errors.Is(err, unix.EPERM) {
-			return nil
+		c.guard, err = takeGuard(token)
+		if !errors.Is(err, unix.EPERM) {
+			break
 		}
 		if pid, _, held := askHolder(); held {
-			return heldBy(pid)
+			return fmt.Errorf("another stillproxy (process %d) is working on this network namespace: "+
+				`stop it first, or have it read its files with "stillproxy reload"`, pid)
 		}
-		time.Sleep(claimPause)
+		time.Sleep(20 * time.Millisecond)
+	}
+	if err == nil {
+		return nil
 	}
 	if _, held := guardToken(); held {
-		return fmt.Errorf("another stillproxy is working on this network namespace, or another program has its NFLOG group %d: stop it first", guardGroup)
+		return fmt.Errorf("another stillproxy is working on this network namespace, "+
+			"or another program has its NFLOG group %d: stop it first", guardGroup)
 	}
-	return nil // Without CAP_NET_ADMIN, the first write names the cause.
-}
-
-func (c *Claim) takeName(ctx context.Context) error {
-	for range 5 {
-		if err := c.listen(ctx, claimName); !errors.Is(err, unix.EADDRINUSE) {
-			return err
-		}
-		if pid, _, held := askAt(claimName); held {
-			return heldBy(pid)
-		}
-		time.Sleep(claimPause)
-	}
-	if c.guard == nil {
-		slog.Warn("a second stillproxy would not be noticed: another user holds the socket " + claimName + ", and NFLOG is not available; load the module nfnetlink_log")
-	}
-	// An earlier release sees us once the name comes free.
-	c.listening.Go(func() {
-		for c.listen(ctx, claimName) != nil {
-			select {
-			case <-ctx.Done():
-				return
-			case <-time.After(10 * claimPause):
-			}
-		}
-	})
+	slog.Warn("a second stillproxy may not be noticed, as NFLOG is not available: load the module nfnetlink_log")
 	return nil
-}
-
-func (c *Claim) listen(ctx context.Context, name string) error {
-	listener, err := net.Listen("unix", name)
-	if err != nil {
-		return err
-	}
-	go acceptAll(listener, c.tellRunDir)
-	c.listening.Go(func() {
-		<-ctx.Done()
-		_ = listener.Close()
-	})
-	return nil
-}
-
-func heldBy(pid int) error {
-	return fmt.Errorf("another stillproxy (process %d) is working on this network namespace: stop it first, or have it read its files with \"stillproxy reload\"", pid)
 }
 
 // Release gives the claim up.
 func (c *Claim) Release() {
-	c.release()
-	c.listening.Wait()
+	_ = c.listener.Close()
 	if c.guard != nil {
 		c.guard.Close()
 	}
@@ -134,18 +87,19 @@ func (c *Claim) tellRunDir(conn net.Conn) {
 
 // askHolder returns the process that has the claim, and its run_dir if it tells that.
 func askHolder() (pid int, runDir string, held bool) {
-	if token, guarded := guardToken(); guarded {
-		return askAt(tokenName(token))
+	token, guarded := guardToken()
+	if !guarded {
+		return 0, "", false
 	}
-	return askAt(claimName)
-}
-
-func askAt(name string) (pid int, runDir string, held bool) {
-	conn, pid := dialHolder(name)
-	if conn == nil {
+	conn, err := net.Dial("unix", tokenName(token))
+	if err != nil {
 		return 0, "", false
 	}
 	defer func() { _ = conn.Close() }()
+	pid, trusted := peer(conn)
+	if !trusted {
+		return 0, "", false
+	}
 	_ = conn.SetDeadline(time.Now().Add(holderLimit))
 	dir, err := io.ReadAll(io.LimitReader(conn, unix.PathMax))
 	// After kill -9, a child between fork and exec has the socket a moment
@@ -154,19 +108,6 @@ func askAt(name string) (pid int, runDir string, held bool) {
 		return 0, "", false
 	}
 	return pid, string(dir), true
-}
-
-func dialHolder(name string) (conn net.Conn, pid int) {
-	conn, err := net.Dial("unix", name)
-	if err != nil {
-		return nil, 0
-	}
-	pid, trusted := peer(conn)
-	if !trusted {
-		_ = conn.Close()
-		return nil, 0
-	}
-	return conn, pid
 }
 
 // peer trusts root, and this process's own user.
@@ -193,13 +134,11 @@ func acceptAll(listener net.Listener, serve func(net.Conn)) {
 			time.Sleep(100 * time.Millisecond) // out of descriptors
 			continue
 		}
-		if _, trusted := peer(conn); !trusted {
-			_ = conn.Close()
-			continue
-		}
 		go func() {
 			defer func() { _ = conn.Close() }()
-			serve(conn)
+			if _, trusted := peer(conn); trusted {
+				serve(conn)
+			}
 		}()
 	}
 }

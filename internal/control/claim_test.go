@@ -2,6 +2,7 @@ package control
 
 import (
 	"net"
+	"os"
 	"strings"
 	"testing"
 
@@ -14,7 +15,9 @@ import (
 func TestClaimOfAKilledDaemonIsWaitedFor(t *testing.T) {
 	labtest.EachBackendInside(t, func(t *testing.T, _ lab.Backend) {
 		// As a child between fork and exec holds it: never accepting, and soon gone.
-		orphan, err := net.ListenUnix("unix", &net.UnixAddr{Name: claimName, Net: "unix"})
+		orphan, err := net.ListenUnix("unix", &net.UnixAddr{Name: tokenName(7), Net: "unix"})
+		labtest.Check(t, err)
+		guard, err := takeGuard(7)
 		labtest.Check(t, err)
 		raw, err := orphan.SyscallConn()
 		labtest.Check(t, err)
@@ -25,6 +28,7 @@ func TestClaimOfAKilledDaemonIsWaitedFor(t *testing.T) {
 				}
 			})
 			_ = orphan.Close()
+			guard.Close()
 		}()
 		claim, err := TakeClaim()
 		labtest.Check(t, err)
@@ -37,12 +41,18 @@ func TestClaimOfAKilledDaemonIsWaitedFor(t *testing.T) {
 
 func TestClaimOfAnEarlierReleaseIsSeen(t *testing.T) {
 	labtest.EachBackendInside(t, func(t *testing.T, _ lab.Backend) {
-		earlier, err := net.Listen("unix", claimName)
-		labtest.Check(t, err)
+		// The group and the name are those of e2cb9a1.
+		guard, guardErr := takeGuard(7)
+		earlier, err := net.Listen("unix", "@stillproxy-7")
+		labtest.Check(t, err, guardErr)
 		go acceptAll(earlier, func(net.Conn) {})
-		if _, err := TakeClaim(); err == nil || !strings.Contains(err.Error(), "another stillproxy") {
+		if _, err := TakeClaim(); err == nil || !strings.Contains(err.Error(), "another stillproxy (process") {
 			t.Errorf("a second claim gives %v", err)
 		}
+		if groups, _ := os.ReadFile("/proc/self/net/netfilter/nfnetlink_log"); !strings.HasPrefix(string(groups), "54115 ") {
+			t.Errorf("the groups are %q", groups)
+		}
+		guard.Close()
 		labtest.Check(t, earlier.Close())
 		claim, err := TakeClaim()
 		labtest.Check(t, err)

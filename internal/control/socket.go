@@ -192,12 +192,15 @@ func reach(runDir string) (net.Conn, error) {
 	}
 	path := filepath.Join(runDir, socketName)
 	switch {
-	case errors.Is(err, fs.ErrPermission), holder != 0 && other == "" && os.Geteuid() != 0:
+	case errors.Is(err, fs.ErrPermission):
 		return nil, fmt.Errorf("only root may ask the daemon (%w): use sudo", fs.ErrPermission)
 	case other != "":
 		return nil, fmt.Errorf("the daemon (process %d) has lost its socket %s: run \"systemctl restart stillproxy\"", holder, path)
 	case holder != 0:
 		return nil, fmt.Errorf("stillproxy (process %d) is still reading its files, or is an apply or a cleanup: try again in a moment", holder)
+	case os.Geteuid() != 0:
+		return nil, fmt.Errorf("%w (no answer at %s), or has another run_dir, which only root can find: use sudo",
+			ErrNotRunning, path)
 	}
 	return nil, fmt.Errorf("%w (no answer at %s): start it with \"systemctl start stillproxy\"", ErrNotRunning, path)
 }

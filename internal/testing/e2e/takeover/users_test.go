@@ -64,7 +64,7 @@ func TestOneWriterWhileAUserHoldsTheSocket(t *testing.T) {
 		l := shopLab(t, backend)
 		node := l.NodeA
 		labtest.Check(t, node.WriteSource("extra.toml", extra("172.20.10.131")))
-		release := holdAsNobody(t, node, "@stillproxy")
+		holdAsNobody(t, node, "@stillproxy")
 		daemon := labtest.Start(t, node)
 		elsewhere := filepath.Join(t.TempDir(), "stillproxy.toml")
 		labtest.Check(t, os.WriteFile(elsewhere, fmt.Appendf(nil, "run_dir = %q\nstate_dir = %q\n", t.TempDir(), t.TempDir()), 0o600))
@@ -78,17 +78,6 @@ func TestOneWriterWhileAUserHoldsTheSocket(t *testing.T) {
 
 		daemon.Kill()
 		labtest.Start(t, node)
-		release()
-		// That is where earlier releases look.
-		labtest.Eventually(t, func() error {
-			return node.Do(func() error {
-				conn, err := net.Dial("unix", "@stillproxy")
-				if err != nil {
-					return err
-				}
-				return conn.Close()
-			})
-		})
 	})
 }
 
