@@ -14,6 +14,7 @@ import (
 	"stillproxy/internal/conditions"
 	"stillproxy/internal/config"
 	"stillproxy/internal/control"
+	"stillproxy/internal/screen"
 	"stillproxy/internal/source"
 	"stillproxy/route"
 	"stillproxy/services/tomlfile"
@@ -24,6 +25,7 @@ type app struct {
 	stdout, stderr *os.File
 	config         string
 	configGiven    bool
+	json           bool // --json was given
 	started        bool // the command line was understood
 	lostOutput     error
 }
@@ -43,6 +45,26 @@ func (a *app) printJSON(value any) error {
 	encoder.SetIndent("", "  ")
 	encoder.SetEscapeHTML(false)
 	return encoder.Encode(value)
+}
+
+// offerJSON gives the command the flag that show obeys.
+func (a *app) offerJSON(cmd *cobra.Command) {
+	cmd.Flags().BoolVar(&a.json, "json", false, "print JSON, which is never cut short")
+}
+
+// show prints a command's result as JSON, or else for people. It returns errReported unless all is well.
+func (a *app) show(result any, well bool, print func(*screen.Screen)) (err error) {
+	if a.json {
+		err = a.printJSON(result)
+	} else {
+		out := screen.New(a.stdout)
+		print(out)
+		err = out.Flush()
+	}
+	if err == nil && !well {
+		return errReported
+	}
+	return err
 }
 
 // options says what to read, given a command's SOURCE arguments.
@@ -108,3 +130,6 @@ func needRoot(command string) error {
 	}
 	return nil
 }
+
+// orEmpty keeps a list from being null or absent in JSON.
+func orEmpty[T any](list []T) []T { return append([]T{}, list...) }

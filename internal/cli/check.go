@@ -6,8 +6,6 @@ import (
 	"net/netip"
 	"path/filepath"
 	"slices"
-	"strings"
-	"text/tabwriter"
 
 	"github.com/spf13/cobra"
 
@@ -16,6 +14,8 @@ import (
 	"stillproxy/internal/screen"
 	"stillproxy/internal/source"
 )
+
+var foreignRange = conditions.Define("range-not-for-this-host", conditions.Note)
 
 // checkReport is what check --json prints. No list is null.
 type checkReport struct {
@@ -30,10 +30,7 @@ type checkReport struct {
 }
 
 func checkCommand(a *app) *cobra.Command {
-	var (
-		asJSON bool
-		dest   string
-	)
+	var dest string
 	cmd := &cobra.Command{
 		Use:   "check [SOURCE...]",
 		Short: "Validate the settings and sources, and count what they hold",
@@ -59,21 +56,17 @@ in a source directory. This suits Ansible's "validate:".`,
 			}
 			report := newCheckReport(a.load(cmd.Context(), lenient))
 			if why := options.CutsOff(report.ServiceCIDRs, nil); why != "" {
-				report.Warnings = append(report.Warnings, conditions.Condition{Message: "the service range " + why + ": correct service_cidr, unless the files are for another host"})
+				report.Warnings = append(report.Warnings, foreignRange.New("the service range %s: correct service_cidr, unless the files are for another host", why))
 			}
-			if !asJSON {
-				a.saySources(report)
-				err := a.report(report.Problems, report.Warnings)
-				a.say("%s", report.summary())
-				return err
-			}
-			if err := a.printJSON(report); err != nil || len(report.Problems) == 0 {
-				return err
-			}
-			return errReported
+			return a.show(report, len(report.Problems) == 0, func(out *screen.Screen) {
+				report.printSources(out)
+				_ = out.Flush() // show returns the error
+				_ = a.report(report.Problems, report.Warnings)
+				out.Line("%s", report.summary())
+			})
 		},
 	}
-	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
+	a.offerJSON(cmd)
 	cmd.Flags().StringVar(&dest, "as", "", "check the configuration as if the file stood at `DEST`")
 	return cmd
 }
@@ -91,53 +84,49 @@ func readAs(cmd *cobra.Command, options *source.Options, dest string, args []str
 }
 
 func newCheckReport(r *source.Result) checkReport {
-	report := checkReport{
-		Revision: r.Catalog.Revision(), ServiceCount: len(r.Catalog.Services()),
-		ServiceCIDRs: append([]netip.Prefix{}, r.ServiceCIDRs...),
-		Problems:     append([]conditions.Condition{}, r.Problems...), Warnings: append([]conditions.Condition{}, r.Warnings...),
-		Sources: append([]control.Source{}, r.Sources...), Skipped: append([]string{}, r.Skipped...),
+	size := r.Catalog.Size()
+	return checkReport{
+		Revision: r.Catalog.Revision(), ServiceCount: size.Services, EndpointCount: size.Endpoints,
+		ServiceCIDRs: orEmpty(r.ServiceCIDRs), Problems: orEmpty(r.Problems), Warnings: orEmpty(r.Warnings),
+		Sources: orEmpty(r.Sources), Skipped: orEmpty(r.Skipped),
 	}
-	for _, s := range r.Catalog.Services() {
-		report.EndpointCount += len(s.Endpoints)
-	}
-	return report
 }
 
-func (a *app) saySources(r checkReport) {
+func (r checkReport) printSources(out *screen.Screen) {
 	const shown = 20
-	table := tabwriter.NewWriter(a.stdout, 0, 0, 2, ' ', 0)
-	row := func(cells ...string) { _, _ = fmt.Fprintln(table, strings.Join(cells, "\t")) }
+	table := out.Table()
+	rest := func(label string, total int) {
+		if total > shown {
+			table.Row(label, fmt.Sprintf("%d more; --json lists them all", total-shown))
+		}
+	}
 	for _, s := range r.Sources[:min(len(r.Sources), shown)] {
 		switch {
 		case s.Rejected:
-			row("rejected", screen.Clean(s.Path))
+			table.Row("rejected", s.Path)
 		case s.Services == 0:
-			row("read", screen.Clean(s.Path)+" ("+s.Format+")")
+			table.Row("read", fmt.Sprintf("%s (%s)", s.Path, s.Format))
 		default:
-			row("read", screen.Clean(s.Path)+" ("+s.Format+", "+screen.Count(s.Services, "service")+")")
+			table.Row("read", fmt.Sprintf("%s (%s, %s)", s.Path, s.Format, screen.Count(s.Services, "service")))
 		}
 	}
-	if more := len(r.Sources) - shown; more > 0 {
-		row("read", fmt.Sprintf("%d more; --json lists them all", more))
-	}
+	rest("read", len(r.Sources))
 	for _, path := range r.Skipped[:min(len(r.Skipped), shown)] {
-		row("skipped", screen.Clean(path))
+		table.Row("skipped", path)
 	}
-	if more := len(r.Skipped) - shown; more > 0 {
-		row("skipped", fmt.Sprintf("%d more; --json lists them all", more))
-	}
-	_ = table.Flush()
+	rest("skipped", len(r.Skipped))
+	table.Print()
 }
 
 func (r checkReport) summary() string {
-	read := fmt.Sprintf("%s with %s in %s", screen.Count(r.ServiceCount, "service"), screen.Count(r.EndpointCount, "endpoint"), screen.Count(len(r.Sources), "file"))
-	if len(r.Problems) > 0 {
-		var files []string
-		for _, p := range r.Problems {
-			files = append(files, screen.Clean(filepath.Base(cmp.Or(p.File, "the settings"))))
-		}
-		slices.Sort(files)
-		return screen.Count(len(r.Problems), "error") + " in " + screen.Some(slices.Compact(files), 3)
+	if len(r.Problems) == 0 {
+		return fmt.Sprintf("ok: %s with %s in %s, revision %s", screen.Count(r.ServiceCount, "service"),
+			screen.Count(r.EndpointCount, "endpoint"), screen.Count(len(r.Sources), "file"), r.Revision)
 	}
-	return "ok: " + read + ", revision " + r.Revision
+	var files []string
+	for _, p := range r.Problems {
+		files = append(files, filepath.Base(cmp.Or(p.File, "the settings")))
+	}
+	slices.Sort(files)
+	return screen.Count(len(r.Problems), "error") + " in " + screen.Some(slices.Compact(files), 3)
 }

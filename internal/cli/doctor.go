@@ -8,15 +8,11 @@ import (
 
 	"stillproxy/internal/inspect/doctor"
 	"stillproxy/internal/inspect/tracer"
-	"stillproxy/internal/screen"
 	"stillproxy/services"
 )
 
 func doctorCommand(a *app) *cobra.Command {
-	var (
-		resolvConf string
-		asJSON     bool
-	)
+	var resolvConf string
 	cmd := &cobra.Command{
 		Use:   "doctor",
 		Short: "Check this host, and say how to fix what is wrong",
@@ -48,21 +44,11 @@ a fix before you run it, and run them from the top. Notes change no exit status.
 			if err != nil {
 				return err
 			}
-			if asJSON {
-				err = a.printJSON(report)
-			} else {
-				out := screen.New(a.stdout)
-				report.Print(out)
-				err = out.Flush()
-			}
-			if err == nil && !report.OK {
-				return errReported
-			}
-			return err
+			return a.show(report, report.OK, report.Print)
 		},
 	}
 	cmd.Flags().StringVar(&resolvConf, "resolv-conf", "", "also ask the name servers in a container's resolv.conf `FILE` for a service")
-	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
+	a.offerJSON(cmd)
 	return cmd
 }
 

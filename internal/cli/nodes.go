@@ -9,13 +9,11 @@ import (
 	"github.com/spf13/cobra"
 
 	"stillproxy/internal/cli/nodes"
+	"stillproxy/internal/screen"
 )
 
 func nodesCommand(a *app) *cobra.Command {
-	var (
-		options nodes.Options
-		asJSON  bool
-	)
+	options := nodes.Options{Timeout: 2 * time.Second}
 	cmd := &cobra.Command{
 		Use:   "nodes [ADDRESS...]",
 		Short: "Ask every node for its state and revision",
@@ -48,23 +46,14 @@ while a cluster keeps changing, but each must have reached that revision of etcd
 				return err
 			}
 			report := nodes.Survey(cmd.Context(), targets, options)
-			if asJSON {
-				err = a.printJSON(report)
-			} else {
-				err = report.Print(a.stdout)
-			}
-			if err == nil && !report.OK {
-				return errReported
-			}
-			return err
+			return a.show(report, report.OK, func(out *screen.Screen) { report.Print(out, stateStyle) })
 		},
 	}
 	cmd.Flags().StringVar(&options.Expect, "expect", "", "the `REVISION` that every node must have")
 	cmd.Flags().Int64Var(&options.AtLeast, "at-least", 0, "the source revision `N` that every node must have reached")
 	cmd.Flags().Var((*seconds)(&options.Wait), "wait", "ask again until all is well, for at most this long")
-	options.Timeout = 2 * time.Second
 	cmd.Flags().Var((*seconds)(&options.Timeout), "timeout", "how long a node has to answer")
-	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
+	a.offerJSON(cmd)
 	return cmd
 }
 
@@ -97,7 +86,7 @@ func nodeTargets(ctx context.Context, a *app, args []string) ([]nodes.Target, er
 	result := a.load(ctx, a.options(nil))
 	// The file that cannot be read may be the one with the node that is down.
 	if a.report(result.Faults()) != nil {
-		return nil, exitError{exitFailure, errors.New("the list of nodes may be incomplete: fix the files, or give the nodes' addresses")}
+		return nil, errors.New("the list of nodes may be incomplete: fix the files, or give the nodes' addresses")
 	}
 	targets := nodes.Recorded(result.Catalog.Cluster().Nodes)
 	if len(targets) == 0 {

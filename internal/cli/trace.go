@@ -13,15 +13,14 @@ import (
 	"github.com/spf13/cobra"
 
 	"stillproxy/internal/inspect/trace"
-	"stillproxy/internal/screen"
 	"stillproxy/services"
 )
 
 func traceCommand(a *app) *cobra.Command {
 	var (
-		from        string
-		udp, asJSON bool
-		duration    time.Duration
+		from     string
+		udp      bool
+		duration time.Duration
 	)
 	cmd := &cobra.Command{
 		Use:   "trace ADDRESS:PORT|SERVICE[:PORT]",
@@ -73,13 +72,13 @@ daemon need not run. It exits 1 if a packet was dropped, or none was seen.`,
 			if err != nil {
 				return err
 			}
-			return a.printTrace(report, asJSON)
+			return a.show(report, len(report.Connections) > 0 && report.Count(trace.Dropped) == 0, report.Print)
 		},
 	}
 	cmd.Flags().StringVar(&from, "from", "", "only packets from this `IP`")
 	cmd.Flags().BoolVar(&udp, "udp", false, "trace UDP; of a SERVICE, only its UDP ports")
 	cmd.Flags().DurationVar(&duration, "for", 10*time.Second, "how long to trace")
-	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
+	a.offerJSON(cmd)
 	return cmd
 }
 
@@ -102,18 +101,4 @@ func (a *app) traceFilter(ctx context.Context, q question) (filter trace.Filter,
 		err = fmt.Errorf("%s has no %s address for --from %s", q.service, services.FamilyOf(filter.From), filter.From)
 	}
 	return filter, err
-}
-
-func (a *app) printTrace(report *trace.Report, asJSON bool) (err error) {
-	if asJSON {
-		err = a.printJSON(report)
-	} else {
-		s := screen.New(a.stdout)
-		report.Print(s)
-		err = s.Flush()
-	}
-	if err == nil && (len(report.Connections) == 0 || report.Count(trace.Dropped) > 0) {
-		return errReported
-	}
-	return err
 }

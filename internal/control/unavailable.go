@@ -39,16 +39,3 @@ func (u Unavailable) Why() string {
 	}
 	return why
 }
-
-func printUnavailable(out *screen.Screen, list []Unavailable, now time.Time, limit int) {
-	if len(list) == 0 {
-		return
-	}
-	table := out.Table("CANNOT ANSWER", "SINCE", "WHY")
-	for _, u := range list[:min(len(list), limit)] {
-		table.Row(screen.Bad.Of(u.Service), Ago(now, u.Since), u.Why())
-	}
-	table.Print()
-	printRest(out, len(list)-limit, "unavailable service")
-	out.Line("")
-}

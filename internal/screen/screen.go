@@ -31,10 +31,11 @@ const (
 type Span struct {
 	style Style
 	value any
+	idle  bool // see Optional
 }
 
 // Of gives a value the style.
-func (s Style) Of(value any) Span { return Span{s, value} }
+func (s Style) Of(value any) Span { return Span{style: s, value: value} }
 
 func spanOf(value any) Span {
 	if span, styled := value.(Span); styled {

@@ -18,6 +18,7 @@ type Table struct {
 	rows   [][]cell
 	widths []int
 	right  map[int]bool
+	idle   map[int]int // by column, the optional values that do not matter
 }
 
 type cell struct {
@@ -28,7 +29,7 @@ type cell struct {
 
 // Table starts a table. With no headings it has no header line.
 func (s *Screen) Table(headings ...string) *Table {
-	t := &Table{screen: s, right: map[int]bool{}}
+	t := &Table{screen: s, right: map[int]bool{}, idle: map[int]int{}}
 	if len(headings) > 0 {
 		header := make([]any, len(headings))
 		for i, heading := range headings {
@@ -37,6 +38,13 @@ func (s *Screen) Table(headings ...string) *Table {
 		t.Row(header...)
 	}
 	return t
+}
+
+// Optional is a value for a table with headings. Its column is left out unless it matters in some row.
+func Optional(value any, matters bool) Span {
+	span := spanOf(value)
+	span.idle = !matters
+	return span
 }
 
 // Row adds a line. Any value may be a Span. A column that holds an int or a
@@ -48,6 +56,9 @@ func (t *Table) Row(values ...any) {
 		switch span.value.(type) {
 		case int, uint64:
 			t.right[i] = true
+		}
+		if span.idle {
+			t.idle[i]++
 		}
 		text := Clean(fmt.Sprint(span.value))
 		row[i] = cell{span.style, text, columns(text)}
@@ -64,6 +75,9 @@ func (t *Table) Print() {
 	for _, row := range t.rows {
 		line := t.Indent
 		for i, c := range row {
+			if t.idle[i] == max(1, len(t.rows)-1) {
+				continue
+			}
 			text, gap := t.screen.paint(c.style, c.text), strings.Repeat(" ", t.widths[i]-c.width)
 			if t.right[i] {
 				text, gap = gap, text

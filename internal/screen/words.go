@@ -3,6 +3,7 @@ package screen
 import (
 	"fmt"
 	"strings"
+	"time"
 )
 
 // Count gives "1 service" or "2 services".
@@ -23,4 +24,19 @@ func Some[T any](items []T, shown int) string {
 		return fmt.Sprintf("%s and %d more", strings.Join(words, ", "), len(items)-shown)
 	}
 	return strings.Join(words, ", ")
+}
+
+// Ago gives the time since then in its two largest units, such as "3h5m ago".
+func Ago(then time.Time) string {
+	const day = 24 * time.Hour
+	age := max(time.Since(then), 0)
+	switch {
+	case then.IsZero():
+		return "-"
+	case age < time.Hour:
+		return age.Truncate(time.Second).String() + " ago"
+	case age < day:
+		return fmt.Sprintf("%dh%dm ago", age/time.Hour, age%time.Hour/time.Minute)
+	}
+	return fmt.Sprintf("%dd%dh ago", age/day, age%day/time.Hour)
 }

@@ -52,7 +52,7 @@ type Row struct {
 	// Problem is empty for a node that is ok and has the right revision.
 	Problem string `json:"problem,omitempty"`
 
-	age time.Duration // of the last sync, by the node's own clock
+	age string // of the last sync, by the node's own clock
 }
 
 // Survey asks all nodes, again and again while it may wait. Every round asks
@@ -102,17 +102,16 @@ func ask(ctx context.Context, transport http.RoundTripper, target Target, timeou
 		row.State, row.Problem = diagnose(err, target.Address, timeout)
 		return row
 	}
-	row.Node = control.Node{
-		Node: plain(node.Node), Version: plain(node.Version), State: control.State(plain(string(node.State))),
-		Revision: plain(node.Revision), LastSync: node.LastSync, SourceRevision: node.SourceRevision, Announced: node.Announced,
-	}
+	row.Node = node
+	row.Node.Node, row.Version, row.Revision = plain(node.Node), plain(node.Version), plain(node.Revision)
+	row.State = control.State(plain(string(node.State)))
+	row.Settings = map[string]string{}
 	for key, value := range node.Settings {
-		if row.Settings == nil {
-			row.Settings = map[string]string{}
-		}
 		row.Settings[plain(key)] = printable(value, 4*maxField)
 	}
-	row.age = max(0, clock.Sub(node.LastSync))
+	if !node.LastSync.IsZero() {
+		row.age = max(0, clock.Sub(node.LastSync)).Round(time.Second).String() + " ago"
+	}
 	return row
 }
 
@@ -133,7 +132,9 @@ func fetch(ctx context.Context, transport http.RoundTripper, address string) (no
 	if err != nil {
 		return node, clock, err
 	}
-	if response.StatusCode != http.StatusOK || json.Unmarshal(body, &node) != nil || node.State == "" || node.State == control.OK && node.Revision == "" {
+	err = json.Unmarshal(body, &node)
+	incomplete := node.State == "" || node.State == control.OK && node.Revision == ""
+	if err != nil || incomplete || response.StatusCode != http.StatusOK {
 		return node, clock, fmt.Errorf("%w (HTTP status %d)", errForeign, response.StatusCode)
 	}
 	if clock, err = http.ParseTime(response.Header.Get("Date")); err != nil {

@@ -17,6 +17,7 @@ import (
 	"time"
 
 	"stillproxy/internal/control"
+	"stillproxy/internal/screen"
 	"stillproxy/internal/testing/lab"
 	"stillproxy/internal/testing/lab/labtest"
 )
@@ -42,7 +43,9 @@ func saying(name string, state control.State, revision string) http.HandlerFunc 
 
 func printed(t *testing.T, report *Report) string {
 	var text strings.Builder
-	labtest.Check(t, report.Print(&text))
+	out := screen.New(&text)
+	report.Print(out, func(control.State) screen.Style { return screen.Plain })
+	labtest.Check(t, out.Flush())
 	return text.String()
 }
 

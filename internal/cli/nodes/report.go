@@ -3,11 +3,9 @@ package nodes
 import (
 	"cmp"
 	"fmt"
-	"io"
 	"maps"
 	"slices"
 	"strings"
-	"time"
 
 	"stillproxy/internal/control"
 	"stillproxy/internal/screen"
@@ -98,21 +96,18 @@ func (r *Row) problems(revision string, o Options) string {
 }
 
 // Print writes the table, then each problem once with the nodes that have it.
-func (r *Report) Print(w io.Writer) error {
-	out := screen.New(w)
-	headings := []string{"NODE", "ADDRESS", "STATE", "REVISION", "VERSION", "LAST SYNC"}
-	if slices.ContainsFunc(r.Nodes, func(row Row) bool { return row.SourceRevision > 0 }) {
-		headings = append(headings, "SOURCE REVISION")
-	}
-	table := out.Table(headings...)
+func (r *Report) Print(out *screen.Screen, style func(control.State) screen.Style) {
+	table := out.Table("NODE", "ADDRESS", "STATE", "REVISION", "VERSION", "LAST SYNC", "SOURCE REVISION")
 	var problems []string
 	affected := map[string][]string{}
 	for _, row := range r.Nodes {
-		cells := []any{cmp.Or(row.Node.Node, "-"), row.Address, row.State.Style().Of(row.State), cmp.Or(row.Revision, "-"), cmp.Or(row.Version, "-"), row.lastSync(), "-"}
+		source := screen.Optional("-", false)
 		if row.SourceRevision > 0 {
-			cells[len(cells)-1] = fmt.Sprint(row.SourceRevision)
+			source = screen.Plain.Of(row.SourceRevision)
 		}
-		if table.Row(cells[:len(headings)]...); row.Problem == "" {
+		table.Row(cmp.Or(row.Node.Node, "-"), row.Address, style(row.State).Of(row.State),
+			cmp.Or(row.Revision, "-"), cmp.Or(row.Version, "-"), cmp.Or(row.age, "-"), source)
+		if row.Problem == "" {
 			continue
 		}
 		if affected[row.Problem] == nil {
@@ -138,7 +133,6 @@ func (r *Report) Print(w io.Writer) error {
 		out.Line("%s: %s", screen.Some(affected[problem], 10), problem)
 	}
 	out.Line("%s", r.summary())
-	return out.Flush()
 }
 
 // summary gives a line such as "4 nodes, 1 down, 2 different revisions".
@@ -175,10 +169,3 @@ func (r *Report) summary() string {
 }
 
 func (r *Row) name() string { return cmp.Or(r.Node.Node, r.Address) }
-
-func (r *Row) lastSync() string {
-	if r.LastSync.IsZero() {
-		return "-"
-	}
-	return r.age.Round(time.Second).String() + " ago"
-}

@@ -78,9 +78,9 @@ func checkStaleExports(e *exam) {
 		case limit > 0 && age > limit:
 			e.found(run("systemctl start stillproxy-export.service").
 				and("If it fails, \"journalctl -u stillproxy-export\" says why; stillproxy-export.timer repeats it. If another job writes the file, fix that one."),
-				"%s was written %s, and stale_after is %s: endpoints that have come or gone since are not known here", s.Path, control.Ago(now, s.Modified), limit)
+				"%s was written %s, and stale_after is %s: endpoints that have come or gone since are not known here", s.Path, screen.Ago(s.Modified), limit)
 		case limit == 0 && age > old:
-			e.note("%s was written %s; set stale_after to make its age a problem", s.Path, control.Ago(now, s.Modified))
+			e.note("%s was written %s; set stale_after to make its age a problem", s.Path, screen.Ago(s.Modified))
 		}
 	}
 }
