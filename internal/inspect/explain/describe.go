@@ -18,7 +18,19 @@ func (e *Explainer) describe(w *walk) *Flow {
 		Client: c.Name, Source: w.Client.Source, Route: Route{c.Interface, c.Via, c.Link}, Hooks: hooksOf(ways),
 		leaks: map[netip.AddrPort]string{},
 	}
-	defined := e.definition(w.Target, f, ways)
+	at, name := e.find(w.Target), ""
+	// Built-in DNS comes ahead of a service at its address.
+	if at.service != nil && ways[0].Last(render.RoleDNS) == nil {
+		name = at.service.Name.String()
+	}
+	f.Service, f.Port = w.dispatched()
+	inFiles := name != "" && cmp.Or(f.Service, name) == name
+	if inFiles {
+		f.Service, f.Port = name, at.port.Label
+		f.File, f.Line = at.service.Origin.File, at.service.Origin.Line
+	} else if f.Service != "" {
+		f.warn("the rules serve " + f.Service + ` here, and the files do not: see "stillproxy diff"`)
+	}
 	meant := f.Service != "" || services.InRanges(e.in.ServiceRanges, w.To.Addr())
 	places := map[Path]int{}
 	for i := range ways {
@@ -32,11 +44,7 @@ func (e *Explainer) describe(w *walk) *Flow {
 		if ways[i].LeaksPodAddress() {
 			f.leaks[ways[i].To] = ways[i].Out
 		}
-		for _, warning := range w.warningsOf(&ways[i], meant) {
-			if len(f.Warnings) < maxWarnings && !slices.Contains(f.Warnings, warning) {
-				f.Warnings = append(f.Warnings, warning)
-			}
-		}
+		w.warnOf(f, &ways[i], meant)
 	}
 	slices.SortStableFunc(f.Paths, func(a, b Path) int { return a.Endpoint.Compare(b.Endpoint) })
 	for _, path := range f.Paths {
@@ -45,8 +53,8 @@ func (e *Explainer) describe(w *walk) *Flow {
 		}
 	}
 	f.endpoints = slices.Compact(f.endpoints)
-	if defined.service != nil {
-		e.compareWithFiles(f, defined, w)
+	if inFiles {
+		e.compareWithFiles(f, at, w)
 	}
 	for _, r := range w.Doubts {
 		f.Unjudged = append(f.Unjudged, r.String())
@@ -55,36 +63,40 @@ func (e *Explainer) describe(w *walk) *Flow {
 	return f
 }
 
-const maxWarnings = 5
+// warn gives each warning once, and only the first few.
+func (f *Flow) warn(warning string) {
+	const maxWarnings = 7
+	if len(f.Warnings) < maxWarnings && !slices.Contains(f.Warnings, warning) {
+		f.Warnings = append(f.Warnings, warning)
+	}
+}
 
 // hooksOf lists the chains in the order in which the ways first enter them. A
 // built-in chain with no rules is left out.
 func hooksOf(ways []tracer.Packet) []Hook {
 	hooks := []Hook{}
-	places, listed, walked := map[*tracer.Chain]int{}, map[[2]*tracer.Chain]bool{}, map[*tracer.Step]*tracer.Chain{}
-	var list func(s *tracer.Step) (root *tracer.Chain)
-	list = func(s *tracer.Step) *tracer.Chain {
-		if root, done := walked[s]; done || s == nil {
-			return root
-		}
-		root := list(s.Previous)
-		if s.By == nil {
-			root = s.Chain
-		}
-		walked[s] = root
-		if len(root.Rules()) == 0 && !root.Drops || listed[[2]*tracer.Chain{root, s.Chain}] {
-			return root
-		}
-		listed[[2]*tracer.Chain{root, s.Chain}] = true
-		if s.By == nil {
-			places[root] = len(hooks)
-			hooks = append(hooks, Hook{Table: root.Table.Name})
-		}
-		hooks[places[root]].Chains = append(hooks[places[root]].Chains, s.Chain.Name)
-		return root
-	}
+	places, listed := map[*tracer.Chain]int{}, map[[2]*tracer.Chain]bool{}
 	for i := range ways {
-		list(ways[i].Trail)
+		var steps []*tracer.Step
+		for s := ways[i].Trail; s != nil; s = s.Previous {
+			steps = append(steps, s)
+		}
+		var base *tracer.Chain
+		for _, s := range slices.Backward(steps) {
+			if s.By == nil {
+				base = s.Chain
+			}
+			pair := [2]*tracer.Chain{base, s.Chain}
+			if listed[pair] || len(base.Rules()) == 0 && !base.Drops {
+				continue
+			}
+			listed[pair] = true
+			if s.By == nil {
+				places[base] = len(hooks)
+				hooks = append(hooks, Hook{Table: base.Table.Name})
+			}
+			hooks[places[base]].Chains = append(hooks[places[base]].Chains, s.Chain.Name)
+		}
 	}
 	return hooks
 }
@@ -177,24 +189,24 @@ func (w *walk) whySource(p *tracer.Packet) string {
 	return "the client is outside the pod ranges"
 }
 
-func (w *walk) warningsOf(p *tracer.Packet, meant bool) (warnings []string) {
+func (w *walk) warnOf(f *Flow, p *tracer.Packet, meant bool) {
 	translated, passedOver := p.Translated(), p.Last(render.RoleDispatch) == nil && w.rules.HasOurs()
 	switch r := p.DirectedBy; {
 	case meant && p.ExemptedBy != nil && p.Outcome == tracer.Delivered && p.Out == "":
-		warnings = append(warnings, "the host answers in place of the service, as a node-local DNS cache does: it holds the address, and has the rule "+p.ExemptedBy.String())
+		f.warn("the host answers in place of the service, as a node-local DNS cache does: it holds the address, and has the rule " + p.ExemptedBy.String())
 	case meant && p.ExemptedBy != nil:
-		warnings = append(warnings, "another program's rule takes the packet first, and keeps it from being translated: "+p.ExemptedBy.String())
+		f.warn("another program's rule takes the packet first, and keeps it from being translated: " + p.ExemptedBy.String())
 	case r.Foreign() && passedOver && (meant || translated):
-		warnings = append(warnings, "another program's rule takes the packet first: "+r.String())
+		f.warn("another program's rule takes the packet first: " + r.String())
 	case r.Foreign() && translated:
-		warnings = append(warnings, "another program's rule translates the packet: "+r.String())
+		f.warn("another program's rule translates the packet: " + r.String())
 	}
-	if r := p.EndedBy; translated && r.Foreign() && r.Chain.Table.Name == "filter" && w.rules.Dump.HasFirewall() && !w.rules.Dump.HasOurs() && w.rules.HasOurs() {
-		warnings = append(warnings, `iptables has a firewall, and lacks stillproxy's accepts for it: see "stillproxy diff"`)
+	lacksAccepts := func() bool { return w.rules.HasOurs() && w.rules.Dump.HasFirewall() && !w.rules.Dump.HasOurs() }
+	if translated && p.EndedBy.Foreign() && p.EndedBy.Chain.Table.Name == "filter" && lacksAccepts() {
+		f.warn(`iptables has a firewall, and lacks stillproxy's accepts for it: see "stillproxy diff"`)
 	}
 	if p.Outcome == tracer.Unanswered && !p.Masqueraded && p.EntersOverlayFromLAN() {
-		warnings = append(warnings, "the source "+p.Source.String()+" is kept on the way into the overlay. Masquerade this traffic: "+
+		f.warn("the source " + p.Source.String() + " is kept on the way into the overlay. Masquerade this traffic: " +
 			"stillproxy's own rules for a cluster IP do, and so does kube-proxy with --masquerade-all")
 	}
-	return warnings
 }

@@ -13,6 +13,7 @@ import (
 
 	"stillproxy/internal/dataplane"
 	"stillproxy/internal/inspect/tracer"
+	"stillproxy/internal/plan"
 	"stillproxy/services"
 )
 
@@ -28,18 +29,23 @@ type Origin struct {
 type Explainer struct {
 	kernel    tracer.Kernel
 	in        dataplane.Input
+	served    func() *services.Catalog
+	plans     [2]*plan.Plan // of in, by family
 	host      *tracer.Host
 	origin    Origin
 	container *tracer.Container // nil unless the origin is another namespace
 }
 
-// New looks at the host. Close the Explainer after use.
-func New(kernel tracer.Kernel, in dataplane.Input, origin Origin) (*Explainer, error) {
+// New looks at the host. served returns the receipt's catalog, or nil. Close the Explainer after use.
+func New(kernel tracer.Kernel, in dataplane.Input, served func() *services.Catalog, origin Origin) (*Explainer, error) {
 	host, err := dataplane.Survey(in)
 	if err != nil {
 		return nil, err
 	}
-	e := &Explainer{kernel: kernel, in: in, origin: origin, host: tracer.NewHost(host)}
+	e := &Explainer{kernel: kernel, in: in, served: served, origin: origin, host: tracer.NewHost(host)}
+	for _, family := range services.Families() {
+		e.plans[family] = host.Plan(family, in)
+	}
 	if origin.PID != 0 {
 		e.container, err = tracer.OpenContainer(origin.PID)
 	}
@@ -88,8 +94,9 @@ func (e *Explainer) Explain(target tracer.Target) (*Flow, error) {
 		w, _ = e.follow(target, true)
 		f.endpoints = e.describe(w).endpoints
 	}
-	if from := e.origin.Address; f.Service != "" && e.container == nil && e.host.IsRemotePod(from) && !e.host.IsLocal(target.To.Addr()) {
-		f.Warnings = append(f.Warnings, from.String()+" is a pod of another node, whose rules take its connections first: run this there")
+	from := e.origin.Address
+	if f.Service != "" && e.container == nil && e.host.IsRemotePod(from) && !e.host.IsLocal(target.To.Addr()) {
+		f.warn(from.String() + " is a pod of another node, whose rules take its connections first: run this there")
 	}
 	f.Warnings = append(f.Warnings, e.unseenRules(family, w.rules)...)
 	return f, nil
@@ -99,10 +106,14 @@ func (e *Explainer) Explain(target tracer.Target) (*Flow, error) {
 func (e *Explainer) unseenRules(family services.Family, rules *tracer.Ruleset) (warnings []string) {
 	t := rules.Tables
 	warn := func(where string) {
-		prefixed := func(prefix string, names []string) []string {
-			return each(names, func(name string) string { return prefix + name })
+		var names []string
+		for _, name := range slices.Concat(t.NFT, t.Native) {
+			names = append(names, "nftables table "+name)
 		}
-		if names := append(prefixed("nftables table ", slices.Concat(t.NFT, t.Native)), prefixed("legacy table ", t.Legacy)...); len(names) > 0 {
+		for _, name := range t.Legacy {
+			names = append(names, "legacy table "+name)
+		}
+		if names != nil {
 			warnings = append(warnings, "rules "+where+" cannot be judged: "+strings.Join(names, ", "))
 		}
 	}

@@ -1,139 +1,89 @@
 package explain
 
 import (
-	"cmp"
 	"net/netip"
 	"slices"
 	"strings"
 
 	"stillproxy/internal/inspect/tracer"
+	"stillproxy/internal/plan"
 	"stillproxy/render"
 	"stillproxy/services"
 )
 
-// definition is a port of a service in the files.
-type definition struct {
-	service *services.Service
-	port    services.Port
-	label   string
-	// offset is how far into a range of ports the target lies.
-	offset uint16
-	// withheld says why the settings keep the service from this address, if they do.
-	withheld string
-}
-
-// definition names the connection's service as the rules do, or else as the files do.
-func (e *Explainer) definition(target tracer.Target, f *Flow, ways []tracer.Packet) definition {
-	d := e.find(target)
-	if d.service != nil {
-		f.Service, f.Port = d.service.Name.String(), d.label
-	}
-	for i := range ways {
-		for s := ways[i].Trail; s != nil; s = s.Previous {
-			if s.By == nil || s.By.Chain.Role != render.RoleDispatch || s.By.Comment == "" {
-				continue
-			}
-			name, label, _ := strings.Cut(s.By.Comment, ":")
-			if name != f.Service {
-				f.Warnings = append(f.Warnings, "the rules serve "+name+` here, and the files do not: see "stillproxy diff"`)
-				f.Service, f.Port = name, label
-				return definition{}
-			}
-		}
-	}
-	if d.service != nil {
-		f.File, f.Line = d.service.Origin.File, d.service.Origin.Line
-	}
-	return d
-}
-
-func (e *Explainer) find(target tracer.Target) (found definition) {
+// find returns the frontend that the files have at a target, or the zero value.
+func (e *Explainer) find(target tracer.Target) (found frontend) {
 	addr, number := target.To.Addr(), target.To.Port()
-	atNode := e.host.IsLocal(addr)
 	for _, s := range e.in.Catalog.Services() {
-		if !s.ProxiedIn(services.FamilyOf(addr)) {
-			continue
-		}
-		has := slices.Contains(s.ClusterIPs, addr) || slices.Contains(s.ExternalIPs, addr) || slices.Contains(s.LoadBalancerIPs, addr)
-		for i, port := range s.Ports {
+		for _, f := range frontends(e.plans[services.FamilyOf(addr)], s) {
 			switch {
-			case port.Protocol != target.Protocol:
-			case has && (slices.Contains(s.ClusterIPs, addr) || !slices.Contains(port.NotAt.List(), addr)) && port.Port <= number && number <= port.Last():
-				found = definition{s, port, s.PortLabels()[i], number - port.Port, ""}
-				if atNode && slices.Contains(e.in.Settings.ProtectedPorts, number) {
-					found.withheld = "the port is in protected_ports, so no service takes it at this host's own addresses"
-				}
-				return found
-			case atNode && port.NodePort == number:
-				found = definition{s, port, s.PortLabels()[i], 0, e.withholdsNodePorts(addr)}
+			case f.Protocol != target.Protocol || number < f.First || number > f.Last:
+			case f.Address == addr:
+				return f
+			case f.Kind == plan.NodePort && e.host.IsLocal(addr):
+				found = f
 			}
 		}
 	}
 	return found
 }
 
-func (e *Explainer) withholdsNodePorts(addr netip.Addr) string {
-	ranges := services.FamilyOf(addr).Ranges(e.host.NodePortRanges)
-	switch {
-	case addr.IsLoopback():
-		return "node ports do not answer at loopback addresses: use another of this host's"
-	case len(ranges) > 0 && !services.InRanges(ranges, addr):
-		return addr.String() + " is outside nodeport_addresses, so node ports do not answer there"
+// dispatched returns the service and port that our rules name on the way, if any.
+func (w *walk) dispatched() (service, port string) {
+	for i := range w.ways {
+		for s := w.ways[i].Trail; s != nil; s = s.Previous {
+			if s.By != nil && s.By.Chain.Role == render.RoleDispatch && s.By.Comment != "" {
+				service, port, _ = strings.Cut(s.By.Comment, ":")
+				return service, port
+			}
+		}
 	}
-	return ""
-}
-
-func (d definition) at(addr netip.Addr, port uint16) netip.AddrPort {
-	return netip.AddrPortFrom(addr, port+d.offset)
+	return "", ""
 }
 
 // compareWithFiles says why each other endpoint gets nothing, and notices rules
 // that have fallen behind the files.
-func (e *Explainer) compareWithFiles(f *Flow, d definition, w *walk) {
-	ways := w.ways
-	s, family := d.service, services.FamilyOf(f.Destination.Addr())
+func (e *Explainer) compareWithFiles(f *Flow, at frontend, w *walk) {
 	var picked *tracer.Step
-	for i := 0; picked == nil && i < len(ways); i++ {
-		picked = ways[i].Last(render.RolePick, render.RolePickLocal)
+	for i := 0; picked == nil && i < len(w.ways); i++ {
+		picked = w.ways[i].Last(render.RolePick, render.RolePickLocal)
 	}
-	var only *services.Locality
-	if picked != nil && picked.Chain.Role == render.RolePickLocal {
-		only = &e.host.Locality
+	targets, local := at.port.Cluster, picked != nil && picked.Chain.Role == render.RolePickLocal
+	if local && at.port.Local != nil {
+		targets = at.port.Local.Targets
 	}
-	targets := s.TargetsFrom(d.port, family, e.in.Failing[s.Name], &e.host.Locality)
-	if only != nil {
-		targets = s.Targets(d.port, family, e.in.Failing[s.Name], only)
-	}
+	// A connection to a range of ports keeps its place in the range.
+	offset := w.To.Port() - at.First
 	var usable []netip.AddrPort
 	for _, t := range targets {
-		usable = append(usable, d.at(t.Address.Addr(), t.Address.Port()))
+		usable = append(usable, netip.AddrPortFrom(t.Address.Addr(), t.Address.Port()+offset))
 	}
-	barred := ways[0].Decision()
-	switch {
-	case ways[0].Last(render.RoleDNS) != nil:
-		f.Service, f.Port, f.File, f.Line = "", "", "", 0
-		return
-	case picked == nil:
-		if len(f.endpoints) == 0 {
-			f.endpoints = usable
-			if len(f.Warnings) == 0 && w.isUnserved() && w.Client.Unsent() {
-				f.Warnings = append(f.Warnings, `the files have this service, and the host has no route for it: see "stillproxy doctor"`)
-			} else if len(f.Warnings) == 0 && w.isUnserved() {
-				f.Warnings = append(f.Warnings, cmp.Or(d.withheld, `the files have this service, and no rule serves it here: see "stillproxy diff"`))
-			}
+	first := &w.ways[0]
+	switch barred := first.Decision(); {
+	case picked == nil && len(f.endpoints) == 0:
+		f.endpoints = usable
+		if len(f.Warnings) == 0 && w.isUnserved() {
+			f.warn(e.whyUnserved(at, w))
 		}
 		return
-	case barred != nil && barred.Chain.Role == render.RoleAllow:
+	case picked == nil, barred != nil && barred.Chain.Role == render.RoleAllow:
 		return
-	case !ways[0].Sticky && !slices.Equal(usable, f.endpoints):
-		f.Warnings = append(f.Warnings, `the rules and the files differ in this service's endpoints: see "stillproxy diff"`)
+	case !first.Sticky && !slices.Equal(usable, f.endpoints):
+		f.warn(`the rules and the files differ in this service's endpoints: see "stillproxy diff"`)
 	}
-	for i := range s.Endpoints {
-		endpoint := &s.Endpoints[i]
-		port, serves := endpoint.Serves(d.port)
-		at := d.at(endpoint.Address, port)
-		if _, used := slices.BinarySearchFunc(f.endpoints, at, netip.AddrPort.Compare); serves && !used && family.Has(at.Addr()) {
-			f.Unused = append(f.Unused, Unused{at, e.whyUnused(s, endpoint, only, ways[0].Sticky)})
+	s := at.service
+	defined := s.Ports[slices.IndexFunc(s.Ports, func(p services.Port) bool {
+		if at.Kind == plan.NodePort {
+			p.Port = p.NodePort
+		}
+		return p.Protocol == at.Protocol && p.Port == at.First
+	})]
+	for _, endpoint := range s.Endpoints {
+		port, serves := endpoint.Serves(defined)
+		to := netip.AddrPortFrom(endpoint.Address, port+offset)
+		_, used := slices.BinarySearchFunc(f.endpoints, to, netip.AddrPort.Compare)
+		if serves && !used && to.Addr().Is4() == w.To.Addr().Is4() {
+			f.Unused = append(f.Unused, Unused{to, e.whyUnused(s, &endpoint, local, first.Sticky)})
 		}
 	}
 }
@@ -144,14 +94,31 @@ func (w *walk) isUnserved() bool {
 	return p.Last(render.RoleFirewall) == nil && !p.EndedBy.Foreign() && (!w.Client.Unsent() || w.Client.Name == tracer.ThisHost)
 }
 
-func (e *Explainer) whyUnused(s *services.Service, endpoint *services.Endpoint, only *services.Locality, sticky bool) string {
+// whyUnserved says why no rule takes a frontend of the files.
+func (e *Explainer) whyUnserved(at frontend, w *walk) string {
+	addr := w.To.Addr()
+	switch {
+	case w.Client.Unsent():
+		return `the files have this service, and the host has no route for it: see "stillproxy doctor"`
+	case e.host.IsLocal(addr) && slices.Contains(e.in.Settings.ProtectedPorts, w.To.Port()):
+		return "the port is in protected_ports, so no service takes it at this host's own addresses"
+	case at.Kind == plan.NodePort && addr.IsLoopback():
+		return "node ports do not answer at loopback addresses: use another of this host's"
+	case at.Kind == plan.NodePort && !e.plans[services.FamilyOf(addr)].Host.AnswersNodePortsAt(addr):
+		return addr.String() + " is outside nodeport_addresses, so node ports do not answer there"
+	}
+	return `the files have this service, and no rule serves it here: see "stillproxy diff"`
+}
+
+// whyUnused says why an endpoint gets nothing. local means that a Local policy applies.
+func (e *Explainer) whyUnused(s *services.Service, endpoint *services.Endpoint, local, sticky bool) string {
 	probed, checked := s.ProbeAddress(endpoint)
 	switch {
 	case endpoint.State == services.Down:
 		return "down"
 	case endpoint.Maintenance:
 		return "in maintenance"
-	case only != nil && !only.IsLocal(endpoint):
+	case local && !e.host.Locality.IsLocal(endpoint):
 		return "on another node"
 	case checked && e.in.Failing[s.Name][probed]:
 		return "fails its health check"
@@ -159,10 +126,10 @@ func (e *Explainer) whyUnused(s *services.Service, endpoint *services.Endpoint, 
 		return "draining"
 	case endpoint.Backup:
 		return "a backup"
-	case only == nil && endpoint.Hints != nil && !sticky:
-		return "hinted for another node or zone"
 	case sticky:
 		return "for other clients"
+	case !local && endpoint.Hints != nil:
+		return "hinted for another node or zone"
 	}
 	return "not in the rules"
 }

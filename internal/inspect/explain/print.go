@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/inspect/tracer"
 	"stillproxy/internal/screen"
 )
@@ -104,10 +105,7 @@ func (f *Flow) serviceLine() string {
 		line += ", port " + f.Port
 	}
 	if f.File != "" {
-		line += ", defined in " + f.File
-	}
-	if f.Line > 0 {
-		line += fmt.Sprintf(":%d", f.Line)
+		line += ", defined in " + conditions.Place(f.File, f.Line)
 	}
 	return line
 }
@@ -139,9 +137,7 @@ func (f *Flow) printPaths(p page) {
 	paths := slices.Clone(f.Paths)
 	if len(paths) > shownItems+1 {
 		rank := map[tracer.Outcome]int{tracer.Delivered: 1}
-		slices.SortStableFunc(paths, func(a, b Path) int {
-			return cmp.Compare(rank[a.Outcome], rank[b.Outcome])
-		})
+		slices.SortStableFunc(paths, func(a, b Path) int { return rank[a.Outcome] - rank[b.Outcome] })
 		paths = paths[:shownItems]
 	}
 	table, label := p.Table(), "sent to"

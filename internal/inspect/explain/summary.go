@@ -2,6 +2,7 @@ package explain
 
 import (
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 
@@ -16,18 +17,19 @@ var outcomeWords = map[tracer.Outcome]string{
 
 func (f *Flow) summary() string {
 	var parts []string
-	outcomes, paths := []tracer.Outcome{tracer.Delivered}, map[tracer.Outcome][]Path{}
+	paths := map[tracer.Outcome][]Path{}
 	for _, path := range f.Paths {
-		if paths[path.Outcome] = append(paths[path.Outcome], path); !slices.Contains(outcomes, path.Outcome) {
-			outcomes = append(outcomes, path.Outcome)
-		}
+		paths[path.Outcome] = append(paths[path.Outcome], path)
 	}
-	for _, outcome := range slices.DeleteFunc(outcomes, func(o tracer.Outcome) bool { return paths[o] == nil }) {
+	for _, outcome := range slices.Sorted(maps.Keys(paths)) {
 		share, causes, cause := 0.0, map[string]bool{}, paths[outcome][0].Cause
 		for _, path := range paths[outcome] {
 			share, causes[path.Cause] = share+path.Share, true
 		}
-		text := strings.Replace(outcomeWords[outcome]+": "+cause, outcomeWords[outcome]+": by ", outcomeWords[outcome]+" by ", 1)
+		text := outcomeWords[outcome] + ": " + cause
+		if strings.HasPrefix(cause, "by ") {
+			text = outcomeWords[outcome] + " " + cause
+		}
 		if outcome == tracer.Delivered {
 			text = deliveredTo(paths[outcome])
 		} else if len(causes) > 1 {

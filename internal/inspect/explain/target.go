@@ -12,25 +12,55 @@ import (
 	"stillproxy/services"
 )
 
+// frontend is one address at which the plan serves a port of a service.
+type frontend struct {
+	plan.Frontend
+	service *services.Service
+	port    *plan.Port
+}
+
+// frontends gives a node port no address.
+func frontends(p *plan.Plan, s *services.Service) (list []frontend) {
+	if planned := p.Service(s); planned != nil {
+		for _, port := range planned.Ports {
+			for _, f := range port.Frontends {
+				list = append(list, frontend{f, s, &port})
+			}
+		}
+	}
+	return list
+}
+
 // Targets returns a service's ports at each of its main addresses that the origin
 // can send to. port, a name or a number, and protocol narrow them where given.
 func (e *Explainer) Targets(name services.Name, port string, protocol *services.Protocol) ([]tracer.Target, error) {
-	all, err := e.portsOf(name)
-	if err != nil {
-		return nil, err
+	s := e.in.Catalog.Find(name)
+	if s == nil {
+		// Its file may be invalid or gone, and its rules still there.
+		s = e.served().Find(name)
 	}
-	number, notNumber := strconv.ParseUint(port, 10, 16)
+	switch {
+	case s == nil:
+		return nil, fmt.Errorf("there is no service %s%s", name, e.suggest(name))
+	case s.Headless:
+		return nil, fmt.Errorf("%s is headless, so it has no address and no rules: explain one of its endpoints as ADDRESS:PORT", name)
+	case s.ExternalName != "":
+		return nil, fmt.Errorf("%s is only a DNS name for %s, so it has no address and no rules", name, s.ExternalName)
+	}
+	number, _ := strconv.Atoi(port)
 	var targets []tracer.Target
 	var offered []string
-	for _, p := range all {
-		to, from := netip.AddrPortFrom(p.Address, p.First), e.origin.Address
-		offered = append(offered, to.String()+"/"+p.Protocol.String())
-		inRange := notNumber == nil && p.First <= uint16(number) && uint16(number) <= p.Last
-		if inRange {
-			to = netip.AddrPortFrom(p.Address, uint16(number))
+	for _, f := range e.mainFrontends(s) {
+		to := netip.AddrPortFrom(f.Address, f.First)
+		offered = append(offered, to.String()+"/"+f.Protocol.String())
+		if int(f.First) <= number && number <= int(f.Last) {
+			to = netip.AddrPortFrom(f.Address, uint16(number))
+		} else if port != "" && port != f.port.Label {
+			continue
 		}
-		if (port == "" || port == p.label || inRange) && (protocol == nil || *protocol == p.Protocol) && (!from.IsValid() || from.Is4() == p.Address.Is4()) {
-			targets = append(targets, tracer.Target{To: to, Protocol: p.Protocol})
+		from := e.origin.Address
+		if (protocol == nil || *protocol == f.Protocol) && (!from.IsValid() || from.Is4() == f.Address.Is4()) {
+			targets = append(targets, tracer.Target{To: to, Protocol: f.Protocol})
 		}
 	}
 	if len(targets) == 0 {
@@ -39,54 +69,30 @@ func (e *Explainer) Targets(name services.Name, port string, protocol *services.
 	return targets, nil
 }
 
-// servicePort is a port of a service at one of its cluster IPs.
-type servicePort struct {
-	plan.Socket
-	label string
-}
-
-func (e *Explainer) portsOf(name services.Name) (ports []servicePort, err error) {
-	s := e.in.Catalog.Find(name)
-	switch {
-	case s == nil:
-		return nil, fmt.Errorf("neither the files nor the rules have a service %s%s", name, e.namesakes(name))
-	case s.Headless:
-		return nil, fmt.Errorf("%s is headless, so it has no address and no rules: explain one of its endpoints as ADDRESS:PORT", name)
-	case s.ExternalName != "":
-		return nil, fmt.Errorf("%s is only a DNS name for %s, so it has no address and no rules", name, s.ExternalName)
-	default:
-		for i, label := range s.PortLabels() {
-			port, addresses := s.Ports[i], s.MainAddresses()
-			if len(s.ClusterIPs) == 0 {
-				addresses = port.NotAt.Without(addresses)
+// mainFrontends gives a port that has only a node port one address of this host.
+func (e *Explainer) mainFrontends(s *services.Service) (list []frontend) {
+	for _, p := range e.plans {
+		here := slices.IndexFunc(p.Host.Addresses, func(addr netip.Addr) bool {
+			return addr.IsGlobalUnicast() && p.Host.AnswersNodePortsAt(addr)
+		})
+		for _, f := range frontends(p, s) {
+			if f.port.Frontends[0].Kind == plan.NodePort && here >= 0 {
+				f.Address = p.Host.Addresses[here]
+			} else if !slices.Contains(s.MainAddresses(), f.Address) {
+				continue
 			}
-			if len(addresses) == 0 && port.NodePort != 0 {
-				port.Port, addresses = port.NodePort, e.nodePortAddresses(s)
-			}
-			for _, addr := range addresses {
-				ports = append(ports, servicePort{plan.Socket{Address: addr, Protocol: port.Protocol, First: port.Port, Last: port.Last()}, label})
-			}
-		}
-	}
-	return ports, nil
-}
-
-// nodePortAddresses returns one address of this host in each of the service's families.
-func (e *Explainer) nodePortAddresses(s *services.Service) (list []netip.Addr) {
-	for _, addr := range e.host.Locality.Addresses {
-		family := services.FamilyOf(addr)
-		if addr.IsGlobalUnicast() && s.ProxiedIn(family) && e.withholdsNodePorts(addr) == "" && !slices.ContainsFunc(list, family.Has) {
-			list = append(list, addr)
+			list = append(list, f)
 		}
 	}
 	return list
 }
 
-func (e *Explainer) namesakes(name services.Name) string {
-	var same []string
+// suggest names the services of that name in other namespaces.
+func (e *Explainer) suggest(name services.Name) string {
+	var same []services.Name
 	for _, s := range e.in.Catalog.Services() {
 		if s.Name.Name == name.Name {
-			same = append(same, s.Name.String())
+			same = append(same, s.Name)
 		}
 	}
 	if len(same) == 0 {
