@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"crypto/sha256"
 	"encoding/hex"
+	"maps"
 	"slices"
 	"sync"
 )
@@ -11,15 +12,25 @@ import (
 // Catalog is a set of valid services with no conflicts among them. It never
 // changes. A nil Catalog is empty.
 type Catalog struct {
-	root    *entry
+	entries []*entry // sorted by name
 	cluster Cluster
 	size    Size
 
-	// These cost as much as the whole catalog, so they wait until they are asked for.
+	// These are worked out when they are first asked for.
 	listed, hashed sync.Once
 	list           []*Service
 	revision       string
 }
+
+// entry is shared by all catalogs that hold the service, so comparing two of them is mostly comparing pointers.
+type entry struct {
+	*Service
+	sum digest
+}
+
+var noServices Catalog
+
+func (c *Catalog) orEmpty() *Catalog { return cmp.Or(c, &noServices) }
 
 // Size counts what a catalog holds.
 type Size struct {
@@ -33,9 +44,6 @@ type Size struct {
 }
 
 func (n *Size) add(s *Service, times int) {
-	if s == nil {
-		return
-	}
 	n.Services += times
 	n.Ports += times * len(s.Ports)
 	n.Endpoints += times * len(s.Endpoints)
@@ -50,109 +58,105 @@ func (n *Size) add(s *Service, times int) {
 	}
 }
 
-// NewCatalog sorts the services into a catalog, and keeps the slice. What was
-// worked out for a service in previous, which may be nil, is not worked out again.
+// NewCatalog sorts the list, and returns its catalog. What was worked out for a
+// service in previous, which may be nil, is not worked out again.
 func NewCatalog(list []*Service, cluster Cluster, previous *Catalog) *Catalog {
 	slices.SortFunc(list, func(a, b *Service) int { return a.Name.Compare(b.Name) })
 	c := &Catalog{cluster: cluster}
-	c.listed.Do(func() { c.list = list })
-	entries := make([]*entry, len(list))
-	for i, s := range list {
-		entries[i] = newEntry(s, previous.tree().find(s.Name))
-		c.size.add(s, 1)
+	for _, s := range list {
+		c.append(s, previous)
 	}
-	c.root = treeOf(entries)
 	return c
 }
 
+func (c *Catalog) append(s *Service, previous *Catalog) {
+	e := previous.find(s.Name)
+	if e.Service != s {
+		e = &entry{s, s.digest()}
+	}
+	c.entries = append(c.entries, e)
+	c.size.add(s, 1)
+}
+
 // With returns the catalog without the services named in remove, and with those
-// in set added or replaced. It costs as much as the change, and so does
-// ChangesSince between the two.
+// in set added or replaced. It copies one pointer for each other service.
 func (c *Catalog) With(set []*Service, remove []Name) *Catalog {
-	next := c.WithCluster(c.Cluster())
+	edits := make(map[Name]*Service, len(set))
 	for _, name := range remove {
-		next.size.add(next.Find(name), -1)
-		next.root = next.root.without(name)
+		edits[name] = nil
 	}
 	for _, s := range set {
-		if old := next.Find(s.Name); old != s {
-			next.size.add(old, -1)
-			next.size.add(s, 1)
-			next.root = next.root.with(newEntry(s, nil))
+		edits[s.Name] = s
+	}
+	next := c.WithCluster(c.Cluster())
+	rest := next.entries
+	next.entries = make([]*entry, 0, len(rest)+len(set))
+	for _, name := range slices.SortedFunc(maps.Keys(edits), Name.Compare) {
+		i, found := search(rest, name)
+		next.entries = append(next.entries, rest[:i]...)
+		if found {
+			next.size.add(rest[i].Service, -1)
+			i++
+		}
+		rest = rest[i:]
+		if s := edits[name]; s != nil {
+			next.append(s, c)
 		}
 	}
+	next.entries = append(next.entries, rest...)
 	return next
 }
 
 // WithCluster returns the same services in another cluster.
 func (c *Catalog) WithCluster(cluster Cluster) *Catalog {
-	return &Catalog{root: c.tree(), cluster: cluster, size: c.Size()}
-}
-
-func (c *Catalog) tree() *entry {
-	if c == nil {
-		return nil
-	}
-	return c.root
+	return &Catalog{entries: c.orEmpty().entries, cluster: cluster, size: c.Size()}
 }
 
 // Size costs nothing, where counting Services costs as much as the catalog.
-func (c *Catalog) Size() Size {
-	if c == nil {
-		return Size{}
-	}
-	return c.size
-}
+func (c *Catalog) Size() Size { return c.orEmpty().size }
+
+// Cluster returns what the sources record beside their services.
+func (c *Catalog) Cluster() Cluster { return c.orEmpty().cluster }
 
 // Services returns the services, sorted by name. The caller must not change them.
 func (c *Catalog) Services() []*Service {
-	if c == nil {
-		return nil
-	}
+	c = c.orEmpty()
 	c.listed.Do(func() {
-		c.list = slices.Grow(c.list, c.size.Services)
-		c.root.each(func(e *entry) { c.list = append(c.list, e.service) })
+		c.list = slices.Grow(c.list, len(c.entries))
+		for _, e := range c.entries {
+			c.list = append(c.list, e.Service)
+		}
 	})
 	return c.list
-}
-
-// Cluster returns what the sources record beside their services.
-func (c *Catalog) Cluster() Cluster {
-	if c == nil {
-		return Cluster{}
-	}
-	return c.cluster
 }
 
 // Revision returns a hash of the definitions. Equal definitions give the same
 // one, whatever their format, files or order.
 func (c *Catalog) Revision() string {
-	if c == nil {
-		c = &Catalog{}
-	}
+	c = c.orEmpty()
 	c.hashed.Do(func() {
-		sum := sha256.New()
-		c.root.each(func(e *entry) { sum.Write(e.digest[:]) })
-		c.revision = hex.EncodeToString(sum.Sum(nil)[:8])
+		hash := sha256.New()
+		for _, e := range c.entries {
+			hash.Write(e.sum[:])
+		}
+		c.revision = hex.EncodeToString(hash.Sum(nil)[:8])
 	})
 	return c.revision
 }
 
 // Find returns the named service, or nil.
-func (c *Catalog) Find(name Name) *Service {
-	if e := c.tree().find(name); e != nil {
-		return e.service
+func (c *Catalog) Find(name Name) *Service { return c.find(name).Service }
+
+// absent stands for a service that a catalog lacks.
+var absent = &entry{}
+
+func (c *Catalog) find(name Name) *entry {
+	if i, found := search(c.orEmpty().entries, name); found {
+		return c.entries[i]
 	}
-	return nil
+	return absent
 }
 
-// TouchedSince names the services that are not the very same as in an earlier
-// catalog. Unlike ChangesSince, it counts one that has only moved in its file.
-func (c *Catalog) TouchedSince(earlier *Catalog) (names []Name) {
-	compareTrees(earlier.tree(), c.tree(), func(before, after *entry) {
-		if before == nil || after == nil || before.service != after.service {
-			names = append(names, cmp.Or(before, after).service.Name)
-		}
-	})
-	return names
+func search(entries []*entry, name Name) (int, bool) {
+	return slices.BinarySearchFunc(entries, name, func(e *entry, name Name) int { return e.Name.Compare(name) })
 }

@@ -4,7 +4,9 @@ import (
 	"fmt"
 	"maps"
 	"math/rand/v2"
+	"regexp"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 )
@@ -72,24 +74,24 @@ func TestEveryChangeOfMeaningIsSeenAndNamed(t *testing.T) {
 	before := catalog(web(everything))
 	seen := map[string]bool{before.Revision(): true}
 	for summary, changes := range map[string][]edit{
-		"addresses": {
+		"cluster_ip|headless|external_": {
 			func(s *Service) { s.ClusterIPs = s.ClusterIPs[:1] }, headless, alias("a"), alias("b"),
 			func(s *Service) { s.ExternalIPs, s.LoadBalancerIPs = s.LoadBalancerIPs, s.ExternalIPs },
 		},
-		"ports": {
+		"port": {
 			func(s *Service) { s.Ports[0].NodePort++ }, func(s *Service) { s.Ports[1].EndPort++ },
 			func(s *Service) { s.Ports[1].Protocol = SCTP }, func(s *Service) { s.Ports[1].Name = "a" }, func(s *Service) { s.HealthCheckNodePort++ },
 		},
-		"endpoints (~10.1.0.1)": {
+		"target_port|endpoint 10.1.0.1": {
 			func(s *Service) { s.Ports[0].TargetPort++ }, firstEndpoint(func(e *Endpoint) { e.Weight++ }), firstEndpoint(func(e *Endpoint) { e.Backup = true }),
 			firstEndpoint(func(e *Endpoint) { e.Node = "b" }), firstEndpoint(func(e *Endpoint) { e.Hostname = "b" }),
 		},
-		"endpoints (~10.1.0.1 down)":      {firstEndpoint(func(e *Endpoint) { e.State = Down })},
-		"endpoints (+10.1.0.2 -10.1.0.1)": {firstEndpoint(func(e *Endpoint) { e.Address = e.Address.Next() })},
-		"policy":                          {func(s *Service) { s.ExternalPolicy = PolicyCluster }, func(s *Service) { s.InternalPolicy = PolicyCluster }},
-		"source ranges":                   {func(s *Service) { s.AllowFrom = nil }, func(s *Service) { s.LoadBalancerSourceRanges = ranges("10.0.0.0/9") }},
-		"affinity":                        {func(s *Service) { s.Affinity = AffinityNone }, func(s *Service) { s.AffinityTimeout = time.Second }},
-		"health check": {
+		"state ready → down":       {firstEndpoint(func(e *Endpoint) { e.State = Down })},
+		"→ 10.1.0.2":               {firstEndpoint(func(e *Endpoint) { e.Address = e.Address.Next() })},
+		"policy":                   {func(s *Service) { s.ExternalPolicy = PolicyCluster }, func(s *Service) { s.InternalPolicy = PolicyCluster }},
+		"allow_from|source_ranges": {func(s *Service) { s.AllowFrom = nil }, func(s *Service) { s.LoadBalancerSourceRanges = ranges("10.0.0.0/9") }},
+		"affinity":                 {func(s *Service) { s.Affinity = AffinityNone }, func(s *Service) { s.AffinityTimeout = time.Second }},
+		"health_check": {
 			func(s *Service) { s.HealthCheck = nil }, func(s *Service) { s.HealthCheck.Type = ProbeHTTPS }, func(s *Service) { s.HealthCheck.Port = 1 },
 			func(s *Service) { s.HealthCheck.Path = "/a" }, func(s *Service) { s.HealthCheck.Interval++ }, func(s *Service) { s.HealthCheck.Timeout++ },
 			func(s *Service) { s.HealthCheck.Fall++ }, func(s *Service) { s.HealthCheck.Rise++ },
@@ -98,7 +100,7 @@ func TestEveryChangeOfMeaningIsSeenAndNamed(t *testing.T) {
 	} {
 		for i, change := range changes {
 			after := catalog(web(everything, change))
-			if got := after.ChangesSince(before); len(got) != 1 || got[0].Summary() != summary || seen[after.Revision()] {
+			if got := after.ChangesSince(before); len(got) != 1 || !regexp.MustCompile(summary).MatchString(summaries(got)[0]) || seen[after.Revision()] {
 				t.Errorf("%s, change %d: %v, revision seen before: %v", summary, i, summaries(got), seen[after.Revision()])
 			}
 			seen[after.Revision()] = true
@@ -108,7 +110,7 @@ func TestEveryChangeOfMeaningIsSeenAndNamed(t *testing.T) {
 
 func summaries(changes []Change) (list []string) {
 	for _, c := range changes {
-		list = append(list, c.Name.Name+" "+c.Summary())
+		list = append(list, c.Name.Name+" "+fmt.Sprint(c.Differences()))
 	}
 	return list
 }
@@ -128,8 +130,8 @@ func TestChangesAreSortedAndShort(t *testing.T) {
 	}
 	before := catalog(web(named("a")), web(named("c")), web(named("d")), web(named("e")))
 	got := summaries(catalog(web(named("d"), many), web(named("c")), web(named("b"))).ChangesSince(before))
-	want := []string{"a removed", "b added", "d endpoints (+10.2.0.1:1 +10.2.0.1:2 +10.2.0.1:3 +10.2.0.1:4 +10.2.0.1:5 +10.2.0.1:6 and 2 more)", "e removed"}
-	if !slices.Equal(got, want) || len(before.ChangesSince(nil)) != 4 {
+	want := []string{"a [removed", "b [added", "10.2.0.1:5, 10.2.0.1:6 and 2 more", "e [removed"}
+	if !slices.EqualFunc(got, want, strings.Contains) || len(before.ChangesSince(nil)) != 4 {
 		t.Errorf("got %q", got)
 	}
 }

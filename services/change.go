@@ -1,9 +1,10 @@
 package services
 
 import (
-	"bytes"
-	"fmt"
-	"strings"
+	"cmp"
+	"maps"
+	"reflect"
+	"slices"
 )
 
 // Change is a service whose meaning differs between two catalogs. Before is
@@ -14,87 +15,78 @@ type Change struct {
 }
 
 // ChangesSince returns what differs from an earlier catalog, sorted by name.
-func (c *Catalog) ChangesSince(earlier *Catalog) []Change {
-	var changes []Change
-	compareTrees(earlier.tree(), c.tree(), func(before, after *entry) {
-		switch {
-		case before == nil:
-			changes = append(changes, Change{Name: after.service.Name, After: after.service})
-		case after == nil:
-			changes = append(changes, Change{Name: before.service.Name, Before: before.service})
-		case before.digest != after.digest || !sameHints(before.service, after.service):
-			changes = append(changes, Change{after.service.Name, before.service, after.service})
+func (c *Catalog) ChangesSince(earlier *Catalog) (changes []Change) {
+	c.compare(earlier, func(name Name, before, after *entry) {
+		if before.sum != after.sum || !sameHints(before.Service, after.Service) {
+			changes = append(changes, Change{name, before.Service, after.Service})
 		}
 	})
 	return changes
 }
 
-// Summary says in a few words what changed, such as
-// "ports, endpoints (+10.0.0.3 -10.0.0.2)".
-func (c Change) Summary() string {
-	switch {
-	case c.Before == nil:
-		return "added"
-	case c.After == nil:
-		return "removed"
-	}
-	var parts []string
-	for _, aspect := range aspects {
-		if bytes.Equal(aspect.write(nil, c.Before), aspect.write(nil, c.After)) {
-			continue
-		}
-		if aspect.name == "endpoints" {
-			parts = append(parts, "endpoints ("+c.endpointSummary()+")")
-		} else {
-			parts = append(parts, aspect.name)
-		}
-	}
-	// Hints come and go with their endpoints, which is no news.
-	if len(parts) == 0 && !sameHints(c.Before, c.After) {
-		return "topology hints"
-	}
-	return strings.Join(parts, ", ")
+// TouchedSince names the services that are not the very same as in an earlier
+// catalog. Unlike ChangesSince, it counts one that has only moved in its file.
+func (c *Catalog) TouchedSince(earlier *Catalog) (names []Name) {
+	c.compare(earlier, func(name Name, _, _ *entry) { names = append(names, name) })
+	return names
 }
 
-// endpointSummary marks added endpoints with +, removed with - and changed with ~.
-func (c Change) endpointSummary() string {
-	before, after := endpointRecords(c.Before), endpointRecords(c.After)
-	var items []string
-	for i := range c.After.Endpoints {
-		e := &c.After.Endpoints[i]
-		was, known := before[e.String()]
-		switch {
-		case !known:
-			items = append(items, "+"+e.String())
-		case was.State != e.State:
-			items = append(items, "~"+e.String()+" "+e.State.String())
-		case was.record != after[e.String()].record:
-			items = append(items, "~"+e.String())
+// compare visits, in order, each name for which the catalogs do not share a Service.
+func (c *Catalog) compare(earlier *Catalog, visit func(name Name, before, after *entry)) {
+	was, now := earlier.orEmpty().entries, c.orEmpty().entries
+	for c != earlier && len(was)+len(now) > 0 {
+		order := cmp.Compare(len(now), len(was)) // right once either has run out
+		if len(was) > 0 && len(now) > 0 {
+			if was[0] == now[0] || was[0].Service == now[0].Service {
+				was, now = was[1:], now[1:]
+				continue
+			}
+			order = was[0].Name.Compare(now[0].Name)
 		}
-	}
-	for i := range c.Before.Endpoints {
-		if name := c.Before.Endpoints[i].String(); after[name].Endpoint == nil {
-			items = append(items, "-"+name)
+		before, after := absent, absent
+		if order <= 0 {
+			before, was = was[0], was[1:]
 		}
+		if order >= 0 {
+			after, now = now[0], now[1:]
+		}
+		visit(cmp.Or(before.Service, after.Service).Name, before, after)
 	}
-	const shown = 6
-	if more := len(items) - shown; more > 0 {
-		items = append(items[:shown], fmt.Sprintf("and %d more", more))
-	}
-	return strings.Join(items, " ")
 }
 
-type endpointRecord struct {
-	*Endpoint
-	record string
+// Equal reports whether two services are written alike, wherever they stand.
+//
+// A new field must be added here and to the digest, and a test fails until it is.
+// Reflection would need no list, but would take most of the time of a change.
+func (s *Service) Equal(o *Service) bool {
+	return s == o || s.Name == o.Name &&
+		s.Headless == o.Headless &&
+		s.ExternalName == o.ExternalName &&
+		s.HealthCheckNodePort == o.HealthCheckNodePort &&
+		s.ExternalPolicy == o.ExternalPolicy &&
+		s.InternalPolicy == o.InternalPolicy &&
+		s.Affinity == o.Affinity &&
+		s.AffinityTimeout == o.AffinityTimeout &&
+		slices.Equal(s.ClusterIPs, o.ClusterIPs) &&
+		slices.Equal(s.ExternalIPs, o.ExternalIPs) &&
+		slices.Equal(s.LoadBalancerIPs, o.LoadBalancerIPs) &&
+		slices.Equal(s.LoadBalancerSourceRanges, o.LoadBalancerSourceRanges) &&
+		slices.Equal(s.AllowFrom, o.AllowFrom) &&
+		slices.Equal(s.Ports, o.Ports) &&
+		slices.EqualFunc(s.Endpoints, o.Endpoints, Endpoint.equal) &&
+		reflect.DeepEqual(s.HealthCheck, o.HealthCheck)
 }
 
-func endpointRecords(s *Service) map[string]endpointRecord {
-	ports := sortedPorts(s)
-	records := make(map[string]endpointRecord, len(s.Endpoints))
-	for i := range s.Endpoints {
-		e := &s.Endpoints[i]
-		records[e.String()] = endpointRecord{e, string(record(nil).endpoint(s, e, ports))}
-	}
-	return records
+func (e Endpoint) equal(o Endpoint) bool {
+	return e.Address == o.Address &&
+		e.Host == o.Host &&
+		e.Node == o.Node &&
+		e.Hostname == o.Hostname &&
+		e.Port == o.Port &&
+		e.Weight == o.Weight &&
+		e.Backup == o.Backup &&
+		e.State == o.State &&
+		e.Maintenance == o.Maintenance &&
+		(e.Ports == nil) == (o.Ports == nil) && maps.Equal(e.Ports, o.Ports) &&
+		(e.Hints == o.Hints || reflect.DeepEqual(e.Hints, o.Hints))
 }

@@ -18,55 +18,19 @@ type digest [sha256.Size]byte
 
 func (s *Service) digest() digest {
 	r := make(record, 0, 512).text(s.Name.Namespace).text(s.Name.Name)
-	for _, aspect := range aspects {
-		r = aspect.write(r, s)
-	}
-	return sha256.Sum256(r)
-}
-
-// aspects are the parts of a definition, as a change is reported.
-var aspects = [...]struct {
-	name  string
-	write func(record, *Service) record
-}{
-	{"addresses", record.serviceAddresses},
-	{"ports", record.ports},
-	{"endpoints", record.endpoints},
-	{"policy", record.policy},
-	{"source ranges", record.sourceRanges},
-	{"affinity", record.affinity},
-	{"health check", record.healthCheck},
-	{"ports left out at an address", record.notAt},
-}
-
-// record is an encoding in which no two values share their bytes.
-type record []byte
-
-func (r record) serviceAddresses(s *Service) record {
 	name := strings.ToLower(strings.TrimSuffix(s.ExternalName, "."))
-	return r.addresses(s.ClusterIPs).flag(s.Headless).text(name).addresses(s.ExternalIPs).addresses(s.LoadBalancerIPs)
-}
-
-func (r record) ports(s *Service) record {
-	r = r.number(len(s.Ports))
-	for _, p := range sortedPorts(s) {
-		r = r.text(p.Name).number(int(p.Protocol)).number(int(p.Port)).number(int(p.Last())).number(int(p.NodePort))
-		// Where endpoints serve the port, their own numbers say it all.
-		served := slices.ContainsFunc(s.Endpoints, func(e Endpoint) bool { _, ok := e.Serves(p); return ok })
-		if r = r.flag(served); !served {
-			r = r.number(int(p.Target()))
-		}
-	}
-	return r.number(int(s.HealthCheckNodePort))
-}
-
-func (r record) notAt(s *Service) record {
-	for i, p := range sortedPorts(s) {
+	r = r.addresses(s.ClusterIPs).flag(s.Headless).text(name).addresses(s.ExternalIPs).addresses(s.LoadBalancerIPs)
+	ports := sortedPorts(s)
+	r = r.ports(s, ports).number(int(s.HealthCheckNodePort)).endpoints(s, ports)
+	r = r.number(int(s.ExternalPolicy)).number(int(s.InternalPolicy))
+	r = r.ranges(s.LoadBalancerSourceRanges).ranges(s.AllowFrom)
+	r = r.number(int(s.StickyFor().Seconds())).healthCheck(s)
+	for i, p := range ports {
 		if p.NotAt != (AddressSet{}) {
 			r = r.number(i).text(p.NotAt.packed)
 		}
 	}
-	return r
+	return sha256.Sum256(r)
 }
 
 func sortedPorts(s *Service) []Port {
@@ -76,13 +40,29 @@ func sortedPorts(s *Service) []Port {
 	return slices.SortedFunc(slices.Values(s.Ports), comparePorts)
 }
 
-func (r record) endpoints(s *Service) record {
-	ports := sortedPorts(s)
+// record is an encoding in which no two values share their bytes.
+type record []byte
+
+func (r record) ports(s *Service, ports []Port) record {
+	r = r.number(len(s.Ports))
+	for _, p := range ports {
+		r = r.text(p.Name).number(int(p.Protocol)).number(int(p.Port)).number(int(p.Last())).number(int(p.NodePort))
+		// Where endpoints serve the port, their own numbers say it all.
+		served := slices.ContainsFunc(s.Endpoints, func(e Endpoint) bool { _, ok := e.Serves(p); return ok })
+		r = r.flag(served)
+		if !served {
+			r = r.number(int(p.Target()))
+		}
+	}
+	return r
+}
+
+func (r record) endpoints(s *Service, ports []Port) record {
 	all := make(record, 0, 32*len(s.Endpoints))
 	each := make([][]byte, len(s.Endpoints))
 	for i := range s.Endpoints {
 		start := len(all)
-		all = all.endpoint(s, &s.Endpoints[i], ports)
+		all = all.endpoint(&s.Endpoints[i], ports)
 		each[i] = all[start:]
 	}
 	slices.SortFunc(each, bytes.Compare)
@@ -94,7 +74,7 @@ func (r record) endpoints(s *Service) record {
 	return r
 }
 
-func (r record) endpoint(s *Service, e *Endpoint, ports []Port) record {
+func (r record) endpoint(e *Endpoint, ports []Port) record {
 	// Both marks begin with the unspecified address, which no endpoint has.
 	if e.Host != "" {
 		r = r.address(netip.Addr{}).text(e.Host)
@@ -110,19 +90,10 @@ func (r record) endpoint(s *Service, e *Endpoint, ports []Port) record {
 	return r
 }
 
-func (r record) policy(s *Service) record {
-	return r.number(int(s.ExternalPolicy)).number(int(s.InternalPolicy))
-}
-
-func (r record) sourceRanges(s *Service) record {
-	return r.ranges(s.LoadBalancerSourceRanges).ranges(s.AllowFrom)
-}
-
-func (r record) affinity(s *Service) record { return r.number(int(s.StickyFor().Seconds())) }
-
 func (r record) healthCheck(s *Service) record {
 	h := s.HealthCheck
-	if r = r.flag(h != nil); h == nil {
+	r = r.flag(h != nil)
+	if h == nil {
 		return r
 	}
 	r = r.number(int(h.Type)).number(int(h.Port)).text(strings.TrimPrefix(h.Path, "/"))

@@ -7,6 +7,8 @@ import (
 	"slices"
 	"strings"
 	"testing"
+
+	"stillproxy/internal/conditions"
 )
 
 var ip = netip.MustParseAddr
@@ -106,7 +108,7 @@ func TestPortLabelsTellUnnamedPortsApart(t *testing.T) {
 }
 
 func TestAProblemIsOneLine(t *testing.T) {
-	for want, p := range map[string]Problem{
+	for want, p := range map[string]conditions.Condition{
 		`"a\x9b2J.toml": wrong`:           {File: "a\x9b2J.toml", Message: "wrong"},
 		"é.toml:3: service shop/web: bad": {File: "é.toml", Line: 3, Service: "shop/web", Message: "bad"},
 		"a.db: bad":                       {File: "a.db", Message: "bad"},

@@ -95,9 +95,9 @@ func (d *daemon) record(s *snapshot) {
 	err := h.recorder.Follow(s.result, s.taken)
 
 	down := d.down(s)
-	var changes []history.Change
+	var changes []services.Difference
 	note := func(e endpointOf, was, now string) {
-		changes = append(changes, history.Change{Service: e.service.String(), Key: "endpoint " + e.endpoint, Old: was, New: now})
+		changes = append(changes, services.Difference{Service: e.service.String(), Key: "endpoint " + e.endpoint, Old: was, New: now})
 	}
 	for _, e := range sortedEndpoints(down) {
 		if _, was := h.down[e]; !was && h.down != nil {
@@ -130,7 +130,7 @@ func (s *snapshot) passes(endpoint endpointOf) bool {
 }
 
 func (d *daemon) recordMove(m announce.Move) {
-	change := history.Change{Key: "floating address " + m.Address.String(), Old: cmp.Or(m.From, "nobody"), New: cmp.Or(m.To, "nobody")}
+	change := services.Difference{Key: "floating address " + m.Address.String(), Old: cmp.Or(m.From, "nobody"), New: cmp.Or(m.To, "nobody")}
 	d.recorded(d.historian.recorder.Add(history.Moved, m.Time, m.Reason, change))
 }
 
@@ -183,7 +183,7 @@ func (d *daemon) rollback(ctx context.Context, request control.Request) (*contro
 	}
 	changes := history.CompareSettings(before.Settings, after.Settings)
 	for _, c := range after.Catalog.ChangesSince(before.Catalog) {
-		changes = append(changes, history.CompareService(c)...)
+		changes = append(changes, c.Differences()...)
 	}
 	for _, c := range changes {
 		undone.Changes = append(undone.Changes, c.Line())

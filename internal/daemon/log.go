@@ -59,7 +59,7 @@ func (d *daemon) logSync(out dataplane.Outcome, took time.Duration) {
 		if !d.log.Enabled(context.Background(), level) {
 			break
 		}
-		d.log.Log(context.Background(), level, "service "+change.Name.String()+": "+strings.Join(values(history.CompareService(change)), "; "), systemd.Field("service", change.Name.String()))
+		d.log.Log(context.Background(), level, "service "+change.Name.String()+": "+strings.Join(values(change.Differences()), "; "), systemd.Field("service", change.Name.String()))
 	}
 	level := slog.LevelDebug
 	if first || len(changes)+len(settings) > 0 || out.Any() {
@@ -76,7 +76,7 @@ func (d *daemon) logSync(out dataplane.Outcome, took time.Duration) {
 }
 
 // values words the changes of one service, as many as suit a line of the log.
-func values(changes []history.Change) (words []string) {
+func values(changes []services.Difference) (words []string) {
 	const shown = 8
 	for _, c := range changes[:min(len(changes), shown)] {
 		words = append(words, c.String())

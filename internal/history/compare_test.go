@@ -9,7 +9,7 @@ import (
 	"stillproxy/services/tomlfile"
 )
 
-func lines(changes []Change) string {
+func lines(changes []services.Difference) string {
 	var list []string
 	for _, c := range changes {
 		list = append(list, c.String())
@@ -49,7 +49,7 @@ func TestOldAndNewValuesOfAService(t *testing.T) {
 			}
 			return services.NewCatalog(document.Services, services.Cluster{}, nil)
 		}
-		if got := lines(CompareService(catalog(strings.Replace(c.text, c.old, c.new, 1)).ChangesSince(catalog(c.text))[0])); got != c.want {
+		if got := lines(catalog(strings.Replace(c.text, c.old, c.new, 1)).ChangesSince(catalog(c.text))[0].Differences()); got != c.want {
 			t.Errorf("got  %s\nwant %s", got, c.want)
 		}
 	}

@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"stillproxy/internal/source/store"
+	"stillproxy/services"
 )
 
 const (
@@ -53,9 +54,9 @@ type Entry struct {
 	Export  bool   `json:"export,omitempty"`
 	Message string `json:"message,omitempty"`
 	// Services are those that a rejected or blocked file concerns.
-	Services    []string `json:"services,omitempty"`
-	Changes     []Change `json:"changes"`
-	MoreChanges int      `json:"more_changes,omitempty"` // those that were not kept
+	Services    []string              `json:"services,omitempty"`
+	Changes     []services.Difference `json:"changes"`
+	MoreChanges int                   `json:"more_changes,omitempty"` // those that were not kept
 	// Saved means that the files got other content, so there is an earlier one.
 	Saved bool `json:"saved,omitempty"`
 }
@@ -76,7 +77,7 @@ func Read(stateDir string) ([]Entry, error) {
 		i, known := index[e.ID]
 		if !known {
 			i, index[e.ID], entries = len(entries), len(entries), append(entries, e)
-			entries[i].Files, entries[i].Changes, entries[i].MoreChanges = append([]string{}, e.Files...), []Change{}, 0
+			entries[i].Files, entries[i].Changes, entries[i].MoreChanges = append([]string{}, e.Files...), []services.Difference{}, 0
 		}
 		entries[i].add(e.Changes...)
 		entries[i].MoreChanges += e.MoreChanges
@@ -84,7 +85,7 @@ func Read(stateDir string) ([]Entry, error) {
 	return entries, err
 }
 
-func (e *Entry) add(changes ...Change) {
+func (e *Entry) add(changes ...services.Difference) {
 	fit := min(len(changes), maxChanges-len(e.Changes))
 	e.Changes, e.MoreChanges = append(e.Changes, changes[:fit]...), e.MoreChanges+len(changes)-fit
 }

@@ -18,7 +18,7 @@ import (
 func About(entries []Entry, name services.Name) []Entry {
 	about := []Entry{}
 	for _, e := range entries {
-		e.Changes = slices.DeleteFunc(slices.Clone(e.Changes), func(c Change) bool { return c.Service != name.String() })
+		e.Changes = slices.DeleteFunc(slices.Clone(e.Changes), func(c services.Difference) bool { return c.Service != name.String() })
 		if len(e.Changes)+e.MoreChanges > 0 || slices.Contains(e.Services, name.String()) {
 			about = append(about, e)
 		}

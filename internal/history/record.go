@@ -18,6 +18,7 @@ import (
 	"stillproxy/internal/source/files"
 	"stillproxy/internal/source/merge"
 	"stillproxy/internal/source/store"
+	"stillproxy/services"
 )
 
 const (
@@ -56,7 +57,7 @@ func NewRecorder(stateDir string, remembered *source.Result) *Recorder {
 }
 
 // Add records what did not come from a file.
-func (r *Recorder) Add(kind Kind, at time.Time, message string, changes ...Change) error {
+func (r *Recorder) Add(kind Kind, at time.Time, message string, changes ...services.Difference) error {
 	e := Entry{Time: at, Kind: kind, Message: message}
 	e.add(changes...)
 	return r.write(&e, nil)
@@ -97,7 +98,7 @@ func (r *Recorder) Follow(now *source.Result, at time.Time) error {
 			path = c.Before.Origin.File
 		}
 		if s := owner(path); len(s.Changes) < maxChanges {
-			s.add(CompareService(c)...)
+			s.add(c.Differences()...)
 		} else {
 			s.MoreChanges++
 		}

@@ -79,7 +79,7 @@ func TestHintsAreOutsideTheRevisionAndWrittenOnlyWhereTheySteer(t *testing.T) {
 	}
 	before := services.NewCatalog(hinted("", "").Services, services.Cluster{}, nil)
 	after := services.NewCatalog(hinted(east, west).Services, services.Cluster{}, before)
-	if changes := after.ChangesSince(before); before.Revision() != after.Revision() || len(changes) != 1 || changes[0].Summary() != "topology hints" {
+	if changes := after.ChangesSince(before); before.Revision() != after.Revision() || len(changes) != 1 || !strings.Contains(changes[0].Differences()[0].Key, "hints") {
 		t.Errorf("revisions %s and %s, changes %v", before.Revision(), after.Revision(), changes)
 	}
 }

@@ -15,7 +15,6 @@ import (
 
 	"stillproxy/internal/dataplane"
 	"stillproxy/internal/dataplane/backend"
-	"stillproxy/internal/history"
 	"stillproxy/internal/screen"
 	"stillproxy/route"
 	"stillproxy/services"
@@ -110,7 +109,7 @@ func edits(change services.Change) (words []string) {
 	if change.Before == nil && change.After == nil || change.Before == change.After {
 		return nil
 	}
-	for _, c := range history.CompareService(change) {
+	for _, c := range change.Differences() {
 		words = append(words, c.String())
 	}
 	return words
