@@ -41,7 +41,7 @@ func (e *Explainer) Targets(name services.Name, port string, protocol *services.
 	}
 	switch {
 	case s == nil:
-		return nil, fmt.Errorf("there is no service %s%s", name, e.suggest(name))
+		return nil, fmt.Errorf("neither the files nor the rules have a service %s%s", name, e.suggest(name))
 	case s.Headless:
 		return nil, fmt.Errorf("%s is headless, so it has no address and no rules: explain one of its endpoints as ADDRESS:PORT", name)
 	case s.ExternalName != "":
