@@ -40,46 +40,46 @@ func TestDiffNamesEachKindOfChange(t *testing.T) {
 		others := bystanders(255) // One more service makes the tree a level deeper.
 		c.write(others + web)
 		c.says(1, "diff", "and 244 more", "the kernel has none of stillproxy's chains", "+ route 172.21.0.0/16 dev docker0", "256 services to add")
-		c.says(1, "diff --all", "+ default/web 172.21.1.1 80/tcp(http), 2 endpoints", "!more")
+		c.says(1, "diff --all", "+ default/web added (address 172.21.1.1; ports 80/tcp; endpoints 172.20.10.130, 172.20.10.66)", "!more")
 		c.apply(others + web)
 		c.says(0, "diff", "no difference")
 
 		edit := func(old, with string) string { return strings.Replace(web, old, with, 1) }
 		for _, change := range []struct{ service, want string }{
-			{edit("10.66", "10.131"), "endpoints +172.20.10.131:8080 -172.20.10.66:8080"},
-			{edit(`"172.20.10.66"`, `{ address = "172.20.10.66", weight = 3 }`), "share of 172.20.10.130:8080 50% -> 25%\n share of 172.20.10.66:8080 50% -> 75%"},
-			{edit("port = 80", "port = 81"), "ports +81/tcp(http) -80/tcp(http)"},
-			{edit("}]", `}, "1000-1010"]`), "ports +1000-1010/tcp"},
-			{edit("30080", "30081"), "node ports +30081/tcp -30080/tcp"},
-			{edit(".1.1", ".1.2"), "cluster IP +172.21.1.2 -172.21.1.1"},
-			{web + `external_ips = ["192.0.2.1"]`, "external addresses +192.0.2.1"},
-			{web + `internal_traffic_policy = "Local"`, "internal_traffic_policy Cluster -> Local"},
-			{web + "external_traffic_policy = \"Local\"\nhealth_check_node_port = 32000", "opened ports +32000/tcp\n external_traffic_policy Cluster -> Local"},
-			{web + `session_affinity = "ClientIP"`, "session_affinity None -> ClientIP for 3h"},
-			{web + `allow_from = ["10.0.0.0/8"]`, "allow_from +10.0.0.0/8"},
+			{edit("10.66", "10.131"), "endpoints 172.20.10.130, 172.20.10.66 → 172.20.10.130, 172.20.10.131"},
+			{edit(`"172.20.10.66"`, `{ address = "172.20.10.66", weight = 3 }`), "endpoint 172.20.10.66 weight 1 → 3"},
+			{edit("port = 80", "port = 81"), "ports 80/tcp → 81/tcp"},
+			{edit("}]", `}, "1000-1010"]`), "ports 80/tcp → 1000-1010/tcp, 80/tcp"},
+			{edit("30080", "30081"), "node_port 30080 → 30081"},
+			{edit(".1.1", ".1.2"), "cluster_ip 172.21.1.1 → 172.21.1.2"},
+			{web + `external_ips = ["192.0.2.1"]`, "external_ips none → 192.0.2.1"},
+			{web + `internal_traffic_policy = "Local"`, "internal_traffic_policy Cluster → Local"},
+			{web + "external_traffic_policy = \"Local\"\nhealth_check_node_port = 32000", "external_traffic_policy Cluster → Local\n health_check_node_port none → 32000"},
+			{web + `session_affinity = "ClientIP"`, "session_affinity None → ClientIP"},
+			{web + `allow_from = ["10.0.0.0/8"]`, "allow_from none → 10.0.0.0/8"},
 		} {
 			c.write(others + change.service)
 			c.diffIs("~ default/web " + change.want + "\n1 service to change")
 		}
 		c.write(others + edit(`"172.21.1.1"`, `["172.21.1.1", "fd00:21::1"]`))
-		c.says(1, "diff", "~ default/web cluster IP +fd00:21::1\n", "1 service to change")
+		c.says(1, "diff", "~ default/web cluster_ip 172.21.1.1 → 172.21.1.1, fd00:21::1\n", "1 service to change")
 		c.write(others)
-		c.diffIs("- default/web 172.21.1.1 80/tcp(http), 2 endpoints\n1 service to remove")
+		c.diffIs("- default/web removed (address 172.21.1.1; ports 80/tcp; endpoints 172.20.10.130, 172.20.10.66)\n1 service to remove")
 		c.write(others + web + "[services.new]\ncluster_ip = \"172.21.200.1\"\nports = [443]\nendpoints = [\"172.20.10.70\"]")
-		c.diffIs("+ default/new 172.21.200.1 443/tcp, 1 endpoint\n1 service to add")
+		c.diffIs("+ default/new added (address 172.21.200.1; ports 443/tcp; endpoints 172.20.10.70)\n1 service to add")
 
 		c.write(others + edit("10.130", "10.131"))
 		rules := []string{"# IPv4 nat", "- -A STILL-SVC-", "--to-destination 172.20.10.130:8080\n", "--to-destination 172.20.10.131:8080\n"}
-		masquerading := []string{"~ nat STILL-CLUSTER - -s 172.20.0.0/16", "IPv6 nat STILL-CLUSTER", "!default/"}
+		masquerading := []string{"~ nat STILL-CLUSTER - -A STILL-CLUSTER -s 172.20.0.0/16", "IPv6 nat STILL-CLUSTER", "!default/"}
 		if c.native() {
 			rules = []string{"# IPv4 table stillproxy", "- @address-slot-1: 172.21.1.1 . tcp . 80 : 172.20.10.130 . 8080\n", "+ @nodeport-slot-1: tcp . 30080 : 172.20.10.131 . 8080\n"}
-			masquerading = []string{"~ chain snat-cluster-ip", "- ip saddr 172.20.0.0/16 fib saddr type != local return", "IPv6 chain snat-cluster-ip", "!default/"}
+			masquerading = []string{"~ table stillproxy snat-cluster-ip", "- snat-cluster-ip: ip saddr 172.20.0.0/16 fib saddr type != local return", "IPv6 table stillproxy snat-cluster-ip", "!default/"}
 		}
 		c.says(1, "diff --rules", rules...)
 		c.says(1, "diff "+c.NodeA.SourceDir(), "~ default/web")
 		draft := c.NodeA.Path("draft")
 		labtest.Check(t, os.WriteFile(draft, []byte(others+edit("30080", "30082")), 0o600))
-		c.says(1, "diff --as "+c.NodeA.SourceDir()+"/services.toml "+draft, "~ default/web node ports +30082/tcp -30080/tcp\n1 service to change")
+		c.says(1, "diff --as "+c.NodeA.SourceDir()+"/services.toml "+draft, "~ default/web node_port 30080 → 30082\n1 service to change")
 		c.says(2, "diff --as "+c.NodeA.SourceDir()+"/second.toml "+draft, "also defined", "cannot compare")
 		c.says(2, "diff --as "+draft, "stillproxy diff --as DEST FILE")
 		c.write(others + web)
@@ -100,43 +100,44 @@ func (c cluster) ruleEdits() []handEdit {
 	if !c.native() {
 		pick := strings.TrimSpace(c.shell(`iptables -t nat -S | sed -n 's/.*default.web.* -g STILL-SVC/STILL-SVC/p'`))
 		return []handEdit{
-			{"iptables -t nat -D " + pick + " 1", "~ default/web endpoints +172.20.10.66:8080\n"},
-			{"iptables -t nat -I " + pick + " -j RETURN", "~ default/web foreign rule: -A " + pick + " -j RETURN"},
+			{"iptables -t nat -D " + pick + " 1", "~ default/web + -A " + pick + " -p tcp -m statistic"},
+			{"iptables -t nat -I " + pick + " -j RETURN", "~ default/web - -A " + pick + " -j RETURN"},
 			{"iptables -t nat -R " + pick + " 2 -p tcp -s 10.0.0.1 -j DNAT --to 172.20.10.130:8080", "~ default/web - -A " + pick + " -s 10.0.0.1/32"},
-			{"iptables -t nat -F STILL-NODEPORTS", "~ default/web node ports +30080/tcp"},
-			{"iptables -t nat -D STILL-ADDRESSES 2", "~ nat STILL-ADDRESSES + -d"},
-			{"iptables -t nat -D STILL-HAIRPIN 1", "~ nat hairpin rules + -s 172.20.10.66/32"},
-			{"iptables -I STILL-FORWARD -j DROP", "~ filter STILL-FORWARD - -j DROP"},
-			{"iptables -t nat -N STILL-OLD", "- nat STILL-OLD"},
-			{"iptables -t nat -D OUTPUT -j STILL-SERVICES", "+ nat OUTPUT the jump to STILL-SERVICES is missing"},
-			{"iptables -I FORWARD -j ACCEPT", "the jump to STILL-GUARD-FORWARD is in the wrong place"},
-			{"nft add table ip stillproxy", "- IPv4 nftables table it is left from nftables mode"},
+			{"iptables -t nat -F STILL-NODEPORTS", "~ default/web + -A STILL-NODEPORTS -p tcp -m tcp --dport 30080"},
+			{"iptables -t nat -D STILL-ADDRESSES 2", "~ nat STILL-ADDRESSES + -A STILL-ADDRESSES -d"},
+			{"iptables -t nat -D STILL-HAIRPIN 1", "~ nat STILL-HAIRPIN + -A STILL-HAIRPIN -s 172.20.10.66/32"},
+			{"iptables -I STILL-FORWARD -j DROP", "~ filter STILL-FORWARD - -A STILL-FORWARD -j DROP"},
+			{"iptables -t nat -N STILL-OLD", "~ nat STILL-OLD - -N STILL-OLD"},
+			{"iptables -t nat -D OUTPUT -j STILL-SERVICES", "~ nat OUTPUT + -A OUTPUT -j STILL-SERVICES"},
+			{"iptables -t nat -A OUTPUT -j STILL-SERVICES", "~ nat OUTPUT - -A OUTPUT -j STILL-SERVICES"},
+			{"iptables -I FORWARD -j ACCEPT", "-j STILL-GUARD-FORWARD # in the wrong place"},
+			{"nft add table ip stillproxy", "- table stillproxy # left from nftables mode"},
 		}
 	}
 	labtest.NeedTools(c.t, "nft")
 	const slot, pick = " element ip stillproxy address-slot-1 { 172.21.1.1 . tcp . 80", " ip stillproxy pick/default/sticky/tcp"
 	return []handEdit{
-		{"nft 'delete" + slot + " }'", "~ default/web endpoints +172.20.10.130:8080\n"},
-		{"nft 'delete" + slot + " }; add" + slot + " : 10.0.0.1 . 1 }'", "~ default/web endpoints +172.20.10.130:8080 -10.0.0.1:1\n"},
-		{"nft flush set ip stillproxy nodeports", "~ default/web node ports +30080/tcp"},
+		{"nft 'delete" + slot + " }'", "~ default/web + @address-slot-1: 172.21.1.1 . tcp . 80 : 172.20.10.130 . 8080\n"},
+		{"nft 'delete" + slot + " }; add" + slot + " : 10.0.0.1 . 1 }'", "~ default/web - @address-slot-1: 172.21.1.1 . tcp . 80 : 10.0.0.1 . 1\n"},
+		{"nft flush set ip stillproxy nodeports", "~ default/web + @nodeports: tcp . 30080"},
 		{"nft flush map ip stillproxy nodeport-sources", "~ default/web + @nodeport-sources: tcp . 30080 : goto snat-all"},
-		{"nft 'add element ip stillproxy addresses { 10.0.0.1 . udp . 9 }'", "~ set addresses - 10.0.0.1 . udp . 9"},
-		{"nft 'add element ip stillproxy address-chains { * : drop }'", "~ set address-chains - *"},
-		{"nft flush set ip stillproxy hairpins", "~ set hairpins + 172.20.10.66 . 172.20.10.66"},
-		{"nft insert rule" + pick + " ip saddr 10.0.0.0/9 drop", "~ default/sticky foreign rule: pick/default/sticky/tcp: ip saddr 10.0.0.0/9 drop # handle"},
-		{"nft flush chain" + pick, "~ default/sticky endpoints +172.20.10.67:80\n"},
-		{"nft insert rule ip stillproxy services tcp dport 80 accept", "~ chain services - meta l4proto tcp th dport 80 accept # handle"},
-		{"nft flush chain ip stillproxy output", "~ chain output + jump services"},
-		{"nft delete chain ip stillproxy postrouting", "+ chain postrouting the chain is missing"},
-		{"nft add chain ip stillproxy old", "- chain old the chain is not needed"},
-		{"nft 'add set ip stillproxy old { type mark; }'", "- set old the set is not needed"},
-		{"nft 'add table ip stillproxy { flags dormant; }'", "~ table stillproxy the table is dormant"},
-		{"iptables -P FORWARD DROP", "+ IPv4 iptables accepts"},
-		{"iptables -I STILL-FORWARD -j DROP", "~ filter STILL-FORWARD - -j DROP"},
-		{"iptables -F STILL-MATCH-NODEPORTS", "~ filter STILL-MATCH-NODEPORTS + -p tcp"},
-		{"iptables -D FORWARD -j STILL-FORWARD", "+ filter FORWARD the jump to STILL-FORWARD is missing"},
-		{"iptables -t nat -N STILL-OLD", "- nat STILL-OLD"},
-		{"iptables -t nat -N STILL-SERVICES; iptables -t nat -A STILL-SERVICES -j RETURN", "- IPv4 iptables rules they are left from iptables mode"},
+		{"nft 'add element ip stillproxy addresses { 10.0.0.1 . udp . 9 }'", "- @addresses: 10.0.0.1 . udp . 9"},
+		{"nft 'add element ip stillproxy address-chains { * : drop }'", "- @address-chains: *"},
+		{"nft flush set ip stillproxy hairpins", "+ @hairpins: 172.20.10.66 . 172.20.10.66"},
+		{"nft insert rule" + pick + " ip saddr 10.0.0.0/9 drop", "~ default/sticky - pick/default/sticky/tcp: ip saddr 10.0.0.0/9 drop # handle"},
+		{"nft flush chain" + pick, "~ default/sticky + pick/default/sticky/tcp: "},
+		{"nft insert rule ip stillproxy services tcp dport 80 accept", "- services: meta l4proto tcp th dport 80 accept # handle"},
+		{"nft flush chain ip stillproxy output", "+ output: jump services"},
+		{"nft delete chain ip stillproxy postrouting", "+ chain postrouting"},
+		{"nft add chain ip stillproxy old", "- chain old"},
+		{"nft 'add set ip stillproxy old { type mark; }'", "- set old"},
+		{"nft 'add table ip stillproxy { flags dormant; }'", "- the table is dormant"},
+		{"iptables -P FORWARD DROP", "+ -A FORWARD -j STILL-FORWARD"},
+		{"iptables -I STILL-FORWARD -j DROP", "~ filter STILL-FORWARD - -A STILL-FORWARD -j DROP"},
+		{"iptables -F STILL-MATCH-NODEPORTS", "+ -A STILL-MATCH-NODEPORTS -p tcp"},
+		{"iptables -D FORWARD -j STILL-FORWARD", "~ filter FORWARD + -A FORWARD -j STILL-FORWARD"},
+		{"iptables -t nat -N STILL-OLD", "- -N STILL-OLD"},
+		{"iptables -t nat -N STILL-SERVICES; iptables -t nat -A STILL-SERVICES -j RETURN", "- -N STILL-SERVICES"},
 	}
 }
 
@@ -164,7 +165,7 @@ func TestDiffShowsHandEdits(t *testing.T) {
 			{"ip route add 172.30.0.0/16 dev eth0 proto 115", "- route 172.30.0.0/16 dev eth0"},
 		}...) {
 			c.shell(edit.script)
-			c.says(1, "diff", edit.want, "!default/other")
+			c.says(1, "diff --all", edit.want, "!default/other")
 			labtest.Stillproxy(t, c.NodeA, "apply")
 		}
 		c.shell("iptables -t nat -A PREROUTING -p tcp --dport 9 -j REDIRECT --to-ports 10")

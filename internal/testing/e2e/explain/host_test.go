@@ -23,7 +23,7 @@ func TestExplainSaysThatTheHostAnswers(t *testing.T) {
 	})
 }
 
-func TestPortRangeIsReadFromTheRulesAlone(t *testing.T) {
+func TestPortRangeIsKnownFromTheReceiptAlone(t *testing.T) {
 	eachCluster(t, func(t *testing.T, c cluster) {
 		c.apply(ranged)
 		c.write("# none")
