@@ -6,7 +6,7 @@ import (
 	"stillproxy/internal/testing/lab/labtest"
 )
 
-// BenchmarkRespond measures a query that is not in the cache, without the network.
+// BenchmarkRespond measures a query without the network.
 func BenchmarkRespond(b *testing.B) {
 	z := newZone(viewOf(b, sample), nil)
 	for kind, name := range map[string]string{"address": web, "headless": "db.shop.svc.cluster.local.", "missing": "example.org.shop.svc.cluster.local."} {

@@ -170,7 +170,7 @@ func TestCostlyQueriesMoveToTCP(t *testing.T) {
 	s := start(t, viewOf(t, headless(5000)+"\n"+sample))
 	greedy, modest := connectFrom(t, 1, "udp", s), connectFrom(t, 2, "udp", s)
 	labtest.Eventually(t, func() error {
-		const burst = 4 * batchSize
+		const burst = 128
 		for range burst {
 			labtest.Check(t, greedy.WriteMsg(queryFor(many)))
 		}

@@ -30,7 +30,7 @@ const (
 type forwarder struct {
 	upstreamList
 	timeout, patience time.Duration
-	waiting           room
+	waiting           limiter
 	cache             answerCache
 	needed            atomic.Bool // a client has asked for a name outside the cluster
 
@@ -68,10 +68,10 @@ type turn struct {
 
 func newForwarder(s *Server, resolvConf string) *forwarder {
 	return &forwarder{
-		upstreamList: upstreamList{resolvConf: resolvConf, ownPort: s.port, records: map[netip.AddrPort]*track{}},
+		upstreamList: upstreamList{resolvConf: resolvConf, ownPort: s.Port(), records: map[netip.AddrPort]*track{}},
 		timeout:      forwardTimeout,
 		patience:     patience,
-		waiting:      room{size: maxForwarded, grace: forwardGrace, dropped: shed.WithLabelValues("waiting_query")},
+		waiting:      limiter{size: maxForwarded, grace: forwardGrace, dropped: shed.WithLabelValues("waiting_query")},
 		cache:        answerCache{lru.New(maxCached)},
 		ctx:          s.ctx,
 		working:      &s.working,

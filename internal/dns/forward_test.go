@@ -3,7 +3,6 @@ package dns
 import (
 	"context"
 	"fmt"
-	"net"
 	"net/netip"
 	"os"
 	"strings"
@@ -28,7 +27,7 @@ func newUpstream(t *testing.T, answer func(query, reply *dns.Msg) bool) *upstrea
 	var ports Server
 	labtest.Eventually(t, func() error { return ports.bind("127.0.0.1", 0) })
 	t.Cleanup(ports.closeSockets)
-	u := &upstream{address: loopback(ports.port)}
+	u := &upstream{address: loopback(ports.Port())}
 	handler := dns.HandlerFunc(func(w dns.ResponseWriter, query *dns.Msg) {
 		if q := query.Question[0]; q.Qtype != dns.TypeHINFO && q.Name != "." {
 			u.asked.Add(1)
@@ -40,7 +39,7 @@ func newUpstream(t *testing.T, answer func(query, reply *dns.Msg) bool) *upstrea
 			_ = w.WriteMsg(reply)
 		}
 	})
-	udp, tcp := ports.sockets[0].(*udpSocket).UDPConn, ports.sockets[1].(net.Listener)
+	udp, tcp := ports.udp[0], ports.tcp
 	go func() { _ = dns.ActivateAndServe(nil, udp, handler) }()
 	go func() { _ = dns.ActivateAndServe(tcp, nil, handler) }()
 	return u

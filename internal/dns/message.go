@@ -3,7 +3,6 @@ package dns
 import (
 	"net/netip"
 	"strings"
-	"unicode"
 
 	"github.com/miekg/dns"
 )
@@ -27,30 +26,19 @@ func isQuery(wire []byte) bool {
 	return len(wire) >= headerSize && wire[2]&responseBit == 0
 }
 
-// response is a packed reply, or the way to get it.
-type response struct {
-	packed []byte
-	// reusable means that the same query is likely to come again, and gets the
-	// same reply for as long as the zone lasts.
-	reusable bool
-	// await takes the place of packed where upstream has to be asked. It must
-	// be called, once.
-	await func() []byte
-}
-
-// respond never blocks. wire must have passed isQuery.
-func (s *Server) respond(z *zone, wire []byte, client netip.Addr, via transport) response {
+// respond never blocks. It returns a packed reply or, where upstream has to be asked, a function
+// that waits for one and must be called once. wire must have passed isQuery.
+func (s *Server) respond(z *zone, wire []byte, client netip.Addr, via transport) (now []byte, later func() []byte) {
 	query, reply := new(dns.Msg), new(dns.Msg)
 	err := query.Unpack(wire)
 	reply.SetReply(query)
 	reply.RecursionAvailable = true
 	if reply.Rcode = objection(query, err); reply.Rcode != dns.RcodeSuccess {
-		return response{packed: pack(query, reply, via)}
+		return pack(query, reply, via), nil
 	}
 	rest := query.Question[0]
 	if rest.Name = z.answer(reply, rest.Name, rest.Qtype); rest.Name == "" {
-		// Several records are shuffled again each time.
-		return response{packed: pack(query, reply, via), reusable: len(reply.Answer) <= 1 && !isSalted(query)}
+		return pack(query, reply, via), nil
 	}
 	finish := func(upstream *dns.Msg) []byte {
 		merge(reply, rest.Name, upstream)
@@ -59,19 +47,19 @@ func (s *Server) respond(z *zone, wire []byte, client netip.Addr, via transport)
 	f, request := s.upstreams, requestFor(query, rest)
 	f.needed.Store(true)
 	if f.cameBack(rest) {
-		return response{packed: finish(nil)}
+		return finish(nil), nil
 	}
 	if known := f.cache.get(request, f.servers(z)); known != nil {
-		return response{packed: finish(known)}
+		return finish(known), nil
 	}
-	ctx, place := f.waiting.enter(s.ctx, client)
-	if place == nil {
-		return response{packed: finish(nil)}
+	ctx, slot := f.waiting.enter(s.ctx, client)
+	if slot == nil {
+		return finish(nil), nil
 	}
-	return response{await: func() []byte {
-		defer f.waiting.leave(place)
+	return nil, func() []byte {
+		defer f.waiting.leave(slot)
 		return finish(f.ask(ctx, z, request))
-	}}
+	}
 }
 
 // referToTCP returns an empty reply that is marked as truncated.
@@ -81,13 +69,6 @@ func referToTCP(wire []byte) []byte {
 	reply := new(dns.Msg).SetReply(query)
 	reply.RecursionAvailable, reply.Truncated = true, true
 	return pack(query, reply, overUDP)
-}
-
-// isSalted reports whether a client makes each query differ, with a cookie or
-// with random letter case.
-func isSalted(query *dns.Msg) bool {
-	opt := query.IsEdns0()
-	return opt != nil && len(opt.Option) > 0 || strings.ContainsFunc(query.Question[0].Name, unicode.IsUpper)
 }
 
 // objection returns the status with which a query is turned away, if it is.

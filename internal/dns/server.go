@@ -9,7 +9,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"net"
 	"net/netip"
 	"sync"
@@ -36,11 +35,11 @@ type View struct {
 
 // Server is a DNS server on UDP and TCP. It answers nobody before the first Update.
 type Server struct {
-	port        uint16
-	sockets     []io.Closer
+	tcp         *net.TCPListener
+	udp         []*net.UDPConn // one for each family
 	zone        atomic.Pointer[zone]
 	upstreams   *forwarder
-	connections room
+	connections limiter
 
 	ctx     context.Context
 	cancel  context.CancelFunc
@@ -58,10 +57,10 @@ func Listen(report conditions.Reporter) (*Server, error) {
 }
 
 // listen binds to the IPv4 address host, or to all addresses if that is empty.
-func listen(host string, port uint16, resolvConf string) (*Server, error) {
-	s := &Server{connections: room{size: maxConnections, dropped: shed.WithLabelValues("connection")}}
+func listen(host string, port int, resolvConf string) (*Server, error) {
+	s := &Server{connections: limiter{size: maxConnections, dropped: shed.WithLabelValues("connection")}}
 	err := s.bind(host, port)
-	// A port that is free for UDP may be taken for TCP.
+	// A port that is free for TCP may be taken for UDP.
 	for tries := 0; errors.Is(err, syscall.EADDRINUSE) && tries < 20; tries++ {
 		err = s.bind(host, 0)
 	}
@@ -71,57 +70,46 @@ func listen(host string, port uint16, resolvConf string) (*Server, error) {
 	s.ctx, s.cancel = context.WithCancel(context.Background())
 	s.upstreams = newForwarder(s, resolvConf)
 	s.Update(View{})
-	for _, socket := range s.sockets {
-		switch socket := socket.(type) {
-		case *udpSocket:
-			s.working.Go(func() { s.serveUDP(socket) })
-		case *net.TCPListener:
-			s.working.Go(func() { s.serveTCP(socket) })
-		}
+	for _, conn := range s.udp {
+		s.working.Go(func() { s.serveUDP(conn) })
 	}
+	s.working.Go(s.serveTCP)
 	return s, nil
 }
 
 // bind opens all the sockets on one port, or none.
-func (s *Server) bind(host string, port uint16) (err error) {
-	defer func() {
-		if err != nil {
-			s.closeSockets()
-		}
-	}()
+func (s *Server) bind(host string, port int) (err error) {
 	ip := net.ParseIP(host)
-	udp, err := listenUDP(services.IPv4, ip, port)
+	s.tcp, err = net.ListenTCP("tcp", &net.TCPAddr{IP: ip, Port: port})
 	if err != nil {
 		return err
 	}
-	s.sockets, s.port = []io.Closer{udp}, udp.LocalAddr().(*net.UDPAddr).AddrPort().Port()
-	tcp, err := net.ListenTCP("tcp", &net.TCPAddr{IP: ip, Port: int(s.port)})
-	if err != nil {
-		return err
+	for _, network := range []string{"udp4", "udp6"} {
+		conn, err := listenUDP(network, ip, int(s.Port()))
+		if errors.Is(err, syscall.EAFNOSUPPORT) {
+			break // booted with ipv6.disable=1
+		} else if err != nil {
+			s.closeSockets()
+			return err
+		}
+		s.udp = append(s.udp, conn)
+		if host != "" {
+			break
+		}
 	}
-	s.sockets = append(s.sockets, tcp)
-	if host != "" {
-		return nil
-	}
-	udp, err = listenUDP(services.IPv6, nil, s.port)
-	if errors.Is(err, syscall.EAFNOSUPPORT) {
-		return nil // booted with ipv6.disable=1
-	}
-	if err == nil {
-		s.sockets = append(s.sockets, udp)
-	}
-	return err
+	return nil
 }
 
 func (s *Server) closeSockets() {
-	for _, socket := range s.sockets {
-		socket.Close()
+	s.tcp.Close()
+	for _, conn := range s.udp {
+		conn.Close()
 	}
-	s.sockets = nil
+	s.udp = nil
 }
 
 // Port returns the port to which the rules must redirect.
-func (s *Server) Port() uint16 { return s.port }
+func (s *Server) Port() uint16 { return s.tcp.Addr().(*net.TCPAddr).AddrPort().Port() }
 
 // Update replaces what the server answers from. Its cost does not depend on
 // the number of services.

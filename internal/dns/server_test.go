@@ -13,7 +13,6 @@ import (
 	"pgregory.net/rapid"
 
 	"stillproxy/internal/testing/lab/labtest"
-	"stillproxy/services"
 )
 
 func TestMain(m *testing.M) { labtest.Main(m) }
@@ -176,11 +175,11 @@ func TestDamagedQueryGetsAWellFormedReply(t *testing.T) {
 	})
 	for seed := range 2000 {
 		wire := check.Example(seed)
-		r := s.respond(s.zone.Load(), wire, loopback(0).Addr(), overUDP)
-		if r.await != nil {
-			r.packed = r.await()
+		reply, later := s.respond(s.zone.Load(), wire, loopback(0).Addr(), overUDP)
+		if later != nil {
+			reply = later()
 		}
-		if err := new(dns.Msg).Unpack(r.packed); err != nil {
+		if err := new(dns.Msg).Unpack(reply); err != nil {
 			t.Fatalf("the reply to %x: %v", wire, err)
 		}
 	}
@@ -201,7 +200,7 @@ func TestOnlyHostAndPodsAreServed(t *testing.T) {
 
 func TestWildcardServerRepliesFromTheAddressAsked(t *testing.T) {
 	labtest.NeedRoot(t)
-	taken, err := net.ListenTCP("tcp", &net.TCPAddr{Port: usualPort})
+	taken, err := listenUDP("udp6", nil, usualPort)
 	labtest.Check(t, err)
 	defer taken.Close()
 	s, err := listen("", usualPort, filepath.Join(t.TempDir(), "resolv.conf"))
@@ -217,7 +216,11 @@ func TestWildcardServerRepliesFromTheAddressAsked(t *testing.T) {
 			}
 		}
 	}
-	socket, err := listenUDP(services.IPv4, nil, usualPort)
-	labtest.Check(t, err) // the first try has left nothing open
-	socket.Close()
+	// The first try has left nothing open.
+	udp, err := listenUDP("udp4", nil, usualPort)
+	labtest.Check(t, err)
+	udp.Close()
+	tcp, err := net.ListenTCP("tcp", &net.TCPAddr{Port: usualPort})
+	labtest.Check(t, err)
+	tcp.Close()
 }

@@ -18,36 +18,32 @@ const (
 	tcpBuffer = 64 << 10
 )
 
-func (s *Server) serveTCP(listener *net.TCPListener) {
-	for {
-		conn, err := listener.AcceptTCP()
+func (s *Server) serveTCP() {
+	for s.ctx.Err() == nil {
+		conn, err := s.tcp.AcceptTCP()
 		if err != nil {
-			select {
-			case <-s.ctx.Done():
-				return
-			case <-time.After(50 * time.Millisecond): // out of descriptors
-				continue
-			}
+			sleep(s.ctx, 50*time.Millisecond) // out of descriptors
+			continue
 		}
 		client := conn.RemoteAddr().(*net.TCPAddr).AddrPort().Addr().Unmap()
 		if !s.zone.Load().serves(client) {
 			conn.Close()
 			continue
 		}
-		// This room has no grace, so it turns nobody away.
-		ctx, place := s.connections.enter(s.ctx, client)
+		// A new connection is always accepted. At the limit, the idlest one of the busiest client is closed.
+		ctx, slot := s.connections.enter(s.ctx, client)
 		s.working.Go(func() {
-			defer s.connections.leave(place)
+			defer s.connections.leave(slot)
 			defer conn.Close()
 			defer context.AfterFunc(ctx, func() { conn.Close() })()
-			s.converse(conn, client, place)
+			s.serveConnection(conn, client, slot)
 		})
 	}
 }
 
-// converse answers the queries of one connection. They may overtake each
+// serveConnection answers the queries of one connection. They may overtake each
 // other, so a cluster name never waits behind one that went upstream.
-func (s *Server) converse(conn *net.TCPConn, client netip.Addr, place *place) {
+func (s *Server) serveConnection(conn *net.TCPConn, client netip.Addr, slot *slot) {
 	_ = conn.SetWriteBuffer(tcpBuffer)
 	framed := dns.Conn{Conn: conn}
 	// A client may close its half as soon as it has asked.
@@ -73,11 +69,11 @@ func (s *Server) converse(conn *net.TCPConn, client netip.Addr, place *place) {
 			return
 		}
 		tcpQueries.Inc()
-		s.connections.touch(place)
-		if r := s.respond(z, query, client, overTCP); r.await != nil {
-			unanswered.Go(func() { send(r.await()) })
+		s.connections.touch(slot)
+		if reply, later := s.respond(z, query, client, overTCP); later != nil {
+			unanswered.Go(func() { send(later()) })
 		} else {
-			send(r.packed)
+			send(reply)
 		}
 	}
 }

@@ -13,22 +13,22 @@ const (
 	allowance = 250 * time.Millisecond
 )
 
-// effort knows which clients keep a UDP socket's one goroutine busy.
-type effort struct {
+// cpuBudget knows which clients keep a UDP socket's one goroutine busy.
+type cpuBudget struct {
 	since time.Time
 	spent map[netip.Addr]time.Duration
 }
 
-func (e *effort) charge(client netip.Addr, took time.Duration) {
+func (e *cpuBudget) charge(client netip.Addr, took time.Duration) {
 	if took < costly {
 		return
 	}
 	if time.Since(e.since) >= time.Second {
-		*e = effort{time.Now(), map[netip.Addr]time.Duration{}}
+		*e = cpuBudget{time.Now(), map[netip.Addr]time.Duration{}}
 	}
 	e.spent[client] += took
 }
 
-func (e *effort) usedUp(client netip.Addr) bool {
+func (e *cpuBudget) usedUp(client netip.Addr) bool {
 	return e.spent[client] > allowance && time.Since(e.since) < time.Second
 }

@@ -10,17 +10,17 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 )
 
-// room shares a fixed number of places among clients. When it is full, the
+// limiter shares a fixed number of slots among clients. When it is full, the
 // client that holds the most gives up the one that has been quiet for longest,
 // so a client that asks for too much only ever loses its own.
-type room struct {
+type limiter struct {
 	size int
-	// grace is how long a place is safe from clients that hold as many.
+	// grace is how long a slot is safe from clients that hold as many.
 	grace   time.Duration
 	dropped prometheus.Counter
 
 	mu      sync.Mutex
-	places  []*place // the quietest first
+	slots   []*slot // the quietest first
 	clients map[netip.Addr]*holder
 }
 
@@ -29,25 +29,25 @@ type holder struct {
 	held    int
 }
 
-type place struct {
+type slot struct {
 	holder *holder
 	since  time.Time
 	end    context.CancelFunc
 }
 
-// enter returns a place, and a context that ends when it is taken away. The
-// place is nil if the client has its share already.
-func (r *room) enter(ctx context.Context, client netip.Addr) (context.Context, *place) {
+// enter returns a slot, and a context that ends when it is taken away. The
+// slot is nil if the client has its share already.
+func (r *limiter) enter(ctx context.Context, client netip.Addr) (context.Context, *slot) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	h := r.clients[client]
 	if h == nil {
 		h = &holder{address: client}
 	}
-	if len(r.places) >= r.size {
+	if len(r.slots) >= r.size {
 		r.dropped.Inc()
 		// Of several that are equal, MaxFunc returns the first.
-		loser := slices.MaxFunc(r.places, func(a, b *place) int { return a.holder.held - b.holder.held })
+		loser := slices.MaxFunc(r.slots, func(a, b *slot) int { return a.holder.held - b.holder.held })
 		if loser.holder.held <= h.held && time.Since(loser.since) < r.grace {
 			return ctx, nil
 		}
@@ -57,32 +57,32 @@ func (r *room) enter(ctx context.Context, client netip.Addr) (context.Context, *
 		r.clients = map[netip.Addr]*holder{}
 	}
 	ctx, end := context.WithCancel(ctx)
-	p := &place{h, time.Now(), end}
+	p := &slot{h, time.Now(), end}
 	h.held++
-	r.clients[client], r.places = h, append(r.places, p)
+	r.clients[client], r.slots = h, append(r.slots, p)
 	return ctx, p
 }
 
-// touch notes that a place is in use.
-func (r *room) touch(p *place) {
+// touch notes that a slot is in use.
+func (r *limiter) touch(p *slot) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if i := slices.Index(r.places, p); i >= 0 {
+	if i := slices.Index(r.slots, p); i >= 0 {
 		p.since = time.Now()
-		r.places = append(slices.Delete(r.places, i, i+1), p)
+		r.slots = append(slices.Delete(r.slots, i, i+1), p)
 	}
 }
 
-// leave gives a place back, unless it has been taken away.
-func (r *room) leave(p *place) {
+// leave gives a slot back, unless it has been taken away.
+func (r *limiter) leave(p *slot) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.remove(p)
 }
 
-func (r *room) remove(p *place) {
-	if i := slices.Index(r.places, p); i >= 0 {
-		r.places = slices.Delete(r.places, i, i+1)
+func (r *limiter) remove(p *slot) {
+	if i := slices.Index(r.slots, p); i >= 0 {
+		r.slots = slices.Delete(r.slots, i, i+1)
 		if p.holder.held--; p.holder.held == 0 {
 			delete(r.clients, p.holder.address)
 		}
