@@ -14,7 +14,7 @@ import (
 	"stillproxy/services"
 )
 
-// settleDelay folds the statuses of one batch of probes into one change.
+// settleDelay folds the statuses of probes that started together into one change.
 const settleDelay = 5 * time.Millisecond
 
 // Checker keeps the status of every checked endpoint. It is safe for concurrent use.
@@ -23,6 +23,7 @@ type Checker struct {
 	probe    func(context.Context, plan, *sourcePort) error
 	ctx      context.Context
 	cancel   context.CancelFunc
+	slots    slots
 	working  sync.WaitGroup
 
 	mu               sync.Mutex
@@ -35,7 +36,6 @@ type Checker struct {
 	unsettled        map[*roster]bool // their part of failing may be out of date
 	unsaved          bool             // since onChange was called, an endpoint died or a check first passed
 	probes, failures uint64
-	schedule
 }
 
 // New returns a checker with nothing to probe. onChange is called when probes
@@ -49,11 +49,9 @@ func New(onChange func()) *Checker {
 		memory:    memory{},
 		passed:    passedQuestions{},
 		unsettled: map[*roster]bool{},
-		schedule:  schedule{epoch: time.Now(), limit: probeLimit()},
+		slots:     newSlots(probeLimit()),
 	}
 	c.ctx, c.cancel = context.WithCancel(context.Background())
-	c.alarm = time.AfterFunc(time.Hour, c.tick)
-	c.alarm.Stop()
 	return c
 }
 
@@ -68,7 +66,8 @@ func (c *Checker) Set(catalog *services.Catalog) {
 	var made, replaced []*roster
 	for _, change := range catalog.ChangesSince(c.catalog) {
 		old := c.rosters[change.Name]
-		if delete(c.rosters, change.Name); old != nil {
+		delete(c.rosters, change.Name)
+		if old != nil {
 			replaced = append(replaced, old)
 			old.notePassed()
 			if old.passed {
@@ -132,7 +131,6 @@ func (c *Checker) Totals() Totals {
 func (c *Checker) Close() {
 	c.mu.Lock()
 	c.cancel()
-	c.alarm.Stop()
 	c.mu.Unlock()
 	c.working.Wait()
 }
@@ -174,7 +172,8 @@ func (c *Checker) settle() (differs bool) {
 			maps.Copy(next, c.failing)
 			c.failing, differs = next, true
 		}
-		if c.failing[name] = set; set == nil {
+		c.failing[name] = set
+		if set == nil {
 			delete(c.failing, name)
 		}
 	}

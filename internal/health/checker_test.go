@@ -190,7 +190,7 @@ func TestProbesAreSharedAndSpread(t *testing.T) {
 
 func TestSilentEndpointsDoNotDelayOthers(t *testing.T) {
 	withRig(t, func(t *testing.T, r *rig) {
-		r.limit = 40
+		r.slots = newSlots(40)
 		silent := manyIPs(400)
 		r.fault(errSilent, silent...)
 		r.set(service("web", one, two), service("gone", silent...))
@@ -322,7 +322,7 @@ func TestRemovedServiceIsLeftAlone(t *testing.T) {
 		if after := r.Totals(); after != before || after.Up+after.Down != 0 || len(handedOn) != 1 {
 			t.Errorf("totals went from %+v to %+v; the old map is %v", before, after, handedOn)
 		}
-		if saved := string(r.Export()); saved != `{"verdicts":[]}` {
+		if saved := string(r.Export()); saved != `{"verdicts":[],"passed":[]}` {
 			t.Errorf("still remembered: %s", saved)
 		}
 	})

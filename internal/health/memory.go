@@ -7,6 +7,7 @@ import (
 	"maps"
 	"net/netip"
 	"slices"
+	"strings"
 	"time"
 
 	"stillproxy/services"
@@ -43,52 +44,43 @@ type savedStatus struct {
 	BadStatus bool `json:"bad_status,omitempty"`
 }
 
-type savedStatuses struct {
-	Statuses []savedStatus `json:"verdicts"`
-	Passed   []question    `json:"passed,omitempty"`
-}
-
 // Export returns the statuses as JSON for Restore. The bytes stay the same
 // while no status changes.
 func (c *Checker) Export() []byte {
-	saved := savedStatuses{[]savedStatus{}, c.allPassed()}
-	for about, s := range c.standings() {
-		saved.Statuses = append(saved.Statuses, savedStatus{
+	c.mu.Lock()
+	standings := c.standings()
+	passed := slices.Collect(maps.Keys(c.passed))
+	for _, r := range c.rosters {
+		if r.passed {
+			passed = append(passed, r.question())
+		}
+	}
+	c.mu.Unlock()
+
+	var statuses []savedStatus
+	for about, s := range standings {
+		statuses = append(statuses, savedStatus{
 			about.kind.String(), about.address, about.path, about.host, about.expect,
 			s.State.String(), s.Since.UTC(), s.cause, s.State == Down && s.badStatus,
 		})
 	}
-	slices.SortFunc(saved.Statuses, func(a, b savedStatus) int {
-		return cmp.Or(a.Address.Compare(b.Address), cmp.Compare(a.Type, b.Type), cmp.Compare(a.Path, b.Path), cmp.Compare(a.Host, b.Host), cmp.Compare(a.Expect, b.Expect))
-	})
-	data, _ := json.Marshal(saved) // nothing in it can fail to encode
-	return data
+	return fmt.Appendf(nil, `{"verdicts":[%s],"passed":[%s]}`, sortedJSON(statuses), sortedJSON(passed))
 }
 
-// allPassed returns the questions that have passed, in a fixed order.
-func (c *Checker) allPassed() []question {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	all := slices.Collect(maps.Keys(c.passed))
-	for _, r := range c.rosters {
-		if r.passed {
-			all = append(all, r.question())
-		}
+// sortedJSON returns the elements of a JSON list, in a fixed order.
+func sortedJSON[T any](list []T) string {
+	var elements []string
+	for _, element := range list {
+		data, _ := json.Marshal(element) // These types always encode.
+		elements = append(elements, string(data))
 	}
-	slices.SortFunc(all, func(a, b question) int {
-		if a.Service != b.Service {
-			return cmp.Compare(a.Service, b.Service)
-		}
-		return cmp.Compare(fmt.Sprint(a), fmt.Sprint(b))
-	})
-	return all
+	slices.Sort(elements)
+	return strings.Join(elements, ",")
 }
 
 // standings returns one status for each subject. Where checks of different
-// pace disagree, the one that keeps the endpoint out wins.
+// pace disagree, the one that keeps the endpoint out wins. It needs mu.
 func (c *Checker) standings() map[subject]standing {
-	c.mu.Lock()
-	defer c.mu.Unlock()
 	all := make(map[subject]standing, len(c.targets)+len(c.memory))
 	for about, r := range c.memory {
 		all[about] = r.standing
@@ -102,7 +94,8 @@ func (c *Checker) standings() map[subject]standing {
 			}
 		}
 		other := all[t.subject]
-		if s.State != Unknown && cmp.Or(cmp.Compare(severity[s.State], severity[other.State]), other.Since.Compare(s.Since)) > 0 {
+		order := cmp.Or(severity[s.State]-severity[other.State], other.Since.Compare(s.Since))
+		if s.State != Unknown && order > 0 {
 			all[t.subject] = s
 		}
 	}
@@ -115,14 +108,17 @@ func (c *Checker) Restore(data []byte) error {
 	if len(data) == 0 {
 		return nil
 	}
-	var saved savedStatuses
+	var saved struct {
+		Verdicts []savedStatus
+		Passed   []question
+	}
 	if err := json.Unmarshal(data, &saved); err != nil {
 		return fmt.Errorf("reading the saved health status: %w", err)
 	}
 	now := time.Now()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for _, v := range saved.Statuses {
+	for _, v := range saved.Verdicts {
 		kind, err := services.ParseProbeType(v.Type)
 		state := slices.Index(stateWords[:], v.State)
 		if err != nil || state < 0 {

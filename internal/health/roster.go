@@ -41,8 +41,7 @@ func (c *Checker) addRoster(s *services.Service, old *roster, now time.Time) *ro
 		p := planOf(s.HealthCheck, address)
 		t := c.targets[p]
 		if t == nil {
-			t = &target{plan: p, rosters: map[*roster]bool{}, index: unscheduled}
-			t.Since = now
+			t = newTarget(p, now)
 			if was.target != nil {
 				// An edit to the check must not bring back the dead.
 				t.standing = was.standing
@@ -81,22 +80,23 @@ func (c *Checker) removeRoster(r *roster, now time.Time) {
 	c.unsettled[r] = true
 	for _, m := range r.members {
 		delete(m.rosters, r)
-		if len(m.rosters) > 0 || m.index == unscheduled {
+		if len(m.rosters) > 0 {
 			continue
 		}
 		delete(c.targets, m.plan)
-		c.unschedule(m.target)
+		m.timer.Stop()
 		if m.State == Down {
 			c.memory[m.subject] = remembered{m.standing, now}
 		}
 	}
 }
 
-// begin gives the new targets of the rosters what is remembered of them, and
-// their places in the schedule.
+// begin gives the new targets of the rosters what is remembered of them, and starts their
+// timers: those of added endpoints at once, and the others evenly over their interval.
 func (c *Checker) begin(rosters []*roster, now time.Time) {
 	c.forgetOld(now)
 	var urgent, others []*target
+	seen := map[*target]bool{}
 	for _, r := range rosters {
 		for i := range r.members {
 			m := &r.members[i]
@@ -107,10 +107,10 @@ func (c *Checker) begin(rosters []*roster, now time.Time) {
 			default:
 				m.standing = was.standing
 			}
-			if m.index != unscheduled {
+			if m.timer != nil || seen[m.target] {
 				continue
 			}
-			m.index = arriving
+			seen[m.target] = true
 			if m.added && len(urgent) < maxUrgent {
 				urgent = append(urgent, m.target)
 			} else {
@@ -118,10 +118,16 @@ func (c *Checker) begin(rosters []*roster, now time.Time) {
 			}
 		}
 	}
-	for _, t := range slices.Concat(urgent, others) {
+	for t := range seen {
 		delete(c.memory, t.subject)
 	}
-	c.place(urgent, others, now)
+	for _, t := range urgent {
+		c.schedule(t, now)
+	}
+	for i, t := range others {
+		offset := t.interval / time.Duration(len(others)) * time.Duration(i)
+		c.schedule(t, now.Add(offset.Truncate(startStep)))
+	}
 }
 
 // failing returns the addresses that must get no new connections; nil for none.

@@ -1,28 +1,22 @@
 package health
 
 import (
-	"container/heap"
 	"errors"
 	"syscall"
 	"time"
+
+	"golang.org/x/sync/semaphore"
 )
 
 const (
-	// batchGap is the time between batches. Waking up costs about as much as
-	// a probe does, so probes that are due close together start together.
-	batchGap = 50 * time.Millisecond
+	// startStep rounds the times at which probes start. Waking up costs about
+	// as much as a probe does, so it pays to start several together.
+	startStep = 50 * time.Millisecond
 	// maxUrgent is how many added endpoints of one change are probed at once,
 	// instead of being spread over the interval.
 	maxUrgent = 64
 	maxProbes = 8192
 )
-
-// probeLimit leaves half of the file descriptors to the rest of the daemon.
-func probeLimit() int {
-	files := syscall.Rlimit{Cur: 1024}
-	_ = syscall.Getrlimit(syscall.RLIMIT_NOFILE, &files) // fails only on a bad argument
-	return int(min(files.Cur/2, maxProbes))
-}
 
 // target is one address under one check.
 type target struct {
@@ -33,157 +27,106 @@ type target struct {
 	// not taken over from an earlier check.
 	passed bool
 
-	due   time.Time
-	index int // in the agenda, or one of the values below
-
-	wanted, queued    bool // a probe is due; it waits in a lane
-	running           int
+	timer *time.Timer
+	// ports has a source port for each further probe that may start now.
+	ports             chan *sourcePort
+	queued            bool   // a probe is due, and waits for a port or a slot
 	started, recorded uint64 // serial numbers of probes
 	silent            bool   // the latest probe timed out
-	ports             []*sourcePort
 }
 
-const (
-	unscheduled = -1
-	arriving    = -2
-)
+func newTarget(p plan, now time.Time) *target {
+	// With a timeout above the interval, one probe at a time would put off the result.
+	overlap := min(int((p.timeout-1)/p.interval)+1, p.fall)
+	t := &target{plan: p, rosters: map[*roster]bool{}, ports: make(chan *sourcePort, overlap)}
+	t.Since = now
+	for range overlap {
+		t.ports <- new(sourcePort)
+	}
+	return t
+}
 
-// overlap is how many of a target's probes may be under way. With a timeout
-// above the interval, one at a time would put off the result.
-func (p pace) overlap() int { return min(int((p.timeout-1)/p.interval)+1, p.fall) }
+// slots bound the probes under way. A probe of a silent endpoint holds its socket for the whole
+// timeout, so it first takes one of fewer slots: a half of all, or a quarter once it is known to be down.
+type slots struct{ all, silent, silentAndDown *semaphore.Weighted }
 
-// A probe of a silent endpoint holds its socket for the whole timeout. Such
-// probes wait in lanes of their own, which can never take up all the room.
-type lane uint8
+func newSlots(n int64) slots {
+	return slots{semaphore.NewWeighted(n), semaphore.NewWeighted(n / 2), semaphore.NewWeighted(n / 4)}
+}
 
-const (
-	answering lane = iota
-	suspect        // silent, and not yet found dead
-	dead           // silent, and found dead
-	laneCount
-)
+// probeLimit leaves half of the file descriptors to the rest of the daemon.
+func probeLimit() int64 {
+	files := syscall.Rlimit{Cur: 1024}
+	_ = syscall.Getrlimit(syscall.RLIMIT_NOFILE, &files) // fails only on a bad argument
+	return int64(min(files.Cur/2, maxProbes))
+}
 
-func (l lane) share(limit int) int { return max(1, limit>>l) }
-
-func (t *target) lane() lane {
+// share returns the slots for silent endpoints that a target needs, if any.
+func (s slots) share(t *target) *semaphore.Weighted {
 	switch {
 	case !t.silent:
-		return answering
+		return nil
 	case t.State != Down:
-		return suspect
+		return s.silent
 	}
-	return dead
+	return s.silentAndDown
 }
 
-// schedule decides when probes start. The checker's lock guards it.
-type schedule struct {
-	epoch  time.Time
-	limit  int // of probes under way
-	agenda agenda
-	alarm  *time.Timer
-	queues [laneCount][]*target
-	busy   [laneCount]int
-}
-
-// place gives new targets their first turn: the urgent ones now, the others
-// evenly over their interval, in batches that all targets share.
-func (c *Checker) place(urgent, others []*target, now time.Time) {
-	for _, t := range urgent {
-		t.due = now
-		heap.Push(&c.agenda, t)
-	}
-	for i, t := range others {
-		offset := t.interval / time.Duration(len(others)) * time.Duration(i)
-		t.due = c.epoch.Add((now.Sub(c.epoch) + offset).Truncate(min(batchGap, t.interval)))
-		heap.Push(&c.agenda, t)
-	}
-	c.setAlarm()
-}
-
-func (c *Checker) unschedule(t *target) {
-	heap.Remove(&c.agenda, t.index)
-	t.index = unscheduled
-}
-
-func (c *Checker) setAlarm() {
-	if len(c.agenda) > 0 {
-		c.alarm.Reset(time.Until(c.agenda[0].due))
-	}
-}
-
-// tick starts the probes that are due.
-func (c *Checker) tick() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.ctx.Err() != nil {
-		return
-	}
-	now := time.Now()
-	for len(c.agenda) > 0 && !c.agenda[0].due.After(now) {
-		t := c.agenda[0]
-		// Turns that were missed, as in a paused machine, are not made up.
-		t.due = t.due.Add(now.Sub(t.due).Truncate(t.interval) + t.interval)
-		heap.Fix(&c.agenda, 0)
-		t.wanted = true
-		c.enqueue(t)
-	}
-	c.dispatch()
-	c.setAlarm()
-}
-
-func (c *Checker) enqueue(t *target) {
-	if t.wanted && !t.queued && t.running < t.overlap() {
-		t.queued = true
-		c.queues[t.lane()] = append(c.queues[t.lane()], t)
-	}
-}
-
-// dispatch starts queued probes while there is room.
-func (c *Checker) dispatch() {
-	for l := range laneCount {
-		for len(c.queues[l]) > 0 && c.busy[l] < l.share(c.limit) && c.busy[answering]+c.busy[suspect]+c.busy[dead] < c.limit {
-			t := c.queues[l][0]
-			c.queues[l][0], c.queues[l] = nil, c.queues[l][1:]
-			t.wanted, t.queued = false, false
-			if t.index != unscheduled {
-				c.start(t, l)
-			}
-		}
-	}
-}
-
-func (c *Checker) start(t *target, l lane) {
-	c.busy[l]++
-	t.running++
-	t.started++
-	serial, port := t.started, t.takePort()
-	c.working.Go(func() {
-		err := c.probe(c.ctx, t.plan, port)
+// schedule probes a target at the given time, and then once in each interval. It needs mu.
+func (c *Checker) schedule(t *target, due time.Time) {
+	t.timer = time.AfterFunc(time.Until(due), func() {
 		c.mu.Lock()
 		defer c.mu.Unlock()
-		if c.ctx.Err() != nil {
+		if !c.wants(t) {
 			return
 		}
-		c.busy[l]--
-		t.running--
-		t.ports = append(t.ports, port)
-		c.recordResult(t, serial, err)
-		c.enqueue(t)
-		c.dispatch()
+		// Turns that were missed, as in a paused machine, are not made up.
+		due = due.Add(time.Since(due).Truncate(t.interval) + t.interval)
+		t.timer.Reset(time.Until(due))
+		if !t.queued {
+			t.queued = true
+			c.working.Go(func() { c.probeOnce(t) })
+		}
 	})
 }
 
-func (t *target) takePort() *sourcePort {
-	if len(t.ports) == 0 {
-		return new(sourcePort)
+// wants reports whether a target is still to be probed. It needs mu.
+func (c *Checker) wants(t *target) bool { return c.ctx.Err() == nil && len(t.rosters) > 0 }
+
+func (c *Checker) probeOnce(t *target) {
+	port := <-t.ports
+	defer func() { t.ports <- port }()
+	c.mu.Lock()
+	share := c.slots.share(t)
+	c.mu.Unlock()
+
+	var hasSlot bool
+	if share == nil {
+		hasSlot = c.slots.all.Acquire(c.ctx, 1) == nil
+	} else if share.Acquire(c.ctx, 1) == nil {
+		defer share.Release(1)
+		// It skips its turn while endpoints that answer wait for theirs.
+		hasSlot = c.slots.all.TryAcquire(1)
 	}
-	last := len(t.ports) - 1
-	port := t.ports[last]
-	t.ports = t.ports[:last]
-	return port
+	if hasSlot {
+		defer c.slots.all.Release(1)
+	}
+	c.mu.Lock()
+	t.queued = false
+	t.started++
+	serial, wanted := t.started, c.wants(t)
+	c.mu.Unlock()
+	if hasSlot && wanted {
+		c.recordResult(t, serial, c.probe(c.ctx, t.plan, port))
+	}
 }
 
 func (c *Checker) recordResult(t *target, serial uint64, err error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if !c.wants(t) {
+		return
+	}
 	if errors.Is(err, errShortage) {
 		t.LastError = err.Error()
 		return
@@ -192,8 +135,8 @@ func (c *Checker) recordResult(t *target, serial uint64, err error) {
 	if err != nil {
 		c.failures++
 	}
-	if serial < t.recorded || t.index == unscheduled {
-		return // a later probe has overtaken it, or nobody asks any more
+	if serial < t.recorded {
+		return // a later probe has overtaken it
 	}
 	t.recorded, t.silent = serial, errors.Is(err, errSilent)
 	firstPass := err == nil && !t.passed && t.kind.IsHTTP()
@@ -201,28 +144,4 @@ func (c *Checker) recordResult(t *target, serial uint64, err error) {
 	if t.record(err, t.pace, time.Now()) || firstPass {
 		c.changed(t)
 	}
-}
-
-// agenda is a heap of targets by their next turn.
-type agenda []*target
-
-func (a agenda) Len() int           { return len(a) }
-func (a agenda) Less(i, j int) bool { return a[i].due.Before(a[j].due) }
-
-func (a agenda) Swap(i, j int) {
-	a[i], a[j] = a[j], a[i]
-	a[i].index, a[j].index = i, j
-}
-
-func (a *agenda) Push(x any) {
-	t := x.(*target)
-	t.index = len(*a)
-	*a = append(*a, t)
-}
-
-func (a *agenda) Pop() any {
-	last := len(*a) - 1
-	t := (*a)[last]
-	(*a)[last], *a = nil, (*a)[:last]
-	return t
 }

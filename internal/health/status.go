@@ -104,7 +104,8 @@ func (s *standing) record(err error, p pace, now time.Time) bool {
 		s.streak = 0
 		return s.State == Down && s.badStatus != hadBadStatus
 	}
-	if s.streak++; s.streak < needed {
+	s.streak++
+	if s.streak < needed {
 		return false
 	}
 	s.State, s.Since, s.streak, s.cause = result, now, 0, ""
