@@ -53,6 +53,9 @@ func manualCommand(*app) *cobra.Command {
 				return err
 			}
 			root := cmd.Root()
+			for _, sub := range root.Commands() {
+				sub.Hidden = sub.Hidden || sub.Name() == "completion" // A hidden command gets no page.
+			}
 			root.Long += overview
 			root.DisableAutoGenTag = true
 			header := &doc.GenManHeader{Section: "8", Source: "stillproxy " + version.Version, Manual: "System Administration"}

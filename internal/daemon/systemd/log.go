@@ -2,7 +2,6 @@ package systemd
 
 import (
 	"context"
-	"io"
 	"log"
 	"log/slog"
 	"os"
@@ -19,12 +18,12 @@ import (
 // which an attribute such as "service" is also the field STILLPROXY_SERVICE.
 // Elsewhere it writes a line for each entry to standard error.
 func Logger(verbose bool) *slog.Logger {
-	h := handler{least: slog.LevelInfo, write: toText(os.Stderr)}
+	h := handler{least: slog.LevelInfo, text: log.New(os.Stderr, "", log.LstdFlags|log.Lmicroseconds)}
 	if verbose {
 		h.least = slog.LevelDebug
 	}
 	if stderrIsJournal() {
-		h.write = toJournal(journal.Send, h.write)
+		h.journal = journal.Send
 	}
 	return slog.New(h)
 }
@@ -41,15 +40,9 @@ func stderrIsJournal() bool {
 
 // Field is an attribute for what the message already says, such as its file. It
 // becomes a journal field to search by, and is left out of the text.
-func Field(key, value string) slog.Attr { return slog.Any(key, unsaid(value)) }
+func Field(key, value string) slog.Attr { return slog.Any(key, fieldOnly(value)) }
 
-type unsaid string
-
-type entry struct {
-	level  slog.Level
-	text   string            // "message key=value", on one line
-	fields map[string]string // for the journal
-}
+type fieldOnly string
 
 // oneLine quotes text that could start a new line or steer a terminal.
 func oneLine(text string) string {
@@ -57,21 +50,6 @@ func oneLine(text string) string {
 		return strconv.QuoteToGraphic(text)
 	}
 	return text
-}
-
-func toText(w io.Writer) func(entry) error {
-	out := log.New(w, "", log.LstdFlags|log.Lmicroseconds)
-	return func(e entry) error { return out.Output(0, e.level.String()+" "+e.text) }
-}
-
-// toJournal hands what the journal does not take to otherwise.
-func toJournal(send func(string, journal.Priority, map[string]string) error, otherwise func(entry) error) func(entry) error {
-	return func(e entry) error {
-		if send(e.text, priority(e.level), e.fields) != nil {
-			return otherwise(e)
-		}
-		return nil
-	}
 }
 
 // fieldName has a prefix so that no attribute can stand for MESSAGE or PRIORITY.
@@ -84,56 +62,53 @@ func fieldName(key string) string {
 	}, strings.ToUpper(key))
 }
 
-func priority(level slog.Level) journal.Priority {
-	switch {
-	case level >= slog.LevelError:
-		return journal.PriErr
-	case level >= slog.LevelWarn:
-		return journal.PriWarning
-	case level >= slog.LevelInfo:
-		return journal.PriInfo
-	}
-	return journal.PriDebug
+var priorities = map[slog.Level]journal.Priority{
+	slog.LevelDebug: journal.PriDebug,
+	slog.LevelInfo:  journal.PriInfo,
+	slog.LevelWarn:  journal.PriWarning,
+	slog.LevelError: journal.PriErr,
 }
 
-// handler makes entries of slog's records.
+// handler writes "message key=value" on one line. systemd's own handler for slog
+// puts attributes into fields alone, where journalctl does not show them.
 type handler struct {
-	least slog.Level
-	write func(entry) error
-	with  []func(slog.Handler) slog.Handler // the calls of WithAttrs and WithGroup
+	least   slog.Level
+	journal func(string, journal.Priority, map[string]string) error // nil without one
+	text    *log.Logger                                             // for what the journal does not take
+	attrs   []slog.Attr
 }
 
 func (h handler) Enabled(_ context.Context, level slog.Level) bool { return level >= h.least }
 
-// Handle has slog spell the attributes, and notes each one as it goes by.
+// Handle has slog spell the attributes, and makes a field of each one as it goes by.
 func (h handler) Handle(ctx context.Context, r slog.Record) error {
-	var text strings.Builder
 	fields := map[string]string{"SYSLOG_IDENTIFIER": "stillproxy"}
-	var speller slog.Handler = slog.NewTextHandler(&text, &slog.HandlerOptions{ReplaceAttr: func(groups []string, a slog.Attr) slog.Attr {
-		if len(groups) == 0 && (a.Key == slog.TimeKey || a.Key == slog.LevelKey || a.Key == slog.MessageKey) {
+	toField := func(_ []string, a slog.Attr) slog.Attr {
+		if a.Key == slog.TimeKey || a.Key == slog.LevelKey || a.Key == slog.MessageKey {
 			return slog.Attr{}
 		}
 		if value := a.Value.String(); value != "" {
-			fields[fieldName(strings.Join(append(slices.Clip(groups), a.Key), "."))] = value
+			fields[fieldName(a.Key)] = value
 		}
-		if _, hidden := a.Value.Any().(unsaid); hidden {
+		if _, hidden := a.Value.Any().(fieldOnly); hidden {
 			return slog.Attr{}
 		}
 		return a
-	}})
-	for _, with := range h.with {
-		speller = with(speller)
 	}
-	_ = speller.Handle(ctx, r) // a Builder takes everything
-	return h.write(entry{r.Level, strings.TrimSpace(oneLine(r.Message) + " " + text.String()), fields})
+	var attrs strings.Builder
+	speller := slog.NewTextHandler(&attrs, &slog.HandlerOptions{ReplaceAttr: toField})
+	_ = speller.WithAttrs(h.attrs).Handle(ctx, r) // a Builder takes everything
+	line := strings.TrimSpace(oneLine(r.Message) + " " + attrs.String())
+	if h.journal != nil && h.journal(line, priorities[r.Level], fields) == nil {
+		return nil
+	}
+	return h.text.Output(0, r.Level.String()+" "+line)
 }
 
 func (h handler) WithAttrs(attrs []slog.Attr) slog.Handler {
-	h.with = append(slices.Clip(h.with), func(next slog.Handler) slog.Handler { return next.WithAttrs(attrs) })
+	h.attrs = slices.Concat(h.attrs, attrs)
 	return h
 }
 
-func (h handler) WithGroup(name string) slog.Handler {
-	h.with = append(slices.Clip(h.with), func(next slog.Handler) slog.Handler { return next.WithGroup(name) })
-	return h
-}
+// WithGroup does nothing, as the journal's fields are flat.
+func (h handler) WithGroup(string) slog.Handler { return h }

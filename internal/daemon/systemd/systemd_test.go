@@ -2,6 +2,7 @@ package systemd
 
 import (
 	"errors"
+	"log"
 	"log/slog"
 	"maps"
 	"net"
@@ -77,12 +78,12 @@ func TestWatchdogInterval(t *testing.T) {
 
 func TestTextIsOneLineForEachEntry(t *testing.T) {
 	var out strings.Builder
-	log := slog.New(handler{write: toText(&out)})
-	log.Debug("hidden")
-	log.With("node", "a").WithGroup("sync").Info("synced", "took", time.Second, slog.Group("rules", "added", 2))
-	log.Warn("a.toml\nERROR forged", "file", "my file", "error", errors.New("\x1b[2J"), "service", "")
+	logger := slog.New(handler{text: log.New(&out, "", 0)})
+	logger.Debug("hidden")
+	logger.With("node", "a").Info("synced", "took", time.Second, slog.Group("rules", "added", 2))
+	logger.Warn("a.toml\nERROR forged", "file", "my file", "error", errors.New("\x1b[2J"), "service", "")
 	want := []string{
-		"INFO synced node=a sync.took=1s sync.rules.added=2\n",
+		"INFO synced node=a took=1s rules.added=2\n",
 		`WARN "a.toml\nERROR forged" file="my file" error="\x1b[2J" service=""` + "\n",
 		"",
 	}
@@ -111,7 +112,7 @@ func TestJournalEntryHasPriorityAndFields(t *testing.T) {
 		return errors.New("the journal is down")
 	}
 	var stderr strings.Builder
-	slog.New(handler{write: toJournal(send, toText(&stderr))}).Error("rejected", "file", "a\nPRIORITY=0", "priority", 0, "a-b", 1,
+	slog.New(handler{journal: send, text: log.New(&stderr, "", 0)}).Error("rejected", "file", "a\nPRIORITY=0", "priority", 0, "a-b", 1,
 		Field("service", "shop/web"), Field("line", ""))
 	if sent != 1 || !strings.Contains(stderr.String(), "ERROR rejected") {
 		t.Errorf("sent %d entries, and standard error has %q", sent, stderr.String())
