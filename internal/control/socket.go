@@ -51,31 +51,16 @@ type Request struct {
 	Machine config.Machine `json:"machine,omitzero"`  // for Drained
 	Change  int            `json:"change,omitempty"`  // for Rollback; zero is the last edit
 	End     bool           `json:"end,omitempty"`     // for Rollback
-
-	asker context.Context //nolint:containedctx // It is a request.
 }
 
-// Within returns a context that also ends when the asking command does.
-func (r Request) Within(ctx context.Context) (context.Context, context.CancelFunc) {
-	ctx, cancel := context.WithCancel(ctx)
-	if r.asker != nil {
-		context.AfterFunc(r.asker, cancel)
-	}
-	return ctx, cancel
-}
-
-// untilHangUp returns a context that ends when either side closes the connection.
-func untilHangUp(conn net.Conn) (context.Context, context.CancelFunc) {
-	ctx, cancel := context.WithCancel(context.Background())
+// cancelAtHangUp calls cancel when either side closes the connection.
+func cancelAtHangUp(conn net.Conn, cancel func()) {
 	_ = conn.SetReadDeadline(time.Time{})
-	go func() {
-		_, _ = io.Copy(io.Discard, conn)
-		// One that has only finished sending still waits for the answer.
-		if _, err := conn.Write(nil); err != nil {
-			cancel()
-		}
-	}()
-	return ctx, cancel
+	_, _ = io.Copy(io.Discard, conn)
+	// A command that has only finished sending still waits for the answer.
+	if _, err := conn.Write(nil); err != nil {
+		cancel()
+	}
 }
 
 // Answer is the daemon's reply.
@@ -110,8 +95,9 @@ type Runtime struct {
 	FlannelNetworks []netip.Prefix `json:"flannel_networks"`
 }
 
-// Serve answers requests on the control socket until stop is called.
-func (c *Claim) Serve(runDir string, answer func(Request) Answer) (stop func(), err error) {
+// Serve answers requests on the control socket until stop is called. The context
+// of an answer ends with ctx, or with the command that asked.
+func (c *Claim) Serve(ctx context.Context, runDir string, answer func(context.Context, Request) Answer) (stop func(), err error) {
 	if err := os.MkdirAll(runDir, 0o755); err != nil {
 		return nil, fmt.Errorf("making run_dir: %w", err)
 	}
@@ -138,10 +124,10 @@ func (c *Claim) Serve(runDir string, answer func(Request) Answer) (stop func(), 
 		var request Request
 		_ = conn.SetReadDeadline(time.Now().Add(askLimit))
 		if json.NewDecoder(io.LimitReader(conn, 1<<16)).Decode(&request) == nil {
-			asker, done := untilHangUp(conn)
-			defer done()
-			request.asker = asker
-			reply := answer(request)
+			asked, cancel := context.WithCancel(ctx)
+			defer cancel()
+			go cancelAtHangUp(conn, cancel)
+			reply := answer(asked, request)
 			_ = conn.SetWriteDeadline(time.Now().Add(askLimit))
 			_ = json.NewEncoder(conn).Encode(reply)
 		}

@@ -29,7 +29,7 @@ func TestAskSaysWhyNobodyAnswers(t *testing.T) {
 		labtest.Check(t, err)
 		defer claim.Release()
 		expect(runDir, "still reading its files")
-		stop, err := claim.Serve(runDir, func(Request) Answer { return Answer{Error: "an answer"} })
+		stop, err := claim.Serve(t.Context(), runDir, func(context.Context, Request) Answer { return Answer{Error: "an answer"} })
 		labtest.Check(t, err)
 		defer stop()
 		expect("/no/such/run_dir", "an answer")
@@ -52,9 +52,7 @@ func TestARequestEndsWithItsCommand(t *testing.T) {
 		defer claim.Release()
 		command, interrupt := context.WithCancel(t.Context())
 		runDir, ended := t.TempDir(), make(chan error)
-		stop, err := claim.Serve(runDir, func(r Request) Answer {
-			ctx, cancel := r.Within(t.Context())
-			defer cancel()
+		stop, err := claim.Serve(t.Context(), runDir, func(ctx context.Context, _ Request) Answer {
 			interrupt()
 			select {
 			case <-ctx.Done():

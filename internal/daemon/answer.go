@@ -16,34 +16,32 @@ import (
 
 // answer serves the control socket, beside the loop.
 func (d *daemon) answer(ctx context.Context, request control.Request) control.Answer {
-	var undone *control.Undone
-	asked, cancel := request.Within(ctx)
-	defer cancel()
+	var answer control.Answer
+	var err error
 	switch request.Verb {
 	case control.Reload:
-		if err := d.reload(asked, request.Force); err != nil {
-			return control.Answer{Error: "the daemon is stopping"}
+		if d.reload(ctx, request.Force) != nil {
+			err = errors.New("the daemon is stopping")
 		}
 	case control.Rollback:
-		var err error
-		if undone, err = d.rollback(asked, request); err != nil {
-			return control.Answer{Error: err.Error()}
-		}
+		answer.Undone, err = d.rollback(ctx, request)
 	}
 	// Outside the reload's lock, so that a slow name delays no other reload.
-	if request.Verb == control.Reload || request.Verb == control.Rollback {
-		if err := d.awaitLookups(asked); err != nil {
-			return control.Answer{Error: err.Error()}
-		}
+	if err == nil && (request.Verb == control.Reload || request.Verb == control.Rollback) {
+		err = d.awaitLookups(ctx)
 	}
+	if err != nil {
+		return control.Answer{Error: err.Error()}
+	}
+
 	shown := d.shown.Load()
 	report := shown.report
-	answer := control.Answer{Report: &report}
+	answer.Report = &report
 	switch request.Verb {
 	case control.Reload:
+		// The command fails for whatever is among this report's problems.
 		report.Warnings = append(d.freshOutages(), report.Warnings...)
 	case control.Rollback:
-		answer.Undone = undone
 	case control.History:
 		d.flushHistory()
 		answer = control.Answer{StateDir: d.started.StateDir}
@@ -138,23 +136,19 @@ func (d *daemon) details(ctx context.Context, shown *snapshot, s *services.Servi
 	used, one := inUse(shown, s), summary(shown, s)
 	for i := range s.Endpoints {
 		e := &s.Endpoints[i]
-		line := control.Endpoint{Address: e.String(), IP: e.Address, Node: e.Node, State: e.State.String(), Weight: e.Share(), Backup: e.Backup, InUse: used[e]}
-		line.Host, line.Maintenance = e.Host, e.Maintenance
+		line := control.Endpoint{
+			Address: e.String(), IP: e.Address, Host: e.Host, Node: e.Node, State: e.State.String(),
+			Weight: e.Share(), Backup: e.Backup, InUse: used[e], Maintenance: e.Maintenance,
+		}
 		if v, probed := d.checker.Status(s, e); probed {
 			line.Health, line.Since, line.LastError = v.State.String(), v.Since, v.LastError
 		}
 		one.Endpoints = append(one.Endpoints, line)
 	}
-	d.counted(shown).Fill(ctx, s, &one)
+	shown.counted().Fill(ctx, s, &one)
 	return one
 }
 
-func (d *daemon) counted(shown *snapshot) counts.Source {
-	return counts.Source{Catalog: shown.catalog, Rules: shown.rules}
-}
-
-// scraped says what the metrics count, and whether they are to.
-func (d *daemon) scraped() (counts.Source, bool) {
-	shown := d.shown.Load()
-	return d.counted(shown), shown.counted && shown.ready
+func (s *snapshot) counted() counts.Source {
+	return counts.Source{Catalog: s.catalog, Rules: s.rules}
 }

@@ -16,6 +16,7 @@ import (
 	"stillproxy/internal/control"
 	"stillproxy/internal/daemon/counts"
 	"stillproxy/internal/daemon/httpserver"
+	"stillproxy/internal/daemon/metrics"
 	"stillproxy/internal/daemon/systemd"
 	"stillproxy/internal/dataplane"
 	"stillproxy/internal/dataplane/backend"
@@ -41,22 +42,23 @@ type daemon struct {
 	watcher watcher
 	syncer  *dataplane.Syncer
 	checker *health.Checker
-	metrics *httpserver.Metrics
+	metrics *metrics.Metrics
+	counts  counts.Collector
 	web     *httpserver.Server
 	dns     *dns.Server // nil while DNS is off
 
-	names        *resolve.Follower
-	namesChanged nudge
+	names *resolve.Follower
 
 	announcer        *announce.Announcer
 	announcerChanged nudge
 
-	hostChanged, healthChanged, portsChanged, checked nudge
-	reloads                                           chan chan<- struct{}
-	reloading                                         sync.Mutex
+	hostChanged nudge
+	// resync asks for a sync: health results or host names have changed, or a check of the rules has ended.
+	resync    nudge
+	reloads   chan chan<- struct{}
+	reloading sync.Mutex
 
 	shown     atomic.Pointer[snapshot]
-	fullLists atomic.Pointer[[]conditions.Condition]
 	outages   outages
 	historian historian
 
@@ -69,7 +71,6 @@ type daemon struct {
 	announced  *announce.View
 	schedule   schedule
 	heap       *heapKeeper
-	told       map[conditions.Condition]bool
 }
 
 // watcher is the daemon's view of its files.
@@ -89,6 +90,13 @@ type nudge chan struct{}
 func newNudge() nudge { return make(nudge, 1) }
 
 func (n nudge) send() { offer(n, struct{}{}) }
+
+func (n nudge) clear() {
+	select {
+	case <-n:
+	default:
+	}
+}
 
 // offer never waits.
 func offer[T any](queue chan<- T, value T) {
@@ -120,8 +128,9 @@ func Run(ctx context.Context, log *slog.Logger, options source.Options, hangups 
 	}
 	files, result := source.Watch(ctx, options)
 	defer files.Close()
-	defer d.start(ctx, files, result, dataplane.Linux(backend.Hooks{Alive: feedWatchdog(), Checked: d.checked.send}))()
-	stopControl, err := claim.Serve(d.started.RunDir, func(r control.Request) control.Answer { return d.answer(ctx, r) })
+	stop := d.start(ctx, files, result, dataplane.Linux(backend.Hooks{Alive: feedWatchdog(), Checked: d.resync.send}))
+	defer stop()
+	stopControl, err := claim.Serve(ctx, d.started.RunDir, d.answer)
 	if err != nil {
 		return err
 	}
@@ -150,9 +159,8 @@ func newDaemon(log *slog.Logger, options source.Options) *daemon {
 	conditionsChanged := newNudge()
 	return &daemon{
 		conditions: conditions.NewRegistry(conditionsChanged.send), conditionsChanged: conditionsChanged,
-		log: log, options: options, heap: newHeapKeeper(), checked: newNudge(), announcerChanged: newNudge(), namesChanged: newNudge(),
-		historian:   newHistorian(),
-		hostChanged: newNudge(), healthChanged: newNudge(), portsChanged: newNudge(), reloads: make(chan chan<- struct{}),
+		log: log, options: options, heap: newHeapKeeper(), historian: newHistorian(),
+		announcerChanged: newNudge(), hostChanged: newNudge(), resync: newNudge(), reloads: make(chan chan<- struct{}),
 	}
 }
 
@@ -162,23 +170,29 @@ func (d *daemon) start(ctx context.Context, files watcher, first *source.Result,
 	d.log.Info("starting", "version", version.Version, "node", d.started.NodeName)
 	d.syncer = dataplane.NewSyncer(system, func(connections int) { d.log.Info("moved connections", "flows_moved", connections) })
 
+	d.metrics = metrics.New(func(out metrics.Scrape) { d.collect(ctx, out) })
+	d.metrics.MustRegister(dns.Collector{})
+
 	results := newHealthKeeper(d.log, d.started.StateDir)
-	d.checker = health.New(func() { d.healthChanged.send(); results.changed.send() })
+	d.checker = health.New(func() {
+		d.metrics.Queued.SetToCurrentTime()
+		d.resync.send()
+		results.changed.send()
+	})
 	stopKeeping := results.keep(d.checker)
 
-	d.metrics = httpserver.NewMetrics(d.report, d.checker.Totals)
-	d.metrics.Register(counts.NewCollector(ctx, d.scraped))
-	d.metrics.Register(dns.Collector{})
-	d.metrics.Register(outageMetrics{d})
-	d.names = resolve.Follow(resolve.System, d.started.StateDir, d.namesChanged.send)
+	d.names = resolve.Follow(resolve.System, d.started.StateDir, d.resync.send)
 	d.startAnnouncer()
-	d.shown.Store(d.takeSnapshot(nil))
+	blank := d.takeSnapshot()
+	blank.report.Problems, blank.report.Warnings = nil, nil // none is logged yet
+	d.shown.Store(blank)
 	remembered := files.Remembered()
 	if remembered != nil {
 		d.remembered = remembered.Catalog
 	}
 	stopHistory := d.startHistory(remembered)
-	d.web = httpserver.Start(d.started.HealthzAddress, d.started.MetricsAddress, d.metrics.Handler(), d.portsChanged.send)
+	d.web = httpserver.Start(d.started.HealthzAddress, d.started.MetricsAddress, d.metrics.Handler(), d.conditions.Reporter("web"))
+	d.noteSources()
 	d.publish()
 	return func() {
 		d.announcer.Stop()

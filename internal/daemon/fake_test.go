@@ -14,6 +14,7 @@ import (
 
 	"stillproxy/internal/conditions"
 	"stillproxy/internal/config"
+	"stillproxy/internal/control"
 	"stillproxy/internal/dataplane"
 	"stillproxy/internal/dataplane/backend"
 	"stillproxy/internal/plan"
@@ -218,3 +219,5 @@ func (r *rig) expect(state, syncs string) {
 		r.syncs = nil
 	})
 }
+
+func (d *daemon) report() *control.Report { return &d.shown.Load().report }

@@ -6,21 +6,16 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/prometheus/client_golang/prometheus"
-
 	"stillproxy/internal/announce"
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/control"
 	"stillproxy/internal/dataplane"
 	"stillproxy/services"
 )
 
 func (d *daemon) startAnnouncer() {
-	moves := prometheus.NewCounter(prometheus.CounterOpts{
-		Name: "stillproxy_announce_moves_total", Help: "Times that this node saw a floating address change hands.",
-	})
-	d.metrics.Register(moves)
 	d.announcer = announce.Start(d.started.RunDir, announce.Hooks{Changed: d.announcerChanged.send, Moved: func(m announce.Move) {
-		moves.Inc()
+		d.metrics.Moves.Inc()
 		offer(d.historian.moves, m)
 		d.log.Info("floating address moved", "address", m.Address, "from", cmp.Or(m.From, "nobody"), "to", cmp.Or(m.To, "nobody"), "reason", m.Reason)
 	}})
@@ -29,9 +24,11 @@ func (d *daemon) startAnnouncer() {
 
 // tellAnnouncer passes on what the last sync left.
 func (d *daemon) tellAnnouncer() {
+	problems, _ := conditions.Split(d.conditions.All())
+	failing := stateOf(problems) == control.Failing
 	// A node that cannot write may still have the rules of an earlier run.
 	catalog, here := cmp.Or(d.sync.input.Catalog, d.result.Catalog), &services.Locality{}
-	if d.sync.err == nil {
+	if !failing {
 		catalog = d.sync.served
 	}
 	if d.sync.host != nil {
@@ -47,7 +44,10 @@ func (d *daemon) tellAnnouncer() {
 			}
 		}
 	}
-	d.announcer.Update(announce.Input{Settings: settings.Announce, Node: settings.NodeName, Uses: uses, Failing: d.sync.err != nil, Maintenance: d.stage.InMaintenance()})
+	d.announcer.Update(announce.Input{
+		Settings: settings.Announce, Node: settings.NodeName, Uses: uses,
+		Failing: failing, Maintenance: d.stage.InMaintenance(),
+	})
 }
 
 // followAnnouncer shows the announcer's news, once the rules agree with it.

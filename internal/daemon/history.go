@@ -89,9 +89,6 @@ func (d *daemon) record(s *snapshot) {
 		return
 	}
 	h.last = s.number
-	d.outages.mu.Lock()
-	d.followOutages()
-	d.outages.mu.Unlock()
 	err := h.recorder.Follow(s.result, s.taken)
 
 	down := d.down(s)

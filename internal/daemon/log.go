@@ -22,11 +22,11 @@ const logLimit = 20
 
 func (d *daemon) logOutcome(out dataplane.Outcome) {
 	if out.Repaired > 0 {
-		d.metrics.Repaired("rules")
+		d.metrics.RuleRepairs.Inc()
 		d.log.Warn("repaired rules that someone else had changed", "chains_and_jumps", out.Repaired)
 	}
 	if out.RouteRepaired {
-		d.metrics.Repaired("route")
+		d.metrics.RouteRepairs.Inc()
 		d.log.Warn("repaired a service route that had gone")
 	}
 	for _, r := range out.Added {
@@ -116,25 +116,24 @@ func (d *daemon) logHealth(before, now *snapshot) {
 	})
 }
 
-// logProblems tells each problem and warning once, when it appears.
-func (d *daemon) logProblems(before, now *control.Report) {
-	told := map[conditions.Condition]bool{}
-	tell := func(level slog.Level, list []conditions.Condition) {
-		fresh := 0
-		for _, p := range list {
-			if told[p] = true; !d.told[p] {
-				if fresh++; fresh <= logLimit {
-					d.log.Log(context.Background(), level, p.Error(), systemd.Field("file", p.File), systemd.Field("service", p.Service))
-				}
-			}
+// logConditions tells each problem and warning once, when it appears.
+func (d *daemon) logConditions(before, now *control.Report) {
+	tell := func(log func(string, ...any), old, list []conditions.Condition) {
+		told := map[conditions.Condition]bool{}
+		for _, c := range old {
+			told[c] = true
 		}
-		if fresh > logLimit {
-			d.log.Log(context.Background(), level, `there are more: "stillproxy status --json" lists them`, "more", fresh-logLimit)
+		fresh := slices.DeleteFunc(slices.Clone(list), func(c conditions.Condition) bool { return told[c] })
+		for _, c := range fresh[:min(len(fresh), logLimit)] {
+			log(c.Error(), systemd.Field("code", string(c.Code)),
+				systemd.Field("file", c.File), systemd.Field("service", c.Service))
+		}
+		if len(fresh) > logLimit {
+			log(`there are more: "stillproxy status --json" lists them`, "more", len(fresh)-logLimit)
 		}
 	}
-	tell(slog.LevelError, now.Problems)
-	tell(slog.LevelWarn, now.Warnings)
-	d.told = told
+	tell(d.log.Error, before.Problems, now.Problems)
+	tell(d.log.Warn, before.Warnings, now.Warnings)
 	if before.State != now.State {
 		d.log.Info("state is " + string(now.State))
 	}
@@ -144,7 +143,7 @@ func (d *daemon) logProblems(before, now *control.Report) {
 func (d *daemon) countRejected(previous *source.Result) {
 	for _, source := range d.result.Sources {
 		if source.Rejected && (previous == nil || !slices.Contains(previous.Sources, source)) {
-			d.metrics.FileRejected()
+			d.metrics.Rejections.Inc()
 		}
 	}
 }

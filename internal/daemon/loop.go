@@ -59,10 +59,7 @@ func (d *daemon) loop(ctx context.Context) {
 			if d.adopt() {
 				d.reconcile(ctx, dataplane.Trust)
 			}
-		case <-d.healthChanged:
-			d.metrics.Queued()
-			d.reconcile(ctx, dataplane.Trust)
-		case <-d.namesChanged:
+		case <-d.resync:
 			d.reconcile(ctx, dataplane.Trust)
 		case <-d.hostChanged:
 			if d.schedule.survey.IsZero() {
@@ -72,15 +69,11 @@ func (d *daemon) loop(ctx context.Context) {
 			d.followAnnouncer(ctx)
 		case <-d.conditionsChanged:
 			d.publish()
-		case <-d.portsChanged:
-			d.publish()
 		case done := <-d.reloads:
 			d.adopt()
 			d.syncer.HostChanged()
 			d.reconcile(ctx, dataplane.Check)
 			reloads = append(reloads, done)
-		case <-d.checked:
-			d.reconcile(ctx, dataplane.Trust)
 		case now := <-timer.C:
 			pulsed := !now.Before(nextPulse)
 			if pulsed {
@@ -102,7 +95,8 @@ func (d *daemon) adopt() bool {
 		return false
 	}
 	d.result = result
-	d.metrics.Queued()
+	d.metrics.Queued.SetToCurrentTime()
+	d.noteSources()
 	d.countRejected(previous)
 	if result.Settings.SyncPeriod < previous.Settings.SyncPeriod {
 		d.scheduleCheck(time.Now())
@@ -129,9 +123,8 @@ func (d *daemon) wake(ctx context.Context, now time.Time, pulsed bool) {
 		d.reconcile(ctx, dataplane.Check)
 	case hostChanged, due(s.retry):
 		d.reconcile(ctx, dataplane.Trust)
-	case pulsed && !d.poll().equal(d.shown.Load().polled):
-		d.publish()
 	case pulsed:
+		d.poll()
 		d.heap.tidy(now)
 	}
 }

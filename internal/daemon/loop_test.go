@@ -57,7 +57,7 @@ func TestOnlyALongFailureMakesTheNodeUnhealthy(t *testing.T) {
 		r.set(service(1, 5))
 		for _, overdue := range []bool{false, true} {
 			time.Sleep(40 * time.Second)
-			if synctest.Wait(); r.shown.Load().polled.overdue != overdue {
+			if until := r.shown.Load().healthyUntil; until.IsZero() || time.Now().After(until) != overdue {
 				t.Errorf("overdue is not %v", overdue)
 			}
 		}
@@ -129,7 +129,7 @@ func TestAReloadEndsWhenTheRulesHaveBeenReadBack(t *testing.T) {
 			t.Fatal("it ended early")
 		}
 		r.with(func() { r.reading = false })
-		r.checked.send()
+		r.resync.send()
 		if err := <-done; err != nil {
 			t.Error(err)
 		}
@@ -194,7 +194,7 @@ func TestOneSlowLookDoesNotHideAFullAffinityList(t *testing.T) {
 		// The kernel remembers for a minute that a client found no room.
 		time.Sleep(45 * time.Second)
 		synctest.Wait()
-		if warnings := r.report().Warnings; !slices.Contains(warnings, r.full[0]) {
+		if warnings := r.report().Warnings; len(warnings) != 1 || warnings[0].Message != r.full[0].Message {
 			t.Errorf("the warnings are %v", warnings)
 		}
 	})

@@ -2,9 +2,9 @@ package daemon
 
 import (
 	"cmp"
-	"fmt"
 	"maps"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -15,19 +15,22 @@ import (
 	"stillproxy/services"
 )
 
-// outages knows which services cannot answer. Whoever asks brings it up to the
-// last snapshot, so the loop does none of the work.
+// outages finds the services that cannot answer. It works beside the loop, and
+// whoever needs the result first brings it up to the last snapshot.
 type outages struct {
 	mu    sync.Mutex
 	plans [2]*plan.Plan // by family
-	known map[services.Name]control.Unavailable
-	// fresh holds those that no reload has warned of. What was so at the start is no news.
-	fresh map[services.Name]bool
+	known map[services.Name]conditions.Condition
+	// told is the start of the newest that a reload has warned of. What was so at the start is no news.
+	told time.Time
 }
 
-// followOutages costs as much as the change since its last call. The caller holds the lock.
+// followOutages plans only the services that have changed since its last call.
 func (d *daemon) followOutages() {
-	o, shown := &d.outages, d.shown.Load()
+	o := &d.outages
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	shown := d.shown.Load()
 	var plans [2]*plan.Plan
 	for _, rules := range shown.rules {
 		plans[rules.Family] = rules.Plan
@@ -58,36 +61,40 @@ func (d *daemon) followOutages() {
 			}
 		}
 	}
-	started, now, lines := o.known != nil, time.Now(), 0
-	if o.plans = plans; !started {
-		o.known, o.fresh = map[services.Name]control.Unavailable{}, map[services.Name]bool{}
+	o.plans = plans
+	first, changes := o.known == nil, 0
+	if first {
+		o.known = map[services.Name]conditions.Condition{}
 	}
 	for name := range touched {
-		was, u := o.known[name], unavailable(plans, name)
-		if u.Since = was.Since; u.Reason != was.Reason {
-			u.Since, o.fresh[name] = now, started
-			if lines++; started && lines <= logLimit {
-				d.logOutage(u)
-			}
+		was, now := o.known[name], outage(plans, name)
+		if now == was {
+			continue
 		}
-		if o.known[name] = u; u.Reason == "" {
+		changes++
+		o.known[name] = now
+		if now.Code == "" {
 			delete(o.known, name)
-			delete(o.fresh, name)
+		}
+		switch {
+		case first, changes > logLimit, now.Code == was.Code:
+		case now.Code != "":
+			d.log.Warn("service cannot answer", "service", now.Service, "reason", now.Message)
+		case shown.catalog.Find(name) != nil:
+			d.log.Info("service can answer again", "service", was.Service)
 		}
 	}
-}
-
-func (d *daemon) logOutage(u control.Unavailable) {
-	if u.Reason != "" {
-		d.log.Warn("service cannot answer", "service", u.Service.String(), "reason", u.Why())
-	} else if d.shown.Load().catalog.Find(u.Service) != nil {
-		d.log.Info("service can answer again", "service", u.Service.String())
+	if changes > 0 {
+		d.conditions.Set("outages", slices.Collect(maps.Values(o.known))...)
+	}
+	if first {
+		o.told = time.Now()
 	}
 }
 
-// unavailable gives the gravest reason for which a service cannot answer, or none.
-func unavailable(plans [2]*plan.Plan, name services.Name) control.Unavailable {
-	at, frontends := map[control.Reason][]plan.Socket{}, 0
+// outage gives the gravest reason for which a service cannot answer, or the zero value.
+func outage(plans [2]*plan.Plan, name services.Name) conditions.Condition {
+	at, frontends := map[conditions.Code][]plan.Socket{}, 0
 	for _, p := range plans {
 		if p == nil {
 			continue
@@ -100,8 +107,9 @@ func unavailable(plans [2]*plan.Plan, name services.Name) control.Unavailable {
 		allFail, failsOpen := definition.AllFail(p.Failing[name]), definition.FailsOpen(p.Failing[name])
 		for _, port := range s.Ports {
 			for _, f := range port.Frontends {
-				var reason control.Reason
-				switch frontends++; {
+				frontends++
+				var reason conditions.Code
+				switch {
 				case slices.Contains(p.Host.DNSSockets(), f.Socket): // built-in DNS answers there
 				case len(port.Cluster) == 0 && (failsOpen || !allFail):
 					reason = control.NoEndpoints
@@ -114,35 +122,50 @@ func unavailable(plans [2]*plan.Plan, name services.Name) control.Unavailable {
 			}
 		}
 	}
-	u := control.Unavailable{Service: name}
-	for _, reason := range []control.Reason{control.NoLocalEndpoint, control.NoEndpoints, control.AllFailing} {
-		if len(at[reason]) > 0 {
-			u.Reason = reason
+	for _, reason := range []conditions.Code{control.AllFailing, control.NoEndpoints, control.NoLocalEndpoint} {
+		if len(at[reason]) == 0 {
+			continue
+		}
+		u := control.Unavailable{Reason: reason}
+		if len(at[reason]) < frontends {
+			u.At = socketWords(at[reason])
+		}
+		return conditions.Condition{Code: reason, Service: name.String(), At: strings.Join(u.At, ", "), Message: u.Why()}
+	}
+	return conditions.Condition{}
+}
+
+func socketWords(sockets []plan.Socket) (words []string) {
+	for _, s := range sockets {
+		where := "node"
+		if s.Address.IsValid() {
+			where = s.Address.String()
+		}
+		text := where + " port " + services.Port{Protocol: s.Protocol, Port: s.First, EndPort: s.Last}.String()
+		// A node port is in the plans of both families.
+		if !slices.Contains(words, text) {
+			words = append(words, text)
 		}
 	}
-	if sockets := at[u.Reason]; u.Reason != "" && len(sockets) < frontends {
-		for _, s := range sockets {
-			port := services.Port{Protocol: s.Protocol, Port: s.First, EndPort: s.Last}
-			text := fmt.Sprintf("%s port %s", s.Address, port)
-			if !s.Address.IsValid() {
-				text = "node port " + port.String()
-			}
-			if !slices.Contains(u.At, text) {
-				u.At = append(u.At, text)
-			}
-		}
-	}
-	return u
+	return words
 }
 
 // unavailable lists the services that cannot answer. Lists are cut short, so the
 // newest come first, and last those that other nodes serve.
 func (d *daemon) unavailable() []control.Unavailable {
-	d.outages.mu.Lock()
 	d.followOutages()
-	list := slices.AppendSeq([]control.Unavailable{}, maps.Values(d.outages.known))
-	d.outages.mu.Unlock()
-	rank := map[control.Reason]int{control.NoLocalEndpoint: 1}
+	list := []control.Unavailable{}
+	for _, c := range d.conditions.All() {
+		if c.Code.Effect() == conditions.Unavailable {
+			name, _ := services.ParseName(c.Service)
+			u := control.Unavailable{Service: name, Reason: c.Code, Since: c.Since}
+			if c.At != "" {
+				u.At = strings.Split(c.At, ", ")
+			}
+			list = append(list, u)
+		}
+	}
+	rank := map[conditions.Code]int{control.NoLocalEndpoint: 1}
 	slices.SortFunc(list, func(a, b control.Unavailable) int {
 		return cmp.Or(rank[a.Reason]-rank[b.Reason], b.Since.Compare(a.Since), a.Service.Compare(b.Service))
 	})
@@ -152,16 +175,19 @@ func (d *daemon) unavailable() []control.Unavailable {
 // freshOutages returns a warning for each service that has become unavailable
 // since the last call. A file is usually applied before its reload is asked for.
 func (d *daemon) freshOutages() (warnings []conditions.Condition) {
-	list := d.unavailable()
+	list, catalog := d.unavailable(), d.shown.Load().catalog
 	d.outages.mu.Lock()
 	defer d.outages.mu.Unlock()
-	catalog := d.shown.Load().catalog
+	told := d.outages.told
 	for _, u := range list {
-		// That all fail is a warning for as long as it lasts.
-		if s := catalog.Find(u.Service); s != nil && d.outages.fresh[u.Service] && u.Reason != control.AllFailing {
-			warnings = append(warnings, s.Problem(services.KeyEndpoints, `it now cannot answer (%s): see "stillproxy history %s"`, u.Why(), u.Service))
+		if u.Since.After(d.outages.told) {
+			d.outages.told = u.Since
 		}
-		delete(d.outages.fresh, u.Service)
+		// Left out: that all endpoints are failing is already among the warnings.
+		if s := catalog.Find(u.Service); s != nil && u.Since.After(told) && u.Reason != control.AllFailing {
+			warnings = append(warnings, s.Condition(u.Reason, services.KeyEndpoints,
+				`it now cannot answer (%s): see "stillproxy history %s"`, u.Why(), u.Service))
+		}
 	}
 	return warnings
 }

@@ -14,15 +14,12 @@ import (
 // syncState is what the last sync left.
 type syncState struct {
 	tried   bool
-	err     error
 	last    time.Time         // of the last one that succeeded
 	catalog *services.Catalog // in the kernel since then
-	behind  time.Time         // since when every sync has failed
 	served  *services.Catalog // what the kernel has rules for
 	input   dataplane.Input
 	host    *dataplane.Host
 	outcome dataplane.Outcome
-	dnsErr  error
 
 	sourceRevision int64            // of catalog
 	settings       *config.Settings // likewise
@@ -43,12 +40,11 @@ func (d *daemon) reconcile(ctx context.Context, depth dataplane.Depth) {
 		return
 	}
 	d.reschedule(began, depth, out, err)
-	d.sync.tried, d.sync.err = true, err
+	d.sync.tried = true
 	if err == nil {
-		d.sync.outcome, d.sync.behind = out, time.Time{}
-	} else if d.sync.behind.IsZero() {
-		d.sync.behind = began
+		d.sync.outcome = out
 	}
+	d.noteSync(err)
 	d.tellAnnouncer()
 	d.logOutcome(out)
 	if err != nil {
@@ -104,16 +100,18 @@ func (d *daemon) write(ctx context.Context, depth dataplane.Depth) (dataplane.Ou
 
 // startDNS returns the port that the rules send queries to, or zero.
 func (d *daemon) startDNS(view dns.View) uint16 {
-	d.sync.dnsErr = nil
 	if len(view.Settings.Addresses) == 0 {
+		d.conditions.Set("dns")
 		return 0
 	}
 	if d.dns == nil {
-		server, err := dns.Listen(d.conditions.Reporter("dns"))
+		report := d.conditions.Reporter("dns")
+		server, err := dns.Listen(report)
 		if err != nil {
-			d.sync.dnsErr = err
+			report(dnsOff.New("built-in DNS is off: %v", err))
 			return 0
 		}
+		report()
 		d.dns = server
 		view.Catalog = cmp.Or(d.sync.served, view.Catalog)
 		d.dns.Update(view)

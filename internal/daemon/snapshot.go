@@ -4,8 +4,6 @@ import (
 	"cmp"
 	"fmt"
 	"net/netip"
-	"slices"
-	"strings"
 	"time"
 
 	"stillproxy/internal/conditions"
@@ -33,38 +31,39 @@ type snapshot struct {
 	flannel  []netip.Prefix
 	host     *dataplane.Host // nil before the first sync
 	here     services.Locality
-	polled   polled
 	answers  resolve.Answers
 	// lookingUp means that a host name awaits its first answer.
 	lookingUp   bool
 	maintenance []resolve.Target
-	// counted means that connection_metrics is on.
-	counted bool
 	// ready means that systemd has been told so.
 	ready bool
+	// healthyUntil is when a failure will have lasted too long for /healthz. It is zero without one.
+	healthyUntil time.Time
 }
-
-func (d *daemon) report() *control.Report { return &d.shown.Load().report }
 
 // publish shows the loop's state to commands, HTTP, the log and systemd.
 func (d *daemon) publish() {
-	before, now := d.shown.Load(), d.takeSnapshot(d.web.Warnings())
+	d.poll()
+	before, now := d.shown.Load(), d.takeSnapshot()
 	now.number = before.number + 1
 	now.ready = before.ready || now.report.State.Healthy()
-	locality := &services.Locality{NodeName: now.report.Node.Node}
-	nodePortRanges := d.result.Settings.NodePortAddresses
-	if d.sync.host != nil {
-		locality, nodePortRanges = &d.sync.host.Locality, d.sync.host.NodePortRanges
+	view := httpserver.View{
+		Node: now.report.Node, Healthy: now.ready, HealthyUntil: now.healthyUntil,
+		Catalog: cmp.Or(d.sync.served, now.catalog), Failing: now.failing, Locality: &now.here,
+		NodePortRanges: d.result.Settings.NodePortAddresses, ProxyMode: d.result.Settings.ProxyMode,
 	}
-	d.web.Update(httpserver.View{
-		Node: now.report.Node, Healthy: now.ready && !now.polled.overdue, Catalog: cmp.Or(d.sync.served, now.catalog), Failing: now.failing,
-		Locality: locality, NodePortRanges: nodePortRanges, ProxyMode: d.result.Settings.ProxyMode,
-	})
+	if now.host != nil {
+		view.NodePortRanges = now.host.NodePortRanges
+	}
+	d.web.Update(view)
 	d.logHealth(before, now)
-	d.logProblems(&before.report, &now.report)
+	d.logConditions(&before.report, &now.report)
 	d.shown.Store(now)
 	offer(d.historian.snapshots, now)
-	if line := now.statusLine(); now.ready && !before.ready {
+	go d.followOutages()
+
+	line := now.statusLine()
+	if now.ready && !before.ready {
 		systemd.Ready(line)
 	} else if line != before.statusLine() {
 		systemd.Status(line)
@@ -72,97 +71,46 @@ func (d *daemon) publish() {
 }
 
 func (s *snapshot) statusLine() string {
-	line := fmt.Sprintf("%s: %s, revision %s", s.report.State, screen.Count(s.report.ServiceCount, "service"), s.report.Revision)
-	if len(s.report.Problems) > 0 {
-		line += "; " + s.report.Problems[0].Error()
+	r := &s.report
+	line := fmt.Sprintf("%s: %s, revision %s", r.State, screen.Count(r.ServiceCount, "service"), r.Revision)
+	if len(r.Problems) > 0 {
+		line += "; " + r.Problems[0].Error()
 	}
 	return line
 }
 
-func (d *daemon) takeSnapshot(portWarnings []conditions.Condition) *snapshot {
-	result := d.result
-	s := &snapshot{catalog: cmp.Or(d.sync.input.Catalog, result.Catalog), failing: d.sync.input.Failing, dnsPort: d.sync.input.DNSPort, counted: result.Settings.ConnectionMetrics}
-	s.result, s.taken, s.host = result, time.Now(), d.sync.host
-	s.polled, s.rules = d.poll(), d.syncer.Serving()
-	if d.sync.host != nil {
-		s.flannel, s.here = d.sync.host.Flannel.Networks, d.sync.host.Locality
+func (d *daemon) takeSnapshot() *snapshot {
+	result, in, size := d.result, &d.sync.input, d.result.Catalog.Size()
+	s := &snapshot{
+		taken: time.Now(), result: result, host: d.sync.host, rules: d.syncer.Serving(),
+		catalog: cmp.Or(in.Catalog, result.Catalog), failing: in.Failing, dnsPort: in.DNSPort, floating: in.Floating,
+		here: services.Locality{NodeName: result.Settings.NodeName},
+		report: control.Report{
+			Node: d.node(), ServiceCount: size.Services, EndpointCount: size.Endpoints,
+			Sources: append([]control.Source{}, result.Sources...), Routes: []string{},
+		},
 	}
-	s.report = control.Report{
-		Node:         d.node(),
-		ServiceCount: result.Catalog.Size().Services, EndpointCount: result.Catalog.Size().Endpoints,
-		Problems: append(append(d.ownProblems(), s.polled.problems...), result.Problems...),
-		Warnings: append(append(d.ownWarnings(), portWarnings...), slices.Concat(s.polled.warnings, result.Warnings)...),
-		Sources:  append([]control.Source{}, result.Sources...),
-		Routes:   []string{},
+	if s.host != nil {
+		s.flannel, s.here = s.host.Flannel.Networks, s.host.Locality
 	}
-	for _, r := range d.sync.outcome.Routes {
-		s.report.Routes = append(s.report.Routes, r.String())
+	r := &s.report
+	for _, route := range d.sync.outcome.Routes {
+		r.Routes = append(r.Routes, route.String())
 	}
-	s.floating = d.sync.input.Floating
-	d.reportFloating(&s.report)
+	d.reportFloating(r)
 	d.reportServed(s)
-	problems, warnings := conditions.Split(d.conditions.All())
-	s.report.Problems, s.report.Warnings = append(s.report.Problems, problems...), append(s.report.Warnings, warnings...)
-	switch {
-	case !d.sync.tried:
-		s.report.State = control.Starting
-	case d.sync.err != nil:
-		s.report.State = control.Failing
-	case len(s.report.Problems) > 0:
-		s.report.State = control.Degraded
-	default:
-		s.report.State = control.OK
+
+	// This snapshot shows every change so far, so none of them needs another.
+	d.conditionsChanged.clear()
+	r.Problems, r.Warnings = conditions.Split(d.conditions.All())
+	r.State = stateOf(r.Problems)
+	if !d.sync.tried {
+		r.State = control.Starting
+	} else if r.State == control.Failing {
+		// kube-proxy allows two sync periods. The bounds keep an odd period from
+		// draining a node over one retry, or hiding an outage for hours.
+		patience := min(max(2*result.Settings.SyncPeriod, 5*time.Second), time.Minute)
+		s.healthyUntil = r.Problems[0].Since.Add(patience)
 	}
 	return s
-}
-
-func (d *daemon) ownProblems() []conditions.Condition {
-	problems := []conditions.Condition{}
-	if d.sync.err != nil {
-		problems = append(problems, conditions.Condition{Message: "the kernel was not updated, and is tried again: " + strings.ReplaceAll(d.sync.err.Error(), "\n", "; ")})
-	}
-	for _, message := range d.sync.outcome.Problems {
-		problems = append(problems, conditions.Condition{Message: message})
-	}
-	if d.sync.dnsErr != nil {
-		problems = append(problems, conditions.Condition{Message: "built-in DNS is off: " + d.sync.dnsErr.Error()})
-	}
-	return problems
-}
-
-func (d *daemon) ownWarnings() []conditions.Condition {
-	warnings := []conditions.Condition{}
-	warn := func(format string, args ...any) {
-		warnings = append(warnings, conditions.Condition{Message: fmt.Sprintf(format, args...)})
-	}
-	if d.result.Nothing {
-		warn("there is no valid source and none is remembered, so the kernel is left as it is")
-	}
-	for _, message := range d.sync.outcome.Warnings {
-		warn("%s", message)
-	}
-	was, now := d.started, d.result.Settings
-	for _, setting := range [...][3]string{
-		{"healthz_address", was.HealthzAddress, now.HealthzAddress},
-		{"metrics_address", was.MetricsAddress, now.MetricsAddress},
-		{"state_dir", was.StateDir, now.StateDir},
-		{"run_dir", was.RunDir, now.RunDir},
-	} {
-		if setting[1] != setting[2] {
-			warn("%s is now %q, which needs a restart: run \"systemctl restart stillproxy\"", setting[0], setting[2])
-		}
-	}
-	first := len(warnings)
-	for name, failing := range d.sync.input.Failing {
-		if s := d.sync.input.Catalog.Find(name); s != nil && s.AllFail(failing) {
-			effect := "new connections are refused"
-			if s.FailsOpen(failing) {
-				effect = "traffic is still sent to them"
-			}
-			warnings = append(warnings, s.Problem(services.KeyHealthCheck,
-				`all endpoints are failing their health check; %s: see "stillproxy status %s"`, effect, name))
-		}
-	}
-	slices.SortFunc(warnings[first:], func(a, b conditions.Condition) int { return strings.Compare(a.Service, b.Service) })
-	return warnings
 }

@@ -2,13 +2,11 @@ package counts
 
 import (
 	"context"
-	"errors"
 	"net/netip"
 	"sync"
 	"time"
 
-	"github.com/prometheus/client_golang/prometheus"
-
+	"stillproxy/internal/daemon/metrics"
 	"stillproxy/services"
 )
 
@@ -19,16 +17,8 @@ const (
 	restFactor = 10
 )
 
-var (
-	totalDesc = prometheus.NewDesc("stillproxy_service_connections_total", "Connections that this node has sent to the service's endpoints.", []string{"service"}, nil)
-	openDesc  = prometheus.NewDesc("stillproxy_service_open_connections", "Connections to the service that conntrack holds as open.", []string{"service"}, nil)
-	readDesc  = prometheus.NewDesc("stillproxy_connection_counts_success", "1 if the last reading of the connection counts was complete.", nil, nil)
-)
-
-type collector struct {
-	source func() (Source, bool)
-	read   func(Source) reading
-
+// Collector gives the counts of every service as metrics. The zero value is ready to use.
+type Collector struct {
 	mu    sync.Mutex
 	last  reading
 	until time.Time
@@ -37,45 +27,32 @@ type collector struct {
 // reading never changes. A map that could not be read is nil.
 type reading struct {
 	total, open map[services.Name]uint64
-	err         error
 }
 
-// NewCollector returns the counts of every service as metrics, whenever source
-// says that they are on. Readings end with ctx.
-func NewCollector(ctx context.Context, source func() (src Source, on bool)) prometheus.Collector {
-	return &collector{source: source, read: func(src Source) reading { return src.readAll(ctx) }}
+// Collect adds the counts to a scrape.
+func (c *Collector) Collect(ctx context.Context, src Source, out metrics.Scrape) {
+	c.recent(func() reading { return src.readAll(ctx) }).add(out)
 }
 
-func (*collector) Describe(out chan<- *prometheus.Desc) {
-	out <- totalDesc
-	out <- openDesc
-	out <- readDesc
-}
-
-func (c *collector) Collect(out chan<- prometheus.Metric) {
-	src, on := c.source()
-	if !on {
-		return
-	}
-	r := c.recent(src)
+func (r reading) add(out metrics.Scrape) {
+	total := out.Counter("service_connections_total",
+		"Connections that this node has sent to the service's endpoints.", "service")
 	for name, n := range r.total {
-		out <- prometheus.MustNewConstMetric(totalDesc, prometheus.CounterValue, float64(n), name.String())
+		total(float64(n), name.String())
 	}
+	open := out.Gauge("service_open_connections", "Connections to the service that conntrack holds as open.", "service")
 	for name, n := range r.open {
-		out <- prometheus.MustNewConstMetric(openDesc, prometheus.GaugeValue, float64(n), name.String())
+		open(float64(n), name.String())
 	}
-	success := 1.0
-	if r.err != nil {
-		success = 0
-	}
-	out <- prometheus.MustNewConstMetric(readDesc, prometheus.GaugeValue, success)
+	const help = "1 if the last reading of the connection counts was complete."
+	out.Gauge("connection_counts_success", help)(metrics.OneIf(r.total != nil && r.open != nil))
 }
 
-func (c *collector) recent(src Source) reading {
+func (c *Collector) recent(read func() reading) reading {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if began := time.Now(); !began.Before(c.until) {
-		c.last = c.read(src)
+		c.last = read()
 		c.until = time.Now().Add(max(minAge, restFactor*time.Since(began)))
 	}
 	return c.last
@@ -84,7 +61,8 @@ func (c *collector) recent(src Source) reading {
 func (src Source) readAll(ctx context.Context) reading {
 	ctx, cancel := context.WithTimeout(ctx, totalsLimit)
 	defer cancel()
-	r, list := reading{total: map[services.Name]uint64{}, open: map[services.Name]uint64{}}, src.Catalog.Services()
+	r := reading{total: map[services.Name]uint64{}, open: map[services.Name]uint64{}}
+	list := src.Catalog.Services()
 	for _, s := range list {
 		if s.Proxied() {
 			r.total[s.Name], r.open[s.Name] = 0, 0
@@ -103,6 +81,5 @@ func (src Source) readAll(ctx context.Context) reading {
 	if openErr != nil {
 		r.open = nil
 	}
-	r.err = errors.Join(totalErr, openErr)
 	return r
 }

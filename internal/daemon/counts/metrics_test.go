@@ -1,7 +1,6 @@
 package counts
 
 import (
-	"errors"
 	"fmt"
 	"sync"
 	"testing"
@@ -10,26 +9,28 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
+	"stillproxy/internal/daemon/metrics"
 	"stillproxy/services"
 )
 
 func TestScrapesShareOneReadingAndSlowOnesRestLonger(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		readings, cost := 0, time.Duration(0)
-		c := &collector{read: func(Source) reading {
+		var c Collector
+		read := func() reading {
 			readings++
 			time.Sleep(cost)
 			return reading{}
-		}}
+		}
 		expect := func(want int) {
 			t.Helper()
-			if c.recent(Source{}); readings != want {
+			if c.recent(read); readings != want {
 				t.Fatalf("%d readings, want %d", readings, want)
 			}
 		}
 		var scrapes sync.WaitGroup
 		for range 20 {
-			scrapes.Go(func() { c.recent(Source{}) })
+			scrapes.Go(func() { c.recent(read) })
 		}
 		scrapes.Wait()
 		expect(1)
@@ -46,12 +47,7 @@ func TestScrapesShareOneReadingAndSlowOnesRestLonger(t *testing.T) {
 
 func TestCountsThatCannotBeReadAreLeftOut(t *testing.T) {
 	registry := prometheus.NewPedanticRegistry()
-	registry.MustRegister(&collector{
-		source: func() (Source, bool) { return Source{}, true },
-		read: func(Source) reading {
-			return reading{open: map[services.Name]uint64{{Namespace: "shop", Name: "web"}: 3}, err: errors.New("locked")}
-		},
-	})
+	registry.MustRegister(metrics.Collector(reading{open: map[services.Name]uint64{{Namespace: "shop", Name: "web"}: 3}}.add))
 	families, err := registry.Gather()
 	var got string
 	for _, f := range families {

@@ -1,6 +1,7 @@
 package httpserver
 
 import (
+	"fmt"
 	"maps"
 	"net"
 	"net/http"
@@ -11,46 +12,27 @@ import (
 	"stillproxy/services"
 )
 
-// follow keeps the services that have a health check node port, at the cost of the change.
-func (v *View) follow(previous *View) {
-	v.checked = previous.checked
-	copied := false
-	for _, change := range v.Catalog.ChangesSince(previous.Catalog) {
-		before, after := healthPort(change.Before), healthPort(change.After)
-		if before == after {
-			continue
+// follow keeps track of the services that have a health check node port.
+func (s *Server) follow(changes []services.Change) {
+	for _, change := range changes {
+		if before := change.Before; before != nil && s.checked[before.HealthCheckNodePort] == change.Name {
+			delete(s.checked, before.HealthCheckNodePort)
 		}
-		if !copied {
-			v.checked, copied = maps.Collect(maps.All(v.checked)), true
-		}
-		if v.checked[before] == change.Name {
-			delete(v.checked, before)
-		}
-		if after != 0 {
-			v.checked[after] = change.Name
+		if after := change.After; after != nil && after.Proxied() && after.HealthCheckNodePort != 0 {
+			s.checked[after.HealthCheckNodePort] = change.Name
 		}
 	}
 }
 
-func healthPort(s *services.Service) uint16 {
-	if s == nil || !s.Proxied() {
-		return 0
-	}
-	return s.HealthCheckNodePort
-}
-
-func (s *Server) wantedNodePorts(view *View) []*port {
+func (s *Server) nodePorts() (ports []port) {
+	const key = services.KeyHealthCheckNodePort
+	view := s.view.Load()
 	hosts := view.nodePortHosts()
-	var ports []*port
-	for _, number := range slices.Sorted(maps.Keys(view.checked)) {
-		service := view.Catalog.Find(view.checked[number])
+	for _, number := range slices.Sorted(maps.Keys(s.checked)) {
+		about := view.Catalog.Find(s.checked[number]).Condition(portUnavailable, key, "")
 		for _, host := range hosts {
-			ports = append(ports, &port{
-				address:     net.JoinHostPort(host, strconv.Itoa(int(number))),
-				handler:     http.HandlerFunc(s.serveNodePort),
-				connections: &s.public,
-				about:       service.Problem(services.KeyHealthCheckNodePort, "%s", services.KeyHealthCheckNodePort),
-			})
+			address := net.JoinHostPort(host, fmt.Sprint(number))
+			ports = append(ports, port{string(key), address, http.HandlerFunc(s.serveNodePort), &s.public, about})
 		}
 	}
 	return ports
@@ -58,9 +40,6 @@ func (s *Server) wantedNodePorts(view *View) []*port {
 
 // nodePortHosts returns the addresses to listen on; "" stands for all.
 func (v *View) nodePortHosts() []string {
-	if v.Locality == nil {
-		return nil
-	}
 	if len(v.NodePortRanges) == 0 {
 		return []string{""}
 	}
@@ -75,8 +54,7 @@ func (v *View) nodePortHosts() []string {
 			hosts = append(hosts, address.String())
 		}
 	}
-	slices.Sort(hosts)
-	return slices.Compact(hosts)
+	return hosts
 }
 
 // nodePortAnswer is kube-proxy's.
@@ -92,11 +70,13 @@ type nodePortAnswer struct {
 // serveNodePort finds the service for each request, since a port can pass from
 // one service to another while it stays open.
 func (s *Server) serveNodePort(w http.ResponseWriter, r *http.Request) {
-	view := s.view.Load()
 	asked := r.Context().Value(http.LocalAddrContextKey).(*net.TCPAddr).AddrPort()
-	answer := nodePortAnswer{ProxyHealthy: view.Healthy}
-	if service := view.Catalog.Find(view.checked[asked.Port()]); service != nil && view.Locality != nil {
-		answer.Service.Namespace, answer.Service.Name = service.Name.Namespace, service.Name.Name
+	s.mu.Lock()
+	view, name := s.view.Load(), s.checked[asked.Port()]
+	s.mu.Unlock()
+	answer := nodePortAnswer{ProxyHealthy: view.healthy()}
+	if service := view.Catalog.Find(name); service != nil {
+		answer.Service.Namespace, answer.Service.Name = name.Namespace, name.Name
 		answer.LocalEndpoints = view.localEndpoints(service, services.FamilyOf(asked.Addr().Unmap()))
 	}
 	w.Header().Set("X-Load-Balancing-Endpoint-Weight", strconv.Itoa(answer.LocalEndpoints))

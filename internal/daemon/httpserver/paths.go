@@ -28,19 +28,12 @@ func (s *Server) metricsPaths(metrics http.Handler) http.Handler {
 // serveHealth answers with kube-proxy's field names.
 func (s *Server) serveHealth(w http.ResponseWriter, _ *http.Request) {
 	view := s.view.Load()
-	writeJSON(w, view.Healthy, struct {
-		LastUpdated time.Time `json:"lastUpdated"`
-		CurrentTime time.Time `json:"currentTime"`
-		Healthy     bool      `json:"healthy"`
-	}{view.Node.LastSync, time.Now(), view.Healthy})
+	healthy := view.healthy()
+	writeJSON(w, healthy, map[string]any{"lastUpdated": view.Node.LastSync, "currentTime": time.Now(), "healthy": healthy})
 }
 
 func writeJSON(w http.ResponseWriter, healthy bool, value any) {
-	body, err := json.MarshalIndent(value, "", "\t")
-	if err != nil {
-		http.Error(w, err.Error(), http.StatusInternalServerError)
-		return
-	}
+	body, _ := json.MarshalIndent(value, "", "\t") // these values always encode
 	w.Header().Set("Content-Type", "application/json")
 	w.Header().Set("X-Content-Type-Options", "nosniff")
 	if !healthy {

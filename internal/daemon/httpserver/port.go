@@ -2,7 +2,6 @@ package httpserver
 
 import (
 	"errors"
-	"fmt"
 	"io"
 	"log"
 	"net"
@@ -24,6 +23,8 @@ const (
 	maxConnections = 256
 )
 
+var portUnavailable = conditions.Define("port-unavailable", conditions.Note)
+
 var errNoDescriptor = errors.New(`too many open files: raise LimitNOFILE in the unit, or "ulimit -Hn"`)
 
 // listenerLimit is how many ports may be open. Probes may take half of the
@@ -36,19 +37,19 @@ func listenerLimit() int {
 
 // port is one address that is listened on, or should be.
 type port struct {
+	key         string // the setting or service key that asks for it
 	address     string
 	handler     http.Handler
 	connections *connections
-	about       conditions.Condition // where the address was asked for; Message is the key
-
-	server   *http.Server // nil until it is open
-	listener net.Listener
+	about       conditions.Condition // its warning, but for the message
 }
 
-func (p *port) open() error {
+func (p port) name() string { return p.key + " " + p.address }
+
+func (p port) open() (closePort func(), err error) {
 	listener, err := net.Listen("tcp", p.address)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	server := &http.Server{
 		Handler:        withoutBody(p.handler),
@@ -59,28 +60,20 @@ func (p *port) open() error {
 		ConnState:      p.connections.track,
 		ErrorLog:       log.New(io.Discard, "", 0), // strangers must not fill the journal
 	}
-	p.server, p.listener = server, listener
 	go func() { _ = server.Serve(listener) }() // returns when the port is closed
-	return nil
-}
-
-func (p *port) close() {
-	if p.server != nil {
-		p.server.Close()
+	return func() {
+		server.Close()
 		// The server does not know the listener until its goroutine has run.
-		p.listener.Close()
-	}
+		listener.Close()
+	}, nil
 }
 
-func (p *port) warning(err error) conditions.Condition {
-	warning := p.about
+func (p port) warning(err error) conditions.Condition {
+	p.about.Message = p.key + " cannot be opened, and is tried again: " + err.Error()
 	if errors.Is(err, syscall.EADDRINUSE) {
-		warning.Message = fmt.Sprintf("%s %s is in use by another program, such as kube-proxy; it is taken when it comes free",
-			p.about.Message, p.address)
-	} else {
-		warning.Message = fmt.Sprintf("%s cannot be opened, and is tried again: %v", p.about.Message, err)
+		p.about.Message = p.name() + " is in use by another program, such as kube-proxy; it is taken when it comes free"
 	}
-	return warning
+	return p.about
 }
 
 func withoutBody(next http.Handler) http.Handler {

@@ -1,6 +1,5 @@
 // Package httpserver serves the daemon's HTTP ports, which only ever report:
 // its own health, its metrics, and each service's health check node port.
-// Metric names are a promise to dashboards and alert rules.
 package httpserver
 
 import (
@@ -26,120 +25,96 @@ const retryPeriod = 250 * time.Millisecond
 type View struct {
 	Node      control.Node
 	ProxyMode config.ProxyMode
-	// Healthy outlasts a short failure, which must not drain the node.
+	// The node is healthy while Healthy is true, and HealthyUntil is zero or has not come.
 	Healthy        bool
+	HealthyUntil   time.Time
 	Catalog        *services.Catalog
 	Failing        services.Failing
 	Locality       *services.Locality
 	NodePortRanges []netip.Prefix
+}
 
-	checked map[uint16]services.Name // by health check node port
+func (v *View) healthy() bool {
+	return v.Healthy && (v.HealthyUntil.IsZero() || time.Now().Before(v.HealthyUntil))
 }
 
 // Server keeps the wanted ports open.
 type Server struct {
-	view     atomic.Pointer[View]
-	onChange func()
-	public   connections // of the healthz port and the node ports together
+	view   atomic.Pointer[View]
+	report conditions.Reporter
+	public connections // of the healthz port and the node ports together
 
-	mu        sync.Mutex
-	own       []*port // healthz and metrics
-	nodePorts []*port
-	warnings  []conditions.Condition
-	retry     *time.Timer
-	closed    bool
+	mu      sync.Mutex
+	own     []port                   // healthz and metrics
+	checked map[uint16]services.Name // by health check node port
+	closers map[string]func()        // of the open ports, by their names
+	retry   *time.Timer
 }
 
 // Start opens the healthz and metrics ports; an empty address turns one off.
-// A port that cannot be opened becomes a warning, and is tried again. onChange
-// must not block; it is called whenever Warnings has changed.
-func Start(healthzAddress, metricsAddress string, metrics http.Handler, onChange func()) *Server {
-	s := &Server{onChange: onChange}
+// A port that cannot be opened is reported, and is tried again.
+func Start(healthzAddress, metricsAddress string, metrics http.Handler, report conditions.Reporter) *Server {
+	s := &Server{report: report, checked: map[uint16]services.Name{}, closers: map[string]func(){}}
 	s.view.Store(&View{Node: control.Node{Version: version.Version, State: control.Starting}})
-	s.own = slices.DeleteFunc([]*port{
-		{address: healthzAddress, handler: s.healthzPaths(), connections: &s.public, about: aboutSetting("healthz_address")},
-		{address: metricsAddress, handler: s.metricsPaths(metrics), connections: new(connections), about: aboutSetting("metrics_address")},
-	}, func(p *port) bool { return p.address == "" })
-	s.openPorts()
+	s.own = slices.DeleteFunc([]port{
+		{"healthz_address", healthzAddress, s.healthzPaths(), &s.public, portUnavailable.New("")},
+		{"metrics_address", metricsAddress, s.metricsPaths(metrics), new(connections), portUnavailable.New("")},
+	}, func(p port) bool { return p.address == "" })
+	s.adjustPorts()
 	return s
 }
-
-func aboutSetting(key string) conditions.Condition { return conditions.Condition{Message: key} }
 
 // Update sets what the ports report, and opens and closes node ports to match.
 func (s *Server) Update(view View) {
 	s.mu.Lock()
-	view.follow(s.view.Load())
-	s.view.Store(&view)
-	s.nodePorts = carryOver(s.nodePorts, s.wantedNodePorts(&view))
+	s.follow(view.Catalog.ChangesSince(s.view.Swap(&view).Catalog))
 	s.mu.Unlock()
-	s.openPorts()
-}
-
-// carryOver hands each old listener to the wanted port of its address, and
-// closes the rest.
-func carryOver(old, wanted []*port) []*port {
-	byAddress := make(map[string]*port, len(wanted))
-	for _, p := range wanted {
-		byAddress[p.address] = p
-	}
-	for _, p := range old {
-		if replacement := byAddress[p.address]; replacement != nil {
-			replacement.server, replacement.listener = p.server, p.listener
-		} else {
-			p.close()
-		}
-	}
-	return wanted
-}
-
-func (s *Server) openPorts() {
-	s.mu.Lock()
-	if s.closed {
-		s.mu.Unlock()
-		return
-	}
-	var warnings []conditions.Condition
-	closed := slices.DeleteFunc(slices.Concat(s.own, s.nodePorts), func(p *port) bool { return p.server != nil })
-	room := listenerLimit() - (len(s.own) + len(s.nodePorts) - len(closed))
-	for _, p := range closed {
-		err := errNoDescriptor
-		if room > 0 {
-			err = p.open()
-		}
-		if err != nil {
-			warnings = append(warnings, p.warning(err))
-		} else {
-			room--
-		}
-	}
-	changed := !slices.Equal(warnings, s.warnings)
-	s.warnings = warnings
-	if s.retry != nil {
-		s.retry.Stop()
-	}
-	if len(warnings) > 0 {
-		s.retry = time.AfterFunc(retryPeriod, s.openPorts)
-	}
-	s.mu.Unlock()
-	if changed {
-		s.onChange()
-	}
-}
-
-// Warnings lists the ports that could not be opened yet.
-func (s *Server) Warnings() []conditions.Condition {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return slices.Clone(s.warnings)
+	s.adjustPorts()
 }
 
 // Close frees every port and ends its connections.
 func (s *Server) Close() {
 	s.mu.Lock()
+	s.own, s.checked = nil, nil
+	s.mu.Unlock()
+	s.adjustPorts()
+}
+
+// adjustPorts closes the ports that are no longer wanted, and opens those that are.
+func (s *Server) adjustPorts() {
+	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.closed = true
-	for _, p := range slices.Concat(s.own, s.nodePorts) {
-		p.close()
+	wanted, kept := slices.Concat(s.own, s.nodePorts()), map[string]func(){}
+	for _, p := range wanted {
+		if closePort := s.closers[p.name()]; closePort != nil {
+			kept[p.name()] = closePort
+			delete(s.closers, p.name())
+		}
+	}
+	for _, closePort := range s.closers {
+		closePort()
+	}
+	s.closers = kept
+
+	var warnings []conditions.Condition
+	limit := listenerLimit()
+	for _, p := range wanted {
+		if kept[p.name()] != nil {
+			continue
+		}
+		if len(kept) >= limit {
+			warnings = append(warnings, p.warning(errNoDescriptor))
+		} else if closePort, err := p.open(); err != nil {
+			warnings = append(warnings, p.warning(err))
+		} else {
+			kept[p.name()] = closePort
+		}
+	}
+	s.report(warnings...)
+	if s.retry != nil {
+		s.retry.Stop()
+	}
+	if len(warnings) > 0 {
+		s.retry = time.AfterFunc(retryPeriod, s.adjustPorts)
 	}
 }

@@ -14,6 +14,7 @@ import (
 	"testing"
 	"time"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/control"
 	"stillproxy/internal/testing/lab/labtest"
 	"stillproxy/services"
@@ -43,10 +44,11 @@ func occupy(t *testing.T) (net.Listener, netip.AddrPort) {
 	return listener, address
 }
 
-func start(t *testing.T, healthz, metrics string, onChange func()) *Server {
-	s := Start(healthz, metrics, http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, "up 1") }), onChange)
+func start(t *testing.T, healthz, metrics string, onChange func()) (*Server, *conditions.Registry) {
+	registry := conditions.NewRegistry(onChange)
+	s := Start(healthz, metrics, http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, "up 1") }), registry.Reporter("ports"))
 	t.Cleanup(s.Close)
-	return s
+	return s, registry
 }
 
 func dial(t *testing.T, address netip.AddrPort) net.Conn {
@@ -100,7 +102,7 @@ func viewOf(name string, port uint16, endpoints ...services.Endpoint) View {
 
 func TestPaths(t *testing.T) {
 	healthz, metrics := freeAddress(), freeAddress()
-	s := start(t, healthz.String(), metrics.String(), func() {})
+	s, _ := start(t, healthz.String(), metrics.String(), func() {})
 	expect(t, healthz, "GET /healthz", " 503 ")
 	expect(t, healthz, "GET /node", " 200 ", `"state": "starting"`)
 	for state, code := range map[control.State]string{control.OK: " 200 ", control.Degraded: " 200 ", control.Failing: " 503 "} {
@@ -108,6 +110,10 @@ func TestPaths(t *testing.T) {
 		expect(t, healthz, "GET /healthz", code, "application/json", `"lastUpdated"`)
 		expect(t, healthz, "OPTIONS /livez", code)
 		expect(t, healthz, "GET /node", " 200 ", `"node": "a"`, `"revision": "abc"`, `"state": "`+string(state))
+	}
+	for patience, code := range map[time.Duration]string{time.Hour: " 200 ", -time.Second: " 503 "} {
+		s.Update(View{Healthy: true, HealthyUntil: time.Now().Add(patience)})
+		expect(t, healthz, "GET /healthz", code)
 	}
 	expect(t, healthz, "POST /node", " 405 ")
 	expect(t, healthz, "GET /metrics", " 404 ")
@@ -126,7 +132,7 @@ func TestNodePortCountsLocalReadyEndpoints(t *testing.T) {
 	far := endpoint("10.0.1.1", "b", services.Ready)
 	oneFails := services.Failing{{Namespace: "shop", Name: "web"}: {netip.AddrPortFrom(one.Address, 80): true}}
 	address := freeAddress()
-	s := start(t, "", "", func() {})
+	s, _ := start(t, "", "", func() {})
 	for name, c := range map[string]struct {
 		endpoints   []services.Endpoint
 		failing     services.Failing
@@ -157,7 +163,7 @@ func TestNodePortCountsLocalReadyEndpoints(t *testing.T) {
 func TestNodePortFollowsTheCatalogAndRanges(t *testing.T) {
 	address := freeAddress()
 	other := netip.AddrPortFrom(loopback.Next(), address.Port())
-	s := start(t, "", "", func() { t.Error("a free port gave a warning") })
+	s, _ := start(t, "", "", func() { t.Error("a free port gave a warning") })
 	s.Update(viewOf("old", address.Port()))
 	expectRefused(t, other)
 
@@ -178,18 +184,18 @@ func TestBusyPortsAreTakenWhenFree(t *testing.T) {
 	first, healthz := occupy(t)
 	second, nodePort := occupy(t)
 	changes := make(chan struct{}, 8)
-	s := start(t, healthz.String(), "", func() { changes <- struct{}{} })
+	s, registry := start(t, healthz.String(), "", func() { changes <- struct{}{} })
 	s.Update(viewOf("web", nodePort.Port()))
-	if w := s.Warnings(); len(w) != 2 || !strings.Contains(w[0].Message, healthz.String()+" is in use") || w[1].Service != "shop/web" {
+	if w := registry.All(); len(w) != 2 || !strings.Contains(w[0].Message, healthz.String()+" is in use") || w[1].Service != "shop/web" {
 		t.Fatalf("warnings: %v", w)
 	}
 	first.Close()
 	second.Close()
-	for len(s.Warnings()) > 0 {
+	for len(registry.All()) > 0 {
 		select {
 		case <-changes:
 		case <-time.After(patience):
-			t.Fatalf("still not taken: %v", s.Warnings())
+			t.Fatalf("still not taken: %v", registry.All())
 		}
 	}
 	expect(t, healthz, "GET /healthz", " 200 ")

@@ -1,4 +1,4 @@
-package httpserver
+package metrics
 
 import (
 	"net/http"
@@ -11,6 +11,12 @@ import (
 	"stillproxy/internal/conditions"
 	"stillproxy/internal/control"
 	"stillproxy/internal/health"
+)
+
+var (
+	typo   = conditions.Define("typo", conditions.Stale)
+	oddity = conditions.Define("oddity", conditions.Note)
+	_      = conditions.Define("unseen", conditions.Stale)
 )
 
 func scrape(t *testing.T, m *Metrics) map[string]float64 {
@@ -41,8 +47,8 @@ func expectSeries(t *testing.T, got, want map[string]float64) {
 	}
 }
 
-func TestScrapeBeforeTheFirstReport(t *testing.T) {
-	got := scrape(t, NewMetrics(func() *control.Report { return nil }, func() health.Totals { return health.Totals{} }))
+func TestScrapeBeforeTheFirstSync(t *testing.T) {
+	got := scrape(t, New(func(out Scrape) { out.Report(&control.Report{Node: control.Node{State: control.Starting}}) }))
 	expectSeries(t, got, map[string]float64{
 		`stillproxy_state{state="starting"}`:     1,
 		`stillproxy_repairs_total{what="rules"}`: 0,
@@ -60,20 +66,24 @@ func TestScrapeShowsStateAndHistory(t *testing.T) {
 	report := &control.Report{
 		Node:         control.Node{Version: "1.2", State: control.Degraded, Revision: "abc", LastSync: time.Unix(1000, 0), SourceRevision: 48213},
 		ServiceCount: 3, EndpointCount: 7,
-		Problems: []conditions.Condition{{Message: "a typo"}},
+		Problems: []conditions.Condition{typo.New("one"), typo.New("another")},
+		Warnings: []conditions.Condition{oddity.New("odd")},
 		Sources: []control.Source{
 			{Path: "/a.json", Format: "json", Modified: began.Add(-time.Hour), Services: 3},
 			{Path: "/b\"} 9\n.toml", Rejected: true},
 			{Path: "/caf\xe9.toml", Rejected: true},
 		},
 	}
-	m := NewMetrics(func() *control.Report { return report }, func() health.Totals { return health.Totals{Up: 4, Down: 1, Probes: 50, Failures: 6} })
-	m.Queued()
+	m := New(func(out Scrape) {
+		out.Report(report)
+		out.Health(health.Totals{Up: 4, Down: 1, Probes: 50, Failures: 6})
+	})
+	m.Queued.SetToCurrentTime()
 	m.Synced(250 * time.Millisecond)
 	m.SyncFailed()
 	m.SyncFailed()
-	m.FileRejected()
-	m.Repaired("route")
+	m.Rejections.Inc()
+	m.RouteRepairs.Inc()
 
 	got := scrape(t, m)
 	expectSeries(t, got, map[string]float64{
@@ -85,8 +95,11 @@ func TestScrapeShowsStateAndHistory(t *testing.T) {
 		`stillproxy_source_revision`:                                 48213,
 		`stillproxy_services`:                                        3,
 		`stillproxy_endpoints`:                                       7,
-		`stillproxy_problems`:                                        1,
-		`stillproxy_warnings`:                                        0,
+		`stillproxy_problems`:                                        2,
+		`stillproxy_warnings`:                                        1,
+		`stillproxy_condition{code="typo"}`:                          2,
+		`stillproxy_condition{code="oddity"}`:                        1,
+		`stillproxy_condition{code="unseen"}`:                        0,
 		`stillproxy_source_services{file="/a.json"}`:                 3,
 		`stillproxy_source_rejected{file="/a.json"}`:                 0,
 		`stillproxy_source_rejected{file="/b\"} 9\n.toml"}`:          1,

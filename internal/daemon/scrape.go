@@ -1,0 +1,53 @@
+package daemon
+
+import (
+	"cmp"
+	"context"
+	"maps"
+	"slices"
+
+	"stillproxy/internal/daemon/metrics"
+)
+
+// maxSeries bounds each metric that names what is broken, so that an outage of
+// everything does not take Prometheus down too.
+const maxSeries = 200
+
+// collect says how things stand at the moment of a scrape.
+func (d *daemon) collect(ctx context.Context, out metrics.Scrape) {
+	shown := d.shown.Load()
+	out.Report(&shown.report)
+	out.Health(d.checker.Totals())
+	if shown.ready && shown.result.Settings.ConnectionMetrics {
+		d.counts.Collect(ctx, shown.counted(), out)
+	}
+
+	omitted := out.Gauge("series_omitted", "Series that the metric's cap leaves out.", "metric")
+	capped := func(name string, series int) int {
+		omitted(float64(max(0, series-maxSeries)), name)
+		return min(series, maxSeries)
+	}
+	list := d.unavailable()
+	unavailable := out.Gauge("service_unavailable", "1 while the service cannot answer on this node.", "service", "reason")
+	for _, u := range list[:capped("service_unavailable", len(list))] {
+		unavailable(1, u.Service.String(), string(u.Reason))
+	}
+	down := sortedEndpoints(d.down(shown))
+	failing := out.Gauge("endpoint_failing", "1 while the endpoint fails the service's health check.", "service", "endpoint")
+	for _, e := range down[:capped("endpoint_failing", len(down))] {
+		failing(1, e.service.String(), e.endpoint)
+	}
+
+	refused := out.Counter("refused_total", "Connections refused for want of an endpoint, a port or a service.", "family")
+	for _, rules := range shown.rules {
+		if n, err := rules.Refused(); err == nil {
+			refused(float64(n), rules.Family.String())
+		}
+	}
+}
+
+func sortedEndpoints(set map[endpointOf]string) []endpointOf {
+	return slices.SortedFunc(maps.Keys(set), func(a, b endpointOf) int {
+		return cmp.Or(a.service.Compare(b.service), cmp.Compare(a.endpoint, b.endpoint))
+	})
+}
