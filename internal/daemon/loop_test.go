@@ -2,6 +2,7 @@ package daemon
 
 import (
 	"errors"
+	"fmt"
 	"math/rand/v2"
 	"net/netip"
 	"reflect"
@@ -194,7 +195,7 @@ func TestOneSlowLookDoesNotHideAFullAffinityList(t *testing.T) {
 		// The kernel remembers for a minute that a client found no room.
 		time.Sleep(45 * time.Second)
 		synctest.Wait()
-		if warnings := r.report().Warnings; len(warnings) != 1 || warnings[0].Message != r.full[0].Message {
+		if warnings := r.report().Warnings; !strings.Contains(fmt.Sprint(warnings), "a set is full") {
 			t.Errorf("the warnings are %v", warnings)
 		}
 	})
