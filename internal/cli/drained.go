@@ -41,7 +41,7 @@ It knows only this node: ask every node before you turn the machine off.`,
 				answer, err := a.ask(cmd.Context(), control.Request{Verb: control.Drained, Machine: machine})
 				if err == nil && len(answer.Obstacles) == 0 {
 					for _, w := range answer.Report.Warnings {
-						if strings.HasPrefix(w.Message, "maintenance: ") {
+						if w.Code == "maintenance" && w.Service == "" {
 							a.complain("warning: %v", w)
 						}
 					}

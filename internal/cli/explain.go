@@ -18,7 +18,7 @@ import (
 	"stillproxy/services"
 )
 
-// question is what explain's command line asks.
+// question is what the command line of explain or trace asks.
 type question struct {
 	address  netip.AddrPort // or else:
 	service  services.Name
@@ -28,14 +28,13 @@ type question struct {
 	origin  explain.Origin
 	probe   bool
 	timeout time.Duration
+
+	from      string // as it was typed
+	udp, sctp bool
 }
 
 func explainCommand(a *app) *cobra.Command {
-	var (
-		q                 question
-		from              string
-		udp, sctp, asJSON bool
-	)
+	var q question
 	cmd := &cobra.Command{
 		Use:   "explain ADDRESS:PORT|SERVICE[:PORT]",
 		Short: "Follow one packet through the live kernel",
@@ -50,26 +49,16 @@ it adds the nftables table of "stillproxy trace", to see what is dropped.`,
   stillproxy explain shop/web --from 172.20.10.66
   stillproxy explain 10.62.66.223:30080 --from 192.0.2.7
   stillproxy explain 172.21.0.10:53 --udp --netns 4711 --probe`,
-		Args: func(_ *cobra.Command, args []string) error {
-			if len(args) != 1 {
-				return errors.New("give one ADDRESS:PORT or one SERVICE")
-			}
-			return nil
-		},
+		Args:              oneTarget,
 		ValidArgsFunction: a.completeServices,
 		RunE: func(cmd *cobra.Command, args []string) error {
-			switch {
-			case udp && sctp:
-				return usageError("give either --udp or --sctp")
-			case udp:
-				q.protocol = new(services.UDP)
-			case sctp:
-				q.protocol = new(services.SCTP)
+			if q.timeout <= 0 {
+				return usageError("--timeout takes a positive duration, such as 2s")
 			}
 			if cmd.Flags().Changed("netns") && q.origin.PID <= 0 {
 				return usageError("--netns takes the ID of a running process; a stopped container has 0")
 			}
-			if err := q.parse(strings.TrimSpace(args[0]), from, cmd.Flags().Changed("from")); err != nil {
+			if err := q.parse(cmd, args[0]); err != nil {
 				return usageError("%w", err)
 			}
 			if err := needRoot("explain"); err != nil {
@@ -79,27 +68,51 @@ it adds the nftables table of "stillproxy trace", to see what is dropped.`,
 			if err != nil {
 				return err
 			}
-			return a.printFlows(flows, asJSON)
+			fails := slices.ContainsFunc(flows, func(f *explain.Flow) bool { return f.Probe != nil && f.Probe.Fault != "" })
+			return a.show(map[string]any{"flows": flows}, !fails, func(out *screen.Screen) {
+				// What is not a terminal has no width, and keeps each line whole for grep.
+				width, _, _ := term.GetSize(int(a.stdout.Fd()))
+				for i, flow := range flows {
+					if i > 0 {
+						out.Line("")
+					}
+					flow.Print(out, width)
+				}
+			})
 		},
 	}
-	cmd.Flags().StringVar(&from, "from", "", "the source `IP`: a pod's, an outside client's, or one of this host's")
-	cmd.Flags().IntVar(&q.origin.PID, "netns", 0, "start in the network namespace of the process with this `PID`")
-	cmd.Flags().BoolVar(&udp, "udp", false, "follow a UDP packet; of a SERVICE, only its UDP ports")
-	cmd.Flags().BoolVar(&sctp, "sctp", false, "the same for SCTP")
-	cmd.Flags().BoolVar(&q.probe, "probe", false, "also connect to the address and to each endpoint")
-	cmd.Flags().DurationVar(&q.timeout, "timeout", 2*time.Second, "how long one probe waits")
-	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
+	flags := cmd.Flags()
+	flags.StringVar(&q.from, "from", "", "the source `IP`: a pod's, an outside client's, or one of this host's")
+	flags.IntVar(&q.origin.PID, "netns", 0, "start in the network namespace of the process with this `PID`")
+	flags.BoolVar(&q.udp, "udp", false, "follow a UDP packet; of a SERVICE, only its UDP ports")
+	flags.BoolVar(&q.sctp, "sctp", false, "the same for SCTP")
+	flags.BoolVar(&q.probe, "probe", false, "also connect to the address and to each endpoint")
+	flags.DurationVar(&q.timeout, "timeout", 2*time.Second, "how long one probe waits")
+	a.offerJSON(cmd)
 	return cmd
 }
 
-func (q *question) parse(target, from string, fromGiven bool) error {
-	if q.timeout <= 0 {
-		return errors.New("--timeout takes a positive duration, such as 2s")
+func oneTarget(_ *cobra.Command, args []string) error {
+	if len(args) != 1 {
+		return errors.New("give one ADDRESS:PORT or one SERVICE")
 	}
-	if fromGiven {
-		addr, err := netip.ParseAddr(strings.Trim(from, " []"))
+	return nil
+}
+
+func (q *question) parse(cmd *cobra.Command, target string) error {
+	target = strings.TrimSpace(target)
+	switch {
+	case q.udp && q.sctp:
+		return errors.New("give either --udp or --sctp")
+	case q.udp:
+		q.protocol = new(services.UDP)
+	case q.sctp:
+		q.protocol = new(services.SCTP)
+	}
+	if cmd.Flags().Changed("from") {
+		addr, err := netip.ParseAddr(strings.Trim(q.from, " []"))
 		if err != nil || addr.IsUnspecified() || addr.IsLoopback() || addr.IsMulticast() || addr.Zone() != "" {
-			return fmt.Errorf("--from takes one client's address, such as 172.20.10.66, and %.60q is none", from)
+			return fmt.Errorf("--from takes one client's address, such as 172.20.10.66, and %.60q is none", q.from)
 		}
 		q.origin.Address = addr.Unmap()
 	}
@@ -167,25 +180,4 @@ func (q *question) answer(ctx context.Context, a *app) ([]*explain.Flow, error) 
 		err = explainer.Probe(ctx, flows, q.timeout)
 	}
 	return flows, err
-}
-
-func (a *app) printFlows(flows []*explain.Flow, asJSON bool) (err error) {
-	if asJSON {
-		err = a.printJSON(map[string]any{"flows": flows})
-	} else {
-		s := screen.New(a.stdout)
-		// What is not a terminal has no width, and keeps each line whole for grep.
-		width, _, _ := term.GetSize(int(a.stdout.Fd()))
-		for i, flow := range flows {
-			if i > 0 {
-				s.Line("")
-			}
-			flow.Print(s, width)
-		}
-		err = s.Flush()
-	}
-	if err == nil && slices.ContainsFunc(flows, func(f *explain.Flow) bool { return f.Probe != nil && f.Probe.Fault != "" }) {
-		return errReported
-	}
-	return err
 }

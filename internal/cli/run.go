@@ -66,7 +66,7 @@ The flags are kube-proxy's, and beat the settings file.`,
 	}
 	flags := cmd.Flags()
 	for _, f := range settingFlags {
-		flags.Var(&flagText{list: strings.Contains(f.usage, "`RANGES`")}, f.flag, f.usage)
+		flags.StringArray(f.flag, nil, f.usage)
 	}
 	flags.Bool("masquerade-all", false, "rewrite the source of all traffic to cluster IPs")
 	flags.IntVarP(&verbosity, "v", "v", 0, "log `LEVEL`; 3 and above logs every sync")
@@ -81,23 +81,6 @@ The flags are kube-proxy's, and beat the settings file.`,
 
 var apiFlags = []string{"master", "kubeconfig"}
 
-// flagText is a flag's text. A list may be given in several flags.
-type flagText struct {
-	text string
-	list bool
-}
-
-func (f *flagText) String() string { return f.text }
-func (f *flagText) Type() string   { return "string" }
-
-func (f *flagText) Set(text string) error {
-	if f.list && f.text != "" {
-		text = f.text + "," + text
-	}
-	f.text = text
-	return nil
-}
-
 func flagSettings(flags *pflag.FlagSet) (config.Flags, error) {
 	for _, name := range apiFlags {
 		if flags.Changed(name) {
@@ -110,13 +93,21 @@ func flagSettings(flags *pflag.FlagSet) (config.Flags, error) {
 	}
 	ports := map[string]string{"healthz_address": "10256", "metrics_address": "10249"}
 	for _, f := range settingFlags {
-		text := flags.Lookup(f.flag).Value.String()
+		values := flags.Lookup(f.flag).Value.(pflag.SliceValue).GetSlice()
+		if len(values) == 0 {
+			continue
+		}
+		// A list may be given in several flags. Of other flags, the last one counts.
+		text := values[len(values)-1]
+		if strings.Contains(f.usage, "`RANGES`") {
+			text = strings.TrimLeft(strings.Join(values, ","), ",")
+		}
 		port, listens := ports[f.key]
 		// kube-proxy takes a bare address, and an empty value as none given.
 		if _, err := netip.ParseAddr(text); err == nil && listens {
 			text = net.JoinHostPort(text, port)
 		}
-		if flags.Changed(f.flag) && (text != "" || listens) {
+		if text != "" || listens {
 			given[f.key] = text
 		}
 	}

@@ -2,11 +2,9 @@ package cli
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"os/signal"
 	"slices"
-	"strings"
 	"syscall"
 	"time"
 
@@ -17,11 +15,7 @@ import (
 )
 
 func traceCommand(a *app) *cobra.Command {
-	var (
-		from     string
-		udp      bool
-		duration time.Duration
-	)
+	var q question
 	cmd := &cobra.Command{
 		Use:   "trace ADDRESS:PORT|SERVICE[:PORT]",
 		Short: "Show what the kernel does with real packets",
@@ -35,22 +29,13 @@ daemon need not run. It exits 1 if a packet was dropped, or none was seen.`,
 		Example: `  stillproxy trace shop/web
   stillproxy trace 10.62.66.223:30080 --from 192.0.2.7 --for 1m
   stillproxy trace 172.21.0.10:53 --udp --json`,
-		Args: func(_ *cobra.Command, args []string) error {
-			if len(args) != 1 {
-				return errors.New("give one ADDRESS:PORT or one SERVICE")
-			}
-			return nil
-		},
+		Args:              oneTarget,
 		ValidArgsFunction: a.completeServices,
 		RunE: func(cmd *cobra.Command, args []string) error {
-			if duration <= 0 || duration > trace.MaxDuration {
+			if q.timeout <= 0 || q.timeout > trace.MaxDuration {
 				return usageError("--for takes a duration of up to %.0fm, such as 30s", trace.MaxDuration.Minutes())
 			}
-			q := question{timeout: duration}
-			if udp {
-				q.protocol = new(services.UDP)
-			}
-			if err := q.parse(strings.TrimSpace(args[0]), from, cmd.Flags().Changed("from")); err != nil {
+			if err := q.parse(cmd, args[0]); err != nil {
 				return usageError("%w", err)
 			}
 			if err := needRoot("trace"); err != nil {
@@ -60,13 +45,13 @@ daemon need not run. It exits 1 if a packet was dropped, or none was seen.`,
 			if err != nil {
 				return err
 			}
-			report, err := trace.Watch(cmd.Context(), filter, duration, func() {
+			report, err := trace.Watch(cmd.Context(), filter, q.timeout, func() {
 				interrupted, stop := signal.NotifyContext(cmd.Context(), syscall.SIGINT, syscall.SIGTERM)
 				defer stop()
-				a.complain("tracing for %v; Ctrl-C ends it early", duration)
+				a.complain("tracing for %v; Ctrl-C ends it early", q.timeout)
 				select {
 				case <-interrupted.Done():
-				case <-time.After(duration):
+				case <-time.After(q.timeout):
 				}
 			})
 			if err != nil {
@@ -75,9 +60,9 @@ daemon need not run. It exits 1 if a packet was dropped, or none was seen.`,
 			return a.show(report, len(report.Connections) > 0 && report.Count(trace.Dropped) == 0, report.Print)
 		},
 	}
-	cmd.Flags().StringVar(&from, "from", "", "only packets from this `IP`")
-	cmd.Flags().BoolVar(&udp, "udp", false, "trace UDP; of a SERVICE, only its UDP ports")
-	cmd.Flags().DurationVar(&duration, "for", 10*time.Second, "how long to trace")
+	cmd.Flags().StringVar(&q.from, "from", "", "only packets from this `IP`")
+	cmd.Flags().BoolVar(&q.udp, "udp", false, "trace UDP; of a SERVICE, only its UDP ports")
+	cmd.Flags().DurationVar(&q.timeout, "for", 10*time.Second, "how long to trace")
 	a.offerJSON(cmd)
 	return cmd
 }

@@ -67,11 +67,7 @@ func (s *snapshot) locate(machine config.Machine) *place {
 		}
 	}
 	for _, service := range s.catalog.Services() {
-		defined := s.result.Catalog.Find(service.Name) != nil
 		for _, e := range service.Endpoints {
-			if !defined {
-				e.Node = "" // it was read back from the kernel, whose rules do not tell it
-			}
 			delete(left, e.Address)
 			p.note(&e)
 		}

@@ -2,6 +2,7 @@
 package nodes
 
 import (
+	"bufio"
 	"context"
 	"encoding/json"
 	"errors"
@@ -9,6 +10,7 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"os"
 	"strconv"
 	"strings"
 	"syscall"
@@ -22,7 +24,7 @@ import (
 const (
 	// atOnce stays below the kernel's usual limit of 1,024 neighbours.
 	atOnce    = 500
-	maxAnswer = 8 << 10
+	maxAnswer = 128 << 10 // with thousands of floating addresses
 	maxField  = 64
 	// pause lies between two rounds of a wait.
 	pause = 500 * time.Millisecond
@@ -61,21 +63,13 @@ func Survey(ctx context.Context, targets []Target, o Options) *Report {
 	if o.dial == nil {
 		o.dial = dial
 	}
-	// Not http.DefaultTransport, which takes a proxy from the environment.
-	transport := &http.Transport{DisableKeepAlives: true, DisableCompression: true, MaxResponseHeaderBytes: maxAnswer}
-	transport.DialContext = func(ctx context.Context, network, address string) (net.Conn, error) {
-		// The transport lets a dial outlive its request.
-		ctx, cancel := context.WithTimeout(ctx, o.Timeout)
-		defer cancel()
-		return o.dial(ctx, network, address)
-	}
 	for end := time.Now().Add(o.Wait); ; {
 		rows := make([]Row, len(targets))
 		var asking errgroup.Group
 		asking.SetLimit(atOnce)
 		for i, target := range targets {
 			asking.Go(func() error {
-				rows[i] = ask(ctx, transport, target, o.Timeout)
+				rows[i] = o.ask(ctx, target)
 				return nil
 			})
 		}
@@ -84,22 +78,18 @@ func Survey(ctx context.Context, targets []Target, o Options) *Report {
 		if report.OK || !time.Now().Before(end) {
 			return report
 		}
-		select {
-		case <-ctx.Done():
-			return report
-		case <-time.After(min(pause, time.Until(end))):
-		}
+		time.Sleep(min(pause, time.Until(end)))
 	}
 }
 
-func ask(ctx context.Context, transport http.RoundTripper, target Target, timeout time.Duration) Row {
-	ctx, cancel := context.WithTimeout(ctx, timeout)
+func (o Options) ask(ctx context.Context, target Target) Row {
+	ctx, cancel := context.WithTimeout(ctx, o.Timeout)
 	defer cancel()
 	row := Row{Address: target.Address}
-	node, clock, err := fetch(ctx, transport, target.Address)
+	node, clock, err := o.fetch(ctx, target.Address)
 	if err != nil {
 		row.Node.Node = plain(target.Name)
-		row.State, row.Problem = diagnose(err, target.Address, timeout)
+		row.State, row.Problem = diagnose(err, target.Address, o.Timeout)
 		return row
 	}
 	row.Node = node
@@ -117,20 +107,24 @@ func ask(ctx context.Context, transport http.RoundTripper, target Target, timeou
 
 var errForeign = errors.New("the answer is not stillproxy's")
 
-// fetch returns what a node says, and the time on its clock.
-func fetch(ctx context.Context, transport http.RoundTripper, address string) (node control.Node, clock time.Time, err error) {
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://"+strings.ReplaceAll(address, "%", "%25")+"/node", nil)
+// fetch returns what a node says, and the time on its clock. It follows no redirect and uses no proxy.
+func (o Options) fetch(ctx context.Context, address string) (node control.Node, clock time.Time, err error) {
+	conn, err := o.dial(ctx, "tcp", address)
 	if err != nil {
-		return node, clock, err
+		return
 	}
-	response, err := transport.RoundTrip(request)
+	defer conn.Close()
+	deadline, _ := ctx.Deadline()
+	_ = conn.SetDeadline(deadline)
+	fmt.Fprintf(conn, "GET /node HTTP/1.0\r\nHost: %s\r\n\r\n", address) // the read meets any error too
+	response, err := http.ReadResponse(bufio.NewReader(io.LimitReader(conn, maxAnswer)), nil)
 	if err != nil {
-		return node, clock, err
+		return
 	}
 	defer response.Body.Close()
-	body, err := io.ReadAll(io.LimitReader(response.Body, maxAnswer))
+	body, err := io.ReadAll(response.Body)
 	if err != nil {
-		return node, clock, err
+		return
 	}
 	err = json.Unmarshal(body, &node)
 	incomplete := node.State == "" || node.State == control.OK && node.Revision == ""
@@ -147,7 +141,6 @@ func fetch(ctx context.Context, transport http.RoundTripper, address string) (no
 func diagnose(err error, address string, timeout time.Duration) (control.State, string) {
 	_, port, _ := net.SplitHostPort(address)
 	var nameErr *net.DNSError
-	var netErr net.Error
 	switch {
 	case errors.Is(err, errFirewall):
 		return Firewalled, fmt.Sprintf("a firewall rejects the port; on the node, run: firewall-cmd --permanent --add-port=%[1]s/tcp && firewall-cmd --reload "+
@@ -158,7 +151,7 @@ func diagnose(err error, address string, timeout time.Duration) (control.State, 
 		return Down, err.Error() + "; another program, such as kube-proxy, holds port " + port
 	case errors.As(err, &nameErr):
 		return Down, "the name does not resolve; give the node's address"
-	case errors.As(err, &netErr) && netErr.Timeout():
+	case errors.Is(err, context.DeadlineExceeded), os.IsTimeout(err):
 		return Down, "no answer within " + timeout.String() + "; the host is off, or a firewall drops port " + port
 	case errors.Is(err, syscall.EHOSTUNREACH), errors.Is(err, syscall.ENETUNREACH):
 		return Down, "the host cannot be reached; it is off, or there is no route to it"
