@@ -4,6 +4,8 @@ import (
 	"regexp"
 	"slices"
 
+	"golang.org/x/sys/unix"
+
 	"stillproxy/services"
 )
 
@@ -16,9 +18,10 @@ func ForwardingSysctl(family services.Family) string {
 // on. It is the loopback's own switch, to which any number but zero means "on".
 // A mark there belongs to this network namespace, outlasts us, can be read by
 // anyone, and ends with the boot or when someone turns forwarding off.
-func ForwardingMark(family services.Family) string { return linkForwarding(family, "lo") }
+func ForwardingMark(family services.Family) string { return LinkForwarding(family, "lo") }
 
-func linkForwarding(family services.Family, link string) string {
+// LinkForwarding names one link's own switch. In IPv4 it decides for what comes in by that link.
+func LinkForwarding(family services.Family, link string) string {
 	return [...]string{"net/ipv4/conf/", "net/ipv6/conf/"}[family] + link + "/forwarding"
 }
 
@@ -27,41 +30,27 @@ var plainName = regexp.MustCompile(`^\w[\w.@-]*$`)
 
 // SeparateLANs names the links between which the host must not route, as it
 // forwards only for the sake of services. It is empty with fewer than two.
-func (h *Host) SeparateLANs(family services.Family) (names []string) {
-	if !h.forwardsOnlyForUs(family) {
+func (h *Host) SeparateLANs(family services.Family) []string {
+	lans := h.Where(func(l *Link) bool { return l.IsUplink() && plainName.MatchString(l.Name) })
+	if len(lans) < 2 || !h.forwardsOnlyForUs(family) {
 		return nil
 	}
-	for _, link := range h.Links {
-		if h.leadsToLAN(link) && plainName.MatchString(link.Name) {
-			names = append(names, link.Name)
-		}
-	}
-	if len(names) < 2 {
-		return nil
-	}
-	slices.Sort(names)
-	return names
+	return lans.Names()
 }
 
 // forwardsOnlyForUs reports whether we made the host forward, or Set is about to.
 func (h *Host) forwardsOnlyForUs(family services.Family) bool {
-	if on, _ := Sysctl(ForwardingSysctl(family)); on != 0 {
+	if IsOn(ForwardingSysctl(family)) {
 		mark, _ := Sysctl(ForwardingMark(family))
 		return mark == Protocol
 	}
 	// In IPv4 a host can be a router by its links' own switches.
-	routing := 0
-	for _, link := range h.Links {
-		if family == services.IPv4 && h.leadsToLAN(link) {
-			on, _ := Sysctl(linkForwarding(family, link.Name))
-			routing += min(on, 1)
-		}
-	}
-	return routing < 2
+	routing := h.Where(func(l *Link) bool { return l.IsUplink() && IsOn(LinkForwarding(family, l.Name)) })
+	return family == services.IPv6 || len(routing) < 2
 }
 
 func (h *Host) forward(family services.Family, out *Outcome) {
-	if on, err := Sysctl(ForwardingSysctl(family)); err == nil && on != 0 {
+	if IsOn(ForwardingSysctl(family)) {
 		return
 	}
 	if family == services.IPv6 {
@@ -78,14 +67,14 @@ func (h *Host) forward(family services.Family, out *Outcome) {
 // turns forwarding off again, or warns if containers or tunnels may need it.
 func (h *Host) StopRouting() (out Outcome) {
 	for _, family := range services.Families() {
-		inUse := slices.DeleteFunc(slices.Clone(h.Links), func(l *Link) bool { return l.loopback || !l.has(family) })
-		others := slices.DeleteFunc(slices.Clone(inUse), h.leadsToLAN)
+		inUse := h.Where(func(l *Link) bool { return l.serves(family) && !l.Has(unix.IFF_LOOPBACK) })
+		others := slices.DeleteFunc(slices.Clone(inUse), (*Link).IsUplink)
 		switch mark, _ := Sysctl(ForwardingMark(family)); {
 		case mark != Protocol || len(inUse)-len(others) < 2:
 		case len(others) == 0:
 			out.sysctl(ForwardingSysctl(family), 0)
 		default:
-			out.warn("%s forwarding stays on, as %s may need it, so this host now routes between its networks: "+
+			out.warn(forwarding, "%s forwarding stays on, as %s may need it, so this host now routes between its networks: "+
 				"block that in the firewall, or run \"sysctl -w %s=0\"", family, others[0].Name, ForwardingSysctl(family))
 		}
 	}
@@ -96,11 +85,11 @@ func (h *Host) StopRouting() (out Outcome) {
 // so. A router ignores them, and drops the default route that they gave.
 func (h *Host) keepAdvertisedRoutes(out *Outcome) {
 	for _, link := range h.Links {
-		if link.loopback || link.master != 0 || link == h.Bridge && !h.hasDefaultRoute(link) {
+		if link.Has(unix.IFF_LOOPBACK) || link.Master != nil || link == h.Bridge && !link.defaultRoute {
 			continue
 		}
 		name := "net/ipv6/conf/" + link.Name + "/accept_ra"
-		if accept, err := Sysctl(name); err == nil && accept == 1 {
+		if accept, _ := Sysctl(name); accept == 1 {
 			out.sysctl(name, 2)
 		}
 	}

@@ -16,95 +16,89 @@ import (
 // Hairpin mode lets a pod reach itself through a service. On a port that leads to
 // the LAN it echoes the LAN's broadcasts back, and two such ports make a storm.
 
-// PortsWithoutHairpin lists the guests on the bridge that cannot reach
-// themselves through a service.
-func (h *Host) PortsWithoutHairpin() ([]*Link, error) {
-	ports, err := h.portsInHairpinMode(false)
-	return slices.DeleteFunc(ports, h.uplinkTest()), err
+// PortsWithoutHairpin lists the guests on a bridge that cannot reach themselves through a service.
+func (h *Host) PortsWithoutHairpin(bridge *Link) (Links, error) {
+	_, off, err := hairpinModes(bridge)
+	return slices.DeleteFunc(off, h.uplinkTest(bridge)), err
 }
 
-func (h *Host) setHairpins(out *Outcome) {
-	set := func(port *Link, on bool, word string) {
-		err := netlink.LinkSetHairpin(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: port.Index}}, on)
-		if err == nil {
-			out.Switched = append(out.Switched, port.Name+" hairpin="+word)
-		} else if !errors.Is(err, unix.ENODEV) {
-			out.warn("cannot turn %s hairpin mode for %s: %v", word, port.Name, err)
+func (h *Host) setHairpins(bridge *Link, out *Outcome) {
+	set := func(ports Links, word string) {
+		for _, port := range ports {
+			err := netlink.LinkSetHairpin(port.Details, word == "on")
+			if err == nil {
+				out.Switched = append(out.Switched, port.Name+" hairpin="+word)
+			} else if !errors.Is(err, unix.ENODEV) {
+				out.warn(hairpin, "cannot turn %s hairpin mode for %s: %v", word, port.Name, err)
+			}
 		}
 	}
-	ports, err := h.PortsWithoutHairpin()
+	on, off, err := hairpinModes(bridge)
 	if err != nil {
-		out.warn("cannot read the ports of %s: %v", h.Bridge.Name, err)
+		out.warn(hairpin, "cannot read the ports of %s: %v", bridge.Name, err)
 	}
-	for _, port := range ports {
-		set(port, true, "on")
-	}
-	if h.isRuntimeBridge(h.Bridge) {
-		return // The runtime may have turned it on, and knows its ports better.
-	}
-	// An uplink may have looked like a guest's port before it was wired up, or to an earlier release.
-	ports, _ = h.portsInHairpinMode(true)
-	isUplink := h.uplinkTest()
-	for _, port := range ports {
-		if port.isPair() && isUplink(port) {
-			set(port, false, "off")
-		}
+	isUplink := h.uplinkTest(bridge)
+	set(slices.DeleteFunc(off, isUplink), "on")
+	// An uplink may have looked like a guest's port before it was wired up, or to an
+	// earlier release. A runtime may have turned it on itself, and knows its ports better.
+	if !h.isRuntimeBridge(bridge) {
+		set(on.Where((*Link).IsPair).Where(isUplink), "off")
 	}
 }
 
-func (h *Host) portsInHairpinMode(on bool) (ports []*Link, err error) {
-	if !h.HasBridge() {
-		return nil, nil
-	}
-	replies, err := linkRequest(unix.RTM_GETLINK, unix.NLM_F_DUMP, unix.AF_BRIDGE, 0).Execute(unix.NETLINK_ROUTE, unix.RTM_NEWLINK)
+// hairpinModes sorts a bridge's ports by their mode.
+func hairpinModes(bridge *Link) (on, off Links, _ error) {
+	replies, err := linkRequest(unix.RTM_GETLINK, unix.NLM_F_DUMP, unix.AF_BRIDGE, 0)
 	if err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) {
-		return nil, err
+		return nil, nil, err
 	}
 	for _, reply := range replies {
-		port := h.Link(int(nl.DeserializeIfInfomsg(reply).Index))
+		port := bridge.Ports.Link(int(nl.DeserializeIfInfomsg(reply).Index))
 		mode := netfilter.Get(reply[unix.SizeofIfInfomsg:], unix.IFLA_PROTINFO, nl.IFLA_BRPORT_MODE)
-		if port != nil && port.master == h.Bridge.Index && len(mode) > 0 && (mode[0] != 0) == on {
-			ports = append(ports, port)
+		switch {
+		case port == nil || len(mode) == 0:
+		case mode[0] != 0:
+			on = append(on, port)
+		default:
+			off = append(off, port)
 		}
 	}
-	return ports, nil
+	return on, off, nil
 }
 
 // uplinkTest returns a test for the bridge's ports that may lead to other machines.
-func (h *Host) uplinkTest() func(*Link) bool {
-	var toGateways []*Link
+func (h *Host) uplinkTest(bridge *Link) func(*Link) bool {
+	var toGateways []string
 	for _, r := range h.routes {
-		if r.link == h.Bridge && r.to.Bits() == 0 && r.via.IsValid() {
-			toGateways = append(toGateways, h.PortOf(h.Bridge, r.via))
+		if r.Link == bridge && r.IsDefault() && r.Via.IsValid() {
+			toGateways = append(toGateways, bridge.PortOf(r.Via))
 		}
 	}
 	return func(port *Link) bool {
+		tap, isTap := port.Details.(*netlink.Tuntap)
 		switch {
-		case port.isCard() || slices.Contains(toGateways, port):
+		case port.isCard() || slices.Contains(toGateways, port.Name):
 			return true
-		case port.isPair():
-			return !h.endsInContainer(port)
-		case port.Kind == "tuntap":
+		case isTap:
 			// A VPN's tap leads to a network. libvirt names its own, and hypervisors ask for virtio headers.
-			return !strings.HasPrefix(port.Name, "vnet") && !port.virtio
+			return !strings.HasPrefix(port.Name, "vnet") && tap.Flags&netlink.TUNTAP_VNET_HDR == 0
 		}
-		return true
+		return !port.IsPair() || !h.endsInContainer(port)
 	}
 }
 
 // endsInContainer looks at the far end of a pair. A container's is not plugged
 // into a bridge, and is in a namespace that we may look into.
 func (h *Host) endsInContainer(l *Link) bool {
-	if l.peerNamespace < 0 {
-		if far := h.Link(l.peer); far != nil && far != l {
-			return far.master == 0
+	if int32(l.NetNsID) < 0 {
+		if far := h.Link(l.ParentIndex); far != nil && far != l {
+			return far.Master == nil
 		}
 		// Early CentOS 7 kernels name no peer at all.
 		return hostEndName.MatchString(l.Name)
 	}
-	request := linkRequest(unix.RTM_GETLINK, unix.NLM_F_ACK, unix.AF_UNSPEC, l.peer)
-	request.AddData(nl.NewRtAttr(unix.IFLA_TARGET_NETNSID, nl.Uint32Attr(uint32(l.peerNamespace))))
-	replies, err := request.Execute(unix.NETLINK_ROUTE, unix.RTM_NEWLINK)
+	namespace := nl.NewRtAttr(unix.IFLA_TARGET_NETNSID, nl.Uint32Attr(uint32(l.NetNsID)))
+	replies, err := linkRequest(unix.RTM_GETLINK, unix.NLM_F_ACK, unix.AF_UNSPEC, l.ParentIndex, namespace)
 	if errors.Is(err, unix.EACCES) {
 		return false
 	}
@@ -115,18 +109,19 @@ func (h *Host) endsInContainer(l *Link) bool {
 	return netfilter.Get(replies[0][unix.SizeofIfInfomsg:], unix.IFLA_MASTER) == nil
 }
 
-// PortOf returns the bridge's port that an address was last seen behind, or nil.
-func (h *Host) PortOf(bridge *Link, addr netip.Addr) *Link {
-	neighbours, _ := netlink.NeighList(bridge.Index, netlink.FAMILY_ALL)
+// PortOf names the bridge's port that an address was last seen behind, if any.
+func (l *Link) PortOf(addr netip.Addr) string {
+	neighbours, _ := netlink.NeighList(l.Index, netlink.FAMILY_ALL)
 	i := slices.IndexFunc(neighbours, func(n netlink.Neigh) bool { return netfilter.Addr(n.IP) == addr && len(n.HardwareAddr) > 0 })
 	if i < 0 {
-		return nil
+		return ""
 	}
 	entries, _ := netlink.NeighList(0, unix.AF_BRIDGE)
 	for _, entry := range entries {
-		if entry.MasterIndex == bridge.Index && slices.Equal(entry.HardwareAddr, neighbours[i].HardwareAddr) {
-			return h.Link(entry.LinkIndex)
+		port := l.Ports.Link(entry.LinkIndex)
+		if port != nil && entry.MasterIndex == l.Index && slices.Equal(entry.HardwareAddr, neighbours[i].HardwareAddr) {
+			return port.Name
 		}
 	}
-	return nil
+	return ""
 }

@@ -1,20 +1,20 @@
-// Package route does all that goes over netlink and sysctl: it reads the host's
-// links, routes the service ranges, prepares the bridge, and clears conntrack
-// entries. Inspect reads, and Set makes the host what is wanted.
+// Package route is the one model of the host's network, and all that changes it
+// over rtnetlink and sysctl. Inspect reads links and routes, LookUp asks the
+// kernel the way to an address, Watch tells when to read again, and Set routes
+// the service ranges and prepares the bridges.
 package route
 
 import (
-	"errors"
-	"fmt"
-	"net"
+	"cmp"
 	"net/netip"
 	"regexp"
 	"slices"
+	"strings"
+	"time"
 
-	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
-	"stillproxy/internal/netfilter"
 	"stillproxy/services"
 )
 
@@ -24,12 +24,9 @@ const (
 	NoBridge   = "none"
 )
 
-var usualBridges = []string{"cni0", "cbr0", "lbr0", "docker0"}
-
 var (
+	usualBridges      = []string{"cni0", "cbr0", "lbr0", "docker0"}
 	runtimeBridgeName = regexp.MustCompile(`^((cni|podman)[\w.-]*|docker0)$`)
-	// dockerNetworkName is that of a network made by "docker network create" or by Compose.
-	dockerNetworkName = regexp.MustCompile(`^br-[0-9a-f]{12}$`)
 )
 
 // ipvsLink holds every service address after kube-proxy's IPVS mode.
@@ -37,29 +34,16 @@ const ipvsLink = "kube-ipvs0"
 
 // Host is the network of this host at one moment. Reading it needs no privilege.
 type Host struct {
-	Links []*Link
+	Links
 	// Bridge is where the pods are, or nil.
 	Bridge *Link
 
 	wanted Wanted
-	routes []kernelRoute
-}
-
-// Link is a network interface.
-type Link struct {
-	Name      string
-	Index     int
-	Kind      string // such as "bridge", "veth" or "vxlan"
-	MTU       int
-	Up        bool
-	Addresses []netip.Prefix // with their host bits; none is loopback or link-local
-
-	master int
-	// peer is the index of a pair's far end, in peerNamespace, which is negative for ours.
-	peer, peerNamespace    int
-	loopback, pointToPoint bool
-	virtio                 bool    // it is a tap whose frames have virtio headers
-	routed                 [2]bool // by family: another program's route to a network leaves by it
+	// routes has only those of the main table that matter, as a BGP host may have a million.
+	routes   []Route
+	readTime time.Duration
+	pods     []netip.Prefix           // see SetPodRanges
+	sockets  map[int]*nl.SocketHandle // see WithSocket
 }
 
 // Wanted is what the settings ask of the host.
@@ -69,110 +53,103 @@ type Wanted struct {
 }
 
 // Inspect reads what of the host matters to wanted.
-func Inspect(wanted Wanted) (host *Host, err error) {
+func Inspect(wanted Wanted) (*Host, error) {
 	wanted.ServiceRanges = services.SortedRanges(wanted.ServiceRanges)
-	// A dump is interrupted when a pod comes or goes meanwhile.
-	for range 10 {
-		host = &Host{wanted: wanted}
-		if err = host.readLinks(); err == nil {
-			err = host.readRoutes()
+	return wholeDump(func() (*Host, error) {
+		began := time.Now()
+		links, err := readLinks()
+		if err != nil {
+			return nil, err
 		}
-		if !errors.Is(err, netlink.ErrDumpInterrupted) {
-			break
-		}
-	}
-	if err != nil {
-		return nil, fmt.Errorf("reading the host's links and routes: %w", err)
-	}
-	host.Bridge = host.findBridge()
-	return host, nil
+		h := &Host{Links: links, wanted: wanted}
+		err = h.eachRoute(unix.RT_TABLE_MAIN, h.addRoute)
+		h.Bridge = h.findBridge()
+		h.readTime = time.Since(began)
+		return h, err
+	})
 }
 
-func (h *Host) readLinks() error {
-	links, err := Links()
-	if err != nil {
-		return err
-	}
-	for _, l := range links {
-		a := l.Attrs()
-		tap, isTap := l.(*netlink.Tuntap)
-		h.Links = append(h.Links, &Link{
-			Name: a.Name, Index: a.Index, Kind: l.Type(), MTU: a.MTU, Up: a.Flags&net.FlagUp != 0,
-			master: a.MasterIndex, peer: a.ParentIndex, peerNamespace: int(int32(a.NetNsID)),
-			loopback: a.Flags&net.FlagLoopback != 0, pointToPoint: a.Flags&net.FlagPointToPoint != 0,
-			virtio: isTap && tap.Flags&netlink.TUNTAP_VNET_HDR != 0,
-		})
-	}
-	slices.SortFunc(h.Links, func(a, b *Link) int { return a.Index - b.Index })
-	addresses, err := netlink.AddrList(nil, netlink.FAMILY_ALL)
-	for _, a := range addresses {
-		if link, prefix := h.Link(a.LinkIndex), netfilter.Prefix(a.IPNet); link != nil && prefix.Addr().IsGlobalUnicast() {
-			link.Addresses = append(link.Addresses, prefix)
+func (h *Host) addRoute(r Route) {
+	if link := r.Link; link != nil && !r.ours {
+		link.defaultRoute = link.defaultRoute || r.IsDefault()
+		if r.Via.IsValid() || !r.Range.IsSingleIP() && r.Range.Addr().IsGlobalUnicast() {
+			link.routed[services.FamilyOf(r.Range.Addr())] = true
 		}
 	}
-	return err
+	if h.matters(r) {
+		h.routes = append(h.routes, r)
+	}
+}
+
+// matters reports whether a route bears on our rules or routes.
+func (h *Host) matters(r Route) bool {
+	return r.ours || r.IsDefault() || r.leadsToGuests() || slices.ContainsFunc(h.wanted.ServiceRanges, r.Range.Overlaps)
+}
+
+// SetPodRanges completes a new Host, as the pod ranges may be a guess from its bridges.
+func (h *Host) SetPodRanges(ranges []netip.Prefix) {
+	h.pods = services.SortedRanges(slices.Concat(ranges, h.podSubnets()))
+	for _, l := range h.Links {
+		// A tun device may as well be a VPN's, or a virtual machine's.
+		l.Overlay = slices.Contains(tunnelKinds, l.Kind) || strings.HasPrefix(l.Name, "flannel") ||
+			l.Kind == "tuntap" && len(h.podRangesOn(l)) > 0
+	}
+}
+
+// podRangesOn returns the pod ranges in which a link has an address.
+func (h *Host) podRangesOn(l *Link) []netip.Prefix {
+	return slices.DeleteFunc(slices.Clone(h.pods), func(r netip.Prefix) bool { return !slices.ContainsFunc(l.Addresses, r.Overlaps) })
+}
+
+// IsPod reports whether an address lies in a pod range or on a bridge of pods.
+func (h *Host) IsPod(addr netip.Addr) bool { return services.InRanges(h.pods, addr) }
+
+// PodRangeOf widens a subnet to the pod range that it lies in, if there is one.
+func (h *Host) PodRangeOf(subnet netip.Prefix) netip.Prefix {
+	if i := slices.IndexFunc(h.pods, func(r netip.Prefix) bool { return covers(r, subnet) }); i >= 0 {
+		return h.pods[i]
+	}
+	return subnet
 }
 
 func (h *Host) findBridge() *Link {
-	names := usualBridges
+	names, others := usualBridges, h.runtimeBridges()
 	if h.bridgeIsNamed() {
-		names = []string{h.wanted.Bridge}
+		names, others = []string{h.wanted.Bridge}, nil
 	}
 	for _, name := range names {
-		for _, link := range h.Links {
-			if link.Name == name && len(link.Addresses) > 0 {
-				return link
-			}
+		if link := h.Named(name); len(link.Addresses) > 0 {
+			return link
 		}
 	}
-	if others := h.runtimeBridges(); len(others) > 0 && !h.bridgeIsNamed() {
-		return others[0]
-	}
-	return nil
+	return cmp.Or(others...)
 }
 
 func (h *Host) bridgeIsNamed() bool {
 	return h.wanted.Bridge != AutoBridge && h.wanted.Bridge != NoBridge
 }
 
-// runtimeBridges lists the further bridges that Docker, Podman and CNI plug-ins
-// make for their containers. A bridge of any other name is someone else's, unless
-// the settings name it: having it filtered could stop its traffic.
-func (h *Host) runtimeBridges() (bridges []*Link) {
-	for _, link := range h.Links {
-		if link != h.Bridge && h.isRuntimeBridge(link) {
-			bridges = append(bridges, link)
-		}
-	}
-	return bridges
-}
+// runtimeBridges lists the bridges that Docker, Podman and CNI plug-ins make for
+// their containers. A bridge of any other name is someone else's, unless the
+// settings name it: having it filtered could stop its traffic.
+func (h *Host) runtimeBridges() Links { return h.Where(h.isRuntimeBridge) }
 
 func (h *Host) isRuntimeBridge(link *Link) bool {
-	known := link.IsDockerNetwork() || runtimeBridgeName.MatchString(link.Name) && !h.bridgeIsNamed()
-	return known && link.Kind == "bridge" && len(link.Addresses) > 0 && !h.leadsToLAN(link) &&
-		!slices.ContainsFunc(h.Links, func(port *Link) bool { return port.master == link.Index && !port.isGuest() })
+	return link.IsGuestBridge() && len(link.Addresses) > 0 &&
+		(link.isDockerNetwork() || runtimeBridgeName.MatchString(link.Name) && !h.bridgeIsNamed())
 }
 
-// IsDockerNetwork reports whether the link is the bridge of a Docker network other than the default one.
-func (l *Link) IsDockerNetwork() bool { return dockerNetworkName.MatchString(l.Name) }
-
-// PodBridges lists Bridge and the further bridges whose containers count as pods.
-func (h *Host) PodBridges() []*Link {
-	if h.Bridge == nil {
-		return h.runtimeBridges()
-	}
-	return append([]*Link{h.Bridge}, h.runtimeBridges()...)
+// PodBridges lists the Linux bridges whose containers count as pods: Bridge, and those of runtimes.
+func (h *Host) PodBridges() Links {
+	return h.Where(func(l *Link) bool { return l == h.Bridge && l.IsBridge() || h.isRuntimeBridge(l) })
 }
+
+// BridgeInUse reports whether anything is plugged into the pods' bridge.
+func (h *Host) BridgeInUse() bool { return h.Bridge.IsBridge() && len(h.Bridge.Ports) > 0 }
 
 // DockerBridges names those that Docker isolates from each other.
-func (h *Host) DockerBridges() (names []string) {
-	for _, link := range h.Links {
-		if link.IsDockerNetwork() || link.Name == "docker0" {
-			names = append(names, link.Name)
-		}
-	}
-	slices.Sort(names)
-	return names
+func (h *Host) DockerBridges() []string {
+	return h.Where(func(l *Link) bool { return l.isDockerNetwork() || l.Name == "docker0" }).Names()
 }
 
 // PrivateNetworks returns, with its bridge's name, each subnet of containers that
@@ -180,12 +157,9 @@ func (h *Host) DockerBridges() (names []string) {
 // where none is known, those of Docker networks.
 func (h *Host) PrivateNetworks(family services.Family, podRanges []netip.Prefix) map[netip.Prefix]string {
 	private := map[netip.Prefix]string{}
-	for _, link := range h.Links {
-		if !h.isRuntimeBridge(link) || len(podRanges) == 0 && !link.IsDockerNetwork() {
-			continue
-		}
+	for _, link := range h.runtimeBridges() {
 		for _, subnet := range family.Ranges(link.Addresses) {
-			if !slices.ContainsFunc(podRanges, subnet.Overlaps) {
+			if !slices.ContainsFunc(podRanges, subnet.Overlaps) && (len(podRanges) > 0 || link.isDockerNetwork()) {
 				private[subnet.Masked()] = link.Name
 			}
 		}
@@ -195,31 +169,25 @@ func (h *Host) PrivateNetworks(family services.Family, podRanges []netip.Prefix)
 
 // podSubnets returns the bridges' subnets, and each container that hangs on a
 // link of its own with the gateway's address on this end, as with CNI's ptp.
-func (h *Host) podSubnets() []netip.Prefix {
-	var subnets []netip.Prefix
-	for _, bridge := range h.PodBridges() {
-		subnets = append(subnets, bridge.Addresses...)
+func (h *Host) podSubnets() (subnets []netip.Prefix) {
+	for _, link := range h.Links {
+		if link == h.Bridge || h.isRuntimeBridge(link) {
+			subnets = append(subnets, link.Addresses...)
+		}
 	}
 	for _, r := range h.routes {
-		if addr := r.to.Addr(); r.leadsToGuests() && r.link.Kind == "veth" && r.to.IsSingleIP() && addr.IsGlobalUnicast() &&
-			slices.ContainsFunc(r.link.Addresses, netip.Prefix.IsSingleIP) && !h.holds(addr) && !h.hasDefaultRoute(r.link) {
-			subnets = append(subnets, r.to)
+		addr := r.Range.Addr()
+		if r.leadsToGuests() && r.Link.Kind == "veth" && !r.Link.defaultRoute && r.Range.IsSingleIP() && addr.IsGlobalUnicast() &&
+			slices.ContainsFunc(r.Link.Addresses, netip.Prefix.IsSingleIP) && h.Holder(addr) == nil {
+			subnets = append(subnets, r.Range)
 		}
 	}
 	return services.SortedRanges(subnets)
 }
 
-// Link returns the link with the index, or nil.
-func (h *Host) Link(index int) *Link {
-	if i, found := slices.BinarySearchFunc(h.Links, index, func(l *Link, index int) int { return l.Index - index }); found {
-		return h.Links[i]
-	}
-	return nil
-}
-
 // Locality returns what decides whether an endpoint is on this host.
 func (h *Host) Locality(nodeName string) services.Locality {
-	l := services.Locality{NodeName: nodeName}
+	l := services.Locality{NodeName: nodeName, BridgeSubnets: h.podSubnets()}
 	for _, link := range h.Links {
 		for _, address := range link.Addresses {
 			if link.Name != ipvsLink {
@@ -227,40 +195,16 @@ func (h *Host) Locality(nodeName string) services.Locality {
 			}
 		}
 	}
-	l.BridgeSubnets = h.podSubnets()
 	return l
 }
 
 // Attached returns the parts of the pod ranges that a link of this host leads
 // straight to, as with network plug-ins that route to each pod.
-func (h *Host) Attached(podRanges []netip.Prefix) []netip.Prefix {
-	var attached []netip.Prefix
+func (h *Host) Attached(podRanges []netip.Prefix) (attached []netip.Prefix) {
 	for _, r := range h.routes {
-		if r.leadsToGuests() && !r.ours && slices.ContainsFunc(podRanges, r.to.Overlaps) {
-			attached = append(attached, r.to)
+		if r.leadsToGuests() && !r.ours && slices.ContainsFunc(podRanges, r.Range.Overlaps) {
+			attached = append(attached, r.Range)
 		}
 	}
 	return attached
-}
-
-// CheckRanges returns an error that names the first of the host's own subnets
-// in a service range. See Overlaps.
-func (h *Host) CheckRanges() error {
-	for _, o := range h.Overlaps() {
-		if !o.Routed {
-			return errors.New(o.String())
-		}
-	}
-	return nil
-}
-
-func (l *Link) has(family services.Family) bool {
-	return l != nil && l.Up && len(family.Ranges(l.Addresses)) > 0
-}
-
-// isGuest reports whether a container or virtual machine is at the far end.
-func (l *Link) isGuest() bool { return l.isPair() || l.Kind == "tuntap" }
-
-func addressFamily(family services.Family) int {
-	return [...]int{unix.AF_INET, unix.AF_INET6}[family]
 }

@@ -19,7 +19,7 @@ func TestNothingAsksForSRIOVFunctions(t *testing.T) {
 		}
 		text, err := os.ReadFile(labtest.Root(path))
 		if call := asks.Find(text); call != nil {
-			t.Errorf("%s uses %s: use route.Links or route.LinkByIndex", path, call)
+			t.Errorf("%s uses %s: use route.ReadLinks", path, call)
 		}
 		return err
 	}))

@@ -1,10 +1,10 @@
 package route
 
 import (
-	"fmt"
 	"net/netip"
 	"slices"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/netfilter"
 )
 
@@ -19,9 +19,14 @@ type Overlap struct {
 	Routed bool
 }
 
-func (o Overlap) String() string {
-	return fmt.Sprintf("service range %s overlaps %s on %s: the host keeps that network, but a service takes its address and ports from any machine there; move the network, or change service_cidr",
-		o.ServiceRange, o.Network, o.Link)
+// Condition is a problem for a subnet, and a warning for a route.
+func (o Overlap) Condition() conditions.Condition {
+	code := RangeOverlap
+	if o.Routed {
+		code = routeOverlap
+	}
+	return code.New("service range %s overlaps %s on %s: the host keeps that network, but a service takes its address "+
+		"and ports from any machine there; move the network, or change service_cidr", o.ServiceRange, o.Network, o.Link)
 }
 
 // Overlaps lists them. An address that the host holds singly is none, as the
@@ -43,23 +48,17 @@ func (h *Host) Overlaps() []Overlap {
 		}
 		for _, r := range h.routes {
 			switch {
-			case r.ours || r.link == nil || !r.unicast || r.link.Name == ipvsLink:
-			case r.to.Bits() == 0 && r.via.IsValid():
-				add(netip.PrefixFrom(r.via, r.via.BitLen()), r.link, false)
-			case r.to.IsSingleIP() && (r.via.IsValid() || h.holds(r.to.Addr())):
+			case r.ours || r.Link == nil || r.Device == ipvsLink:
+			case r.IsDefault() && r.Via.IsValid():
+				add(netip.PrefixFrom(r.Via, r.Via.BitLen()), r.Link, false)
+			case r.Range.IsSingleIP() && (r.Via.IsValid() || h.Holder(r.Range.Addr()) != nil):
 				// Routers announce single service addresses this way.
-			case r.to.Bits() > serviceRange.Bits():
-				add(r.to, r.link, true)
+			case r.Range.Bits() > serviceRange.Bits():
+				add(r.Range, r.Link, true)
 			}
 		}
 	}
 	return found
-}
-
-func (h *Host) holds(addr netip.Addr) bool {
-	return slices.ContainsFunc(h.Links, func(l *Link) bool {
-		return slices.ContainsFunc(l.Addresses, func(a netip.Prefix) bool { return a.Addr() == addr })
-	})
 }
 
 // FreeRanges returns what the overlaps leave of the service ranges.

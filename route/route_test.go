@@ -1,6 +1,7 @@
 package route
 
 import (
+	"context"
 	"fmt"
 	"math/rand/v2"
 	"net/netip"
@@ -9,7 +10,6 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
 	"stillproxy/internal/testing/lab"
@@ -109,20 +109,53 @@ func TestFlannelEnv(t *testing.T) {
 	}
 }
 
-func TestWatchSkipsLearnedRoutes(t *testing.T) {
+func TestWatchGoesByWhereARouteLeads(t *testing.T) {
 	labtest.NeedTools(t, "ip")
 	host := labtest.NewHost(t, lab.NFT)
-	labtest.Shell(t, host, "ip address add 10.62.66.223/24 dev lo")
-	var socket *nl.NetlinkSocket
-	labtest.Check(t, host.Do(func() (err error) {
-		socket, err = nl.Subscribe(unix.NETLINK_ROUTE, unix.RTNLGRP_IPV4_ROUTE)
+	labtest.Shell(t, host, `ip link set lo up; ip address add 10.62.66.223/24 dev lo`)
+	for route, counts := range map[string]bool{
+		"10.1.0.0/16 proto bgp": false, "10.2.0.0/16 proto static": false, "10.3.0.0/16 proto 115": true,
+		"default proto bgp": true, "172.20.3.0/24 proto bird": true, "172.21.3.0/24 proto bird": true,
+		"10.62.0.0/16 proto ospf": true, "128.0.0.0/1 proto bird": true,
+	} {
+		ctx, cancel := context.WithCancel(t.Context())
+		var h *Host
+		// The watcher asks for the host once for each event, after it has judged the one before.
+		asked, changed := make(chan bool, 10), make(chan bool, 10)
+		labtest.Check(t, host.Do(func() (err error) {
+			h, err = Inspect(Wanted{Bridge: AutoBridge, ServiceRanges: []netip.Prefix{netip.MustParsePrefix("172.21.0.0/16")}})
+			if err != nil {
+				return err
+			}
+			h.SetPodRanges([]netip.Prefix{netip.MustParsePrefix("172.20.0.0/16")})
+			h.readTime = 0
+			return Watch(ctx, func() *Host { asked <- true; return h }, func() { changed <- true })
+		}))
+		labtest.Shell(t, host, "ip route add "+route+" dev lo; ip route replace 10.9.0.0/16 dev lo; ip route del 10.9.0.0/16")
+		labtest.Eventually(t, func() error {
+			if len(asked) < 3 || counts != (len(changed) > 0) {
+				return fmt.Errorf("%s: %d events, %d changes; it should count: %v", route, len(asked), len(changed), counts)
+			}
+			return nil
+		})
+		cancel()
+	}
+}
+
+func TestEachNextHopOfARouteIsRead(t *testing.T) {
+	labtest.NeedTools(t, "ip")
+	host := labtest.NewHost(t, lab.NFT)
+	labtest.Shell(t, host, `ip link add one up type veth peer name two; ip link set two up
+		ip address add 10.0.1.2/24 dev one; ip address add 10.0.2.2/24 dev two
+		ip route add default nexthop via 10.0.1.1 nexthop via 10.0.2.1
+		ip route add default via 10.0.1.9 table 1000; ip -6 route add blackhole default`)
+	labtest.Check(t, host.Do(func() error {
+		found, err := Gateways()
+		const want = "map[10.0.1.1:the default route's gateway on one 10.0.1.2:the default route's source address on one " +
+			"10.0.2.1:the default route's gateway on two 10.0.2.2:the default route's source address on two]"
+		if got := fmt.Sprint(found); got != want {
+			t.Errorf("got %s", got)
+		}
 		return err
 	}))
-	defer socket.Close()
-	for route, want := range map[string]bool{"10.1.0.0/16 proto 186": false, "default proto 186": true, "10.2.0.0/16": true, "10.3.0.0/16 proto 115": true} {
-		labtest.Shell(t, host, "ip route add dev lo "+route)
-		if messages, _, err := socket.Receive(); err != nil || matters(messages[0]) != want {
-			t.Errorf("%s: want %v (%v)", route, want, err)
-		}
-	}
 }

@@ -10,29 +10,24 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"stillproxy/internal/netfilter"
+	"stillproxy/internal/conditions"
 	"stillproxy/services"
 )
 
 // Protocol marks our routes, so that a later run knows them. It never changes.
 const Protocol = 115
 
-// Route sends a service range to a device. No packet ever leaves by it, as each
+// ownRoute sends a service range to a link. No packet ever leaves by it, as each
 // is translated or refused first: it only makes the kernel pick a source
 // address, and not answer "network unreachable".
-type Route struct {
-	Range  netip.Prefix
-	Device string
-
-	index int
+func ownRoute(serviceRange netip.Prefix, link *Link) Route {
+	return Route{Range: serviceRange, Link: link, Device: link.Name}
 }
-
-func (r Route) String() string { return fmt.Sprintf("%s dev %s", r.Range, r.Device) }
 
 func (r Route) netlink() *netlink.Route {
 	route := &netlink.Route{
 		Dst:       &net.IPNet{IP: r.Range.Addr().AsSlice(), Mask: net.CIDRMask(r.Range.Bits(), r.Range.Addr().BitLen())},
-		LinkIndex: r.index,
+		LinkIndex: r.Link.Index,
 		Protocol:  Protocol,
 	}
 	if r.Range.Addr().Is4() {
@@ -41,45 +36,12 @@ func (r Route) netlink() *netlink.Route {
 	return route
 }
 
-// kernelRoute is a route of the main table.
-type kernelRoute struct {
-	to      netip.Prefix
-	via     netip.Addr
-	link    *Link // nil for a black hole
-	ours    bool
-	unicast bool
-}
-
-func (r kernelRoute) leadsToGuests() bool {
-	return r.link != nil && !r.via.IsValid() && r.to.Bits() > 0 && (r.link.isGuest() || r.link.Kind == "bridge")
-}
-
-// readRoutes keeps only what can matter, as a BGP host may have a million.
-func (h *Host) readRoutes() error {
-	return netlink.RouteListFilteredIter(netlink.FAMILY_ALL, &netlink.Route{}, 0, func(found netlink.Route) bool {
-		if len(found.MultiPath) > 0 {
-			found.LinkIndex, found.Gw = found.MultiPath[0].LinkIndex, found.MultiPath[0].Gw
-		}
-		r := kernelRoute{
-			to: netfilter.Prefix(found.Dst), via: netfilter.Addr(found.Gw), link: h.Link(found.LinkIndex),
-			ours: found.Protocol == Protocol, unicast: found.Type == unix.RTN_UNICAST,
-		}
-		if r.link != nil && r.unicast && !r.ours && (r.via.IsValid() || !r.to.IsSingleIP() && r.to.Addr().IsGlobalUnicast()) {
-			r.link.routed[services.FamilyOf(r.to.Addr())] = true
-		}
-		if r.to.IsValid() && (r.ours || r.to.Bits() == 0 || r.leadsToGuests() || slices.ContainsFunc(h.wanted.ServiceRanges, r.to.Overlaps)) {
-			h.routes = append(h.routes, r)
-		}
-		return true
-	})
-}
-
 // Present returns the routes of ours that the host has.
 func (h *Host) Present() []Route {
 	var present []Route
 	for _, r := range h.routes {
-		if r.ours && r.link != nil {
-			present = append(present, Route{r.to, r.link.Name, r.link.Index})
+		if r.ours && r.Link != nil {
+			present = append(present, ownRoute(r.Range, r.Link))
 		}
 	}
 	return present
@@ -87,31 +49,31 @@ func (h *Host) Present() []Route {
 
 // Routes returns the routes of ours that the host should have, and a warning
 // for each range that gets none for a reason worth knowing.
-func (h *Host) Routes() (routes []Route, warnings []string) {
+func (h *Host) Routes() (routes []Route, warnings []conditions.Condition) {
 	if h.wanted.Bridge == NoBridge {
 		return nil, nil
 	}
-	if h.Bridge == nil && h.wanted.Bridge != AutoBridge && len(h.wanted.ServiceRanges) > 0 {
-		warnings = append(warnings, fmt.Sprintf("the bridge %s does not exist or has no address, so the LAN is used instead until it does: check the bridge setting", h.wanted.Bridge))
+	if h.Bridge == nil && h.bridgeIsNamed() && len(h.wanted.ServiceRanges) > 0 {
+		warnings = append(warnings, ServiceRoute.New("the bridge %s does not exist or has no address, so the LAN is used instead until it does: check the bridge setting", h.wanted.Bridge))
 	}
 	for _, serviceRange := range h.wanted.ServiceRanges {
 		family := services.FamilyOf(serviceRange.Addr())
-		same := slices.IndexFunc(h.routes, func(r kernelRoute) bool { return !r.ours && r.to == serviceRange })
-		covered := slices.ContainsFunc(h.routes, func(r kernelRoute) bool {
-			return !r.ours && r.unicast && covers(r.to, serviceRange)
+		same := slices.IndexFunc(h.routes, func(r Route) bool { return !r.ours && r.Range == serviceRange })
+		covered := slices.ContainsFunc(h.routes, func(r Route) bool {
+			return !r.ours && r.Link != nil && covers(r.Range, serviceRange)
 		})
 		switch link := h.linkFor(family); {
 		case slices.ContainsFunc(h.Links, func(l *Link) bool { return l.reaches(serviceRange) }):
 			// The host keeps its subnet, whose route serves as well.
 		case same >= 0:
-			warnings = append(warnings, fmt.Sprintf("someone else's route for %s%s is left as it is: remove it with \"ip route del %s\", or set bridge = \"none\"",
+			warnings = append(warnings, ServiceRoute.New("someone else's route for %s%s is left as it is: remove it with \"ip route del %s\", or set bridge = \"none\"",
 				serviceRange, h.routes[same].device(), serviceRange))
 		case family == services.IPv6 && covered:
 			// IPv6 has no reverse-path filter to get past.
 		case link == nil:
-			warnings = append(warnings, fmt.Sprintf("%s has no route yet, as no interface is up with an %s address", serviceRange, family))
+			warnings = append(warnings, ServiceRoute.New("%s has no route yet, as no interface is up with an %s address", serviceRange, family))
 		default:
-			routes = append(routes, Route{serviceRange, link.Name, link.Index})
+			routes = append(routes, ownRoute(serviceRange, link))
 		}
 	}
 	return routes, warnings
@@ -122,29 +84,29 @@ func (l *Link) reaches(r netip.Prefix) bool {
 	return l.Up && slices.ContainsFunc(l.Addresses, func(subnet netip.Prefix) bool { return covers(subnet, r) })
 }
 
-func (r kernelRoute) device() string {
-	if r.link == nil {
+func (r Route) device() string {
+	if r.Link == nil {
 		return ""
 	}
-	return " on " + r.link.Name
+	return " on " + r.Link.Name
 }
 
 // linkFor prefers the bridge, then the way to the default gateway, then a LAN.
 func (h *Host) linkFor(family services.Family) *Link {
-	if h.Bridge.has(family) {
+	if h.Bridge.serves(family) {
 		return h.Bridge
 	}
 	for _, r := range h.routes {
-		if r.unicast && r.to.Bits() == 0 && family.Has(r.to.Addr()) && r.link.has(family) {
-			return r.link
+		if r.IsDefault() && family.Has(r.Range.Addr()) && r.Link.serves(family) {
+			return r.Link
 		}
 	}
 	var lone *Link
 	for _, link := range h.Links {
-		if !link.has(family) || link.Name == ipvsLink {
+		if !link.serves(family) || link.Name == ipvsLink {
 			continue
 		}
-		if !link.loopback && !family.Ranges(link.Addresses)[0].IsSingleIP() {
+		if !link.Has(unix.IFF_LOOPBACK) && !family.Ranges(link.Addresses)[0].IsSingleIP() {
 			return link
 		}
 		lone = link

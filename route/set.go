@@ -4,7 +4,22 @@ import (
 	"fmt"
 	"slices"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/services"
+)
+
+// The conditions of the host's network. Most are named after doctor's checks.
+var (
+	// RangeOverlap is a subnet of the host in a service range.
+	RangeOverlap = conditions.Define("range-overlap", conditions.Stale)
+	// ServiceRoute is a service range that has no route of ours.
+	ServiceRoute = conditions.Define("service-route", conditions.Note)
+
+	routeOverlap    = conditions.Define("route-overlap", conditions.Note)
+	bridgeNetfilter = conditions.Define("bridge-netfilter", conditions.Note)
+	hairpin         = conditions.Define("hairpin", conditions.Note)
+	forwarding      = conditions.Define("forwarding", conditions.Note)
+	sysctlFailed    = conditions.Define("sysctl", conditions.Note)
 )
 
 // Outcome says what Set did.
@@ -13,8 +28,9 @@ type Outcome struct {
 	Added, Removed []Route
 	// Switched lists the sysctls and bridge options that were changed.
 	Switched []string
-	// Warnings are about what could not be done, and leaves most traffic working.
-	Warnings []string
+	// Conditions are about what could not be done, and leaves most traffic working.
+	Conditions []conditions.Condition
+	Warnings   []string
 }
 
 // Set routes the families' service ranges, prepares the host to forward them,
@@ -23,13 +39,16 @@ type Outcome struct {
 // route and the bridge options from breaking any traffic.
 func (h *Host) Set(families []services.Family) (Outcome, error) {
 	var out Outcome
-	out.Routes, out.Warnings = h.Routes()
+	out.Routes, out.Conditions = h.Routes()
+	for _, c := range out.Conditions {
+		out.Warnings = append(out.Warnings, c.Message)
+	}
 	for _, family := range families {
 		h.forward(family, &out)
 	}
 	if len(families) > 0 {
 		for _, bridge := range h.PodBridges() {
-			h.OnBridge(bridge).prepareBridge(families, &out)
+			h.prepareBridge(bridge, families, &out)
 		}
 		tuneConntrack(&out)
 	}
@@ -45,6 +64,7 @@ func (h *Host) Set(families []services.Family) (Outcome, error) {
 	return out, err
 }
 
-func (o *Outcome) warn(format string, args ...any) {
+func (o *Outcome) warn(code conditions.Code, format string, args ...any) {
+	o.Conditions = append(o.Conditions, code.New(format, args...))
 	o.Warnings = append(o.Warnings, fmt.Sprintf(format, args...))
 }

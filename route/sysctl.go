@@ -14,6 +14,18 @@ import (
 // because a device's name may hold dots.
 func Sysctl(name string) (int, error) { return readNumber("/proc/sys/" + name) }
 
+// IsOn reports whether a switch can be read, and is on.
+func IsOn(name string) bool {
+	value, _ := Sysctl(name)
+	return value != 0
+}
+
+// IsOff reports whether a switch can be read, and is off.
+func IsOff(name string) bool {
+	value, err := Sysctl(name)
+	return err == nil && value == 0
+}
+
 func readNumber(path string) (int, error) {
 	text, err := os.ReadFile(path)
 	if err != nil {
@@ -36,20 +48,11 @@ func (o *Outcome) sysctl(name string, value int) bool {
 
 func (o *Outcome) write(path, shown string, value int) bool {
 	if err := os.WriteFile(path, []byte(strconv.Itoa(value)), 0); err != nil {
-		o.warn("cannot set %s to %d: %v", shown, value, err)
+		o.warn(sysctlFailed, "cannot set %s to %d: %v", shown, value, err)
 		return false
 	}
 	o.Switched = append(o.Switched, fmt.Sprintf("%s=%d", shown, value))
 	return true
-}
-
-func (h *Host) hasDefaultRoute(link *Link) bool {
-	for _, r := range h.routes {
-		if r.link == link && r.to.Bits() == 0 {
-			return true
-		}
-	}
-	return false
 }
 
 // tuneConntrack raises conntrack's limits to kube-proxy's figures.
@@ -64,21 +67,18 @@ func tuneConntrack(out *Outcome) {
 	entries := conntrackEntries(runtime.NumCPU())
 	out.raise("net/netfilter/nf_conntrack_max", entries)
 	// Before Linux 4.8 the sysctl for the hash size is read-only.
-	out.raiseFile("/sys/module/nf_conntrack/parameters/hashsize", "nf_conntrack.hashsize", entries/4)
+	const hashSize = "/sys/module/nf_conntrack/parameters/hashsize"
+	if now, err := readNumber(hashSize); err == nil && now < entries/4 {
+		out.write(hashSize, "nf_conntrack.hashsize", entries/4)
+	}
 }
 
 // conntrackEntries has a cap, as each entry may take memory.
 func conntrackEntries(cores int) int { return min(max(32768*cores, 131072), 1<<20) }
 
 func (o *Outcome) raise(name string, value int) {
-	if now, err := Sysctl(name); err == nil && now != 0 && now < value {
+	if now, _ := Sysctl(name); now != 0 && now < value {
 		o.sysctl(name, value)
-	}
-}
-
-func (o *Outcome) raiseFile(path, shown string, value int) {
-	if now, err := readNumber(path); err == nil && now < value {
-		o.write(path, shown, value)
 	}
 }
 

@@ -135,7 +135,7 @@ func (a *Announcer) run(runDir string, remembered memory, hooks Hooks) {
 		on := len(in.Settings.Addresses) > 0
 		if on && !watching {
 			// While this fails, the links are read at every step.
-			watching = route.Watch(ctx, func() { linksChanged.Store(true) }) == nil
+			watching = route.Watch(ctx, nil, func() { linksChanged.Store(true) }) == nil
 			n.linksStale = true
 		}
 		n.linksStale = linksChanged.Swap(false) || n.linksStale

@@ -22,73 +22,34 @@ import (
 
 const maxPacket = 1500
 
-// link is a network interface.
-type link struct {
-	net.Interface
-	running   bool
-	master    *link          // the bridge or bond that it is a port of, if any
-	addresses []netip.Prefix // with their host bits
-}
+// link is a network interface, with what the announcer asks of one.
+type link route.Link
 
-type links []*link
+type links struct{ route.Links }
 
 func readLinks() (links, error) {
-	interfaces, err := wholeDump(route.Links)
-	if err != nil {
-		return nil, err
-	}
-	addresses, err := wholeDump(func() ([]netlink.Addr, error) { return netlink.AddrList(nil, netlink.FAMILY_ALL) })
-	var all links
-	byIndex := map[int]*link{}
-	for _, i := range interfaces {
-		a := i.Attrs()
-		l := &link{Interface: net.Interface{Index: a.Index, MTU: a.MTU, Name: a.Name, HardwareAddr: a.HardwareAddr}, running: a.RawFlags&unix.IFF_RUNNING != 0}
-		all, byIndex[a.Index] = append(all, l), l
-	}
-	for _, i := range interfaces {
-		// A VRF's links still get their own frames.
-		if a := i.Attrs(); a.Slave == nil || a.Slave.SlaveType() != "vrf" {
-			byIndex[a.Index].master = byIndex[a.MasterIndex]
-		}
-	}
-	for _, a := range addresses {
-		if l := byIndex[a.LinkIndex]; l != nil {
-			l.addresses = append(l.addresses, netfilter.Prefix(a.IPNet))
-		}
-	}
-	return all, err
-}
-
-// wholeDump repeats a dump that was interrupted, as when a pod comes or goes meanwhile.
-func wholeDump[T any](dump func() ([]T, error)) ([]T, error) {
-	list, err := dump()
-	for try := 0; try < 10 && errors.Is(err, netlink.ErrDumpInterrupted); try++ {
-		list, err = dump()
-	}
-	return list, err
+	all, err := route.ReadLinks()
+	return links{all}, err
 }
 
 // have reports whether the address is the host's own.
-func (all links) have(addr netip.Addr) bool {
-	return slices.ContainsFunc(all, func(l *link) bool {
-		return slices.ContainsFunc(l.addresses, func(p netip.Prefix) bool { return p.Addr() == addr })
-	})
-}
+func (all links) have(addr netip.Addr) bool { return all.Holder(addr) != nil }
 
 // find returns the link to announce an address on: the named one, or else the one with the narrowest subnet that holds it.
 func (all links) find(addr netip.Addr, name string) (*link, error) {
-	var found *link
+	var found *route.Link
 	bits := -1
-	for _, l := range all {
+	for _, l := range all.Links {
 		if l.Name == name {
 			found = l
 		}
-		for _, subnet := range l.addresses {
-			if name == "" && subnet.Contains(addr) && (subnet.Bits() > bits || subnet.Bits() == bits && !found.running) {
+		for _, subnet := range l.AllAddresses {
+			if name == "" && subnet.Contains(addr) && (subnet.Bits() > bits || subnet.Bits() == bits && !found.Has(unix.IFF_RUNNING)) {
 				found, bits = l, subnet.Bits()
 			}
 		}
 	}
+	l := (*link)(found)
 	switch {
 	case found == nil && name == "":
 		return nil, errors.New("no interface is in its subnet: correct the address, or set interface under [announce]")
@@ -96,26 +57,26 @@ func (all links) find(addr netip.Addr, name string) (*link, error) {
 		return nil, fmt.Errorf("there is no interface %s: correct interface under [announce]", name)
 	case len(found.HardwareAddr) != len(noMAC):
 		return nil, fmt.Errorf("%s is not an Ethernet interface: set another as interface under [announce]", found.Name)
-	case found.master != nil:
-		return nil, fmt.Errorf("%s is a port of %s: set that as interface under [announce]", found.Name, found.master.Name)
-	case found.isBroadcast(addr):
+	case found.Master != nil && found.Master.Kind != "vrf": // A VRF's links still get their own frames.
+		return nil, fmt.Errorf("%s is a port of %s: set that as interface under [announce]", found.Name, found.Master.Name)
+	case l.isBroadcast(addr):
 		return nil, fmt.Errorf("it is the broadcast address of %s: give the service another", found.Name)
-	case !found.running:
+	case !found.Has(unix.IFF_RUNNING):
 		return nil, fmt.Errorf("the link of %s is down", found.Name)
-	case addr.Is6() && !found.source(addr).IsValid():
+	case addr.Is6() && !l.source(addr).IsValid():
 		return nil, fmt.Errorf("%s has no IPv6 address: enable IPv6 on it", found.Name)
 	}
-	return found, nil
+	return l, nil
 }
 
 // isBroadcast reports whether an address is the last of one of the link's IPv4 subnets.
 func (l *link) isBroadcast(addr netip.Addr) bool {
-	return addr.Is4() && slices.ContainsFunc(l.addresses, func(p netip.Prefix) bool { return p.Bits() < 31 && p.Contains(addr) && !p.Contains(addr.Next()) })
+	return addr.Is4() && slices.ContainsFunc(l.AllAddresses, func(p netip.Prefix) bool { return p.Bits() < 31 && p.Contains(addr) && !p.Contains(addr.Next()) })
 }
 
 // source returns an address of the link from which to ask for another, if it has one.
 func (l *link) source(to netip.Addr) (from netip.Addr) {
-	for _, p := range l.addresses {
+	for _, p := range l.AllAddresses {
 		if p.Contains(to) || !from.IsValid() && p.Addr().Is4() == to.Is4() {
 			from = p.Addr()
 		}
@@ -173,7 +134,7 @@ func (l *link) listen(family services.Family, heard func(*socket, message)) (*so
 	if err != nil {
 		return nil, err
 	}
-	conn, err := packet.Listen(&l.Interface, packet.Datagram, protocol, &packet.Config{Filter: program})
+	conn, err := packet.Listen(&net.Interface{Index: l.Index, HardwareAddr: l.HardwareAddr}, packet.Datagram, protocol, &packet.Config{Filter: program})
 	if err != nil {
 		return nil, fmt.Errorf("cannot open a packet socket on %s: %w; the daemon needs CAP_NET_RAW and AF_PACKET", l.Name, err)
 	}

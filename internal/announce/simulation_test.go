@@ -8,7 +8,11 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
 	"stillproxy/internal/config"
+	"stillproxy/route"
 )
 
 // simulation runs nodes' state machines on one switch, with no network and in synctest's time.
@@ -54,10 +58,10 @@ func simulate(t *testing.T, nodes, addresses int, test func(*simulation)) {
 			h := &host{sim: s, ip: netip.AddrFrom4([4]byte{10, 0, 0, i + 1}), mac: mac.String()}
 			h.firsts, h.latest.seen = map[netip.Addr]time.Time{}, map[netip.Addr][]sighting{}
 			h.node = newNode(t.TempDir(), h, func(Move) {}, func() { h.due = time.Time{} })
-			h.links = links{{
-				Interface: net.Interface{Index: 1, Name: "eth0", HardwareAddr: mac},
-				running:   true, addresses: []netip.Prefix{netip.PrefixFrom(h.ip, 16)},
-			}}
+			h.links = links{route.Links{{
+				LinkAttrs:    netlink.LinkAttrs{Index: 1, Name: "eth0", HardwareAddr: mac, RawFlags: unix.IFF_RUNNING},
+				AllAddresses: []netip.Prefix{netip.PrefixFrom(h.ip, 16)},
+			}}}
 			s.hosts = append(s.hosts, h)
 		}
 		for _, h := range s.hosts {

@@ -5,8 +5,9 @@ import (
 	"os"
 	"strings"
 
+	"stillproxy/internal/netfilter"
+
 	"github.com/vishvananda/netlink/nl"
-	"golang.org/x/sys/unix"
 )
 
 // guardGroup is the NFLOG group that a writer binds; no rule logs to it. A group
@@ -14,33 +15,9 @@ import (
 // needs CAP_NET_ADMIN. The number never changes, as releases must see each other.
 const guardGroup = 54115
 
-// From linux/netfilter/nfnetlink_log.h.
-const (
-	nflogConfig      = 1
-	nflogAttrCommand = 1
-	nflogAttrTimeout = 4
-	nflogBind        = 1
-)
-
 // takeGuard binds the group. It fails with EPERM while someone else has it.
 // The token is stored as the group's time-out, where only root can read it.
-func takeGuard(token uint32) (*nl.SocketHandle, error) {
-	socket, err := nl.Subscribe(unix.NETLINK_NETFILTER)
-	if err != nil {
-		return nil, err
-	}
-	guard := &nl.SocketHandle{Socket: socket}
-	request := nl.NewNetlinkRequest(unix.NFNL_SUBSYS_ULOG<<8|nflogConfig, unix.NLM_F_ACK)
-	request.Sockets = map[int]*nl.SocketHandle{unix.NETLINK_NETFILTER: guard}
-	request.AddData(&nl.Nfgenmsg{Version: nl.NFNETLINK_V0, ResId: nl.Swap16(guardGroup)})
-	request.AddData(nl.NewRtAttr(nflogAttrCommand, []byte{nflogBind}))
-	request.AddData(nl.NewRtAttr(nflogAttrTimeout, nl.BEUint32Attr(token)))
-	if _, err := request.Execute(unix.NETLINK_NETFILTER, 0); err != nil {
-		guard.Close()
-		return nil, err
-	}
-	return guard, nil
-}
+func takeGuard(token uint32) (*nl.SocketHandle, error) { return netfilter.BindLog(guardGroup, token) }
 
 // guardToken returns the token of whoever has the group.
 func guardToken() (token uint32, held bool) {

@@ -123,7 +123,7 @@ func Run(ctx context.Context, log *slog.Logger, options source.Options, hangups 
 	slog.SetDefault(log)
 
 	d := newDaemon(log, options)
-	if err := route.Watch(ctx, d.hostChanged.send); err != nil {
+	if err := route.Watch(ctx, d.shownNet, d.hostChanged.send); err != nil {
 		return err
 	}
 	files, result := source.Watch(ctx, options)
@@ -211,4 +211,12 @@ func feedWatchdog() func() {
 		return func() {}
 	}
 	return systemd.FeedWatchdog
+}
+
+// shownNet returns the links and routes that the last sync saw, or nil.
+func (d *daemon) shownNet() *route.Host {
+	if s := d.shown.Load(); s != nil && s.host != nil {
+		return s.host.Net
+	}
+	return nil
 }

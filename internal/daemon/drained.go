@@ -7,9 +7,9 @@ import (
 
 	"stillproxy/internal/config"
 	"stillproxy/internal/control"
+	"stillproxy/internal/netfilter"
 	"stillproxy/internal/resolve"
 	"stillproxy/internal/screen"
-	"stillproxy/route"
 	"stillproxy/services"
 )
 
@@ -76,7 +76,7 @@ func (s *snapshot) rejected() string {
 func (s *snapshot) eachConnection(visit func(to netip.Addr)) error {
 	for _, rules := range s.rules {
 		index := rules.Index()
-		err := route.EachFlow(rules.Family, func(c services.Flow) {
+		err := netfilter.EachFlow(rules.Family, func(c services.Flow) {
 			_, _, ours := index.Owner(c)
 			if !c.Closed && (ours || c.Target != c.Dialled && c.Target.Port() != s.dnsPort) {
 				visit(c.Target.Addr())

@@ -4,69 +4,56 @@ import (
 	"net/netip"
 	"slices"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/route"
 	"stillproxy/services"
 )
+
+// EndpointRoute is the part of doctor's check of that name that the daemon makes too: a dead link.
+var EndpointRoute = conditions.Define("endpoint-route", conditions.LosesTraffic)
 
 // askedPerLink bounds the route look-ups of a sync. A dead link cuts off all that
 // is behind it, while an idle overlay, as with direct routing, cuts off nothing.
 const askedPerLink = 16
 
-// cutOff is what CutOff said of one host and one catalog.
-type cutOff struct {
-	host     *Host
-	catalog  *services.Catalog
-	problems []string
-}
-
-// follow costs as much as the change, while the host stays and nothing is cut off.
-func (c *cutOff) follow(host *Host, catalog *services.Catalog) []string {
-	var suspects []*services.Service
-	switch {
-	case len(host.deadLinks) == 0:
-	case host == c.host && catalog == c.catalog:
-		return c.problems
-	case host != c.host || len(c.problems) > 0:
-		suspects = catalog.Services()
-	default:
-		for _, change := range catalog.ChangesSince(c.catalog) {
-			if change.After != nil {
-				suspects = append(suspects, change.After)
-			}
+// DeadLinkTo returns the dead link that should lead to an address, or nil.
+// Another route may lead there all the same: see route.Host.Lost.
+func (s *Host) DeadLinkTo(addr netip.Addr) *route.DeadLink {
+	for i, dead := range s.deadLinks {
+		// An overlay does not lead to this node's own pods.
+		if services.InRanges(dead.Behind, addr) && (!dead.Overlay || !services.InRanges(s.Locality.BridgeSubnets, addr)) {
+			return &s.deadLinks[i]
 		}
 	}
-	*c = cutOff{host, catalog, host.CutOff(suspects)}
-	return c.problems
+	return nil
 }
 
-// CutOff returns a problem for each dead link that keeps packets from the services' endpoints.
-func (s *Host) CutOff(list []*services.Service) (problems []string) {
-	for _, dead := range s.deadLinks {
-		asked := s.endpointsBehind(dead, list)
-		if len(asked) == 0 {
+// cutOff returns a problem for each dead link that keeps packets from endpoints.
+// While nothing is cut off, it looks only at what has changed since its last call.
+func (s *Host) cutOff(catalog *services.Catalog) []conditions.Condition {
+	if len(s.deadLinks) == 0 || catalog == s.checked {
+		return s.lost
+	}
+	if s.lost != nil {
+		s.checked, s.lost = nil, nil
+	}
+	asked := map[*route.DeadLink][]netip.Addr{}
+	for _, change := range catalog.ChangesSince(s.checked) {
+		if change.After == nil || !change.After.Proxied() {
 			continue
 		}
-		// A look-up that fails is no evidence of an outage.
-		hops, err := s.Net.Hops(asked)
-		if err == nil && slices.ContainsFunc(asked, func(addr netip.Addr) bool { return dead.Loses(addr, hops[addr]) }) {
-			problems = append(problems, dead.String()+`, so the endpoints behind it cannot be reached: run "stillproxy doctor"`)
-		}
-	}
-	return problems
-}
-
-func (s *Host) endpointsBehind(dead route.DeadLink, list []*services.Service) (found []netip.Addr) {
-	for _, service := range list {
-		for i := range service.Endpoints {
-			addr := service.Endpoints[i].Address
-			// An overlay does not lead to this node's own pods.
-			own := dead.Link.IsTunnel() && services.InRanges(s.Locality.BridgeSubnets, addr)
-			if service.Proxied() && services.InRanges(dead.Behind, addr) && !own && !slices.Contains(found, addr) {
-				if found = append(found, addr); len(found) == askedPerLink {
-					return found
-				}
+		for _, endpoint := range change.After.Endpoints {
+			dead := s.DeadLinkTo(endpoint.Address)
+			if dead != nil && len(asked[dead]) < askedPerLink && !slices.Contains(asked[dead], endpoint.Address) {
+				asked[dead] = append(asked[dead], endpoint.Address)
 			}
 		}
 	}
-	return found
+	for i, dead := range s.deadLinks {
+		if slices.ContainsFunc(asked[&s.deadLinks[i]], func(addr netip.Addr) bool { return s.Lost(s.LookUp(route.Query{To: addr})) }) {
+			s.lost = append(s.lost, EndpointRoute.New(`%s, so the endpoints behind it cannot be reached: run "stillproxy doctor"`, dead))
+		}
+	}
+	s.checked = catalog
+	return s.lost
 }

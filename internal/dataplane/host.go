@@ -5,11 +5,11 @@ package dataplane
 
 import (
 	"cmp"
-	"fmt"
 	"maps"
 	"net/netip"
 	"slices"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/config"
 	"stillproxy/internal/plan"
 	"stillproxy/internal/source"
@@ -40,9 +40,12 @@ func InputOf(r *source.Result) Input {
 // node returns what the sources record of this host.
 func (in Input) node() services.Node { return in.Catalog.Cluster().Node(in.Settings.NodeName) }
 
+// Net is the host's links and routes.
+type Net = route.Host
+
 // Host is the host as one set of settings sees it, at one moment.
 type Host struct {
-	Net       *route.Host
+	*Net
 	Flannel   route.Flannel
 	Locality  services.Locality
 	PodRanges []netip.Prefix
@@ -60,6 +63,10 @@ type Host struct {
 	separateLANs  [2][]string
 	dockerBridges []string
 	deadLinks     []route.DeadLink
+	warnings      []conditions.Condition
+	// lost is what cutOff said of the catalog that it last checked.
+	checked *services.Catalog
+	lost    []conditions.Condition
 }
 
 // Survey looks at the host. It needs no privilege and changes nothing.
@@ -71,13 +78,12 @@ func Survey(in Input) (*Host, error) {
 	s := &Host{Net: net, Locality: net.Locality(in.Settings.NodeName), Private: map[netip.Prefix]string{}}
 	s.node = in.node()
 	s.Locality.Zone = cmp.Or(in.Settings.Zone, s.node.Zone)
-	if s.NodePortRanges = in.Settings.NodePortAddresses; in.Settings.NodePortPrimary {
-		if err := s.findPrimary(); err != nil {
-			return nil, err
-		}
+	s.NodePortRanges = in.Settings.NodePortAddresses
+	if in.Settings.NodePortPrimary {
+		s.findPrimary()
 	}
 	if s.Flannel, err = route.ReadFlannel(in.Settings.FlannelEnv); err != nil {
-		s.Warnings = append(s.Warnings, err.Error())
+		s.warn(flannelFile, "%v", err)
 	}
 	if len(s.Flannel.Networks) == 0 {
 		s.Flannel = in.LastFlannel
@@ -100,23 +106,47 @@ func Survey(in Input) (*Host, error) {
 		if route.AllBridgesFiltered(family) {
 			continue
 		}
-		if net.HasBridge() {
+		if net.Bridge.IsBridge() {
 			s.openBridge[family] = net.Bridge.Name
 		}
 		s.formerBridges[family] = net.FormerBridges(family)
 	}
-	s.deadLinks, s.dockerBridges = net.DeadLinks(s.PodRanges), net.DockerBridges()
+	net.SetPodRanges(s.PodRanges)
+	s.deadLinks, s.dockerBridges = net.DeadLinks(), net.DockerBridges()
+	for _, overlap := range net.Overlaps() {
+		s.warnings = append(s.warnings, overlap.Condition())
+	}
 	return s, nil
+}
+
+var (
+	flannelFile    = conditions.Define("flannel-env", conditions.Note)
+	noServiceRange = conditions.Define("no-service-range", conditions.Note)
+)
+
+func (s *Host) warn(code conditions.Code, format string, args ...any) {
+	s.warnings = append(s.warnings, code.New(format, args...))
+}
+
+// Conditions returns what is wrong with the host for serving the input. It is for one goroutine.
+func (s *Host) Conditions(in Input) []conditions.Condition {
+	all := slices.Concat(s.cutOff(in.Catalog), s.warnings)
+	for _, family := range services.Families() {
+		if in.Settings.Bridge != route.NoBridge && len(family.Ranges(in.ServiceRanges)) == 0 && in.Catalog.Size().ClusterIPs[family] > 0 {
+			all = append(all, noServiceRange.New("no %s service range is known, so no route is set and unused addresses are not refused: set service_cidr", family))
+		}
+	}
+	return all
 }
 
 // Plan returns what one family should do on this host.
 func (s *Host) Plan(family services.Family, in Input) *plan.Plan {
 	return plan.New(family, in.Catalog, in.Failing, plan.Host{
 		Locality:        s.Locality,
-		ServiceRanges:   s.Net.FreeRanges(),
+		ServiceRanges:   s.FreeRanges(),
 		PodRanges:       s.PodRanges,
 		NodePortRanges:  s.NodePortRanges,
-		Attached:        s.Net.Attached(s.PodRanges),
+		Attached:        s.Attached(s.PodRanges),
 		ProtectedPorts:  in.Settings.ProtectedPorts,
 		MasqueradeAll:   in.Settings.MasqueradeAll,
 		MarkBit:         in.Settings.MasqueradeBit,
@@ -137,13 +167,4 @@ func (in Input) Needs(family services.Family) bool {
 	return len(family.Ranges(in.ServiceRanges)) > 0 ||
 		in.DNSPort != 0 && slices.ContainsFunc(in.Settings.DNS.Addresses, family.Has) ||
 		in.Catalog.Size().Proxied[family] > 0
-}
-
-func (in Input) missingRanges() (warnings []string) {
-	for _, family := range services.Families() {
-		if in.Settings.Bridge != route.NoBridge && len(family.Ranges(in.ServiceRanges)) == 0 && in.Catalog.Size().ClusterIPs[family] > 0 {
-			warnings = append(warnings, fmt.Sprintf("no %s service range is known, so no route is set and unused addresses are not refused: set service_cidr", family))
-		}
-	}
-	return warnings
 }

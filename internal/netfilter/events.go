@@ -58,15 +58,26 @@ type Event struct {
 // eventRoom holds about 200,000 events, and takes memory only as they queue.
 const eventRoom = 64 << 20
 
-// Subscribe starts to queue events.
-func Subscribe() (*Events, error) {
-	socket, err := nl.Subscribe(unix.NETLINK_NETFILTER, unix.NFNLGRP_NFTABLES)
+func subscribe(group uint) (*Events, error) {
+	socket, err := nl.Subscribe(unix.NETLINK_NETFILTER, group)
 	if err != nil {
 		return nil, err
 	}
-	// With less room, events are lost sooner, which is noticed.
+	// A user namespace may not force the size. With less room, events are lost sooner, which is noticed.
+	_ = socket.SetReceiveBufferSize(eventRoom, false)
 	_ = socket.SetReceiveBufferSize(eventRoom, true)
-	e := &Events{socket: socket, buffer: make([]byte, 1<<16)}
+	return &Events{socket: socket, buffer: make([]byte, 1<<16)}, nil
+}
+
+// SubscribeToTraces starts to queue an event for each rule that a traced packet meets.
+func SubscribeToTraces() (*Events, error) { return subscribe(unix.NFNLGRP_NFTRACE) }
+
+// Subscribe starts to queue the events of commits.
+func Subscribe() (*Events, error) {
+	e, err := subscribe(unix.NFNLGRP_NFTABLES)
+	if err != nil {
+		return nil, err
+	}
 	subscribed.Lock()
 	defer subscribed.Unlock()
 	subscribed.all[e] = true
@@ -92,24 +103,32 @@ func (e *Events) Listen(on bool) error {
 
 // Drain visits the queued events, and reports whether any were lost.
 func (e *Events) Drain(visit func(Event)) (lost bool, _ error) {
+	return e.Receive(visit, func(idle bool) bool { return idle })
+}
+
+// Receive visits events until done says to stop, and reports whether any were lost.
+// done is asked after each read, and every 20 ms while the queue is empty.
+func (e *Events) Receive(visit func(Event), done func(idle bool) bool) (lost bool, _ error) {
+	fd := e.socket.GetFd()
 	lost = e.missed.Swap(false)
 	for {
-		n, _, err := unix.Recvfrom(e.socket.GetFd(), e.buffer, unix.MSG_DONTWAIT)
-		switch {
-		case errors.Is(err, unix.EAGAIN):
-			return lost, nil
-		case errors.Is(err, unix.ENOBUFS):
-			lost = true
-		case err != nil:
+		n, _, err := unix.Recvfrom(fd, e.buffer, unix.MSG_DONTWAIT)
+		idle := errors.Is(err, unix.EAGAIN)
+		if err != nil && !idle && !errors.Is(err, unix.ENOBUFS) {
 			return true, err
-		default:
-			messages, err := syscall.ParseNetlinkMessage(e.buffer[:n])
-			lost = lost || err != nil
-			for _, m := range messages {
-				if len(m.Data) >= nl.SizeofNfgenmsg {
-					visit(Event{int(m.Header.Type & 0xff), m.Data[0], m.Header.Pid, m.Data[nl.SizeofNfgenmsg:]})
-				}
+		}
+		messages, parseErr := syscall.ParseNetlinkMessage(e.buffer[:max(n, 0)])
+		lost = lost || !idle && err != nil || parseErr != nil
+		for _, m := range messages {
+			if len(m.Data) >= nl.SizeofNfgenmsg {
+				visit(Event{int(m.Header.Type & 0xff), m.Data[0], m.Header.Pid, m.Data[nl.SizeofNfgenmsg:]})
 			}
+		}
+		if done(idle) {
+			return lost, nil
+		}
+		if idle {
+			_, _ = unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 20)
 		}
 	}
 }

@@ -1,5 +1,9 @@
-// Package netfilter reads netlink attributes in place. The netlink libraries
-// allocate for each one, which is most of the cost of reading a conntrack table.
+// Package netfilter is the one owner of NETLINK_NETFILTER: it asks and writes
+// nftables, receives its events and traces, and reads and deletes conntrack
+// entries. It also runs the firewall's programs, and reads its ICMP errors.
+//
+// Attributes are read in place. The netlink libraries allocate for each one,
+// which is most of the cost of reading a conntrack table.
 package netfilter
 
 import (

@@ -11,7 +11,8 @@ import (
 
 // Socket asks the kernel about nftables, and leaves the replies to be read in
 // place. Keep one for many questions: closing it waits for the kernel to free
-// what the last commit replaced. Any goroutine may use it.
+// what the last commit replaced. Any goroutine may use it. The zero Socket serves
+// for a single question.
 type Socket struct{ *nl.SocketHandle }
 
 // Open returns a new socket.
@@ -25,18 +26,28 @@ func Family(family services.Family) uint8 {
 	return [...]uint8{unix.NFPROTO_IPV4, unix.NFPROTO_IPV6}[family]
 }
 
+// Protocols holds the IP protocol number of each services.Protocol.
+var Protocols = []byte{services.TCP: unix.IPPROTO_TCP, services.UDP: unix.IPPROTO_UDP, services.SCTP: unix.IPPROTO_SCTP}
+
 // Name returns an attribute that holds a string.
 func Name(kind int, name string) *nl.RtAttr { return nl.NewRtAttr(kind, nl.ZeroTerminated(name)) }
 
-// Ask returns the attributes of each reply.
-func (s Socket) Ask(kind, flags int, family uint8, attributes ...*nl.RtAttr) ([][]byte, error) {
-	request := nl.NewNetlinkRequest(unix.NFNL_SUBSYS_NFTABLES<<8|kind, flags)
-	request.Sockets = map[int]*nl.SocketHandle{unix.NETLINK_NETFILTER: s.SocketHandle}
+// request builds a message for a subsystem. The zero Socket opens a socket for that one message.
+func (s Socket) request(subsystem, kind, flags int, family uint8, attributes ...*nl.RtAttr) *nl.NetlinkRequest {
+	request := nl.NewNetlinkRequest(subsystem<<8|kind, flags)
+	if s.SocketHandle != nil {
+		request.Sockets = map[int]*nl.SocketHandle{unix.NETLINK_NETFILTER: s.SocketHandle}
+	}
 	request.AddData(&nl.Nfgenmsg{NfgenFamily: family, Version: nl.NFNETLINK_V0})
 	for _, attribute := range attributes {
 		request.AddData(attribute)
 	}
-	replies, err := request.Execute(unix.NETLINK_NETFILTER, 0)
+	return request
+}
+
+// Ask returns the attributes of each of nftables' replies.
+func (s Socket) Ask(kind, flags int, family uint8, attributes ...*nl.RtAttr) ([][]byte, error) {
+	replies, err := s.request(unix.NFNL_SUBSYS_NFTABLES, kind, flags, family, attributes...).Execute(unix.NETLINK_NETFILTER, 0)
 	for i := range replies {
 		replies[i] = replies[i][nl.SizeofNfgenmsg:]
 	}

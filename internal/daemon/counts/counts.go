@@ -7,7 +7,7 @@ import (
 	"slices"
 
 	"stillproxy/internal/dataplane"
-	"stillproxy/route"
+	"stillproxy/internal/netfilter"
 	"stillproxy/services"
 )
 
@@ -25,7 +25,7 @@ func (src Source) eachOpen(list []*services.Service, visit func(service services
 			continue
 		}
 		index := rules.Index()
-		err := route.EachFlow(rules.Family, func(c services.Flow) {
+		err := netfilter.EachFlow(rules.Family, func(c services.Flow) {
 			if name, target, found := index.Owner(c); found && !c.Closed {
 				visit(name, target)
 			}

@@ -26,7 +26,7 @@ func checkForwarding(e *exam) {
 			continue
 		}
 		name := route.ForwardingSysctl(family)
-		if on, err := route.Sysctl(name); err == nil && on == 0 {
+		if route.IsOff(name) {
 			name = strings.ReplaceAll(name, "/", ".")
 			c := run("sysctl -w %s=1", name).and("%s", e.keptBy())
 			if family == services.IPv6 {
@@ -35,18 +35,18 @@ func checkForwarding(e *exam) {
 			e.found(c, "%s is 0, so this host passes on no packet between pods, endpoints and other hosts", name)
 			continue
 		}
-		lans := e.host.Net.SeparateLANs(family)
-		if lans = slices.DeleteFunc(lans, func(name string) bool { return !e.host.Speaks(name, family) }); len(lans) > 1 {
+		lans := e.host.SeparateLANs(family)
+		if lans = slices.DeleteFunc(lans, func(name string) bool { return !e.host.Named(name).Speaks(family) }); len(lans) > 1 {
 			e.note(`stillproxy turned %s forwarding on, so only service traffic passes between %s; to make this host a router, run "sysctl -w %s=1 && %s"`,
 				family, screen.Some(lans, 3), route.ForwardingMark(family), e.sync())
 		}
 		// IPv4 has a further switch on the interface that a packet comes in by.
-		for _, link := range slices.Compact([]*route.Link{e.host.Net.Bridge, e.hops[tracer.FarAway[family]].Link}) {
+		for _, link := range slices.Compact(route.Links{e.host.Bridge, e.wayOut(family).Link}) {
 			if link == nil || family != services.IPv4 {
 				continue
 			}
-			name := "net/ipv4/conf/" + link.Name + "/forwarding"
-			if on, err := route.Sysctl(name); err == nil && on == 0 {
+			name := route.LinkForwarding(family, link.Name)
+			if route.IsOff(name) {
 				e.found(run("%s", shell("sysctl", "-w", name+"=1")), "forwarding is off on %s, so what comes in there reaches no endpoint beyond this host", link.Name)
 			}
 		}
@@ -54,26 +54,25 @@ func checkForwarding(e *exam) {
 }
 
 func checkBridgeNetfilter(e *exam) {
-	for _, bridge := range e.host.Net.PodBridges() {
-		e.checkFiltered(e.host.Net.OnBridge(bridge))
+	for _, bridge := range e.host.PodBridges() {
+		e.checkFiltered(bridge)
 	}
 }
 
-func (e *exam) checkFiltered(net *route.Host) {
+func (e *exam) checkFiltered(bridge *route.Link) {
 	for _, family := range e.served {
-		if !net.HasBridge() || len(family.Ranges(net.Bridge.Addresses)) == 0 {
-			continue
-		}
-		on, err := net.BridgeFiltered(family)
-		if errors.Is(err, route.ErrNoBridgeNetfilter) {
-			if net.Bridge == e.host.Net.Bridge { // One finding is enough.
-				e.foundNoBridgeNetfilter(net.Bridge.Name)
+		on, err := bridge.Filtered(family)
+		switch {
+		case on || !bridge.Speaks(family):
+		case errors.Is(err, route.ErrNoBridgeNetfilter):
+			if bridge == e.host.Bridge { // One finding is enough.
+				e.foundNoBridgeNetfilter(bridge.Name)
 			}
 			return
-		} else if err != nil {
+		case err != nil:
 			e.blind(err)
-		} else if !on {
-			name, option := net.Bridge.Name, "nf_call_"+tracer.Program(family)
+		default:
+			name, option := bridge.Name, "nf_call_"+tracer.Program(family)
 			command := shell("ip", "link", "set", "dev", name, "type", "bridge", option, "1")
 			if e.drifted {
 				command = e.sync() // Without our rules, a FORWARD policy would then stop the pods.
@@ -100,14 +99,12 @@ func checkHairpin(e *exam) {
 		return
 	}
 	var names []string
-	for _, bridge := range e.host.Net.PodBridges() {
-		ports, err := e.host.Net.OnBridge(bridge).PortsWithoutHairpin()
+	for _, bridge := range e.host.PodBridges() {
+		ports, err := e.host.PortsWithoutHairpin(bridge)
 		if err != nil {
 			e.blind(err)
 		}
-		for _, port := range ports {
-			names = append(names, port.Name)
-		}
+		names = append(names, ports.Names()...)
 	}
 	if len(names) == 0 {
 		return
@@ -124,10 +121,12 @@ func checkHairpin(e *exam) {
 func (e *exam) overlay() (narrowest *route.Link) {
 	used := map[string]bool{}
 	for _, r := range e.podRoutes() {
-		used[r.Link] = true
+		used[r.Device] = true
 	}
-	for _, link := range e.host.Net.Links {
-		if link.IsTunnel() && link.Up && (used[link.Name] || strings.HasPrefix(link.Name, "flannel")) && (narrowest == nil || link.MTU < narrowest.MTU) {
+	for _, link := range e.host.Links {
+		// Any tun device that pods are routed into serves as one.
+		inUse := used[link.Name] && (link.Overlay || link.Kind == "tuntap") || strings.HasPrefix(link.Name, "flannel")
+		if inUse && link.Up && len(link.Addresses) > 0 && (narrowest == nil || link.MTU < narrowest.MTU) {
 			narrowest = link
 		}
 	}
@@ -137,8 +136,8 @@ func (e *exam) overlay() (narrowest *route.Link) {
 func checkMTU(e *exam) {
 	// An empty bridge takes the MTU of its first port, and one outside the pod
 	// ranges sends nothing into the overlay.
-	bridge := e.host.Net.Bridge
-	if len(e.served) == 0 || !e.host.Net.BridgeInUse() {
+	bridge := e.host.Bridge
+	if len(e.served) == 0 || !e.host.BridgeInUse() {
 		return
 	}
 	if own := bridge.Addresses[0].Addr(); !services.InRanges(e.host.PodRanges, own) || e.host.IsPrivate(own) {

@@ -9,8 +9,6 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/vishvananda/netlink"
-
 	"stillproxy/internal/config"
 	"stillproxy/internal/dataplane"
 	"stillproxy/internal/dataplane/iptables"
@@ -26,11 +24,9 @@ type exam struct {
 	// machine is the root directory, for what belongs to the whole machine.
 	machine fs.FS
 
-	links  []netlink.Link
 	host   *tracer.Host
 	served []services.Family // those with something to serve
 	rules  [2]familyRules
-	hops   map[netip.Addr]route.Hop // to every service address and endpoint
 	walked func() walked
 	// overlaps are the host's own subnets in a service range.
 	overlaps []route.Overlap
@@ -76,7 +72,6 @@ func gather(ctx context.Context, subject Subject, machine fs.FS) (e *exam, err e
 	if err != nil {
 		return nil, err
 	}
-	e.links, _ = route.Links() // A dump that a new pod interrupts still serves.
 	e.host, e.walked, e.overlaps = tracer.NewHost(host), sync.OnceValue(e.walkLegs), subnetOverlaps(host.Net)
 	for _, family := range services.Families() {
 		if e.Needs(family) {
@@ -84,22 +79,11 @@ func gather(ctx context.Context, subject Subject, machine fs.FS) (e *exam, err e
 		}
 		e.rules[family] = e.readRules(family)
 	}
-	var addresses []netip.Addr
-	for _, r := range e.ServiceRanges {
-		addresses = append(addresses, firstIn(r))
-	}
-	for _, s := range e.Catalog.Services() {
-		addresses = append(addresses, s.ClusterIPs...)
-	}
-	e.eachEndpoint(func(_ *services.Service, endpoint *services.Endpoint) {
-		addresses = append(addresses, endpoint.Address)
-	})
-	for _, family := range e.served {
-		addresses = append(addresses, tracer.FarAway[family])
-	}
-	e.hops, err = e.host.Net.Hops(addresses)
-	return e, err
+	return e, nil
 }
+
+// wayOut returns the way of the host's packets to the rest of the world.
+func (e *exam) wayOut(family services.Family) route.Hop { return e.host.Hop(route.FarAway[family]) }
 
 func (e *exam) native() bool { return e.Settings.ProxyMode == config.NFTables }
 

@@ -2,13 +2,11 @@ package doctor
 
 import (
 	"slices"
-	"strings"
 	"time"
 
 	"stillproxy/internal/conditions"
 	"stillproxy/internal/control"
 	"stillproxy/internal/screen"
-	"stillproxy/route"
 	"stillproxy/services"
 )
 
@@ -51,10 +49,10 @@ func (e *exam) problems() []conditions.Condition {
 }
 
 func checkProblems(e *exam) {
-	cutOff := e.host.CutOff(e.Catalog.Services())
+	ofHost := e.host.Conditions(e.Input)
 	for _, p := range e.problems() {
 		switch {
-		case p.Kind == conditions.StaleExport, slices.Contains(cutOff, p.Message), slices.ContainsFunc(e.overlaps, func(o route.Overlap) bool { return strings.Contains(p.Message, o.String()) }):
+		case p.Kind == conditions.StaleExport, slices.ContainsFunc(ofHost, func(c conditions.Condition) bool { return c.Message == p.Message }):
 			// These have checks of their own.
 		case p.Kind == conditions.HeldChange:
 			e.found(run("%s", e.self("reload", "--force")).and("That lets the removal through. If it is a mistake, put the files back instead."), "%v", p)

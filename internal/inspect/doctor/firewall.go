@@ -95,7 +95,7 @@ func (e *exam) firewalldFix(s stop) fix {
 		// What other nodes masquerade comes from their own addresses.
 		words = append(words, "--zone=trusted")
 		for _, r := range e.podRoutes() {
-			if word := "--add-source=" + r.Via.String(); r.Link == s.Client.Link && r.Via.IsValid() && !slices.Contains(words, word) {
+			if word := "--add-source=" + r.Via.String(); r.Device == s.Client.Link && r.Via.IsValid() && !slices.Contains(words, word) {
 				words = append(words, word)
 			}
 		}

@@ -106,8 +106,8 @@ type class struct {
 }
 
 func (m *legMaker) class(at netip.AddrPort) class {
-	hop := m.hops[at.Addr()]
-	return class{m.classOf(at), linkName(hop), hop.Via}
+	hop := m.host.Hop(at.Addr())
+	return class{m.classOf(at), hop.Device, hop.Via}
 }
 
 func (m *legMaker) isNew(key any) bool {
@@ -207,7 +207,7 @@ func (m *legMaker) addArrivals(s *services.Service) {
 			} else if m.isLocalPod(addr) && !m.host.IsPrivate(addr) && m.isNew([...]any{m.class(t.Address), port.Protocol}) {
 				for _, from := range m.clients.peers {
 					l := m.add(toLocalPod, from, to, fmt.Sprintf("traffic from other nodes on %s to the pod %s of %s", from.link, to.To, s.Name))
-					pods := m.podRangeOf(netip.PrefixFrom(addr, addr.BitLen()))
+					pods := m.host.PodRangeOf(netip.PrefixFrom(addr, addr.BitLen()))
 					l.service, l.pass = s.Name, []tracer.Traffic{{In: from.link, From: from.subnet, To: pods}, {Out: from.link, From: pods, Replies: true}}
 				}
 			}

@@ -14,19 +14,19 @@ func checkStrayBridges(e *exam) {
 	var order []string
 	broken := map[string]bool{}
 	e.eachEndpoint(func(s *services.Service, endpoint *services.Endpoint) {
-		addr, hop := endpoint.Address, e.hops[endpoint.Address]
-		if hop.Local || hop.Via.IsValid() || e.host.IsPod(addr) && e.host.Locality.IsLocal(endpoint) || !e.holdsGuests(hop.Link) || services.InRanges(e.host.Locality.BridgeSubnets, addr) {
+		addr, hop := endpoint.Address, e.host.Hop(endpoint.Address)
+		if hop.IsLocal() || hop.Via.IsValid() || e.host.IsPod(addr) && e.host.Locality.IsLocal(endpoint) || !hop.Link.IsGuestBridge() || len(hop.Link.Ports) == 0 || services.InRanges(e.host.Locality.BridgeSubnets, addr) {
 			return
 		}
-		if _, known := broken[hop.Link.Name]; !known {
-			order = append(order, hop.Link.Name)
+		if _, known := broken[hop.Device]; !known {
+			order = append(order, hop.Device)
 		}
 		local := s.InternalPolicy == services.PolicyLocal || s.ExternalPolicy == services.PolicyLocal
-		broken[hop.Link.Name] = broken[hop.Link.Name] || local && endpoint.Node == "" || len(e.Settings.DNS.Addresses) > 0 && !e.host.IsPod(addr)
+		broken[hop.Device] = broken[hop.Device] || local && endpoint.Node == "" || len(e.Settings.DNS.Addresses) > 0 && !e.host.IsPod(addr)
 	})
 	for _, name := range order {
 		c, report := e.set("bridge", strconv.Quote(name)), e.suggest
-		if e.host.Net.BridgeInUse() {
+		if e.host.BridgeInUse() {
 			c = byHand("give those endpoints this node's name, and add the subnet of %s to cluster_cidr", name)
 		}
 		if broken[name] {

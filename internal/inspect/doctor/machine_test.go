@@ -20,6 +20,7 @@ import (
 	"stillproxy/internal/dataplane/iptables"
 	"stillproxy/internal/inspect/tracer"
 	"stillproxy/internal/source"
+	"stillproxy/route"
 	"stillproxy/services"
 )
 
@@ -146,18 +147,17 @@ func TestNFTablesModeNeedsOnlyItsOwnModules(t *testing.T) {
 
 func TestIPIPAndGREPeersAreFound(t *testing.T) {
 	e, addr := examOn(t, nil), netip.MustParseAddr
-	e.host.PodRanges = []netip.Prefix{netip.MustParsePrefix("10.244.0.0/16")}
-	e.host = tracer.NewHost(e.host.Host)
-	e.host.MainRoutes = func() []tracer.Route {
-		return []tracer.Route{
-			{To: netip.MustParsePrefix("10.244.1.0/24"), Via: addr("192.0.2.1"), Link: "tunl0"},
-			{To: netip.MustParsePrefix("10.244.2.0/24"), Via: addr("10.244.2.1"), Link: "gre1"},
+	e.host.SetPodRanges([]netip.Prefix{netip.MustParsePrefix("10.244.0.0/16")})
+	e.host.MainRoutes = func() []route.Route {
+		return []route.Route{
+			{Range: netip.MustParsePrefix("10.244.1.0/24"), Via: addr("192.0.2.1"), Device: "tunl0"},
+			{Range: netip.MustParsePrefix("10.244.2.0/24"), Via: addr("10.244.2.1"), Device: "gre1"},
 		}
 	}
-	e.links = []netlink.Link{
-		&netlink.Iptun{LinkAttrs: netlink.LinkAttrs{Name: "tunl0"}},
-		&netlink.Gretun{LinkAttrs: netlink.LinkAttrs{Name: "gre1"}, Remote: addr("192.0.2.2").AsSlice()},
-		&netlink.Gretun{LinkAttrs: netlink.LinkAttrs{Name: "unused"}, Remote: addr("192.0.2.3").AsSlice()},
+	e.host.Links = route.Links{
+		{LinkAttrs: netlink.LinkAttrs{Name: "tunl0"}, Details: &netlink.Iptun{}},
+		{LinkAttrs: netlink.LinkAttrs{Name: "gre1"}, Details: &netlink.Gretun{Remote: addr("192.0.2.2").AsSlice()}},
+		{LinkAttrs: netlink.LinkAttrs{Name: "unused"}, Details: &netlink.Gretun{Remote: addr("192.0.2.3").AsSlice()}},
 	}
 	want := []tunnel{{link: "tunl0", peer: addr("192.0.2.1"), carrier: unix.IPPROTO_IPIP}, {link: "gre1", peer: addr("192.0.2.2"), carrier: unix.IPPROTO_GRE}}
 	if got := e.tunnels(); !slices.Equal(got, want) {
@@ -269,6 +269,7 @@ func TestFirewalldIsToldOfABridgeOutsideThePodRange(t *testing.T) {
 	e.host.PodRanges = []netip.Prefix{netip.MustParsePrefix("10.244.0.0/16")}
 	e.host.Locality.BridgeSubnets = []netip.Prefix{netip.MustParsePrefix("172.17.0.0/16")}
 	e.host = tracer.NewHost(e.host.Host)
+	e.host.SetPodRanges(slices.Concat(e.host.PodRanges, e.host.Locality.BridgeSubnets))
 	c := e.firewalldFix(stop{leg: &leg{Walk: tracer.Walk{Client: &tracer.Client{Source: netip.MustParseAddr("172.17.0.2"), Link: "docker0"}}}})
 	if !strings.Contains(c.text, "--add-source=10.244.0.0/16 --add-source=172.17.0.0/16 ") {
 		t.Errorf("the fix is %s", c.text)

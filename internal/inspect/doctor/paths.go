@@ -7,6 +7,7 @@ import (
 
 	"stillproxy/internal/inspect/tracer"
 	"stillproxy/internal/screen"
+	"stillproxy/route"
 	"stillproxy/services"
 )
 
@@ -154,7 +155,7 @@ func checkPaths(e *exam) {
 		switch {
 		case s.rule != nil:
 		case m != nil && m.Main.IsValid():
-			return cause, run("%s rule add to %s lookup main pref 1", ip, e.podRangeOf(m.Main)).
+			return cause, run("%s rule add to %s lookup main pref 1", ip, e.host.PodRangeOf(m.Main)).
 				and(`"%s rule" lists the rules. Add this one at boot too, or keep the range out of the other table.`, ip)
 		case explained:
 		case m != nil && m.Sysctl != "":
@@ -167,9 +168,9 @@ func checkPaths(e *exam) {
 	told := map[tracer.Traffic]bool{}
 	for _, s := range e.walked().leaks {
 		source := s.way.Source
-		t := tracer.Traffic{Out: s.way.Out, From: e.podRangeOf(netip.PrefixFrom(source, source.BitLen())), Mark: 1 << e.Settings.MasqueradeBit}
+		t := tracer.Traffic{Out: s.way.Out, From: e.host.PodRangeOf(netip.PrefixFrom(source, source.BitLen())), Mark: 1 << e.Settings.MasqueradeBit}
 		// Where pods are routed over the LAN, so is the way back to them.
-		routed := slices.ContainsFunc(e.podRoutes(), func(r tracer.Route) bool { return r.Link == t.Out && r.Via == s.way.To.Addr() })
+		routed := slices.ContainsFunc(e.podRoutes(), func(r route.Route) bool { return r.Device == t.Out && r.Via == s.way.To.Addr() })
 		if !told[t] && !routed {
 			told[t] = true
 			f := run("%s", shell(tracer.Masquerading(t)...)).and("masquerade_all = true does so for good, for every cluster IP.")

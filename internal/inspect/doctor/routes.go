@@ -7,7 +7,6 @@ import (
 	"slices"
 	"strings"
 
-	"stillproxy/internal/inspect/tracer"
 	"stillproxy/internal/screen"
 	"stillproxy/route"
 	"stillproxy/services"
@@ -26,8 +25,8 @@ func (e *exam) clusterIPs(keep func(netip.Addr) bool) (ips []netip.Addr) {
 
 func checkRangeOverlap(e *exam) {
 	for _, family := range e.served {
-		link := e.hops[tracer.FarAway[family]].Link
-		if link == nil || link == e.host.Net.Bridge {
+		link := e.wayOut(family).Link
+		if link == nil || link == e.host.Bridge {
 			continue
 		}
 		for _, lan := range family.Ranges(link.Addresses) {
@@ -90,13 +89,13 @@ func checkServiceRoutes(e *exam) {
 	if e.drifted {
 		return
 	}
-	wanted, warnings := e.host.Net.Routes()
+	wanted, warnings := e.host.Routes()
 	for _, warning := range warnings {
 		if e.Daemon == nil { // Its own warnings are notes already.
 			e.note("%s", warning)
 		}
 	}
-	present := e.host.Net.Present()
+	present := e.host.Present()
 	for _, r := range present {
 		if !slices.ContainsFunc(wanted, func(w route.Route) bool { return w.Range == r.Range }) {
 			e.found(run("%s", e.sync()), "stillproxy's route %s is left over from other settings", r)
@@ -114,7 +113,7 @@ func checkServiceRoutes(e *exam) {
 		}
 	}
 	lost := e.clusterIPs(func(ip netip.Addr) bool {
-		return e.hops[ip].Link == nil && !services.InRanges(e.ServiceRanges, ip) && e.speaks(services.FamilyOf(ip))
+		return e.host.Hop(ip).Link == nil && !services.InRanges(e.ServiceRanges, ip) && e.speaks(services.FamilyOf(ip))
 	})
 	if len(lost) > 0 {
 		e.found(byHand("set service_cidr in %s to the range of the cluster IPs", e.Options.ConfigPath),
@@ -125,21 +124,21 @@ func checkServiceRoutes(e *exam) {
 // checkLookup asks the kernel which route wins in a service range. device is that
 // of our route, if there is one.
 func (e *exam) checkLookup(serviceRange netip.Prefix, device string) {
-	family, rivals := services.FamilyOf(serviceRange.Addr()), e.host.Net.Rivals(serviceRange)
-	if bridge := e.host.Net.Bridge; device == "" && len(rivals) > 0 && bridge != nil && e.Settings.Bridge != route.NoBridge && family == services.IPv4 {
+	family, rivals := services.FamilyOf(serviceRange.Addr()), e.host.Rivals(serviceRange)
+	if bridge := e.host.Bridge; device == "" && len(rivals) > 0 && bridge != nil && e.Settings.Bridge != route.NoBridge && family == services.IPv4 {
 		device = bridge.Name // Only the rival keeps our route from being there.
 	}
 	ips := append(e.clusterIPs(serviceRange.Contains), firstIn(serviceRange))
 	i := slices.IndexFunc(ips, func(ip netip.Addr) bool {
 		// Addresses that IPVS left on its link are local, and are translated all the same.
-		hop := e.hops[ip]
-		return hop.Link == nil || device != "" && hop.Link.Name != device && !hop.Local && !e.isOnHostNetwork(ip)
+		hop := e.host.Hop(ip)
+		return hop.Link == nil || device != "" && hop.Device != device && !hop.IsLocal() && !e.isOnHostNetwork(ip)
 	})
 	if i < 0 {
 		return
 	}
 	ip, outcome := ips[i], "this host's own connections to it fail as unreachable"
-	if link := e.hops[ip].Link; link != nil {
+	if link := e.host.Hop(ip).Link; link != nil {
 		outcome = "it leads to " + link.Name + ", not " + device
 	}
 	rivals = slices.DeleteFunc(rivals, func(r route.Route) bool { return !r.Range.Contains(ip) })
@@ -167,37 +166,39 @@ func checkEndpointRoutes(e *exam) {
 	var order []group
 	lost, seen, overlay, nodes := map[group][]netip.Addr{}, map[netip.Addr]bool{}, e.overlay(), e.nodeAddresses()
 	users, podRoutes, tunnels := map[group]services.Name{}, e.podRoutes(), e.tunnels()
-	deadLinks := e.host.Net.DeadLinks(e.host.PodRanges)
 	e.eachEndpoint(func(s *services.Service, endpoint *services.Endpoint) {
 		addr, g := endpoint.Address, group{fix: byHand("see that the pod network (such as flanneld) runs here and on their nodes, or correct the endpoints")}
 		family := services.FamilyOf(addr)
-		tunnelled := overlay != nil && len(family.Ranges(overlay.Addresses)) > 0
-		dead := slices.IndexFunc(deadLinks, func(d route.DeadLink) bool { return d.Loses(addr, e.hops[addr]) })
-		switch hop := e.hops[addr]; {
+		tunnelled := overlay != nil && overlay.Speaks(family)
+		hop, hole, dead := e.host.Hop(addr), netip.Prefix{}, e.host.DeadLinkTo(addr)
+		if hop.Link == nil {
+			hole = e.host.Blackhole(addr)
+		}
+		switch {
 		case seen[addr] || !e.speaks(family):
 			return
-		case hop.Link == nil && e.host.Blackhole(addr).IsValid():
-			hole := e.host.Blackhole(addr).String()
-			g.why, g.fix = "a blackhole, prohibit or unreachable route for "+hole+" covers", byHand(`run "%s route del %s", or correct the endpoints`, ipProgram(family), hole)
-		case dead >= 0:
-			g.why = deadLinks[dead].String() + ", so no packet reaches"
+		case hole.IsValid():
+			g.why, g.fix = "a blackhole, prohibit or unreachable route for "+hole.String()+" covers", byHand(`run "%s route del %s", or correct the endpoints`, ipProgram(family), hole)
+		case dead != nil && e.host.Lost(hop):
+			g.why = dead.String() + ", so no packet reaches"
 		case hop.Link == nil:
 			g.why = "no route leads to"
-		case hop.Link.Kind == "bridge" && hop.Link != e.host.Net.Bridge && !hop.Local && !hop.Via.IsValid() && e.isElsewhere(addr, hop.Link, podRoutes):
-			g.why, g.fix = "the subnet of "+hop.Link.Name+" overlaps another link's, and takes the packets for", byHand("give the network on %s another subnet", hop.Link.Name)
-		case hop.Link.Kind == "vxlan" && strings.HasPrefix(hop.Link.Name, "flannel") && !slices.ContainsFunc(tunnels, func(t tunnel) bool { return t.link == hop.Link.Name }):
-			g.why = "the overlay " + hop.Link.Name + ` knows no other node ("bridge fdb"), and drops the packets for`
-		case services.InRanges(e.ServiceRanges, addr) && len(e.overlaps) == 0 && !hop.Local && !slices.Contains(s.ClusterIPs, addr):
+		case hop.Link.IsBridge() && hop.Link != e.host.Bridge && !hop.IsLocal() && !hop.Via.IsValid() && e.isElsewhere(addr, hop.Link, podRoutes):
+			g.why, g.fix = "the subnet of "+hop.Device+" overlaps another link's, and takes the packets for", byHand("give the network on %s another subnet", hop.Device)
+		case hop.Link.Kind == "vxlan" && strings.HasPrefix(hop.Device, "flannel") && !slices.ContainsFunc(tunnels, func(t tunnel) bool { return t.link == hop.Device }):
+			g.why = "the overlay " + hop.Device + ` knows no other node ("bridge fdb"), and drops the packets for`
+		case services.InRanges(e.ServiceRanges, addr) && len(e.overlaps) == 0 && !hop.IsLocal() && !slices.Contains(s.ClusterIPs, addr):
 			g.why = "only the service route, which ends at this host, covers"
-		case hop.ByDefault && tunnelled && services.InRanges(e.host.PodRanges, addr):
+		case e.host.ByDefault(hop) && tunnelled && services.InRanges(e.host.PodRanges, addr):
 			g.why = "the overlay " + overlay.Name + " has no route, so the default gateway gets the packets for"
 		default:
 			return
 		}
-		if via := nodes[strings.ToLower(endpoint.Node)]; !tunnelled && e.hops[addr].Link == nil && !e.host.Blackhole(addr).IsValid() && family.Has(via) && e.onLink(via) {
+		if via := nodes[strings.ToLower(endpoint.Node)]; !tunnelled && hop.Link == nil && !hole.IsValid() && family.Has(via) && e.onLink(via) {
 			g.node = via
 		}
-		if seen[addr] = true; lost[g] == nil {
+		seen[addr] = true
+		if lost[g] == nil {
 			order, users[g] = append(order, g), s.Name
 		}
 		lost[g] = append(lost[g], addr)
@@ -216,16 +217,16 @@ func checkEndpointRoutes(e *exam) {
 }
 
 // isElsewhere reports whether an address is also in the subnet of another link that is up, or of another node's pods.
-func (e *exam) isElsewhere(addr netip.Addr, link *route.Link, podRoutes []tracer.Route) bool {
-	return slices.ContainsFunc(podRoutes, func(r tracer.Route) bool { return r.Via.IsValid() && r.To.Contains(addr) }) ||
-		!e.host.IsPod(addr) && (e.holdsGuests(link) || len(e.portsOf(link)) == 0) &&
-			slices.ContainsFunc(e.host.Net.Links, func(l *route.Link) bool { return l != link && l.Up && services.InRanges(l.Addresses, addr) })
+func (e *exam) isElsewhere(addr netip.Addr, link *route.Link, podRoutes []route.Route) bool {
+	return slices.ContainsFunc(podRoutes, func(r route.Route) bool { return r.Via.IsValid() && r.Range.Contains(addr) }) ||
+		!e.host.IsPod(addr) && link.IsGuestBridge() &&
+			slices.ContainsFunc(e.host.Links, func(l *route.Link) bool { return l != link && l.Up && services.InRanges(l.Addresses, addr) })
 }
 
 // isOnHostNetwork reports whether an address is the host's own, or in a subnet of
 // one of its links. The host keeps those, also inside a service range.
 func (e *exam) isOnHostNetwork(addr netip.Addr) bool {
-	return slices.ContainsFunc(e.host.Net.Links, func(l *route.Link) bool { return services.InRanges(l.Addresses, addr) })
+	return slices.ContainsFunc(e.host.Links, func(l *route.Link) bool { return services.InRanges(l.Addresses, addr) })
 }
 
 func (e *exam) nodeAddresses() map[string]netip.Addr {
@@ -240,7 +241,7 @@ func (e *exam) nodeAddresses() map[string]netip.Addr {
 
 // onLink reports whether an address is a neighbour of this host, but not one of its pods.
 func (e *exam) onLink(addr netip.Addr) bool {
-	return !e.owns(addr) && slices.ContainsFunc(e.host.Net.Links, func(l *route.Link) bool {
-		return l.Kind != "bridge" && services.InRanges(l.Addresses, addr)
+	return !e.owns(addr) && slices.ContainsFunc(e.host.Links, func(l *route.Link) bool {
+		return !l.IsBridge() && services.InRanges(l.Addresses, addr)
 	})
 }

@@ -12,6 +12,7 @@ import (
 	"strings"
 
 	"stillproxy/internal/inspect/tracer"
+	"stillproxy/route"
 	"stillproxy/services"
 )
 
@@ -117,8 +118,8 @@ func (e *exam) withoutOurs(to tracer.Target) *tracer.Packet {
 	if e.rules[family].Ruleset == nil {
 		return &tracer.Packet{}
 	}
-	far := tracer.FarAway[family]
-	w := tracer.Walk{Target: to, Client: e.host.Arrival(far, cmp.Or(e.host.WayTo(far), tracer.Loopback), to.To.Addr()), WithoutOurs: true, OneWay: true}
+	far := route.FarAway[family]
+	w := tracer.Walk{Target: to, Client: e.host.Arrival(far, cmp.Or(e.wayOut(family).Device, tracer.Loopback), to.To.Addr()), WithoutOurs: true, OneWay: true}
 	return &w.Follow(e.host, e.rules[family].Ruleset)[0]
 }
 

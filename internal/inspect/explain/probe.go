@@ -1,7 +1,6 @@
 package explain
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -9,7 +8,6 @@ import (
 	"net/netip"
 	"os"
 	"slices"
-	"syscall"
 	"time"
 
 	"github.com/miekg/dns"
@@ -18,6 +16,7 @@ import (
 
 	"stillproxy/internal/inspect/trace"
 	"stillproxy/internal/inspect/tracer"
+	"stillproxy/internal/netfilter"
 	"stillproxy/services"
 )
 
@@ -184,16 +183,10 @@ func connect(ctx context.Context, from netip.Addr, target tracer.Target, direct 
 	} else if from.IsValid() {
 		dialer.LocalAddr = net.TCPAddrFromAddrPort(source)
 	}
-	socket := -1 // A copy, which outlives a failed dial.
+	var queue netfilter.ErrorQueue
+	defer queue.Close()
 	if direct {
-		dialer.Control = func(_, _ string, raw syscall.RawConn) error {
-			return raw.Control(func(fd uintptr) {
-				_ = unix.SetsockoptInt(int(fd), unix.SOL_IP, unix.IP_RECVERR, 1)
-				_ = unix.SetsockoptInt(int(fd), unix.SOL_IPV6, unix.IPV6_RECVERR, 1)
-				socket, _ = unix.FcntlInt(fd, unix.F_DUPFD_CLOEXEC, 0)
-			})
-		}
-		defer func() { _ = unix.Close(socket) }()
+		dialer.Control = queue.Control
 	}
 	conn, err := dialer.DialContext(ctx, target.Protocol.String(), target.To.String())
 	if err == nil {
@@ -202,10 +195,13 @@ func connect(ctx context.Context, from netip.Addr, target tracer.Target, direct 
 			err = exchange(conn, timeout)
 		}
 	}
+	// An endpoint's own refusal is a reset in TCP, and in UDP comes from its address.
+	icmp, sender := queue.Read()
+	byFirewall := icmp != "" && (target.Protocol == services.TCP || sender != target.To.Addr())
 	switch {
 	case err == nil:
 		return ReplyOK, nil
-	case errors.Is(err, unix.ECONNREFUSED) && rejectedOnTheWay(socket, target):
+	case errors.Is(err, unix.ECONNREFUSED) && byFirewall:
 		return ReplyUnreachable, nil
 	case errors.Is(err, unix.ECONNREFUSED) || errors.Is(err, unix.ECONNRESET):
 		return ReplyRefused, nil
@@ -217,14 +213,6 @@ func connect(ctx context.Context, from netip.Addr, target tracer.Target, direct 
 		return ReplySkipped, err
 	}
 	return ReplyUnreachable, nil
-}
-
-// rejectedOnTheWay tells a firewall's ICMP error from the endpoint's own refusal,
-// which in TCP is a reset, and in UDP comes from the endpoint's address.
-func rejectedOnTheWay(socket int, target tracer.Target) bool {
-	details := make([]byte, 128)
-	_, n, _, _, err := unix.Recvmsg(socket, nil, details, unix.MSG_ERRQUEUE|unix.MSG_DONTWAIT)
-	return err == nil && (target.Protocol == services.TCP || !bytes.Contains(details[:n], target.To.Addr().AsSlice()))
 }
 
 // exchange sends a DNS query, whatever the port: most UDP services that answer

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"net/netip"
 
-	"github.com/google/nftables"
 	"golang.org/x/sys/unix"
 
 	"stillproxy/internal/netfilter"
@@ -17,9 +16,6 @@ const loopback = 1
 
 // What netfilter does with a packet, beside the NFT_ codes for jumps.
 const actionAccept, actionMask = 1, 0xff
-
-// icmpRedirect is the one ICMP error whose packet went on.
-const icmpRedirect = "redirect"
 
 // event is one rule or policy that a traced packet met.
 type event struct {
@@ -33,7 +29,7 @@ type event struct {
 
 // ruleID names a rule. With no handle it is a chain's policy.
 type ruleID struct {
-	family       nftables.TableFamily
+	family       uint8
 	table, chain string
 	handle       uint64
 }
@@ -53,17 +49,14 @@ type header struct {
 	reset   bool
 	// icmp is the error that the packet carries. The event has too little of the
 	// packet that it quotes for the ports, so mark tells which that is.
-	icmp string
+	icmp netfilter.ICMP
 	mark [4]byte // the length, and the ID or flow label
 }
 
-func parseEvent(message []byte) (e event) {
-	if len(message) < 4 {
-		return e
-	}
-	data := message[4:]
+func parseEvent(message netfilter.Event) (e event) {
+	data := message.Attributes
 	e.id = netfilter.Uint32(data, unix.NFTA_TRACE_ID)
-	e.rule = ruleID{nftables.TableFamily(message[0]), netfilter.Text(data, unix.NFTA_TRACE_TABLE), netfilter.Text(data, unix.NFTA_TRACE_CHAIN), 0}
+	e.rule = ruleID{message.Family, netfilter.Text(data, unix.NFTA_TRACE_TABLE), netfilter.Text(data, unix.NFTA_TRACE_CHAIN), 0}
 	e.action = int32(netfilter.Uint32(data, unix.NFTA_TRACE_VERDICT, unix.NFTA_VERDICT_CODE))
 	if e.policy = netfilter.Uint32(data, unix.NFTA_TRACE_TYPE) == unix.NFT_TRACETYPE_POLICY; e.policy {
 		e.action = int32(netfilter.Uint32(data, unix.NFTA_TRACE_POLICY))
@@ -105,30 +98,12 @@ func parseHeader(ip, payload []byte) *header {
 		if len(payload) < 14 {
 			return nil
 		}
-		h.icmp, h.mark = icmpText(l.icmp, payload), [4]byte(payload[8+2:])
+		h.icmp, h.mark = netfilter.ICMPError(h.to.Addr().Is6(), payload[0], payload[1]), [4]byte(payload[8+2:])
+		if h.icmp == netfilter.TooBig {
+			h.icmp += netfilter.ICMP(fmt.Sprint(", MTU ", binary.BigEndian.Uint16(payload[6:])))
+		}
 	default:
 		return nil
 	}
 	return h
-}
-
-func icmpText(protocol byte, message []byte) string {
-	const v4, v6 = unix.IPPROTO_ICMP << 16, unix.IPPROTO_ICMPV6 << 16
-	switch kind := int(protocol)<<16 | int(message[0])<<8 | int(message[1]); kind {
-	case v4 | 0x300, v6 | 0x100:
-		return "network unreachable"
-	case v4 | 0x301, v6 | 0x103:
-		return "host unreachable"
-	case v4 | 0x303, v6 | 0x104:
-		return "port unreachable"
-	case v4 | 0x304, v6 | 0x200:
-		return fmt.Sprint("packet too big, MTU ", binary.BigEndian.Uint16(message[6:]))
-	case v4 | 0x309, v4 | 0x30a, v4 | 0x30d, v6 | 0x101, v6 | 0x105, v6 | 0x106:
-		return "administratively prohibited"
-	case v4 | 0xb00, v6 | 0x300:
-		return "time exceeded"
-	case v4 | 0x500, v4 | 0x501, v6 | 0x8900:
-		return icmpRedirect
-	}
-	return fmt.Sprintf("type %d, code %d", message[0], message[1])
 }

@@ -6,6 +6,8 @@ import (
 	"strings"
 	"time"
 
+	"stillproxy/internal/netfilter"
+
 	"golang.org/x/sys/unix"
 )
 
@@ -25,7 +27,7 @@ func (p *packet) through() bool {
 type connection struct {
 	began             time.Time
 	requests, replies []*packet
-	icmp              string
+	icmp              netfilter.ICMP
 	icmpFrom          netip.Addr
 	awaited           bool // a request got through, and nothing has come back
 }
@@ -96,7 +98,7 @@ func (f *follower) take(e event) {
 func (f *follower) pass(id uint32, h *header, at checkpoint) {
 	if h.icmp != "" {
 		delete(f.packets, id)
-		if c := f.byQuote[quote{h.to.Addr(), h.mark}]; c != nil && c.icmp == "" && at.isEntry() && h.icmp != icmpRedirect {
+		if c := f.byQuote[quote{h.to.Addr(), h.mark}]; c != nil && c.icmp == "" && at.isEntry() && h.icmp != netfilter.Redirect {
 			f.await(c, false)
 			c.icmp, c.icmpFrom = h.icmp, h.from.Addr()
 		}

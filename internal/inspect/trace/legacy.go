@@ -7,6 +7,7 @@ import (
 	"sync"
 
 	"stillproxy/internal/dataplane/iptables"
+	"stillproxy/internal/inspect/tracer"
 	"stillproxy/services"
 )
 
@@ -21,18 +22,14 @@ type legacyTable struct {
 
 type legacyChains map[string][]iptables.CountedRule
 
-func (t *legacyTable) program() string {
-	return [...]string{services.IPv4: "iptables", services.IPv6: "ip6tables"}[t.family]
-}
-
 func readLegacyTables(ctx context.Context) (tables []*legacyTable) {
-	for family, names := range [...]string{services.IPv4: "ip_tables_names", services.IPv6: "ip6_tables_names"} {
-		for _, name := range slices.Concat(procRows(names)...) {
-			t := &legacyTable{family: services.Family(family), name: stage(name)}
-			read := func() legacyChains { return t.read(ctx) }
-			if t.after = sync.OnceValue(read); iptables.LegacyTableInUse(t.family, name) {
-				t.before, tables = read(), append(tables, t)
-			}
+	for _, family := range services.Families() {
+		names, _ := tracer.LegacyTables(family)
+		for _, name := range names {
+			t := &legacyTable{family: family, name: stage(name)}
+			t.before = t.read(ctx)
+			t.after = sync.OnceValue(func() legacyChains { return t.read(ctx) })
+			tables = append(tables, t)
 		}
 	}
 	return tables
@@ -45,7 +42,7 @@ func (t *legacyTable) read(ctx context.Context) legacyChains {
 	var dump string
 	for _, multi := range []string{"xtables-legacy-multi", "xtables-multi"} { // the second before iptables 1.8
 		if dump == "" {
-			dump = output(ctx, multi, t.program()+"-save", "-c", "-t", string(t.name))
+			dump = output(ctx, multi, tracer.Program(t.family)+"-save", "-c", "-t", string(t.name))
 		}
 	}
 	return iptables.ParseCounted(dump)
@@ -66,7 +63,7 @@ func (t *legacyTable) suspects(builtIn string) (rules []*Rule) {
 			switch {
 			case r.Packets == 0 || r.Packets == earlier[r.Text]:
 			case r.Stops():
-				rules = append(rules, &Rule{Firewall: t.program() + "-legacy", Table: string(t.name), Chain: r.Chain, Number: r.Number, Text: r.Text, Policy: r.Text == ""})
+				rules = append(rules, &Rule{Firewall: tracer.Program(t.family) + "-legacy", Table: string(t.name), Chain: r.Chain, Number: r.Number, Text: r.Text, Policy: r.Text == ""})
 			default:
 				visit(r.Target)
 			}

@@ -13,6 +13,7 @@ import (
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
+	"stillproxy/internal/netfilter"
 	"stillproxy/services"
 )
 
@@ -37,8 +38,6 @@ const (
 	connectionRate, connectionBurst = 20, 100
 	laterPacketRate                 = 100
 )
-
-var protocolNumbers = [...]byte{services.TCP: unix.IPPROTO_TCP, services.UDP: unix.IPPROTO_UDP, services.SCTP: unix.IPPROTO_SCTP}
 
 // layout says where a family's header has what.
 type layout struct {
@@ -245,7 +244,7 @@ func (b *batch) pickTargets(pick, start *nftables.Chain, open *nftables.Set, tar
 	n := 0
 	for t, keys := range addresses {
 		n++
-		match := slices.Concat(is(l4proto, protocolNumbers[t.Protocol]),
+		match := slices.Concat(is(l4proto, netfilter.Protocols[t.Protocol]),
 			compare(transport(2, 2), expr.CmpOpGte, binary.BigEndian.AppendUint16(nil, t.First)...),
 			compare(transport(2, 2), expr.CmpOpLte, binary.BigEndian.AppendUint16(nil, t.Last)...),
 			in(b.set(fmt.Sprint(pick.Name, "-", n), 0, keys, l.addressType), network(l.address+width, width)))

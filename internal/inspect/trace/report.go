@@ -10,6 +10,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"stillproxy/internal/netfilter"
 	"stillproxy/route"
 	"stillproxy/services"
 )
@@ -86,20 +87,17 @@ type reporter struct {
 	legacy     []*legacyTable
 	counters   counters
 	lostEvents bool
-	links      map[uint32]string
+	host       *route.Host
 	silent     map[netip.Addr]bool // neighbours that do not answer
 }
 
 func newReport(f *follower, rules *ruleFinder, risen counters, skipped uint64) *Report {
-	r := reporter{rules.legacy, risen, f.lostEvents, map[uint32]string{}, map[netip.Addr]bool{}}
-	links, _ := route.Links()
-	for _, link := range links {
-		r.links[uint32(link.Attrs().Index)] = link.Attrs().Name
-	}
+	r := reporter{rules.legacy, risen, f.lostEvents, &route.Host{}, map[netip.Addr]bool{}}
+	r.host.Links, _ = route.ReadLinks() // Without them, links go by their numbers.
 	neighbours, _ := netlink.NeighList(0, unix.AF_UNSPEC)
 	for _, n := range neighbours {
-		if addr, ok := netip.AddrFromSlice(n.IP); ok && n.State&(unix.NUD_FAILED|unix.NUD_INCOMPLETE) != 0 {
-			r.silent[addr.Unmap()] = true
+		if n.State&(unix.NUD_FAILED|unix.NUD_INCOMPLETE) != 0 {
+			r.silent[netfilter.Addr(n.IP)] = true
 		}
 	}
 	report := &Report{Connections: []*Connection{}, Skipped: skipped, Notes: []string{}}
@@ -139,10 +137,12 @@ func (r *reporter) connection(c *connection) *Connection {
 		out.Outcome, out.Counters = Unanswered, r.counters.of(request.at.next, services.FamilyOf(request.now.to.Addr()))
 	}
 	// What no rule and no counter shows.
-	switch to := request.now.to.Addr(); {
+	to := request.now.to.Addr()
+	nextHop := cmp.Or(r.host.LookUp(route.Query{To: to}).Via, to)
+	switch {
 	case out.Reply != nil || request.stoppedBy != nil:
-	case len(r.silent) > 0 && r.silent[nextHop(to)]:
-		out.Hint = fmt.Sprintf("%s does not answer ARP or neighbour discovery on %s", nextHop(to), cmp.Or(out.Request.Out, "its link"))
+	case r.silent[nextHop]:
+		out.Hint = fmt.Sprintf("%s does not answer ARP or neighbour discovery on %s", nextHop, cmp.Or(out.Request.Out, "its link"))
 	case request.at.next == stageRouting && out.Outcome == Dropped && to == request.now.from.Addr():
 		out.Hint = "the client was sent to itself, which takes hairpin mode on its bridge port"
 	case request.at.next == stageRouting && out.Outcome == Dropped && len(out.Request.Drop.Counters) == 0:
@@ -151,13 +151,6 @@ func (r *reporter) connection(c *connection) *Connection {
 		out.Hint = "it left by the link that it came in on with its source unchanged, so a reply may go straight to the client, which ignores it"
 	}
 	return out
-}
-
-func nextHop(to netip.Addr) netip.Addr {
-	if routes, _ := netlink.RouteGet(to.AsSlice()); len(routes) > 0 && routes[0].Gw != nil {
-		to, _ = netip.AddrFromSlice(routes[0].Gw)
-	}
-	return to.Unmap()
 }
 
 func (r *reporter) dropped(p *packet) bool {
@@ -192,7 +185,10 @@ func (r *reporter) link(index uint32) string {
 	if index == 0 {
 		return ""
 	}
-	return cmp.Or(r.links[index], fmt.Sprint("link ", index))
+	if link := r.host.Link(int(index)); link != nil {
+		return link.Name
+	}
+	return fmt.Sprint("link ", index)
 }
 
 func (r *reporter) drop(p *packet) *Drop {

@@ -11,7 +11,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/google/nftables"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
@@ -43,11 +42,7 @@ func (r *Rule) String() string {
 
 var (
 	iptablesTables = []string{"raw", "mangle", "nat", "filter", "security"}
-	iptablesNames  = map[nftables.TableFamily]string{nftables.TableFamilyIPv4: "iptables", nftables.TableFamilyIPv6: "ip6tables"}
-	familyNames    = map[nftables.TableFamily]string{
-		nftables.TableFamilyIPv4: "ip", nftables.TableFamilyIPv6: "ip6", nftables.TableFamilyINet: "inet",
-		nftables.TableFamilyBridge: "bridge", nftables.TableFamilyNetdev: "netdev",
-	}
+	iptablesNames  = map[uint8]string{unix.NFPROTO_IPV4: "iptables", unix.NFPROTO_IPV6: "ip6tables"}
 	// nft joins its arguments into a script, in which any other name could be a command.
 	plainName = regexp.MustCompile(`^[A-Za-z_][\w./-]*$`)
 )
@@ -69,7 +64,7 @@ func newRuleFinder(ctx context.Context) *ruleFinder {
 // delete rules while they watch.
 func (f *ruleFinder) find(id ruleID) *Rule {
 	if f.found[id] == nil {
-		rule := &Rule{Firewall: "nftables", Table: familyNames[id.family] + " " + id.table, Chain: id.chain, Policy: id.handle == 0, Handle: id.handle}
+		rule := &Rule{Firewall: "nftables", Table: netfilter.FamilyNames[id.family] + " " + id.table, Chain: id.chain, Policy: id.handle == 0, Handle: id.handle}
 		f.found[id] = rule
 		f.busy.Go(func() {
 			f.turn.Lock()
@@ -106,13 +101,9 @@ func describeIPTables(ctx context.Context, id ruleID, rule *Rule) bool {
 
 // ruleNumber returns a rule's place in its chain, or 0. The library would decode each rule, and fail on some.
 func ruleNumber(id ruleID) int {
-	request := nl.NewNetlinkRequest(unix.NFNL_SUBSYS_NFTABLES<<8|unix.NFT_MSG_GETRULE, unix.NLM_F_DUMP)
-	request.AddData(&nl.Nfgenmsg{NfgenFamily: uint8(id.family)})
-	request.AddData(nl.NewRtAttr(unix.NFTA_RULE_TABLE, nl.ZeroTerminated(id.table)))
-	request.AddData(nl.NewRtAttr(unix.NFTA_RULE_CHAIN, nl.ZeroTerminated(id.chain)))
-	rules, _ := request.Execute(unix.NETLINK_NETFILTER, 0)
+	rules, _ := netfilter.Socket{}.Rules(id.family, id.table, id.chain)
 	return 1 + slices.IndexFunc(rules, func(rule []byte) bool {
-		return slices.Equal(netfilter.Get(rule[nl.SizeofNfgenmsg:], unix.NFTA_RULE_HANDLE), nl.BEUint64Attr(id.handle))
+		return slices.Equal(netfilter.Get(rule, unix.NFTA_RULE_HANDLE), nl.BEUint64Attr(id.handle))
 	})
 }
 
@@ -120,7 +111,7 @@ func describeNFT(ctx context.Context, id ruleID, rule *Rule) {
 	if rule.Policy || !plainName.MatchString(id.table) || !plainName.MatchString(id.chain) {
 		return
 	}
-	for line := range strings.Lines(output(ctx, "nft", "--handle", "--stateless", "list", "chain", familyNames[id.family], id.table, id.chain)) {
+	for line := range strings.Lines(output(ctx, "nft", "--handle", "--stateless", "list", "chain", netfilter.FamilyNames[id.family], id.table, id.chain)) {
 		// Tables have handles of their own.
 		if text, ok := strings.CutSuffix(line, " # handle "+strconv.FormatUint(id.handle, 10)+"\n"); ok && strings.HasPrefix(line, "\t\t") {
 			rule.Text = strings.TrimSpace(text)
@@ -130,14 +121,10 @@ func describeNFT(ctx context.Context, id ruleID, rule *Rule) {
 
 // output returns what a program prints, or nothing if it fails.
 func output(ctx context.Context, program string, args ...string) string {
-	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
-	defer cancel()
 	for _, dir := range []string{"", "/usr/sbin/", "/sbin/"} { // sudo and cron may leave these out of PATH
 		if path, err := exec.LookPath(dir + program); err == nil {
-			if text, err := exec.CommandContext(ctx, path, args...).Output(); err == nil {
-				return string(text)
-			}
-			break
+			text, _ := netfilter.Output(ctx, 5*time.Second, path, args...)
+			return string(text)
 		}
 	}
 	return ""

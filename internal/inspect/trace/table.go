@@ -13,7 +13,7 @@ import (
 )
 
 // TableName is the nftables table, of family inet, that switches tracing on.
-const TableName = "stillproxy-trace"
+const TableName = netfilter.TraceTable
 
 // tableOwner is NFT_TABLE_F_OWNER: the table goes when its socket closes.
 const tableOwner = 2
@@ -104,14 +104,8 @@ func (t *table) expire(set string) error {
 // skipped returns how many packets the rate limit kept from starting a traced connection.
 func (t *table) skipped() (packets uint64) {
 	for _, chain := range t.started {
-		rules, _ := t.socket.Dump(unix.NFT_MSG_GETRULE, unix.NFPROTO_INET,
-			netfilter.Name(unix.NFTA_RULE_TABLE, TableName), netfilter.Name(unix.NFTA_RULE_CHAIN, chain.Name))
-		for _, rule := range rules {
-			first := netfilter.Get(rule, unix.NFTA_RULE_EXPRESSIONS, unix.NFTA_LIST_ELEM)
-			if netfilter.Text(first, unix.NFTA_EXPR_NAME) == "counter" {
-				packets += binary.BigEndian.Uint64(netfilter.Get(first, unix.NFTA_EXPR_DATA, unix.NFTA_COUNTER_PACKETS))
-			}
-		}
+		n, _ := t.socket.Packets(unix.NFPROTO_INET, TableName, chain.Name, "counter")
+		packets += n
 	}
 	return packets
 }

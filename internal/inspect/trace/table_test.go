@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"stillproxy/internal/netfilter"
 	"stillproxy/internal/testing/lab"
 	"stillproxy/internal/testing/lab/labtest"
 	"stillproxy/services"
@@ -29,7 +30,7 @@ func TestATableThatIsLeftBehindStopsTracing(t *testing.T) {
 	var held *lab.Conn
 	traced := func() (traced bool) {
 		labtest.Check(t, h.Do(func() error {
-			events, err := subscribe()
+			events, err := netfilter.SubscribeToTraces()
 			if err != nil {
 				return err
 			}
@@ -38,8 +39,8 @@ func TestATableThatIsLeftBehindStopsTracing(t *testing.T) {
 				held = labtest.Hold(t, h, lab.TCP("127.0.0.1:8080"))
 			}
 			err = errors.Join(held.Ask().Err, h.Ask(lab.TCP("127.0.0.1:8080")).Err)
-			traced = readable(events)
-			return err
+			_, readErr := events.Drain(func(netfilter.Event) { traced = true })
+			return errors.Join(err, readErr)
 		}))
 		return traced
 	}

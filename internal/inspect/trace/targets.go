@@ -2,14 +2,11 @@ package trace
 
 import (
 	"fmt"
-	"net/netip"
 	"slices"
 	"strconv"
 
-	"github.com/vishvananda/netlink"
-	"golang.org/x/sys/unix"
-
 	"stillproxy/internal/screen"
+	"stillproxy/route"
 	"stillproxy/services"
 )
 
@@ -20,9 +17,9 @@ func TargetsOf(s *services.Service, port string, protocol *services.Protocol) ([
 	if s.ExternalName != "" {
 		return nil, fmt.Errorf("%s is only a DNS name for %s: trace that host as ADDRESS:PORT", s.Name, s.ExternalName)
 	}
-	own, err := netlink.AddrList(nil, unix.AF_UNSPEC)
-	if err != nil && len(own) == 0 {
-		return nil, fmt.Errorf("listing this host's addresses: %w", err)
+	links, err := route.ReadLinks()
+	if err != nil && len(links) == 0 {
+		return nil, err
 	}
 	number, notNumber := strconv.ParseUint(port, 10, 16)
 	var targets []Target
@@ -42,9 +39,11 @@ func TargetsOf(s *services.Service, port string, protocol *services.Protocol) ([
 		for _, addr := range slices.Concat(s.ClusterIPs, s.ExternalIPs, s.LoadBalancerIPs) {
 			targets = append(targets, Target{p.Protocol, addr, first, last, false})
 		}
-		for _, a := range own {
-			if addr, ok := netip.AddrFromSlice(a.IP); ok && p.NodePort != 0 {
-				targets = append(targets, Target{p.Protocol, addr.Unmap(), p.NodePort, p.NodePort, false})
+		for _, link := range links {
+			for _, own := range link.AllAddresses {
+				if p.NodePort != 0 {
+					targets = append(targets, Target{p.Protocol, own.Addr(), p.NodePort, p.NodePort, false})
+				}
 			}
 		}
 		for _, e := range s.Endpoints {

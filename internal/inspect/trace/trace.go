@@ -12,14 +12,10 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"os"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
-
-	"github.com/mdlayher/netlink"
-	"golang.org/x/sys/unix"
 
 	"stillproxy/internal/netfilter"
 	"stillproxy/services"
@@ -84,7 +80,7 @@ func watch(ctx context.Context, filter Filter, limit, wait time.Duration, during
 		return nil, fmt.Errorf(`cannot trace, as kernel %s is too old to report a packet's way: `+
 			`that needs Linux 4.5 or CentOS 7.3. "stillproxy explain --probe" works here`, release)
 	}
-	events, err := subscribe()
+	events, err := netfilter.SubscribeToTraces()
 	if err != nil {
 		return nil, fmt.Errorf("cannot trace, as this kernel gives no nftables events: %w", err)
 	}
@@ -103,7 +99,7 @@ func watch(ctx context.Context, filter Filter, limit, wait time.Duration, during
 	follower := newFollower(rules.find)
 	var over atomic.Bool
 	received := make(chan error)
-	go func() { received <- receive(events, follower, over.Load) }()
+	go func() { received <- follower.receive(events, func(bool) bool { return over.Load() }) }()
 	during()
 	over.Store(true)
 	if err := errors.Join(<-received, finish(table, events, follower, wait)); err != nil {
@@ -113,60 +109,24 @@ func watch(ctx context.Context, filter Filter, limit, wait time.Duration, during
 	return newReport(follower, rules, readCounters().since(before), table.skipped()), nil
 }
 
-func subscribe() (*netlink.Conn, error) {
-	conn, err := netlink.Dial(unix.NETLINK_NETFILTER, &netlink.Config{Groups: 1 << (unix.NFNLGRP_NFTRACE - 1)})
-	if err == nil {
-		growBuffers(conn)
-	}
-	return conn, err
-}
-
-// growBuffers makes room for a burst. Where that is refused, events may be lost, and the report says so.
-func growBuffers(conn *netlink.Conn) {
-	_, _ = conn.SetReadBuffer(32<<20), conn.SetWriteBuffer(32<<20)
-}
-
 // finish traces no more new connections, waits for replies, and reads the last events.
-func finish(t *table, events *netlink.Conn, f *follower, wait time.Duration) error {
+func finish(t *table, events *netfilter.Events, f *follower, wait time.Duration) error {
 	err, began := t.expire(setOpen), time.Now()
-	err = errors.Join(err, receive(events, f, func() bool { return f.awaited == 0 && !readable(events) || time.Since(began) > wait }))
+	err = errors.Join(err, f.receive(events, func(idle bool) bool { return idle && f.awaited == 0 || time.Since(began) > wait }))
 	// Packets that are on their way still pass the checkpoints, or they would look dropped.
 	err, began = errors.Join(err, t.expire(setRunning)), time.Now()
-	return errors.Join(err, receive(events, f, func() bool {
+	return errors.Join(err, f.receive(events, func(idle bool) bool {
 		// Another program's tracing may never fall quiet.
-		if time.Since(began) > 10*time.Second && readable(events) {
+		if !idle && time.Since(began) > 10*time.Second {
 			f.lostEvents = true
 			return true
 		}
-		return time.Since(began) > quiet && !readable(events)
+		return idle && time.Since(began) > quiet
 	}))
 }
 
-func receive(events *netlink.Conn, f *follower, done func() bool) error {
-	for !done() {
-		if err := events.SetReadDeadline(time.Now().Add(quiet / 5)); err != nil {
-			return err
-		}
-		messages, err := events.Receive()
-		if errors.Is(err, unix.ENOBUFS) {
-			f.lostEvents = true
-		} else if err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
-			return err
-		}
-		for _, m := range messages {
-			f.take(parseEvent(m.Data))
-		}
-	}
-	return nil
-}
-
-// readable reports whether events wait to be read.
-func readable(conn *netlink.Conn) (ready bool) {
-	if raw, err := conn.SyscallConn(); err == nil {
-		_ = raw.Control(func(fd uintptr) {
-			n, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
-			ready = n != 0
-		})
-	}
-	return ready
+func (f *follower) receive(events *netfilter.Events, done func(idle bool) bool) error {
+	lost, err := events.Receive(func(e netfilter.Event) { f.take(parseEvent(e)) }, done)
+	f.lostEvents = f.lostEvents || lost
+	return err
 }

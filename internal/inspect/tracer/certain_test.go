@@ -29,12 +29,12 @@ func isStopped(t *testing.T, link, nat, filter string) bool {
 	}
 	source, endpoint := netip.MustParseAddr("172.20.0.2"), netip.MustParseAddr("172.20.1.2")
 	h, set := NewHost(&dataplane.Host{Net: &route.Host{}}), &Ruleset{}
-	h.routes[query{to: endpoint}] = way{link: "flannel.1"}
+	h.hops[route.Query{To: endpoint}] = route.Hop{Route: route.Route{Device: "flannel.1"}}
 	for _, port := range []uint16{8080, 3128} {
-		h.routes[query{to: endpoint, from: source, in: link, protocol: unix.IPPROTO_TCP, dport: port}] = way{link: "flannel.1", table: unix.RT_TABLE_MAIN}
+		h.hops[route.Query{To: endpoint, From: source, In: link, Protocol: unix.IPPROTO_TCP, ToPort: port}] = route.Hop{Route: route.Route{Device: "flannel.1", Table: unix.RT_TABLE_MAIN}}
 	}
-	h.PodRanges = []netip.Prefix{netip.MustParsePrefix("172.20.0.0/16")}
-	h.sysctl = func(string) (int, error) { return 1, nil }
+	h.SetPodRanges([]netip.Prefix{netip.MustParsePrefix("172.20.0.0/16")})
+	h.isOff = func(string) bool { return false }
 	set.attachIPTables(dump, "iptables", false)
 	w := &Walk{Client: &Client{Source: source, Link: link}, Target: Target{netip.MustParseAddrPort("172.21.0.1:80"), services.TCP}, OneWay: true}
 	p := w.Follow(h, set)[0]

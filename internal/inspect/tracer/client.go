@@ -10,10 +10,8 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netns"
-	"golang.org/x/sys/unix"
 
 	"stillproxy/route"
-	"stillproxy/services"
 )
 
 // ThisHost is the name of the host as a client.
@@ -48,18 +46,18 @@ func (c *Client) Unsent() bool { return c.outcome != "" }
 // taken to arrive by the link that leads back to it.
 func (h *Host) Client(from, to netip.Addr) *Client {
 	if !from.IsValid() || h.IsLocal(from) {
-		first := h.lookUp(query{to: to, from: from})
-		c := &Client{Name: ThisHost, Source: first.source, Interface: first.link, Via: first.via}
-		if first.err != nil {
+		first := h.lookUp(route.Query{To: to, From: from})
+		c := &Client{Name: ThisHost, Source: first.Source, Interface: first.Device, Via: first.Via}
+		if first.Err != nil {
 			c.outcome, c.cause = Unreachable, h.noRoute(to)+", and a route is needed before any rule is asked"
 		}
 		return c
 	}
-	c := h.Arrival(from, h.WayTo(from), to)
+	c := h.Arrival(from, h.Hop(from).Device, to)
 	if c.Link == "" {
 		c.outcome, c.cause = Unanswered, "this host has no route back to "+from.String()
-	} else if h.link(c.Link).Kind == "bridge" {
-		c.port = h.portOf(c.Link, from)
+	} else if link := h.Named(c.Link); link.IsBridge() {
+		c.port = link.PortOf(from)
 	}
 	return c
 }
@@ -72,7 +70,8 @@ func (h *Host) Arrival(from netip.Addr, link string, to netip.Addr) *Client {
 // arrive completes a client that comes in by a link. past says that its frame
 // is addressed to another machine on that link.
 func (c *Client) arrive(h *Host, past bool, to netip.Addr) *Client {
-	if c.offBridge = h.filtersBridge(c.Link, services.FamilyOf(to)); past && !c.offBridge {
+	c.offBridge = h.filtersBridge(c.Link, to)
+	if past && !c.offBridge {
 		c.outcome, c.cause = Bypassed, "it goes straight to another machine on "+c.Link+", and meets no rule of this host"
 	}
 	return c
@@ -137,64 +136,57 @@ func (n *Container) Do(f func()) error {
 // Client returns the container as a client. from may be zero.
 func (n *Container) Client(h *Host, from, to netip.Addr) *Client {
 	var (
-		first      way
-		inner      netlink.Link
+		first      route.Hop
 		outerIndex int
-		err        error
 	)
-	entered := n.Do(func() {
-		first = routeGet(query{to: to, from: from}, 0)
-		if inner, err = route.LinkByIndex(first.index); err == nil {
-			outerIndex = peerIndex(inner)
+	err := n.Do(func() {
+		var inside route.Host
+		inside.Links, _ = route.ReadLinks()
+		first = inside.LookUp(route.Query{To: to, From: from})
+		if first.Link != nil {
+			outerIndex = peerIndex(first.Link)
 		}
 	})
-	c := &Client{Name: fmt.Sprintf("process %d", n.pid), Source: first.source}
-	if errors.Join(entered, first.err, err) != nil {
+	c := &Client{Name: fmt.Sprintf("process %d", n.pid), Source: first.Source, Interface: first.Device, Via: first.Via}
+	if err != nil || first.Link == nil {
 		c.outcome, c.cause = Unreachable, "its network namespace has no route to "+to.String()
 		if from.IsValid() {
 			c.cause += " from " + from.String()
 		}
 		return c
 	}
-	c.Interface, c.Via = inner.Attrs().Name, first.via
-	if first.kind == unix.RTN_LOCAL {
+	if first.IsLocal() {
 		c.outcome, c.cause = Bypassed, "the address is the container's own, so the packet meets no rule of this host"
 		return c
 	}
-	peer := n.peerOf(inner, outerIndex)
-	if peer == nil {
+	peer := h.Link(outerIndex)
+	if peer == nil || !n.isPeer(first.Link, peer) {
 		c.outcome = Bypassed
-		c.cause = fmt.Sprintf("its %s (%s) is not one end of a veth pair with this host, so the packet may never meet this host's rules", inner.Attrs().Name, inner.Type())
+		c.cause = fmt.Sprintf("its %s (%s) is not one end of a veth pair with this host, so the packet may never meet this host's rules", first.Device, first.Link.Kind)
 		return c
 	}
 	c.Link = peer.Name
-	if master := h.Net.Link(peer.MasterIndex); master != nil && master.Kind == "bridge" {
-		c.Link, c.port = master.Name, peer.Name
+	if peer.Master.IsBridge() {
+		c.Link, c.port = peer.Master.Name, peer.Name
 	}
-	nextHop := cmp.Or(first.via, to)
+	nextHop := cmp.Or(first.Via, to)
 	return c.arrive(h, c.port != "" && !nextHop.IsLinkLocalUnicast() && !h.IsLocal(nextHop), to)
 }
 
-// peerOf returns this host's end of a veth pair. An index alone would not do:
-// every namespace counts its links from one.
-func (n *Container) peerOf(inner netlink.Link, index int) *netlink.LinkAttrs {
-	outer, err := route.LinkByIndex(index)
-	if err != nil || peerIndex(outer) != inner.Attrs().Index || inner.Type() != outer.Type() {
-		return nil
-	}
-	if id, err := netlink.GetNetNsIdByFd(int(n.namespace)); err == nil && id != outer.Attrs().NetNsID {
-		return nil
-	}
-	return outer.Attrs()
+// isPeer reports whether a link of this host is the other end of one in the container.
+// An index alone would not tell: every namespace counts its links from one.
+func (n *Container) isPeer(inner, outer *route.Link) bool {
+	id, err := netlink.GetNetNsIdByFd(int(n.namespace))
+	return peerIndex(outer) == inner.Index && inner.Kind == outer.Kind && (err != nil || id == outer.NetNsID)
 }
 
 // peerIndex returns the index of the other end of a link in the calling thread's
 // namespace. A veth's driver is asked, as CentOS 7.1's netlink does not name the peer.
-func peerIndex(link netlink.Link) int {
-	if veth, ok := link.(*netlink.Veth); ok {
+func peerIndex(link *route.Link) int {
+	if veth, ok := link.Details.(*netlink.Veth); ok {
 		if index, err := netlink.VethPeerIndex(veth); err == nil {
 			return index
 		}
 	}
-	return link.Attrs().ParentIndex
+	return link.ParentIndex
 }

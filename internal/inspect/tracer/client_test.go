@@ -3,10 +3,9 @@ package tracer
 import (
 	"testing"
 
-	"github.com/vishvananda/netlink"
-
 	"stillproxy/internal/testing/lab"
 	"stillproxy/internal/testing/lab/labtest"
+	"stillproxy/route"
 )
 
 func TestAVethsPeerIsFoundWhereNetlinkDoesNotNameIt(t *testing.T) {
@@ -14,9 +13,9 @@ func TestAVethsPeerIsFoundWhereNetlinkDoesNotNameIt(t *testing.T) {
 	labtest.Shell(t, h, "ip link add one index 11 type veth peer name two index 22")
 	link, err := h.Netlink.LinkByName("one")
 	labtest.Check(t, err)
-	link.(*netlink.Veth).ParentIndex = 0 // as on CentOS 7.1
+	link.Attrs().ParentIndex = 0 // as on CentOS 7.1
 	labtest.Check(t, h.Do(func() error {
-		if got := peerIndex(link); got != 22 {
+		if got := peerIndex(&route.Link{Details: link}); got != 22 {
 			t.Errorf("got %d, want 22", got)
 		}
 		return nil

@@ -9,7 +9,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"stillproxy/internal/netfilter"
 	"stillproxy/render"
+	"stillproxy/route"
 	"stillproxy/services"
 )
 
@@ -37,7 +39,7 @@ func (p *Packet) enterBaseChain() {
 	switch p.hook {
 	case output:
 		// The route changes earlier, but all of OUTPUT sees the old interface.
-		p.route(query{to: p.to().Addr(), from: p.from().Addr(), mark: p.mark})
+		p.route(route.Query{To: p.to().Addr(), From: p.from().Addr(), Mark: p.mark})
 		p.reach(postrouting)
 	case prerouting:
 		if p.Looped || p.routeIn() {
@@ -73,9 +75,9 @@ func (p *Packet) leaveBy(link string, via netip.Addr) {
 func (p *Packet) routeIn() (local bool) {
 	h, to := p.walk.host, p.to().Addr()
 	local = h.IsLocal(to)
-	if plain := h.lookUp(query{to: to}); !local && p.offBridge && plain.link == p.in {
+	if plain := h.Hop(to); !local && p.offBridge && plain.Device == p.in {
 		// The bridge carries it, so forwarding need not be on.
-		p.leaveBy(p.in, plain.via)
+		p.leaveBy(p.in, plain.Via)
 		p.bridged = true
 		return false
 	}
@@ -84,45 +86,45 @@ func (p *Packet) routeIn() (local bool) {
 		p.Misroute = &Misroute{Sysctl: setting + "=1"}
 		return false
 	}
-	return p.route(query{to: to, from: p.from().Addr(), in: p.in, mark: p.mark})
+	return p.route(route.Query{To: to, From: p.from().Addr(), In: p.in, Mark: p.mark})
 }
 
 // route asks the kernel, which applies its routing rules and its reverse-path filter.
-func (p *Packet) route(q query) (local bool) {
+func (p *Packet) route(q route.Query) (local bool) {
 	h := p.walk.host
 	if w := p.walk; w.Carrier == 0 && w.Protocol != services.SCTP { // The kernel can be asked about no others.
-		q.protocol, q.sport, q.dport = [...]uint8{unix.IPPROTO_TCP, unix.IPPROTO_UDP}[w.Protocol], p.from().Port(), p.to().Port()
+		q.Protocol, q.FromPort, q.ToPort = netfilter.Protocols[w.Protocol], p.from().Port(), p.to().Port()
 	}
-	found, back := h.lookUp(q), query{to: q.from}
+	found, back := h.lookUp(q), route.Query{To: q.From}
 	fail := func(outcome Outcome, m Misroute, format string, args ...any) {
 		p.end(outcome, fmt.Sprintf(format, args...))
 		p.Misroute = &m
 	}
-	discarded := errors.Is(found.err, unix.EINVAL) || errors.Is(found.err, unix.EXDEV)
+	discarded := errors.Is(found.Err, unix.EINVAL) || errors.Is(found.Err, unix.EXDEV)
 	// Both a black hole and the filter say EINVAL; only the filter looks at the link.
-	filtered := discarded && q.in != "" && q.to.Is4() && h.lookUp(back).link != q.in && h.lookUp(query{to: q.to, mark: q.mark}).err == nil
+	filtered := discarded && q.In != "" && q.To.Is4() && h.lookUp(back).Device != q.In && h.lookUp(route.Query{To: q.To, Mark: q.Mark}).Err == nil
 	if filtered {
 		q = back
 	}
-	switch main, cause := h.detour(q, filtered || p.Reply && h.lookUp(q).link != p.walk.Client.Link); {
-	case cause != "" && found.err != nil && !discarded:
+	switch main, cause := h.detour(q, filtered || p.Reply && h.lookUp(q).Device != p.walk.Client.Link); {
+	case cause != "" && found.Err != nil && !discarded:
 		fail(Unreachable, Misroute{Main: main}, "%s", cause)
 	case cause != "":
 		fail(Dropped, Misroute{Main: main}, "%s", cause)
-	case filtered && h.lookUp(q).err != nil:
-		fail(Dropped, Misroute{}, "%s, so the reverse-path filter (rp_filter) drops its packets", h.noRoute(q.to))
+	case filtered && h.lookUp(q).Err != nil:
+		fail(Dropped, Misroute{}, "%s, so the reverse-path filter (rp_filter) drops its packets", h.noRoute(q.To))
 	case filtered:
-		fail(Dropped, Misroute{Sysctl: "net/ipv4/conf/" + p.in + "/rp_filter=2"}, "the reverse-path filter (rp_filter) drops a packet from %s on %s, as the route back leads to %s", q.to, p.in, h.lookUp(q).link)
-	case discarded && h.Blackhole(q.to).IsValid():
-		fail(Dropped, Misroute{}, "%s", h.noRoute(q.to))
+		fail(Dropped, Misroute{Sysctl: "net/ipv4/conf/" + p.in + "/rp_filter=2"}, "the reverse-path filter (rp_filter) drops a packet from %s on %s, as the route back leads to %s", q.To, p.in, h.lookUp(q).Device)
+	case discarded && h.Blackhole(q.To).IsValid():
+		fail(Dropped, Misroute{}, "%s", h.noRoute(q.To))
 	case discarded:
-		fail(Dropped, Misroute{}, "routing discards a packet from %s to %s: a reverse-path filter, a martian address or a black hole", q.from, q.to)
-	case found.err != nil:
-		fail(Unreachable, Misroute{}, "%s", h.noRoute(q.to))
-	case found.kind == unix.RTN_LOCAL && q.in != "":
+		fail(Dropped, Misroute{}, "routing discards a packet from %s to %s: a reverse-path filter, a martian address or a black hole", q.From, q.To)
+	case found.Err != nil:
+		fail(Unreachable, Misroute{}, "%s", h.noRoute(q.To))
+	case found.IsLocal() && q.In != "":
 		return true
 	default:
-		p.leaveBy(found.link, found.via)
+		p.leaveBy(found.Device, found.Via)
 	}
 	return false
 }
@@ -148,7 +150,7 @@ func (p *Packet) leave() {
 		p.end(Unanswered, "the endpoint is the client itself and the source is kept, so it ignores a packet from its own address")
 	case p.Translated() && p.out == c.Link && !p.bridged && h.neighbours(c.Link, c.Source, to):
 		cause := "client and endpoint are both on " + c.Link + " and the source is kept, so the reply goes straight back, untranslated"
-		if h.Net.HasBridge() && h.Net.Bridge.Name == c.Link {
+		if h.Bridge.IsBridge() && h.Bridge.Name == c.Link {
 			cause += ": the bridge does not hand its traffic to the rules (nf_call_iptables)"
 		}
 		p.end(Unanswered, cause)
@@ -170,9 +172,9 @@ func (p *Packet) turnBack() {
 		return
 	}
 	p.Reply, p.in, p.out, p.mark, p.bridged = true, p.Out, "", 0, false
-	p.offBridge = h.filtersBridge(p.in, services.FamilyOf(p.Source))
+	p.offBridge = h.filtersBridge(p.in, p.Source)
 	if p.reach(prerouting); p.Out == "" {
-		p.out = h.WayTo(p.Source)
+		p.out = h.Hop(p.Source).Device
 		p.reach(output)
 	}
 }
@@ -181,18 +183,18 @@ func (p *Packet) turnBack() {
 // the overlay that the far host would not send back through it.
 func (p *Packet) EntersOverlayFromLAN() bool {
 	h, home := p.walk.host, p.walk.Client.Link
-	if p.Masqueraded && (!h.IsPod(p.To.Addr()) || h.link(p.Out).Kind == "wireguard") {
+	if p.Masqueraded && (!h.IsPod(p.To.Addr()) || h.Named(p.Out).Kind == "wireguard") {
 		return false // Such tunnels often carry the hosts' own addresses too.
 	} else if home == "" || p.Masqueraded {
 		home = h.owner(p.Source)
 	}
 	// IPv6 has no reverse-path filter in its routing.
-	return p.Source.Is4() && h.IsOverlay(p.Out) && !h.IsOverlay(home) && !h.IsPod(p.Source) && (p.Translated() || h.IsPod(p.To.Addr()))
+	return p.Source.Is4() && h.Named(p.Out).Overlay && !h.Named(home).Overlay && !h.IsPod(p.Source) && (p.Translated() || h.IsPod(p.To.Addr()))
 }
 
 // LeaksPodAddress reports whether the packet takes a pod's address to a machine
 // that is no pod, and so may have no route back.
 func (p *Packet) LeaksPodAddress() bool {
 	h := p.walk.host
-	return p.Out != "" && !p.Masqueraded && h.IsPod(p.Source) && !h.IsPod(p.To.Addr()) && !h.IsOverlay(p.Out) && !h.leadsToGuests(p.Out)
+	return p.Out != "" && !p.Masqueraded && h.IsPod(p.Source) && !h.IsPod(p.To.Addr()) && !h.Named(p.Out).Overlay && !h.Named(p.Out).IsGuestBridge()
 }

@@ -200,7 +200,7 @@ func (r *Rule) matchOf(c clause, o option) match {
 	case "--src-type", "--dst-type":
 		return when(func(p *Packet) bool {
 			addr, h := fields[o.name](p).Addr(), p.walk.host
-			kind := cmp.Or(addressTypes[h.lookUp(query{to: addr}).kind], "UNICAST")
+			kind := cmp.Or(addressTypes[h.Hop(addr).Kind], "UNICAST")
 			if kind == "LOCAL" && (c.has("--limit-iface-in") && h.owner(addr) != p.in || c.has("--limit-iface-out") && h.owner(addr) != p.out) {
 				kind = "UNICAST"
 			}

@@ -1,10 +1,8 @@
 package tracer
 
 import (
-	"bytes"
 	"context"
 	"errors"
-	"fmt"
 	"os"
 	"os/exec"
 	"regexp"
@@ -15,8 +13,8 @@ import (
 
 	"stillproxy/internal/dataplane/iptables"
 	"stillproxy/internal/dataplane/nftables"
+	"stillproxy/internal/netfilter"
 	"stillproxy/render"
-	"stillproxy/route"
 	"stillproxy/services"
 )
 
@@ -113,23 +111,29 @@ type Tables struct {
 // IPTables lists those of both variants.
 func (t Tables) IPTables() []string { return slices.Concat(t.Legacy, t.NFT) }
 
+// LegacyTables lists iptables-legacy's tables that have rules, in the calling thread's
+// namespace, and reports whether it has any at all. It loads no module.
+func LegacyTables(family services.Family) (inUse []string, some bool) {
+	// The file lists the tables that exist; asking for another would make it.
+	file := "/net/" + nftFamily(family) + "_tables_names"
+	names, _ := os.ReadFile("/proc/thread-self" + file)
+	if names == nil {
+		names, _ = os.ReadFile("/proc/self" + file) // before Linux 3.17
+	}
+	isUnused := func(name string) bool { return !iptables.LegacyTableInUse(family, name) }
+	return slices.DeleteFunc(strings.Fields(string(names)), isUnused), len(names) > 0
+}
+
 // ListTables looks at the calling thread's namespace. It loads no module.
 func ListTables(family services.Family) (t Tables) {
-	own := nftFamily(family)
-	// The file lists the tables that exist; asking for another would make it.
-	names, _ := os.ReadFile("/proc/thread-self/net/" + own + "_tables_names")
-	if names == nil {
-		names, _ = os.ReadFile("/proc/self/net/" + own + "_tables_names") // before Linux 3.17
-	}
-	t.AnyLegacy = len(names) > 0
-	t.Legacy = slices.DeleteFunc(strings.Fields(string(names)), func(name string) bool { return !iptables.LegacyTableInUse(family, name) })
-	chains, err := route.BaseChains()
+	t.Legacy, t.AnyLegacy = LegacyTables(family)
+	chains, err := netfilter.BaseChains()
 	for _, c := range chains {
 		list, name := &t.Native, c.Family+" "+c.Table
 		if madeByIPTables(name, c.Name) {
 			list, name = &t.NFT, c.Table
 		}
-		if name == own+" "+nftables.TableName {
+		if name == nftFamily(family)+" "+nftables.TableName {
 			t.Own = true
 		} else if c.Family != nftFamily(1-family) && !slices.Contains(*list, name) {
 			*list = append(*list, name)
@@ -152,7 +156,7 @@ func (s *Ruleset) ReadOther(ctx context.Context) (*Ruleset, error) {
 	if s.NFT {
 		other.Program = s.Program + "-legacy"
 	}
-	text, err := run(ctx, other.Program+"-save")
+	text, err := netfilter.Output(ctx, time.Minute, other.Program+"-save")
 	if err == nil {
 		other.Dump, err = iptables.ParseDump(text)
 	}
@@ -170,22 +174,9 @@ func (s *Ruleset) ReadNative(ctx context.Context, table string) error {
 	if !plainName.MatchString(table) {
 		return errors.New("its name is not one that nft takes")
 	}
-	listing, err := run(ctx, "nft", "-j", "list table "+table)
+	listing, err := netfilter.Output(ctx, time.Minute, "nft", "-j", "list table "+table)
 	if err != nil {
 		return err
 	}
 	return s.attachNative(table, listing)
-}
-
-func run(ctx context.Context, program string, args ...string) ([]byte, error) {
-	ctx, cancel := context.WithTimeout(ctx, time.Minute)
-	defer cancel()
-	var complaint bytes.Buffer
-	cmd := exec.CommandContext(ctx, program, args...)
-	cmd.Stderr, cmd.WaitDelay = &complaint, time.Second
-	text, err := cmd.Output()
-	if err != nil {
-		return nil, fmt.Errorf("%s failed: %w %.300s", program, err, strings.Join(strings.Fields(complaint.String()), " "))
-	}
-	return text, nil
 }

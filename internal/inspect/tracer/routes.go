@@ -11,39 +11,13 @@ import (
 	"golang.org/x/sys/unix"
 
 	"stillproxy/internal/netfilter"
+	"stillproxy/route"
 )
 
-// Route is an entry of a routing table. One that leads nowhere has no Link.
-type Route struct {
-	To    netip.Prefix
-	Via   netip.Addr
-	Link  string
-	Table int
-}
-
-// Routes lists one routing table, or with 0 all of them.
-func (h *Host) Routes(table int) (routes []Route) {
-	_ = netlink.RouteListFilteredIter(netlink.FAMILY_ALL, &netlink.Route{Table: table}, netlink.RT_FILTER_TABLE, func(r netlink.Route) bool {
-		hops := r.MultiPath
-		if len(hops) == 0 {
-			hops = []*netlink.NexthopInfo{{LinkIndex: r.LinkIndex, Gw: r.Gw}}
-		}
-		for _, hop := range hops {
-			found := Route{To: netfilter.Prefix(r.Dst), Via: netfilter.Addr(hop.Gw), Table: r.Table}
-			if link := h.Net.Link(hop.LinkIndex); link != nil && r.Type == unix.RTN_UNICAST {
-				found.Link = link.Name
-			}
-			routes = append(routes, found)
-		}
-		return true
-	})
-	return routes
-}
-
 // MainRoute returns the main table's route to an address, whatever routing rules say.
-func (h *Host) MainRoute(addr netip.Addr) (best Route) {
+func (h *Host) MainRoute(addr netip.Addr) (best route.Route) {
 	for _, r := range h.MainRoutes() {
-		if r.To.Contains(addr) && r.To.Bits() > best.To.Bits() {
+		if r.Range.Contains(addr) && r.Range.Bits() > best.Range.Bits() {
 			best = r
 		}
 	}
@@ -52,8 +26,8 @@ func (h *Host) MainRoute(addr netip.Addr) (best Route) {
 
 // Blackhole returns the range of the blackhole, prohibit or unreachable route that wins for an address, if one does.
 func (h *Host) Blackhole(addr netip.Addr) netip.Prefix {
-	if r := h.MainRoute(addr); r.Link == "" {
-		return r.To
+	if r := h.MainRoute(addr); r.Link == nil {
+		return r.Range
 	}
 	return netip.Prefix{}
 }
@@ -83,20 +57,20 @@ func routingRuleEdges() (edges []netip.Addr, ports []int) {
 // detour says how a routing rule keeps a lookup from the main table's own route
 // to a subnet, if that cannot be meant: for a pod, into a VPN, for no way at all,
 // or on the way back to a machine that is known to be elsewhere.
-func (h *Host) detour(q query, wayBack bool) (main netip.Prefix, cause string) {
+func (h *Host) detour(q route.Query, wayBack bool) (main netip.Prefix, cause string) {
 	found := h.lookUp(q)
 	// Network plug-ins that encrypt steer pods into a tunnel of their own.
-	plugIn := slices.ContainsFunc([]string{"flannel", "cali", "cilium"}, func(name string) bool { return strings.Contains(found.link, name) })
-	suspect := wayBack || found.kind == unix.RTN_LOCAL || h.IsPod(q.to) || slices.Contains([]string{"tuntap", "wireguard"}, h.link(found.link).Kind)
-	if found.err == nil && (found.table == unix.RT_TABLE_MAIN || h.IsLocal(q.to) || plugIn || !suspect) {
+	plugIn := slices.ContainsFunc([]string{"flannel", "cali", "cilium"}, func(name string) bool { return strings.Contains(found.Device, name) })
+	suspect := wayBack || found.IsLocal() || h.IsPod(q.To) || slices.Contains([]string{"tuntap", "wireguard"}, h.Named(found.Device).Kind)
+	if found.Err == nil && (found.Table == unix.RT_TABLE_MAIN || h.IsLocal(q.To) || plugIn || !suspect) {
 		return main, ""
 	}
-	switch best := h.MainRoute(q.to); {
-	case best.Link == "" || best.Link == found.link || best.To.Bits() == 0:
-	case found.err == nil:
-		return best.To, fmt.Sprintf("a routing rule sends packets for %s into %s (table %d), and not out of %s", best.To, found.link, found.table, best.Link)
-	case !errors.Is(found.err, unix.EINVAL) || !q.from.IsLoopback() && (q.in == "" || !h.IsLocal(q.from)): // Else the source is a martian.
-		return best.To, fmt.Sprintf("a routing rule discards packets for %s, which %s leads to", best.To, best.Link)
+	switch best := h.MainRoute(q.To); {
+	case best.Device == "" || best.Device == found.Device || best.IsDefault():
+	case found.Err == nil:
+		return best.Range, fmt.Sprintf("a routing rule sends packets for %s into %s (table %d), and not out of %s", best.Range, found.Device, found.Table, best.Device)
+	case !errors.Is(found.Err, unix.EINVAL) || !q.From.IsLoopback() && (q.In == "" || !h.IsLocal(q.From)): // Else the source is a martian.
+		return best.Range, fmt.Sprintf("a routing rule discards packets for %s, which %s leads to", best.Range, best.Device)
 	}
 	return main, ""
 }

@@ -284,7 +284,7 @@ var states = map[string]func(*Packet) bool{
 
 // routesBack is a reverse-path filter written as a rule.
 func routesBack(p *Packet) bool {
-	return p.in == Loopback || p.walk.host.WayTo(p.from().Addr()) == p.in
+	return p.in == Loopback || p.walk.host.Hop(p.from().Addr()).Device == p.in
 }
 
 // Ruleset is all the rules that one family's packets meet.

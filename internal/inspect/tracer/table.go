@@ -48,7 +48,7 @@ func (t *ownTable) rule(r Rule, live *nftables.LiveRule) *Rule {
 		h, from, to := p.walk.host, p.from().Addr(), p.to()
 		e, matches := live.Apply(&nftables.Packet{
 			From: from, To: to, Dialled: p.dialled(), Protocol: p.walk.Protocol, Mark: p.mark, ConnMark: p.connmark,
-			In: p.in, Out: p.out, OutIndex: h.link(p.out).Index,
+			In: p.in, Out: p.out, OutIndex: h.Named(p.out).Index,
 			FromHost: h.IsLocal(from), ToHost: h.IsLocal(to.Addr()), Translated: p.Translated(), Invalid: !p.tracked(), Reply: p.Reply, Untracked: p.exempt,
 		})
 		if matches && made[e] == nil {

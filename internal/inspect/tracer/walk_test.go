@@ -25,7 +25,7 @@ func walkOutput(t *testing.T, rules string) (*Walk, []Packet) {
 	}
 	source, to := netip.MustParseAddr("10.0.0.1"), netip.MustParseAddrPort("10.0.0.2:80")
 	h, set := NewHost(&dataplane.Host{Net: &route.Host{}}), &Ruleset{}
-	h.routes[query{to: to.Addr(), from: source, protocol: unix.IPPROTO_TCP, dport: 80}] = way{link: "eth0", table: unix.RT_TABLE_MAIN}
+	h.hops[route.Query{To: to.Addr(), From: source, Protocol: unix.IPPROTO_TCP, ToPort: 80}] = route.Hop{Route: route.Route{Device: "eth0", Table: unix.RT_TABLE_MAIN}}
 	set.attachIPTables(dump, "iptables", false)
 	w := &Walk{Client: &Client{Source: source, Interface: "eth0"}, Target: Target{to, services.TCP}, OneWay: true}
 	return w, w.Follow(h, set)
@@ -71,7 +71,7 @@ func TestMatches(t *testing.T) {
 func TestTunnelWithNoPortsMeetsRulesOnItsProtocol(t *testing.T) {
 	for protocol, want := range map[string]Outcome{"ipencap": Dropped, "4": Dropped, "gre": Delivered, "tcp": Delivered} {
 		w, _ := walkOutput(t, "-A OUTPUT -p "+protocol+" -j DROP")
-		w.host.routes[query{to: w.To.Addr(), from: w.Client.Source}] = way{link: "eth0", table: unix.RT_TABLE_MAIN}
+		w.host.hops[route.Query{To: w.To.Addr(), From: w.Client.Source}] = route.Hop{Route: route.Route{Device: "eth0", Table: unix.RT_TABLE_MAIN}}
 		if w.Carrier = unix.IPPROTO_IPIP; w.Follow(w.host, w.rules)[0].Outcome != want {
 			t.Errorf("-p %s: want %s", protocol, want)
 		}

@@ -34,6 +34,25 @@ func TestDeadOverlayIsNotOK(t *testing.T) {
 	})
 }
 
+// With no periodic check to come, only the route's own event can change the state.
+func TestRoutesOfARoutingDaemonCount(t *testing.T) {
+	nftablesScene(t, "sync_period = '1h'\n", func(t *testing.T, s *scene) {
+		const route = "172.20.10.128/26 via 172.20.10.128 dev flannel.1 onlink"
+		labtest.Shell(t, s.node, "ip -4 route flush dev flannel.1")
+		for _, protocol := range []string{"bird", "bgp", "zebra"} {
+			s.expectProblem(s.awaitState("degraded"), "the overlay flannel.1 has no routes")
+			labtest.Shell(t, s.node, "ip route add "+route+" proto "+protocol)
+			s.awaitState("ok")
+			labtest.Expect(t, s.A1, web, "b1")
+			labtest.Shell(t, s.node, "ip route del "+route)
+		}
+		// A route that avoids the overlay serves as well.
+		s.awaitState("degraded")
+		labtest.Shell(t, s.node, "ip route add 172.20.10.128/26 via 10.62.66.224 proto bird")
+		s.awaitState("ok")
+	})
+}
+
 func TestIdleOverlayIsOK(t *testing.T) {
 	nftablesScene(t, "", func(t *testing.T, s *scene) {
 		// Direct routing: the nodes reach each other's pods over the LAN.
