@@ -10,7 +10,6 @@ import (
 	"stillproxy/internal/conditions"
 	"stillproxy/internal/control"
 	"stillproxy/internal/screen"
-	"stillproxy/internal/source"
 )
 
 func rollbackCommand(a *app) *cobra.Command {
@@ -77,7 +76,7 @@ func (a *app) printUndone(undone *control.Undone, report *control.Report) error 
 	}
 	// The problems of other files are not this command's failure.
 	own := slices.DeleteFunc(report.Problems, func(p conditions.Condition) bool {
-		return p.Kind == source.RolledBack || p.Kind == conditions.StaleExport || report.State != control.Failing && !slices.Contains(undone.Files, p.File)
+		return p.Kind == conditions.RolledBack || p.Kind == conditions.StaleExport || report.State != control.Failing && !slices.Contains(undone.Files, p.File)
 	})
 	return a.report(own, nil)
 }

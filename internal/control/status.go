@@ -6,6 +6,7 @@ import (
 
 	"stillproxy/internal/announce"
 	"stillproxy/internal/conditions"
+	"stillproxy/internal/source"
 	"stillproxy/services"
 )
 
@@ -56,19 +57,7 @@ type Report struct {
 }
 
 // Source is one file that is read.
-type Source struct {
-	Path     string    `json:"path"`
-	Format   string    `json:"format"`
-	Modified time.Time `json:"modified,omitzero"`
-	Services int       `json:"services"`
-	// Rejected means that the file's last good content, if any, is active.
-	Rejected bool `json:"rejected"`
-}
-
-// IsExport reports whether the file is written by a program, and so can be stale.
-func (s *Source) IsExport() bool {
-	return s.Format != "" && s.Format != "toml" && s.Format != "settings"
-}
+type Source = source.Source
 
 // Service sums up one active service.
 type Service struct {

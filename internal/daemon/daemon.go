@@ -40,6 +40,7 @@ type daemon struct {
 	conditionsChanged nudge
 
 	watcher watcher
+	writer  *store.Writer // of state_dir
 	syncer  *dataplane.Syncer
 	checker *health.Checker
 	metrics *metrics.Metrics
@@ -79,7 +80,7 @@ type watcher interface {
 	Latest() *source.Result
 	Stalled() []conditions.Condition
 	Reload(ctx context.Context, force bool) (*source.Result, error)
-	Rollback(ctx context.Context, change int, earlier []store.Version) (*source.Result, error)
+	Rollback(ctx context.Context, earlier []store.Version, check func(before, after *source.Result) error) (*source.Result, error)
 	EndRollback(ctx context.Context) (*source.Result, error)
 	Remembered() *source.Result
 }
@@ -126,6 +127,8 @@ func Run(ctx context.Context, log *slog.Logger, options source.Options, hangups 
 	if err := route.Watch(ctx, d.shownNet, d.hostChanged.send); err != nil {
 		return err
 	}
+	options.Writer = d.writer
+	defer d.writer.Flush(context.Background()) // what the watcher hands over last
 	files, result := source.Watch(ctx, options)
 	defer files.Close()
 	stop := d.start(ctx, files, result, dataplane.Linux(backend.Hooks{Alive: feedWatchdog(), Checked: d.resync.send}))
@@ -157,8 +160,10 @@ func Run(ctx context.Context, log *slog.Logger, options source.Options, hangups 
 
 func newDaemon(log *slog.Logger, options source.Options) *daemon {
 	conditionsChanged := newNudge()
+	registry := conditions.NewRegistry(conditionsChanged.send)
 	return &daemon{
-		conditions: conditions.NewRegistry(conditionsChanged.send), conditionsChanged: conditionsChanged,
+		writer:     store.NewWriter("state_dir", registry.Reporter("state_dir")),
+		conditions: registry, conditionsChanged: conditionsChanged,
 		log: log, options: options, heap: newHeapKeeper(), historian: newHistorian(),
 		announcerChanged: newNudge(), hostChanged: newNudge(), resync: newNudge(), reloads: make(chan chan<- struct{}),
 	}
@@ -202,6 +207,7 @@ func (d *daemon) start(ctx context.Context, files watcher, first *source.Result,
 		stopKeeping()
 		d.checker.Close()
 		d.syncer.Close()
+		d.writer.Close()
 	}
 }
 

@@ -57,7 +57,7 @@ func (m *machine) Reload(context.Context, bool) (*source.Result, error) { return
 func (m *machine) EndRollback(context.Context) (*source.Result, error) { return m.Latest(), nil }
 func (m *machine) Remembered() *source.Result                          { return nil }
 
-func (m *machine) Rollback(context.Context, int, []store.Version) (*source.Result, error) {
+func (m *machine) Rollback(context.Context, []store.Version, func(before, after *source.Result) error) (*source.Result, error) {
 	return m.Latest(), nil
 }
 

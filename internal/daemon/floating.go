@@ -36,7 +36,7 @@ func (d *daemon) tellAnnouncer() {
 	}
 	settings := d.result.Settings
 	uses := announce.Uses(settings.Announce.Addresses, catalog, d.sync.input.Failing, here)
-	if d.result.Nothing || d.result.KeepUnknown {
+	if d.result.Nothing {
 		// The kernel may serve more than the catalog has, which is better than no node doing so.
 		for _, addr := range d.floating() {
 			if !uses[addr] {

@@ -173,7 +173,10 @@ func (d *daemon) rollback(ctx context.Context, request control.Request) (*contro
 		}
 		undone.Change = entry.ID
 		d.log.Warn(fmt.Sprintf("rolling back change %d", entry.ID))
-		after, err = d.watcher.Rollback(ctx, entry.ID, versions)
+		for i := range versions {
+			versions[i].Change = entry.ID
+		}
+		after, err = d.watcher.Rollback(ctx, versions, nil)
 	}
 	if err != nil {
 		return nil, err

@@ -110,7 +110,7 @@ func judge(t *testing.T, first, second string) (blocked bool) {
 	}
 	s = newHost(t, "", exportFile, first)
 	s.watch()
-	s.watcher.Close()
+	s.stop()
 	s.replace(exportFile, second)
 	if s.watch(); s.Held != blocked {
 		t.Errorf("blocked is %v, but %v after a restart", blocked, s.Held)
@@ -206,7 +206,7 @@ func TestServiceFilesInEtcdStayGuarded(t *testing.T) {
 				s.replace(exportFile, write(cluster{uid: "a", revision: 10 + i, services: web}))
 				s.reload()
 				s.is(web+" kubernetes@200>1 "+files, "20 of 22")
-				s.watcher.Close()
+				s.stop()
 				s.watch()
 			}
 			s.replace(exportFile, write(cluster{uid: "a", revision: 20, files: files}))

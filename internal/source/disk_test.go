@@ -6,22 +6,29 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
 	"github.com/fsnotify/fsnotify"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/source/files"
+	"stillproxy/internal/source/store"
+	"stillproxy/services"
 )
 
 const patience = time.Minute
 
 // host is a real directory with a settings file and services.d.
 type host struct {
-	t       testing.TB
-	dir     string
-	watcher *Watcher
-	served  bool
+	t        testing.TB
+	dir      string
+	watcher  *Watcher
+	served   bool
+	stop     func()
+	registry *conditions.Registry // the writer's
+	inKernel []services.Name
 	*Result
 }
 
@@ -96,8 +103,16 @@ var withEvents = fsnotify.NewBufferedWatcher
 func (s *host) watch() { s.watchWith(s.options(), withEvents) }
 
 func (s *host) watchWith(o Options, open files.OpenWatcher) {
+	s.registry = conditions.NewRegistry(func() {})
+	o.Writer = store.NewWriter("state_dir", s.registry.Reporter("state"))
+	o.InKernel = func() []services.Name { return s.inKernel }
 	s.watcher, s.Result = watch(s.t.Context(), o, open)
-	s.t.Cleanup(s.watcher.Close)
+	watcher := s.watcher
+	s.stop = sync.OnceFunc(func() {
+		watcher.Close()
+		o.Writer.Close()
+	})
+	s.t.Cleanup(s.stop)
 }
 
 func (s *host) reload() {

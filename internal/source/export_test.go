@@ -66,7 +66,7 @@ func TestRawExportsHaveARevision(t *testing.T) {
 	s := newHost(t, "", "services.d/a.json", at("900"))
 	s.check(err)
 	s.watch()
-	s.watcher.Close()
+	s.stop()
 	s.write("services.d/a.json", "<html>")
 	if s.watch(); s.SourceRevision != 900 {
 		t.Errorf("the revision of the last good content is %d", s.SourceRevision)
@@ -106,7 +106,7 @@ func TestAddedRangesCountEverywhere(t *testing.T) {
 		return map[netip.Addr]string{netip.MustParseAddr("10.9.9.9"): "the gateway"}, nil
 	}
 	w.put("b.toml", "")
-	w.start(nil)
+	w.start("")
 	w.problems("a.toml*covers 10.9.9.9")
 }
 

@@ -13,7 +13,7 @@ import (
 
 func (s *host) restart(gateway string, flags config.Flags) {
 	if s.watcher != nil {
-		s.watcher.Close()
+		s.stop()
 	}
 	o := s.options()
 	o.Flags, o.Gateways = flags, func() (map[netip.Addr]string, error) {
@@ -41,7 +41,7 @@ func TestOnlyANewRangeOverTheGatewayIsRejected(t *testing.T) {
 	s.restart("172.1.0.1", config.Flags{"service_cidr": "172.0.0.0/8"})
 	s.serves("[172.21.0.0/16]", "command line*covers 172.1.0.1")
 
-	s.watcher.Close()
+	s.stop()
 	s.configure(good + "masquerade_all = true")
 	s.restart("172.21.0.1", nil)
 	s.serves("[172.21.0.0/16]")

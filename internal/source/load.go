@@ -10,13 +10,13 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 	"sync"
 	"time"
 
 	"stillproxy/internal/conditions"
 	"stillproxy/internal/config"
+	"stillproxy/internal/screen"
 	"stillproxy/internal/source/files"
 	"stillproxy/internal/source/merge"
 	"stillproxy/internal/source/store"
@@ -29,17 +29,19 @@ func Load(ctx context.Context, o Options) *Result {
 	defer cancel()
 	r := newReader(o)
 	if why := r.files.CheckAsFile(); why != "" {
-		return nothing(r.defaults().Settings, conditions.Condition{File: o.AsFile, Message: why})
+		return r.nothing(services.Invalid.In(o.AsFile, "%s", why))
 	}
 	result := r.first(ctx, false)
-	result.Warnings = append(result.Warnings, r.damage...)
-	result.storable = len(o.Sources) == 0 && o.AsDest == "" && !result.Nothing
+	result.add(r.damage...)
 	return result
 }
 
 // nothing is the Result of a read that could not be made.
-func nothing(s *config.Settings, why conditions.Condition) *Result {
-	return &Result{Settings: s, Catalog: services.NewCatalog(nil, services.Cluster{}, nil), Nothing: true, Problems: []conditions.Condition{why}}
+func (r *reader) nothing(why conditions.Condition) *Result {
+	result := r.resultOf(&merge.Outcome{Settings: r.defaults().Settings, Catalog: new(services.Catalog)})
+	result.Nothing = true
+	result.add(why)
+	return result
 }
 
 // reader takes what the scanner finds through the merge.
@@ -49,11 +51,13 @@ type reader struct {
 	scanner *files.Scanner
 	state   *merge.State
 	serving bool // something has been active, so an empty catalog is meant
+	// inKernel names the services that had rules at a start without last good content, until the files explain them.
+	inKernel []services.Name
 
-	stateDir             *store.Dir // nil unless last good content is used
 	flagProblems, damage []conditions.Condition
 	pins                 pins
-	remembered           *Result // for Remembered
+	rollback             *store.Rollback // the pins, as they are stored
+	remembered           *Result         // what the last run left active, if that is known in full
 }
 
 func newReader(o Options) *reader {
@@ -75,7 +79,7 @@ func newReader(o Options) *reader {
 			o.Progress(file, done, total)
 		}
 	}
-	return &reader{options: o, files: f, scanner: files.NewScanner(f), pins: pins{byPath: map[string]pin{}}}
+	return &reader{options: o, files: f, scanner: files.NewScanner(f), rollback: &store.Rollback{}}
 }
 
 func (r *reader) defaults() *files.Content {
@@ -85,52 +89,94 @@ func (r *reader) defaults() *files.Content {
 // first reads everything, and waits until it has.
 func (r *reader) first(ctx context.Context, daemon bool) *Result {
 	o, s, began := r.options, r.scanner, time.Now()
+	lastGood := (daemon || o.LastGood) && r.files.Sources == nil
 	own, defaults := s.ReadSettings(ctx, daemon), r.defaults()
-	dirs := defaults.Settings
-	if own != nil && own.Content != nil {
-		dirs = own.Content.Settings
-	}
-	dir, lastGood := store.At(dirs.StateDir), (daemon || o.LastGood) && r.files.Sources == nil
-	memory := dir.Recall(dirs.RunDir, lastGood && !daemon)
+	dirs := cmp.Or(r.contentOf(r.files.ConfigPath), defaults).Settings
+	memory := recall(dirs, lastGood && !daemon)
 	if r.replaceUnsafeFlag(defaults.Settings.ServiceCIDRs, memory.ServiceCIDRs) {
 		own, defaults = s.ReadSettings(ctx, daemon), r.defaults()
 	}
 	options := merge.Options{
-		ConfigRequired: o.ConfigRequired, NoOverrides: o.NoOverrides, SourcesGiven: r.files.Sources != nil, Defaults: defaults, Gateways: o.Gateways,
+		ConfigRequired: o.ConfigRequired, NoOverrides: o.NoOverrides, SourcesGiven: r.files.Sources != nil,
+		Defaults: defaults, Gateways: o.Gateways,
 	}
-	settings := options.FirstSettings(own, memory.ServiceCIDRs)
+	var lastSettings *files.Content
 	if lastGood {
 		memory.Current = func(path string) *files.Content { return s.Reading(path).Valid() }
-		settings = cmp.Or(memory.Settings(r.files.ConfigPath, r.files.Flags), settings)
-		r.damage = r.recallPins(dirs.StateDir)
-		if r.scanner.Settings != nil && r.pins.byPath[r.files.ConfigPath].savedAgain(own) {
-			r.scanner.Settings = nil
+		lastSettings = memory.Settings(r.files.ConfigPath, r.files.Flags)
+		r.recallRollback(memory)
+	}
+	settings := cmp.Or(lastSettings, options.FirstSettings(own, memory.ServiceCIDRs))
+	s.ReadSources(ctx, settings.Settings, daemon)
+	if ctx.Err() != nil {
+		return r.nothing(services.Invalid.New("reading the sources was cut short: %v", context.Cause(ctx)))
+	}
+	r.state = merge.New(options, settings, memory.ServiceCIDRs)
+	if lastGood {
+		if memory.Restore(r.state, lastSettings) {
+			r.remembered = r.resultOf(r.state.Outcome)
+		} else if o.InKernel != nil {
+			r.inKernel = o.InKernel()
 		}
+		r.serving = r.state.Catalog.Size().Services > 0
+		r.noteDamage(dirs.StateDir, memory.Damage)
 	}
-	if s.ReadSources(ctx, settings.Settings, daemon); ctx.Err() != nil {
-		return nothing(settings.Settings, conditions.Condition{Message: "reading the sources was cut short: " + context.Cause(ctx).Error()})
+	pinned := s.Settings
+	r.endPins(began, true)
+	if s.Settings != pinned {
+		s.ReadSources(ctx, settings.Settings, daemon) // the rollback of the settings has ended
 	}
-	if r.state = merge.New(options, settings, memory.ServiceCIDRs); lastGood {
-		memory.Restore(r.state)
-		r.stateDir, r.damage, r.serving = dir, append(r.damage, memory.Warnings()...), r.state.Catalog != nil
-	}
-	if daemon && lastGood && memory.Whole() {
-		r.remembered = ResultOf(r.state.Outcome)
-		r.pins.report(r.remembered)
-	}
-	r.endSavedPins(daemon)
 	result := r.decide(merge.Input{View: s.View(settings.Settings), Now: time.Now(), Reload: true})
 	result.Noticed, result.Took = began, time.Since(began)
 	return result
 }
 
+// recall opens the receipt or the state directory, whichever is newer. beside means that a daemon may be writing them.
+func recall(s *config.Settings, beside bool) *store.Memory {
+	open := store.Recall
+	if beside {
+		open = store.Preload
+	}
+	memory := open(ReceiptDir(s.RunDir), s.StateDir)
+	if memory.Run.SourcesGiven {
+		return open(s.StateDir) // what `apply FILE` served is not the content of the configured sources
+	}
+	return memory
+}
+
+func (r *reader) recallRollback(memory *store.Memory) {
+	versions, err := memory.Rollback()
+	recalled, unread := r.pinsOf(versions)
+	if err = errors.Join(err, unread); err != nil {
+		r.damage = append(r.damage, stateDamaged.In(memory.Dir, "a rollback has ended, as %v: see `stillproxy history`, and roll back again", err))
+	}
+	r.setPins(recalled)
+}
+
+func (r *reader) noteDamage(dir string, err error) {
+	switch {
+	case errors.Is(err, store.ErrNewer):
+		r.damage = append(r.damage, stateDamaged.In(dir, "the last good definitions in state_dir are not used, as %v", err))
+	case err != nil:
+		r.damage = append(r.damage, stateDamaged.In(dir,
+			"state_dir was damaged (%v): the daemon writes it again from the sources; check the disk if this comes back", err))
+	}
+}
+
 func (r *reader) decide(in merge.Input) *Result {
-	in.Current, in.Next = r.pins.over(in.Current), r.pins.over(in.Next)
-	result, s := ResultOf(r.state.Commit(merge.Decide(r.state, in))), r.scanner
-	r.pins.report(result)
-	result.Problems = slices.Concat(r.flagProblems, result.Problems)
-	result.Nothing = !r.serving && result.Catalog.Size().Services == 0 && (len(result.Problems) > 0 || len(result.Sources)+len(result.ServiceCIDRs) == 0)
+	result := r.resultOf(r.state.Commit(merge.Decide(r.state, r.pins.over(in))))
+	result.add(r.flagProblems...)
+	noFiles := len(result.Sources)+len(result.ServiceCIDRs) == 0
+	result.Nothing = !r.serving && result.Catalog.Size().Services == 0 && (len(result.Problems) > 0 || noFiles)
+	if path, count := r.state.MayHaveHad(r.inKernel); count == 0 || in.Force {
+		r.inKernel = nil
+	} else {
+		result.Nothing = true
+		result.add(stateLost.In(path, "it is invalid, empty or missing, its earlier content is not known, and the kernel has %s that no file defines, "+
+			"so all rules are left as they are: put the files right or, if it is meant, run `stillproxy reload --force`", screen.Count(count, "service")))
+	}
 	r.serving = !result.Nothing
+	s := r.scanner
 	result.Noticed, result.Took = cmp.Or(s.Noticed, in.Now), s.Took+time.Since(in.Now)
 	s.Noticed, s.Took = time.Time{}, 0
 	return result
@@ -145,9 +191,11 @@ func (r *reader) replaceUnsafeFlag(flag, served []netip.Prefix) bool {
 	if why == "" {
 		return false
 	}
-	r.flagProblems = []conditions.Condition{{File: "command line", Message: "--service-cluster-ip-range (service_cidr): " + why + ": correct the flag, and restart"}}
+	r.flagProblems = append(r.flagProblems,
+		services.Invalid.In("command line", "--service-cluster-ip-range (service_cidr): %s: correct the flag, and restart", why))
 	r.files.Flags = maps.Clone(r.files.Flags)
-	if delete(r.files.Flags, key); len(served) > 0 {
+	delete(r.files.Flags, key)
+	if len(served) > 0 {
 		r.files.Flags[key] = strings.ReplaceAll(strings.Trim(fmt.Sprint(served), "[]"), " ", ",")
 	}
 	return true
@@ -161,13 +209,12 @@ func (o Options) CheckSettingsFile() error {
 		return nil
 	}
 	defaults, _, _ := config.Parse(o.ConfigPath, nil, o.Flags)
-	index, _ := store.At(defaults.StateDir).Index()
-	i := slices.IndexFunc(index.Files, func(f store.File) bool { return f.Kind == files.Settings })
+	last := recall(defaults, false).SettingsFile()
 	switch {
-	case i >= 0 && index.Files[i].Path == o.ConfigPath, i < 0 && !o.ConfigRequired:
+	case last != nil && string(last.Path) == o.ConfigPath, last == nil && !o.ConfigRequired:
 		return nil
 	case o.ConfigRequired:
 		return fmt.Errorf("the settings file %s does not exist, so nothing was changed: put it in place, or correct --config", o.ConfigPath)
 	}
-	return fmt.Errorf("the last run had the settings file %s, and %s does not exist, so nothing was changed: give --config, or make that file", index.Files[i].Path, o.ConfigPath)
+	return fmt.Errorf("the last run had the settings file %s, and %s does not exist, so nothing was changed: give --config, or make that file", last.Path, o.ConfigPath)
 }

@@ -13,7 +13,6 @@ import (
 
 	"pgregory.net/rapid"
 
-	"stillproxy/internal/control"
 	"stillproxy/internal/source/merge"
 	"stillproxy/services"
 )
@@ -70,7 +69,7 @@ func TestAnyHistoryStaysSoundAndConverges(t *testing.T) {
 			"settings": func(t *rapid.T) {
 				w.reload(false)
 				w.reload(false)
-				before, rejected := w.Catalog, slices.ContainsFunc(w.Sources[1:], func(s control.Source) bool { return s.Rejected })
+				before, rejected := w.Catalog, slices.ContainsFunc(w.Sources[1:], func(s Source) bool { return s.Rejected })
 				w.editSettings(rapid.SampledFrom([]string{
 					withRange, `service_cidr = "172.21.0.0/30"`, "watch = 7",
 					withRange + "[overrides.n1]\ncluster_ip = \"172.21.0.2\"", withRange + "[overrides.\"*\"]\nendpoints = \"10.0.0.9\"",
@@ -179,7 +178,7 @@ func TestAnyRunOfChangesEqualsOneFullComputation(t *testing.T) {
 			w.pass(time.Minute)
 
 			full := &world{t: t, now: w.now, files: w.files}
-			full.start(nil)
+			full.start("")
 			if !reflect.DeepEqual(w.Catalog.Services(), full.Catalog.Services()) && w.Catalog.Size().Services+full.Catalog.Size().Services > 0 ||
 				!slices.Equal(w.Sources, full.Sources) || !slices.Equal(w.Problems, full.Problems) || !slices.Equal(w.Warnings, full.Warnings) {
 				t.Fatalf("step by step: %s %v %v\nat once: %s %v %v", summary(w.Catalog), w.Sources, w.Problems, summary(full.Catalog), full.Sources, full.Problems)

@@ -2,12 +2,14 @@ package source
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"stillproxy/internal/source/files"
 	"stillproxy/internal/source/merge"
@@ -22,7 +24,7 @@ func stopped(t *testing.T) *host {
 	s := newHost(t, withRange+toml("own@3>1"), web, toml("x@1>1"), "services.d/export.json", exported("y@2>1"))
 	s.watch()
 	s.is(remembers)
-	s.watcher.Close()
+	s.stop()
 	return s
 }
 
@@ -45,7 +47,7 @@ func TestStartWithInvalidFilesUsesTheLastGood(t *testing.T) {
 		if len(s.ServiceCIDRs) != 1 {
 			t.Errorf("ranges: %v", s.ServiceCIDRs)
 		}
-		s.watcher.Close()
+		s.stop()
 	}
 }
 
@@ -77,11 +79,9 @@ func TestMissingSettingsFileMustBeARememberedOne(t *testing.T) {
 
 func TestKeptDefinitionsThatCannotBeReadAreDamage(t *testing.T) {
 	s := newHost(t, "", web, toml("x@1>1"))
-	_, err := store.At(s.path("state")).Save(func(batch *store.Batch) (store.Index, error) {
-		kept, err := batch.Put([]byte("[broken"))
-		return store.Index{Files: []store.File{{Path: s.path(web), Kind: files.Services, Kept: kept}}}, err
-	})
-	s.check(err)
+	kept := files.Sum([]byte("[broken"))
+	s.write("state/content/"+kept, "[broken")
+	s.write("state/index.json", fmt.Sprintf(`{"version":1,"files":[{"path":%q,"kind":"services","kept":%q}]}`, s.path(web), kept))
 	s.load(func(o *Options) { o.LastGood = true })
 	s.is("x@1>1")
 	s.check(match(s.Warnings, []string{"state_dir was damaged*web.toml"}))
@@ -119,7 +119,7 @@ func TestDamagedStateIsWrittenAgain(t *testing.T) {
 			s.is(remembers)
 			s.reload()
 			s.check(match(s.Warnings, nil))
-			s.watcher.Close()
+			s.stop()
 
 			s.write(web, typo)
 			s.watch()
@@ -133,58 +133,155 @@ func TestUnwritableStateIsAProblemUntilItIsFixed(t *testing.T) {
 	t.Parallel()
 	s := newHost(t, "", web, toml("x@1>1"), "state", "a file is in the way")
 	s.watch()
-	s.becomes("x@1>1", "state*cannot be saved")
 	s.write(web, toml("x@1>2"))
-	s.becomes("x@1>2", "state*cannot be saved")
-	s.remove("state")
 	s.becomes("x@1>2")
+	s.writerSays("state*cannot be saved in state_dir")
+	s.remove("state")
+	s.writerSays()
 	s.write(web, typo)
 	s.load(func(o *Options) { o.LastGood = true })
 	s.is("x@1>2", "web.toml:1")
 }
 
-func (s *host) keepsUnknown(want bool) {
+// writerSays waits for the writer's conditions.
+func (s *host) writerSays(want ...string) {
 	s.t.Helper()
-	if s.KeepUnknown != want || strings.Contains(fmt.Sprint(s.Problems), "reload --force") != want {
-		s.t.Fatalf("KeepUnknown is %v; problems: %v", s.KeepUnknown, s.Problems)
+	for limit := time.Now().Add(patience); match(s.registry.All(), want) != nil && time.Now().Before(limit); {
+		time.Sleep(5 * time.Millisecond)
+	}
+	s.check(match(s.registry.All(), want))
+}
+
+// synced stands for a sync: the kernel has the services, and the receipt is written.
+func (s *host) synced() {
+	s.t.Helper()
+	s.inKernel = nil
+	for _, service := range s.Catalog.Services() {
+		s.inKernel = append(s.inKernel, service.Name)
+	}
+	s.check(NewReceipt(s.path("run")).Save(s.Result, "facts"))
+}
+
+func (s *host) force() {
+	s.t.Helper()
+	var err error
+	s.Result, err = s.watcher.Reload(s.t.Context(), true)
+	s.check(err)
+}
+
+func (s *host) leavesKernelAlone(want bool) {
+	s.t.Helper()
+	if s.Nothing != want || strings.Contains(fmt.Sprint(s.Problems), "left as they are") != want {
+		s.t.Fatalf("Nothing is %v; problems: %v", s.Nothing, s.Problems)
+	}
+}
+
+var waysToLoseState = map[string]func(s *host){
+	"lost":    func(s *host) { s.remove("state") },
+	"damaged": func(s *host) { s.write("state/index.json", "{") },
+	"content": func(s *host) { s.remove("state/content/" + files.Sum([]byte(toml("x@1>1")))) },
+}
+
+func TestReceiptStandsInForTheStateDirectory(t *testing.T) {
+	for name, lose := range waysToLoseState {
+		t.Run(name, func(t *testing.T) {
+			s := stopped(t)
+			s.synced()
+			lose(s)
+			s.remove("services.d")
+			s.watch()
+			s.is(remembers, "services.d*no such file")
+		})
 	}
 }
 
 func TestLostContentIsNotGuessed(t *testing.T) {
-	for name, lose := range map[string]func(s *host){
-		"lost":    func(s *host) { s.remove("state") },
-		"damaged": func(s *host) { s.write("state/index.json", "{") },
-		"content": func(s *host) { s.remove("state/content/" + files.Sum([]byte(toml("x@1>1")))) },
-		"outdated": func(s *host) {
-			s.rename("state/content", "aside")
-			s.write("state/content", "a file is in the way")
-			s.write(web, toml("x@1>2"))
-			s.watch()
-			s.reload()
-			s.watcher.Close()
-			s.remove("state/content")
-			s.rename("aside", "state/content")
-		},
-	} {
-		for _, force := range []bool{true, false} {
-			t.Run(fmt.Sprint(name, ", force ", force), func(t *testing.T) {
-				s := stopped(t)
-				lose(s)
-				s.write(web, typo)
-				for range 2 {
-					s.watch()
-					s.is("own@3>1 y@2>1", "web.toml:1")
-					s.keepsUnknown(true)
-					s.watcher.Close()
-				}
-				if s.watch(); !force {
-					s.replace(web, toml("x@1>3"))
-				}
-				var err error
-				s.Result, err = s.watcher.Reload(t.Context(), force)
-				s.check(err)
-				s.keepsUnknown(false)
-			})
+	for name, lose := range waysToLoseState {
+		for how, spoil := range map[string]func(s *host){
+			"invalid": func(s *host) { s.write(web, typo) },
+			"gone":    func(s *host) { s.remove("services.d") },
+		} {
+			for _, force := range []bool{true, false} {
+				t.Run(fmt.Sprint(name, ", ", how, ", force ", force), func(t *testing.T) {
+					s := stopped(t)
+					s.synced()
+					s.remove("run")
+					lose(s)
+					spoil(s)
+					for range 2 {
+						s.watch()
+						s.leavesKernelAlone(true)
+						s.stop()
+					}
+					if s.watch(); force {
+						s.force()
+					} else {
+						s.replace(web, toml("x@1>3"))
+						s.reload()
+					}
+					s.leavesKernelAlone(false)
+				})
+			}
+		}
+	}
+}
+
+func TestFirstStartWithOneBadFileServesTheOthers(t *testing.T) {
+	s := newHost(t, "", web, typo, "services.d/other.toml", toml("y@2>1"))
+	s.watch()
+	s.is("y@2>1", "web.toml:1")
+	s.leavesKernelAlone(false)
+}
+
+func TestNewerOfReceiptAndStateDirectoryCounts(t *testing.T) {
+	s := stopped(t)
+	s.synced()
+	s.check(os.Chtimes(filepath.Join(ReceiptDir(s.path("run")), "index.json"), time.Time{}, time.Now().Add(-time.Minute)))
+	s.write(web, toml("x@1>2"))
+	s.watch()
+	s.stop()
+	s.write(web, typo)
+	s.watch()
+	s.is("own@3>1 x@1>2 y@2>1", "web.toml:1")
+}
+
+func TestBlockOutlastsARestartWithAFullStateDirectory(t *testing.T) {
+	s := newHost(t, "", "services.d/other.toml", toml("y@200>1"))
+	s.watch()
+	s.reload()
+	s.remove("state/content")
+	s.write("state/content", "a file is in the way")
+	s.write(web, toml(many(1, 30, ">1")))
+	s.reload()
+	s.remove(web)
+	s.reload()
+	s.synced()
+	s.stop()
+	s.watch()
+	s.is(many(1, 30, ">1")+" y@200>1", "30 of 31")
+
+	// The history must learn what the file held.
+	before := s.Result
+	s.force()
+	s.is("y@200>1")
+	if c := s.FileChangesSince(before); len(c) != 1 || c[0].After != nil || c[0].Before == nil || string(c[0].Before.Data) != toml(many(1, 30, ">1")) {
+		t.Errorf("changes: %+v", c)
+	}
+}
+
+func TestReceiptGivesBackWhatWasServed(t *testing.T) {
+	s := newHost(t, "[overrides.x]\nendpoints = '10.0.0.9'\n"+toml("own@3>1"), web, toml("x@1>1"), "services.d/z.json", exported("y@2>1 z@1>1"))
+	if _, err := ReadReceipt(s.path("run"), nil); !errors.Is(err, fs.ErrNotExist) {
+		t.Errorf("with no receipt: %v", err)
+	}
+	for want, sources := range map[string][]string{"own@3>1 x@1>9 y@2>1": nil, "x@1>9": {s.path(web)}} {
+		s.load(func(o *Options) { o.Sources, o.Flags = sources, map[string]string{"node_name": "flagged"} })
+		s.synced()
+		var rest string
+		got, err := ReadReceipt(s.path("run"), &rest)
+		s.check(err)
+		if summary(got.Catalog) != want || rest != "facts" || got.Settings.NodeName != "flagged" {
+			t.Errorf("got %s, %q and %s, want %s", summary(got.Catalog), rest, got.Settings.NodeName, want)
 		}
 	}
 }
@@ -198,7 +295,7 @@ func TestStoredContentCountsAgainOnceTheFileReturnsToIt(t *testing.T) {
 		s.replace(web, toml(summary))
 		s.reload()
 	}
-	s.watcher.Close()
+	s.stop()
 	s.remove("state/content")
 	s.rename("aside", "state/content")
 	s.write(web, typo)
@@ -208,17 +305,19 @@ func TestStoredContentCountsAgainOnceTheFileReturnsToIt(t *testing.T) {
 
 func TestFileThatWasNeverValidHasNoUnknownContent(t *testing.T) {
 	s := stopped(t)
+	s.inKernel = []services.Name{{Namespace: "default", Name: "stray"}}
 	s.write("services.d/new.toml", typo)
 	s.watch()
-	s.keepsUnknown(false)
+	s.leavesKernelAlone(false)
 }
 
 func TestStateOfANewerReleaseIsLeftAlone(t *testing.T) {
 	const newer = `{"version": 2, "files": {}}`
 	s := newHost(t, "", web, toml("x@1>1"), "state/index.json", newer)
 	s.watch()
-	s.becomes("x@1>1", "newer release*format 2")
-	s.watcher.Close()
+	s.is("x@1>1")
+	s.writerSays("newer release*format 2")
+	s.stop()
 	if data, _ := os.ReadFile(s.path("state/index.json")); string(data) != newer {
 		t.Errorf("the index is now %s", data)
 	}
@@ -227,7 +326,7 @@ func TestStateOfANewerReleaseIsLeftAlone(t *testing.T) {
 func TestStateHoldsNoSecret(t *testing.T) {
 	s := newHost(t, `sources = "`+fixtures.Path("shop/snapshot.db")+`"`)
 	s.watch()
-	s.watcher.Close()
+	s.stop()
 	stored := 0
 	s.eachStored(func(path string) {
 		data, err := os.ReadFile(path)
@@ -243,14 +342,14 @@ func TestStateHoldsNoSecret(t *testing.T) {
 
 // The sample must never be changed: it stands for the state of hosts that upgrade.
 func TestFormatOneOpens(t *testing.T) {
-	m := store.At("testdata/state-v1").Recall("", false)
+	m := store.Recall("testdata/state-v1")
 	settings := m.Settings(worldSettings, nil)
 	if settings == nil {
-		t.Fatalf("no settings: %v", m.Warnings())
+		t.Fatalf("no settings: %v", m.Damage)
 	}
 	state := merge.New(merge.Options{}, settings, nil)
-	if m.Restore(state); m.Warnings() != nil {
-		t.Fatal(m.Warnings())
+	if !m.Restore(state, settings) {
+		t.Fatal(m.Damage)
 	}
 	got := state.Catalog
 	if count, revision := len(got.Services()), got.Revision(); count != 22 || revision != "f2185ccd57c6255a" {

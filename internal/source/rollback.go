@@ -1,6 +1,7 @@
 package source
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -9,63 +10,42 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"time"
 
-	"stillproxy/internal/conditions"
+	"stillproxy/internal/config"
 	"stillproxy/internal/source/files"
 	"stillproxy/internal/source/merge"
 	"stillproxy/internal/source/store"
 )
 
-// RolledBack is the kind of the problem that lasts as long as a rollback.
-const RolledBack conditions.ProblemKind = "rollback"
-
-const rollbackFile = "rollback.gz"
-
 // pin is an earlier version that the merge is shown instead of a file.
 type pin struct {
 	store.Version
 	reading *files.Reading // nil hides the file
+	goneAt  time.Time      // since when the file itself has been missing
 }
 
-// pins are the files that are rolled back.
-type pins struct {
-	dir     string
-	byPath  map[string]pin
-	unsaved error
-}
+// pins are the files that are rolled back, by path.
+type pins map[string]*pin
 
-// Rollback uses earlier versions instead of their files, as the undoing of a
-// numbered change. It returns as Reload does.
-func (w *Watcher) Rollback(ctx context.Context, change int, versions []store.Version) (*Result, error) {
-	list, err := w.pinsOf(versions)
+// Rollback uses earlier versions instead of their files. check, unless nil, is shown what
+// that would change: if it returns an error, nothing does. Otherwise Rollback returns as Reload does.
+func (w *Watcher) Rollback(ctx context.Context, versions []store.Version, check func(before, after *Result) error) (*Result, error) {
+	added, err := w.pinsOf(versions)
 	if err != nil {
 		return nil, err
 	}
-	return w.request(ctx, &reload{prepare: func() (force bool) {
-		for _, p := range list {
-			now := w.scanner.Reading(p.Path)
-			p.Change, p.Over, p.Export = change, saveOf(now), p.reading.Valid().IsExport() || now.Valid().IsExport()
-			w.pins.byPath[p.Path] = p
-		}
-		w.pinsChanged(true)
-		// What a rollback removes is meant, but it must not let another file's change through.
-		return !slices.ContainsFunc(w.decided.outcome.Files, func(f *merge.File) bool {
-			return (f.State == merge.Blocked || f.Unknown) && w.pins.byPath[f.Path].Change == 0
-		}) && (!w.decided.Held || w.decided.outcome.Files[0].State != merge.Rejected)
-	}})
+	return w.request(ctx, &reload{pins: added, check: check})
 }
 
 // EndRollback goes back to what the files hold. It returns as Reload does.
 func (w *Watcher) EndRollback(ctx context.Context) (*Result, error) {
-	return w.request(ctx, &reload{prepare: func() bool {
-		clear(w.pins.byPath)
-		w.pinsChanged(true)
-		return false
-	}})
+	return w.request(ctx, &reload{pins: pins{}})
 }
 
-func (r *reader) pinsOf(versions []store.Version) (list []pin, err error) {
+func (r *reader) pinsOf(versions []store.Version) (pins, error) {
+	all := pins{}
 	for _, v := range versions {
 		if v.Kind == files.Settings {
 			v.Path = r.files.ConfigPath // whatever it was called then
@@ -74,74 +54,103 @@ func (r *reader) pinsOf(versions []store.Version) (list []pin, err error) {
 		if err != nil {
 			return nil, fmt.Errorf("the earlier content of %s cannot be read: %w", v.Path, err)
 		}
-		if list = append(list, pin{Version: v}); c != nil {
-			list[len(list)-1].reading = &files.Reading{Content: c, Modified: time.Now()}
+		all[v.Path] = &pin{Version: v}
+		if c != nil {
+			all[v.Path].reading = &files.Reading{Content: c, Modified: time.Now()}
 		}
 	}
-	return list, nil
+	return all, nil
 }
 
-// reread reports whether a request needs a look at the files. With watch off, a
-// rollback must not apply what has been saved for the next reload.
-func (w *Watcher) reread(r *reload) bool {
-	wanted, active := w.scanner.Wanted(), w.decided.Settings
-	return r.prepare == nil || w.watching() || wanted != nil && (!slices.Equal(wanted.Sources, active.Sources) || wanted.EtcdPrefix != active.EtcdPrefix)
+// with returns the pins that a request leads to. One with none ends the rollback.
+func (p pins) with(added pins) pins {
+	all := pins{}
+	if len(added) > 0 {
+		maps.Copy(all, p)
+		maps.Copy(all, added)
+	}
+	return all
 }
 
-// recallPins takes up the rollback of the last run.
-func (r *reader) recallPins(dir string) (damage []conditions.Condition) {
-	r.pins.dir = dir
-	versions, err := store.ReadVersions(dir, rollbackFile)
-	if _, unopened := errors.AsType[*fs.PathError](err); unopened {
+// rollBack takes on the pins of a request unless its check refuses, and reports whether the guard must stand aside.
+func (w *Watcher) rollBack(r *reload, in merge.Input) (force bool, err error) {
+	next := w.pins.with(r.pins)
+	in.Reload = true
+	without := in
+	without.Next = in.Current // the scan has listed the sources that the rollback names
+	before := merge.Decide(w.state, w.pins.over(without))
+	for _, f := range before.Files {
+		// A file that is invalid now may be put back to the wrong content, which is its last good.
+		if p := r.pins[f.Path]; p != nil && w.pins[f.Path] == nil && w.scanner.Reading(f.Path) != nil {
+			p.Over = identityOf(f.Good)
+		}
+	}
+	for path, p := range r.pins {
+		now := w.contentOf(path)
+		p.Over += cmp.Or(w.pins[path], &pin{}).Over + identityOf(now)
+		p.Export = now.IsExport() || p.reading.Valid().IsExport()
+	}
+	// What a rollback removes is meant, but it must not let another file's change through.
+	force = len(r.pins) > 0 && !slices.ContainsFunc(before.Files, func(f *merge.File) bool {
+		return r.pins[f.Path] == nil && (f.State == merge.Blocked || before.BlockedOf > 0 && f.State == merge.Rejected)
+	})
+	if r.check != nil {
+		in.Force = force
+		err = r.check(ResultOf(before.Outcome), ResultOf(merge.Decide(w.state, next.over(in)).Outcome))
+	}
+	if err == nil {
+		w.setPins(next)
+	}
+	return force && err == nil, err
+}
+
+func identityOf(c *files.Content) string { return cmp.Or(c, &files.Content{}).Identity }
+
+// contentOf returns what a file holds now, valid or not, or nil.
+func (r *reader) contentOf(path string) *files.Content {
+	return cmp.Or(r.scanner.Reading(path), &files.Reading{}).Content
+}
+
+func (r *reader) setPins(p pins) {
+	r.pins, r.rollback = p, &store.Rollback{}
+	for _, path := range slices.Sorted(maps.Keys(p)) {
+		*r.rollback = append(*r.rollback, p[path].Version)
+	}
+	r.scanner.Settings = p.settings(r.files.ConfigPath)
+}
+
+// settings returns those of a settings file that is rolled back, or nil.
+func (p pins) settings(path string) *config.Settings {
+	if p[path] == nil || p[path].reading == nil {
 		return nil
 	}
-	list, unread := r.pinsOf(versions)
-	if err = errors.Join(err, unread); err != nil {
-		return []conditions.Condition{{File: dir, Message: fmt.Sprintf("a rollback has ended, as %v: see `stillproxy history`, and roll back again", err)}}
-	}
-	for _, p := range list {
-		r.pins.byPath[p.Path] = p
-	}
-	r.pinsChanged(false)
-	return nil
+	return p[path].reading.Content.Settings
 }
 
-func (r *reader) pinsChanged(save bool) {
-	if r.scanner.Settings = nil; r.pins.byPath[r.files.ConfigPath].reading != nil {
-		r.scanner.Settings = r.pins.byPath[r.files.ConfigPath].reading.Content.Settings
-	}
-	if save && r.pins.dir != "" {
-		var list []store.Version
-		for _, p := range r.pins.byPath {
-			list = append(list, p.Version)
+// endPins ends the rollback of each file that has new content, or has been missing for longer
+// than a save takes. It returns when to look again, or zero.
+func (r *reader) endPins(now time.Time, reload bool) (wake time.Time) {
+	left := maps.Clone(r.pins)
+	for path, p := range r.pins {
+		switch {
+		case p.Export:
+		case p.Over != "" && r.scanner.Reading(path) == nil && isDeleted(path):
+			p.goneAt = cmp.Or(p.goneAt, now)
+			if end := p.goneAt.Add(files.MoveTime); !reload && now.Before(end) {
+				wake = files.Earliest(wake, end)
+			} else {
+				delete(left, path)
+			}
+		case strings.Contains(p.Over, identityOf(r.contentOf(path))):
+			p.goneAt = time.Time{}
+		default:
+			delete(left, path)
 		}
-		r.pins.unsaved = store.WriteVersions(r.pins.dir, rollbackFile, list)
 	}
-}
-
-// saveOf tells one save of a file from any other, even with the same bytes. A
-// file that is missing or unreadable gives "".
-func saveOf(r *files.Reading) string {
-	if r == nil || r.Content == nil {
-		return ""
+	if len(left) < len(r.pins) {
+		r.setPins(left)
 	}
-	return fmt.Sprint(r.Content.Identity, r.Modified.UnixNano())
-}
-
-func (p pin) savedAgain(now *files.Reading) bool { return saveOf(now) != "" && saveOf(now) != p.Over }
-
-// endSavedPins ends the rollback of each file that was saved again, or deleted.
-// It reports whether the settings file is among them.
-func (r *reader) endSavedPins(save bool) (settings bool) {
-	count, hadSettings := len(r.pins.byPath), r.scanner.Settings != nil
-	maps.DeleteFunc(r.pins.byPath, func(path string, p pin) bool {
-		now := r.scanner.Reading(path)
-		return !p.Export && (p.savedAgain(now) || now == nil && p.Over != "" && isDeleted(path))
-	})
-	if len(r.pins.byPath) < count {
-		r.pinsChanged(save)
-	}
-	return hadSettings && r.scanner.Settings == nil
+	return wake
 }
 
 func isDeleted(path string) bool {
@@ -150,58 +159,41 @@ func isDeleted(path string) bool {
 	return errors.Is(err, fs.ErrNotExist) && dirErr == nil
 }
 
-// over returns the layout with the earlier versions in it.
-func (p *pins) over(l files.Layout) files.Layout {
-	if len(p.byPath) == 0 {
-		return l
+// over returns the input with the earlier versions in place of their files.
+func (p pins) over(in merge.Input) merge.Input {
+	if len(p) == 0 {
+		return in
 	}
-	entries, left := make([]files.Entry, 0, len(l.Entries)), maps.Clone(p.byPath)
-	show := func(path string) {
-		if reading := left[path].reading; reading != nil {
-			entries = append(entries, files.Entry{Path: path, Reading: reading})
+	for _, l := range []*files.Layout{&in.Current, &in.Next} {
+		l.Entries = slices.Clone(l.Entries)
+		for _, path := range slices.Sorted(maps.Keys(p)) {
+			i := slices.IndexFunc(l.Entries, func(e files.Entry) bool { return e.Path == path })
+			if i < 0 {
+				i = len(l.Entries)
+				l.Entries = append(l.Entries, files.Entry{})
+			}
+			l.Entries[i] = files.Entry{Path: path, Reading: p[path].reading}
+			if p[path].reading == nil {
+				l.Entries = slices.Delete(l.Entries, i, i+1)
+			}
 		}
-		delete(left, path)
 	}
-	for _, e := range l.Entries {
-		if _, pinned := left[e.Path]; pinned {
-			show(e.Path)
-		} else {
-			entries = append(entries, e)
-		}
-	}
-	for _, path := range slices.Sorted(maps.Keys(left)) {
-		show(path)
-	}
-	l.Entries = entries
-	return l
+	return in
 }
 
-// report adds the rollback to a result.
-func (p *pins) report(r *Result) {
-	r.RolledBack = make(map[string]int, len(p.byPath))
-	for _, path := range slices.Sorted(maps.Keys(p.byPath)) {
-		one := p.byPath[path]
-		message := fmt.Sprintf("it is rolled back to before change %d, and what it holds now is ignored: fix it and save it, or run `stillproxy rollback --end`", one.Change)
-		if one.Export {
-			message = fmt.Sprintf("it is rolled back to before change %d, and new exports are ignored: once they are right, run `stillproxy rollback --end`", one.Change)
+// resultOf is ResultOf with the rollback, and with what a receipt needs.
+func (r *reader) resultOf(o *merge.Outcome) *Result {
+	result := ResultOf(o)
+	result.rollback, result.RolledBack = r.rollback, map[string]int{}
+	result.run = store.Run{ConfigPath: store.Path(r.files.ConfigPath), Flags: r.files.Flags, SourcesGiven: r.files.Sources != nil}
+	for _, v := range *r.rollback {
+		rest := "what it holds now is ignored: fix it and save it, or run"
+		if v.Export {
+			rest = "new exports are ignored: once they are right, run"
 		}
-		if p.unsaved != nil {
-			message += "; a restart ends the rollback too, as state_dir cannot be written"
-		}
-		r.RolledBack[path], r.Problems = one.Change, append(r.Problems, conditions.Condition{File: path, Kind: RolledBack, Message: message})
+		result.RolledBack[v.Path] = v.Change
+		result.Conditions = append(result.Conditions, RolledBack.In(v.Path,
+			"it is rolled back to before change %d, and %s `stillproxy rollback --end`", v.Change, rest))
 	}
-}
-
-// Remembered returns, once, what the last run left active. It is nil if that is not known in full.
-func (w *Watcher) Remembered() (last *Result) {
-	last, w.remembered = w.remembered, nil
-	return last
-}
-
-// SettingsPath returns the path of the settings file.
-func (r *Result) SettingsPath() string {
-	if len(r.outcome.Files) == 0 {
-		return ""
-	}
-	return r.outcome.Files[0].Path
+	return result
 }

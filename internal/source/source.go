@@ -10,11 +10,20 @@ import (
 
 	"stillproxy/internal/conditions"
 	"stillproxy/internal/config"
-	"stillproxy/internal/control"
 	"stillproxy/internal/source/files"
 	"stillproxy/internal/source/merge"
 	"stillproxy/internal/source/store"
 	"stillproxy/services"
+)
+
+// The codes of this package. Those of merge and services occur too.
+var (
+	// RolledBack lasts as long as a rollback.
+	RolledBack = conditions.Define("rolled-back", conditions.Stale)
+
+	stateLost    = conditions.Define("state-lost", conditions.Stale)
+	stateDamaged = conditions.Define("state-damaged", conditions.Note)
+	noFileEvents = conditions.Define("no-file-events", conditions.Note)
 )
 
 // Options says what to read.
@@ -31,20 +40,25 @@ type Options struct {
 	NoSettings bool
 	// NoOverrides leaves the services as their sources define them.
 	NoOverrides bool
-	// LastGood makes Load fall back on the state directory as a starting daemon
-	// does, the mass-removal guard included. Nothing is written.
+	// LastGood makes Load fall back on the receipt or the state directory as a starting
+	// daemon does, the mass-removal guard included. Nothing is written.
 	LastGood bool
 	// Gateways returns the addresses that no new service range may cover, with
 	// words for each. With nil, any range is taken.
-	Gateways func() (map[netip.Addr]string, error)
+	Gateways merge.Gateways
+	// InKernel, unless nil, names the services that have rules. It is asked at
+	// a start for which the last good content is lost.
+	InKernel func() []services.Name
 	// Progress is told how far the read of an export has come. Calls never overlap.
 	Progress func(file string, done, total int64)
+	// Writer saves the last good content for Watch. With nil, nothing is saved.
+	Writer *store.Writer
 }
 
 // CutsOff says how the ranges would cut this host off, or returns "". Addresses
 // within the served ranges do not count.
 func (o *Options) CutsOff(ranges, served []netip.Prefix) string {
-	return merge.Gateways(o.Gateways).CutsOff(ranges, served)
+	return o.Gateways.CutsOff(ranges, served)
 }
 
 // Result is what is active after a read. It never changes.
@@ -54,25 +68,20 @@ type Result struct {
 	// keeps its pointer from one Result to the next.
 	Catalog *services.Catalog
 	// ServiceCIDRs is the setting, or else what the sources record.
-	ServiceCIDRs       []netip.Prefix
+	ServiceCIDRs []netip.Prefix
+	Conditions   []conditions.Condition
+	// Problems and Warnings are Conditions, split.
 	Problems, Warnings []conditions.Condition
-	Sources            []control.Source
+	Sources            []Source
 	// Skipped lists the entries of source directories that are not read.
 	Skipped []string
 	// Held means that the mass-removal guard blocks a change.
 	Held bool
-	// Nothing means that nothing is valid or remembered, as there are problems or
-	// no files at all: the kernel must be left as it is.
+	// Removing means that a removal still waits, as the service may be on its way to another file.
+	Removing bool
+	// Nothing means that the kernel must be left as it is. Nothing is remembered, and either
+	// no service is valid, or the kernel has some that may be those of an invalid or missing file.
 	Nothing bool
-	// KeepUnknown means that some file is invalid and its earlier content is not
-	// known. Services that the kernel holds and Catalog lacks may be that file's,
-	// and must stay.
-	KeepUnknown bool
-	// KeepNamed says the same of single invalid services in valid exports.
-	KeepNamed []services.Name
-	// Emptied names an export that is empty, and whose earlier content is not known.
-	// Those services then stay if there are merge.FewestEmptied of them.
-	Emptied string
 	// RolledBack holds, by path, the number of the change that a file is rolled back from.
 	RolledBack map[string]int
 	// SourceRevision is the lowest etcd revision over the active exports that have one, or 0.
@@ -81,66 +90,87 @@ type Result struct {
 	Noticed time.Time
 	Took    time.Duration
 
-	outcome  merge.Outcome
-	storable bool // by Remember
+	outcome  *merge.Outcome
+	rollback *store.Rollback
+	run      store.Run
 }
+
+// Source is one file that is read.
+type Source struct {
+	Path     string    `json:"path"`
+	Format   string    `json:"format"`
+	Modified time.Time `json:"modified,omitzero"`
+	Services int       `json:"services"`
+	// Rejected means that the file's last good content, if any, is active.
+	Rejected bool `json:"rejected"`
+}
+
+// IsExport reports whether the file is written by a program, and so can be stale.
+func (s *Source) IsExport() bool { return files.IsExportFormat(s.Format) }
 
 // ResultOf puts a merge's outcome in the form that the daemon and commands take.
 func ResultOf(o *merge.Outcome) *Result {
 	r := &Result{
-		Settings: o.Settings, Catalog: o.Catalog, ServiceCIDRs: o.ServiceCIDRs, Problems: o.Problems, Warnings: o.Warnings,
-		Sources: make([]control.Source, 0, len(o.Files)), Skipped: o.Skipped, Held: o.BlockedOf > 0, outcome: *o,
+		Settings: o.Settings, Catalog: o.Catalog, ServiceCIDRs: o.ServiceCIDRs, Conditions: slices.Clip(o.Conditions),
+		Sources: make([]Source, 0, len(o.Files)), Skipped: o.Skipped, Held: o.BlockedOf > 0, Removing: o.Removing, outcome: o,
 	}
 	for _, f := range o.Files {
-		if f.Unknown && f.Good == nil {
-			r.KeepUnknown = true
-		} else if f.MayBeEmptied() {
-			r.Emptied = cmp.Or(r.Emptied, f.Path)
-		} else if f.Unknown {
-			r.KeepNamed = append(r.KeepNamed, f.Unserved(o.Catalog)...)
-		}
 		if f.Revision > 0 {
 			r.SourceRevision = min(f.Revision, cmp.Or(r.SourceRevision, f.Revision))
 		}
-		if f.Listed() {
-			source := control.Source{Path: f.Path, Format: f.Format, Services: f.Services(), Rejected: f.State == merge.Rejected || f.State == merge.Blocked}
-			if f.Latest != nil {
-				source.Modified = f.Latest.Modified
-			}
-			r.Sources = append(r.Sources, source)
+		if !f.Listed() {
+			continue
 		}
+		source := Source{Path: f.Path, Format: f.Format, Services: f.Services(), Rejected: f.State == merge.Rejected || f.State == merge.Blocked}
+		if f.Latest != nil {
+			source.Modified = f.Latest.Modified
+		}
+		r.Sources = append(r.Sources, source)
 	}
 	return r
 }
+
+func (r *Result) add(more ...conditions.Condition) {
+	r.Conditions = slices.Concat(r.Conditions, more)
+	r.Problems, r.Warnings = conditions.Split(r.Conditions)
+}
+
+// files is empty for a Result that no merge has made, or a nil one.
+func (r *Result) files() []*merge.File {
+	if r == nil || r.outcome == nil {
+		return nil
+	}
+	return r.outcome.Files
+}
+
+// SettingsPath returns the path of the settings file.
+func (r *Result) SettingsPath() string { return string(r.run.ConfigPath) }
 
 // FileChange is a file that was saved with other content, or whose state has changed.
 type FileChange struct {
 	Path, Format string
 	State        merge.FileState
+	Export       bool
 	// Before and After are its last good content, or nil.
 	Before, After *files.Content
 }
 
 // FileChangesSince returns what became of the files since an earlier Result, which may be nil.
 func (r *Result) FileChangesSince(earlier *Result) (changes []FileChange) {
-	var list []*merge.File
-	if earlier != nil {
-		list = earlier.outcome.Files
-	}
-	before := make(map[string]*merge.File, len(list))
-	for _, f := range list {
+	before := map[string]*merge.File{}
+	for _, f := range earlier.files() {
 		before[f.Path] = f
 	}
-	for _, f := range r.outcome.Files {
+	for _, f := range r.files() {
 		was := cmp.Or(before[f.Path], &merge.File{})
 		delete(before, f.Path)
 		if was.Good != f.Good || was.State != f.State || f.State == merge.Rejected && was.Latest != f.Latest {
-			changes = append(changes, FileChange{f.Path, f.Format, f.State, was.Good, f.Good})
+			changes = append(changes, FileChange{f.Path, f.Format, f.State, files.IsExportFormat(f.Format), was.Good, f.Good})
 		}
 	}
-	for _, was := range list {
-		if before[was.Path] != nil && (was.Good != nil || was.State != merge.Deleted) {
-			changes = append(changes, FileChange{was.Path, was.Format, merge.Deleted, was.Good, nil})
+	for _, was := range earlier.files() {
+		if before[was.Path] != nil && (was.Good != nil || was.Latest != nil) {
+			changes = append(changes, FileChange{was.Path, was.Format, merge.Deleted, files.IsExportFormat(was.Format), was.Good, nil})
 		}
 	}
 	return changes
@@ -148,30 +178,32 @@ func (r *Result) FileChangesSince(earlier *Result) (changes []FileChange) {
 
 // Remember stores what Load read as the last good content, for a daemon to fall
 // back on. It does nothing unless the configured sources were read.
-func (r *Result) Remember() (err error) {
-	if r.storable {
-		_, err = store.At(r.Settings.StateDir).Remember(&r.outcome)
+func (r *Result) Remember() error { return r.saveIn(&store.Dir{Path: r.Settings.StateDir}) }
+
+func (r *Result) saveIn(stateDir *store.Dir) error {
+	if r.Nothing || r.run.SourcesGiven {
+		return nil
 	}
-	return err
+	return stateDir.Save(r.outcome, r.rollback, store.Run{})
 }
 
 // sameAs reports whether two results say the same.
 func (r *Result) sameAs(other *Result) bool {
-	return r.Settings == other.Settings && r.Catalog == other.Catalog && r.Held == other.Held && r.Nothing == other.Nothing &&
-		r.KeepUnknown == other.KeepUnknown && r.Emptied == other.Emptied && slices.Equal(r.KeepNamed, other.KeepNamed) && r.SourceRevision == other.SourceRevision &&
-		slices.Equal(r.ServiceCIDRs, other.ServiceCIDRs) && slices.Equal(r.Sources, other.Sources) && slices.Equal(r.Skipped, other.Skipped) &&
-		slices.Equal(r.Problems, other.Problems) && slices.Equal(r.Warnings, other.Warnings)
+	return r.Settings == other.Settings && r.Catalog == other.Catalog && r.Nothing == other.Nothing && r.Removing == other.Removing &&
+		r.SourceRevision == other.SourceRevision && slices.Equal(r.ServiceCIDRs, other.ServiceCIDRs) &&
+		slices.Equal(r.Sources, other.Sources) && slices.Equal(r.Skipped, other.Skipped) &&
+		slices.Equal(r.Conditions, other.Conditions) && r.FileChangesSince(other) == nil
 }
 
-// Faults sorts the messages for a command that acts on the sources once. To it
+// Faults sorts the conditions for a command that acts on the sources once. To it
 // an old export, a rollback or a dropped range is only a warning: the services still work.
 func (r *Result) Faults() (problems, warnings []conditions.Condition) {
-	for _, p := range r.Problems {
-		if p.Kind == conditions.StaleExport || p.Kind == RolledBack || slices.Contains(r.outcome.Unrouted, p) {
-			warnings = append(warnings, p)
+	for _, c := range r.Conditions {
+		if c.Code.Effect() == conditions.Note || c.Code == merge.StaleExport || c.Code == RolledBack || c.Code == merge.RangeNotRouted {
+			warnings = append(warnings, c)
 		} else {
-			problems = append(problems, p)
+			problems = append(problems, c)
 		}
 	}
-	return problems, append(warnings, r.Warnings...)
+	return problems, warnings
 }

@@ -1,9 +1,9 @@
 package source
 
 import (
+	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -23,23 +23,26 @@ type Watcher struct {
 	reloads chan *reload
 	cancel  context.CancelFunc
 	done    chan struct{}
-	saver   *store.Saver // nil when nothing is remembered
-	ahead   atomic.Int64 // of the clock that Stalled reads, for tests
+	repairs chan struct{} // tells that a save has found content damaged
+	ahead   atomic.Int64  // of the clock that Stalled reads, for tests
 
 	// The rest belongs to the goroutine in run.
 	*reader
 	open         files.OpenWatcher
+	stateDir     *store.Dir // belongs to the writer
 	waiting      []*reload
 	polled, wake time.Time
 	decided      *Result // without the watcher's own troubles
 }
 
 type reload struct {
-	ctx     context.Context //nolint:containedctx // It is a request.
-	force   bool
-	prepare func() (force bool) // nil but for a rollback
-	at      time.Time
-	result  chan *Result
+	ctx    context.Context //nolint:containedctx // It is a request.
+	force  bool
+	pins   pins // nil but for a rollback; empty to end one
+	check  func(before, after *Result) error
+	at     time.Time
+	result chan *Result
+	err    error // set before the result is sent
 }
 
 // Watch reads everything, falling back on the state directory, and then follows
@@ -52,13 +55,11 @@ func watch(ctx context.Context, o Options, open files.OpenWatcher) (*Watcher, *R
 	ctx, cancel := context.WithCancel(ctx)
 	w := &Watcher{
 		updates: make(chan *Result, 1), reloads: make(chan *reload), cancel: cancel, done: make(chan struct{}),
-		reader: newReader(o), open: open, polled: time.Now(),
+		reader: newReader(o), open: open, polled: time.Now(), repairs: make(chan struct{}, 1),
 	}
 	w.scanner.Listen(open)
 	w.decided = w.first(ctx, true)
-	if w.wake = w.decided.outcome.Wake; w.stateDir != nil {
-		w.saver = w.stateDir.StartSaver(ctx, w.damage)
-	}
+	w.wake, w.stateDir = w.decided.outcome.Wake, &store.Dir{Path: w.decided.Settings.StateDir}
 	first := w.annotated()
 	w.latest.Store(first)
 	w.remember()
@@ -91,9 +92,6 @@ func (w *Watcher) Reload(ctx context.Context, force bool) (*Result, error) {
 }
 
 func (w *Watcher) request(ctx context.Context, r *reload) (*Result, error) {
-	if w.saver != nil && w.saver.Failing() {
-		w.saver.Flush(ctx) // the operator may just have fixed it
-	}
 	ctx, giveUp := context.WithCancel(ctx)
 	defer giveUp()
 	second := time.NewTicker(time.Second)
@@ -104,10 +102,10 @@ func (w *Watcher) request(ctx context.Context, r *reload) (*Result, error) {
 		case requests <- r:
 			requests = nil
 		case result := <-r.result:
-			if w.saver != nil {
-				w.saver.Flush(ctx)
+			if w.options.Writer != nil {
+				w.options.Writer.Flush(ctx)
 			}
-			return result, nil
+			return result, r.err
 		case <-second.C:
 			if len(w.Stalled()) > 0 {
 				return nil, ErrStalled
@@ -120,7 +118,13 @@ func (w *Watcher) request(ctx context.Context, r *reload) (*Result, error) {
 	}
 }
 
-// Close stops watching, and waits for the state to be written.
+// Remembered returns, once, what the last run left active. It is nil if that is not known in full.
+func (w *Watcher) Remembered() (last *Result) {
+	last, w.remembered = w.remembered, nil
+	return last
+}
+
+// Close stops watching.
 func (w *Watcher) Close() {
 	w.cancel()
 	select {
@@ -133,11 +137,6 @@ func (w *Watcher) run(ctx context.Context) {
 	defer close(w.done)
 	s := w.scanner
 	defer s.Close()
-	var saves <-chan struct{}
-	if w.saver != nil {
-		saves = w.saver.Changed
-		defer w.saver.Flush(context.WithoutCancel(ctx))
-	}
 	if ctx.Err() != nil {
 		return
 	}
@@ -161,21 +160,32 @@ func (w *Watcher) run(ctx context.Context) {
 			r.at = time.Now()
 			w.waiting = append(w.waiting, r)
 			s.Turn(func() {
-				if r.prepare != nil {
-					r.force = r.prepare()
+				if r.pins != nil {
+					s.Settings = w.pins.with(r.pins).settings(w.files.ConfigPath)
 				}
 				if w.reread(r) {
 					s.Scan(ctx, w.decided.Settings, files.OnDemand, r.at)
 				}
 				w.update(ctx)
 			})
-		case <-saves:
+		case <-w.repairs:
+			if w.damage == nil {
+				w.noteDamage(w.stateDir.Path, errors.New("content did not match its checksum"))
+			}
 			w.publish(false)
 		case <-timer.C:
 			s.Turn(func() { w.tick(ctx) })
 		}
 		timer.Reset(time.Until(files.Earliest(s.NextRetry(w.watching()), s.NextScan(), w.wake, w.nextPoll())))
 	}
+}
+
+// reread reports whether a request needs a look at the files. With watch off, a
+// rollback must not apply what has been saved for the next reload.
+func (w *Watcher) reread(r *reload) bool {
+	active := w.decided.Settings
+	wanted := cmp.Or(w.scanner.Wanted(), active)
+	return r.pins == nil || w.watching() || !slices.Equal(wanted.Sources, active.Sources) || wanted.EtcdPrefix != active.EtcdPrefix
 }
 
 func (w *Watcher) watching() bool { return w.decided.Settings.Watch }
@@ -221,29 +231,41 @@ func (w *Watcher) update(ctx context.Context) {
 	if ctx.Err() != nil {
 		return // a read that was cut short says nothing of its file
 	}
-	before := w.decided
-	if w.endSavedPins(true) {
-		w.scanner.Scan(ctx, before.Settings, files.Relist, time.Now())
-	}
-	in := merge.Input{View: w.scanner.View(before.Settings), Now: time.Now()}
+	s, before := w.scanner, w.decided
+	in := merge.Input{View: s.View(before.Settings), Now: time.Now()}
 	var answered []*reload
 	w.waiting = slices.DeleteFunc(w.waiting, func(r *reload) bool {
-		if !in.DirtySince.IsZero() && !in.DirtySince.After(r.at) {
-			return false
+		read := in.DirtySince.IsZero() || in.DirtySince.After(r.at)
+		if read {
+			answered = append(answered, r)
 		}
-		// A caller that has given up no longer means its force.
-		answered, in.Force = append(answered, r), in.Force || r.force && r.ctx.Err() == nil
-		return true
+		return read
 	})
-	if in.Reload = len(answered) > 0; !in.Reload && !w.watching() && len(w.waiting) > 0 {
+	in.Reload = len(answered) > 0
+	if !in.Reload && len(w.waiting) > 0 && (!w.watching() || w.waiting[0].pins != nil) {
 		return // the files of one reload take effect together
 	}
-	w.decided = w.decide(in)
-	if w.wake = w.decided.outcome.Wake; w.decided.Catalog != before.Catalog {
-		w.scanner.Changed()
+	listed := s.Settings
+	pinsWake := w.endPins(in.Now, in.Reload)
+	for _, r := range answered {
+		if r.pins != nil {
+			r.force, r.err = w.rollBack(r, in)
+		}
+		// A caller that has given up no longer means its force.
+		in.Force = in.Force || r.force && r.ctx.Err() == nil
 	}
-	if in.Reload && w.saver != nil {
-		w.saver.Acknowledge()
+	s.Settings = w.pins.settings(w.files.ConfigPath)
+	if s.Settings != listed {
+		s.Scan(ctx, before.Settings, files.Relist, in.Now)
+		in.View = s.View(before.Settings)
+	}
+	w.decided = w.decide(in)
+	w.wake = files.Earliest(pinsWake, w.state.Wake)
+	if w.decided.Catalog != before.Catalog {
+		s.Changed()
+	}
+	if in.Reload {
+		w.damage = nil // the operator has had the chance to see it
 	}
 	w.publish(in.Reload)
 	w.remember()
@@ -256,9 +278,17 @@ func (w *Watcher) update(ctx context.Context) {
 }
 
 func (w *Watcher) remember() {
-	if w.saver != nil && !w.decided.Nothing {
-		w.saver.Put(w.state.Outcome)
+	if w.options.Writer == nil {
+		return
 	}
+	result := w.decided
+	w.options.Writer.Put(w.stateDir.Path, "the last good definitions", func() error {
+		err := result.saveIn(w.stateDir)
+		if err == nil && w.stateDir.Repaired && len(w.repairs) == 0 {
+			w.repairs <- struct{}{}
+		}
+		return err
+	})
 }
 
 // listen starts or stops file events, as the settings have it.
@@ -284,13 +314,10 @@ func (w *Watcher) publish(always bool) {
 // annotated adds the watcher's own troubles to the last decision.
 func (w *Watcher) annotated() *Result {
 	r := *w.decided
-	if w.saver != nil {
-		problems, warnings := w.saver.Messages()
-		r.Problems, r.Warnings = append(slices.Clip(r.Problems), problems...), append(slices.Clip(r.Warnings), warnings...)
-	}
+	r.add(w.damage...)
 	if err := w.scanner.Deaf(); err != nil && w.watching() {
-		r.Warnings = append(slices.Clip(r.Warnings), conditions.Condition{Message: fmt.Sprintf(
-			"cannot watch for file changes (%v); polling every %s: raise fs.inotify.max_user_watches and max_user_instances", err, r.Settings.SyncPeriod)})
+		r.add(noFileEvents.New("cannot watch for file changes (%v); polling every %s: "+
+			"raise fs.inotify.max_user_watches and max_user_instances", err, r.Settings.SyncPeriod))
 	}
 	return &r
 }

@@ -51,32 +51,33 @@ func newWorld(t checker, settings string, texts ...string) *world {
 	w := &world{t: t, now: time.Unix(1e9, 0), files: map[string]*files.Reading{}}
 	w.putSettings(settings)
 	w.put(texts...)
-	w.start(nil)
+	w.start("")
 	return w
 }
 
 // start is the start of a daemon, which remembers what is in dir.
-func (w *world) start(dir *store.Dir) {
+func (w *world) start(dir string) {
 	w.t.Helper()
 	options := merge.Options{Defaults: files.ParseSettings(worldSettings, nil, nil), Gateways: w.gateways}
 	settings := options.FirstSettings(w.files[worldSettings], nil)
-	if w.state = merge.New(options, settings, nil); dir != nil {
-		m := dir.Recall("", false)
+	if w.state = merge.New(options, settings, nil); dir != "" {
+		m := store.Recall(dir)
 		m.Current = func(path string) *files.Content { return w.files[path].Valid() }
-		w.state = merge.New(options, cmp.Or(m.Settings(worldSettings, nil), settings), m.ServiceCIDRs)
-		if m.Restore(w.state); m.Warnings() != nil {
-			w.t.Fatalf("recalling: %v", m.Warnings())
+		last := m.Settings(worldSettings, nil)
+		w.state = merge.New(options, cmp.Or(last, settings), m.ServiceCIDRs)
+		if !m.Restore(w.state, last) {
+			w.t.Fatalf("recalling: %v", m.Damage)
 		}
 	}
-	w.reader = reader{state: w.state, scanner: files.NewScanner(nil), serving: w.state.Catalog != nil}
+	w.reader = reader{state: w.state, scanner: files.NewScanner(nil), files: &files.Options{}, rollback: &store.Rollback{}, serving: w.state.Catalog.Size().Services > 0}
 	w.reload(false)
 }
 
 // restart saves what is active, makes a change while the daemon is down, and starts again.
 func (w *world) restart(path string, change func()) {
 	w.t.Helper()
-	dir := store.At(path)
-	if _, err := dir.Remember(w.state.Outcome); err != nil {
+	dir := store.Dir{Path: path}
+	if err := dir.Save(w.state.Outcome, w.rollback, store.Run{}); err != nil {
 		w.t.Fatalf("saving: %v", err)
 	}
 	for path, r := range w.files {
@@ -87,7 +88,7 @@ func (w *world) restart(path string, change func()) {
 	if change != nil {
 		change()
 	}
-	w.start(dir)
+	w.start(path)
 }
 
 func (w *world) putSettings(text string) {

@@ -1,7 +1,6 @@
 package files
 
 import (
-	"os"
 	"path/filepath"
 	"slices"
 
@@ -59,12 +58,11 @@ func (o *Options) CheckAsFile() string {
 	if err := config.RefuseURL(o.AsFile); err != nil {
 		return err.Error()
 	}
-	info, err := os.Stat(o.AsFile)
+	f, _, err := Open(o.AsFile)
 	if err != nil {
 		return faulty(err).Error
-	} else if !info.Mode().IsRegular() {
-		return irregular(info.Mode()).Error
 	}
+	_ = f.Close()
 	return ""
 }
 

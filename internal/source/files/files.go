@@ -57,6 +57,11 @@ type Content struct {
 // IsExport reports whether a program wrote the content, which may be nil.
 func (c *Content) IsExport() bool { return c != nil && (c.Kind == Export || c.Revision > 0) }
 
+// IsExportFormat says the same of a Format.
+func IsExportFormat(format string) bool {
+	return format != "" && format != "toml" && format != "settings"
+}
+
 // Lineage returns an export's. Other content, which may be nil, has one that matches no cluster.
 func (c *Content) Lineage() kube.Lineage {
 	switch {

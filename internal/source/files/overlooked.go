@@ -7,7 +7,6 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
-	"syscall"
 
 	"stillproxy/internal/conditions"
 	"stillproxy/services/export"
@@ -36,10 +35,7 @@ func (l *listing) overlooked() (warnings []conditions.Condition) {
 }
 
 func looksLikeSource(path string) bool {
-	if info, err := os.Stat(path); err != nil || !info.Mode().IsRegular() {
-		return false
-	}
-	f, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK|syscall.O_NOCTTY, 0)
+	f, _, err := Open(path)
 	if err != nil {
 		return errors.Is(err, fs.ErrPermission) // as a snapshot would be
 	}

@@ -2,6 +2,7 @@ package files
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -62,6 +63,8 @@ func faulty(err error) attempt {
 		return failed(Missing, "there is no such file or directory: put it in place, or stop naming it")
 	case errors.Is(err, syscall.EWOULDBLOCK):
 		return stillWritten
+	case errors.As(err, new(irregular)):
+		return failed(Unreadable, err.Error()+": save the content as a file, and use that")
 	}
 	return failed(Unreadable, fmt.Sprintf("it cannot be read (%v): check the path and its permissions", err))
 }
@@ -69,42 +72,48 @@ func faulty(err error) attempt {
 var stillWritten = failed(Busy, "another program is still writing it: close it, or write a copy and rename that "+
 	"into place (for a running etcd, use `etcdctl snapshot save`)")
 
-func irregular(mode fs.FileMode) attempt {
-	kind := "a device"
-	switch {
-	case mode.IsDir():
-		kind = "a directory"
-	case mode&fs.ModeNamedPipe != 0:
-		kind = "a pipe"
-	case mode&fs.ModeSocket != 0:
-		kind = "a socket"
+// Open opens a regular file for reading, and refuses anything else.
+func Open(path string) (*os.File, fs.FileInfo, error) {
+	// Merely opening a device or a pipe has effects, so look first.
+	info, err := os.Stat(path)
+	if err != nil {
+		return nil, nil, err
 	}
-	return failed(Unreadable, "it is "+kind+", not a regular file: save the content as a file, and use that")
+	if info.Mode().IsRegular() {
+		f, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK|syscall.O_NOCTTY, 0)
+		if err != nil {
+			return nil, nil, err
+		}
+		info, err = f.Stat()
+		if err == nil && info.Mode().IsRegular() {
+			return f, info, nil
+		}
+		if err = errors.Join(err, f.Close()); err != nil {
+			return nil, nil, err
+		}
+	}
+	return nil, nil, &fs.PathError{Op: "open", Path: path, Err: irregular(info.Mode().Type())}
+}
+
+// irregular is the error for something other than a file.
+type irregular fs.FileMode
+
+func (i irregular) Error() string {
+	kinds := map[fs.FileMode]string{fs.ModeDir: "directory", fs.ModeNamedPipe: "pipe", fs.ModeSocket: "socket"}
+	return "it is a " + cmp.Or(kinds[fs.FileMode(i)], "device") + ", not a regular file"
 }
 
 // read reads one file, unless it is being written.
 func read(ctx context.Context, j job, o *Options) attempt {
-	// Merely opening a device or a pipe has effects, so look first.
-	info, err := os.Stat(j.from)
-	if err != nil {
-		return faulty(err)
-	} else if !info.Mode().IsRegular() {
-		return irregular(info.Mode())
-	}
 	if j.patient {
 		// A settled stamp saves reading the file a second time.
-		time.Sleep(clockTick - stampOf(info).age())
+		time.Sleep(clockTick - stampAt(j.from).age())
 	}
-	f, err := os.OpenFile(j.from, os.O_RDONLY|syscall.O_NONBLOCK|syscall.O_NOCTTY, 0)
+	f, info, err := Open(j.from)
 	if err != nil {
 		return faulty(err)
 	}
 	defer func() { _ = f.Close() }()
-	if info, err = f.Stat(); err != nil {
-		return faulty(err)
-	} else if !info.Mode().IsRegular() {
-		return irregular(info.Mode())
-	}
 	before := stampOf(info)
 	settled := before.settled()
 	if beingWritten(f, before) {

@@ -10,6 +10,8 @@ import (
 	"stillproxy/internal/conditions"
 )
 
+var hangs = conditions.Define("source-hangs", conditions.Stale)
+
 // stallTime is how long work may show no sign of life before that is a problem.
 const stallTime = time.Minute
 
@@ -95,7 +97,7 @@ var hanging sync.Map
 
 // answers reports whether the file system of a path can be asked without hanging.
 func answers(path string) bool {
-	if _, hangs := hanging.Load(path); hangs {
+	if _, known := hanging.Load(path); known {
 		return false
 	}
 	ended := make(chan struct{})
@@ -119,11 +121,11 @@ func (u *underWay) stalled(now time.Time) (problems []conditions.Condition) {
 		case w.path == "":
 			turn = true
 		default:
-			problems = append(problems, conditions.Condition{File: w.path, Message: "reading it" + rest})
+			problems = append(problems, hangs.In(w.path, "reading it"+rest))
 		}
 	}
 	if turn && len(problems) == 0 {
-		return []conditions.Condition{{Message: "looking at the sources" + rest}}
+		return []conditions.Condition{hangs.New("looking at the sources" + rest)}
 	}
 	slices.SortFunc(problems, func(a, b conditions.Condition) int { return strings.Compare(a.File, b.File) })
 	return slices.Compact(problems)

@@ -36,9 +36,7 @@ type File struct {
 	Format string
 	// Revision is etcd's, of the last content whose removals have all been made, or zero.
 	Revision int64
-	// Unknown means that it, or a service in it, has not been valid since a start that had lost its last good content.
-	// An export that has been empty since then counts too.
-	Unknown bool
+	Settled  *files.Content
 
 	entry   files.Entry
 	before  *File                  // set while a decision works on this copy
@@ -46,7 +44,6 @@ type File struct {
 	partial *services.Document     // what is sound in a rejected file
 	objects *kube.Objects          // Good's, with the last good definitions of invalid ones
 	// settled and settledObjects are the last Good and objects with no removal pending. A block goes back to them.
-	settled        *files.Content
 	settledObjects *kube.Objects
 	document       *services.Document
 	offer          *offer
@@ -141,20 +138,20 @@ func (d *Decision) gatherFiles() {
 			unreachable[e.Path] = e.Reading
 			optional := d.Settings.DefaultSources && !d.from.options.SourcesGiven && (e.Reading == nil || e.Reading.State == files.Missing)
 			if optional && !slices.ContainsFunc(earlier, func(f *File) bool {
-				return filepath.Dir(f.Path) == e.Path && (f.Good != nil || f.Services() > 0 || f.Unknown)
+				return filepath.Dir(f.Path) == e.Path && (f.Good != nil || f.Services() > 0)
 			}) {
-				continue
+				e = files.Entry{Path: e.Path}
 			}
 		}
 		f := take(e.Path)
-		if i == 0 || f.entry != e || f.State != Accepted || f.Unknown && (f.Good == nil || d.in.Force) || f.MayBeEmptied() || len(f.waiting)+len(f.kept) > 0 {
+		if i == 0 || f.entry != e || f.State != Accepted || len(f.waiting)+len(f.kept) > 0 {
 			f = draft(f, e)
 			d.choose(f, i == 0)
 		}
 		d.Files = append(d.Files, f)
 	}
 	for _, before := range earlier[next:] {
-		if left != nil && left[before.Path] == nil || before.Good == nil && before.Services() == 0 && !before.Unknown {
+		if left != nil && left[before.Path] == nil || before.Good == nil && before.Services() == 0 {
 			continue
 		}
 		f := draft(before, files.Entry{Path: before.Path})

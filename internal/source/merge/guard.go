@@ -34,7 +34,7 @@ func (d *Decision) guarded(lost []*definition) []*definition {
 		if !slices.ContainsFunc(d.Files, func(next *File) bool { return next.follows(f) }) {
 			continue
 		}
-		lineage := f.settled.Lineage()
+		lineage := f.Settled.Lineage()
 		others[f.Path] = setOf(lineage.Others)
 		// What a block has kept is of no known cluster, unless an older publisher's revision has passed it.
 		if f.before.blockedAs != "" && (!lineage.Older || f.Good.Revision <= f.Revision) {
@@ -54,10 +54,10 @@ func (d *Decision) guarded(lost []*definition) []*definition {
 // follows reports whether f holds the next export of the cluster that earlier held.
 // It may have another name, as dated exports do, if earlier is deleted.
 func (f *File) follows(earlier *File) bool {
-	if !earlier.settled.IsExport() || f.gone() || f.Good == earlier.settled || f != earlier && !earlier.gone() {
+	if !earlier.Settled.IsExport() || f.gone() || f.Good == earlier.Settled || f != earlier && !earlier.gone() {
 		return false
 	}
-	next, before := f.Good.Lineage(), earlier.settled.Lineage()
+	next, before := f.Good.Lineage(), earlier.Settled.Lineage()
 	return next.Mismatch(before) == "" && (f == earlier || !next.Older && !before.Older)
 }
 
@@ -101,16 +101,16 @@ func (d *Decision) guard(lost []*definition) map[string]bool {
 	}
 	count, of := d.worstLoss(lost, base, true, false)
 	why := ""
-	if f := culprits[0]; f.Good.IsExport() && !f.gone() && f.Good != f.settled && !f.follows(f) {
-		why = ", and the export may be another cluster's, older or partial (" + f.Good.Lineage().Mismatch(f.settled.Lineage()) + ")"
+	if f := culprits[0]; f.Good.IsExport() && !f.gone() && f.Good != f.Settled && !f.follows(f) {
+		why = ", and the export may be another cluster's, older or partial (" + f.Good.Lineage().Mismatch(f.Settled.Lineage()) + ")"
 	}
-	d.blocks = []conditions.Condition{{File: culprits[0].Path, Kind: conditions.HeldChange, Message: fmt.Sprintf(
+	d.blocks = []conditions.Condition{{File: culprits[0].Path, Code: RemovalBlocked, Message: fmt.Sprintf(
 		"the mass-removal guard blocked a change, as %d of %d services would lose an address or their last usable endpoint%s: "+
 			"put the files back or, if it is meant, run `stillproxy reload --force`", count, of, why)}}
 
 	for f := range d.drafts() {
 		// An export without services holds the endpoints of another's.
-		if paths[f.Path] || joined && f.settledObjects != nil && f.Good != f.settled && len(f.before.offer.definitions) == 0 {
+		if paths[f.Path] || joined && f.settledObjects != nil && f.Good != f.Settled && len(f.before.offer.definitions) == 0 {
 			f.block()
 		}
 	}
@@ -122,7 +122,7 @@ func (d *Decision) guard(lost []*definition) map[string]bool {
 func (f *File) block() {
 	f.blockedAs = f.version()
 	if !f.follows(f) {
-		f.Good, f.objects = f.settled, f.settledObjects
+		f.Good, f.objects = f.Settled, f.settledObjects
 	}
 	if f.State != Rejected {
 		f.State = Blocked
@@ -149,22 +149,6 @@ func (f *File) emptiedOf(lost []*definition) bool {
 		return !slices.Contains(builtIn, next.base.Name) && (hadNone || usable(next.service))
 	})
 }
-
-// mayBeEmptied reports whether the guard would block f, had it held services before. While
-// another export has some, f may be just that one's endpoints or nodes. The settings
-// file stands for the files that may have been deleted.
-func (d *Decision) mayBeEmptied(f *File) bool {
-	if f == d.Files[0] {
-		return d.Settings.MaxRemoval < 1 && d.leavesNone()
-	}
-	return f.Good.IsExport() && d.Settings.MaxRemoval < 1 && !slices.ContainsFunc(d.Files, func(other *File) bool {
-		return other.Good.IsExport() && (len(other.offer.invalid) > 0 ||
-			slices.ContainsFunc(other.offer.definitions, func(next *definition) bool { return !slices.Contains(builtIn, next.base.Name) }))
-	})
-}
-
-// MayBeEmptied reports whether f is an empty source of which only the kernel can tell what it held.
-func (f *File) MayBeEmptied() bool { return f.Unknown && f.Good != nil && len(f.offer.invalid) == 0 }
 
 // worstLoss returns the largest share of the services that were served at one
 // moment, now or within the window, and that would be gone. Services that come

@@ -21,6 +21,16 @@ import (
 	"stillproxy/services"
 )
 
+// The codes of this package. Those of package services occur too.
+var (
+	// RemovalBlocked is a change that the mass-removal guard blocks.
+	RemovalBlocked = conditions.Define("blocked", conditions.Stale)
+	// StaleExport is an export that is older than stale_after.
+	StaleExport = conditions.Define("stale-export", conditions.Stale)
+	// RangeNotRouted is a recorded service range that would cut the host off.
+	RangeNotRouted = conditions.Define("range-not-routed", conditions.Stale)
+)
+
 // Options are fixed for the life of a State. source.Options explains them.
 type Options struct {
 	ConfigRequired, NoOverrides bool
@@ -38,7 +48,7 @@ type Input struct {
 	// Reload means that someone waits for the answer: removals are not delayed,
 	// and rejected files are searched for further errors.
 	Reload bool
-	// Force turns the mass-removal guard off, and gives up on unknown content.
+	// Force turns the mass-removal guard off.
 	Force bool
 }
 
@@ -51,11 +61,11 @@ type Outcome struct {
 	ServiceCIDRs []netip.Prefix
 	Skipped      []string
 
-	Problems, Warnings []conditions.Condition
-	// Unrouted holds those of Problems that cost only a recorded range.
-	Unrouted []conditions.Condition
+	Conditions []conditions.Condition
 	// BlockedOf is not zero while the guard blocks: the number of services when it began to.
 	BlockedOf int
+	// Removing means that a removal is pending.
+	Removing bool
 	// Wake is when to decide again though no file has changed, or zero.
 	Wake time.Time
 
@@ -72,8 +82,6 @@ type State struct {
 	options Options
 	active  map[services.Name]*definition
 	claims  services.Claims
-	// guessing means that the first decision cannot tell what an invalid file held before.
-	guessing bool
 }
 
 // New returns a state with no services. served are the ranges of the last run, if any.
@@ -104,7 +112,7 @@ func Decide(s *State, in Input) *Decision {
 			d := s.decide(in, next, in.Next, nil)
 			if refusal = d.objections(); refusal == nil {
 				return d.conclude()
-			} else if refusal[0].Kind == conditions.HeldChange {
+			} else if refusal[0].Code == RemovalBlocked {
 				blockedOf = d.BlockedOf
 			}
 		}
@@ -122,7 +130,7 @@ func (s *State) Commit(d *Decision) *Outcome {
 		}
 	}
 	d.claims.Commit()
-	s.Outcome, s.guessing = d.Outcome, false
+	s.Outcome = d.Outcome
 	return s.Outcome
 }
 

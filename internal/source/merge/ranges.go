@@ -73,9 +73,8 @@ func (d *Decision) chooseRanges() {
 				problem.File = f.Path
 			}
 		}
-		d.Unrouted = append(d.Unrouted, problem)
+		d.Conditions = append(d.Conditions, RangeNotRouted.Of(problem)...)
 	}
-	d.Problems = append(d.Problems, d.Unrouted...)
 	for i := len(d.removals) - 1; i >= 0 && d.removals[i].state != removed; i-- {
 		for _, ip := range d.removals[i].service.ClusterIPs {
 			at := slices.IndexFunc(d.from.ServiceCIDRs, func(r netip.Prefix) bool { return r.Contains(ip) })

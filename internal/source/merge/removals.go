@@ -236,8 +236,9 @@ func (d *Decision) distribute(stay map[services.Name]removalState) {
 		f.kept, behind[f.Path] = append(f.kept, old), max(behind[f.Path], stay[old.base.Name])
 	}
 	for f := range d.drafts() {
+		d.Removing = d.Removing || behind[f.Path] == pending || d.justGone(f)
 		if behind[f.Path] != pending {
-			f.settled, f.settledObjects = f.Good, f.objects
+			f.Settled, f.settledObjects = f.Good, f.objects
 		}
 		if behind[f.Path] == served {
 			if f.Revision = 0; f.Good != nil && !f.gone() {

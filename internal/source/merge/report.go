@@ -19,7 +19,7 @@ const clockSlack = time.Minute
 // conclude turns the placement into a catalog, and words the outcome.
 func (d *Decision) conclude() *Decision {
 	d.buildCatalog()
-	d.Problems, d.Warnings = slices.Concat(d.blocks, d.layout.Problems), slices.Clone(d.layout.Warnings)
+	d.report(slices.Concat(d.blocks, d.layout.Problems), d.layout.Warnings)
 	if d.in.Reload {
 		d.examineRejected()
 	}
@@ -29,14 +29,35 @@ func (d *Decision) conclude() *Decision {
 			d.finish(f)
 		}
 		rejected = rejected || f.State == Rejected
-		d.Problems, d.Warnings = append(append(d.Problems, f.problems...), d.checkAge(f)...), append(d.Warnings, f.warnings...)
+		d.report(slices.Concat(f.problems, d.checkAge(f)), f.warnings)
 	}
 	// While a file is rejected, or only some sources are read, a service may just be out of sight.
 	if !rejected && !d.from.options.SourcesGiven {
-		d.Warnings = append(d.Warnings, d.idleOverrides()...)
+		d.report(nil, d.idleOverrides())
 	}
 	d.chooseRanges()
 	return d
+}
+
+// report adds conditions. Whatever a parser called them, it matters here whether they are problems or warnings.
+func (d *Decision) report(problems, warnings []conditions.Condition) {
+	for _, c := range problems {
+		if c.Code == "" || c.Code.Effect() == conditions.Note {
+			c.Code = services.Invalid
+		}
+		d.Conditions = append(d.Conditions, c)
+	}
+	for _, c := range warnings {
+		switch c.Code {
+		case "":
+			c.Code = services.Suspicious
+		case services.Invalid:
+			c.Code = services.Skipped
+		case services.Conflict:
+			c.Code = services.ExportConflict
+		}
+		d.Conditions = append(d.Conditions, c)
+	}
 }
 
 func (d *Decision) buildCatalog() {
@@ -81,16 +102,33 @@ func (d *Decision) finish(f *File) {
 	}
 	f.problems = f.sorted(slices.Concat(f.errors, f.problems, f.offer.problems))
 	f.warnings = f.sorted(slices.Concat(f.wentBack, f.warnings, f.offer.warnings))
-	f.Unknown = (f.Unknown || d.from.guessing) && (f.Good == nil || len(f.Unserved(d.Catalog)) > 0 || d.mayBeEmptied(f)) && (!f.gone() || d.justGone(f)) && !d.in.Force
-	if f.Unknown && f.Good == nil && len(f.problems) > 0 {
-		f.problems[0].Message += "; its earlier content is not known, so any rules that it had stay until it is valid, or until `stillproxy reload --force`"
-	}
 	f.before = nil
 }
 
-// Unserved names the invalid services of an export that have no last good definition in the catalog.
-func (f *File) Unserved(catalog *services.Catalog) []services.Name {
-	return slices.DeleteFunc(slices.Clone(f.offer.invalid), func(name services.Name) bool { return catalog.Find(name) != nil })
+// MayHaveHad is for a start without last good content. Of the services that the kernel has, it
+// counts those that no file defines, if there is a file that may have held them and is invalid,
+// missing or emptied. Otherwise the count is zero.
+func (o *Outcome) MayHaveHad(inKernel []services.Name) (path string, count int) {
+	unknown := setOf(inKernel)
+	maps.DeleteFunc(unknown, func(name services.Name, _ bool) bool { return o.Catalog.Find(name) != nil })
+	if len(unknown) == 0 {
+		return "", 0
+	}
+	export, exported := "", false
+	for _, f := range o.Files {
+		if f.Good == nil && !f.gone() || slices.ContainsFunc(f.offer.invalid, func(name services.Name) bool { return unknown[name] }) {
+			return f.Path, len(unknown)
+		}
+		if f.Good.IsExport() {
+			export = f.Path
+			exported = exported || slices.ContainsFunc(f.offer.definitions, func(d *definition) bool { return !slices.Contains(builtIn, d.base.Name) })
+		}
+	}
+	emptied := o.Catalog.Size().Services == 0 || export != "" && !exported
+	if !emptied || len(unknown) < FewestEmptied || o.Settings.MaxRemoval >= 1 {
+		return "", 0
+	}
+	return cmp.Or(export, o.Files[0].Path), len(unknown)
 }
 
 // checkRevision warns of an export that is older than the one before.
@@ -148,7 +186,7 @@ func (d *Decision) checkAge(f *File) []conditions.Condition {
 		d.Wake = files.Earliest(d.Wake, due)
 		return nil
 	}
-	return []conditions.Condition{{File: f.Path, Kind: conditions.StaleExport, Message: fmt.Sprintf(message, written.Format(time.RFC3339), limit)}}
+	return []conditions.Condition{{File: f.Path, Code: StaleExport, Message: fmt.Sprintf(message, written.Format(time.RFC3339), limit)}}
 }
 
 // examineRejected reports what else is wrong with files that are invalid, so

@@ -3,7 +3,6 @@ package merge
 import (
 	"slices"
 
-	"stillproxy/internal/control"
 	"stillproxy/internal/source/files"
 	"stillproxy/services"
 	"stillproxy/services/kube"
@@ -11,25 +10,42 @@ import (
 
 // Saved is what must outlast a restart of one file.
 type Saved struct {
-	Path, Format string
-	Good         *files.Content
-	Objects      *kube.Objects // used instead of Good's
-	// Patched means that Objects may hold last good ones, which reading the file again would not give.
-	Patched bool
-	LeftOut []services.Name     // the services of Good that are not active
-	Kept    []*services.Service // the earlier definitions that are
-	// BlockedAs tells the change that is blocked from any other.
-	BlockedAs string
-	Unknown   bool
-	Revision  int64
+	Path string
+	Good *files.Content
+	Kept []*services.Service // the earlier definitions that are active instead of Good's
+	Standing
+
+	// Restore needs neither of these.
+	Objects  *kube.Objects // stored instead of Good's, as they may hold last good ones
+	Identity string        // Good's, unless reading the file again would give other Objects
+}
+
+// Standing is the part of Saved that the index holds as it is.
+type Standing struct {
+	// Format is the source's format as it is shown to users.
+	Format string `json:"format,omitempty"`
+	// LeftOut names the services of the content that were not active.
+	LeftOut []services.Name `json:"left_out,omitempty"`
+	// Muted means that none was: the file is deleted, or a command was given other sources.
+	Muted bool `json:"muted,omitempty"`
+	// BlockedAs is the identity of a change whose removals are blocked, or "deleted".
+	BlockedAs string `json:"held,omitempty"`
+	// Revision is the etcd revision that an export had reached in the kernel.
+	Revision int64 `json:"revision,omitempty"`
 }
 
 // Save returns the file's part of the state.
 func (f *File) Save() Saved {
-	s := Saved{Path: f.Path, Format: f.Format, BlockedAs: f.blockedAs, Unknown: f.Unknown, Revision: f.Revision, LeftOut: slices.Clone(f.offer.invalid)}
-	// The defaults, which stand for a missing settings file, have no bytes.
-	if c := f.Good; c != nil && !f.gone() && (c.Data != nil || f.objects != nil) {
-		s.Good, s.Objects, s.Patched = c, f.objects, f.objects != nil && len(f.offer.warnings) > 0
+	s := Saved{Path: f.Path, Good: f.Good, Objects: f.objects}
+	s.Standing = Standing{f.Format, slices.Clone(f.offer.invalid), f.gone() || f.entry.Muted, f.blockedAs, f.Revision}
+	if f.gone() {
+		s.Good, s.Objects = f.Settled, f.settledObjects
+	}
+	switch {
+	case s.Good == nil || s.Good.Data == nil && s.Objects == nil:
+		s.Good = nil // the defaults, which stand for a missing settings file, have no bytes
+	case s.Objects == nil || len(f.offer.warnings) == 0:
+		s.Identity = s.Good.Identity
 	}
 	for _, c := range f.waiting {
 		s.LeftOut = append(s.LeftOut, c.base.Name)
@@ -40,15 +56,19 @@ func (f *File) Save() Saved {
 	return s
 }
 
-// Restore makes a new state stand as the last one did. Unless the saved files are
-// complete, an invalid file that is not among them has unknown content.
-func (s *State) Restore(saved []Saved, blockedOf int, complete bool) {
+// Restore makes a new state stand as the last one did.
+func (s *State) Restore(saved []Saved, blockedOf int) {
 	d := s.begin(Input{}, s.settings, files.Layout{})
 	for _, from := range saved {
-		f := draft(noFile, files.Entry{Path: from.Path})
-		f.Good, f.objects, f.Format, f.blockedAs, f.Unknown = from.Good, from.Objects, from.Format, from.BlockedAs, from.Unknown
-		f.settled, f.settledObjects = f.Good, f.objects
-		f.Revision, d.Files = from.Revision, append(d.Files, f)
+		f := draft(noFile, files.Entry{Path: from.Path, Muted: from.Muted})
+		f.Good, f.Settled, f.Format, f.blockedAs, f.Revision = from.Good, from.Good, from.Format, from.BlockedAs, from.Revision
+		if f.Good != nil {
+			f.settledObjects = f.Good.Objects
+		}
+		if !from.Muted {
+			f.objects = f.settledObjects
+		}
+		d.Files = append(d.Files, f)
 	}
 	d.makeOffers()
 	d.placement = s.newPlacement(0)
@@ -74,19 +94,17 @@ func (s *State) Restore(saved []Saved, blockedOf int, complete bool) {
 			}
 		}
 		for _, base := range kept {
-			old, _, _ := d.define(base, f.Path, (&control.Source{Format: f.Format}).IsExport() || f.Good.IsExport(), d.rules)
+			old, _, _ := d.define(base, f.Path, files.IsExportFormat(f.Format) || f.Good.IsExport(), d.rules)
 			if problems, _ := old.service.Validate(); len(problems) == 0 && add(old) {
 				f.kept = append(f.kept, old)
 			}
 		}
+		f.objects = f.settledObjects
 		f.State, f.before = Rejected, nil // so that the next decision looks at it
 	}
-	if len(d.changes) > 0 {
-		d.buildCatalog()
-	}
+	d.buildCatalog()
 	d.ServiceCIDRs, d.BlockedOf = s.ServiceCIDRs, blockedOf
 	s.Commit(d)
-	s.guessing = !complete
 }
 
 func setOf[T comparable](list []T) map[T]bool {

@@ -2,56 +2,60 @@ package store
 
 import (
 	"errors"
+	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
-	"strings"
 	"syscall"
+
+	"stillproxy/internal/source/files"
 )
 
-const temporaryPrefix = ".new-"
-
-// writeFile replaces a file in one step, once finish has accepted the new one.
-// The new name is durable only once the directory has been synced.
-func writeFile(path string, data []byte, finish func(*os.File) error) error {
-	f, err := os.CreateTemp(filepath.Dir(path), temporaryPrefix+filepath.Base(path)+"-")
+// ReadFile is os.ReadFile for regular files only, so that a pipe or a device cannot hang it.
+func ReadFile(path string) ([]byte, error) {
+	f, _, err := files.Open(path)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	_, err = f.Write(data)
-	if err = errors.Join(err, finish(f), f.Close()); err == nil {
-		err = os.Rename(f.Name(), path)
-	}
-	if err != nil {
-		_ = os.Remove(f.Name())
-	}
-	return err
+	defer func() { _ = f.Close() }()
+	return io.ReadAll(f)
 }
 
-func syncPath(path string) error {
-	f, err := os.Open(path)
-	if err != nil {
-		return err
+// WriteFile replaces a file in one step, and syncs it. Nil data removes the file.
+// One path takes one writer at a time.
+func WriteFile(path string, data []byte) error {
+	if data == nil {
+		if err := os.Remove(path); !absent(err) {
+			return err
+		}
+		return nil
 	}
-	return errors.Join(f.Sync(), f.Close())
-}
-
-// replace writes one file of the directory for good, and clears away what a
-// killed writer of that file left.
-func replace(dir, name string, data []byte) error {
+	dir := filepath.Dir(path)
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return err
 	}
-	entries, _ := os.ReadDir(dir)
-	for _, e := range entries {
-		if strings.HasPrefix(e.Name(), temporaryPrefix+name+"-") {
-			_ = os.Remove(filepath.Join(dir, e.Name()))
-		}
+	temporary := filepath.Join(dir, ".new-"+filepath.Base(path))
+	_ = os.Remove(temporary) // left by a writer that was killed
+	err := writeAndSync(temporary, os.O_WRONLY|os.O_CREATE|os.O_EXCL, data)
+	if err == nil {
+		err = os.Rename(temporary, path)
 	}
-	if err := writeFile(filepath.Join(dir, name), data, (*os.File).Sync); err != nil {
+	if err != nil {
+		_ = os.Remove(temporary)
 		return err
 	}
-	return syncPath(dir)
+	return writeAndSync(dir, os.O_RDONLY, nil)
+}
+
+func writeAndSync(path string, flags int, data []byte) error {
+	f, err := os.OpenFile(path, flags, 0o600)
+	if err != nil {
+		return err
+	}
+	if data != nil {
+		_, err = f.Write(data)
+	}
+	return errors.Join(err, f.Sync(), f.Close())
 }
 
 func absent(err error) bool {

@@ -1,7 +1,6 @@
 package store
 
 import (
-	"os"
 	"path/filepath"
 )
 
@@ -16,10 +15,10 @@ const (
 )
 
 // Save replaces the file.
-func (f NameFile) Save(dir string, data []byte) error { return replace(dir, string(f), data) }
+func (f NameFile) Save(dir string, data []byte) error { return Replace(dir, string(f), data) }
 
 // Load returns what Save stored, or nil.
 func (f NameFile) Load(dir string) []byte {
-	data, _ := os.ReadFile(filepath.Join(dir, string(f)))
+	data, _ := ReadFile(filepath.Join(dir, string(f)))
 	return data
 }

@@ -4,13 +4,14 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"os"
 	"path/filepath"
 	"runtime"
 	"slices"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 
-	"stillproxy/internal/conditions"
 	"stillproxy/internal/config"
 	"stillproxy/internal/source/files"
 	"stillproxy/internal/source/merge"
@@ -18,114 +19,147 @@ import (
 	"stillproxy/services/tomlfile"
 )
 
-// Memory is the state directory as it was found at start.
+// Memory is what the last run left.
 type Memory struct {
 	Index
-	dir      *Dir
-	complete bool  // it tells what every file held
-	err      error // the first thing that could not be read
-	settings *files.Content
+	// Dir is where the index was found, or empty if there is none.
+	Dir string
+	// Damage is the first thing that could not be read, in any of the directories.
+	Damage error
 	// Current returns what a file holds now, if that is valid. If it is what is
 	// stored, as is usual, the stored copy is not even opened.
 	Current func(path string) *files.Content
+
+	dirs   []string
+	loaded map[string][]byte // by Preload
 }
 
-// Recall opens the directory, without what is marked as outdated. beside means
-// that a daemon may be writing it.
-func (d *Dir) Recall(runDir string, beside bool) *Memory {
-	m := &Memory{dir: d, Current: func(string) *files.Content { return nil }}
-	if beside {
-		m.Index, m.err = d.Snapshot()
-	} else {
-		m.Index, m.err = d.Index()
+// Recall opens the directory that was written last, or the first of equals.
+// Content that it has lost is looked for in the others.
+func Recall(dirs ...string) *Memory {
+	m := &Memory{dirs: dirs, Current: func(string) *files.Content { return nil }}
+	var newest time.Time
+	for _, dir := range dirs {
+		index, _, err := ReadIndex(dir)
+		if !absent(err) {
+			m.Damage = cmp.Or(m.Damage, err)
+		}
+		info, statErr := os.Stat(filepath.Join(dir, indexFile))
+		if err == nil && statErr == nil && info.ModTime().After(newest) {
+			m.Index, m.Dir, newest = index, dir, info.ModTime()
+		}
 	}
-	marks := map[string]bool{}
-	for _, path := range d.marks(runDir) {
-		marks[filepath.Base(path)] = true
-	}
-	m.complete = m.Files != nil && len(marks) == 0
-	m.Files = slices.DeleteFunc(m.Files, func(f File) bool { return len(marks) > 0 && marks[markFor(f.Path)] })
 	return m
 }
 
-// Whole reports, after Restore, whether all that the last run had active is known.
-func (m *Memory) Whole() bool { return m.complete && m.err == nil }
-
-// Warnings says what could not be read.
-func (m *Memory) Warnings() []conditions.Condition {
-	switch {
-	case m.err == nil:
-		return nil
-	case errors.Is(m.err, ErrNewer):
-		return []conditions.Condition{{File: m.dir.path, Message: fmt.Sprintf("the last good definitions in state_dir are not used, as %v", m.err)}}
+// Preload is Recall for a reader beside a running daemon, which removes old
+// content. It reads all that the index names at once, and starts again if some has gone.
+func Preload(dirs ...string) (m *Memory) {
+	for range 3 {
+		m = Recall(dirs...)
+		m.loaded = map[string][]byte{}
+		whole := true
+		for _, f := range m.Files {
+			for _, sum := range []string{f.Content, f.Kept} {
+				data, err := m.read(sum)
+				m.loaded[sum], whole = data, whole && err == nil
+			}
+		}
+		if whole {
+			break
+		}
 	}
-	return m.dir.damaged(m.err.Error())
+	return m
 }
 
-func (d *Dir) damaged(how string) []conditions.Condition {
-	return []conditions.Condition{{File: d.path, Message: "state_dir was damaged (" + how + "): the daemon writes it again from the sources; check the disk if this comes back"}}
+func (m *Memory) read(sum string) (data []byte, err error) {
+	data = m.loaded[sum]
+	for i := 0; data == nil && sum != "" && i < len(m.dirs); i++ {
+		data, err = readContent(m.dirs[i], sum)
+	}
+	return data, err
+}
+
+// SettingsFile returns the entry of the settings file, or nil.
+func (m *Memory) SettingsFile() *File {
+	if len(m.Files) == 0 || m.Files[0].Kind != files.Settings {
+		return nil
+	}
+	return &m.Files[0]
 }
 
 // Settings returns the last good settings, or nil. They belong to the settings
 // file of today, whatever it was called then.
 func (m *Memory) Settings(path string, flags config.Flags) *files.Content {
-	if i := slices.IndexFunc(m.Files, func(f File) bool { return f.Kind == files.Settings }); i >= 0 {
-		var err error
-		m.Files[i].Path = path
-		m.settings, err = m.content(m.Files[i], flags)
-		m.err = cmp.Or(m.err, err)
+	f := m.SettingsFile()
+	if f == nil {
+		return nil
 	}
-	return m.settings
+	f.Path = Path(path)
+	settings, err := m.content(*f, flags)
+	m.Damage = cmp.Or(m.Damage, err)
+	return settings
 }
 
-// Restore gives a new state the files. Call Settings first.
-func (m *Memory) Restore(s *merge.State) {
+// Rollback returns the rollback that was going on.
+func (m *Memory) Rollback() (Rollback, error) {
+	if m.Dir == "" {
+		return nil, nil
+	}
+	list, err := ReadVersions(m.Dir, rollbackFile)
+	if absent(err) {
+		return nil, nil
+	}
+	return list, err
+}
+
+// Restore gives a new state the files, with what Settings returned. It reports
+// whether all that the last run had active is known.
+func (m *Memory) Restore(s *merge.State, settings *files.Content) (whole bool) {
 	saved := make([]merge.Saved, len(m.Files))
 	var group errgroup.Group
 	group.SetLimit(runtime.GOMAXPROCS(0))
 	for i, f := range m.Files {
-		group.Go(func() (err error) {
-			saved[i], err = m.file(f)
-			return err
+		saved[i] = merge.Saved{Path: string(f.Path), Standing: f.Standing, Good: settings}
+		group.Go(func() error {
+			var err, keptErr error
+			if f.Kind != files.Settings {
+				saved[i].Good, err = m.content(f, nil)
+			}
+			saved[i].Kept, keptErr = m.kept(f)
+			return errors.Join(err, keptErr)
 		})
 	}
-	m.err = cmp.Or(m.err, group.Wait())
-	s.Restore(saved, m.BlockedOf, m.Whole())
+	err := group.Wait()
+	m.Damage = cmp.Or(m.Damage, err)
+	s.Restore(saved, m.BlockedOf)
+	lost := slices.ContainsFunc(m.Files, func(f File) bool { return f.Unknown || f.Kind == files.Settings && settings == nil })
+	return m.Dir != "" && err == nil && !lost
 }
 
-func (m *Memory) file(f File) (saved merge.Saved, err error) {
-	saved = merge.Saved{Path: f.Path, Format: f.Format, BlockedAs: f.BlockedAs, LeftOut: f.LeftOut, Unknown: f.Unknown, Revision: f.Revision, Good: m.settings}
-	if f.Kind != files.Settings {
-		saved.Good, err = m.content(f, nil)
+func (m *Memory) kept(f File) ([]*services.Service, error) {
+	data, err := m.read(f.Kept)
+	if data == nil {
+		return nil, err
 	}
-	if saved.Good != nil {
-		saved.Objects = saved.Good.Objects
-	}
-	if f.Kept == "" {
-		return saved, err
-	}
-	data, keptErr := m.dir.Content(f.Kept)
-	document, problems := tomlfile.Parse(f.Path, data)
+	document, problems := tomlfile.Parse(string(f.Path), data)
 	if len(problems) > 0 {
-		keptErr = fmt.Errorf("what it keeps of %s cannot be read in full: %s", f.Path, problems[0].Message)
+		err = fmt.Errorf("what it keeps of %s cannot be read in full: %s", f.Path, problems[0].Message)
 	}
 	for _, service := range document.Services {
-		service.Origin = services.Origin{File: f.Path} // the lines are not those of the source
+		service.Origin = services.Origin{File: string(f.Path)} // the lines are not those of the source
 	}
-	saved.Kept = document.Services
-	return saved, cmp.Or(err, keptErr)
+	return document.Services, err
 }
 
 func (m *Memory) content(f File, flags config.Flags) (*files.Content, error) {
-	if f.Content == "" {
-		return nil, nil
-	}
-	if c := m.Current(f.Path); c != nil && c.Kind == f.Kind && c.Identity == f.Identity && f.Identity != "" {
+	if c := m.Current(string(f.Path)); c != nil && c.Kind == f.Kind && c.Identity == f.Identity && f.Identity != "" {
 		return c, nil
 	}
-	data, err := m.dir.Content(f.Content)
-	if err != nil {
+	data, err := m.read(f.Content)
+	if data == nil {
 		return nil, err
 	}
-	return Version{Path: f.Path, Kind: f.Kind, Format: f.Format, Identity: f.Identity, Revision: f.Revision, Data: data}.Content(flags)
+	v := Version{Path: string(f.Path), Kind: f.Kind, Format: f.Format, Identity: f.Identity, Revision: f.Revision, Data: data}
+	return v.Content(flags)
 }

@@ -4,13 +4,11 @@ import (
 	"bytes"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"os"
 	"path/filepath"
-	"strings"
-	"syscall"
 
-	"stillproxy/internal/conditions"
+	"golang.org/x/sync/errgroup"
+
 	"stillproxy/internal/source/files"
 	"stillproxy/internal/source/merge"
 	"stillproxy/services"
@@ -18,117 +16,128 @@ import (
 	"stillproxy/services/tomlfile"
 )
 
-// Remember stores an outcome, and reports whether it had to repair content. An
-// error is a conditions.Condition.
-func (d *Dir) Remember(o *merge.Outcome) (repaired bool, err error) {
-	sums := map[*kube.Objects]Sum{}
-	repaired, err = d.Save(func(batch *Batch) (Index, error) {
-		index := Index{Files: []File{}, BlockedOf: o.BlockedOf, ServiceCIDRs: o.ServiceCIDRs}
-		for _, f := range o.Files {
-			saved := f.Save()
-			stored, err := d.put(batch, saved)
-			if err != nil {
-				return index, err
-			}
-			if sums[saved.Objects] = stored.Content; stored.Content != "" || stored.Kept != "" || stored.Unknown {
-				index.Files = append(index.Files, stored)
-			}
-		}
-		return index, nil
-	})
-	if err == nil {
-		d.sums = sums
-		for _, mark := range d.marks(o.Settings.RunDir) {
-			_ = os.Remove(mark)
-		}
-		return repaired, nil
-	}
-	fix := "make state_dir writable, or free some space"
+// Dir writes a state directory or a receipt, for one goroutine at a time.
+type Dir struct {
+	Path string
+	// Repaired means that the last save found content damaged, and wrote it again.
+	Repaired bool
+
+	// These describe the last save, so that the next does work only for what has changed.
+	whole    map[string]bool // by name in the content directory
+	sums     map[*kube.Objects]string
+	rollback *Rollback
+}
+
+// Rollback lists the versions that are used instead of their files. It never changes.
+type Rollback []Version
+
+// Save replaces what is stored. Until it succeeds, the earlier state stays whole.
+func (d *Dir) Save(o *merge.Outcome, rollback *Rollback, run Run) error {
+	earlier, earlierData, err := ReadIndex(d.Path)
 	if errors.Is(err, ErrNewer) {
-		fix = "upgrade again, or remove the directory"
-	} else {
-		d.markOutdated(o)
+		return err
 	}
-	// The path in an error is that of a temporary file, and differs at each try.
-	if errno, ok := errors.AsType[syscall.Errno](err); ok {
-		err = errno
-	}
-	return false, conditions.Condition{File: d.path, Message: fmt.Sprintf("the last good definitions cannot be saved in state_dir (%v): %s", err, fix)}
-}
-
-func (d *Dir) put(batch *Batch, f merge.Saved) (stored File, err error) {
-	stored = File{Path: f.Path, Kind: files.Services, Format: f.Format, BlockedAs: f.BlockedAs, LeftOut: f.LeftOut, Unknown: f.Unknown, Revision: f.Revision}
-	if c := f.Good; c != nil {
-		stored.Kind, stored.Identity, stored.Content = c.Kind, c.Identity, Sum(c.Identity)
-		if f.Objects != nil {
-			stored.Content = d.sums[f.Objects]
-		}
-		if f.Patched {
-			stored.Identity = ""
-		}
-		if data := c.Data; !batch.Keep(stored.Content) {
-			if f.Objects != nil {
-				data, err = json.Marshal(f.Objects)
-			}
-			if err == nil {
-				stored.Content, err = batch.Put(data)
-			}
-		}
-	}
-	if err == nil && len(f.Kept) > 0 {
-		var text bytes.Buffer
-		if err = tomlfile.Write(&text, f.Kept, services.Cluster{}); err == nil {
-			stored.Kept, err = batch.Put(text.Bytes())
-		}
-	}
-	return stored, err
-}
-
-// While the directory cannot be written, the kernel has newer content than it. An
-// empty file, which takes no room, marks each source for which that is so. It is
-// also made in run_dir, for a state_dir that is read-only, and ends with the boot.
-const markPrefix = "outdated-"
-
-func markFor(path string) string {
-	boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
-	return markPrefix + files.Sum(append(boot, path...))[:32]
-}
-
-func (d *Dir) marks(runDir string) (paths []string) {
-	for _, dir := range []string{d.path, runDir} {
-		entries, _ := os.ReadDir(dir)
-		for _, e := range entries {
-			if strings.HasPrefix(e.Name(), markPrefix) {
-				paths = append(paths, filepath.Join(dir, e.Name()))
-			}
-		}
-	}
-	return paths
-}
-
-func (d *Dir) markOutdated(o *merge.Outcome) {
-	inBoth := func(path string, do func(mark string) error) {
-		for _, dir := range []string{d.path, o.Settings.RunDir} {
-			_ = do(filepath.Join(dir, markFor(path)))
-		}
-	}
-	index, _ := d.Index()
-	outdated := map[string]string{} // with the identity that is stored
-	for _, f := range index.Files {
-		outdated[f.Path] = f.Identity
-	}
+	b := d.begin()
+	index := Index{Version: version, BlockedOf: o.BlockedOf, ServiceCIDRs: o.ServiceCIDRs, Run: run}
 	for _, f := range o.Files {
-		saved := f.Save()
-		if identity := outdated[f.Path]; saved.Good == nil {
-			continue
-		} else if identity != "" && identity == saved.Good.Identity || saved.Objects != nil && d.sums[saved.Objects] != "" {
-			inBoth(f.Path, os.Remove)
-			delete(outdated, f.Path)
-		} else {
-			outdated[f.Path] = identity
+		if stored := b.add(f.Save()); stored.Content+stored.Kept != "" {
+			index.Files = append(index.Files, stored)
 		}
 	}
-	for path := range outdated {
-		inBoth(path, func(mark string) error { return os.WriteFile(mark, nil, 0o600) })
+	data, err := json.MarshalIndent(index, "", "\t")
+	err = errors.Join(err, b.writes.Wait())
+	// The first save always writes, so that a read-only directory shows at start.
+	isNew := earlierData == nil || d.whole == nil || rollback != d.rollback
+	if err == nil && isNew {
+		err = WriteVersions(d.Path, rollbackFile, *rollback)
 	}
+	if err == nil && (isNew || !bytes.Equal(data, earlierData)) {
+		err = WriteFile(filepath.Join(d.Path, indexFile), data)
+	}
+	if err != nil {
+		d.prune(earlier) // or a nearly full disk would fill with content that no index names
+		return err
+	}
+	d.prune(index)
+	d.whole, d.sums, d.rollback = b.whole, b.sums, rollback
+	return nil
+}
+
+// batch is the content of one save.
+type batch struct {
+	dir     *Dir
+	present map[string]bool
+	whole   map[string]bool
+	sums    map[*kube.Objects]string
+	writes  errgroup.Group // syncs that run together share their waits for the disk
+}
+
+func (d *Dir) begin() *batch {
+	d.Repaired = false
+	b := &batch{dir: d, present: d.listContent(), whole: map[string]bool{}, sums: map[*kube.Objects]string{}}
+	b.writes.SetLimit(8)
+	return b
+}
+
+func (d *Dir) listContent() map[string]bool {
+	names := map[string]bool{}
+	entries, _ := os.ReadDir(filepath.Join(d.Path, contentDir))
+	for _, e := range entries {
+		names[e.Name()] = true
+	}
+	return names
+}
+
+// prune removes the content that an index does not name.
+func (d *Dir) prune(index Index) {
+	unused := d.listContent()
+	for _, f := range index.Files {
+		delete(unused, f.Content)
+		delete(unused, f.Kept)
+	}
+	for name := range unused {
+		_ = os.Remove(filepath.Join(d.Path, contentDir, name))
+	}
+}
+
+func (b *batch) add(f merge.Saved) File {
+	stored := File{Path: Path(f.Path), Kind: files.Services, Standing: f.Standing}
+	if f.Good != nil {
+		stored.Kind, stored.Identity, stored.Content = f.Good.Kind, f.Identity, f.Good.Identity
+		if f.Objects != nil {
+			stored.Content = b.dir.sums[f.Objects]
+		}
+		if !b.has(stored.Content) {
+			stored.Content = b.put(dataOf(f.Good, f.Objects))
+		}
+		b.sums[f.Objects] = stored.Content
+	}
+	if len(f.Kept) > 0 {
+		var text bytes.Buffer
+		_ = tomlfile.Write(&text, f.Kept, services.Cluster{}) // a buffer takes all
+		stored.Kept = b.put(text.Bytes())
+	}
+	return stored
+}
+
+// has reports whether content is stored and whole. It checks each only once.
+func (b *batch) has(sum string) bool {
+	if b.present[sum] && !b.whole[sum] {
+		var err error
+		if !b.dir.whole[sum] {
+			_, err = readContent(b.dir.Path, sum)
+		}
+		b.whole[sum] = err == nil
+		b.dir.Repaired = b.dir.Repaired || err != nil
+	}
+	return b.whole[sum]
+}
+
+func (b *batch) put(data []byte) (sum string) {
+	sum = files.Sum(data)
+	if !b.has(sum) {
+		b.whole[sum] = true
+		b.writes.Go(func() error { return WriteFile(filepath.Join(b.dir.Path, contentDir, sum), data) })
+	}
+	return sum
 }

@@ -1,126 +1,116 @@
 package store
 
 import (
-	"errors"
 	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
-	"syscall"
 	"testing"
+
+	"stillproxy/internal/source/files"
+	"stillproxy/internal/source/merge"
 )
 
-func save(d *Dir, failure error, texts ...string) (repaired bool, err error) {
-	return d.Save(func(b *Batch) (index Index, err error) {
-		for _, text := range texts {
-			sum, err := b.Put([]byte(text))
-			if err != nil {
-				return index, err
-			}
-			index.Files = append(index.Files, File{Path: "/" + text, Kind: "services", Content: sum})
-		}
-		return index, failure
-	})
+// save stores a service file for each text, which is a comment in it.
+func save(d *Dir, texts ...string) error {
+	defaults := files.ParseSettings("/settings", nil, nil)
+	l := files.Layout{Entries: []files.Entry{{Path: "/settings", Reading: &files.Reading{State: files.Missing}}}}
+	for _, text := range texts {
+		l.Entries = append(l.Entries, files.Entry{Path: "/" + text, Reading: &files.Reading{Content: files.ParseServices("/"+text, []byte("#"+text))}})
+	}
+	decision := merge.Decide(merge.New(merge.Options{Defaults: defaults}, defaults, nil), merge.Input{View: files.View{Current: l, Next: l}})
+	return d.Save(decision.Outcome, &Rollback{}, Run{})
 }
 
-func mustSave(t *testing.T, d *Dir, texts ...string) {
+func must(t *testing.T, err error) {
 	t.Helper()
-	if _, err := save(d, nil, texts...); err != nil {
+	if err != nil {
 		t.Fatal(err)
 	}
 }
 
-// holds wants exactly these texts, and no other content.
-func holds(t *testing.T, path string, want ...string) {
+func texts(t *testing.T, m *Memory) (all []string) {
 	t.Helper()
-	d := At(path)
-	index, err := d.Index()
-	var got []string
-	for _, f := range index.Files {
-		data, readErr := d.Content(f.Content)
-		got, err = append(got, string(data)), errors.Join(err, readErr)
+	for _, f := range m.Files {
+		data, err := m.read(f.Content)
+		must(t, err)
+		all = append(all, string(data[1:]))
 	}
-	entries, _ := os.ReadDir(filepath.Join(path, contentDir))
-	if err != nil || !slices.Equal(got, want) || len(entries) != len(want) {
-		t.Fatalf("it holds %q in %d files (%v), want %q", got, len(entries), err, want)
+	return all
+}
+
+// holds wants exactly these texts, and no other content.
+func holds(t *testing.T, d *Dir, want ...string) {
+	t.Helper()
+	if got, count := texts(t, Recall(d.Path)), len(d.listContent()); !slices.Equal(got, want) || count != len(want) {
+		t.Fatalf("it holds %q in %d files, want %q", got, count, want)
 	}
 }
 
 func contentPath(d *Dir, text string) string {
-	return filepath.Join(d.path, contentDir, string(SumOf([]byte(text))))
+	return filepath.Join(d.Path, contentDir, files.Sum([]byte("#"+text)))
 }
 
 func TestSaveWritesOnlyWhatChanged(t *testing.T) {
-	d := At(filepath.Join(t.TempDir(), "var", "state"))
-	holds(t, d.path)
-	mustSave(t, d, "a", "b")
+	d := &Dir{Path: filepath.Join(t.TempDir(), "var", "state")}
+	holds(t, d)
+	must(t, save(d, "a", "b"))
 	before, _ := os.Stat(contentPath(d, "a"))
-	if err := os.WriteFile(filepath.Join(d.path, contentDir, temporaryPrefix+"of-a-killed-writer"), nil, 0o600); err != nil {
-		t.Fatal(err)
-	}
-	mustSave(t, At(d.path), "a", "c")
-	holds(t, d.path, "a", "c")
+	must(t, os.WriteFile(filepath.Join(d.Path, contentDir, ".new-of-a-killed-writer"), nil, 0o600))
+	must(t, save(&Dir{Path: d.Path}, "a", "c"))
+	holds(t, d, "a", "c")
 	if after, _ := os.Stat(contentPath(d, "a")); !os.SameFile(before, after) {
 		t.Error("unchanged content was written again")
 	}
 }
 
 func TestOnlyTheOwnerHasAccess(t *testing.T) {
-	d := At(filepath.Join(t.TempDir(), "state"))
-	mustSave(t, d, "a")
-	err := errors.Join(SaveHealth(d.path, []byte("{}")), filepath.Walk(d.path, func(path string, info fs.FileInfo, err error) error {
+	d := &Dir{Path: filepath.Join(t.TempDir(), "state")}
+	must(t, save(d, "a"))
+	must(t, filepath.Walk(d.Path, func(path string, info fs.FileInfo, err error) error {
 		if err == nil && info.Mode().Perm()&0o077 != 0 {
 			t.Errorf("%s has mode %s", path, info.Mode())
 		}
 		return err
 	}))
-	if err != nil {
-		t.Fatal(err)
-	}
 }
 
 func TestFailedSaveLeavesTheEarlierState(t *testing.T) {
-	d := At(t.TempDir())
-	mustSave(t, d, "a")
-	if _, err := save(d, syscall.ENOSPC, "b", "c"); !errors.Is(err, syscall.ENOSPC) {
-		t.Fatalf("got %v", err)
+	d := &Dir{Path: t.TempDir()}
+	must(t, save(d, "a"))
+	must(t, os.Mkdir(contentPath(d, "c"), 0o700))
+	if save(d, "b", "c") == nil {
+		t.Fatal("a file was written over a directory")
 	}
-	holds(t, d.path, "a")
+	holds(t, d, "a")
 }
 
 func TestDamageIsFoundAndRepaired(t *testing.T) {
-	d := At(t.TempDir())
-	mustSave(t, d, "a")
-	if err := os.WriteFile(contentPath(d, "a"), []byte("b"), 0o600); err != nil {
-		t.Fatal(err)
-	}
-	for _, sum := range []Sum{SumOf([]byte("a")), "../index.json"} {
-		if data, err := d.Content(sum); err == nil {
+	d := &Dir{Path: t.TempDir()}
+	must(t, save(d, "a"))
+	must(t, os.WriteFile(contentPath(d, "a"), []byte("b"), 0o600))
+	for _, sum := range []string{files.Sum([]byte("#a")), "../index.json"} {
+		if data, err := readContent(d.Path, sum); err == nil {
 			t.Errorf("%s gave %q", sum, data)
 		}
 	}
-	if repaired, err := save(At(d.path), nil, "a"); !repaired || err != nil {
-		t.Errorf("repaired %v, %v", repaired, err)
+	d = &Dir{Path: d.Path}
+	if must(t, save(d, "a")); !d.Repaired {
+		t.Error("the repair is not told")
 	}
-	holds(t, d.path, "a")
+	holds(t, d, "a")
 
-	if err := os.RemoveAll(d.path); err != nil {
-		t.Fatal(err)
-	}
-	mustSave(t, d, "a")
-	holds(t, d.path, "a")
+	must(t, os.RemoveAll(d.Path))
+	must(t, save(d, "a"))
+	holds(t, d, "a")
 }
 
-func TestHealthRoundTrip(t *testing.T) {
-	dir := filepath.Join(t.TempDir(), "state")
-	if data, err := LoadHealth(dir); data != nil || err != nil {
-		t.Errorf("before any save: %q, %v", data, err)
-	}
-	if err := SaveHealth(dir, []byte("verdicts")); err != nil {
-		t.Fatal(err)
-	}
-	mustSave(t, At(dir), "a")
-	if data, err := LoadHealth(dir); string(data) != "verdicts" || err != nil {
-		t.Errorf("got %q, %v", data, err)
+func TestPreloadOutlastsTheNextSave(t *testing.T) {
+	d := &Dir{Path: t.TempDir()}
+	must(t, save(d, "old"))
+	m := Preload(d.Path)
+	must(t, save(d, "new"))
+	if got := texts(t, m); !slices.Equal(got, []string{"old"}) {
+		t.Errorf("got %q", got)
 	}
 }

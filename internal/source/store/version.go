@@ -8,7 +8,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os"
 	"path/filepath"
 
 	"stillproxy/internal/config"
@@ -17,6 +16,7 @@ import (
 )
 
 // Version is what a file held at one time, in a form that can be stored.
+// It is stored as gob, so the names of its fields must not change.
 type Version struct {
 	Path             string
 	Kind             files.Kind // empty for a file that was not there
@@ -26,7 +26,7 @@ type Version struct {
 
 	// These are set while it is used instead of the file.
 	Change int    // the number, in the history, of the change that it undoes
-	Over   string // tells the save that it stands for from a later one
+	Over   string // holds the identities of the content that it undoes; any other ends it
 	Export bool
 }
 
@@ -35,11 +35,16 @@ func VersionOf(path string, c *files.Content) Version {
 	if c == nil {
 		return Version{Path: path}
 	}
-	v := Version{Path: path, Kind: c.Kind, Format: c.Format, Identity: c.Identity, Revision: c.Revision, Data: c.Data}
-	if c.Objects != nil {
-		v.Data, _ = c.Objects.MarshalJSON() // Content would tell of an error
+	return Version{Path: path, Kind: c.Kind, Format: c.Format, Identity: c.Identity, Revision: c.Revision, Data: dataOf(c, c.Objects)}
+}
+
+// dataOf returns what is stored of content: its bytes or, for an export, the objects.
+func dataOf(c *files.Content, objects *kube.Objects) []byte {
+	if objects == nil {
+		return c.Data
 	}
-	return v
+	data, _ := objects.MarshalJSON() // Content would tell of an error
+	return data
 }
 
 // Content reads the version again. It is nil for a file that was not there.
@@ -64,29 +69,35 @@ func (v Version) Content(flags config.Flags) (c *files.Content, err error) {
 	return c, nil
 }
 
+// At returns the state directory at path.
+func At(path string) *Dir { return &Dir{Path: path} }
+
+// Index is ReadIndex.
+func (d *Dir) Index() (Index, error) {
+	index, _, err := ReadIndex(d.Path)
+	return index, err
+}
+
 // Replace writes one file of a directory in one step, and for good.
-func Replace(dir, name string, data []byte) error { return replace(dir, name, data) }
+func Replace(dir, name string, data []byte) error { return WriteFile(filepath.Join(dir, name), data) }
 
 // WriteVersions stores a list under a name. An empty list leaves no file.
 func WriteVersions(dir, name string, list []Version) error {
 	if len(list) == 0 {
-		if err := os.Remove(filepath.Join(dir, name)); !absent(err) {
-			return err
-		}
-		return nil
+		return WriteFile(filepath.Join(dir, name), nil)
 	}
 	var data bytes.Buffer
 	packer, _ := gzip.NewWriterLevel(&data, gzip.BestSpeed)
 	if err := errors.Join(gob.NewEncoder(packer).Encode(list), packer.Close()); err != nil {
 		return err
 	}
-	return replace(dir, name, data.Bytes())
+	return WriteFile(filepath.Join(dir, name), data.Bytes())
 }
 
 // ReadVersions returns what WriteVersions stored.
 func ReadVersions(dir, name string) (list []Version, err error) {
 	path := filepath.Join(dir, name)
-	data, err := os.ReadFile(path)
+	data, err := ReadFile(path)
 	if err != nil {
 		return nil, err
 	}
