@@ -1,70 +1,141 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"os"
+	"reflect"
+	"slices"
+	"sync"
 	"time"
 
 	"stillproxy/internal/control"
 	"stillproxy/internal/dataplane"
 	"stillproxy/internal/resolve"
 	"stillproxy/internal/source"
+	"stillproxy/services"
 )
 
 // inspectLimit is short, as a daemon answers from its last snapshot whatever it
 // is busy with, and these commands are needed most when it hangs.
 const inspectLimit = 3 * time.Second
 
+// served is what the last sync wrote, by the daemon or by apply.
+type served struct {
+	facts control.Facts
+	// receipt returns nil if there is none. It reads the content at the first call.
+	receipt func() *dataplane.Input
+	daemon  *control.Report // nil when none answers
+	// unanswered tells a daemon that hangs, or has lost its socket, from one that is stopped.
+	unanswered error
+}
+
+// served asks the daemon first. That has it finish writing the receipt, and finds
+// its run_dir even where the settings now name another.
+func (a *app) served(ctx context.Context) *served {
+	soon, cancel := context.WithTimeout(ctx, inspectLimit)
+	defer cancel()
+	s, runDir := &served{}, a.settings().RunDir
+	answer, err := control.Ask(soon, runDir, control.Request{Verb: control.Inspect})
+	var saved control.Facts
+	read := sync.OnceValues(func() (*source.Result, error) { return source.ReadReceipt(runDir, &saved) })
+	s.receipt = sync.OnceValue(func() *dataplane.Input {
+		result, err := read()
+		if err != nil {
+			return nil
+		}
+		in, _ := inputOf(ctx, result, s.facts)
+		return &in
+	})
+	if err == nil {
+		s.facts, s.daemon = *answer.Facts, answer.Report
+		runDir = s.facts.RunDir
+		return s
+	}
+	_, _ = read()
+	s.facts = saved
+	switch {
+	case errors.Is(err, control.ErrNotRunning):
+		s.facts.DNSPort = 0 // nobody listens there now
+	case soon.Err() != nil:
+		s.unanswered = fmt.Errorf("the daemon did not answer within %s", inspectLimit)
+	default:
+		s.unanswered = err
+	}
+	if s.unanswered != nil {
+		a.complain("warning: %v", s.unanswered)
+	}
+	return s
+}
+
+// catalog returns the receipt's services, or nil.
+func (s *served) catalog() *services.Catalog {
+	if in := s.receipt(); in != nil {
+		return in.Catalog
+	}
+	return nil
+}
+
+// steadily calls look until it is content, or until no sync came in between. A
+// sync between two of look's reads would otherwise show as drift.
+func (a *app) steadily(ctx context.Context, look func(*served) (content bool)) {
+	before := a.served(ctx)
+	for tries := 1; !look(before) && before.daemon != nil && tries < 3; tries++ {
+		after := a.served(ctx)
+		if after.daemon == nil || after.daemon.Revision == before.daemon.Revision && reflect.DeepEqual(after.facts, before.facts) {
+			return
+		}
+		before = after
+	}
+}
+
 // active is what the kernel should hold.
 type active struct {
 	dataplane.Input
 	options source.Options
 	sources *source.Result
-	daemon  *control.Report // nil when none runs
-	// unanswered tells a daemon that hangs, or has lost its socket, from one that is stopped.
-	unanswered error
 }
 
-// active reads the sources as a running daemon does, with its flags, last good
-// content and health results, so that none of them looks like drift. args, a
-// command's SOURCE arguments, are read as they are, and so is a settings file
-// that is not the daemon's.
-func (a *app) active(ctx context.Context, args []string) active {
-	return a.inForceWith(ctx, a.options(args))
-}
-
-func (a *app) inForceWith(ctx context.Context, options source.Options) active {
-	runDir := a.settings().RunDir
-	soon, cancel := context.WithTimeout(ctx, inspectLimit)
-	defer cancel()
-	answer, err := control.Ask(soon, runDir, control.Request{Verb: control.Inspect})
-	if err != nil && errors.Is(soon.Err(), context.DeadlineExceeded) {
-		err = fmt.Errorf("the daemon did not answer within %s", inspectLimit)
-	}
-	if err != nil {
-		if errors.Is(err, control.ErrNotRunning) {
-			err = nil
-		} else {
-			a.complain("warning: %v; a daemon's flags and health results may look like drift", err)
-		}
-		result := a.load(ctx, options)
-		in := dataplane.InputOf(result)
-		a.list("warning", serve(ctx, &in, resolve.Input{}).Conditions(nil))
-		return active{Input: in, options: options, sources: result, unanswered: err}
-	}
+// read reads the files with the flags, health results and host names of the last sync,
+// so that none of them looks like an edit. With a daemon, its last good content stands in
+// for invalid files, unless the options name other sources or another settings file.
+func (a *app) read(ctx context.Context, options source.Options, s *served) active {
 	if !a.configGiven {
-		options.ConfigPath = answer.Runtime.ConfigPath
+		options.ConfigPath = cmp.Or(s.facts.ConfigPath, options.ConfigPath)
 	}
-	options.Flags, options.LastGood = answer.Runtime.Flags, len(options.Sources) == 0 && options.AsDest == "" && sameFile(options.ConfigPath, answer.Runtime.ConfigPath)
+	options.Flags = s.facts.Flags
+	options.LastGood = s.daemon != nil && len(options.Sources) == 0 && options.AsDest == "" &&
+		sameFile(options.ConfigPath, s.facts.ConfigPath)
 	result := a.load(ctx, options)
+	in, stage := inputOf(ctx, result, s.facts)
+	if s.daemon == nil {
+		a.list("warning", stage.Conditions(nil))
+	}
+	return active{in, options, result}
+}
+
+// active is read, but where the files cannot tell what is served, the receipt does.
+// known is false if neither can.
+func (a *app) active(ctx context.Context, s *served) (in active, known bool) {
+	in = a.read(ctx, a.options(nil), s)
+	rejected := slices.ContainsFunc(in.sources.Sources, func(s control.Source) bool { return s.Rejected })
+	if !in.sources.Nothing && (!rejected || s.daemon != nil && s.daemon.Revision == in.sources.Catalog.Revision()) {
+		return in, true
+	}
+	if receipt := s.receipt(); receipt != nil {
+		in.Input, known = *receipt, true
+	}
+	return in, known
+}
+
+func inputOf(ctx context.Context, result *source.Result, facts control.Facts) (dataplane.Input, *resolve.Stage) {
 	in := dataplane.InputOf(result)
-	serve(ctx, &in, resolve.Input{Answers: resolve.AnswersOf(answer.Runtime.Names), Earlier: answer.Runtime.Earlier})
-	in.Failing, in.DNSPort = answer.Runtime.Failing, answer.Runtime.DNSPort
-	in.Floating = answer.Runtime.Floating
-	in.LastFlannel.Networks = answer.Runtime.FlannelNetworks
-	return active{Input: in, options: options, sources: result, daemon: answer.Report}
+	in.Failing, in.DNSPort, in.Floating = facts.Failing, facts.DNSPort, facts.Floating
+	in.LastFlannel.Networks = facts.FlannelNetworks
+	stage := serve(ctx, &in, resolve.Input{Answers: resolve.AnswersOf(facts.Names), Earlier: facts.Earlier})
+	return in, stage
 }
 
 func sameFile(a, b string) bool {

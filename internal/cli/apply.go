@@ -11,6 +11,7 @@ import (
 	"stillproxy/internal/dataplane/backend"
 	"stillproxy/internal/resolve"
 	"stillproxy/internal/screen"
+	"stillproxy/internal/source"
 )
 
 func applyCommand(a *app) *cobra.Command {
@@ -50,10 +51,13 @@ daemon, and max_removal does not bind this command.`,
 			if err != nil {
 				return err
 			}
+			facts := control.Facts{ConfigPath: a.options(nil).ConfigPath, Earlier: stage.Earlier()}
+			err = source.NewReceipt(in.Settings.RunDir).Save(result, facts)
 			if len(args) == 0 {
-				if err := errors.Join(result.Remember(), stage.Remember(in.Settings.StateDir)); err != nil {
-					a.complain("warning: %v", err)
-				}
+				err = errors.Join(err, result.Remember(), stage.Remember(in.Settings.StateDir))
+			}
+			if err != nil {
+				a.complain("warning: %v", err)
 			}
 			written := screen.Count(out.Chains, "chain") + " written"
 			if out.Elements > 0 {

@@ -2,6 +2,7 @@ package cli
 
 import (
 	"context"
+	"errors"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -10,6 +11,7 @@ import (
 	"stillproxy/internal/dataplane"
 	"stillproxy/internal/inspect/trace"
 	"stillproxy/internal/screen"
+	"stillproxy/internal/source"
 )
 
 func cleanupCommand(a *app) *cobra.Command {
@@ -61,6 +63,7 @@ func (a *app) cleanup(ctx context.Context) error {
 	}
 	defer claim.Release()
 	removal, err := dataplane.Cleanup(ctx)
+	err = errors.Join(err, source.NewReceipt(a.settings().RunDir).Remove())
 	a.sayLeft(removal)
 	for _, setting := range removal.Forwarding.Switched {
 		a.say("set %s, so that this host does not route between its networks", setting)

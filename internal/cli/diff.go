@@ -10,7 +10,6 @@ import (
 	"stillproxy/internal/inspect/diff"
 	"stillproxy/internal/screen"
 	"stillproxy/internal/source"
-	"stillproxy/services"
 )
 
 func diffCommand(a *app) *cobra.Command {
@@ -60,11 +59,24 @@ It exits 0 with no difference, 1 with one, and 2 when it could not compare.`,
 	return cmd
 }
 
-func (a *app) compare(ctx context.Context, options source.Options) (*diff.Difference, error) {
+func (a *app) compare(ctx context.Context, options source.Options) (difference *diff.Difference, err error) {
 	if err := needRoot("diff"); err != nil {
 		return nil, err
 	}
-	in := a.inForceWith(ctx, options)
+	var in active
+	a.steadily(ctx, func(s *served) bool {
+		// With no daemon, the preview is of apply, which has no flags and no health results.
+		if s.daemon == nil && s.unanswered == nil {
+			in = a.read(ctx, options, &served{})
+		} else {
+			in = a.read(ctx, options, s)
+		}
+		var host *dataplane.Host
+		if host, err = dataplane.Survey(in.Input); err == nil {
+			difference, err = diff.Compare(in.Look(ctx), in.Input, host, s.catalog)
+		}
+		return err != nil || difference.Empty()
+	})
 	a.list("warning", in.sources.Warnings)
 	// A daemon goes on with the last good content, where apply would do nothing.
 	if in.options.LastGood && !in.sources.Nothing {
@@ -72,9 +84,5 @@ func (a *app) compare(ctx context.Context, options source.Options) (*diff.Differ
 	} else if problems, _ := in.sources.Faults(); a.report(problems, nil) != nil {
 		return nil, errors.New("cannot compare, as the sources are invalid")
 	}
-	host, err := dataplane.Survey(in.Input)
-	if err != nil {
-		return nil, err
-	}
-	return diff.Compare(in.Look(ctx), in.Input, host, func() *services.Catalog { return nil })
+	return difference, err
 }

@@ -38,9 +38,13 @@ a fix before you run it, and run them from the top. Notes change no exit status.
 			if err := needRoot("doctor"); err != nil {
 				return err
 			}
-			subject := a.doctorSubject(cmd.Context())
-			subject.ResolvConf = resolvConf
-			report, err := doctor.Examine(cmd.Context(), subject)
+			var report *doctor.Report
+			a.steadily(cmd.Context(), func(s *served) bool {
+				subject := a.doctorSubject(cmd.Context(), s)
+				subject.ResolvConf = resolvConf
+				report, err = doctor.Examine(cmd.Context(), subject)
+				return err != nil || report.OK
+			})
 			if err != nil {
 				return err
 			}
@@ -52,10 +56,13 @@ a fix before you run it, and run them from the top. Notes change no exit status.
 	return cmd
 }
 
-func (a *app) doctorSubject(ctx context.Context) doctor.Subject {
+func (a *app) doctorSubject(ctx context.Context, s *served) doctor.Subject {
 	kernel := tracer.NewKernel(ctx)
 	kernel.Prefetch(services.IPv4)
 	kernel.Prefetch(services.IPv6)
-	in := a.active(ctx, nil)
-	return doctor.Subject{Input: in.Input, Kernel: kernel, Sources: in.sources, Daemon: in.daemon, Options: in.options, Unanswered: in.unanswered}
+	in, known := a.active(ctx, s)
+	return doctor.Subject{
+		Input: in.Input, Known: known, Served: s.catalog, Sources: in.sources, Options: in.options,
+		Kernel: kernel, Daemon: s.daemon, Unanswered: s.unanswered,
+	}
 }

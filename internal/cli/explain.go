@@ -150,11 +150,12 @@ func (q *question) answer(ctx context.Context, a *app) ([]*explain.Flow, error) 
 	} else {
 		kernel.Prefetch(services.IPv4)
 	}
-	in := a.active(ctx, nil)
+	served := a.served(ctx)
+	in, _ := a.active(ctx, served)
 	if problems := in.sources.Problems; len(problems) > 0 {
 		a.complain("warning: the files have %s, and the kernel's rules are followed all the same; the first is %v", screen.Count(len(problems), "problem"), problems[0])
 	}
-	explainer, err := explain.New(kernel, in.Input, func() *services.Catalog { return nil }, q.origin)
+	explainer, err := explain.New(kernel, in.Input, served.catalog, q.origin)
 	if err != nil {
 		return nil, err
 	}

@@ -77,7 +77,8 @@ func (a *app) traceFilter(ctx context.Context, q question) (filter trace.Filter,
 		filter.Targets = []trace.Target{target}
 		return filter, nil
 	}
-	s := a.active(ctx, nil).Catalog.Find(q.service)
+	in, _ := a.active(ctx, a.served(ctx))
+	s := in.Catalog.Find(q.service)
 	if s == nil {
 		return filter, fmt.Errorf("there is no service %s: \"stillproxy check\" shows errors in the files, and ADDRESS:PORT needs none", q.service)
 	}

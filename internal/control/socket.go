@@ -65,9 +65,9 @@ func cancelAtHangUp(conn net.Conn, cancel func()) {
 
 // Answer is the daemon's reply.
 type Answer struct {
-	Error   string   `json:"error,omitempty"`
-	Report  *Report  `json:"report,omitempty"`
-	Runtime *Runtime `json:"runtime,omitempty"` // for Inspect
+	Error  string  `json:"error,omitempty"`
+	Report *Report `json:"report,omitempty"`
+	Facts  *Facts  `json:"runtime,omitempty"` // for Inspect
 	// Obstacles, for Drained, say why the machine is not.
 	Obstacles []string `json:"obstacles,omitempty"`
 	StateDir  string   `json:"state_dir,omitempty"` // for History
@@ -81,8 +81,10 @@ type Undone struct {
 	Changes []string `json:"changes"`
 }
 
-// Runtime is what shapes a daemon's rules beside its files.
-type Runtime struct {
+// Facts is what shaped the rules beside the files. It is a part of the receipt.
+type Facts struct {
+	// RunDir is where a daemon keeps its receipt. Releases that keep none leave it empty.
+	RunDir     string                  `json:"run_dir"`
 	ConfigPath string                  `json:"config_path"`
 	Flags      config.Flags            `json:"flags"`
 	Failing    services.Failing        `json:"failing"`

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"time"
 
 	"stillproxy/internal/control"
 	"stillproxy/internal/daemon/counts"
@@ -46,11 +47,11 @@ func (d *daemon) answer(ctx context.Context, request control.Request) control.An
 		d.flushHistory()
 		answer = control.Answer{StateDir: d.started.StateDir}
 	case control.Inspect:
-		_, earlier := d.names.Known()
-		answer.Runtime = &control.Runtime{
-			ConfigPath: d.options.ConfigPath, Flags: d.options.Flags, Failing: shown.failing, DNSPort: shown.dnsPort,
-			FlannelNetworks: shown.flannel, Floating: shown.floating, Names: shown.answers.Addresses(), Earlier: earlier,
-		}
+		// The command goes on to read the receipt.
+		briefly, cancel := context.WithTimeout(ctx, time.Second)
+		defer cancel()
+		d.receiptWriter.Flush(briefly)
+		answer.Facts = d.facts(shown)
 	case control.Drained:
 		answer.Obstacles = shown.obstacles(request.Machine)
 	case control.Status:

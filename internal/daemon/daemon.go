@@ -48,6 +48,9 @@ type daemon struct {
 	web     *httpserver.Server
 	dns     *dns.Server // nil while DNS is off
 
+	receipt       *source.Receipt
+	receiptWriter *store.Writer
+
 	names *resolve.Follower
 
 	announcer        *announce.Announcer
@@ -128,9 +131,11 @@ func Run(ctx context.Context, log *slog.Logger, options source.Options, hangups 
 		return err
 	}
 	options.Writer = d.writer
+	options.InKernel = func() []services.Name { return dataplane.InKernel(ctx) }
 	defer d.writer.Flush(context.Background()) // what the watcher hands over last
 	files, result := source.Watch(ctx, options)
 	defer files.Close()
+	d.receipt = source.NewReceipt(result.Settings.RunDir)
 	stop := d.start(ctx, files, result, dataplane.Linux(backend.Hooks{Alive: feedWatchdog(), Checked: d.resync.send}))
 	defer stop()
 	stopControl, err := claim.Serve(ctx, d.started.RunDir, d.answer)
@@ -162,8 +167,9 @@ func newDaemon(log *slog.Logger, options source.Options) *daemon {
 	conditionsChanged := newNudge()
 	registry := conditions.NewRegistry(conditionsChanged.send)
 	return &daemon{
-		writer:     store.NewWriter("state_dir", registry.Reporter("state_dir")),
-		conditions: registry, conditionsChanged: conditionsChanged,
+		writer:        store.NewWriter("state_dir", registry.Reporter("state_dir")),
+		receiptWriter: store.NewWriter("run_dir", registry.Reporter("run_dir")),
+		conditions:    registry, conditionsChanged: conditionsChanged,
 		log: log, options: options, heap: newHeapKeeper(), historian: newHistorian(),
 		announcerChanged: newNudge(), hostChanged: newNudge(), resync: newNudge(), reloads: make(chan chan<- struct{}),
 	}
@@ -207,6 +213,7 @@ func (d *daemon) start(ctx context.Context, files watcher, first *source.Result,
 		stopKeeping()
 		d.checker.Close()
 		d.syncer.Close()
+		d.receiptWriter.Close()
 		d.writer.Close()
 	}
 }

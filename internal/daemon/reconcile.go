@@ -63,6 +63,9 @@ func (d *daemon) reconcile(ctx context.Context, depth dataplane.Depth) {
 		d.syncer.AwaitMoves(briefly)
 	}
 	d.publish()
+	if err == nil || out.Any() {
+		d.saveReceipt()
+	}
 }
 
 func (d *daemon) write(ctx context.Context, depth dataplane.Depth) (dataplane.Outcome, error) {

@@ -14,6 +14,7 @@ import (
 	"stillproxy/internal/dataplane"
 	"stillproxy/internal/inspect/tracer"
 	"stillproxy/internal/source"
+	"stillproxy/services"
 )
 
 // Causes come before what follows from them, so the fixes are run in order.
@@ -53,6 +54,10 @@ var checks = []struct {
 // Subject is what the host should be doing.
 type Subject struct {
 	dataplane.Input
+	// Known is false if neither the files nor the receipt tell what should be served.
+	Known bool
+	// Served returns the receipt's catalog, or nil.
+	Served  func() *services.Catalog
 	Kernel  tracer.Kernel
 	Sources *source.Result
 	Daemon  *control.Report // nil when none answers

@@ -6,7 +6,6 @@ import (
 	"slices"
 	"strings"
 
-	"stillproxy/internal/control"
 	"stillproxy/internal/inspect/diff"
 	"stillproxy/internal/inspect/tracer"
 	"stillproxy/internal/screen"
@@ -33,7 +32,7 @@ func checkPrograms(e *exam) {
 
 func checkRules(e *exam) {
 	unreadable := slices.ContainsFunc(e.served, func(f services.Family) bool { return e.rules[f].err != nil })
-	if unreadable || len(e.overlaps) > 0 || !e.knowsWhatIsActive() {
+	if unreadable || len(e.overlaps) > 0 || !e.Known || e.Unanswered != nil {
 		e.drifted = true
 		if len(e.report.Findings) == 0 && e.Sources.Nothing {
 			e.note("the rules and routes are not compared, as there is no settings file and no source")
@@ -42,7 +41,7 @@ func checkRules(e *exam) {
 		}
 		return
 	}
-	difference, err := diff.Compare(e.Kernel.Look, e.Input, e.host.Host, func() *services.Catalog { return nil })
+	difference, err := diff.Compare(e.Kernel.Look, e.Input, e.host.Host, e.Served)
 	if err != nil {
 		e.blind(err)
 		return
@@ -61,20 +60,7 @@ func checkRules(e *exam) {
 	}
 	advice := `"` + e.self("diff") + `" shows what that changes.`
 	if e.Daemon == nil {
-		advice += " If the rules came from a daemon with flags, or from other sources, start or apply that again instead."
+		advice += " If the rules came from a daemon, or from other sources, start or apply that again instead."
 	}
 	e.found(run("%s", e.sync()).and("%s", advice), "the kernel's rules differ from the files%s: %s", which, difference.Summary())
-}
-
-// knowsWhatIsActive reports whether the sources, as read here, are what a sync would apply.
-func (e *exam) knowsWhatIsActive() bool {
-	switch {
-	case e.Sources.Nothing || e.Unanswered != nil:
-		return false
-	case e.Daemon == nil:
-		// Nothing says what a rejected file last held.
-		return !slices.ContainsFunc(e.Sources.Sources, func(s control.Source) bool { return s.Rejected })
-	}
-	// The daemon may have last good content that it could not save.
-	return len(e.Daemon.Problems) == 0 || e.Daemon.Revision == e.Sources.Catalog.Revision()
 }
