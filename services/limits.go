@@ -1,6 +1,9 @@
 package services
 
-import "stillproxy/internal/conditions"
+import (
+	"stillproxy/internal/conditions"
+	"stillproxy/internal/tomlvalue"
+)
 
 // Limits on all sources together.
 const (
@@ -15,7 +18,7 @@ const (
 const maxRulesPerService = 1_000_000
 
 // MaxNesting bounds the depth of lists, tables and dotted keys in any format.
-const MaxNesting = 100
+const MaxNesting = tomlvalue.MaxNesting
 
 // stickyRules is what an endpoint counts under session affinity, which needs
 // rules to remember its clients and to know them again.

@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"strings"
 	"unicode"
+
+	"stillproxy/internal/tomlvalue"
 )
 
 // DefaultNamespace holds the services whose name has no namespace.
@@ -68,8 +70,8 @@ func isLabel(text string) bool {
 	return true
 }
 
-// isHostName is lenient about case and '_', as real host names are.
-func isHostName(text string) bool {
+// IsHostName reports whether text can be a host name. It is lenient about case and '_', as real host names are.
+func IsHostName(text string) bool {
 	// ToLower would turn the Kelvin sign into k.
 	if len(text) > 253 || strings.ContainsFunc(text, func(r rune) bool { return r > unicode.MaxASCII }) {
 		return false
@@ -83,11 +85,4 @@ func isHostName(text string) bool {
 	return true
 }
 
-// quote shows a user's text in a message, on one line and at a readable length.
-func quote(text string) string {
-	const longest = 80
-	if len(text) > longest {
-		return fmt.Sprintf("%.*q...", longest, text)
-	}
-	return fmt.Sprintf("%q", text)
-}
+var quote = tomlvalue.Quote

@@ -79,7 +79,7 @@ func (v *validation) fail(key Key, format string, args ...any) {
 }
 
 func (v *validation) warn(key Key, format string, args ...any) {
-	v.warnings = append(v.warnings, v.Problem(key, format, args...))
+	v.warnings = append(v.warnings, v.Condition(Suspicious, key, format, args...))
 }
 
 func (v *validation) kind() {
@@ -87,7 +87,7 @@ func (v *validation) kind() {
 	switch {
 	case v.ExternalName != "" && (proxied || v.Headless):
 		v.fail(KeyExternalName, "a service with external_name is only a DNS alias: remove cluster_ip or external_name")
-	case v.ExternalName != "" && !isHostName(v.ExternalName):
+	case v.ExternalName != "" && !IsHostName(v.ExternalName):
 		v.fail(KeyExternalName, `external_name %s is not a host name: write one such as "db.example.org"`, quote(v.ExternalName))
 	case v.Headless && proxied:
 		v.fail(KeyClusterIP, `cluster_ip is "None" and an address at once: keep one`)
@@ -222,5 +222,5 @@ func (v *validation) healthCheck() {
 // isAuthority reports whether text is a host name or address, with or without a port.
 func isAuthority(text string) bool {
 	u, err := url.Parse("//" + text)
-	return err == nil && u.Host == text && (text[0] == '[' || isHostName(u.Hostname()))
+	return err == nil && u.Host == text && (text[0] == '[' || IsHostName(u.Hostname()))
 }

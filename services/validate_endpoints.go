@@ -21,7 +21,7 @@ func (v *validation) endpoints() {
 		e := &v.Endpoints[i]
 		if e.Host == "" || e.Address.IsValid() {
 			v.address(KeyEndpoints, "endpoint", e.Address)
-		} else if !isHostName(e.Host) {
+		} else if !IsHostName(e.Host) {
 			v.fail(KeyEndpoints, `endpoint %s is not a host name: write one such as "db.example.org"`, quote(e.Host))
 		} else if strings.TrimSuffix(e.Host, ".") == "localhost" {
 			v.fail(KeyEndpoints, "endpoint %s is a loopback address: use one that other hosts can reach", e.Host)
@@ -33,7 +33,7 @@ func (v *validation) endpoints() {
 		if e.Hostname != "" && !isLabel(e.Hostname) {
 			v.fail(KeyEndpoints, "endpoint %s has hostname %s: %s", e, quote(e.Hostname), labelRule)
 		}
-		if e.Node != "" && !isHostName(e.Node) {
+		if e.Node != "" && !IsHostName(e.Node) {
 			v.fail(KeyEndpoints, "endpoint %s has node %s: give the node's host name", e, quote(e.Node))
 		}
 		if stray == nil && proxied && e.Address.IsValid() && !v.ProxiedIn(FamilyOf(e.Address)) {

@@ -22,8 +22,7 @@ const (
 	maxPeers            = 16
 )
 
-var announceKeys = tomlvalue.Keys{
-	Known: []string{"addresses", "peers", "key_file", "interface", "port"},
+var announceAdvice = tomlvalue.Advice{
 	Aliases: map[string]string{
 		"vip": "addresses", "vips": "addresses", "virtualipaddress": "addresses", "nodes": "peers", "unicastpeer": "peers",
 		"key": "key_file", "secret": "key_file", "dev": "interface", "device": "interface",
@@ -32,28 +31,20 @@ var announceKeys = tomlvalue.Keys{
 	Example: `an [announce] header, and below it addresses, peers and key_file`,
 }
 
-// announce reads the table. With any error, announcing is off.
-func (r reader) announce(table tomlvalue.Value) Announce {
-	a, valid, given := Announce{Port: defaultAnnouncePort}, true, map[string]bool{}
-	table.Fields(&announceKeys, func(v tomlvalue.Value) {
-		given[v.Key] = true
-		switch v.Key {
-		case "addresses":
-			valid = tomlvalue.SetList(&a.Addresses, v, floatingRange) && valid
-		case "peers":
-			valid = setPeers(&a.Peers, v) && valid
-		case "key_file":
-			valid = tomlvalue.Set(&a.KeyFile, v, r.path) && valid
-		case "interface":
-			valid = tomlvalue.Set(&a.Interface, v, interfaceName) && valid
-		case "port":
-			valid = tomlvalue.Set(&a.Port, v, tomlvalue.Port) && valid
-		}
+// setAnnounce reads the table. With any error, announcing is off.
+func (r reader) setAnnounce(table tomlvalue.Value) {
+	a := Announce{Port: defaultAnnouncePort}
+	given := table.Read(&announceAdvice, tomlvalue.Fields{
+		"addresses", tomlvalue.List(&a.Addresses, floatingRange),
+		"peers", a.setPeers,
+		"key_file", tomlvalue.One(&a.KeyFile, r.path),
+		"interface", tomlvalue.One(&a.Interface, interfaceName),
+		"port", &a.Port,
 	})
 	switch {
-	case !valid:
+	case given.Failed():
 		// With a part of the settings, this node would work against its peers.
-	case !given["addresses"] && len(given) > 0:
+	case !given.Has("addresses") && len(given) > 0:
 		table.Fail(`[announce] has no addresses: list the external IPs that may be announced, such as addresses = ["10.0.0.100"]`)
 	case len(a.Addresses) == 0:
 	case len(a.Peers) == 0:
@@ -61,9 +52,8 @@ func (r reader) announce(table tomlvalue.Value) Announce {
 	case len(a.Peers) > 1 && a.KeyFile == "":
 		table.Fail(`[announce] has no key_file: name a file that holds the same secret text on every node, such as key_file = "announce.key"`)
 	default:
-		return a
+		r.Announce = a
 	}
-	return Announce{}
 }
 
 func floatingRange(v tomlvalue.Value) (netip.Prefix, error) {
@@ -83,13 +73,13 @@ func onLAN(addr netip.Addr) bool {
 	return addr.IsGlobalUnicast() && !addr.Is4In6() && addr.Zone() == ""
 }
 
-func setPeers(peers *[]netip.Addr, v tomlvalue.Value) bool {
-	if v.Len() > maxPeers {
-		v.Fail("peers has %d nodes: list at most %d", v.Len(), maxPeers)
-		return false
+func (a *Announce) setPeers(v tomlvalue.Value) {
+	if count := len(v.Items()); count > maxPeers {
+		v.Fail("peers has %d nodes: list at most %d", count, maxPeers)
+		return
 	}
 	var seen []netip.Addr
-	return tomlvalue.SetList(peers, v, func(item tomlvalue.Value) (netip.Addr, error) {
+	tomlvalue.List(&a.Peers, func(item tomlvalue.Value) (netip.Addr, error) {
 		addr, err := tomlvalue.Address(item)
 		switch {
 		case err != nil:
@@ -103,7 +93,7 @@ func setPeers(peers *[]netip.Addr, v tomlvalue.Value) bool {
 			seen = append(seen, addr)
 		}
 		return addr, err
-	})
+	})(v)
 }
 
 func interfaceName(v tomlvalue.Value) (string, error) {

@@ -9,75 +9,53 @@ import (
 	"unicode"
 
 	"stillproxy/internal/tomlvalue"
-	"stillproxy/services"
 )
 
-// reader fills in settings, one key at a time.
+// reader fills in settings.
 type reader struct {
 	*Settings
 	dir string // that relative paths count from
 }
 
-func (r reader) set(v tomlvalue.Value) {
-	switch v.Key {
-	case "sources":
-		tomlvalue.SetList(&r.Sources, v, r.path)
-		r.DefaultSources = false
-	case "etcd_prefix":
-		tomlvalue.Set(&r.EtcdPrefix, v, etcdPrefix)
-	case "service_cidr":
-		tomlvalue.SetList(&r.ServiceCIDRs, v, tomlvalue.Range)
-	case "cluster_cidr":
-		tomlvalue.SetList(&r.ClusterCIDRs, v, tomlvalue.Range)
-	case "nodeport_addresses":
-		r.setNodePortAddresses(v)
-	case "proxy_mode":
-		tomlvalue.Set(&r.ProxyMode, v, proxyMode)
-	case "flannel_env":
-		tomlvalue.Set(&r.FlannelEnv, v, r.path)
-	case "bridge":
-		tomlvalue.Set(&r.Bridge, v, bridge)
-	case "masquerade_all":
-		tomlvalue.Set(&r.MasqueradeAll, v, tomlvalue.Bool)
-	case "masquerade_bit":
-		tomlvalue.Set(&r.MasqueradeBit, v, tomlvalue.Between[uint8](0, 31))
-	case "node_name":
-		tomlvalue.Set(&r.NodeName, v, r.nodeName)
-	case "zone":
-		tomlvalue.Set(&r.Zone, v, tomlvalue.Text)
-	case "protected_ports":
-		tomlvalue.SetList(&r.ProtectedPorts, v, tomlvalue.Port)
-	case "maintenance":
-		tomlvalue.SetList(&r.Maintenance, v, machine)
-	case "watch":
-		tomlvalue.Set(&r.Watch, v, tomlvalue.Bool)
-	case "sync_period":
-		tomlvalue.Set(&r.SyncPeriod, v, syncPeriod)
-	case "max_removal":
-		tomlvalue.Set(&r.MaxRemoval, v, fraction)
-	case "stale_after":
-		tomlvalue.Set(&r.StaleAfter, v, durationOrOff)
-	case "nodes":
-		// A part of the list would pass for all of the cluster.
-		if !tomlvalue.SetList(&r.Nodes, v, node) {
-			r.Nodes = nil
-		}
-	case "healthz_address":
-		tomlvalue.Set(&r.HealthzAddress, v, listenAddress(defaultHealthzAddress))
-	case "metrics_address":
-		tomlvalue.Set(&r.MetricsAddress, v, listenAddress(defaultMetricsAddress))
-	case "connection_metrics":
-		tomlvalue.Set(&r.ConnectionMetrics, v, tomlvalue.Bool)
-	case "state_dir":
-		tomlvalue.Set(&r.StateDir, v, r.path)
-	case "run_dir":
-		tomlvalue.Set(&r.RunDir, v, r.path)
-	case "announce":
-		r.Announce = r.announce(v)
-	case "dns":
-		v.Fields(&dnsKeys, r.DNS.set)
-	default:
-		v.Fail("%s is not a setting: remove it", tomlvalue.Quote(v.Key))
+func (r reader) fields() tomlvalue.Fields {
+	return tomlvalue.Fields{
+		"sources", func(v tomlvalue.Value) {
+			tomlvalue.List(&r.Sources, r.path)(v)
+			r.DefaultSources = false
+		},
+		"proxy_mode", tomlvalue.One(&r.ProxyMode, proxyMode),
+		"etcd_prefix", tomlvalue.One(&r.EtcdPrefix, etcdPrefix),
+		"service_cidr", &r.ServiceCIDRs,
+		"cluster_cidr", &r.ClusterCIDRs,
+		"flannel_env", tomlvalue.One(&r.FlannelEnv, r.path),
+		"bridge", tomlvalue.One(&r.Bridge, bridge),
+		"masquerade_all", &r.MasqueradeAll,
+		"masquerade_bit", tomlvalue.One(&r.MasqueradeBit, tomlvalue.Between[uint8](0, 31)),
+		"node_name", tomlvalue.One(&r.NodeName, r.nodeName),
+		"zone", &r.Zone,
+		"nodeport_addresses", r.setNodePortAddresses,
+		"protected_ports", tomlvalue.List(&r.ProtectedPorts, tomlvalue.Port),
+		"maintenance", tomlvalue.List(&r.Maintenance, machine),
+		"watch", &r.Watch,
+		"sync_period", tomlvalue.One(&r.SyncPeriod, syncPeriod),
+		"max_removal", tomlvalue.One(&r.MaxRemoval, fraction),
+		"stale_after", tomlvalue.One(&r.StaleAfter, durationOrOff),
+		"nodes", r.setNodes,
+		"healthz_address", tomlvalue.One(&r.HealthzAddress, listenAddress(defaultHealthzAddress)),
+		"metrics_address", tomlvalue.One(&r.MetricsAddress, listenAddress(defaultMetricsAddress)),
+		"connection_metrics", &r.ConnectionMetrics,
+		"state_dir", tomlvalue.One(&r.StateDir, r.path),
+		"run_dir", tomlvalue.One(&r.RunDir, r.path),
+		"announce", r.setAnnounce,
+		"dns", r.DNS.set,
+	}
+}
+
+func (r reader) setNodes(v tomlvalue.Value) {
+	tomlvalue.List(&r.Nodes, node)(v)
+	// A part of the list would pass for all of the cluster.
+	if len(r.Nodes) != len(v.Items()) {
+		r.Nodes = nil
 	}
 }
 
@@ -89,8 +67,8 @@ var loopbackRanges = []netip.Prefix{netip.MustParsePrefix("127.0.0.0/8"), netip.
 func (r reader) setNodePortAddresses(v tomlvalue.Value) {
 	r.NodePortAddresses, r.NodePortPrimary = nil, false
 	all := false
-	v.Items(func(list tomlvalue.Value) {
-		list.SplitAtCommas().Items(func(item tomlvalue.Value) {
+	for _, list := range v.Items() {
+		for _, item := range list.SplitAtCommas().Items() {
 			switch strings.ToLower(item.Peek()) {
 			case "all":
 				all = true
@@ -105,8 +83,8 @@ func (r reader) setNodePortAddresses(v tomlvalue.Value) {
 					r.NodePortAddresses = append(r.NodePortAddresses, cidr)
 				}
 			}
-		})
-	})
+		}
+	}
 	r.nodePortLocalhost = slices.ContainsFunc(r.NodePortAddresses, func(p netip.Prefix) bool { return p.Addr().IsLoopback() })
 	if all {
 		r.NodePortAddresses, r.NodePortPrimary = nil, false
@@ -125,28 +103,17 @@ func etcdPrefix(v tomlvalue.Value) (string, error) {
 	return filepath.Join("/", prefix), nil
 }
 
-var dnsKeys = tomlvalue.Keys{
-	Known:   []string{"address", "domain", "upstream", "ttl"},
+var dnsAdvice = tomlvalue.Advice{
 	Aliases: map[string]string{"ip": "address", "listen": "address", "clusterdomain": "domain", "forward": "upstream", "nameservers": "upstream"},
 	Example: `a [dns] header, and below it address = "172.21.0.10"`,
 }
 
-func (d *DNS) set(v tomlvalue.Value) {
-	switch v.Key {
-	case "address":
-		var seen [2]bool
-		tomlvalue.SetList(&d.Addresses, v, func(item tomlvalue.Value) (netip.Addr, error) {
-			address, err := dnsAddress(item, seen)
-			if err == nil {
-				seen[services.FamilyOf(address)] = true
-			}
-			return address, err
-		})
-	case "domain":
-		tomlvalue.Set(&d.Domain, v, domain)
-	case "upstream":
-		tomlvalue.SetList(&d.Upstreams, v, upstream)
-	case "ttl":
-		tomlvalue.Set(&d.TTL, v, ttl)
-	}
+func (d *DNS) set(table tomlvalue.Value) {
+	var seen [2]bool
+	table.Read(&dnsAdvice, tomlvalue.Fields{
+		"address", tomlvalue.List(&d.Addresses, func(v tomlvalue.Value) (netip.Addr, error) { return dnsAddress(v, &seen) }),
+		"domain", tomlvalue.One(&d.Domain, domain),
+		"upstream", tomlvalue.List(&d.Upstreams, upstream),
+		"ttl", tomlvalue.One(&d.TTL, ttl),
+	})
 }

@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"stillproxy/internal/tomlvalue"
+	"stillproxy/services"
 )
 
 // Machine is an entry of maintenance: a node's or an endpoint's name, or else a range of addresses.
@@ -16,13 +17,13 @@ type Machine struct {
 
 // ParseMachine reads an entry of maintenance from the command line.
 func ParseMachine(text string) (Machine, error) {
-	return machine((&tomlvalue.File{}).Flag("", text))
+	return machine(tomlvalue.FromFlags(Flags{"": text}).Root().Entries()[0])
 }
 
 func machine(v tomlvalue.Value) (Machine, error) {
 	text := v.Peek()
-	if tomlvalue.IsHostName(text) && isHostName(text) {
-		return Machine{Name: strings.Clone(strings.ToLower(text))}, nil
+	if tomlvalue.IsHostName(text) && services.IsHostName(text) {
+		return Machine{Name: strings.ToLower(text)}, nil
 	}
 	r, err := tomlvalue.Range(v)
 	if err != nil {

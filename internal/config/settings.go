@@ -3,11 +3,9 @@ package config
 
 import (
 	"errors"
-	"maps"
 	"net/netip"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 	"time"
 
@@ -107,17 +105,15 @@ func Parse(path string, data []byte, flags Flags) (*Settings, *services.Document
 	file := tomlvalue.Parse(path, data)
 	dir, err := filepath.Abs(filepath.Dir(path))
 	if err != nil {
-		file.Report(conditions.Condition{File: path, Message: err.Error() + ": name the settings file by its absolute path"})
+		file.Report(services.Invalid.In(path, "%v: name the settings file by its absolute path", err))
 	}
 	r := reader{defaults(dir), dir}
-	document, overrides := tomlfile.Decode(file, r.set)
+	document, overrides := tomlfile.Decode(file, r.fields())
 	r.Overrides = overrides
 	problems := append(flags.apply(r), file.Problems()...)
 	if r.nodePortLocalhost {
-		document.Warnings = append(document.Warnings, conditions.Condition{
-			File:    path,
-			Message: "nodeport_addresses: localhost is not served, as node ports never answer at a loopback address: dial another address of this host",
-		})
+		document.Warnings = append(document.Warnings, services.Suspicious.In(path,
+			"nodeport_addresses: localhost is not served, as node ports never answer at a loopback address: dial another address of this host"))
 	}
 	return r.Settings, document, problems
 }
@@ -132,9 +128,7 @@ func (f Flags) Check() error {
 }
 
 func (f Flags) apply(r reader) []conditions.Condition {
-	line := &tomlvalue.File{Name: "command line"}
-	for _, key := range slices.Sorted(maps.Keys(f)) {
-		r.set(line.Flag(key, f[key]))
-	}
+	line := tomlvalue.FromFlags(f)
+	line.Root().Read(&tomlvalue.Advice{}, r.fields())
 	return line.Problems()
 }

@@ -191,21 +191,26 @@ func TestSettingsBelowAHeaderAreSentToTheTop(t *testing.T) {
 	}
 }
 
-func TestValuesAroundASyntaxErrorAreKept(t *testing.T) {
-	s, document, problems := Parse(path, []byte("state_dir = '/s'\nwatch = no\n[dns]\nttl = 1\n[services.a]\nports = [\n[services.b]\ncluster_ip = 'None'"), nil)
-	if s.StateDir != "/s" || s.DNS.TTL != time.Second || len(document.Services) != 1 || len(problems) != 2 {
-		t.Errorf("got %+v, %v, %v", s, document.Services, problems)
+func TestDirectoriesAroundASyntaxErrorAreKept(t *testing.T) {
+	for text, line := range map[string]int{
+		"bridge = docker0\nnodes = [\n'a'\n'b',\n]\nstate_dir = '/s'\nwatch = no\nrun_dir = '/r'\n":                1,
+		"\ufeffState_Dir = '/s' # here\r\n  'run_dir' = '/r'\r\n[services.a]\r\nstate_dir = '/x'\r\nports = [\r\n": 5,
+		"zone = 'a\nrun_dir = '/r'\nstate_dir = '/s'":                                                              1,
+	} {
+		s, _, problems := Parse(path, []byte(text), nil)
+		if s.StateDir != "/s" || s.RunDir != "/r" || len(problems) != 1 || problems[0].Line != line {
+			t.Errorf("%q: got %+v, %v", text, s, problems)
+		}
 	}
 }
 
-func TestDirectoriesBelowASyntaxErrorAreKept(t *testing.T) {
-	s, _, problems := Parse(path, []byte("bridge = docker0\nnodes = [\n'a'\n'b',\n]\nstate_dir = '/s'\nwatch = no\nrun_dir = '/r'\n"), nil)
-	var lines []int
-	for _, p := range problems {
-		lines = append(lines, p.Line)
+func TestTooManyOverridesAreRefused(t *testing.T) {
+	var text []byte
+	for i := range 10_001 {
+		text = fmt.Appendf(text, "[overrides.s%d]\n", i)
 	}
-	if s.StateDir != "/s" || s.RunDir != "/r" || fmt.Sprint(lines) != "[1 4 7]" {
-		t.Errorf("got %+v, %v", s, problems)
+	if _, _, problems := Parse(path, text, nil); len(problems) != 1 || !strings.Contains(problems[0].Message, "10000 overrides") {
+		t.Errorf("got %.300v", problems)
 	}
 }
 

@@ -16,17 +16,12 @@ import (
 	"stillproxy/services"
 )
 
-var (
-	hostName = regexp.MustCompile(`^\w([\w-]{0,61}\w)?(\.\w([\w-]{0,61}\w)?)*\.?$`)
-	// The kernel allows more, but iptables reads + and ! in its own way.
-	deviceName = regexp.MustCompile(`^\w[\w.-]{0,14}$`)
-)
-
-func isHostName(text string) bool { return len(text) <= 253 && hostName.MatchString(text) }
+// The kernel allows more, but iptables reads + and ! in its own way.
+var deviceName = regexp.MustCompile(`^\w[\w.-]{0,14}$`)
 
 func isHost(text string) bool {
 	_, err := netip.ParseAddr(text)
-	return err == nil || isHostName(text) && strings.Trim(text, "0123456789.") != ""
+	return err == nil || services.IsHostName(text) && strings.Trim(text, "0123456789.") != ""
 }
 
 var urlScheme = regexp.MustCompile(`^\s*([A-Za-z][\w+.-]{1,20})://`)
@@ -69,7 +64,7 @@ func bridge(v tomlvalue.Value) (string, error) {
 // nodeName takes "" for the host's name, as kube-proxy does.
 func (r reader) nodeName(v tomlvalue.Value) (string, error) {
 	name, err := tomlvalue.Text(v)
-	if err != nil || name != "" && !isHostName(name) {
+	if err != nil || name != "" && !services.IsHostName(name) {
 		return "", fmt.Errorf(`%s is not a host name: write one such as "node-a"`, v)
 	}
 	return cmp.Or(strings.ToLower(name), r.NodeName), nil
@@ -133,9 +128,10 @@ func listenAddress(usual string) func(tomlvalue.Value) (string, error) {
 	}
 }
 
-func dnsAddress(v tomlvalue.Value, seen [2]bool) (netip.Addr, error) {
+func dnsAddress(v tomlvalue.Value, seen *[2]bool) (netip.Addr, error) {
 	address, err := tomlvalue.Address(v)
-	switch family := services.FamilyOf(address); {
+	family := services.FamilyOf(address)
+	switch {
 	case err != nil:
 		return address, err
 	case !address.IsGlobalUnicast() && !address.IsLinkLocalUnicast() || address.Is4In6() || address.Zone() != "":
@@ -143,12 +139,13 @@ func dnsAddress(v tomlvalue.Value, seen [2]bool) (netip.Addr, error) {
 	case seen[family]:
 		return address, fmt.Errorf("%s is a second %s address: keep one for each family", v, family)
 	}
+	seen[family] = true
 	return address, nil
 }
 
 func domain(v tomlvalue.Value) (string, error) {
 	name, err := tomlvalue.Text(v)
-	if name = strings.Trim(name, "."); err != nil || !isHostName(name) {
+	if name = strings.Trim(name, "."); err != nil || !services.IsHostName(name) {
 		return "", fmt.Errorf(`%s is not a domain: write one such as "cluster.local"`, v)
 	}
 	return strings.ToLower(name), nil

@@ -11,44 +11,15 @@ import (
 	"unicode/utf8"
 )
 
-// Peek returns a string or a number as text, without spaces around it, and ""
-// for any other value. The result shares the file's memory.
-func (v Value) Peek() string {
-	switch raw := v.raw.(type) {
-	case string:
-		return strings.TrimSpace(raw)
-	case commaList:
-		return strings.TrimSpace(string(raw))
-	case int64:
-		return strconv.FormatInt(raw, 10)
-	case float64:
-		return strconv.FormatFloat(raw, 'f', -1, 64)
-	case bool:
-		return strconv.FormatBool(raw)
-	}
-	return ""
-}
-
 // Text reads a string.
 func Text(v Value) (string, error) {
-	switch v.raw.(type) {
-	case string, commaList:
-		if strings.ContainsRune(v.Peek(), utf8.RuneError) {
-			return "", errors.New(notUTF8)
-		}
-		return strings.Clone(v.Peek()), nil
+	switch {
+	case !v.isText():
+		return "", fmt.Errorf("%s is not text: write one value, in quotes", v)
+	case strings.ContainsRune(v.Peek(), utf8.RuneError):
+		return "", errors.New(notUTF8)
 	}
-	return "", fmt.Errorf("%s is not text: write one value, in quotes", v)
-}
-
-// Word returns a converter for the words that parse knows.
-func Word[T any](parse func(string) (T, error)) func(Value) (T, error) {
-	return func(v Value) (T, error) {
-		if text := v.Peek(); text != "" {
-			return parse(text)
-		}
-		return parse(strings.Trim(v.String(), `"`))
-	}
+	return v.Peek(), nil
 }
 
 // Bool reads true or false.
@@ -106,9 +77,7 @@ func AddressPort(v Value) (netip.AddrPort, error) {
 		address, err := Address(v)
 		return netip.AddrPortFrom(address, 0), err
 	}
-	host := v
-	host.raw = text[:colon]
-	address, err := Address(host)
+	address, err := Address(v.withText(v.node.kind, text[:colon]))
 	if err != nil {
 		return netip.AddrPort{}, err
 	}

@@ -1,6 +1,8 @@
 package tomlvalue
 
 import (
+	"bytes"
+	"errors"
 	"fmt"
 	"regexp"
 	"strings"
@@ -29,51 +31,46 @@ var slips = []struct {
 
 const notUTF8 = "the line has bytes that are not UTF-8 (Latin-1, perhaps): save the file as UTF-8"
 
+const useQuotes = `put addresses, words and durations in quotes, as in "10.0.0.1" or "30s"`
+
 var (
-	// The library reads the end of the file as NUL. A real one is among the slips.
-	endOfFile = strings.NewReplacer(`'\x00'`, "the end of the file", "'\\\x00'", "at the end of the file")
 	// What the library says of a value without quotes.
-	unquoted = regexp.MustCompile(`^(Invalid (float|integer)|invalid datetime|expected value but found "\pL|expected a top-level item to end.* got '[\w/:]')`)
+	unquoted = regexp.MustCompile(`must be quoted|expected keyword|'\pL' at start of value|expected newline but got \S+ '[\w./:]'`)
 	// A word or address that stands bare in a list or table.
-	bareValue = regexp.MustCompile(`^[^"#]*([=,\[]|^)\s*\d+[a-zA-Z/:]`)
+	bareValue = regexp.MustCompile(`^[^"#]*([=,\[]|^)\s*\d+([a-zA-Z/:]|\.\d+\.)`)
 )
 
-// explain adds the likely cause and the fix to the library's message about a
-// line, in the statement that starts on the line start.
-func explain(message, text string, line, start int) string {
-	content := nthLine(text, line)
-	content = strings.TrimSuffix(strings.TrimSuffix(content[:min(len(content), 1000)], "\n"), "\r")
+// explain words the library's error at the builder's place, with its likely cause and the fix.
+func (b *builder) explain(message string) {
+	const longest = 1000
+	start := bytes.LastIndexByte(b.data[:b.offset], '\n') + 1
+	line, _, _ := bytes.Cut(b.data[start:min(len(b.data), start+longest)], []byte("\n"))
+	line = bytes.TrimSuffix(line, []byte("\r"))
+	if headerLine.Match(line) {
+		b.header = nil
+	}
 	for _, slip := range slips {
-		if slip.pattern.MatchString(content) {
-			return slip.message
+		if slip.pattern.Match(line) {
+			b.err = errors.New(slip.message)
+			return
 		}
 	}
-	if len(message) > 200 {
-		message = fmt.Sprintf("%.160s...", message)
+	if b.offset >= len(b.data)-1 {
+		message += ", at the end of the file"
 	}
-	message = endOfFile.Replace(strings.TrimSuffix(message, "."))
+	fix := "write key = value or [table], and close every quote and bracket"
 	switch {
-	case strings.Contains(message, "invalid UTF-8"):
-		return notUTF8
-	case strings.Contains(message, "already"):
-		return message + ": give each key and table once"
-	case unquoted.MatchString(message) || bareValue.MatchString(content):
-		return message + `: put addresses, words and durations in quotes, as in "10.0.0.1" or "30s"`
+	case strings.Contains(message, "nested"):
+		b.err = errTooDeep
+		return
+	case unquoted.MatchString(message) || bareValue.Match(line):
+		fix = useQuotes
 	case strings.Contains(message, "escape"):
-		return message + ": double the backslash, or use single quotes"
+		fix = "double the backslash, or use single quotes"
 	case strings.Contains(message, "control char"):
-		return message + ": remove it"
-	case start < line:
-		return fmt.Sprintf("%s: look for a missing comma, quote or bracket in the value that starts on line %d", message, start)
+		fix = "remove it"
+	case strings.Contains(message, "','"):
+		fix = "look for a missing comma, quote or bracket, here or on the line before"
 	}
-	return message + ": write key = value or [table], and close every quote and bracket"
-}
-
-func nthLine(text string, n int) string {
-	for line := range strings.Lines(text) {
-		if n--; n == 0 {
-			return line
-		}
-	}
-	return ""
+	b.err = fmt.Errorf("%s: %s", message, fix)
 }

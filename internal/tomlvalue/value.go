@@ -2,83 +2,82 @@ package tomlvalue
 
 import (
 	"fmt"
-	"maps"
 	"slices"
 	"strings"
-	"time"
+
+	"github.com/pelletier/go-toml/v2/unstable"
 
 	"stillproxy/internal/conditions"
 )
 
 // Value is a value in a file, or an item of a list.
 type Value struct {
-	// Key and Line are those of the key that holds the value. Key shares the
-	// file's memory, so clone it to keep it.
+	// Key and Line are those of the key that holds the value. A table in a list has its own line.
 	Key  string
 	Line int
 	// Service is named in problems with this value and those inside it.
 	Service string
 
 	file    *File
-	raw     any
-	node    int32 // zero in the root, and where there is none
-	guessed bool  // the key was misspelt, so errors in the value may be none
+	node    *node
+	guessed bool // the key was misspelt, so errors in the value may be none
 }
 
-// commaList is text from the command line, which may stand for a list.
-type commaList string
-
-// Flag returns text from the command line as the value of a key.
-func (f *File) Flag(key, text string) Value { return Value{Key: key, file: f, raw: commaList(text)} }
+// commaList is the kind of a text that may stand for a list, as on the command line.
+const commaList unstable.Kind = -1
 
 // Fail reports a problem at the value's line.
 func (v Value) Fail(format string, args ...any) {
-	if !v.guessed {
-		v.file.Report(conditions.Condition{File: v.file.Name, Line: v.Line, Service: v.Service, Message: fmt.Sprintf(format, args...)})
+	if v.guessed {
+		v.file.failures++
+	} else {
+		v.file.Report(v.condition(Invalid, format, args...))
 	}
 }
 
 // Warn records a warning at the value's line.
 func (v Value) Warn(format string, args ...any) {
 	if !v.guessed {
-		v.file.Warnings = append(v.file.Warnings, conditions.Condition{File: v.file.Name, Line: v.Line, Service: v.Service, Message: fmt.Sprintf(format, args...)})
+		v.file.Warnings = append(v.file.Warnings, v.condition(Suspicious, format, args...))
 	}
+}
+
+func (v Value) condition(code conditions.Code, format string, args ...any) conditions.Condition {
+	c := code.In(v.file.Name, format, args...)
+	c.Line, c.Service = v.Line, v.Service
+	return c
 }
 
 // IsTable reports whether the value is a table.
-func (v Value) IsTable() bool {
-	_, ok := v.raw.(map[string]any)
-	return ok
+func (v Value) IsTable() bool { return v.node.kind == unstable.Table }
+
+func (v Value) isList() bool {
+	return v.node.kind == unstable.Array || v.node.kind == unstable.ArrayTable
 }
+
+func (v Value) isText() bool { return v.node.kind == unstable.String || v.node.kind == commaList }
 
 // Has reports whether the value is a table with the key, in any letter case.
 func (v Value) Has(key string) bool {
-	table, _ := v.raw.(map[string]any)
-	for name := range table {
-		if strings.EqualFold(name, key) {
-			return true
-		}
-	}
-	return false
+	return slices.ContainsFunc(v.node.children, func(n *node) bool { return strings.EqualFold(n.key, key) })
 }
+
+// Peek returns a single value as text, without spaces around it. A table or a list gives "".
+func (v Value) Peek() string { return strings.TrimSpace(v.node.text) }
 
 // String shows the value in a message.
 func (v Value) String() string {
-	switch raw := v.raw.(type) {
-	case string:
-		return Quote(raw)
-	case commaList:
-		return Quote(string(raw))
-	case map[string]any:
+	switch {
+	case v.isText():
+		return Quote(v.node.text)
+	case v.IsTable():
 		return "a table"
-	case []any:
-		return "a list"
-	case []map[string]any:
+	case v.node.kind == unstable.ArrayTable:
 		return "a list of tables ([[...]])"
-	case time.Time:
-		return "a date or time"
+	case v.isList():
+		return "a list"
 	}
-	return fmt.Sprint(v.raw)
+	return fmt.Sprintf("%.80s", v.node.text)
 }
 
 // Quote shows a user's text in a message, on one line and at a readable length.
@@ -90,113 +89,48 @@ func Quote(text string) string {
 	return fmt.Sprintf("%q", text)
 }
 
-// Entries visits a table's values in the order of the file.
-func (v Value) Entries(visit func(Value)) {
-	table, _ := v.raw.(map[string]any)
-	nodes, visited := v.file.nodes, 0
-	for i := nodes[v.node].first; i != 0 && (v.node != 0 || v.Line == 0); i = nodes[i].next {
-		if raw, ok := table[nodes[i].name]; ok {
-			visit(v.child(nodes[i].name, raw, i))
-			visited++
-		}
+// Entries returns a table's values in the order of the file, and nothing for any other value.
+func (v Value) Entries() []Value {
+	if !v.IsTable() {
+		return nil
 	}
-	if visited >= len(table) {
-		return
+	entries := slices.Repeat([]Value{v}, len(v.node.children))
+	for i, n := range v.node.children {
+		entries[i].node, entries[i].Key, entries[i].Line = n, n.key, n.line
 	}
-	// The outline reads a few exotic escapes in keys otherwise than the library.
-	rest := maps.Clone(table)
-	for i := nodes[v.node].first; i != 0 && visited > 0; i = nodes[i].next {
-		delete(rest, nodes[i].name)
-	}
-	for _, key := range slices.Sorted(maps.Keys(rest)) {
-		visit(v.child(key, rest[key], 0))
-	}
+	return entries
 }
 
-func (v Value) child(key string, raw any, index int32) Value {
-	v.Key, v.raw, v.node, v.Line = key, raw, index, max(1, v.Line)
-	if index != 0 {
-		v.Line = int(v.file.nodes[index].line)
+// Items returns a list's items. Any other value is a list of one.
+func (v Value) Items() (items []Value) {
+	if v.node.kind == commaList {
+		for text := range strings.FieldsFuncSeq(v.node.text, func(r rune) bool { return r == ',' }) {
+			items = append(items, v.withText(unstable.String, text))
+		}
+		return items
 	}
-	return v
-}
-
-// list returns a list's items. Any other value is a list of one.
-func (v Value) list() (items []any) {
-	switch raw := v.raw.(type) {
-	case []any:
-		return raw
-	case []map[string]any:
-		for _, table := range raw {
-			items = append(items, table)
+	if !v.isList() {
+		return []Value{v}
+	}
+	items = slices.Repeat([]Value{v}, len(v.node.children))
+	for i, n := range v.node.children {
+		items[i].node = n
+		if n.kind == unstable.Table {
+			items[i].Line = n.line
 		}
-	case commaList:
-		for text := range strings.FieldsFuncSeq(string(raw), func(r rune) bool { return r == ',' }) {
-			items = append(items, text)
-		}
-	default:
-		return []any{raw}
 	}
 	return items
 }
 
 // SplitAtCommas makes a list of a text such as "a,b", as on the command line.
 func (v Value) SplitAtCommas() Value {
-	if text, ok := v.raw.(string); ok && strings.Contains(text, ",") {
-		v.raw = commaList(text)
+	if strings.Contains(v.node.text, ",") {
+		return v.withText(commaList, v.node.text)
 	}
 	return v
 }
 
-// Len returns the number of items that Items visits.
-func (v Value) Len() int { return len(v.list()) }
-
-// Items visits a list's items. Any other value is a list of one.
-func (v Value) Items(visit func(Value)) {
-	var next int32
-	if v.node != 0 {
-		next = v.file.nodes[v.node].first
-	}
-	for _, raw := range v.list() {
-		item := v
-		item.raw = raw
-		switch raw.(type) {
-		case map[string]any, []any:
-			if !v.IsTable() {
-				item, next = v.child(v.Key, raw, next), v.file.nodes[next].next
-			}
-		}
-		visit(item)
-	}
-}
-
-// Set stores the converted value, or reports why not and leaves target as it is.
-func Set[T any](target *T, v Value, convert func(Value) (T, error)) bool {
-	converted, err := convert(v)
-	if err != nil {
-		v.Fail("%s: %v", v.Key, err)
-		return false
-	}
-	*target = converted
-	return true
-}
-
-// SetList stores those items that can be converted, and reports the others.
-// Where none of them can, target stays as it is.
-func SetList[T any](target *[]T, v Value, convert func(Value) (T, error)) bool {
-	if v.Len() == 0 {
-		*target = nil
-		return true
-	}
-	list := make([]T, 0, v.Len())
-	v.Items(func(item Value) {
-		var converted T
-		if Set(&converted, item, convert) {
-			list = append(list, converted)
-		}
-	})
-	if len(list) > 0 {
-		*target = list
-	}
-	return len(list) == v.Len()
+func (v Value) withText(kind unstable.Kind, text string) Value {
+	v.node = &node{kind: kind, text: text}
+	return v
 }

@@ -30,8 +30,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/BurntSushi/toml"
-
 	"stillproxy/internal/conditions"
 	"stillproxy/services"
 	"stillproxy/services/kube"
@@ -77,16 +75,15 @@ func Write(catalog *services.Catalog, checked time.Time, l kube.Lineage, warning
 			invalid[name], _, _ = strings.Cut(w.Message, "; until then")
 		}
 	}
+	file := text.Bytes()
 	for _, name := range slices.SortedFunc(maps.Keys(invalid), services.Name.Compare) {
-		fmt.Fprintf(text, "\n[services.%q]\n", name)
-		if err := toml.NewEncoder(text).Encode(map[string]string{"invalid": strings.ToValidUTF8(invalid[name], "?")}); err != nil {
-			return nil, err
-		}
+		file = tomlfile.AppendInvalid(file, name, invalid[name])
 	}
-	if text.WriteString("\n" + lastLine + "\n"); text.Len() > tomlfile.MaxSize {
+	file = append(file, "\n"+lastLine+"\n"...)
+	if len(file) > tomlfile.MaxSize {
 		return nil, fmt.Errorf("the output is past the limit of %d MiB that nodes read: publish the services as several files", tomlfile.MaxSize>>20)
 	}
-	return text.Bytes(), nil
+	return file, nil
 }
 
 // CheckEnd refuses a published file that lacks its last line. Any other text passes.

@@ -6,8 +6,6 @@ import (
 	"runtime"
 	"strings"
 	"testing"
-
-	"github.com/BurntSushi/toml"
 )
 
 // sample returns a file of services with five endpoints each.
@@ -23,27 +21,16 @@ func sample(count int) string {
 	return string(text)
 }
 
-// BenchmarkParse sets Parse beside the library alone, which gives untyped maps
-// with no lines and no validation.
 func BenchmarkParse(b *testing.B) {
 	for _, count := range []int{100, 10_000} {
 		text := sample(count)
-		b.Run(fmt.Sprint(count, "/library"), func(b *testing.B) {
-			b.ReportAllocs()
-			for b.Loop() {
-				var root any
-				if _, err := toml.Decode(text, &root); err != nil {
-					b.Fatal(err)
-				}
-			}
-		})
 		for _, c := range []struct {
 			name, text string
 			problems   int
 		}{
 			{"sound", text, 0},
 			{"misspelt", strings.ReplaceAll(text, "cluster_ip", "clusterIP"), count},
-			{"syntax", strings.ReplaceAll(text, "cluster_ip =", "cluster_ip"), count},
+			{"syntax", strings.ReplaceAll(text, "cluster_ip =", "cluster_ip"), 1},
 		} {
 			data := []byte(c.text)
 			b.Run(fmt.Sprint(count, "/", c.name), func(b *testing.B) {

@@ -1,9 +1,8 @@
 package tomlfile
 
 import (
-	"slices"
-
 	"stillproxy/internal/tomlvalue"
+	"stillproxy/services"
 )
 
 // settingKeys are read by the caller of Decode. They stand here so that a
@@ -14,49 +13,37 @@ var settingKeys = []string{
 	"nodes", "healthz_address", "metrics_address", "connection_metrics", "state_dir", "run_dir",
 }
 
+var serviceKeys = serviceFields(new(services.Service)).Keys()
+
 var (
-	serviceFileKeys = tomlvalue.Keys{Known: []string{"services", "cluster"}}
+	settingsAdvice = tomlvalue.Advice{Aliases: map[string]string{
+		"serviceclusteriprange": "service_cidr", "podcidr": "cluster_cidr", "hostnameoverride": "node_name",
+		"mode": "proxy_mode", "hostname": "node_name", "iptablesmasqueradebit": "masquerade_bit", "iptablessyncperiod": "sync_period",
+		"healthzbindaddress": "healthz_address", "metricsbindaddress": "metrics_address",
+	}}
 
-	settingsFileKeys = tomlvalue.Keys{
-		Known: slices.Concat(settingKeys, []string{"announce", "dns", "overrides"}, serviceFileKeys.Known),
-		Aliases: map[string]string{
-			"serviceclusteriprange": "service_cidr", "podcidr": "cluster_cidr", "hostnameoverride": "node_name",
-			"mode": "proxy_mode", "hostname": "node_name", "iptablesmasqueradebit": "masquerade_bit", "iptablessyncperiod": "sync_period",
-			"healthzbindaddress": "healthz_address", "metricsbindaddress": "metrics_address",
-		},
-	}
+	serviceAdvice = tomlvalue.Advice{Guess: true, Aliases: map[string]string{
+		"ip": "cluster_ip", "vip": "cluster_ip", "address": "cluster_ip", "portalip": "cluster_ip",
+		"backends": "endpoints", "servers": "endpoints", "affinity": "session_affinity",
+	}}
 
-	serviceKeys = tomlvalue.Keys{
-		Known: []string{
-			"cluster_ip", "ports", "endpoints", "external_name", "external_ips", "load_balancer_ips",
-			"load_balancer_source_ranges", "allow_from", "health_check_node_port", "external_traffic_policy",
-			"internal_traffic_policy", "session_affinity", "session_affinity_timeout", "health_check",
-		},
-		Aliases: map[string]string{
-			"ip": "cluster_ip", "vip": "cluster_ip", "address": "cluster_ip", "portalip": "cluster_ip",
-			"backends": "endpoints", "servers": "endpoints", "affinity": "session_affinity",
-		},
+	portAdvice = tomlvalue.Advice{Guess: true, Aliases: map[string]string{"proto": "protocol", "target": "target_port"}}
+
+	endpointAdvice = tomlvalue.Advice{Guess: true, Aliases: map[string]string{
+		"ip": "address", "addr": "address", "host": "address", "nodename": "node",
+		"targetport": "port", "ready": "state", "zone": "for_zones",
+	}}
+
+	healthCheckAdvice = tomlvalue.Advice{
 		Guess: true,
-	}
-
-	portKeys = tomlvalue.Keys{Known: []string{"name", "protocol", "port", "target_port", "node_port", "not_at"}, Aliases: map[string]string{"proto": "protocol", "target": "target_port"}, Guess: true}
-
-	endpointKeys = tomlvalue.Keys{
-		Known:   []string{"address", "port", "ports", "node", "hostname", "weight", "backup", "state", "for_zones", "for_nodes"},
-		Aliases: map[string]string{"ip": "address", "addr": "address", "host": "address", "nodename": "node", "targetport": "port", "ready": "state", "zone": "for_zones"},
-		Guess:   true,
-	}
-
-	healthCheckKeys = tomlvalue.Keys{
-		Known:   []string{"type", "port", "path", "host", "expect_status", "interval", "timeout", "fall", "rise", "when_all_fail"},
-		Aliases: map[string]string{"protocol": "type", "status": "expect_status", "expect": "expect_status", "periodseconds": "interval", "timeoutseconds": "timeout", "failurethreshold": "fall", "successthreshold": "rise"},
-		Guess:   true,
+		Aliases: map[string]string{
+			"protocol": "type", "status": "expect_status", "expect": "expect_status", "periodseconds": "interval",
+			"timeoutseconds": "timeout", "failurethreshold": "fall", "successthreshold": "rise",
+		},
 		Example: `health_check = { type = "http", path = "/healthz" }, or false for none`,
 	}
 
-	clusterKeys = tomlvalue.Keys{Known: []string{"service_cidr", "added_service_cidr", "nodes", "source_revision"}, Example: "a [cluster] header"}
-
-	nodeKeys = tomlvalue.Keys{Known: []string{"name", "address", "zone"}, Aliases: map[string]string{"ip": "address"}, Guess: true}
+	nodeAdvice = tomlvalue.Advice{Guess: true, Aliases: map[string]string{"ip": "address"}}
 )
 
 var (
@@ -90,7 +77,7 @@ func hints(setting, settingsTable string) map[string]string {
 		places[key] = setting
 	}
 	places["traffic_distribution"] = `hints steer traffic, so give each endpoint its own, such as { address = "10.0.0.1", for_zones = "zone-a" }`
-	for _, key := range serviceKeys.Known {
+	for _, key := range serviceKeys {
 		places[key] = `it is a service's key, so put it directly below a header such as [services."shop/web"]`
 	}
 	return places

@@ -93,6 +93,7 @@ func TestOneSlipInAServiceGivesOneProblem(t *testing.T) {
 		`health_check = { fall = 0 }`:                                   "from 1 to",
 		`cluster_ip = 10.0.0.1`:                                         "in quotes",
 		`cluster_ip = None`:                                             "in quotes",
+		`ports = 1000-2000`:                                             "in quotes",
 		`ports = [53/udp]`:                                              "in quotes",
 		`session_affinity_timeout = 90s`:                                "in quotes",
 		`cluster_ip = “10.0.0.1”`:                                       "typographic",
@@ -159,11 +160,11 @@ endpoints = ["127.0.0.1"]
 cluster_ip = "x"
 ports = [0, 80]
 [services.b]
-cluster_ip = 10.0.0.2
+cluster_ip = "10.0.0.2."
 [services.sound]
 cluster_ip = "None"
 [services.c]
-ports = [80
+ports = [80]
 [services.d]
 cluster_ip = "None"
 endpoint = []
@@ -174,7 +175,7 @@ rise = 0
 	for _, p := range problems {
 		got = append(got, fmt.Sprint(p.Line, " ", strings.TrimPrefix(p.Service, "default/")))
 	}
-	if want := []string{"2 a", "3 a", "4 a", "6 b", "10 c", "13 d", "15 a"}; !slices.Equal(got, want) {
+	if want := []string{"2 a", "3 a", "4 a", "5 b", "6 b", "9 c", "13 d", "15 a"}; !slices.Equal(got, want) {
 		t.Errorf("got %q, want %q: %v", got, want, problems)
 	}
 	if len(document.Services) != 1 || document.Services[0].Name.Name != "sound" {
@@ -182,9 +183,13 @@ rise = 0
 	}
 }
 
+func TestTheFirstSyntaxErrorIsTheOnlyProblem(t *testing.T) {
+	wantOneProblem(t, "odd = 1\n[services.a]\nports = 0\n[services.b]\ncluster_ip = 10.0.0.2\n[services.c\n", 5, "default/b", "in quotes")
+}
+
 func TestEveryProblemOfALargeFileHasItsLine(t *testing.T) {
 	const count = 500
-	for _, slip := range []string{"clusterIP = 'None'", "cluster_ip = None"} {
+	for _, slip := range []string{"clusterIP = 'None'", "external_name = 9"} {
 		_, problems := Parse("a.toml", []byte(repeat(count, "[services.s%d]\n"+slip+"\n")))
 		if len(problems) != count {
 			t.Fatalf("%s: %d problems", slip, len(problems))
@@ -216,10 +221,8 @@ func TestInputPastALimitIsRefused(t *testing.T) {
 		{"[" + deep + "a]\n" + deep + "a = 1", "100 levels"},
 		{"a = \"\"\"x\"\"\"\"\"\nb = '\\'\nc = " + strings.Repeat("[", 1<<16), "100 levels"},
 		{"[" + strings.Repeat("a", 1<<16) + "]\nb = 1", "1024 bytes"},
-		{repeat(5000, "k%d."+deep+"a = 1\n"), "too many keys"},
-		{"[" + deep + "a]\n" + repeat(50_000, "k%d=1\n"), "too many keys"},
-		{repeat(100_001, "k%d = 1\n"), "100000 keys"},
-		{repeat(10_001, "[overrides.s%d]\n"), "10000 overrides"},
+		{"a = [" + strings.Repeat("1,", 8_000_000) + "]", "8000000 commas"},
+		{repeat(100_001, "[services.s%d]\n"), "100000 services"},
 	} {
 		wantOneProblem(t, c.text, -1, "", c.words)
 	}

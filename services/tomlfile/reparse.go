@@ -25,7 +25,7 @@ func Reparse(file string, data, earlierData []byte, earlier *services.Document) 
 		names = make(map[services.Name]bool, len(known))
 		first = true
 	)
-	for _, t := range tables(data) {
+	for _, t := range sections(data) {
 		s := known[string(t.text)]
 		// One header stays, for any other spelling of [services] to conflict with.
 		if s == nil || first || names[s.Name] {
@@ -51,18 +51,18 @@ func Reparse(file string, data, earlierData []byte, earlier *services.Document) 
 	return document, nil
 }
 
-// table is the text from one header to the next.
-type table struct {
+// section is the text from one header to the next.
+type section struct {
 	text        []byte
 	line, lines int
 }
 
-func tables(data []byte) []table {
-	list, start, at := []table{{line: 1}}, 0, 0
+func sections(data []byte) []section {
+	list, start, at := []section{{line: 1}}, 0, 0
 	for line := range bytes.Lines(data) {
 		last := &list[len(list)-1]
 		if bytes.HasPrefix(bytes.TrimLeft(line, " \t"), []byte("[")) {
-			list, start = append(list, table{line: last.line + last.lines}), at
+			list, start = append(list, section{line: last.line + last.lines}), at
 			last = &list[len(list)-1]
 		}
 		at += len(line)
@@ -78,9 +78,9 @@ func plainTables(data []byte, document *services.Document) map[string]*services.
 	for _, w := range document.Warnings {
 		warned[w.Service] = true
 	}
-	list, known := tables(data), make(map[string]*services.Service, len(document.Services))
+	list, known := sections(data), make(map[string]*services.Service, len(document.Services))
 	for _, s := range document.Services {
-		i, found := slices.BinarySearchFunc(list, s.Origin.Line, func(t table, line int) int { return cmp.Compare(t.line, line) })
+		i, found := slices.BinarySearchFunc(list, s.Origin.Line, func(t section, line int) int { return cmp.Compare(t.line, line) })
 		if !found || !bytes.HasPrefix(list[i].text, []byte("[services.")) || len(warned) > 0 && (warned[""] || warned[s.Name.String()]) {
 			continue
 		}
