@@ -1,6 +1,5 @@
-// Package render spells the plan for a catalog on a host as iptables rules, and
-// the difference between two rule sets as iptables-restore text. It decides no
-// policy, and does no input or output.
+// Package render spells a plan and its changes as iptables rules, and those as
+// iptables-restore text. It decides no policy, and does no input or output.
 //
 // Every decision is made in the nat table, so one atomic write changes a
 // service. The filter table only carries out what the marks say.

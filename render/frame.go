@@ -1,71 +1,66 @@
 package render
 
 import (
-	"net/netip"
 	"strconv"
 
-	"stillproxy/internal/plan"
 	"stillproxy/services"
 )
 
-// protocolSet says which protocols are in use.
-type protocolSet [services.SCTP + 1]bool
-
 // natFrame returns the nat chains that belong to no service.
-func natFrame(family services.Family, h *Host, used protocolSet) Chains {
+func (h *host) natFrame() Chains {
 	ours, notOurs := "-j CONNMARK --set-xmark "+h.bitSet(), "-j CONNMARK --set-xmark "+h.bitClear()
 	mark, unmark := "-j MARK --set-xmark "+h.bitSet(), "-j MARK --set-xmark "+h.bitClear()
 	chains := Chains{
-		chainServices:    servicesChain(family, h, used),
-		chainCluster:     clusterChain(h, ours, mark),
+		chainServices:    h.servicesChain(),
+		chainCluster:     h.clusterChain(ours, mark),
 		chainMasq:        lines(ours, mark),
 		chainKeep:        lines(ours, unmark),
 		chainRelease:     lines(notOurs, unmark),
 		chainRefuse:      lines(ours, unmark, "-j ACCEPT"),
 		chainDrop:        lines(ours, mark, "-j ACCEPT"),
-		chainPostrouting: postroutingChain(h),
-		chainMatch:       matchChain(h, NAT),
+		chainPostrouting: h.postroutingChain(),
+		chainMatch:       h.matchChain(NAT),
 		// An overlay's outer packet inherits the mark.
-		chainMatched: lines(unmark, masquerade(h)),
+		chainMatched: lines(unmark, h.masquerade()),
 	}
 	if h.DNSPort != 0 {
-		chains[chainDNS] = dnsChain(h)
+		chains[chainDNS] = h.dnsChain()
 	}
 	if len(h.Floating) > 0 {
 		// The host answers the ping, and the translation gives its reply the floating address.
-		ping := [...]string{"-p icmp -m icmp --icmp-type 8", "-p ipv6-icmp -m icmp6 --icmpv6-type 128"}[family]
+		ping := [...]string{"-p icmp -m icmp --icmp-type 8", "-p ipv6-icmp -m icmp6 --icmpv6-type 128"}[h.family]
 		chains[chainFloating] = lines("-j "+chainKeep, ping+" -j REDIRECT", "-j "+chainRefuse)
 	}
 	return chains
 }
 
-func postroutingChain(h *Host) string {
+func (h *host) postroutingChain() string {
 	var r rules
 	r.add(untranslated, "-j RETURN")
 	r.add("-m mark --mark ", h.bitSet(), " -j ", chainMatch)
 	// Our route gives the host's packets the bridge's address. Where another
 	// proxy translates one, it takes that for a pod's and does not masquerade.
 	for _, serviceRange := range h.ServiceRanges {
-		r.add("! -o lo ", dialledRange(serviceRange), fromHost, masquerade(h))
+		r.add("! -o lo ", dialledRange(serviceRange), fromHost, h.masquerade())
 	}
-	for _, subnet := range (*plan.Host)(h).PrivateSubnets() {
-		r.add(from(subnet), "! -o ", h.PrivateNetworks[subnet], " -m connmark --mark ", h.bitSet(), " ", masquerade(h))
+	for _, subnet := range h.PrivateSubnets() {
+		r.add(from(subnet), "! -o ", h.PrivateNetworks[subnet], " -m connmark --mark ", h.bitSet(), " ", h.masquerade())
 	}
 	r.add("-g ", chainHairpin)
 	return r.text()
 }
 
-func masquerade(h *Host) string {
+func (h *host) masquerade() string {
 	if h.RandomFully {
 		return "-j MASQUERADE --random-fully"
 	}
 	return "-j MASQUERADE"
 }
 
-func servicesChain(family services.Family, h *Host, used protocolSet) string {
+func (h *host) servicesChain() string {
 	var r rules
-	r.WriteString(exemptions(family, h, used))
-	for _, at := range h.dnsSockets() {
+	r.WriteString(h.exemptions())
+	for _, at := range h.DNSSockets() {
 		r.add(destination(at), "-g ", chainDNS)
 	}
 	for _, serviceRange := range h.ServiceRanges {
@@ -81,19 +76,19 @@ func servicesChain(family services.Family, h *Host, used protocolSet) string {
 		r.add(to(serviceRange), "-m addrtype ! --dst-type LOCAL -g ", chainKeep)
 		r.add(to(serviceRange), "-j ", chainRelease)
 	}
-	for _, match := range nodePortAddresses(h) {
+	for _, match := range h.nodePortAddresses() {
 		r.add(match, "-g ", chainNodePorts)
 	}
 	return r.text()
 }
 
 // exemptions returns the rules for what is never captured.
-func exemptions(family services.Family, h *Host, used protocolSet) string {
+func (h *host) exemptions() string {
 	var r rules
-	r.add(to(loopback(family)), "-j RETURN")
+	r.add("-d ", [...]string{"127.0.0.0/8", "::1/128"}[h.family], " -j RETURN")
 	for _, port := range h.ProtectedPorts {
 		// A match for an unused protocol could need a module that the host lacks.
-		for protocol, inUse := range used {
+		for protocol, inUse := range h.protocols {
 			if inUse {
 				r.add(portMatch(services.Protocol(protocol), port, port), toHost, "-j RETURN")
 			}
@@ -102,7 +97,7 @@ func exemptions(family services.Family, h *Host, used protocolSet) string {
 	return r.String()
 }
 
-func nodePortAddresses(h *Host) (matches []string) {
+func (h *host) nodePortAddresses() (matches []string) {
 	for _, nodePortRange := range h.NodePortRanges {
 		matches = append(matches, to(nodePortRange)+toHost)
 	}
@@ -112,16 +107,9 @@ func nodePortAddresses(h *Host) (matches []string) {
 	return matches
 }
 
-func loopback(family services.Family) netip.Prefix {
-	if family == services.IPv6 {
-		return only(netip.IPv6Loopback())
-	}
-	return netip.MustParsePrefix("127.0.0.0/8")
-}
-
 // clusterChain keeps the source of pods alone. The host's own packets carry the
 // bridge's address, which lies in a pod range but means nothing on the LAN.
-func clusterChain(h *Host, ours, mark string) string {
+func (h *host) clusterChain(ours, mark string) string {
 	var r rules
 	r.add(ours)
 	if !h.MasqueradeAll {
@@ -133,7 +121,7 @@ func clusterChain(h *Host, ours, mark string) string {
 	return r.text()
 }
 
-func dnsChain(h *Host) string {
+func (h *host) dnsChain() string {
 	redirect := "-j REDIRECT --to-ports " + strconv.Itoa(int(h.DNSPort))
 	var r rules
 	r.add("-j ", chainKeep)

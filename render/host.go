@@ -1,19 +1,23 @@
 package render
 
 import (
-	"strconv"
+	"fmt"
 
 	"stillproxy/internal/plan"
+	"stillproxy/services"
 )
 
-// Host is all that the rules depend on beside the services. Its lists may mix
-// both families.
-type Host plan.Host
+// host is all that the shared chains depend on.
+type host struct {
+	*plan.Host
+	Options
+	family services.Family
+	// protocols says which ones any service address uses.
+	protocols [services.SCTP + 1]bool
+}
 
-func (h *Host) mask() string { return "0x" + strconv.FormatUint(1<<h.MarkBit, 16) }
+// markBit spells a bit as a value and a mask.
+func markBit(bit uint32) string { return fmt.Sprintf("%#x/%#[1]x", bit) }
 
-// bitSet and bitClear are the value and mask of our bit.
-func (h *Host) bitSet() string   { return h.mask() + "/" + h.mask() }
-func (h *Host) bitClear() string { return "0x0/" + h.mask() }
-
-func (h *Host) dnsSockets() []socket { return (*plan.Host)(h).DNSSockets() }
+func (h *host) bitSet() string   { return markBit(h.Mark()) }
+func (h *host) bitClear() string { return fmt.Sprintf("0x0/%#x", h.Mark()) }

@@ -1,72 +1,75 @@
 package render
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 	"strings"
 )
 
-// Interim returns r with a filter table that also suits the nat table of have,
-// if its own does not. The two tables cannot change in one step, so write that
-// first, and then r. The result is as good where have is a half-written interim.
-func (r RuleSet) Interim(have RuleSet) (interim RuleSet, needed bool) {
+// Split turns a change to the renderer's rules into two steps. The filter table
+// cannot change together with the rules that translate, so the first step leaves a
+// filter table that suits both the old and the new ones. The second takes out what
+// only the old ones needed, and is mostly empty.
+//
+// The result is as good where c starts from a first step that was half written.
+// It edits c's maps.
+func (r *Renderer) Split(c Change) (first, second Change) {
+	have, want := c.Before[Filter], c.After[Filter]
 	extra := Chains{}
-	if was, now := have.bitSet(), r.bitSet(); was != now && was != "" && now != "" {
-		for name, body := range r[Filter] {
+	if was, now := markOf(have), markOf(want); was != now && was != "" && now != "" {
+		for name, body := range want {
 			for rule := range strings.Lines(body) {
-				// Only rules that are there stay: a bit edited in by hand may be another program's.
-				if old := strings.ReplaceAll(rule, now, was); old != rule && strings.Contains(have[Filter][name], old) {
+				old := strings.ReplaceAll(rule, now, was)
+				if old != rule && strings.Contains(have[name], old) {
 					extra[name] += old
 				}
 			}
 		}
 	}
-	if lost := lostRules(have[Filter], r[Filter], " -j ACCEPT\n", chainOpenOwn, prefixOpenOwnTree); lost != "" {
-		extra[chainOpenOwn] += lost
-	}
-	if lost := lostRules(have[Filter], r[Filter], toMatched, chainMatch, prefixMatchAddressTree, prefixMatchPortTree); lost != "" {
-		extra[chainMatch] += lost
-	}
-	if len(extra) == 0 {
-		return r, false
-	}
-	r[Filter] = maps.Clone(r[Filter])
+	extra[chainOpenOwn] += lostRules(have, want, " -j ACCEPT\n", chainOpenOwn, prefixOpenOwnTree)
+	extra[chainMatch] += lostRules(have, want, toMatched, chainMatch, prefixMatchAddressTree, prefixMatchPortTree)
+
+	second = Change{RuleSet{Filter: {}}, RuleSet{Filter: {}}}
 	for name, rules := range extra {
-		r[Filter][name] = rules + r[Filter][name]
+		if rules == "" {
+			continue
+		}
+		final, changes := want[name]
+		if !changes {
+			final = cmp.Or(r.frame[Filter][name], r.trees[openOwnTree][name])
+			have[name] = final
+		}
+		want[name] = rules + final
+		second.Before[Filter][name], second.After[Filter][name] = rules+final, final
 	}
-	return r, true
+	return c, second
 }
 
-// bitSet returns the mark that the nat table sets, as Host.bitSet spells it, or nothing.
-func (r RuleSet) bitSet() string {
-	for bit := range uint8(32) {
-		if mark := (&Host{MarkBit: bit}).bitSet(); strings.Contains(r[NAT][chainMasq], " "+mark+"\n") {
-			return mark
-		}
-	}
-	return ""
+// markOf returns the first mark that STILL-MATCH tests, or nothing.
+func markOf(filter Chains) string {
+	_, mark, _ := strings.Cut(filter[chainMatch], "--mark ")
+	mark, _, _ = strings.Cut(mark, " ")
+	return mark
 }
 
 // lostRules returns the rules with an ending that only have holds, in the chains
 // whose names start with one of the prefixes.
 func lostRules(have, want Chains, ending string, prefixes ...string) string {
-	accepts := func(in, other Chains) map[string]bool {
-		found := map[string]bool{}
-		for name, body := range in {
-			if !slices.ContainsFunc(prefixes, func(prefix string) bool { return strings.HasPrefix(name, prefix) }) || other[name] == body {
+	lost := map[string]bool{}
+	for side, chains := range []Chains{have, want} {
+		for name, body := range chains {
+			if !slices.ContainsFunc(prefixes, func(prefix string) bool { return strings.HasPrefix(name, prefix) }) {
 				continue
 			}
 			for rule := range strings.Lines(body) {
-				if strings.HasSuffix(rule, ending) {
-					found[rule] = true
+				if side > 0 {
+					delete(lost, rule)
+				} else if strings.HasSuffix(rule, ending) {
+					lost[rule] = true
 				}
 			}
 		}
-		return found
 	}
-	closing := accepts(have, want)
-	for rule := range accepts(want, have) {
-		delete(closing, rule)
-	}
-	return strings.Join(slices.Sorted(maps.Keys(closing)), "")
+	return strings.Join(slices.Sorted(maps.Keys(lost)), "")
 }

@@ -1,24 +1,37 @@
 package render
 
 import (
+	"math/rand/v2"
+	"strings"
 	"testing"
 
+	"stillproxy/internal/plan"
+	"stillproxy/internal/testing/fixtures/churn"
 	"stillproxy/services"
 )
 
 // Listing a chain that is not there fails, and with it the whole count.
-func TestPicksExistInAFamilyWithNoExternalAddress(t *testing.T) {
-	catalog := catalogOf(t, `
-		[services.edge]
-		cluster_ip = ["172.21.1.1", "fd00:21::1"]
-		load_balancer_ips = "192.0.2.1"
-		external_traffic_policy = "Local"
-		ports = 80`)
+func TestPicksNameEveryChainAndRuleThatCounts(t *testing.T) {
+	catalog := churn.NewWorld(rand.New(rand.NewPCG(5, 5)), 200).Step()
 	for _, family := range services.Families() {
-		rules := Render(family, catalog, nil, nodeA(), nil).Rules
-		for _, pick := range Picks(catalog.Services()[0]) {
-			if rules[NAT][pick.Chain] == "" {
-				t.Errorf("%s has no %s", family, pick.Chain)
+		p := plan.New(family, catalog, nil, nodeA())
+		nat := New(p, Options{}).Rules()[NAT]
+		for s := range p.Services() {
+			for chain, targets := range Picks(s) {
+				if nat[chain] == "" {
+					t.Errorf("%s of %s is not in the %s rules", chain, s.Name, family)
+				}
+				for rule := range strings.Lines(nat[chain]) {
+					if strings.HasPrefix(rule, "-p ") && !targets[LastWord(rule)].IsValid() {
+						t.Errorf("no target is known for %s", rule)
+					}
+				}
+				delete(nat, chain)
+			}
+		}
+		for chain := range nat {
+			if role, _ := RoleOf(chain); role == RolePick || role == RolePickLocal {
+				t.Errorf("%s is not counted", chain)
 			}
 		}
 	}

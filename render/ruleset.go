@@ -1,7 +1,7 @@
 package render
 
 import (
-	"bytes"
+	"maps"
 	"slices"
 	"strings"
 )
@@ -36,11 +36,27 @@ func (c Chains) Entries() int {
 	return n
 }
 
-// Update is the least that turns one rule set into another, by Table.
-type Update [2]TableUpdate
+// Change holds some chains as they are, and as they are to be. A chain that only
+// Before has is deleted.
+type Change struct{ Before, After RuleSet }
 
-// TableUpdate is written to the kernel in one atomic step.
-type TableUpdate struct {
+// Update returns what makes the change in one table.
+func (c Change) Update(table Table) Update {
+	u := Update{Table: table.String(), Write: c.After[table]}
+	for name := range c.Before[table] {
+		if _, stays := u.Write[name]; !stays {
+			u.Delete = append(u.Delete, name)
+		}
+	}
+	slices.Sort(u.Delete)
+	return u
+}
+
+// Update is written to one table in one atomic step.
+type Update struct {
+	Table string
+	// List names chains to print, with their counters, before anything is written.
+	List   []string
 	Write  Chains
 	Delete []string
 	// Commands are further lines for iptables-restore, run after the chains are
@@ -48,140 +64,109 @@ type TableUpdate struct {
 	Commands []string
 }
 
-// Since returns the update that turns have into r.
-func (r RuleSet) Since(have RuleSet) Update {
-	var u Update
-	for table, want := range r {
-		u[table].Write = Chains{}
-		kept := 0
-		for name, body := range want {
-			old, exists := have[table][name]
-			if exists {
-				kept++
-			}
-			if !exists || old != body {
-				u[table].Write[name] = body
-			}
-		}
-		if kept == len(have[table]) {
-			continue
-		}
-		for name := range have[table] {
-			if _, stays := want[name]; !stays {
-				u[table].Delete = append(u[table].Delete, name)
-			}
-		}
-		slices.Sort(u[table].Delete)
-	}
-	return u
-}
-
 // Size returns how many chains and commands the update names.
-func (t TableUpdate) Size() int { return len(t.Write) + len(t.Delete) + len(t.Commands) }
+func (u Update) Size() int { return len(u.Write) + len(u.Delete) + len(u.Commands) }
 
-// Size returns how many chains and commands the update names.
-func (u Update) Size() int { return u[Filter].Size() + u[NAT].Size() }
-
-// Text returns input for iptables-restore --noflush. See TableUpdate.Text for nft.
-func (u Update) Text(nft bool) []byte {
-	var b bytes.Buffer
-	for _, table := range Tables() {
-		u[table].writeTo(&b, table.String(), nft)
-	}
-	return b.Bytes()
-}
-
-// Text returns input for iptables-restore --noflush, for the named table.
+// Text returns input for iptables-restore --noflush.
 //
 // With nft, a large update starts with a listing. That makes iptables-nft fetch
 // the chains at once, and not one by one in quadratic time. The built-in chains
 // that the commands name must then exist.
-func (t TableUpdate) Text(table string, nft bool) []byte {
-	var b bytes.Buffer
-	t.writeTo(&b, table, nft)
-	return b.Bytes()
-}
-
-func (t TableUpdate) writeTo(b *bytes.Buffer, table string, nft bool) {
+func (u Update) Text(nft bool) []byte {
 	const large = 1000
-	if t.Size() == 0 {
-		return
+	if u.Size() == 0 {
+		return nil
 	}
-	names, size := make([]string, 0, len(t.Write)), 0
-	for name, body := range t.Write {
-		names = append(names, name)
-		size += len(body) + (len(name)+len(": - [0:0]\n"))*(1+strings.Count(body, "\n"))
-	}
-	if slices.Sort(names); nft {
-		names = t.Write.inWalkOrder(names)
-	}
-	b.Grow(size)
+	var text []byte
 	line := func(parts ...string) {
 		for _, part := range parts {
-			b.WriteString(part)
+			text = append(text, part...)
 		}
 	}
-	line("*", table, "\n")
-	if nft && t.Size() > large {
-		line("-S\n")
+	names, size := slices.Sorted(maps.Keys(u.Write)), 0
+	for name, body := range u.Write {
+		size += len(body) + (len(name)+len(": - [0:0]\n"))*(1+strings.Count(body, "\n"))
+	}
+	text = slices.Grow(text, size)
+	line("*", u.Table, "\n")
+	if nft {
+		// nftables walks the whole table to validate any change, and is quicker when
+		// it meets the chains in the order in which they were allocated.
+		names, _ = u.Write.Walk(names)
+		if u.Size() > large {
+			line("-S\n")
+		}
+	}
+	for _, name := range u.List {
+		line("-S ", name, " -v\n")
 	}
 	// Declaring a chain makes or empties it. One that is to go must be emptied
 	// too, as it may point at another that is to go. Legacy iptables keeps a
 	// sorted list, and finds the place of each at once if they come backwards.
-	for _, name := range slices.Backward(slices.Concat(t.Delete, names)) {
+	for _, name := range slices.Backward(slices.Concat(u.Delete, names)) {
 		line(":", name, " - [0:0]\n")
 	}
 	for _, name := range names {
-		for rule := range strings.Lines(t.Write[name]) {
+		for rule := range strings.Lines(u.Write[name]) {
 			line("-A ", name, " ", rule)
 		}
 	}
-	for _, command := range t.Commands {
+	for _, command := range u.Commands {
 		line(command, "\n")
 	}
-	for _, name := range t.Delete {
+	for _, name := range u.Delete {
 		line("-X ", name, "\n")
 	}
 	line("COMMIT\n")
+	return text
 }
 
-// inWalkOrder puts each chain just after the one that leads to it. nftables
-// walks the whole table to validate any change, and is quicker when it meets the
-// chains in the order in which they were allocated.
-func (c Chains) inWalkOrder(sorted []string) []string {
-	order, seen := make([]string, 0, len(c)), make(map[string]bool, len(c))
+// Walk follows the jumps from the roots. It returns the chains as it enters
+// them, and as it leaves them, which puts each before those that lead to it.
+func (c Chains) Walk(roots []string) (entered, left []string) {
+	seen := make(map[string]bool, len(c))
 	var visit func(name string)
 	visit = func(name string) {
-		body, written := c[name]
-		if !written || seen[name] {
+		if !strings.HasPrefix(name, ChainPrefix) {
 			return
 		}
-		order, seen[name] = append(order, name), true
-		for rule := range strings.Lines(body) {
-			if target := rule[strings.LastIndexByte(rule, ' ')+1 : len(rule)-1]; strings.HasPrefix(target, ChainPrefix) {
-				visit(target)
-			}
+		body, exists := c[name]
+		if !exists || seen[name] {
+			return
 		}
+		entered, seen[name] = append(entered, name), true
+		for rule := range strings.Lines(body) {
+			visit(LastWord(rule))
+		}
+		left = append(left, name)
 	}
-	for _, name := range sorted {
+	for _, name := range roots {
 		visit(name)
 	}
-	return order
+	return entered, left
+}
+
+// LastWord returns the end of a rule. In ours that is the chain or the endpoint that it leads to.
+func LastWord(rule string) string {
+	rule = strings.TrimSpace(rule)
+	return rule[strings.LastIndexByte(rule, ' ')+1:]
 }
 
 // Text returns the whole rule set and its jumps, for iptables-restore --noflush
 // on a host that has none of them.
-func (r RuleSet) Text() []byte {
-	u := r.Since(RuleSet{})
-	for _, jump := range Jumps() {
-		if jump.AheadOf != "" {
-			continue
+func (r RuleSet) Text() (text []byte) {
+	for _, table := range Tables() {
+		u := Change{After: r}.Update(table)
+		for _, jump := range Jumps() {
+			flag := "-I "
+			if jump.Placement == AfterDrops {
+				flag = "-A "
+			}
+			if jump.Table == table && jump.AheadOf == "" {
+				u.Commands = append(u.Commands, flag+jump.From+" -j "+jump.To)
+			}
 		}
-		flag := "-I "
-		if jump.Placement == AfterDrops {
-			flag = "-A "
-		}
-		u[jump.Table].Commands = append(u[jump.Table].Commands, flag+jump.From+" -j "+jump.To)
+		text = append(text, u.Text(false)...)
 	}
-	return u.Text(false)
+	return text
 }

@@ -11,32 +11,48 @@ import (
 
 // part is all that one service adds to one family's rules.
 type part struct {
-	name   services.Name
 	chains []namedChain
 	leaves [treeCount][]leaf
 }
 
 type namedChain struct{ name, rules string }
 
-func renderService(family services.Family, h *Host, s *plan.Service) *part {
-	w := portWriter{part: &part{name: s.Name}, family: family, host: h, service: s}
+func (p *part) addLeaf(kind treeKind, at socket, rules string) {
+	p.leaves[kind] = append(p.leaves[kind], leaf{at, rules})
+}
+
+func (p *part) addTo(rules RuleSet) {
+	for _, c := range p.chains {
+		rules[NAT][c.name] = c.rules
+	}
+}
+
+// renderService keeps the part of a service, which may be nil, if it has any rule.
+func (r *Renderer) renderService(s *plan.Service) {
+	if s == nil {
+		return
+	}
+	w := portWriter{host: &r.host, service: s}
+	opened := w.addOpenings(s)
+	if r.host.OpeningsOnly {
+		if opened {
+			r.parts[s.Name] = w.part
+		}
+		return
+	}
 	if s.AllowFrom != nil {
 		w.allow = w.allowChain(*s.AllowFrom)
 	}
 	for i := range s.Ports {
 		w.write(&s.Ports[i])
 	}
-	if port := s.HealthPort; port != 0 {
-		w.open(openPortTree, socket{Protocol: services.TCP, First: port, Last: port})
-	}
-	return w.part
+	r.parts[s.Name] = w.part
 }
 
 // portWriter adds the ports of one service to its part, one after another.
 type portWriter struct {
-	*part
-	family  services.Family
-	host    *Host
+	part
+	host    *host
 	service *plan.Service
 	allow   string // the name of the allow_from chain, if any
 
@@ -49,9 +65,13 @@ func (w *portWriter) chain(name string, r *rules) string {
 	return name
 }
 
-func (w *portWriter) write(port *plan.Port) {
-	w.port, w.label = port, portName(w.name, port.Label)
+func (w *portWriter) turnTo(port *plan.Port) {
+	w.port, w.label = port, portName(w.service.Name, port.Label)
 	w.hash = suffix(w.label + port.Protocol.String())
+}
+
+func (w *portWriter) write(port *plan.Port) {
+	w.turnTo(port)
 	if local := port.Local; local != nil && local.Drop {
 		w.pickChain(prefixLocal, local.Targets, chainDrop)
 	} else if local != nil {
@@ -60,11 +80,12 @@ func (w *portWriter) write(port *plan.Port) {
 	w.pickChain(prefixService, port.Cluster, chainRefuse)
 	for _, addr := range port.Hairpins {
 		self := only(addr)
-		w.leaves[hairpinTree] = append(w.leaves[hairpinTree], leaf{socket{Address: addr}, lines(from(self) + to(self) + masquerade(w.host))})
+		w.addLeaf(hairpinTree, socket{Address: addr}, lines(from(self)+to(self)+w.host.masquerade()))
 	}
 	var external, balancer string
 	if e := port.External; e != nil {
-		if external = w.externalChain(e); e.Balancer != nil {
+		external = w.externalChain(e)
+		if e.Balancer != nil {
 			balancer = w.firewallChain(*e.Balancer, external)
 		}
 	}
@@ -85,22 +106,15 @@ func (w *portWriter) write(port *plan.Port) {
 // dispatch adds the one rule that carries the service's name: legacy iptables
 // copies the whole table on every write, and a comment triples a rule's size.
 func (w *portWriter) dispatch(f plan.Frontend, chain string) {
-	kind, matchKind := addressTree, matchAddressTree
+	kind := addressTree
 	if f.Kind == plan.NodePort {
-		kind, matchKind = nodePortTree, matchPortTree
+		kind = nodePortTree
 	}
 	rule := destination(f.Socket) + comment(strings.TrimSuffix(w.label, ":")) + "-g " + chain + "\n"
-	if !f.InRange {
-		w.leaves[matchKind] = append(w.leaves[matchKind], leaf{f.Socket, dialled(f.Socket) + toMatched})
-		if f.Kind == plan.ClusterIP {
-			rule = lines(destination(f.Socket)+"-j "+chainCluster) + rule
-		}
+	if f.Kind == plan.ClusterIP && !f.InRange {
+		rule = lines(destination(f.Socket)+"-j "+chainCluster) + rule
 	}
-	w.leaves[kind] = append(w.leaves[kind], leaf{f.Socket, rule})
-}
-
-func (w *portWriter) open(kind treeKind, at socket) {
-	w.leaves[kind] = append(w.leaves[kind], leaf{at, destination(at) + comment(w.name.String()) + "-j ACCEPT\n"})
+	w.addLeaf(kind, f.Socket, rule)
 }
 
 func (w *portWriter) allowChain(allowed plan.Sources) string {
@@ -110,7 +124,7 @@ func (w *portWriter) allowChain(allowed plan.Sources) string {
 	}
 	r.add(fromHost, "-j RETURN")
 	r.add("-j ", chainDrop)
-	return w.chain(prefixAllow+suffix(w.name.String()), &r)
+	return w.chain(prefixAllow+suffix(w.service.Name.String()), &r)
 }
 
 func (w *portWriter) externalChain(e *plan.External) string {
@@ -162,7 +176,8 @@ func (w *portWriter) pickChain(prefix string, targets []plan.Target, otherwise s
 	}
 	for _, t := range targets {
 		r.add(protocol, chance(t.Weight, total), w.clients("--set", t), w.sendTo(t))
-		if total -= t.Weight; t.Own {
+		total -= t.Weight
+		if t.Own {
 			w.ownAddressChain(t)
 		}
 	}
@@ -177,7 +192,7 @@ func (w *portWriter) clients(action string, t plan.Target) string {
 	if t.Server == "" {
 		return ""
 	}
-	return recent(w.family, action, AffinityList(w.name, t.Server))
+	return recent(w.host.family, action, AffinityList(w.service.Name, t.Server))
 }
 
 func (w *portWriter) endpointName(t plan.Target) string {
@@ -208,12 +223,10 @@ func (w *portWriter) ownAddressChain(t plan.Target) {
 	at := w.port.SocketOf(t)
 	var r rules
 	r.add(destination(at), "-j ", chainRelease)
-	if len(w.host.SeparateLANs) > 0 && !t.Open {
+	if t.Mark != 0 {
 		// The packet mark alone takes it past STILL-LAN.
-		r.add(destination(at), "-j MARK --set-xmark ", w.host.bitSet())
+		r.add(destination(at), "-j MARK --set-xmark ", markBit(t.Mark))
 	}
 	r.add(protocolMatch(at.Protocol), w.translate(t))
-	if w.chain(w.endpointName(t), &r); t.Open {
-		w.open(openOwnTree, at)
-	}
+	w.chain(w.endpointName(t), &r)
 }

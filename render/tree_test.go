@@ -137,7 +137,13 @@ func TestLookUpIsLogarithmicAndShallow(t *testing.T) {
 func TestNewLeafChangesFewChains(t *testing.T) {
 	before := RuleSet{NAT: tree("ROOT", "T-", byDestination, scatteredLeaves(10_000))}
 	after := RuleSet{NAT: tree("ROOT", "T-", byDestination, scatteredLeaves(10_001))}
-	if n := after.Since(before).Size(); n == 0 || n > 8 {
+	n := len(Change{before, after}.Update(NAT).Delete)
+	for name, body := range after[NAT] {
+		if before[NAT][name] != body {
+			n++
+		}
+	}
+	if n == 0 || n > 8 {
 		t.Errorf("one more leaf touches %d of %d chains", n, len(after[NAT]))
 	}
 }

@@ -66,15 +66,12 @@ daemon, and max_removal does not bind this command.`,
 				written = "the rules were up to date"
 			}
 			a.say("applied %s, revision %s: %s", screen.Count(len(result.Catalog.Services()), "service"), result.Catalog.Revision(), written)
-			return a.report(conditions.Split(stage.Conditions(nil)))
+			return a.report(conditions.Split(append(out.Conditions, stage.Conditions(nil)...)))
 		},
 	}
 }
 
 func (a *app) sayOutcome(out dataplane.Outcome) {
-	for _, warning := range append(out.Problems, out.Warnings...) {
-		a.complain("warning: %s", warning)
-	}
 	for _, switched := range out.Switched {
 		a.say("set %s", switched)
 	}

@@ -19,7 +19,6 @@ var (
 	restartNeeded    = conditions.Define("restart-needed", conditions.Note)
 	endpointsFailing = conditions.Define("endpoints-failing", conditions.Note)
 
-	uncodedProblem = conditions.Define("problem", conditions.Stale)
 	uncodedWarning = conditions.Define("warning", conditions.Note)
 )
 
@@ -74,13 +73,7 @@ func (d *daemon) noteSync(err error) {
 	slices.SortFunc(list, func(a, b conditions.Condition) int { return strings.Compare(a.Service, b.Service) })
 	d.conditions.Set("sync: health", list...)
 
-	list = nil
-	for _, message := range d.sync.outcome.Problems {
-		list = append(list, uncodedProblem.New("%s", message))
-	}
-	for _, message := range d.sync.outcome.Warnings {
-		list = append(list, uncodedWarning.New("%s", message))
-	}
+	list = slices.Clone(d.sync.outcome.Conditions)
 	if err != nil {
 		cause := strings.ReplaceAll(err.Error(), "\n", "; ")
 		list = append(list, syncFailed.New("the kernel was not updated, and is tried again: %s", cause))
@@ -91,9 +84,6 @@ func (d *daemon) noteSync(err error) {
 // poll asks the parts that do not report by themselves yet.
 func (d *daemon) poll() {
 	list := d.watcher.Stalled()
-	for _, message := range d.syncer.MoveWarnings() {
-		list = append(list, uncodedWarning.New("%s", message))
-	}
 	if err := d.names.SaveError(); err != nil {
 		list = append(list, uncodedWarning.New("the addresses of host names will not outlive a restart: check that state_dir is writable and not full"))
 	}
@@ -111,7 +101,7 @@ func (d *daemon) watchAffinity(ctx context.Context) {
 			return
 		}
 		began := time.Now()
-		d.conditions.Set("affinity", uncodedWarning.Of(d.shown.Load().rules.FullAffinity()...)...)
+		d.conditions.Set("affinity", d.shown.Load().rules.FullAffinity()...)
 		pause = min(max(period, 200*time.Since(began)), longest)
 	}
 }

@@ -179,7 +179,12 @@ func newDaemon(log *slog.Logger, options source.Options) *daemon {
 func (d *daemon) start(ctx context.Context, files watcher, first *source.Result, system dataplane.System) (stop func()) {
 	d.watcher, d.result, d.started = files, first, first.Settings
 	d.log.Info("starting", "version", version.Version, "node", d.started.NodeName)
-	d.syncer = dataplane.NewSyncer(system, func(connections int) { d.log.Info("moved connections", "flows_moved", connections) })
+	d.syncer = dataplane.NewSyncer(system, func(connections int) {
+		if connections > 0 {
+			d.log.Info("moved connections", "flows_moved", connections)
+		}
+		d.conditions.Set("conntrack", d.syncer.MoveConditions()...)
+	})
 
 	d.metrics = metrics.New(func(out metrics.Scrape) { d.collect(ctx, out) })
 	d.metrics.MustRegister(dns.Collector{})

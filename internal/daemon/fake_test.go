@@ -86,8 +86,8 @@ func (*machine) DeleteConnections(services.Family, func(services.Flow) bool) (in
 
 func (*machine) Close()                                {}
 func (*machine) Present(context.Context) (bool, error) { return false, nil }
-func (*machine) Problems() []string                    { return nil }
-func (*machine) Refused(*plan.Plan) (uint64, error)    { return 0, nil }
+func (*machine) Conditions() []conditions.Condition    { return nil }
+func (*machine) Refused() (uint64, error)              { return 0, nil }
 
 func (m *machine) FullAffinity(*plan.Plan) (full []conditions.Condition) {
 	var wait time.Duration
@@ -96,7 +96,7 @@ func (m *machine) FullAffinity(*plan.Plan) (full []conditions.Condition) {
 	return full
 }
 
-func (*machine) Counters(context.Context, *plan.Plan, []*services.Service) (backend.Counts, error) {
+func (*machine) Counters(context.Context, []*services.Service) (backend.Counts, error) {
 	return nil, nil
 }
 

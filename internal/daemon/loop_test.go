@@ -14,6 +14,7 @@ import (
 
 	"stillproxy/internal/conditions"
 	"stillproxy/internal/config"
+	"stillproxy/internal/dataplane/backend"
 	"stillproxy/internal/plan"
 	"stillproxy/internal/source"
 	"stillproxy/internal/testing/fixtures/churn"
@@ -191,7 +192,7 @@ func TestOneSlowLookDoesNotHideAFullAffinityList(t *testing.T) {
 	run(t, func(m *machine, _ *source.Result) { m.wait = 5 * time.Second }, func(r *rig) {
 		go r.watchAffinity(r.t.Context())
 		time.Sleep(10 * time.Second)
-		r.with(func() { r.full = []conditions.Condition{{Message: "a set is full"}} })
+		r.with(func() { r.full = []conditions.Condition{{Code: backend.AffinityFull, Message: "a set is full"}} })
 		// The kernel remembers for a minute that a client found no room.
 		time.Sleep(45 * time.Second)
 		synctest.Wait()

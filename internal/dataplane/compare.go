@@ -17,7 +17,7 @@ type Look func(services.Family) (dump iptables.Dump, randomFully bool, err error
 // Look asks the kernel. In nftables mode it runs no program on a host with no firewall.
 func (in Input) Look(ctx context.Context) Look {
 	return func(family services.Family) (iptables.Dump, bool, error) {
-		return new(iptables.Runner).Look(ctx, family, in.Settings.ProxyMode != config.NFTables)
+		return iptables.Look(ctx, family, in.Settings.ProxyMode != config.NFTables)
 	}
 }
 
@@ -34,7 +34,7 @@ func (s *Host) Objects(look Look, family services.Family, in Input) (have, want 
 	}
 	p := s.Plan(family, in)
 	if in.Settings.ProxyMode != config.NFTables {
-		have, want = dump.Listings(iptables.Render(p, randomFully, nil).Rules)
+		have, want = dump.Listings(render.New(p, render.Options{RandomFully: randomFully}).Rules())
 		if hasTable {
 			left := backend.Line{Text: "table " + nftables.TableName + " # left from nftables mode"}
 			have = append(have, backend.Listing{Table: "nftables", Lines: []backend.Line{left}})
@@ -43,7 +43,7 @@ func (s *Host) Objects(look Look, family services.Family, in Input) (have, want 
 	}
 	accepts := render.RuleSet{{}, {}}
 	if dump.HasFirewall() {
-		accepts = iptables.AcceptRules(p)
+		accepts = render.New(p, render.Options{OpeningsOnly: true}).Rules()
 	}
 	haveAccepts, wantAccepts := dump.Listings(accepts)
 	have, want, err = nftables.Listings(p)

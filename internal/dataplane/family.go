@@ -39,7 +39,8 @@ func (f *familySyncer) use(b backend.Backend) {
 	if f.backend != nil {
 		f.backend.Close()
 	}
-	if f.backend, f.fresh = b, true; f.rules != inUse {
+	f.backend, f.fresh = b, true
+	if f.rules != inUse {
 		f.rules = searchDue
 	}
 }
@@ -72,10 +73,13 @@ func (f *familySyncer) activate(ctx context.Context, in Input, depth Depth) bool
 		f.rules = inUse
 	case f.rules == searchDue, f.rules == searchFailed && depth == Check:
 		present, err := f.backend.Present(ctx)
-		if f.rules = foundNothing; present {
+		switch {
+		case present:
 			f.rules = inUse
-		} else if err != nil {
+		case err != nil:
 			f.rules = searchFailed
+		default:
+			f.rules = foundNothing
 		}
 	}
 	return f.rules == inUse

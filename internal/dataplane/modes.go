@@ -2,13 +2,14 @@ package dataplane
 
 import (
 	"context"
-	"slices"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/config"
 	"stillproxy/internal/dataplane/backend"
 	"stillproxy/internal/dataplane/iptables"
 	"stillproxy/internal/dataplane/nftables"
 	"stillproxy/internal/plan"
+	"stillproxy/render"
 	"stillproxy/services"
 )
 
@@ -19,25 +20,25 @@ func Text(ctx context.Context, mode config.ProxyMode, p *plan.Plan) []byte {
 	}
 	// Without iptables, the rules are those that every version takes.
 	tools, err := new(iptables.Runner).Open(ctx, p.Family)
-	return iptables.Render(p, err == nil && tools.RandomFully(), nil).Rules.Text()
+	return render.New(p, render.Options{RandomFully: err == nil && tools.RandomFully()}).Rules().Text()
 }
 
 // Each mode removes the other's rules only once its own are in, so that a change
 // of mode leaves no gap. Conntrack keeps open connections where they are.
 
 type iptablesMode struct {
-	*iptables.Backend
+	*backend.Engine
 	family  services.Family
-	failure error
+	failure error // to remove the table of nftables mode
 }
 
 func (m *iptablesMode) Present(ctx context.Context) (bool, error) {
-	present, err := m.Backend.Present(ctx)
+	present, err := m.Engine.Present(ctx)
 	return present || nftables.Exists(m.family, nftables.TableName), err
 }
 
 func (m *iptablesMode) Sync(ctx context.Context, change plan.Delta, verify bool) (backend.Written, error) {
-	written, err := m.Backend.Sync(ctx, change, verify)
+	written, err := m.Engine.Sync(ctx, change, verify)
 	// nftables.service may load a saved table at any time.
 	if err == nil && (change.From == nil || verify) {
 		var removal backend.Removal
@@ -47,45 +48,43 @@ func (m *iptablesMode) Sync(ctx context.Context, change plan.Delta, verify bool)
 	return written, err
 }
 
-func (m *iptablesMode) Problems() []string {
+var oldRules = conditions.Define("old-rules", conditions.Stale)
+
+func (m *iptablesMode) Conditions() []conditions.Condition {
+	list := m.Engine.Conditions()
 	if m.failure != nil {
-		return append(m.Backend.Problems(), "old rules of nftables mode still take service traffic: "+m.failure.Error())
+		list = append(list, oldRules.New("old rules of nftables mode still take service traffic: %v", m.failure))
 	}
-	return m.Backend.Problems()
+	return list
 }
 
 type nftablesMode struct {
-	*nftables.Backend
-	accepts *iptables.Accepts
+	*backend.Engine
+	openings *iptables.Openings
 }
 
 func (m nftablesMode) Present(ctx context.Context) (bool, error) {
-	if present, _ := m.Backend.Present(ctx); present {
+	if present, _ := m.Engine.Present(ctx); present {
 		return true, nil
 	}
-	return m.accepts.Present(ctx)
+	return m.openings.Present(ctx)
 }
 
-func (m nftablesMode) Sync(ctx context.Context, change plan.Delta, verify bool) (backend.Written, error) {
-	written := m.accepts.Widen(ctx, change)
-	more, err := m.Backend.Sync(ctx, change, verify)
-	if written.Add(more); err != nil {
-		m.accepts.Forget()
-		return written, err
-	}
-	more, err = m.accepts.Sync(ctx, change, verify)
-	written.Add(more)
+func (m nftablesMode) Sync(ctx context.Context, change plan.Delta, verify bool) (written backend.Written, _ error) {
+	opened, err := m.openings.Around(ctx, change, verify, func() (err error) {
+		written, err = m.Engine.Sync(ctx, change, verify)
+		return err
+	})
+	written.Add(opened)
 	return written, err
 }
 
-func (m nftablesMode) Drifted() bool  { return m.accepts.Drifted() || m.Backend.Drifted() }
-func (m nftablesMode) Checking() bool { return m.accepts.Checking() }
+func (m nftablesMode) Drifted() bool  { return m.openings.Drifted() || m.Engine.Drifted() }
+func (m nftablesMode) Checking() bool { return m.openings.Checking() }
 
-func (m nftablesMode) Problems() []string {
-	return slices.Concat(m.Backend.Problems(), m.accepts.Problems())
-}
+func (m nftablesMode) Conditions() []conditions.Condition { return m.openings.Conditions() }
 
 func (m nftablesMode) Close() {
-	m.Backend.Close()
-	m.accepts.Close()
+	m.Engine.Close()
+	m.openings.Close()
 }

@@ -19,11 +19,8 @@ type Serving []Rules
 // Rules is the plan of one family, and the back end that wrote it.
 type Rules struct {
 	*plan.Plan
-	backend backend.Reporter
+	backend.Reporter
 }
-
-// Refused returns how many connections the rules have refused.
-func (r Rules) Refused() (uint64, error) { return r.backend.Refused(r.Plan) }
 
 // Serving returns what the syncs so far have written.
 func (s *Syncer) Serving() (serving Serving) {
@@ -39,11 +36,7 @@ func (s *Syncer) Serving() (serving Serving) {
 func (s Serving) Counters(ctx context.Context, list []*services.Service) (backend.Counts, error) {
 	total := backend.Counts{}
 	for _, rules := range s {
-		proxied := slices.DeleteFunc(slices.Clone(list), func(s *services.Service) bool { return !s.ProxiedIn(rules.Family) })
-		if len(proxied) == 0 {
-			continue
-		}
-		counts, err := rules.backend.Counters(ctx, rules.Plan, proxied)
+		counts, err := rules.Counters(ctx, list)
 		if err != nil {
 			return nil, err
 		}
@@ -59,7 +52,7 @@ func (s Serving) Counters(ctx context.Context, list []*services.Service) (backen
 // FullAffinity warns of each service that has more clients than the kernel remembers.
 func (s Serving) FullAffinity() (problems []conditions.Condition) {
 	for _, rules := range s {
-		for _, p := range rules.backend.FullAffinity(rules.Plan) {
+		for _, p := range rules.FullAffinity(rules.Plan) {
 			if !slices.Contains(problems, p) {
 				problems = append(problems, p)
 			}

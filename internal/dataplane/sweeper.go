@@ -39,7 +39,8 @@ type suspects struct {
 func (s *sweeper) written(change plan.Delta, repaired bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.plan = change.To; !repaired && s.err == nil && !change.MovesConnections() {
+	s.plan = change.To
+	if !repaired && s.err == nil && !change.MovesConnections() {
 		return
 	}
 	test, narrow := change.Suspects()
@@ -72,11 +73,12 @@ func (s *sweeper) start() {
 			return coming.Stale(c, suspect)
 		})
 		s.mu.Lock()
-		if s.err = err; err != nil {
+		s.err = err
+		if err != nil {
 			s.changes = append(s.changes, changes[0])
 		}
 		s.mu.Unlock()
-		if s.report != nil && moved > 0 {
+		if s.report != nil {
 			s.report(moved)
 		}
 		close(done)
@@ -84,7 +86,8 @@ func (s *sweeper) start() {
 		time.Sleep(min(time.Since(began), time.Second))
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		if s.running = nil; s.queued != nil {
+		s.running = nil
+		if s.queued != nil {
 			s.start()
 		}
 	}()

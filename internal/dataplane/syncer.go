@@ -5,6 +5,7 @@ import (
 	"errors"
 	"slices"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/config"
 	"stillproxy/internal/dataplane/backend"
 	"stillproxy/route"
@@ -16,7 +17,6 @@ type Syncer struct {
 	system   System
 	mode     config.ProxyMode
 	families [2]*familySyncer
-	cutOff   cutOff
 
 	host      *Host
 	surveyed  Input // what host was surveyed for
@@ -28,7 +28,7 @@ type Syncer struct {
 }
 
 // NewSyncer returns a Syncer that knows nothing of the kernel yet. moved, which
-// may be nil, is told how many conntrack entries were deleted.
+// may be nil, is told after each pass over conntrack how many entries it deleted.
 func NewSyncer(system System, moved func(connections int)) *Syncer {
 	s := &Syncer{system: system}
 	for _, family := range services.Families() {
@@ -45,17 +45,15 @@ func (s *Syncer) Close() {
 			f.backend.Close()
 		}
 	}
-	s.system.Close()
 }
 
 // Outcome says what one sync did.
 type Outcome struct {
 	backend.Written
+	// Outcome.Conditions holds those of the rules and the host too.
 	route.Outcome
 	// RouteRepaired means that a route of ours had gone.
 	RouteRepaired bool
-	// Problems are what the operator must put right, though traffic goes on.
-	Problems []string
 }
 
 // HostChanged makes the next sync look at links, addresses and routes again.
@@ -64,7 +62,8 @@ func (s *Syncer) HostChanged() { s.hostMoved = true }
 // Host returns the host as the next sync will see it.
 func (s *Syncer) Host(in Input) (*Host, error) {
 	was := s.surveyed
-	if s.host != nil && !s.hostMoved && was.Settings == in.Settings && s.host.node == in.node() && slices.Equal(was.ServiceRanges, in.ServiceRanges) {
+	sameInput := was.Settings == in.Settings && slices.Equal(was.ServiceRanges, in.ServiceRanges)
+	if s.host != nil && !s.hostMoved && sameInput && s.host.node == in.node() {
 		return s.host, nil
 	}
 	if s.host != nil && was.Settings.FlannelEnv == in.Settings.FlannelEnv {
@@ -102,14 +101,16 @@ func (s *Syncer) AwaitMoves(ctx context.Context) {
 	}
 }
 
-// MoveWarnings says why connections could not be moved.
-func (s *Syncer) MoveWarnings() (warnings []string) {
+var notMoved = conditions.Define("connections-not-moved", conditions.Note)
+
+// MoveConditions says why connections could not be moved. Any goroutine may call it.
+func (s *Syncer) MoveConditions() (list []conditions.Condition) {
 	for _, f := range s.families {
 		if _, err := f.sweeper.state(); err != nil {
-			warnings = append(warnings, "clients may stay with a removed endpoint: "+err.Error())
+			list = append(list, notMoved.New("clients may stay with a removed endpoint: %v", err))
 		}
 	}
-	return slices.Compact(warnings)
+	return slices.Compact(list)
 }
 
 // Depth says how far a sync trusts what it remembers of the kernel.
@@ -126,7 +127,7 @@ const (
 func (s *Syncer) Apply(ctx context.Context, in Input) (Outcome, error) {
 	out, err := s.Sync(ctx, in, Check)
 	s.AwaitMoves(ctx)
-	out.Warnings = append(out.Warnings, s.MoveWarnings()...)
+	out.Conditions = append(out.Conditions, s.MoveConditions()...)
 	return out, err
 }
 
@@ -146,7 +147,7 @@ func (s *Syncer) Sync(ctx context.Context, in Input, depth Depth) (Outcome, erro
 	}
 	var errs []error
 	var served []services.Family
-	behind := false
+	found, behind := host.Conditions(in), false
 	for _, family := range services.Families() {
 		f := s.families[family]
 		written, err := f.syncRules(ctx, host, in, depth)
@@ -156,21 +157,13 @@ func (s *Syncer) Sync(ctx context.Context, in Input, depth Depth) (Outcome, erro
 			served = append(served, family)
 		}
 		behind = behind || f.behind(in)
-		out.Problems = append(out.Problems, f.backend.Problems()...)
+		found = append(found, f.backend.Conditions()...)
 	}
-	out.Problems = slices.Concat(out.Problems, s.cutOff.follow(host, in.Catalog))
 	// While old rules stay, so do the routes that they need.
 	if !behind {
 		errs = append(errs, s.syncRoutes(in, served, &out))
 	}
-	for _, overlap := range host.Net.Overlaps() {
-		if overlap.Routed {
-			out.Warnings = append(out.Warnings, overlap.String())
-		} else {
-			out.Problems = append(out.Problems, overlap.String())
-		}
-	}
-	out.Warnings = slices.Concat(out.Warnings, host.Warnings, in.missingRanges())
+	out.Conditions = slices.Concat(found, out.Conditions)
 	// Both families often fail alike.
 	errs = slices.CompactFunc(errs, func(a, b error) bool { return a != nil && b != nil && a.Error() == b.Error() })
 	return out, errors.Join(errs...)
@@ -184,14 +177,14 @@ func (s *Syncer) syncRoutes(in Input, served []services.Family, out *Outcome) er
 		}
 	}
 	if !s.routesDue {
-		out.Routes, out.Warnings = s.routed.Routes, slices.Clone(s.routed.Warnings)
+		out.Routes, out.Conditions = s.routed.Routes, s.routed.Conditions
 		return nil
 	}
 	routed, err := s.system.SetRoutes(s.host, served)
 	out.Outcome = routed
-	out.Warnings = slices.Clone(routed.Warnings)
 	out.RouteRepaired = slices.ContainsFunc(routed.Added, func(r route.Route) bool {
-		return slices.Contains(s.routedFor, services.FamilyOf(r.Range.Addr())) && slices.ContainsFunc(s.routed.Routes, func(had route.Route) bool { return had.String() == r.String() })
+		same := func(had route.Route) bool { return had.String() == r.String() }
+		return slices.Contains(s.routedFor, services.FamilyOf(r.Range.Addr())) && slices.ContainsFunc(s.routed.Routes, same)
 	})
 	s.routesDue, s.hostMoved = false, err != nil
 	if err == nil {

@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"reflect"
 	"strings"
 	"testing"
 	"time"
@@ -20,6 +21,7 @@ import (
 	"stillproxy/internal/testing/fixtures/churn"
 	"stillproxy/internal/testing/lab"
 	"stillproxy/internal/testing/lab/labtest"
+	"stillproxy/render"
 	"stillproxy/route"
 	"stillproxy/services"
 )
@@ -59,9 +61,9 @@ func expectFreshRender(t *testing.T, in Input) {
 		labtest.Check(t, err)
 		dump, err := tools.Save(t.Context())
 		labtest.Check(t, err)
-		want := iptables.Render(host.Plan(family, in), tools.RandomFully(), nil).Rules
-		if missing := want.Since(dump.Ours()); missing.Size() > 0 || len(dump.JumpFaults()) > 0 {
-			t.Fatalf("the kernel has\n%s\nwhere a fresh render has\n%s\njump faults: %v", dump.Ours().Since(want).Text(false), missing.Text(false), dump.JumpFaults())
+		want := render.New(host.Plan(family, in), render.Options{RandomFully: tools.RandomFully()}).Rules()
+		if !reflect.DeepEqual(dump.Ours(), want) || len(dump.JumpFaults()) > 0 {
+			t.Fatalf("the kernel has\n%s\nwhere a fresh render has\n%s\njump faults: %v", dump.Ours().Text(), want.Text(), dump.JumpFaults())
 		}
 	}
 }

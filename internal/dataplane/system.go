@@ -5,6 +5,7 @@ import (
 	"stillproxy/internal/dataplane/backend"
 	"stillproxy/internal/dataplane/iptables"
 	"stillproxy/internal/dataplane/nftables"
+	"stillproxy/internal/netfilter"
 	"stillproxy/route"
 	"stillproxy/services"
 )
@@ -15,27 +16,21 @@ type System interface {
 	Backend(config.ProxyMode, services.Family) backend.Backend
 	SetRoutes(*Host, []services.Family) (route.Outcome, error)
 	DeleteConnections(services.Family, func(services.Flow) bool) (int, error)
-	Close()
 }
 
 // linux is this process's network namespace.
-type linux struct {
-	*iptables.Runner
-	hooks backend.Hooks
-}
+type linux struct{ hooks backend.Hooks }
 
 // Linux returns the real System.
-func Linux(hooks backend.Hooks) System {
-	return linux{&iptables.Runner{Alive: hooks.Alive, Checked: hooks.Checked, Totals: iptables.NewTotals()}, hooks}
-}
+func Linux(hooks backend.Hooks) System { return linux{hooks} }
 
 func (linux) Survey(in Input) (*Host, error) { return Survey(in) }
 
 func (l linux) Backend(mode config.ProxyMode, family services.Family) backend.Backend {
 	if mode == config.NFTables {
-		return nftablesMode{nftables.New(family, l.hooks), l.Accepts(family)}
+		return nftablesMode{nftables.New(family, l.hooks), iptables.NewOpenings(family, l.hooks)}
 	}
-	return &iptablesMode{Backend: l.Runner.Backend(family), family: family}
+	return &iptablesMode{Engine: iptables.New(family, l.hooks), family: family}
 }
 
 func (linux) SetRoutes(host *Host, families []services.Family) (route.Outcome, error) {
@@ -43,5 +38,5 @@ func (linux) SetRoutes(host *Host, families []services.Family) (route.Outcome, e
 }
 
 func (linux) DeleteConnections(family services.Family, stale func(services.Flow) bool) (int, error) {
-	return route.DeleteFlows(family, stale)
+	return netfilter.DeleteFlows(family, stale)
 }

@@ -33,15 +33,15 @@ func eachSubscribed(do func(*Events) error) (err error) {
 	return err
 }
 
-// LookAway turns all our events off for one commit of ours: while anyone listens, the
+// LookAway turns all our events off for some commits of ours: while anyone listens, the
 // kernel holds 8 kB for each changed object. The generation still tells whether
 // anyone else wrote meanwhile, which Drain then reports as a loss.
-func (s Socket) LookAway() (lookBack func()) {
+func (s Socket) LookAway(commits int) (lookBack func()) {
 	before, beforeErr := s.Generation()
 	offErr := eachSubscribed(func(e *Events) error { return e.Listen(false) })
 	return func() {
 		onErr := eachSubscribed(func(e *Events) error { return e.Listen(true) })
-		if after, err := s.Generation(); after != before+1 || errors.Join(beforeErr, offErr, onErr, err) != nil {
+		if after, err := s.Generation(); after != before+uint32(commits) || errors.Join(beforeErr, offErr, onErr, err) != nil {
 			_ = eachSubscribed(func(e *Events) error { e.missed.Store(true); return nil })
 		}
 	}

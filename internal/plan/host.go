@@ -26,7 +26,6 @@ type Host struct {
 
 	MasqueradeAll bool
 	MarkBit       uint8
-	RandomFully   bool // masquerading can pick source ports at random
 
 	// OpenBridge names a bridge whose port-to-port traffic meets the firewall only
 	// for the sake of services, and so must be let through.
@@ -106,8 +105,14 @@ func (h *Host) Owns(addr netip.Addr) bool { return slices.Contains(h.Addresses, 
 
 // AnswersNodePortsAt reports whether a client finds node ports at the address.
 func (h *Host) AnswersNodePortsAt(addr netip.Addr) bool {
-	ranges := services.FamilyOf(addr).Ranges(h.NodePortRanges)
-	return h.Owns(addr) && !addr.IsLoopback() && (len(ranges) == 0 || services.InRanges(ranges, addr))
+	return h.Owns(addr) && NodePortsAnswerAt(addr, h.NodePortRanges)
+}
+
+// NodePortsAnswerAt reports whether node ports answer at one of the host's own
+// addresses, given the ranges of nodeport_addresses.
+func NodePortsAnswerAt(own netip.Addr, ranges []netip.Prefix) bool {
+	ranges = services.FamilyOf(own).Ranges(ranges)
+	return !own.IsLoopback() && (len(ranges) == 0 || services.InRanges(ranges, own))
 }
 
 // protects reports whether the socket covers a port of the host that no service may take.

@@ -76,6 +76,9 @@ type Target struct {
 	Own bool
 	// Open means that it is also a port of this host, which the firewall must let in.
 	Open bool
+	// Mark, unless zero, is the packet mark that takes such an untranslated
+	// connection from one of the SeparateLANs to another.
+	Mark uint32
 	// Server is empty without session affinity.
 	Server Server
 }

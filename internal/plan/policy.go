@@ -114,7 +114,10 @@ func (p *Plan) targets(
 			number == port.Port && (slices.Contains(s.ClusterIPs, addr) || slices.Contains(s.ExternalIPs, addr) || slices.Contains(s.LoadBalancerIPs, addr))
 		at := Socket{addr, port.Protocol, number, number + port.Last() - port.Port}
 		open := own && p.Host.Owns(addr) && !p.Host.protects(at)
-		list[i] = Target{t.Address, t.Endpoint.Share(), own, open, servers[t.Endpoint]}
+		list[i] = Target{Address: t.Address, Weight: t.Endpoint.Share(), Own: own, Open: open, Server: servers[t.Endpoint]}
+		if own && !open && len(p.Host.SeparateLANs) > 0 {
+			list[i].Mark = p.Host.Mark()
+		}
 	}
 	return list
 }

@@ -1,9 +1,16 @@
-// Package backend is the seam between a plan and the kernel's packet filter.
+// Package backend makes the kernel's packet filter hold a plan, in any proxy mode.
+//
+//	plan.Delta ─▶ Engine ─▶ Driver.Compile ─▶ Update ─▶ Driver.Commit ─▶ kernel
+//	                ▲                                                      │
+//	                └── Driver.Compare ◀─ Driver.Read ◀─ Driver.Changed ◀──┘
+//
+// The [Engine] decides what to write and when to read the rules back. It retries
+// failed writes, repairs what others have changed, and keeps the counts of
+// connections. A [Driver] only spells objects, and moves them in and out of the kernel.
 package backend
 
 import (
 	"context"
-	"net/netip"
 
 	"stillproxy/internal/conditions"
 	"stillproxy/internal/plan"
@@ -23,8 +30,8 @@ type Backend interface {
 	Drifted() bool
 	// Checking reports whether the rules are being read back.
 	Checking() bool
-	// Problems are what the operator must put right, though the last write worked.
-	Problems() []string
+	// Conditions are what the operator must fix, though the last write worked.
+	Conditions() []conditions.Condition
 	// Close leaves the rules as they are.
 	Close()
 
@@ -34,28 +41,19 @@ type Backend interface {
 // Reporter tells what the rules of a plan have met.
 type Reporter interface {
 	// Counters returns the connections that were sent to the targets of the listed services.
-	Counters(context.Context, *plan.Plan, []*services.Service) (Counts, error)
+	Counters(context.Context, []*services.Service) (Counts, error)
 	// Refused returns how many connections the rules have refused.
-	Refused(*plan.Plan) (uint64, error)
+	Refused() (uint64, error)
 	// FullAffinity warns of each service that has more clients than the kernel remembers.
 	FullAffinity(*plan.Plan) []conditions.Condition
 }
 
-// Counts holds connections by service and target. The zero target sums up those
-// that are no longer told apart.
-type Counts map[services.Name]map[netip.AddrPort]uint64
-
-// Add counts n more connections.
-func (c Counts) Add(name services.Name, target netip.AddrPort, n uint64) {
-	if c[name] == nil {
-		c[name] = map[netip.AddrPort]uint64{}
-	}
-	c[name][target] += n
-}
+// AffinityFull is the code of what Reporter.FullAffinity returns.
+var AffinityFull = conditions.Define("affinity-full", conditions.Note)
 
 // Hooks tell a daemon what goes on beside its calls. Each may be nil.
 type Hooks struct {
-	// Alive is called often during a wait that is within its time limit.
+	// Alive is called often during a long call that is not yet taken for hung.
 	Alive func()
 	// Checked asks for a Sync, as the rules have been read back.
 	Checked func()
@@ -73,7 +71,11 @@ type Written struct {
 
 // Add sums up two writes.
 func (w *Written) Add(other Written) {
-	*w = Written{w.Chains + other.Chains, w.Jumps + other.Jumps, w.Elements + other.Elements, w.Repaired + other.Repaired, w.Read || other.Read}
+	w.Chains += other.Chains
+	w.Jumps += other.Jumps
+	w.Elements += other.Elements
+	w.Repaired += other.Repaired
+	w.Read = w.Read || other.Read
 }
 
 // Any reports whether anything was written.

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"stillproxy/internal/conditions"
+	"stillproxy/internal/dataplane/backend"
 	"stillproxy/internal/plan"
 	"stillproxy/render"
 	"stillproxy/services"
@@ -37,7 +38,7 @@ func fullAffinityLists(machine fs.FS, catalog *services.Catalog) (problems []con
 			}
 		}
 		if AffinityClients(machine, s, limit) > 0 {
-			problems = append(problems, s.Problem(services.KeyAffinity,
+			problems = append(problems, s.Condition(backend.AffinityFull, services.KeyAffinity,
 				"a session affinity list is full: the kernel remembers %d clients for each endpoint, so the oldest lose theirs; "+
 					"raise ip_list_tot of the xt_recent module (\"stillproxy doctor\" shows how), or shorten session_affinity_timeout", limit))
 		}

@@ -61,7 +61,7 @@ func (t *Tools) remove(ctx context.Context, doomedIn func(Table) func(string) bo
 	for _, name := range []string{"nat", "filter", "mangle"} {
 		table := dump[name]
 		doomed := doomedIn(table)
-		update := render.TableUpdate{Write: render.Chains{}}
+		update := render.Update{Table: name, Write: render.Chains{}}
 		left := map[string]bool{}
 		var keep func(chain string)
 		keep = func(chain string) {
@@ -93,8 +93,7 @@ func (t *Tools) remove(ctx context.Context, doomedIn func(Table) func(string) bo
 			}
 		}
 		update.Delete = slices.DeleteFunc(update.Delete, func(chain string) bool { return left[chain] })
-		whole := func(ctx context.Context) error { return t.restoreText(ctx, update.Text(name, t.nft), nil) }
-		if err := t.write(ctx, whole, namedUpdate{name, update}); err != nil {
+		if err := t.write(ctx, nil, update); err != nil {
 			return removal, err
 		}
 		removal.Chains += len(update.Delete)

@@ -15,19 +15,17 @@ import (
 
 // Look reads the kernel's rules of one family. Unless they are needed, it runs no
 // program on a host that has none.
-func (r *Runner) Look(ctx context.Context, family services.Family, needed bool) (dump Dump, randomFully bool, err error) {
-	// The kernel may hold a large rule set however small the catalog is.
-	runner := &Runner{Rules: 100_000, Alive: r.Alive}
-	a := runner.Accepts(family)
-	defer a.Close()
+func Look(ctx context.Context, family services.Family, needed bool) (dump Dump, randomFully bool, err error) {
 	maybe, sure := true, true
 	if !needed {
-		maybe, sure = a.inUse()
+		p := probe{family: family}
+		defer p.close()
+		maybe, sure = p.inUse()
 	}
 	if !maybe {
 		return nil, false, nil
 	}
-	tools, err := runner.Open(ctx, family)
+	tools, err := (&Runner{Rules: manyRules}).Open(ctx, family)
 	if errors.Is(err, exec.ErrNotFound) && !sure {
 		return nil, false, nil
 	} else if err != nil {
@@ -46,24 +44,25 @@ func (d Dump) HasOurs() bool {
 // Listings returns our chains in the kernel and the wanted ones. Of the jumps to
 // them, it lists those that a sync would add, move or delete.
 func (d Dump) Listings(rules render.RuleSet) (have, want []backend.Listing) {
-	have, want = list(d.Ours()), list(d.WithPinned(rules))
-	for _, jump := range render.Jumps() {
-		table := d[jump.Table.String()]
-		fault, faulty := checkJump(jump, table, table.Rules(jump.From))
-		text := "-A " + jump.From + " -j " + jump.To
-		listing := func(text string, copies int) backend.Listing {
-			lines := slices.Repeat([]backend.Line{{Text: text}}, copies)
-			return backend.Listing{Table: jump.Table.String(), Name: jump.From, Lines: lines}
+	faults := d.jumpFaults(func(jump render.Jump) bool {
+		_, wanted := rules[jump.Table][jump.To]
+		return wanted
+	})
+	d.addPinned(rules)
+	have, want = list(d.Ours()), list(rules)
+	for _, f := range faults {
+		text := "-A " + f.From + " -j " + f.To
+		listing := func(copies int) backend.Listing {
+			return backend.Listing{Table: f.Table.String(), Name: f.From, Lines: slices.Repeat([]backend.Line{{Text: text}}, copies)}
 		}
-		needed := has(rules, jump) && fault.position > 0
-		if faulty && needed {
-			want = append(want, listing(text, 1))
+		if f.position > 0 {
+			want = append(want, listing(1))
+			if f.Copies == 1 {
+				text += " # in the wrong place"
+			}
 		}
-		if needed && fault.Copies == 1 {
-			text += " # in the wrong place"
-		}
-		if fault.Copies > 0 && (faulty || !needed) {
-			have = append(have, listing(text, fault.Copies))
+		if f.Copies > 0 {
+			have = append(have, listing(f.Copies))
 		}
 	}
 	return have, want
@@ -97,7 +96,7 @@ func ownersOf(nat render.Chains) map[string]services.Name {
 	owners, seen := map[string]services.Name{}, map[string]bool{}
 	var follow func(rule string, owner services.Name)
 	follow = func(rule string, owner services.Name) {
-		target := strings.TrimSpace(rule[strings.LastIndexByte(rule, ' ')+1:])
+		target := render.LastWord(rule)
 		_, hash := render.RoleOf(target)
 		if hash == "" || seen[target] {
 			return

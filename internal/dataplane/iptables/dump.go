@@ -173,3 +173,22 @@ func Target(rule string) (target string, always bool) {
 	}
 	return words[i+1], i == 0
 }
+
+// addPinned adds to want, empty, each leftover chain of ours that a rule of
+// someone else's points at. The kernel would refuse the write that deletes it.
+func (d Dump) addPinned(want render.RuleSet) {
+	for _, table := range render.Tables() {
+		found := d[table.String()]
+		for name, rules := range found.Chains {
+			if isOurs(name) || !strings.Contains(rules, render.ChainPrefix) {
+				continue
+			}
+			for _, rule := range found.Rules(name) {
+				target, _ := Target(rule)
+				if _, wanted := want[table][target]; isOurs(target) && !wanted && !isJump(name, rule) {
+					want[table][target] = ""
+				}
+			}
+		}
+	}
+}

@@ -6,6 +6,7 @@ import (
 	"strconv"
 	"strings"
 
+	"stillproxy/internal/dataplane/backend"
 	"stillproxy/render"
 )
 
@@ -19,16 +20,51 @@ type JumpFault struct {
 	last     bool
 }
 
-// JumpFaults returns what is wrong with our jumps.
+// JumpFaults returns what is wrong with the jumps of iptables mode.
 func (d Dump) JumpFaults() []JumpFault {
-	var faults []JumpFault
-	for _, jump := range render.Jumps() {
-		table := d[jump.Table.String()]
-		if fault, faulty := checkJump(jump, table, table.Rules(jump.From)); faulty {
-			faults = append(faults, fault)
+	return d.jumpFaults(func(render.Jump) bool { return true })
+}
+
+// jumpFaults returns the steps that leave just the wanted jumps, each in its place.
+// A position counts on the steps before it.
+func (d Dump) jumpFaults(wanted func(render.Jump) bool) (faults []JumpFault) {
+	// Those that are to go are removed first, and in reverse.
+	var order []render.Jump
+	for _, jump := range allJumps {
+		if wanted(jump) {
+			order = append(order, jump)
+		} else {
+			order = slices.Insert(order, 0, jump)
 		}
 	}
+	edited := [2]map[string][]string{{}, {}}
+	for _, jump := range order {
+		table, rule := d[jump.Table.String()], "-j "+jump.To
+		rules, known := edited[jump.Table][jump.From]
+		if !known {
+			rules = table.Rules(jump.From)
+		}
+		fault, faulty := checkJump(jump, table, rules)
+		if !wanted(jump) {
+			fault.position, faulty = 0, fault.Copies > 0
+		}
+		if !faulty {
+			continue
+		}
+		faults = append(faults, fault)
+		rules = slices.DeleteFunc(rules, func(r string) bool { return r == rule })
+		if fault.position > 0 {
+			rules = slices.Insert(rules, fault.position-1, rule)
+		}
+		edited[jump.Table][jump.From] = rules
+	}
 	return faults
+}
+
+var allJumps = render.Jumps()
+
+func holdsJump(table, chain string) bool {
+	return slices.ContainsFunc(allJumps, func(j render.Jump) bool { return j.From == chain && j.Table.String() == table })
 }
 
 func checkJump(jump render.Jump, table Table, rules []string) (JumpFault, bool) {
@@ -107,59 +143,45 @@ func acceptPlace(table Table, rules []string) int {
 	return end
 }
 
-// repairJumps works out each position on the chain as the earlier steps left it.
-func (k *Kernel) repairJumps(ctx context.Context, dump Dump, want render.RuleSet) (repaired int, err error) {
-	type place struct {
-		table render.Table
-		chain string
-	}
-	edited := map[place][]string{}
-	// Those to chains that are to go are removed first, and in reverse.
-	unwanted := slices.DeleteFunc(render.Jumps(), func(j render.Jump) bool { return has(want, j) })
-	slices.Reverse(unwanted)
-	for _, jump := range append(unwanted, slices.DeleteFunc(render.Jumps(), func(j render.Jump) bool { return !has(want, j) })...) {
-		table, at := dump[jump.Table.String()], place{jump.Table, jump.From}
-		rules, known := edited[at]
-		if !known {
-			rules = table.Rules(jump.From)
-		}
-		fault, faulty := checkJump(jump, table, rules)
-		if !has(want, jump) {
-			fault.position, faulty = 0, fault.Copies > 0
-		}
-		if !faulty {
-			continue
-		}
-		if err := k.repairJump(ctx, fault); err != nil {
-			return repaired, err
-		}
-		repaired++
-		if edited[at] = slices.DeleteFunc(rules, func(r string) bool { return r == "-j "+jump.To }); fault.position > 0 {
-			edited[at] = slices.Insert(edited[at], fault.position-1, "-j "+jump.To)
+// repairJumps comes ahead of the change c, as legacy iptables copies the whole table
+// for each jump. It makes the chains that they lead to, empty, and notes that in c.
+func (d *driver) repairJumps(ctx context.Context, c render.Change) (int, error) {
+	entries := render.RuleSet{{}, {}}
+	for _, jump := range allJumps {
+		_, exists := c.Before[jump.Table][jump.To]
+		if _, written := c.After[jump.Table][jump.To]; written && !exists {
+			entries[jump.Table][jump.To], c.Before[jump.Table][jump.To] = "", ""
 		}
 	}
-	return repaired, nil
+	if _, err := d.write(ctx, render.Change{After: entries}); err != nil {
+		return 0, err
+	}
+	faults := d.dump.jumpFaults(d.wants)
+	for _, f := range faults {
+		own := backend.OwnWrite{Scope: backend.Jumps, Commits: 1}
+		own.Entries[f.Table] = min(f.position, 1) - f.Copies
+		if err := d.watcher.Write(own, func() error { return d.tools.repairJump(ctx, f) }); err != nil {
+			return 0, err
+		}
+	}
+	return len(faults), nil
 }
 
-func (k *Kernel) repairJump(ctx context.Context, f JumpFault) error {
-	if !k.tools.nft {
+func (t *Tools) repairJump(ctx context.Context, f JumpFault) error {
+	table := f.Table.String()
+	if f.Copies > 0 || !t.restoreLocks {
+		// One transaction leaves no moment without the jump.
+		commands := append(slices.Repeat([]string{"-D " + f.From + " -j " + f.To}, f.Copies), f.insertion()...)
+		return t.restoreText(ctx, render.Update{Table: table, Commands: commands}.Text(t.nft), nil)
+	}
+	if !t.nft {
 		freeLockFile()
 	}
-	own := ownWrite{scope: builtIns}
-	own.add(f.Table, min(f.position, 1)-f.Copies)
-	return k.step(own, 0, func() error {
-		if f.Copies > 0 || !k.tools.restoreLocks {
-			// One transaction leaves no moment without the jump.
-			var move render.Update
-			move[f.Table].Commands = append(slices.Repeat([]string{"-D " + f.From + " -j " + f.To}, f.Copies), f.insertion()...)
-			return k.tools.restoreText(ctx, move.Text(k.tools.nft), nil)
+	return t.runner.call(ctx, t.program(""), func() error {
+		if f.last {
+			return t.ipt.Append(table, f.From, "-j", f.To)
 		}
-		return k.tools.runner.call(ctx, k.tools.program(""), func() error {
-			if f.last {
-				return k.tools.ipt.Append(f.Table.String(), f.From, "-j", f.To)
-			}
-			return k.tools.ipt.Insert(f.Table.String(), f.From, f.position, "-j", f.To)
-		})
+		return t.ipt.Insert(table, f.From, f.position, "-j", f.To)
 	})
 }
 

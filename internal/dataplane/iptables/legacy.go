@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"stillproxy/internal/dataplane/backend"
 	"stillproxy/render"
 	"stillproxy/services"
 )
@@ -49,26 +50,60 @@ func readLegacyTable(family services.Family, name string) (info legacyTable, err
 	return info, err
 }
 
-var checksumSeed = maphash.MakeSeed()
-
-// legacyChecksum hashes both tables as the kernel holds them, but for their
-// counters. That costs a tenth of iptables-save. It is zero on any failure.
-func legacyChecksum(family services.Family) uint64 {
-	var sum maphash.Hash
-	sum.SetSeed(checksumSeed)
-	for _, table := range render.Tables() {
-		if !hashLegacyTable(&sum, family, table.String()) {
-			return 0
-		}
-	}
-	return sum.Sum64()
+// legacyWatcher compares the tables' sizes. Only a thorough look notices a rule that
+// is replaced by another of the same size.
+type legacyWatcher struct {
+	family  services.Family
+	seen    [2]legacyTable // by render.Table
+	changed backend.Scope
+	hash    maphash.Hash
+	// checksum is that of the last thorough look, or zero if we have written since.
+	checksum uint64
 }
 
-func hashLegacyTable(sum *maphash.Hash, family services.Family, name string) bool {
-	return eachLegacyRule(family, name, func(rule, counters, _ []byte) {
-		clear(counters)
-		_, _ = sum.Write(rule)
-	}) == nil
+func (*legacyWatcher) Close() {}
+
+func (w *legacyWatcher) Write(own backend.OwnWrite, write func() error) error {
+	w.checksum = 0
+	w.compareSizes(backend.OwnWrite{})
+	defer w.compareSizes(own)
+	return write()
+}
+
+// compareSizes covers the time from its last call, in which we wrote own.
+func (w *legacyWatcher) compareSizes(own backend.OwnWrite) {
+	for table, before := range w.seen {
+		// A table that went with its module has no entries.
+		now, _ := readLegacyTable(w.family, render.Table(table).String())
+		if own.Commits == 0 && now != before || int(now.entries) != int(before.entries)+own.Entries[table] {
+			w.changed = backend.Anything
+		}
+		w.seen[table] = now
+	}
+}
+
+func (w *legacyWatcher) Changed(thorough bool) backend.Scope {
+	w.compareSizes(backend.OwnWrite{})
+	scope := w.changed
+	w.changed = backend.Unchanged
+	if !thorough || scope != backend.Unchanged {
+		return scope
+	}
+	// Hashing the rules without their counters costs a tenth of iptables-save.
+	w.hash.Reset()
+	for _, table := range render.Tables() {
+		err := eachLegacyRule(w.family, table.String(), func(rule, counters, _ []byte) {
+			clear(counters)
+			_, _ = w.hash.Write(rule)
+		})
+		if err != nil && table == render.Filter {
+			return backend.Anything
+		}
+	}
+	if sum := w.hash.Sum64(); sum != w.checksum {
+		w.checksum, scope = sum, backend.Anything
+	}
+	return scope
 }
 
 // eachLegacyRule visits the rules of a table, with the counters and the target within each.

@@ -87,21 +87,23 @@ func (t *Tools) inPieces(ctx context.Context, chains []string, do func(context.C
 
 // writeInPieces writes each chain before those that lead to it, and deletes
 // last, so that every packet meets a service's old rules or its new ones.
-func (t *Tools) writeInPieces(ctx context.Context, table string, update render.TableUpdate) error {
-	write := func(ctx context.Context, part render.TableUpdate) error {
-		return t.restoreText(ctx, part.Text(table, true), nil)
+func (t *Tools) writeInPieces(ctx context.Context, update render.Update) error {
+	write := func(ctx context.Context, part render.Update) error {
+		part.Table = update.Table
+		return t.restoreText(ctx, part.Text(true), nil)
 	}
 	fill := func(ctx context.Context, names []string) error {
 		part := render.Chains{}
 		for _, name := range names {
 			part[name] = update.Write[name]
 		}
-		return write(ctx, render.TableUpdate{Write: part})
+		return write(ctx, render.Update{Write: part})
 	}
-	if err := t.inPieces(ctx, targetsFirst(update.Write), fill); err != nil {
+	_, targetsFirst := update.Write.Walk(slices.Sorted(maps.Keys(update.Write)))
+	if err := t.inPieces(ctx, targetsFirst, fill); err != nil {
 		return err
 	}
-	if err := write(ctx, render.TableUpdate{Commands: update.Commands}); err != nil {
+	if err := write(ctx, render.Update{Commands: update.Commands}); err != nil {
 		return err
 	}
 	// All are emptied before any goes, as they may lead to each other.
@@ -109,26 +111,8 @@ func (t *Tools) writeInPieces(ctx context.Context, table string, update render.T
 		return err
 	}
 	return t.inPieces(ctx, update.Delete, func(ctx context.Context, names []string) error {
-		return write(ctx, render.TableUpdate{Delete: names})
+		return write(ctx, render.Update{Delete: names})
 	})
-}
-
-func targetsFirst(chains render.Chains) []string {
-	order, seen := make([]string, 0, len(chains)), make(map[string]bool, len(chains))
-	var visit func(name string)
-	visit = func(name string) {
-		if rules, written := chains[name]; written && !seen[name] {
-			seen[name] = true
-			for rule := range strings.Lines(rules) {
-				visit(lastWord(rule))
-			}
-			order = append(order, name)
-		}
-	}
-	for _, name := range slices.Sorted(maps.Keys(chains)) {
-		visit(name)
-	}
-	return order
 }
 
 // list appends the chains of a table to text, as "iptables -S" prints them.

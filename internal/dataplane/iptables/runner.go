@@ -3,17 +3,16 @@ package iptables
 import (
 	"bytes"
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"os"
-	"os/exec"
 	"regexp"
 	"runtime"
 	"strconv"
 	"strings"
-	"syscall"
 	"time"
+
+	"stillproxy/internal/netfilter"
 
 	"golang.org/x/sys/unix"
 )
@@ -24,85 +23,46 @@ const (
 	maxDoublings = 4
 )
 
-var errHung = errors.New("did not finish")
-
 // Runner runs programs within a time limit that grows with the rule set. It is
 // for one goroutine. The zero value is ready for use.
 type Runner struct {
-	// Alive, if set, is called often while a program is within its limit.
-	Alive func()
 	// Rules is about how many rules the kernel has or is about to get.
 	Rules int
-	// Checked, if set, is called from another goroutine when a Kernel has read its rules back.
-	Checked func()
-	// Totals, if set, is told the counters of the chains that are rewritten.
-	Totals *Totals
 
 	// Each time-out in a row doubles the limit, so a slow host gets there too.
 	timeouts map[string]int
 	// busyUntil is when to try a large call in one piece again.
 	busyUntil time.Time
-	witness   witness
 }
 
-// Close frees what its Kernels shared.
-func (r *Runner) Close() {
-	if r.witness != nil {
-		r.witness.close()
-	}
-}
+// manyRules is what to expect where the size of the kernel's rules is not known.
+const manyRules = 100_000
+
+// expect raises the time limit to that of so many rules.
+func (r *Runner) expect(rules int) { r.Rules = max(r.Rules, rules) }
 
 // bounded waits for work, whose context ends at the limit.
 func (r *Runner) bounded(ctx context.Context, program string, work func(context.Context) error) error {
 	limit := (baseLimit + time.Duration(r.Rules)*limitPerRule) << min(r.timeouts[program], maxDoublings)
 	limited, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
-	done := make(chan error, 1)
-	go func() { done <- work(limited) }()
-	pulse := time.NewTicker(250 * time.Millisecond)
-	defer pulse.Stop()
-	for {
-		select {
-		case <-pulse.C:
-			if r.Alive != nil && limited.Err() == nil {
-				r.Alive()
-			}
-		case err := <-done:
-			switch {
-			case err == nil || limited.Err() == nil:
-				delete(r.timeouts, program)
-				return err
-			case ctx.Err() != nil:
-				return ctx.Err()
-			}
-			if r.timeouts == nil {
-				r.timeouts = map[string]int{}
-			}
-			r.timeouts[program]++
-			return fmt.Errorf("%s %w within %s, and was ended", program, errHung, limit.Round(time.Second))
-		}
+	switch err := work(limited); {
+	case err == nil || limited.Err() == nil:
+		delete(r.timeouts, program)
+		return err
+	case ctx.Err() != nil:
+		return ctx.Err()
 	}
+	if r.timeouts == nil {
+		r.timeouts = map[string]int{}
+	}
+	r.timeouts[program]++
+	return fmt.Errorf("%s did not finish within %s, and was ended", program, limit.Round(time.Second))
 }
 
 func (r *Runner) run(ctx context.Context, input []byte, output io.Writer, program string, args ...string) error {
 	return r.bounded(ctx, program, func(ctx context.Context) error {
-		cmd := exec.CommandContext(ctx, program, args...)
-		var complaint bytes.Buffer
-		cmd.Stdout, cmd.Stderr = output, &complaint
-		if input != nil {
-			cmd.Stdin = bytes.NewReader(input)
-		}
-		// An orphan could hold the lock, or write over what the next daemon does.
-		cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL}
-		cmd.Cancel = func() error { return unix.Kill(-cmd.Process.Pid, unix.SIGKILL) }
-		cmd.WaitDelay = time.Second
-		// Pdeathsig fires when the thread ends, not the process.
-		runtime.LockOSThread()
-		defer runtime.UnlockOSThread()
-		if err := cmd.Run(); err != nil && !errors.Is(err, exec.ErrWaitDelay) {
-			return fmt.Errorf("%s failed: %w%s", program, err, brief(complaint.String()))
-		}
-		return nil
+		return netfilter.Run(ctx, input, output, program, args...)
 	})
 }
 
@@ -136,14 +96,6 @@ func killChildren(list string) {
 			_ = unix.Kill(pid, unix.SIGKILL)
 		}
 	}
-}
-
-// brief puts what a program said on one short line.
-func brief(complaint string) string {
-	if words := strings.Fields(complaint); len(words) > 0 {
-		return fmt.Sprintf(": %.400s", strings.Join(words, " "))
-	}
-	return ""
 }
 
 var failedLine = regexp.MustCompile(`line:? (\d+)`)

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"io"
 
 	"stillproxy/render"
 )
@@ -15,7 +16,7 @@ func (t *Tools) Save(ctx context.Context) (Dump, error) {
 		return nil, err
 	}
 	// Others' rules slow every call as much as ours do.
-	t.runner.Rules = max(t.runner.Rules, bytes.Count(text, []byte("\n")))
+	t.runner.expect(bytes.Count(text, []byte("\n")))
 	return ParseDump(text)
 }
 
@@ -54,28 +55,25 @@ func (t *Tools) read(ctx context.Context, args []string, listFlags string, wante
 	return text.Bytes(), err
 }
 
-// write runs whole, which writes the tables in one step each. Where that cannot
-// finish, it writes them in pieces.
-func (t *Tools) write(ctx context.Context, whole func(context.Context) error, tables ...namedUpdate) error {
+// write writes the updates, each table in one step. Where that cannot finish, it
+// writes them in pieces. What their listings print goes to listed, which may be nil.
+func (t *Tools) write(ctx context.Context, listed io.Writer, updates ...render.Update) error {
+	var input []byte
 	size := 0
-	for _, table := range tables {
-		size += table.Size()
+	for _, u := range updates {
+		input, size = append(input, u.Text(t.nft)...), size+u.Size()
 	}
 	if large := size > pieceSize; !large || !t.busy() {
+		err := t.unlessStarved(ctx, func(ctx context.Context) error { return t.restoreText(ctx, input, listed) })
 		// A large write lists its table, which fails at a rule written with nft.
-		if err := t.unlessStarved(ctx, whole); !errors.Is(err, errBusy) && (!t.nft || !large || !refused(err)) {
+		if !errors.Is(err, errBusy) && (!t.nft || !large || !refused(err)) {
 			return err
 		}
 	}
-	for _, table := range tables {
-		if err := t.writeInPieces(ctx, table.name, table.TableUpdate); err != nil {
+	for _, u := range updates {
+		if err := t.writeInPieces(ctx, u); err != nil {
 			return err
 		}
 	}
 	return nil
-}
-
-type namedUpdate struct {
-	name string
-	render.TableUpdate
 }

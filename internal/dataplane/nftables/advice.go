@@ -13,8 +13,11 @@ import (
 // is still tried, as a vendor may have added what is missing.
 func TooOld(release netfilter.Release) bool { return release.Before(5, 10) }
 
-// advise adds what an operator can do about a failed sync.
+// advise adds what an operator can do about a failed sync. err may be nil.
 func advise(err error) error {
+	if err == nil {
+		return nil
+	}
 	const otherMode = `set proxy_mode = "iptables"`
 	// Each old kernel refuses with an errno of its own.
 	if release := netfilter.RunningRelease(); TooOld(release) {

@@ -95,11 +95,6 @@ func (x *run) holds(known bool) bool {
 	return known || x.blind
 }
 
-func (e *Effect) takeVerdict(data []byte) {
-	verdict := netfilter.Get(data, unix.NFTA_DATA_VERDICT)
-	e.Verb, e.Chain = verdicts[expr.VerdictKind(int32(netfilter.Uint32(verdict, unix.NFTA_VERDICT_CODE)))], netfilter.Text(verdict, unix.NFTA_VERDICT_CHAIN)
-}
-
 // compile leaves the words, the chance and the names of header fields to the decoder.
 func (l *Live) compile(raw []byte) *LiveRule {
 	r, d := &LiveRule{Effect: Effect{Chance: 1}}, &decoder{syntax: syntax{l.family}}
@@ -146,7 +141,7 @@ func (l *Live) stepOf(r *LiveRule, d *decoder, name string, data []byte) func(*r
 		if at, constant := number(unix.NFTA_IMMEDIATE_DREG), value(unix.NFTA_IMMEDIATE_DATA); constant != nil {
 			return func(x *run) bool { return x.store(at, constant) }
 		}
-		r.takeVerdict(netfilter.Get(data, unix.NFTA_IMMEDIATE_DATA))
+		r.Verb, r.Chain = verdictIn(netfilter.Get(data, unix.NFTA_IMMEDIATE_DATA))
 	case "nat", "redir":
 		address, port := number(unix.NFTA_NAT_REG_ADDR_MIN), number(unix.NFTA_NAT_REG_PROTO_MIN)
 		if r.Verb = name; name == "redir" {
@@ -194,7 +189,7 @@ func (l *Live) lookupStep(data []byte) func(*run) bool {
 		}
 		x.Comment, x.Affinity = cmp.Or(found.comment, x.Comment), strings.HasPrefix(set, "clients/")
 		if mapped := netfilter.Get(found.element, unix.NFTA_SET_ELEM_DATA); into != nil && binary.BigEndian.Uint32(into) == unix.NFT_REG_VERDICT {
-			x.takeVerdict(mapped)
+			x.Verb, x.Chain = verdictIn(mapped)
 		} else if into != nil {
 			x.store(binary.BigEndian.Uint32(into), netfilter.Get(mapped, unix.NFTA_DATA_VALUE))
 		}

@@ -40,7 +40,7 @@ func BenchmarkTable(b *testing.B) {
 				n /= 10 // The kernel takes quadratic time over their sets.
 			}
 			p := plan.New(services.IPv4, manyServices(n, edit), nil, hosts()[0])
-			var kernel *Backend
+			var kernel *backend.Engine
 			start := func() {
 				kernel = New(services.IPv4, backend.Hooks{})
 				_, err := kernel.Sync(b.Context(), p.Since(nil), true)

@@ -2,7 +2,6 @@ package nftables
 
 import (
 	"bytes"
-	"cmp"
 	"encoding/binary"
 	"fmt"
 	"net"
@@ -49,9 +48,8 @@ func (d *decoder) read(expression []byte) {
 		d.say("update @" + netfilter.Text(data, unix.NFTA_DYNSET_SET_NAME))
 	case "immediate":
 		d.target = append(d.target, netfilter.Get(data, unix.NFTA_IMMEDIATE_DATA, unix.NFTA_DATA_VALUE)...)
-		if verdict := netfilter.Get(data, unix.NFTA_IMMEDIATE_DATA, unix.NFTA_DATA_VERDICT); verdict != nil {
-			kind := expr.VerdictKind(int32(netfilter.Uint32(verdict, unix.NFTA_VERDICT_CODE)))
-			d.say(cmp.Or(verdicts[kind], "continue"), netfilter.Text(verdict, unix.NFTA_VERDICT_CHAIN))
+		if verb, chain := verdictIn(netfilter.Get(data, unix.NFTA_IMMEDIATE_DATA)); verb != "" {
+			d.say(verb, chain)
 		}
 	case "nat":
 		if len(d.target) == int(d.addressSize()) {
@@ -127,4 +125,14 @@ func (d *decoder) prefix(data []byte) netip.Prefix {
 
 var verdicts = map[expr.VerdictKind]string{
 	expr.VerdictAccept: "accept", expr.VerdictDrop: "drop", expr.VerdictReturn: "return", expr.VerdictJump: "jump", expr.VerdictGoto: "goto",
+}
+
+// verdictIn returns nothing for data that holds no verdict that ends a rule.
+func verdictIn(data []byte) (verb, chain string) {
+	verdict := netfilter.Get(data, unix.NFTA_DATA_VERDICT)
+	if verdict == nil {
+		return "", ""
+	}
+	kind := expr.VerdictKind(int32(netfilter.Uint32(verdict, unix.NFTA_VERDICT_CODE)))
+	return verdicts[kind], netfilter.Text(verdict, unix.NFTA_VERDICT_CHAIN)
 }

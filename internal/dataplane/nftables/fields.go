@@ -72,10 +72,16 @@ func parseProtocol(number byte) services.Protocol {
 func (s syntax) fieldsText(fields []field, data string) string {
 	var words []string
 	for _, f := range fields {
-		size := uint32(4)
+		size := 4
+		if f == addressField {
+			size = int(s.addressSize())
+		}
+		if f != verdictField && len(data) < size {
+			// Only another program writes such an element: a wildcard, or data of another kind.
+			return "*"
+		}
 		switch f {
 		case addressField:
-			size = s.addressSize()
 			addr, _ := netip.AddrFromSlice([]byte(data[:size]))
 			words = append(words, addr.String())
 		case protocolField:

@@ -8,6 +8,7 @@ import (
 	"github.com/google/nftables"
 	"golang.org/x/sys/unix"
 
+	"stillproxy/internal/dataplane/backend"
 	"stillproxy/internal/plan"
 	"stillproxy/services"
 )
@@ -28,7 +29,7 @@ const (
 	chainSNATHost    = "snat-host"
 
 	setHairpins = "hairpins"
-	// No rule uses setHealthPorts. It lets a service be read back whole.
+	// No rule uses setHealthPorts. It lists the health check node ports, for an operator to see.
 	setHealthPorts = "health-check-nodeports"
 	// setFull holds what was dialled by clients for whom an affinity set had no room.
 	setFull = "affinity-full"
@@ -128,7 +129,7 @@ func (t *table) add(name string, parts ...rule) *chain {
 // addFrame adds all that belongs to no service.
 func (t *table) addFrame(h *plan.Host) {
 	for name, s := range frameSets {
-		t.sets[name] = s
+		t.objects[setKey(name)] = backend.Object{Detail: s}
 	}
 	for name, number := range map[string]nftables.ChainHook{"prerouting": unix.NF_INET_PRE_ROUTING, "output": unix.NF_INET_LOCAL_OUT} {
 		t.add(name, jump(chainServices)).hook = &hook{nftables.ChainTypeNAT, number, -101}

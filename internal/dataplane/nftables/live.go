@@ -4,12 +4,10 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
-	"stillproxy/internal/conditions"
+	"stillproxy/internal/dataplane/backend"
 	"stillproxy/internal/netfilter"
-	"stillproxy/internal/plan"
 	"stillproxy/render"
 	"stillproxy/services"
 )
@@ -22,7 +20,7 @@ type Live struct {
 	Bases []BaseChain
 
 	reader
-	found map[elementKey]lookup
+	found map[backend.Key]lookup
 }
 
 // BaseChain is a chain that hangs on a hook.
@@ -45,7 +43,7 @@ func OpenLive(family services.Family) (*Live, error) {
 	if err != nil {
 		return nil, fmt.Errorf("cannot read nftables: %w", err)
 	}
-	l := &Live{reader: reader{socket, family}, found: map[elementKey]lookup{}}
+	l := &Live{reader: reader{socket, family}, found: map[backend.Key]lookup{}}
 	head, err := l.get(unix.NFT_MSG_GETTABLE, TableName)
 	var chains [][]byte
 	if head != nil && netfilter.Uint32(head, unix.NFTA_TABLE_FLAGS)&unix.NFT_TABLE_F_DORMANT == 0 {
@@ -80,35 +78,21 @@ func (l *Live) Rules(chain string) (rules []*LiveRule) {
 
 // find asks for the element that a packet with the key would meet.
 func (l *Live) find(set string, key []byte) lookup {
-	found, asked := l.found[elementKey{set, string(key)}]
+	at := elementKey(set, string(key))
+	found, asked := l.found[at]
 	if asked {
 		return found
 	}
-	list := nl.NewRtAttr(unix.NFTA_SET_ELEM_LIST_ELEMENTS|unix.NLA_F_NESTED, nil)
-	if item := list.AddRtAttr(unix.NFTA_LIST_ELEM|unix.NLA_F_NESTED, nil); key != nil {
-		item.AddRtAttr(unix.NFTA_SET_ELEM_KEY|unix.NLA_F_NESTED, nil).AddRtAttr(unix.NFTA_DATA_VALUE, key)
-	} else {
-		const wildcard = 2 // NFT_SET_ELEM_CATCHALL, which kernels before 5.13 refuse
-		item.AddRtAttr(unix.NFTA_SET_ELEM_FLAGS, be32(wildcard))
+	take := func(_ backend.Key, e backend.Object, attributes []byte) {
+		found.element, found.comment = attributes, e.Comment
 	}
-	reply, err := l.get(unix.NFT_MSG_GETSETELEM, TableName, netfilter.Name(unix.NFTA_SET_ELEM_LIST_SET, set), list)
-	eachElement(reply, func(_ elementKey, e element, attributes []byte) { found = lookup{attributes, e.comment, nil} })
-	if reply == nil && key != nil {
-		found = l.find(set, nil)
-		found.err = err
+	found.err = l.lookUp(set, key, take)
+	if found.element == nil {
+		// A kernel that refuses the question has no wildcards.
+		_ = l.lookUp(set, nil, take)
 	}
-	l.found[elementKey{set, string(key)}] = found
+	l.found[at] = found
 	return found
-}
-
-// FullAffinity is Backend.FullAffinity for a process that serves nothing.
-func FullAffinity(p *plan.Plan) []conditions.Condition {
-	socket, err := netfilter.Open()
-	if err != nil {
-		return nil
-	}
-	defer socket.Close()
-	return (&Backend{reader: reader{socket, p.Family}, inKernel: p}).FullAffinity(p)
 }
 
 var roles = map[string]render.Role{

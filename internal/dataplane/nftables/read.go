@@ -2,8 +2,11 @@ package nftables
 
 import (
 	"bytes"
+	"encoding/binary"
 	"errors"
+	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
@@ -11,6 +14,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"stillproxy/internal/dataplane/backend"
 	"stillproxy/internal/netfilter"
 	"stillproxy/services"
 )
@@ -20,6 +24,11 @@ import (
 type reader struct {
 	netfilter.Socket
 	family services.Family
+}
+
+func openReader(family services.Family) (reader, error) {
+	socket, err := netfilter.Open()
+	return reader{socket, family}, err
 }
 
 // tableAttribute names the table in every kind of message.
@@ -46,37 +55,51 @@ func ignoreMissing(err error) error {
 	return err
 }
 
-func (r reader) elements(set string) ([][]byte, error) {
-	return r.list(unix.NFT_MSG_GETSETELEM, TableName, netfilter.Name(unix.NFTA_SET_ELEM_LIST_SET, set))
+// visitor is given an element, and its attributes.
+type visitor func(backend.Key, backend.Object, []byte)
+
+// eachElement visits all elements of a set.
+func (r reader) eachElement(set string, visit visitor) error {
+	messages, err := r.list(unix.NFT_MSG_GETSETELEM, TableName, netfilter.Name(unix.NFTA_SET_ELEM_LIST_SET, set))
+	for _, message := range messages {
+		visit.each(message)
+	}
+	return err
 }
 
-// eachElement visits the elements of a message, with the attributes of each.
-func eachElement(message []byte, visit func(elementKey, element, []byte)) {
+// lookUp visits the element that a packet with the key would meet, if any. A nil key
+// asks for the set's wildcard.
+func (r reader) lookUp(set string, key []byte, visit visitor) error {
+	list := nl.NewRtAttr(unix.NFTA_SET_ELEM_LIST_ELEMENTS|unix.NLA_F_NESTED, nil)
+	item := list.AddRtAttr(unix.NFTA_LIST_ELEM|unix.NLA_F_NESTED, nil)
+	if key != nil {
+		item.AddRtAttr(unix.NFTA_SET_ELEM_KEY|unix.NLA_F_NESTED, nil).AddRtAttr(unix.NFTA_DATA_VALUE, key)
+	} else {
+		const wildcard = 2 // NFT_SET_ELEM_CATCHALL, which kernels before 5.13 refuse
+		item.AddRtAttr(unix.NFTA_SET_ELEM_FLAGS, be32(wildcard))
+	}
+	reply, err := r.get(unix.NFT_MSG_GETSETELEM, TableName, netfilter.Name(unix.NFTA_SET_ELEM_LIST_SET, set), list)
+	visit.each(reply)
+	return err
+}
+
+// each visits the elements of one message.
+func (visit visitor) each(message []byte) {
 	set := netfilter.Text(message, unix.NFTA_SET_ELEM_LIST_SET)
 	for _, attributes := range netfilter.All(netfilter.Get(message, unix.NFTA_SET_ELEM_LIST_ELEMENTS)) {
-		k := string(netfilter.Get(attributes, unix.NFTA_SET_ELEM_KEY, unix.NFTA_DATA_VALUE)) +
-			string(netfilter.Get(attributes, nftables.NFTA_SET_ELEM_KEY_END, unix.NFTA_DATA_VALUE))
-		e := element{data: string(netfilter.Get(attributes, unix.NFTA_SET_ELEM_DATA, unix.NFTA_DATA_VALUE))}
-		if verdict := netfilter.Get(attributes, unix.NFTA_SET_ELEM_DATA, unix.NFTA_DATA_VERDICT); int32(netfilter.Uint32(verdict, unix.NFTA_VERDICT_CODE)) == unix.NFT_GOTO {
-			e.data = netfilter.Text(verdict, unix.NFTA_VERDICT_CHAIN)
+		value := func(kind uint16) string { return string(netfilter.Get(attributes, kind, unix.NFTA_DATA_VALUE)) }
+		e := backend.Object{Text: value(unix.NFTA_SET_ELEM_DATA)}
+		if verb, chain := verdictIn(netfilter.Get(attributes, unix.NFTA_SET_ELEM_DATA)); verb == "goto" {
+			e.Text = chain
 		}
-		e.comment, _ = userdata.GetString(netfilter.Get(attributes, unix.NFTA_SET_ELEM_USERDATA), userdata.NFTNL_UDATA_SET_ELEM_COMMENT)
-		visit(elementKey{set, k}, e, attributes)
+		e.Comment, _ = userdata.GetString(netfilter.Get(attributes, unix.NFTA_SET_ELEM_USERDATA), userdata.NFTNL_UDATA_SET_ELEM_COMMENT)
+		visit(elementKey(set, value(unix.NFTA_SET_ELEM_KEY)+value(nftables.NFTA_SET_ELEM_KEY_END)), e, attributes)
 	}
 }
 
-// read is readAll, but returns nil if only a new table can become want.
-func (r reader) read(want *table) (*table, error) {
-	have, err := r.readAll(want)
-	if have == nil || len(have.misfits) > 0 {
-		return nil, err
-	}
-	return have, nil
-}
-
-// readAll returns the kernel's table or nil, as far as it differs from want: a rule
-// that is not want's has no text.
-func (r reader) readAll(want *table) (*table, error) {
+// read returns the objects of the kernel's table, or nil if there is none. Those that
+// are as in want are spelt as they are there.
+func (r reader) read(want backend.Objects) (backend.Objects, error) {
 	head, err := r.get(unix.NFT_MSG_GETTABLE, TableName)
 	if head == nil {
 		return nil, err
@@ -84,50 +107,65 @@ func (r reader) readAll(want *table) (*table, error) {
 	chains, chainsErr := r.list(unix.NFT_MSG_GETCHAIN, TableName)
 	rules, rulesErr := r.list(unix.NFT_MSG_GETRULE, TableName)
 	sets, setsErr := r.list(unix.NFT_MSG_GETSET, TableName)
-	if err := errors.Join(chainsErr, rulesErr, setsErr); err != nil {
-		return nil, err
-	}
-	have := newTable(r.family)
-	have.elements = make(map[elementKey]element, len(want.elements))
+	err = errors.Join(chainsErr, rulesErr, setsErr)
+
+	have, misfits := newTable(r.family), ""
+	have.objects = make(backend.Objects, len(want))
 	if netfilter.Uint32(head, unix.NFTA_TABLE_FLAGS) != 0 {
-		have.misfits = append(have.misfits, "the table is dormant, or has other flags")
+		misfits += "the table is dormant, or has other flags\n"
 	}
-	for _, c := range chains {
-		name := netfilter.Text(c, unix.NFTA_CHAIN_NAME)
-		if have.add(name); want.chains[name] != nil && !want.chains[name].hook.matches(c) {
-			have.misfits = append(have.misfits, "the chain "+name+" has another hook, priority or policy")
+	for _, raw := range chains {
+		name := netfilter.Text(raw, unix.NFTA_CHAIN_NAME)
+		have.add(name)
+		if want.Has(chainKey(name)) && !chainIn(want, name).hook.matches(raw) {
+			misfits += "the chain " + name + " has another hook, priority or policy\n"
 		}
 	}
 	for _, raw := range rules {
 		name := netfilter.Text(raw, unix.NFTA_RULE_CHAIN)
-		c, found := have.add(name), rule{}
-		if wanted := want.chains[name]; wanted != nil && len(c.rules) < len(wanted.rules) && have.matches(wanted.rules[len(c.rules)], raw) {
-			found = wanted.rules[len(c.rules)]
-		}
-		c.rules, c.raw = append(c.rules, found), append(c.raw, raw)
+		c := have.add(name)
+		c.rules = append(c.rules, have.spell(raw, chainIn(want, name).rules, len(c.rules)))
 	}
 	for _, raw := range sets {
-		name := netfilter.Text(raw, unix.NFTA_SET_NAME)
 		// An anonymous set goes with its rule.
 		if netfilter.Uint32(raw, unix.NFTA_SET_FLAGS)&unix.NFT_SET_ANONYMOUS != 0 {
 			continue
 		}
-		wanted := want.sets[name]
-		if have.sets[name] = wanted; wanted != nil && !have.fits(wanted, raw) {
-			have.misfits = append(have.misfits, "the set "+name+" has another type")
-			continue
-		} else if wanted == nil || wanted.dynamic {
-			continue
-		}
-		messages, err := r.elements(name)
-		if err != nil {
-			return nil, err
-		}
-		for _, message := range messages {
-			eachElement(message, func(k elementKey, e element, _ []byte) { have.elements[k] = e })
+		name := netfilter.Text(raw, unix.NFTA_SET_NAME)
+		have.objects[setKey(name)] = backend.Object{}
+		switch wanted := setIn(want, name); {
+		case wanted == nil:
+		case !have.fits(wanted, raw):
+			misfits += "the set " + name + " has another type\n"
+		case !wanted.dynamic:
+			err = errors.Join(err, r.eachElement(name, func(k backend.Key, e backend.Object, _ []byte) { have.objects[k] = e }))
 		}
 	}
-	return have, nil
+	if err != nil {
+		return nil, fmt.Errorf("cannot read nftables: %w", err)
+	}
+	have.objects[tableKey] = backend.Object{Text: misfits}
+	return have.done(), nil
+}
+
+// spell gives a text to the kernel's rule at a place in its chain: that of a wanted
+// rule near that place, or else our own words for it.
+func (s syntax) spell(raw []byte, wanted []rule, place int) rule {
+	const near = 16 // keeps the time for a long chain linear
+	for distance := range near {
+		for _, i := range [...]int{place - distance, place + distance} {
+			if i >= 0 && i < len(wanted) && s.matches(wanted[i], raw) {
+				return wanted[i]
+			}
+		}
+	}
+	// Our words may leave parts out. "nft --handle list" finds the rule.
+	d := &decoder{syntax: s}
+	for _, e := range netfilter.All(netfilter.Get(raw, unix.NFTA_RULE_EXPRESSIONS)) {
+		d.read(e)
+	}
+	words, handle := strings.Join(d.words, " "), netfilter.Get(raw, unix.NFTA_RULE_HANDLE)
+	return rule{text: fmt.Sprintf("%s # handle %d", words, binary.BigEndian.Uint64(handle))}
 }
 
 const policyAccept = 1

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"time"
 
+	"stillproxy/internal/dataplane/backend"
 	"stillproxy/internal/plan"
 	"stillproxy/services"
 )
@@ -26,6 +27,9 @@ const (
 	maxFrontends = 8
 )
 
+// clientSet defines each affinity set.
+var clientSet = &set{key: []field{addressField}, dynamic: true}
+
 // portWriter adds one port of a service to a table.
 type portWriter struct {
 	*table
@@ -38,7 +42,7 @@ func (t *table) addService(s *plan.Service) {
 		return
 	}
 	if n := s.HealthPort; n != 0 {
-		t.elements[elementKey{setHealthPorts, socketKey(plan.Socket{First: n})}] = element{"", s.Name.String(), s.Name}
+		t.objects[elementKey(setHealthPorts, socketKey(plan.Socket{First: n}))] = backend.Object{Comment: s.Name.String()}
 	}
 	for i := range s.Ports {
 		w := portWriter{t, s, &s.Ports[i]}
@@ -51,7 +55,7 @@ func (t *table) addService(s *plan.Service) {
 func (w portWriter) addFrontend(f plan.Frontend) {
 	sp, k := spaceOf(f), socketKey(f.Socket)
 	put := func(set, data, comment string) {
-		w.elements[elementKey{set, k}] = element{data, comment, w.service.Name}
+		w.objects[elementKey(set, k)] = backend.Object{Text: data, Comment: comment, Owner: w.service.Name}
 	}
 	switch {
 	case f.Kind == plan.ClusterIP && f.InRange:
@@ -99,7 +103,8 @@ func (w portWriter) name(job string) string {
 func (w portWriter) once(name string, fill func(name string)) string {
 	if w.chains[name] == nil {
 		c := w.add(name)
-		if c.owner = w.service.Name; w.port.Span > 0 && len(w.port.Frontends) > 0 {
+		c.owner = w.service.Name
+		if w.port.Span > 0 {
 			c.rangePort = w.port.Frontends[0].First
 		}
 		fill(name)
@@ -216,8 +221,8 @@ func (w portWriter) sendTo(t plan.Target) rule {
 	to := fmt.Sprintf("%s/%s_%d", w.name("to"), strings.ReplaceAll(t.Address.Addr().String(), ":", "-"), t.Address.Port())
 	return goTo(w.once(to, func(name string) {
 		clients := w.clients(t)
-		w.chains[name].clients = clients
-		w.sets[clients] = &set{key: []field{addressField}, dynamic: true, timeout: w.service.Sticky}
+		w.chains[name].clients, w.chains[name].sticky = clients, w.service.Sticky
+		w.objects[setKey(clients)] = backend.Object{Detail: clientSet}
 		w.add(name, remember(key(w.source()), clients, w.service.Sticky), send)
 		w.add(name, remember(addressSpace.key(w.destination(), port), setFull, fullMemory))
 		w.add(name, send)
@@ -255,5 +260,5 @@ func onlyTargets(port *plan.Port) (targets []plan.Target, only bool) {
 }
 
 func (t *table) addHairpin(addr netip.Addr) {
-	t.elements[elementKey{setHairpins, strings.Repeat(string(addr.AsSlice()), 2)}] = element{}
+	t.objects[elementKey(setHairpins, strings.Repeat(string(addr.AsSlice()), 2))] = backend.Object{}
 }

@@ -27,11 +27,14 @@
 package nftables
 
 import (
+	"cmp"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/google/nftables"
 
+	"stillproxy/internal/dataplane/backend"
 	"stillproxy/internal/plan"
 	"stillproxy/services"
 )
@@ -39,14 +42,32 @@ import (
 // TableName is the name of our table in each family.
 const TableName = "stillproxy"
 
-// table is all of our table, or the part of it that some services make.
+// The kinds of object. The table's own Text says what about it no update can fix.
+// A chain's Text is its rules, a line each. An element's is its data as the kernel
+// holds it, or the chain of a goto. Chains and sets have their definition as Detail.
+const (
+	tableKind backend.Kind = iota
+	setKind
+	chainKind
+	elementKind
+)
+
+var tableKey = backend.Key{Kind: tableKind}
+
+func setKey(name string) backend.Key   { return backend.Key{Kind: setKind, Name: name} }
+func chainKey(name string) backend.Key { return backend.Key{Kind: chainKind, Name: name} }
+
+// elementKey takes bytes as the kernel holds them. An interval's key is its start and its end.
+func elementKey(set, key string) backend.Key {
+	return backend.Key{Kind: elementKind, Name: set, Element: key}
+}
+
+// table collects all of our table, or the part of it that some services make.
 type table struct {
 	syntax
-	sets     map[string]*set
-	chains   map[string]*chain
-	elements map[elementKey]element
-	// misfits says what of a table that was read no update can put right.
-	misfits []string
+	// objects lacks the chains until done is called.
+	objects backend.Objects
+	chains  map[string]*chain
 }
 
 type set struct {
@@ -55,18 +76,17 @@ type set struct {
 	counted   bool
 	// dynamic means that packets add the elements, which are then no part of a table.
 	dynamic bool
-	timeout time.Duration // of an affinity set's clients
 }
 
 type chain struct {
 	hook  *hook // nil unless it is a base chain
 	rules []rule
-	raw   [][]byte // the rules as the kernel lists them, if they were read
 	owner services.Name
 	// rangePort is the first port of a range, which a rule that translates leaves out.
 	rangePort uint16
-	// clients is the affinity set that the chain adds to, if any.
+	// clients is the affinity set that the chain adds to, if any, and sticky its timeout.
 	clients string
+	sticky  time.Duration
 }
 
 type hook struct {
@@ -75,23 +95,28 @@ type hook struct {
 	priority nftables.ChainPriority
 }
 
-// elementKey holds bytes as the kernel does. An interval's key is its start and its end.
-type elementKey struct{ set, key string }
-
-type element struct {
-	data    string // bytes, or the chain of a goto
-	comment string
-	owner   services.Name
-}
-
 func newTable(family services.Family) *table {
-	return &table{syntax{family}, map[string]*set{}, map[string]*chain{}, map[elementKey]element{}, nil}
+	return &table{syntax{family}, backend.Objects{}, map[string]*chain{}}
 }
 
-// wholeTable returns the table for a plan, and how often each hairpin occurs in it.
-func wholeTable(p *plan.Plan) (*table, hairpins) {
+// done returns the table's objects.
+func (t *table) done() backend.Objects {
+	for name, c := range t.chains {
+		var text strings.Builder
+		for _, r := range c.rules {
+			text.WriteString(r.text)
+			text.WriteByte('\n')
+		}
+		t.objects[chainKey(name)] = backend.Object{Text: text.String(), Owner: c.owner, Detail: c}
+	}
+	return t.objects
+}
+
+// wholeTable returns the objects of a plan, and how often each hairpin occurs in it.
+func wholeTable(p *plan.Plan) (backend.Objects, hairpins) {
 	t, uses, size := newTable(p.Family), hairpins{}, p.Catalog.Size()
-	t.elements = make(map[elementKey]element, (size.Ports+size.Endpoints)*size.Proxied[p.Family]/max(1, size.Services))
+	t.objects = make(backend.Objects, (size.Ports+size.Endpoints)*size.Proxied[p.Family]/max(1, size.Services))
+	t.objects[tableKey] = backend.Object{}
 	t.addFrame(p.Host)
 	for s := range p.Services() {
 		t.addService(s)
@@ -100,57 +125,28 @@ func wholeTable(p *plan.Plan) (*table, hairpins) {
 	for addr := range uses {
 		t.addHairpin(addr)
 	}
-	return t, uses
+	return t.done(), uses
 }
 
-// update is the least that turns one table into another.
-type update struct {
-	from, to *table
-
-	addSets, deleteSets         []string
-	writeChains, deleteChains   []string
-	addElements, deleteElements map[string][]string // keys by set
-	elements                    int                 // how many differ
-
-	// clients are those of affinity sets whose timeout may change, by set.
-	clients map[string][]nftables.SetElement
-}
-
-func (t *table) since(have *table) *update {
-	u := &update{from: have, to: t, addElements: map[string][]string{}, deleteElements: map[string][]string{}}
-	u.addSets, u.deleteSets = differing(have.sets, t.sets, func(_, _ *set) bool { return true })
-	u.writeChains, u.deleteChains = differing(have.chains, t.chains, func(a, b *chain) bool {
-		return slices.EqualFunc(a.rules, b.rules, func(a, b rule) bool { return a.text == b.text })
-	})
-	write, gone := differing(have.elements, t.elements, func(a, b element) bool { return a.data == b.data && a.comment == b.comment })
-	u.elements = len(write) + len(gone)
-	for _, k := range write {
-		u.addElements[k.set] = append(u.addElements[k.set], k.key)
-		if _, replaces := have.elements[k]; replaces {
-			gone = append(gone, k)
+// namesOf lists the objects of one kind.
+func namesOf(objects backend.Objects, kind backend.Kind) (names []string) {
+	for k := range objects {
+		if k.Kind == kind {
+			names = append(names, k.Name)
 		}
 	}
-	for _, k := range gone {
-		u.deleteElements[k.set] = append(u.deleteElements[k.set], k.key)
-	}
-	return u
+	slices.Sort(names)
+	return names
 }
 
-// differing returns the keys that want adds or changes, and those that it lacks.
-func differing[K comparable, V any](have, want map[K]V, same func(a, b V) bool) (write, gone []K) {
-	for k, v := range want {
-		if old, exists := have[k]; !exists || !same(old, v) {
-			write = append(write, k)
-		}
-	}
-	for k := range have {
-		if _, stays := want[k]; !stays {
-			gone = append(gone, k)
-		}
-	}
-	return write, gone
+// chainIn returns an empty chain for one that is missing.
+func chainIn(objects backend.Objects, name string) *chain {
+	c, _ := objects[chainKey(name)].Detail.(*chain)
+	return cmp.Or(c, &chain{})
 }
 
-func (u *update) chains() int { return len(u.writeChains) + len(u.deleteChains) }
-
-func (u *update) size() int { return u.chains() + u.elements + len(u.addSets) + len(u.deleteSets) }
+// setIn returns nil for a set that is missing, or that was read from the kernel.
+func setIn(objects backend.Objects, name string) *set {
+	s, _ := objects[setKey(name)].Detail.(*set)
+	return s
+}

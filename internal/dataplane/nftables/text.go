@@ -3,22 +3,23 @@ package nftables
 import (
 	"bytes"
 	"fmt"
-	"maps"
 	"slices"
 	"strconv"
 	"strings"
 
+	"stillproxy/internal/dataplane/backend"
 	"stillproxy/internal/plan"
 )
 
 // Text returns input for "nft -f" that replaces our table with the plan's, in one step.
 func Text(p *plan.Plan) []byte {
-	t, _ := wholeTable(p)
+	objects, _ := wholeTable(p)
+	t := syntax{p.Family}
 	var b bytes.Buffer
 	fmt.Fprintf(&b, "add table %[1]s %[2]s\ndelete table %[1]s %[2]s\ntable %[1]s %[2]s {\n", t.ip(), TableName)
-	keys := t.since(newTable(t.family)).addElements
-	for _, name := range slices.Sorted(maps.Keys(t.sets)) {
-		s := t.sets[name]
+	elements := elementsBySet(objects)
+	for _, name := range namesOf(objects, setKind) {
+		s := setIn(objects, name)
 		kind, lines := "set", []string{"type " + t.datatype(s.key).Name}
 		if s.data != nil {
 			kind, lines[0] = "map", lines[0]+" : "+t.datatype(s.data).Name
@@ -31,22 +32,22 @@ func Text(p *plan.Plan) []byte {
 		case s.counted:
 			lines = append(lines, "counter")
 		}
-		if len(keys[name]) > 0 {
+		if len(elements[name]) > 0 {
 			lines = append(lines, "elements = {")
-			for _, k := range slices.Sorted(slices.Values(keys[name])) {
-				lines = append(lines, "\t"+t.elementText(elementKey{name, k})+",")
+			for _, k := range elements[name] {
+				lines = append(lines, "\t"+t.elementText(k, objects[k])+",")
 			}
 			lines = append(lines, "}")
 		}
 		writeBlock(&b, kind+" "+name, lines)
 	}
-	for _, name := range slices.Sorted(maps.Keys(t.chains)) {
+	for _, name := range namesOf(objects, chainKind) {
 		var lines []string
-		if h := t.chains[name].hook; h != nil {
+		if h := chainIn(objects, name).hook; h != nil {
 			hooks := [...]string{"prerouting", "input", "forward", "output", "postrouting"}
 			lines = append(lines, fmt.Sprintf("type %s hook %s priority %d; policy accept;", h.kind, hooks[h.number], h.priority))
 		}
-		for _, r := range t.chains[name].rules {
+		for _, r := range chainIn(objects, name).rules {
 			lines = append(lines, r.text)
 		}
 		writeBlock(&b, "chain "+name, lines)
@@ -59,15 +60,29 @@ func writeBlock(b *bytes.Buffer, head string, lines []string) {
 	fmt.Fprintf(b, "\t%s {\n\t\t%s\n\t}\n", head, strings.Join(lines, "\n\t\t"))
 }
 
-// elementText needs no escaping: validation leaves only letters, digits and '-' in names.
-func (t *table) elementText(k elementKey) string {
-	s, e := frameSets[k.set], t.elements[k]
-	text := t.fieldsText(s.key, k.key)
-	if e.comment != "" {
-		text += ` comment "` + e.comment + `"`
+// elementsBySet returns the keys of the elements, in order.
+func elementsBySet(objects backend.Objects) map[string][]backend.Key {
+	bySet := map[string][]backend.Key{}
+	for k := range objects {
+		if k.Kind == elementKind {
+			bySet[k.Name] = append(bySet[k.Name], k)
+		}
 	}
-	if s.data != nil {
-		text += " : " + t.fieldsText(s.data, e.data)
+	for _, keys := range bySet {
+		slices.SortFunc(keys, func(a, b backend.Key) int { return strings.Compare(a.Element, b.Element) })
+	}
+	return bySet
+}
+
+// elementText needs no escaping: validation leaves only letters, digits and '-' in names.
+func (s syntax) elementText(k backend.Key, e backend.Object) string {
+	definition := frameSets[k.Name]
+	text := s.fieldsText(definition.key, k.Element)
+	if e.Comment != "" {
+		text += ` comment "` + e.Comment + `"`
+	}
+	if definition.data != nil {
+		text += " : " + s.fieldsText(definition.data, e.Text)
 	}
 	return text
 }

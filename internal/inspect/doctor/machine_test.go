@@ -17,9 +17,9 @@ import (
 
 	"stillproxy/internal/config"
 	"stillproxy/internal/dataplane"
-	"stillproxy/internal/dataplane/iptables"
 	"stillproxy/internal/inspect/tracer"
 	"stillproxy/internal/source"
+	"stillproxy/render"
 	"stillproxy/route"
 	"stillproxy/services"
 )
@@ -186,7 +186,7 @@ func TestAffinityListNearlyFull(t *testing.T) {
 	for i := range 90 {
 		clients = fmt.Appendf(clients, "src=10.0.0.%d ttl: 64 last_seen: %d oldest_pkt: 1 %[2]d\n", i, uint32((now.Nano()-300e9)/tick.Nano()))
 	}
-	_, list, _ := strings.Cut(string(iptables.Render(e.host.Plan(services.IPv4, e.Input), false, nil).Rules.Text()), "--set --name ")
+	_, list, _ := strings.Cut(string(render.New(e.host.Plan(services.IPv4, e.Input), render.Options{}).Rules().Text()), "--set --name ")
 	for limit, want := range map[string][]string{"100": {"has 90 clients", "=> echo 'options xt_recent ip_list_tot=10000' > /etc/modprobe.d/"}, "10000": nil} {
 		machine := kernelWith("xt_recent")
 		machine["sys/module/xt_recent/parameters/ip_list_tot"] = limit

@@ -7,7 +7,6 @@ import (
 	"slices"
 	"strings"
 
-	"stillproxy/internal/dataplane/iptables"
 	"stillproxy/internal/dataplane/nftables"
 	"stillproxy/internal/inspect/tracer"
 	"stillproxy/internal/netfilter"
@@ -87,7 +86,7 @@ func checkModules(e *exam) {
 		p, rules := e.host.Plan(family, e.Input), cmp.Or(e.rules[family].Ruleset, &tracer.Ruleset{})
 		var wanted render.RuleSet
 		if !e.native() {
-			wanted = iptables.Render(p, false, nil).Rules
+			wanted = render.New(p, render.Options{}).Rules()
 		} else {
 			version := [...]string{"_ipv4", "_ipv6"}[family]
 			need("nf_tables", "nft_chain_nat", "nft_nat", "nft_masq", "nft_ct", "nft_numgen", "nft_fib"+version, "nft_reject"+version)
@@ -97,7 +96,7 @@ func checkModules(e *exam) {
 			if !rules.Dump.HasFirewall() {
 				continue
 			}
-			wanted = iptables.AcceptRules(p)
+			wanted = render.New(p, render.Options{OpeningsOnly: true}).Rules()
 		}
 		if prefix := [...]string{"iptable_", "ip6table_"}[family]; rules.NFT {
 			need("nf_tables", "nft_compat")

@@ -6,6 +6,7 @@ import (
 	"io"
 	"math/rand/v2"
 	"net/http"
+	"reflect"
 	"regexp"
 	"slices"
 	"strconv"
@@ -97,8 +98,8 @@ func expectFreshRender(t *testing.T, node *lab.Host) {
 		labtest.Check(t, err)
 		got, err := iptables.ParseDump([]byte(labtest.Shell(t, node, save)))
 		labtest.Check(t, err)
-		if missing := want.Ours().Since(got.Ours()); missing.Size() > 0 || len(got.JumpFaults()) > 0 {
-			t.Fatalf("the kernel needs\n%s\nand its jumps: %v", missing.Text(false), got.JumpFaults())
+		if !reflect.DeepEqual(want.Ours(), got.Ours()) || len(got.JumpFaults()) > 0 {
+			t.Fatalf("the kernel has\n%s\nand needs\n%s\nits jumps: %v", got.Ours().Text(), want.Ours().Text(), got.JumpFaults())
 		}
 	}
 	if route := labtest.Shell(t, node, "ip route show proto 115"); !strings.HasPrefix(route, "172.21.0.0/16 dev docker0") {

@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"net/netip"
 	"os/exec"
+	"slices"
 	"sync"
 	"testing"
 
@@ -60,18 +61,25 @@ func hosts() []plan.Host {
 // expectWritten requires that a back end which knows nothing finds nothing to write.
 func expectWritten(t *testing.T, when string, p *plan.Plan) {
 	t.Helper()
-	b := New(p.Family, backend.Hooks{})
-	defer b.Close()
-	labtest.Check(t, b.open())
+	r, err := openReader(p.Family)
+	labtest.Check(t, err)
+	defer r.Close()
 	want, _ := wholeTable(p)
-	have, err := b.reader.read(want)
-	if have == nil {
-		t.Fatalf("%s the %s table cannot be kept: %v", when, p.Family, err)
+	have, err := r.read(want)
+	labtest.Check(t, err)
+	u := backend.Update{Before: have, After: want}
+	u.Trim()
+	for k := range u.Keys() {
+		t.Fatalf("%s the %s table differs in %q: it has %q, want %q", when, p.Family, k.Name, have[k].Text, want[k].Text)
 	}
-	if u := want.since(have); u.size() > 0 {
-		t.Fatalf("%s the %s table differs: chains %v %v, sets %v %v, elements %q %q", when, p.Family,
-			u.writeChains, u.deleteChains, u.addSets, u.deleteSets, u.addElements, u.deleteElements)
+}
+
+func partOf(p *plan.Plan, list []*services.Service) backend.Objects {
+	t := newTable(p.Family)
+	for _, s := range list {
+		t.addService(p.Service(s))
 	}
+	return t.done()
 }
 
 func TestChangesLeaveWhatOneFullWriteAndWhatNftWould(t *testing.T) {
@@ -119,7 +127,7 @@ func TestWritesToOtherTablesCostNoRead(t *testing.T) {
 }
 
 func TestOneOfFiveThousandEndpointsIsFoundAndChangedInFewSteps(t *testing.T) {
-	tableOf := func(first int) *table {
+	tableOf := func(first int) backend.Objects {
 		s := &services.Service{Name: services.Name{Namespace: "a", Name: "b"}, ClusterIPs: []netip.Addr{netip.MustParseAddr("10.0.0.1")}, Ports: []services.Port{{Port: 80}}}
 		for i := first; i < first+5000; i++ {
 			s.Endpoints = append(s.Endpoints, services.Endpoint{Address: netip.AddrFrom4([4]byte{10, 1, byte(i >> 8), byte(i)})})
@@ -127,12 +135,14 @@ func TestOneOfFiveThousandEndpointsIsFoundAndChangedInFewSteps(t *testing.T) {
 		return partOf(plan.New(services.IPv4, nil, nil, plan.Host{}), []*services.Service{s})
 	}
 	before, after := tableOf(0), tableOf(1)
-	for name, c := range after.chains {
-		if len(c.rules) > maxChoices || len(name) > len("pick/a/b/tcp.1.2.3") {
+	for _, name := range namesOf(after, chainKind) {
+		if c := chainIn(after, name); len(c.rules) > maxChoices || len(name) > len("pick/a/b/tcp.1.2.3") {
 			t.Errorf("%s has %d rules", name, len(c.rules))
 		}
 	}
-	if n := after.since(before).size(); n == 0 || n > 7 {
+	u := backend.Update{Before: before, After: after}
+	u.Trim()
+	if n := len(slices.Collect(u.Keys())); n == 0 || n > 7 {
 		t.Errorf("one replaced endpoint rewrites %d chains", n)
 	}
 }
@@ -176,8 +186,8 @@ func TestEndpointsAreNotRepeatedForEachOfManyAddresses(t *testing.T) {
 			s.ExternalIPs = append(s.ExternalIPs, netip.AddrFrom4([4]byte{192, 0, 2, i}))
 		}
 	})
-	if part := partOf(plan.New(services.IPv4, catalog, nil, plan.Host{}), catalog.Services()); len(part.elements) > 2*201 {
-		t.Errorf("201 addresses make %d elements", len(part.elements))
+	if part := partOf(plan.New(services.IPv4, catalog, nil, plan.Host{}), catalog.Services()); len(namesOf(part, elementKind)) > 2*201 {
+		t.Errorf("201 addresses make %d elements", len(namesOf(part, elementKind)))
 	}
 }
 

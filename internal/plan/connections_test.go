@@ -1,4 +1,4 @@
-package render
+package plan
 
 import (
 	"net/netip"
@@ -7,18 +7,19 @@ import (
 	"stillproxy/services"
 )
 
-func TestWhichFlowsAreStale(t *testing.T) {
+func TestWhichConnectionsAreStale(t *testing.T) {
 	const kept = `
 		[services.log]
 		cluster_ip = "172.21.0.2"
 		ports = [{ port = 514, protocol = "udp", node_port = 30514 }, "7000-7100/udp", "80/tcp"]
 		endpoints = ["10.0.0.1", { address = "10.0.0.2", state = "draining" }, { address = "10.0.0.3", backup = true }]
 	`
-	previous := Render(services.IPv4, catalogOf(t, kept+"[services.gone]\ncluster_ip = '172.21.0.3'\nports = '53/udp'"), nil, nodeA(), nil)
-	plan := Render(services.IPv4, catalogOf(t, kept), nil, nodeA(), previous)
-	if !plan.MovesFlows(previous) || plan.MovesFlows(plan) {
+	previous := planFrom(t, nodeA(), nil, kept+"[services.gone]\ncluster_ip = '172.21.0.3'\nports = '53/udp'")
+	p := planFrom(t, nodeA(), nil, kept)
+	if !p.Since(previous).MovesConnections() || p.Since(p).MovesConnections() {
 		t.Error("only a change of a UDP port should ask for a look at conntrack")
 	}
+	marked, _ := p.Since(nil).Suspects()
 	const ours = 1 << 14
 	for _, c := range []struct {
 		name, dialled, target string
@@ -42,7 +43,7 @@ func TestWhichFlowsAreStale(t *testing.T) {
 		{"TCP", "172.21.0.2:80", "10.0.0.9:80", services.TCP, ours, false, false},
 	} {
 		flow := services.Flow{Protocol: c.protocol, Dialled: netip.MustParseAddrPort(c.dialled), Target: netip.MustParseAddrPort(c.target), Mark: c.mark}
-		if got, atStart := plan.Stale(previous, flow), plan.Stale(nil, flow); got != c.stale || atStart != c.staleAtStart {
+		if got, atStart := p.Index().Stale(flow, previous.Index().Covers), p.Index().Stale(flow, marked); got != c.stale || atStart != c.staleAtStart {
 			t.Errorf("%s: stale is %v, and %v at a start", c.name, got, atStart)
 		}
 	}

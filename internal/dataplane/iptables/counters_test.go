@@ -17,21 +17,7 @@ func TestCountersAreReadInEverySpelling(t *testing.T) {
 [3:180] -A %[1]s -p tcp -j DNAT --to-destination 10.0.0.1:80
 [7:420] -A DOCKER -p tcp -j DNAT --to-destination 10.0.0.1:80
 `, chain))
-	if want := (Counters{"10.0.0.1:80": 5, "STILL-SEP-AAAA": 4}); len(got) != 1 || !maps.Equal(got[chain], want) {
+	if want := (map[string]uint64{"10.0.0.1:80": 5, "STILL-SEP-AAAA": 4}); len(got) != 1 || !maps.Equal(got[chain], want) {
 		t.Errorf("got %v, want %v", got, want)
-	}
-}
-
-func TestTotalsStayBoundedAndLoseNothingInSum(t *testing.T) {
-	var kept *carried
-	for i := range 1000 {
-		kept = kept.plus(Counters{"steady": 1, fmt.Sprint("pod", i): 2}, fmt.Sprintf("-j DNAT steady\n-j DNAT pod%d\n", i+1))
-	}
-	var sum uint64
-	for _, n := range kept.counters {
-		sum += n
-	}
-	if sum != 3000 || kept.counters["steady"] != 1000 || kept.counters["pod999"] != 2 || len(kept.counters) != maxLeft+2 {
-		t.Errorf("sum %d in %v", sum, kept.counters)
 	}
 }

@@ -1,0 +1,188 @@
+package nftables
+
+import (
+	"context"
+	"strings"
+
+	"github.com/google/nftables"
+
+	"stillproxy/internal/conditions"
+	"stillproxy/internal/dataplane/backend"
+	"stillproxy/internal/netfilter"
+	"stillproxy/internal/plan"
+	"stillproxy/services"
+)
+
+// The events of a larger write would slow it. Its counters start again.
+const maxWatched = 2000
+
+// The kernel lists a set in quadratic time, so a larger table is replaced unread,
+// unless it remembers clients.
+var maxRead = 250_000
+
+// driver serves one family from our table.
+type driver struct {
+	reader
+	backend.Watcher // nil until the first sync
+
+	plan     *plan.Plan
+	hairpins hairpins
+	scope    backend.Scope // of the read that the next commit follows, if any
+}
+
+// New returns the back end for our table. It opens no socket until it is first used.
+func New(family services.Family, hooks backend.Hooks) *backend.Engine {
+	e := backend.NewEngine(&driver{reader: reader{family: family}}, hooks)
+	// The kernel's list of a set may skip elements while the set changes.
+	e.WaitsForReads = true
+	return e
+}
+
+func (d *driver) Present(context.Context) (bool, error) {
+	chains, err := chainsOf(d.family, TableName)
+	return chains >= 0, err
+}
+
+func (d *driver) Open(context.Context, *plan.Plan) (err error) {
+	if d.Watcher != nil {
+		return nil
+	}
+	if d.Socket, err = netfilter.Open(); err != nil {
+		return advise(err)
+	}
+	d.Watcher, err = backend.WatchEvents(d.Socket, d.family, func(table, _ string) backend.Scope {
+		if table == TableName {
+			return backend.Anything
+		}
+		return backend.Unchanged
+	})
+	return advise(err)
+}
+
+func (d *driver) Close() {
+	if d.Watcher != nil {
+		d.Watcher.Close()
+	}
+}
+
+// Compile costs as much as the change.
+func (d *driver) Compile(delta plan.Delta) backend.Update {
+	d.plan = delta.To
+	before, after, more := newTable(d.family), newTable(d.family), hairpins{}
+	if delta.From != nil && delta.HostChanged() {
+		before.addFrame(delta.From.Host)
+		after.addFrame(delta.To.Host)
+	}
+	for _, c := range delta.Services {
+		before.addService(c.Before)
+		after.addService(c.After)
+		more.add(c.Before, -1)
+		more.add(c.After, 1)
+	}
+	for addr, n := range more {
+		if d.hairpins[addr] > 0 {
+			before.addHairpin(addr)
+		}
+		d.hairpins[addr] += n
+		if d.hairpins[addr] > 0 {
+			after.addHairpin(addr)
+		} else {
+			delete(d.hairpins, addr)
+		}
+	}
+	return backend.Update{Before: before.done(), After: after.done()}
+}
+
+// Read leaves the work to Compare, as the kernel's rules are spelt by matching them with the plan's.
+func (d *driver) Read(scope backend.Scope) func(context.Context) error {
+	d.scope = scope
+	return func(context.Context) error { return nil }
+}
+
+func (d *driver) Compare() (backend.Update, error) {
+	u := backend.Update{Before: backend.Objects{}}
+	u.After, d.hairpins = wholeTable(d.plan)
+	// After lost events, a new table would be written without events, and leave the same doubt.
+	if len(u.After) > maxRead && len(namesOf(u.After, setKind)) == len(frameSets) && d.scope != backend.Unseen {
+		return u, nil
+	}
+	have, err := d.read(u.After)
+	if have.Has(tableKey) && have[tableKey].Text == "" {
+		u.Before = have
+	}
+	return u, advise(err)
+}
+
+func (d *driver) Commit(_ context.Context, u backend.Update) (backend.Written, backend.Counts, error) {
+	compared := d.scope != backend.Unchanged
+	d.scope = backend.Unchanged
+	w, reset, err := d.commit(u)
+	if err != nil && compared && !u.After.Has(tableKey) {
+		// What others have added may be in the way.
+		whole, _ := wholeTable(d.plan)
+		w, reset, err = d.commit(backend.Update{After: whole})
+	}
+	return w, reset, advise(err)
+}
+
+// commit writes an update in one transaction. The kernel's event for a deleted rule
+// or element gives its last count.
+func (d *driver) commit(u backend.Update) (w backend.Written, reset backend.Counts, _ error) {
+	size := 0
+	for k := range u.Keys() {
+		size++
+		switch k.Kind {
+		case chainKind:
+			w.Chains++
+		case elementKind:
+			w.Elements++
+		}
+	}
+	if size == 0 {
+		return w, nil, nil
+	}
+	clients, err := d.clientsToRenew(u)
+	if err != nil {
+		return w, nil, err
+	}
+	for _, list := range clients {
+		size += len(list)
+	}
+	removed := tally{u.Before, backend.Counts{}}
+	own := backend.OwnWrite{Scope: backend.Anything, Commits: 1, Large: size > maxWatched, Visit: removed.addEvent}
+	return w, removed.counts, d.Write(own, func() error { return d.writer(TableName).write(u, clients) })
+}
+
+// clientsToRenew returns, by affinity set, the clients whose rule an update rewrites.
+// One would keep its first timeout, and once it has longer left than that, the kernel
+// refuses to load the saved ruleset.
+func (r reader) clientsToRenew(u backend.Update) (map[string][]nftables.SetElement, error) {
+	clients, read := map[string][]nftables.SetElement{}, map[string]bool{}
+	for _, name := range namesOf(u.After, chainKind) {
+		c := chainIn(u.After, name)
+		if c.clients == "" {
+			continue
+		}
+		// A release that kept a set for each port named it after the chain.
+		ofPort := "clients/" + strings.TrimPrefix(name, "to/")
+		for from, exists := range map[string]bool{c.clients: !u.After.Has(setKey(c.clients)), ofPort: u.Before.Has(setKey(ofPort))} {
+			if !exists || read[from] {
+				continue
+			}
+			read[from] = true
+			err := r.eachElement(from, func(k backend.Key, _ backend.Object, _ []byte) {
+				clients[c.clients] = append(clients[c.clients], nftables.SetElement{Key: []byte(k.Element), Timeout: c.sticky})
+			})
+			if err != nil {
+				return nil, err
+			}
+		}
+	}
+	return clients, nil
+}
+
+func (d *driver) Refused() (uint64, error) {
+	return netfilter.Refused(d.family, TableName, chainRefuse)
+}
+
+func (*driver) FullAffinity(p *plan.Plan) []conditions.Condition { return FullAffinity(p) }

@@ -1,0 +1,142 @@
+package render
+
+import (
+	"maps"
+	"slices"
+
+	"stillproxy/internal/plan"
+	"stillproxy/services"
+)
+
+type treeKind int
+
+const (
+	addressTree treeKind = iota
+	nodePortTree
+	hairpinTree
+	// The trees of openings stand in the order of plan.OpeningKind.
+	matchAddressTree
+	matchPortTree
+	openPortTree
+	openOwnTree
+	treeCount
+)
+
+var trees = [treeCount]struct {
+	tables       []Table
+	root, prefix string
+	matcher      matcher
+}{
+	addressTree:      {[]Table{NAT}, chainAddresses, prefixAddressTree, byDestination},
+	nodePortTree:     {[]Table{NAT}, chainNodePorts, prefixNodePortTree, byDestination},
+	hairpinTree:      {[]Table{NAT}, chainHairpin, prefixHairpinTree, byDestination},
+	matchAddressTree: {[]Table{Filter, NAT}, chainMatchAddresses, prefixMatchAddressTree, byDialled},
+	matchPortTree:    {[]Table{Filter, NAT}, chainMatchPorts, prefixMatchPortTree, byDialled},
+	openPortTree:     {[]Table{Filter}, chainOpenPorts, prefixOpenPortTree, byDestination},
+	openOwnTree:      {[]Table{Filter}, chainOpenOwn, prefixOpenOwnTree, byDestination},
+}
+
+// treeSet says which trees are meant.
+type treeSet [treeCount]bool
+
+var allTrees = treeSet(slices.Repeat([]bool{true}, int(treeCount)))
+
+// Options say which rules to spell, and for which programs.
+type Options struct {
+	// RandomFully means that MASQUERADE has --random-fully.
+	RandomFully bool
+	// OpeningsOnly leaves out all but what lets service traffic through the host's
+	// firewall. That is all that nftables mode needs of iptables.
+	OpeningsOnly bool
+}
+
+// Renderer holds the rules of one plan, and follows its changes. It keeps each
+// service's text, so a change costs little more than its own rules.
+type Renderer struct {
+	host  host
+	parts map[services.Name]part
+	frame RuleSet
+	trees [treeCount]Chains
+}
+
+// New renders a whole plan.
+func New(p *plan.Plan, options Options) *Renderer {
+	r := &Renderer{host: host{Host: p.Host, Options: options, family: p.Family}, parts: map[services.Name]part{}}
+	for s := range p.Services() {
+		r.renderService(s)
+	}
+	r.renderShared(allTrees)
+	return r
+}
+
+// Rules returns all chains, in new maps.
+func (r *Renderer) Rules() RuleSet {
+	rules := RuleSet{Filter: {}, NAT: make(Chains, 2*len(r.parts))}
+	r.addShared(rules, allTrees)
+	for _, part := range r.parts {
+		part.addTo(rules)
+	}
+	return rules
+}
+
+// Apply follows a delta that starts at the renderer's plan. The result holds
+// every chain that differs, and may hold a few that do not.
+func (r *Renderer) Apply(delta plan.Delta) Change {
+	r.host.Host = delta.To.Host
+	c := Change{RuleSet{{}, {}}, RuleSet{{}, {}}}
+	var changed treeSet
+	for _, service := range delta.Services {
+		before := r.parts[service.Name]
+		delete(r.parts, service.Name)
+		r.renderService(service.After)
+		after := r.parts[service.Name]
+		before.addTo(c.Before)
+		after.addTo(c.After)
+		for kind := range changed {
+			changed[kind] = changed[kind] || !slices.Equal(before.leaves[kind], after.leaves[kind])
+		}
+	}
+	r.addShared(c.Before, changed)
+	r.renderShared(changed)
+	r.addShared(c.After, changed)
+	return c
+}
+
+// renderShared renders the frame and the given trees again.
+func (r *Renderer) renderShared(which treeSet) {
+	for kind, t := range trees {
+		if !which[kind] {
+			continue
+		}
+		var leaves []leaf
+		for _, part := range r.parts {
+			leaves = append(leaves, part.leaves[kind]...)
+		}
+		if treeKind(kind) == addressTree {
+			clear(r.host.protocols[:])
+			for _, l := range leaves {
+				r.host.protocols[l.Protocol] = true
+			}
+		}
+		r.trees[kind] = tree(t.root, t.prefix, t.matcher, leaves)
+	}
+	r.frame = RuleSet{Filter: r.host.acceptChains()}
+	if !r.host.OpeningsOnly {
+		r.host.addGuards(r.frame[Filter])
+		r.frame[NAT] = r.host.natFrame()
+	}
+}
+
+// addShared adds the frame and the given trees to rules.
+func (r *Renderer) addShared(rules RuleSet, which treeSet) {
+	for table, chains := range r.frame {
+		maps.Copy(rules[table], chains)
+	}
+	for kind, t := range trees {
+		for _, table := range t.tables {
+			if which[kind] && r.frame[table] != nil {
+				maps.Copy(rules[table], r.trees[kind])
+			}
+		}
+	}
+}
