@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"errors"
 
 	"github.com/spf13/cobra"
@@ -19,6 +20,7 @@ func applyCommand(a *app) *cobra.Command {
 		Use:   "apply [SOURCE...]",
 		Short: "Write the rules and routes once, and exit",
 		Long: `Make the kernel serve the sources, once. Nothing changes if any source is invalid.
+It also exits 1 for a problem that it meets while it writes the rules.
 
 SOURCE replaces the configured sources. Health checks and built-in DNS need the
 daemon, and max_removal does not bind this command.`,
@@ -56,9 +58,6 @@ daemon, and max_removal does not bind this command.`,
 			if len(args) == 0 {
 				err = errors.Join(err, result.Remember(), stage.Remember(in.Settings.StateDir))
 			}
-			if err != nil {
-				a.complain("warning: %v", err)
-			}
 			written := screen.Count(out.Chains, "chain") + " written"
 			if out.Elements > 0 {
 				written = screen.Count(out.Elements, "set element") + " and " + written
@@ -66,7 +65,8 @@ daemon, and max_removal does not bind this command.`,
 				written = "the rules were up to date"
 			}
 			a.say("applied %s, revision %s: %s", screen.Count(len(result.Catalog.Services()), "service"), result.Catalog.Revision(), written)
-			return a.report(conditions.Split(append(out.Conditions, stage.Conditions(nil)...)))
+			problem := a.report(conditions.Split(append(out.Conditions, stage.Conditions(nil)...)))
+			return cmp.Or(err, problem)
 		},
 	}
 }

@@ -85,9 +85,10 @@ func readAs(cmd *cobra.Command, options *source.Options, dest string, args []str
 
 func newCheckReport(r *source.Result) checkReport {
 	size := r.Catalog.Size()
+	problems, warnings := conditions.Split(r.Conditions)
 	return checkReport{
 		Revision: r.Catalog.Revision(), ServiceCount: size.Services, EndpointCount: size.Endpoints,
-		ServiceCIDRs: orEmpty(r.ServiceCIDRs), Problems: orEmpty(r.Problems), Warnings: orEmpty(r.Warnings),
+		ServiceCIDRs: orEmpty(r.ServiceCIDRs), Problems: problems, Warnings: warnings,
 		Sources: orEmpty(r.Sources), Skipped: orEmpty(r.Skipped),
 	}
 }

@@ -77,11 +77,10 @@ func (a *app) compare(ctx context.Context, options source.Options) (difference *
 		}
 		return err != nil || difference.Empty()
 	})
-	a.list("warning", in.sources.Warnings)
 	// A daemon goes on with the last good content, where apply would do nothing.
 	if in.options.LastGood && !in.sources.Nothing {
-		a.list("warning", in.sources.Problems)
-	} else if problems, _ := in.sources.Faults(); a.report(problems, nil) != nil {
+		a.list("warning", in.sources.Conditions)
+	} else if a.report(in.sources.Faults()) != nil {
 		return nil, errors.New("cannot compare, as the sources are invalid")
 	}
 	return difference, err

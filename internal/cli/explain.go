@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/inspect/explain"
 	"stillproxy/internal/inspect/tracer"
 	"stillproxy/internal/screen"
@@ -152,7 +153,7 @@ func (q *question) answer(ctx context.Context, a *app) ([]*explain.Flow, error) 
 	}
 	served := a.served(ctx)
 	in, _ := a.active(ctx, served)
-	if problems := in.sources.Problems; len(problems) > 0 {
+	if problems, _ := conditions.Split(in.sources.Conditions); len(problems) > 0 {
 		a.complain("warning: the files have %s, and the kernel's rules are followed all the same; the first is %v", screen.Count(len(problems), "problem"), problems[0])
 	}
 	explainer, err := explain.New(kernel, in.Input, served.catalog, q.origin)

@@ -35,7 +35,7 @@ func stateOf(problems []conditions.Condition) control.State {
 
 // noteSources passes on what is wrong with the files as they were last read.
 func (d *daemon) noteSources() {
-	list := slices.Concat(d.result.Problems, uncodedWarning.Of(d.result.Warnings...))
+	list := slices.Clone(d.result.Conditions)
 	if d.result.Nothing {
 		list = append(list, noSource.New("there is no valid source and none is remembered, so the kernel is left as it is"))
 	}

@@ -81,12 +81,12 @@ func TestTheDaemonIsNotReadyBeforeItsFirstWrite(t *testing.T) {
 
 func TestWithNothingValidTheKernelIsLeftAlone(t *testing.T) {
 	broken := func(_ *machine, first *source.Result) {
-		first.Nothing, first.Problems = true, []conditions.Condition{{File: "a.toml", Message: "bad"}}
+		first.Nothing, first.Conditions = true, []conditions.Condition{{File: "a.toml", Message: "bad"}}
 	}
 	run(t, broken, func(r *rig) {
 		time.Sleep(time.Minute)
 		r.expect("degraded", "")
-		r.save(func(next *source.Result) { next.Nothing, next.Problems = false, nil })
+		r.save(func(next *source.Result) { next.Nothing, next.Conditions = false, nil })
 		r.expect("ok", "all")
 	})
 }

@@ -6,10 +6,12 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"os"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/control"
 	"stillproxy/internal/dataplane"
 	"stillproxy/internal/inspect/tracer"
@@ -88,6 +90,7 @@ type fix struct {
 	text     string
 	runnable bool
 	advice   string
+	code     conditions.Code // of the daemon's condition that it is for, if any
 }
 
 func run(format string, args ...any) fix {
@@ -101,15 +104,19 @@ func (c fix) and(format string, args ...any) fix {
 	return c
 }
 
-func (e *exam) found(c fix, format string, args ...any) {
-	e.report.Findings = append(e.report.Findings, Finding{e.check, fmt.Sprintf(format, args...), c.text, c.runnable, c.advice})
+func (e *exam) finding(f fix, text string) Finding {
+	return Finding{e.check, cmp.Or(string(f.code), e.check), text, f.text, f.runnable, f.advice}
+}
+
+func (e *exam) found(f fix, format string, args ...any) {
+	e.report.Findings = append(e.report.Findings, e.finding(f, fmt.Sprintf(format, args...)))
 }
 
 func (e *exam) note(format string, args ...any) { e.suggest(fix{}, format, args...) }
 
 // suggest is a note with a fix, for whoever finds that it matters.
 func (e *exam) suggest(f fix, format string, args ...any) {
-	e.report.Notes = append(e.report.Notes, Note{e.check, fmt.Sprintf(format, args...), f.text, f.runnable, f.advice})
+	e.report.Notes = append(e.report.Notes, Note(e.finding(f, fmt.Sprintf(format, args...))))
 }
 
 // blind is a finding too: silence would say that all is well.

@@ -6,15 +6,15 @@ import (
 
 	"stillproxy/internal/conditions"
 	"stillproxy/internal/control"
+	"stillproxy/internal/dataplane"
 	"stillproxy/internal/screen"
+	"stillproxy/route"
 	"stillproxy/services"
 )
 
 func checkDaemon(e *exam) {
-	warnings := e.Sources.Warnings
 	switch {
 	case e.Daemon != nil:
-		warnings = e.Daemon.Warnings
 		if e.Daemon.State == control.Starting {
 			e.note("the daemon is starting, and has not written its rules yet")
 		}
@@ -28,39 +28,41 @@ func checkDaemon(e *exam) {
 	if len(e.served) == 0 {
 		e.note("there is nothing to serve: no service has a cluster IP, and no service range is set")
 	}
-	for _, warning := range warnings {
-		e.note("%v", warning)
+	_, warnings := e.conditions()
+	for _, w := range warnings {
+		e.suggest(fix{code: w.Code, text: w.Fix, runnable: w.Fix != ""}, "%v", w)
 	}
 }
 
-// problems returns those of the daemon, and those of files that no daemon follows.
-func (e *exam) problems() []conditions.Condition {
-	switch {
-	case e.Daemon == nil:
-		return e.Sources.Problems
-	case e.Settings.Watch:
-		return e.Daemon.Problems
+// conditions returns those of the daemon, and those of files that no daemon follows.
+func (e *exam) conditions() (problems, warnings []conditions.Condition) {
+	ofFiles, warnings := conditions.Split(e.Sources.Conditions)
+	if e.Daemon == nil {
+		return ofFiles, warnings
 	}
 	known := map[string]bool{}
 	for _, p := range e.Daemon.Problems {
 		known[p.File] = true
 	}
-	return slices.Concat(e.Daemon.Problems, slices.DeleteFunc(slices.Clone(e.Sources.Problems), func(p conditions.Condition) bool { return known[p.File] }))
+	unread := slices.DeleteFunc(ofFiles, func(p conditions.Condition) bool { return e.Settings.Watch || known[p.File] })
+	return slices.Concat(e.Daemon.Problems, unread), e.Daemon.Warnings
 }
 
 func checkProblems(e *exam) {
-	ofHost := e.host.Conditions(e.Input)
-	for _, p := range e.problems() {
+	problems, _ := e.conditions()
+	for _, p := range problems {
+		f := byHand(`do what that says, and run "%s"`, e.sync())
 		switch {
-		case p.Kind == conditions.StaleExport, slices.ContainsFunc(ofHost, func(c conditions.Condition) bool { return c.Message == p.Message }):
-			// These have checks of their own.
+		case p.Kind == conditions.StaleExport, p.Code == route.RangeOverlap, p.Code == dataplane.EndpointRoute:
+			continue // these have checks of their own
 		case p.Kind == conditions.HeldChange:
-			e.found(run("%s", e.self("reload", "--force")).and("That lets the removal through. If it is a mistake, put the files back instead."), "%v", p)
+			f = run("%s", e.self("reload", "--force")).
+				and("That lets the removal through. If it is a mistake, put the files back instead.")
 		case p.File == "":
-			e.found(byHand("remove that cause; the daemon tries again by itself"), "%v", p)
-		default:
-			e.found(byHand(`do what that says, and run "%s"`, e.sync()), "%v", p)
+			f = byHand("remove that cause; the daemon tries again by itself")
 		}
+		f.code = p.Code
+		e.found(f, "%v", p)
 	}
 }
 

@@ -259,7 +259,7 @@ func TestHostWithNoFilesIsToldSo(t *testing.T) {
 	e := examOn(t, nil)
 	e.Sources = &source.Result{Nothing: true}
 	checkRules(e)
-	if notes := e.report.Notes; len(notes) != 1 || !strings.Contains(notes[0].Message, "no settings file and no source") {
+	if notes := e.report.Notes; len(notes) != 1 || !strings.Contains(notes[0].Cause, "no settings file and no source") {
 		t.Errorf("got %+v", notes)
 	}
 }

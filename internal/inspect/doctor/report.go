@@ -16,6 +16,8 @@ type Report struct {
 // Finding is something that is wrong.
 type Finding struct {
 	Check string `json:"check"`
+	// Code is that of the problem or warning in status, or else the name of the check.
+	Code  string `json:"code"`
 	Cause string `json:"cause"`
 	// Fix is a shell command if Runnable, and else says what to do.
 	Fix      string `json:"cure"`
@@ -26,8 +28,9 @@ type Finding struct {
 
 // Note is worth knowing, and may well be meant.
 type Note struct {
-	Check   string `json:"check"`
-	Message string `json:"message"`
+	Check string `json:"check"`
+	Code  string `json:"code"`
+	Cause string `json:"message"`
 	// The rest is as in a Finding, for a note that may need a fix.
 	Fix      string `json:"cure,omitempty"`
 	Runnable bool   `json:"runnable,omitempty"`
@@ -61,7 +64,7 @@ func (r *Report) Print(out *screen.Screen) {
 	}
 	clear(seen)
 	for _, n := range r.Notes {
-		show(screen.Warn.Of("note:"), "If that matters", Finding{n.Check, n.Message, n.Fix, n.Runnable, n.Advice})
+		show(screen.Warn.Of("note:"), "If that matters", Finding(n))
 	}
 	if len(r.Notes) > 0 {
 		out.Line("")

@@ -188,7 +188,7 @@ func TestDatabaseWithNoRouteBackToPods(t *testing.T) {
 			t.Errorf("exit status %d:\n%s", probe.Code, probe.Stdout)
 		}
 		notes := expectSound(t, h).Notes
-		i := slices.IndexFunc(notes, func(n doctor.Note) bool { return strings.Contains(n.Message, says) && n.Runnable })
+		i := slices.IndexFunc(notes, func(n doctor.Note) bool { return strings.Contains(n.Cause, says) && n.Runnable })
 		if i < 0 {
 			t.Fatalf("the notes are %+v", notes)
 		}

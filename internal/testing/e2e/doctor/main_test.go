@@ -103,7 +103,7 @@ func awaitProblem(t *testing.T, h *lab.Host, text string) {
 
 func expectNote(t *testing.T, report doctor.Report, text string) {
 	t.Helper()
-	if !slices.ContainsFunc(report.Notes, func(n doctor.Note) bool { return strings.Contains(n.Message, text) }) {
+	if !slices.ContainsFunc(report.Notes, func(n doctor.Note) bool { return strings.Contains(n.Cause, text) }) {
 		t.Errorf("no note says %q: %+v", text, report.Notes)
 	}
 }

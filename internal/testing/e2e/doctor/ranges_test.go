@@ -30,7 +30,7 @@ func TestSubnetInTheServiceRangeIsOneFinding(t *testing.T) {
 	withLab(t, func(t *testing.T, l *lab.Lab, h *lab.Host) {
 		for _, subnet := range []string{"172.21.1.200/24", "172.21.0.1/16"} {
 			labtest.Check(t, h.AddBridge("br-docker", netip.MustParsePrefix(subnet)))
-			labtest.Stillproxy(t, h, "apply")
+			h.Stillproxy("apply") // the overlap makes it exit 1
 			expectAnswer(t, l.A1, web)
 			expectFinding(t, h, "range-overlap", "on br-docker")
 			labtest.Shell(t, h, "ip link del br-docker")
