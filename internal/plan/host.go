@@ -105,14 +105,14 @@ func (h *Host) Owns(addr netip.Addr) bool { return slices.Contains(h.Addresses, 
 
 // AnswersNodePortsAt reports whether a client finds node ports at the address.
 func (h *Host) AnswersNodePortsAt(addr netip.Addr) bool {
-	return h.Owns(addr) && NodePortsAnswerAt(addr, h.NodePortRanges)
+	return h.Owns(addr) && !addr.IsLoopback() && InNodePortRanges(addr, h.NodePortRanges)
 }
 
-// NodePortsAnswerAt reports whether node ports answer at one of the host's own
-// addresses, given the ranges of nodeport_addresses.
-func NodePortsAnswerAt(own netip.Addr, ranges []netip.Prefix) bool {
-	ranges = services.FamilyOf(own).Ranges(ranges)
-	return !own.IsLoopback() && (len(ranges) == 0 || services.InRanges(ranges, own))
+// InNodePortRanges reports whether nodeport_addresses allows an address. A family
+// with no range has all of its addresses allowed.
+func InNodePortRanges(addr netip.Addr, ranges []netip.Prefix) bool {
+	ranges = services.FamilyOf(addr).Ranges(ranges)
+	return len(ranges) == 0 || services.InRanges(ranges, addr)
 }
 
 // protects reports whether the socket covers a port of the host that no service may take.

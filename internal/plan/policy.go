@@ -32,12 +32,15 @@ func (p *Plan) Service(s *services.Service) *Service {
 
 func (p *Plan) port(s *services.Service, port services.Port, label string, servers map[*services.Endpoint]Server) Port {
 	h, failing := p.Host, p.Failing[s.Name]
-	out := Port{Label: label, Protocol: port.Protocol, Span: port.Last() - port.Port, Frontends: p.frontends(s, port)}
-	all := s.TargetsFrom(port, p.Family, failing, &h.Locality)
+	out := Port{Label: label, Protocol: port.Protocol, Span: port.Last() - port.Port, Frontends: Frontends(s, port, p.Family)}
+	for i, f := range out.Frontends {
+		out.Frontends[i].InRange = services.InRanges(h.ServiceRanges, f.Address)
+	}
+	all := Targets(s, port, p.Family, services.PolicyCluster, failing, &h.Locality)
 	out.Cluster = p.targets(s, port, all, servers)
 
 	externalLocal := s.ExternalPolicy == services.PolicyLocal
-	if port.NodePort != 0 || slices.ContainsFunc(s.ExternalIPs, p.Family.Has) || slices.ContainsFunc(s.LoadBalancerIPs, p.Family.Has) {
+	if port.NodePort != 0 || slices.ContainsFunc(slices.Concat(s.ExternalIPs, s.LoadBalancerIPs), p.Family.Has) {
 		out.External = &External{Policy: s.ExternalPolicy, Balancer: p.balancerSources(s)}
 		if externalLocal {
 			out.External.Insiders = h.PodRanges
@@ -50,7 +53,7 @@ func (p *Plan) port(s *services.Service, port services.Port, label string, serve
 		}
 	}
 	if PicksLocally(s, port) {
-		local := s.Targets(port, p.Family, failing, &h.Locality)
+		local := Targets(s, port, p.Family, services.PolicyLocal, failing, &h.Locality)
 		for _, t := range local {
 			out.Hairpins = append(out.Hairpins, t.Address.Addr())
 		}
@@ -62,32 +65,6 @@ func (p *Plan) port(s *services.Service, port services.Port, label string, serve
 		}
 	}
 	return out
-}
-
-// PicksLocally reports whether a Local policy applies to a port, in every family alike.
-func PicksLocally(s *services.Service, port services.Port) bool {
-	external := port.NodePort != 0 || len(s.ExternalIPs)+len(s.LoadBalancerIPs) > 0
-	return s.InternalPolicy == services.PolicyLocal && len(s.ClusterIPs) > 0 || external && s.ExternalPolicy == services.PolicyLocal
-}
-
-func (p *Plan) frontends(s *services.Service, port services.Port) (list []Frontend) {
-	taken := map[netip.Addr]bool{}
-	add := func(kind Kind, policy services.Policy, addresses []netip.Addr) {
-		for _, addr := range addressesIn(p.Family, addresses) {
-			// Listed twice, an address keeps the first meaning, and so its source ranges.
-			if !taken[addr] {
-				at := Socket{addr, port.Protocol, port.Port, port.Last()}
-				list, taken[addr] = append(list, Frontend{at, kind, policy, services.InRanges(p.Host.ServiceRanges, addr)}), true
-			}
-		}
-	}
-	add(ClusterIP, s.InternalPolicy, s.ClusterIPs)
-	add(BalancerIP, s.ExternalPolicy, port.NotAt.Without(s.LoadBalancerIPs))
-	add(ExternalIP, s.ExternalPolicy, port.NotAt.Without(s.ExternalIPs))
-	if n := port.NodePort; n != 0 {
-		list = append(list, Frontend{Socket: Socket{Protocol: port.Protocol, First: n, Last: n}, Kind: NodePort, Policy: s.ExternalPolicy})
-	}
-	return list
 }
 
 func (p *Plan) balancerSources(s *services.Service) *Sources {
@@ -107,11 +84,11 @@ func (p *Plan) balancerSources(s *services.Service) *Sources {
 func (p *Plan) targets(
 	s *services.Service, port services.Port, usable []services.Target, servers map[*services.Endpoint]Server,
 ) []Target {
-	list := make([]Target, len(usable))
+	list, addresses := make([]Target, len(usable)), slices.Concat(s.ClusterIPs, s.ExternalIPs, s.LoadBalancerIPs)
 	for i, t := range usable {
 		addr, number := t.Address.Addr(), t.Address.Port()
 		own := number == port.NodePort && p.Host.AnswersNodePortsAt(addr) ||
-			number == port.Port && (slices.Contains(s.ClusterIPs, addr) || slices.Contains(s.ExternalIPs, addr) || slices.Contains(s.LoadBalancerIPs, addr))
+			number == port.Port && slices.Contains(addresses, addr)
 		at := Socket{addr, port.Protocol, number, number + port.Last() - port.Port}
 		open := own && p.Host.Owns(addr) && !p.Host.protects(at)
 		list[i] = Target{Address: t.Address, Weight: t.Endpoint.Share(), Own: own, Open: open, Server: servers[t.Endpoint]}

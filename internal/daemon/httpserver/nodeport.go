@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strconv"
 
+	"stillproxy/internal/plan"
 	"stillproxy/services"
 )
 
@@ -48,9 +49,7 @@ func (v *View) nodePortHosts() []string {
 		if address.Is6() && address.IsLinkLocalUnicast() {
 			continue // it cannot be bound without its interface
 		}
-		// As for node ports, a family with no range answers at every address.
-		ranges := services.FamilyOf(address).Ranges(v.NodePortRanges)
-		if len(ranges) == 0 || services.InRanges(ranges, address) {
+		if plan.InNodePortRanges(address, v.NodePortRanges) {
 			hosts = append(hosts, address.String())
 		}
 	}
@@ -91,7 +90,7 @@ func (v *View) localEndpoints(service *services.Service, family services.Family)
 	}
 	ready := map[netip.Addr]bool{}
 	for _, p := range service.Ports {
-		for _, target := range service.Targets(p, family, v.Failing[service.Name], v.Locality) {
+		for _, target := range plan.Targets(service, p, family, services.PolicyLocal, v.Failing[service.Name], v.Locality) {
 			if target.Endpoint.State == services.Ready {
 				ready[target.Endpoint.Address] = true
 			}
