@@ -18,7 +18,8 @@ const (
 	disputeWait = 2500 * time.Millisecond
 )
 
-var errOwn = errors.New("it is a node's own address: give the service a free one, or take this one out of addresses under [announce]")
+var errOwn = errors.New("it is a node's own address: " +
+	"give the service a free one, or take this one out of addresses under [announce]")
 
 // address is one that a service uses, and that may be announced.
 type address struct {
@@ -39,8 +40,8 @@ type address struct {
 
 	questions
 	freeSince  time.Time
-	user       *user
-	rival      *user // the user, once it is known to be alive
+	occupant   *occupant
+	rival      *occupant // the occupant, once it is known to be alive
 	rivalSince time.Time
 	disputed   bool
 
@@ -50,7 +51,7 @@ type address struct {
 }
 
 // free means that no machine is known or suspected to have the address, and that this node could ask for it.
-func (a *address) free() bool { return a.vacant && !a.owned && a.link != nil && a.user == nil }
+func (a *address) free() bool { return a.vacant && !a.owned && a.link != nil && a.occupant == nil }
 
 func (a *address) rivalIsStranger() bool { return a.rival != nil && !a.rival.peer.IsValid() }
 
@@ -71,7 +72,7 @@ func (n *node) mayTake(a *address, claims []*claim, now time.Time) bool {
 		return !offered
 	})
 	switch {
-	case a.user != nil, a.pending(now), spreading, !now.After(n.gatherUntil):
+	case a.occupant != nil, a.pending(now), spreading, !now.After(n.gatherUntil):
 		return false
 	case a.failed(now):
 		return true
@@ -80,6 +81,26 @@ func (n *node) mayTake(a *address, claims []*claim, now time.Time) bool {
 	}
 	// Where several addresses have turned out to be in use, the rest may well be too.
 	return waited > checkWait && (a.misses > 0 || n.inUse < 2)
+}
+
+// followRival notes whether a machine without a claim answers for the address, and since when it is free.
+func (n *node) followRival(a *address, own *claim, o outcome, now time.Time) {
+	if a.owned || a.link == nil || o.holder != nil && o.holder != own {
+		a.occupant, a.questions = nil, questions{}
+	} else if p := n.peers[a.holder]; p != nil && p.claim == nil && o.holder == nil && !a.vacant {
+		a.occupant = p.occupantOn(a.link) // Its holder has just gone missing.
+	}
+	if !a.occupant.alive() {
+		a.rival = nil
+	} else if a.rival != a.occupant {
+		a.rival, a.rivalSince = a.occupant, now
+	}
+	if o.holder != nil || a.owned || a.link == nil || a.rival != nil {
+		a.freeSince = now
+	}
+	if a.occupant == nil && a.misses > 0 && !a.pending(now) {
+		a.unchecked = false
+	}
 }
 
 // decide takes or releases one address.
@@ -92,23 +113,9 @@ func (n *node) decide(a *address, own *claim, o outcome, claims []*claim, now ti
 		}
 	}
 	a.owned, a.next = o.owner != nil, o.next == own
-	if a.owned || a.link == nil || o.holder != nil && o.holder != own {
-		a.user, a.questions = nil, questions{}
-	} else if p := n.peers[a.holder]; p != nil && p.claim == nil && o.holder == nil && !a.vacant {
-		a.user = p.userOn(a.link) // Its holder has just gone missing.
-	}
-	if !a.user.alive() {
-		a.rival = nil
-	} else if a.rival != a.user {
-		a.rival, a.rivalSince = a.user, now
-	}
-	if o.holder != nil || a.owned || a.link == nil || a.rival != nil {
-		a.freeSince = now
-	}
-	if a.user == nil && a.misses > 0 && !a.pending(now) {
-		a.unchecked = false
-	}
-	// It may not be able to tell us that it holds the address, but it sees us as we see it.
+	n.followRival(a, own, o, now)
+	// Of two peers that both answer, the higher gives way. The other may not be able to tell us that
+	// it holds the address, but it applies the same rule.
 	yield := a.rivalPeer().IsValid() && a.rivalPeer().Less(n.self)
 
 	take := a.next && (o.holder != nil || n.mayTake(a, claims, now))
@@ -134,7 +141,7 @@ func (n *node) decide(a *address, own *claim, o outcome, claims []*claim, now ti
 		// A holder that is less fit answers until it hears of this, so there is no gap.
 		a.newestTerm++
 		a.term, o.holder = a.newestTerm, own
-		n.begin(a)
+		a.fresh, a.announced = true, 0
 	case o.holder != own:
 		a.term = 0
 	case o.next != nil:
@@ -143,7 +150,8 @@ func (n *node) decide(a *address, own *claim, o outcome, claims []*claim, now ti
 
 	// Clients may have heard the other machine, so they are told when it comes and when it goes.
 	if disputed := holders > 1 || a.rival != nil; disputed != a.disputed {
-		if a.disputed = disputed; !yield {
+		a.disputed = disputed
+		if !yield {
 			a.announceAgain(now)
 		}
 	}
@@ -153,13 +161,13 @@ func (n *node) decide(a *address, own *claim, o outcome, claims []*claim, now ti
 		a.unchecked = a.unchecked && a.term > 0
 		renumbered := o.holder.Name == a.holderName && !slices.Contains(n.in.Settings.Peers, a.holder)
 		if o.holder.Node != a.holder && !renumbered {
-			n.moved(Move{now, a.addr, a.holderName, o.holder.Name, a.whyMoved(claims, holders)})
+			n.Moved(Move{now, a.addr, a.holderName, o.holder.Name, a.whyMoved(claims, holders)})
 		}
 		a.holder, a.holderName = o.holder.Node, o.holder.Name
 		return
 	case a.owned, a.rivalIsStranger():
 		a.floating = false
-	case a.user == nil && a.misses > 1:
+	case a.occupant == nil && a.misses > 1:
 		a.floating = true // Early, so that the rules are there when the address is.
 	}
 	a.vacant, a.unchecked = true, false
@@ -187,16 +195,8 @@ func (a *address) whyMoved(claims []*claim, holders int) string {
 // release gives up an address that no node is known to have taken.
 func (n *node) release(a *address, reason string, now time.Time) {
 	if a.term > 0 {
-		n.moved(Move{now, a.addr, a.holderName, "", reason})
+		n.Moved(Move{now, a.addr, a.holderName, "", reason})
 		a.term, a.holder, a.holderName = 0, netip.Addr{}, ""
-	}
-}
-
-// begin starts to carry the address on its link.
-func (n *node) begin(a *address) {
-	a.fresh, a.announced = true, 0
-	if a.addr.Is4() {
-		n.lan.stopRedirects(a.link)
 	}
 }
 
@@ -204,5 +204,5 @@ func (a *address) announceAgain(now time.Time) { a.announced, a.announceAt = 0, 
 
 // overdue means that the node whose turn it is should long have taken the address.
 func (a *address) overdue(now time.Time) bool {
-	return a.free() && a.misses > 0 && now.Sub(a.freeSince) > checkWait+patience
+	return a.free() && a.misses > 0 && now.Sub(a.freeSince) > checkWait+reportDelay
 }

@@ -6,9 +6,9 @@
 // programs cannot be reached at it, and nothing stays in the kernel.
 //
 // There is no consensus. ARP is the second opinion (address.go): an address is
-// taken only if no live machine answers for it (users.go), and two holders that
+// taken only if no live machine answers for it (occupant.go), and two holders that
 // cannot talk still see each other there. Switches shut a port that sends much
-// ARP, so questions and repeated announcements share a few frames a second (speak.go).
+// ARP, so questions and repeated announcements share a few frames a second (pace.go).
 package announce
 
 import (
@@ -21,6 +21,7 @@ import (
 	"time"
 
 	"stillproxy/internal/config"
+	"stillproxy/internal/nudge"
 	"stillproxy/route"
 )
 
@@ -37,6 +38,7 @@ type Input struct {
 type Hooks struct {
 	Changed func() // View has news
 	Moved   func(Move)
+	Save    func([]byte) // the new content of File; nil removes it
 }
 
 // Move is an address changing hands, as this node saw it.
@@ -51,7 +53,7 @@ type Move struct {
 type Announcer struct {
 	input atomic.Pointer[Input]
 	view  atomic.Pointer[View]
-	wake  chan struct{}
+	wake  nudge.Chan
 	stop  chan bool
 	done  chan struct{}
 }
@@ -64,19 +66,19 @@ const (
 	handOverWait = 2 * time.Second
 )
 
-// Start returns an announcer that does nothing until the first Update.
+// Start returns an announcer that does nothing until the first Update. It takes up the File in runDir.
 func Start(runDir string, hooks Hooks) *Announcer {
-	a := &Announcer{wake: make(chan struct{}, 1), stop: make(chan bool), done: make(chan struct{})}
+	a := &Announcer{wake: nudge.New(), stop: make(chan bool), done: make(chan struct{})}
 	remembered := recall(runDir)
 	a.view.Store(&View{Floating: remembered.Floating})
-	go a.run(runDir, remembered, hooks)
+	go a.run(remembered, hooks)
 	return a
 }
 
 // Update replaces the input, which must not change afterwards.
 func (a *Announcer) Update(in Input) {
 	a.input.Store(&in)
-	nudge(a.wake)
+	a.wake.Send()
 }
 
 // View returns the present state.
@@ -97,12 +99,11 @@ func shuttingDown() bool {
 	return strings.TrimSpace(string(state)) == "stopping"
 }
 
-func (a *Announcer) run(runDir string, remembered memory, hooks Hooks) {
+func (a *Announcer) run(remembered memory, hooks Hooks) {
 	defer close(a.done)
 	ctx, cancel := context.WithCancel(context.Background())
 	defer cancel()
-	wake := func() { nudge(a.wake) }
-	n := newNode(runDir, newLAN(), hooks.Moved, wake)
+	n := newNode(newLAN(), hooks, a.wake.Send)
 	defer n.lan.attach(nil, nil, nil)
 
 	var (

@@ -3,13 +3,14 @@ package announce
 import (
 	"crypto/sha256"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"net/netip"
 	"os"
 	"path/filepath"
 	"strings"
 	"time"
+
+	"stillproxy/internal/source/store"
 )
 
 const maxKeyFile = 4096
@@ -33,7 +34,8 @@ func readKeys(path string) (keys [][]byte, err error) {
 		err = fmt.Errorf("%s has %d lines of text", path, len(keys))
 	}
 	if err != nil {
-		return nil, fmt.Errorf("cannot use key_file: %w; give every node the same file, with one line of secret text, or two during a rotation", err)
+		return nil, fmt.Errorf("cannot use key_file: %w; "+
+			"give every node the same file, with one line of secret text, or two during a rotation", err)
 	}
 	return keys, nil
 }
@@ -46,23 +48,24 @@ type memory struct {
 	Claims  []claim   `json:"claims,omitempty"`
 }
 
-func memoryPath(runDir string) string { return filepath.Join(runDir, "announce.json") }
+// File is the name of the memory in run_dir.
+const File = "announce.json"
 
 // recall takes a missing or damaged file for a first start.
 func recall(runDir string) (m memory) {
-	if data, err := os.ReadFile(memoryPath(runDir)); err != nil || json.Unmarshal(data, &m) != nil {
+	data, _ := store.ReadFile(filepath.Join(runDir, File))
+	if json.Unmarshal(data, &m) != nil {
 		return memory{}
 	}
 	return m
 }
 
-func (m memory) save(runDir string) error {
-	if len(m.Floating) == 0 {
-		if err := os.Remove(memoryPath(runDir)); !errors.Is(err, os.ErrNotExist) {
-			return err
-		}
-		return nil
+// remember replaces the memory. With no floating address, there is no file.
+func (n *node) remember(m memory) {
+	n.saved = m
+	var data []byte
+	if len(m.Floating) > 0 {
+		data, _ = json.Marshal(m) // These types always encode.
 	}
-	data, _ := json.Marshal(m) // These types always encode.
-	return os.WriteFile(memoryPath(runDir), data, 0o600)
+	n.Save(data)
 }

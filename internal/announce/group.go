@@ -13,6 +13,8 @@ import (
 	"sync"
 	"time"
 
+	"stillproxy/internal/nudge"
+
 	"github.com/hashicorp/memberlist"
 )
 
@@ -36,7 +38,7 @@ type membership struct {
 // group keeps the claims of the peers that live. Its methods never wait for the network.
 type group struct {
 	changed     func()
-	reconfigure chan struct{}
+	reconfigure nudge.Chan
 
 	mu      sync.Mutex
 	wanted  membership
@@ -58,16 +60,9 @@ type session struct {
 	membership
 	keys   [][]byte
 	list   *memberlist.Memberlist
-	nudges []chan struct{}
+	nudges []nudge.Chan
 	ctx    context.Context
 	cancel context.CancelFunc
-}
-
-func nudge(c chan struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
-	}
 }
 
 func (g *group) configure(m membership) {
@@ -75,7 +70,7 @@ func (g *group) configure(m membership) {
 	defer g.mu.Unlock()
 	if !reflect.DeepEqual(m, g.wanted) {
 		g.wanted = m
-		nudge(g.reconfigure)
+		g.reconfigure.Send()
 	}
 }
 
@@ -96,7 +91,8 @@ func (g *group) run(ctx context.Context) {
 		)
 		if len(wanted.others) > 0 {
 			var read [][]byte
-			if read, err = readKeys(wanted.keyFile); err == nil {
+			read, err = readKeys(wanted.keyFile)
+			if err == nil {
 				keys = read
 			}
 			again = time.After(exchangePeriod)
@@ -107,12 +103,15 @@ func (g *group) run(ctx context.Context) {
 		}
 		if s == nil && len(wanted.others) > 0 && keys != nil {
 			var failed error
-			if s, failed = g.open(ctx, wanted, keys); failed != nil {
-				err = fmt.Errorf("cannot listen for peers: %w; free the port, or set another under [announce] on every node", failed)
+			s, failed = g.open(ctx, wanted, keys)
+			if failed != nil {
+				err = fmt.Errorf("cannot listen for peers: %w; "+
+					"free the port, or set another under [announce] on every node", failed)
 			}
 		}
 		g.mu.Lock()
-		if g.session, g.err = s, err; s == nil {
+		g.session, g.err = s, err
+		if s == nil {
 			clear(g.errors)
 		}
 		g.mu.Unlock()
@@ -145,7 +144,7 @@ func (g *group) open(ctx context.Context, m membership, keys [][]byte) (_ *sessi
 		return nil, err
 	}
 	for _, peer := range m.others {
-		changed := make(chan struct{}, 1)
+		changed := nudge.New()
 		s.nudges = append(s.nudges, changed)
 		go func() {
 			for s.ctx.Err() == nil {
@@ -175,26 +174,28 @@ func (s *session) exchange(peer netip.Addr) {
 	defer s.mu.Unlock()
 	s.errors[peer] = err
 	// A host whose daemon restarts refuses the connection. A silent one is gone.
-	if h, ok := s.heard[peer]; ok && h.Pause > 0 && says(err, "dial tcp") && !says(err, "refused") {
+	if h, ok := s.heard[peer]; ok && h.Pause > 0 && mentions(err, "dial tcp") && !mentions(err, "refused") {
 		delete(s.heard, peer)
 		s.changed()
 	}
 }
 
-// says looks at an error's text, as memberlist wraps none.
-func says(err error, text string) bool { return err != nil && strings.Contains(err.Error(), text) }
+// mentions looks at an error's text, as memberlist wraps none.
+func mentions(err error, text string) bool { return err != nil && strings.Contains(err.Error(), text) }
 
-// tell makes c this node's claim, and sends it if it is new.
-func (g *group) tell(c claim) {
+// setClaim makes c this node's claim, and sends it if it is new.
+func (g *group) setClaim(c claim) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if c.Run, c.Serial = g.own.Run, g.own.Serial; reflect.DeepEqual(c, g.own) {
+	c.Run, c.Serial = g.own.Run, g.own.Serial
+	if reflect.DeepEqual(c, g.own) {
 		return
 	}
 	c.Serial++
-	if g.own = c; g.session != nil {
+	g.own = c
+	if g.session != nil {
 		for _, changed := range g.session.nudges {
-			nudge(changed)
+			changed.Send()
 		}
 	}
 }

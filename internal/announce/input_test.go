@@ -23,7 +23,7 @@ func TestKeyFilesAsPeopleSaveThem(t *testing.T) {
 		t.Errorf("got %x and %x (%v)", plain, saved, err)
 	}
 	for text, want := range map[string]string{"\n": "has 0 lines", "s3cret\nb\nc": "has 3 lines", strings.Repeat("s3cret", 1000): "at most 4096 bytes"} {
-		if _, err := read(text); !says(err, want) || says(err, "s3cret") {
+		if _, err := read(text); !mentions(err, want) || mentions(err, "s3cret") {
 			t.Errorf("got %v, want %q", err, want)
 		}
 	}

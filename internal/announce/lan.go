@@ -4,6 +4,7 @@ import (
 	"maps"
 	"net"
 	"net/netip"
+	"os"
 	"slices"
 	"sync"
 
@@ -160,7 +161,15 @@ func (n *lan) ask(q query) {
 	}
 }
 
-func (n *lan) announce(l *link, addr netip.Addr, asReply bool) {
+// announce tells everyone that an address is here. repeat counts from zero.
+func (n *lan) announce(l *link, addr netip.Addr, repeat int) {
+	if repeat == 0 && addr.Is4() {
+		// Traffic may leave by the link that it came in on. Redirects for
+		// it would use up the rate limit that refusals need.
+		for _, name := range []string{"all", l.Name} {
+			_ = os.WriteFile("/proc/sys/net/ipv4/conf/"+name+"/send_redirects", []byte("0"), 0)
+		}
+	}
 	s := n.sockets[l.key(addr)]
-	s.send(gratuitous(s.mac, addr, asReply))
+	s.send(gratuitous(s.mac, addr, repeat%2 == 1))
 }

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
-	"os"
 	"slices"
 	"time"
 
@@ -91,20 +90,12 @@ func (*lan) neighbours(l *link, except []netip.Addr) (found []netip.Addr) {
 	for _, e := range entries {
 		addr := netfilter.Addr(e.IP)
 		// A switch port may have a link-local address, and answer while it forwards nothing.
-		witness := addr.IsGlobalUnicast() || e.Flags&netlink.NTF_ROUTER != 0
-		if witness && e.State&netlink.NUD_NOARP == 0 && len(e.HardwareAddr) > 0 && !slices.Contains(except, addr) {
+		isMachine := addr.IsGlobalUnicast() || e.Flags&netlink.NTF_ROUTER != 0
+		if isMachine && e.State&netlink.NUD_NOARP == 0 && len(e.HardwareAddr) > 0 && !slices.Contains(except, addr) {
 			found = append(found, addr)
 		}
 	}
 	return found
-}
-
-// stopRedirects is for traffic that leaves by the link that it came in on. Redirects
-// for it would use up the rate limit that refusals need, and do no other harm.
-func (*lan) stopRedirects(l *link) {
-	for _, name := range []string{"all", l.Name} {
-		_ = os.WriteFile("/proc/sys/net/ipv4/conf/"+name+"/send_redirects", []byte("0"), 0)
-	}
 }
 
 // socketKey changes when a socket has to be opened again.

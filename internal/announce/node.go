@@ -7,6 +7,9 @@ import (
 	"net/netip"
 	"slices"
 	"time"
+
+	"stillproxy/internal/config"
+	"stillproxy/internal/nudge"
 )
 
 const (
@@ -27,24 +30,22 @@ type network interface {
 	answerFor(held map[netip.Addr]*link)
 	news() news
 	ask(query)
-	announce(l *link, addr netip.Addr, asReply bool)
+	announce(l *link, addr netip.Addr, repeat int)
 	neighbours(l *link, except []netip.Addr) []netip.Addr
-	stopRedirects(*link)
 }
 
 // node is the announcer's state machine. It is given the time, and never waits.
 type node struct {
-	runDir string
-	moved  func(Move)
-	group  *group
-	lan    network
+	Hooks
+	group *group
+	lan   network
 
 	in         *Input
 	links      links
 	linksStale bool
 	self       netip.Addr // not valid on a host that is no peer
 	lastSelf   netip.Addr // the last valid one
-	onlooker   onlooker
+	nonPeer    nonPeer
 	ownMACs    []string
 	addresses  map[netip.Addr]*address
 	sorted     []*address
@@ -56,10 +57,9 @@ type node struct {
 	stepped, gatherUntil time.Time
 	neighbours           map[int][]netip.Addr // by link
 	cutOff               bool                 // neighbours that used to answer do not
-	reach, company       int                  // company counts the peers at the last step
+	reach, peerCount     int                  // peerCount counts the peers at the last step
 	reachAt              time.Time
 	saved                memory
-	saveErr              error
 
 	// What the last step found.
 	busy, handingOver bool
@@ -67,12 +67,12 @@ type node struct {
 	inUse             int  // addresses that other machines answer for
 }
 
-func newNode(runDir string, lan network, moved func(Move), wake func()) *node {
+func newNode(lan network, hooks Hooks, wake func()) *node {
 	return &node{
-		runDir: runDir, lan: lan, moved: moved,
+		Hooks: hooks, lan: lan,
 		addresses: map[netip.Addr]*address{}, peers: map[netip.Addr]*peer{}, neighbours: map[int][]netip.Addr{},
 		group: &group{
-			changed: wake, reconfigure: make(chan struct{}, 1), own: claim{Run: rand.Uint32()},
+			changed: wake, reconfigure: nudge.New(), own: claim{Run: rand.Uint32()},
 			heard: map[netip.Addr]heardClaim{}, errors: map[netip.Addr]error{},
 		},
 	}
@@ -90,7 +90,7 @@ type peer struct {
 	misses         int // questions for addr since its host last answered
 	// After any answer, the next question goes to mac alone, so that the host answers and not a switch.
 	answered, askedAlone bool
-	users                map[int]*user // by link, while it is missing
+	occupants            map[int]*occupant // by link, while it is missing
 }
 
 // step does all that is due, and returns what to show.
@@ -100,9 +100,10 @@ func (n *node) step(in *Input, now time.Time) *View {
 		n.configure(in, now)
 	}
 	claims, news := n.group.claims(now), n.lan.news()
-	n.meet(claims, news, now)
-	n.onlooker.step(n.lan, news.seen, now)
-	n.followUsers(news.seen, now)
+	n.followPeers(claims, news, now)
+	n.measureReach(claims, news.heard, now)
+	n.nonPeer.step(n.lan, news.seen, now)
+	n.followOccupants(news.seen, now)
 
 	own := n.claim()
 	claims = append(claims, own)
@@ -114,14 +115,13 @@ func (n *node) step(in *Input, now time.Time) *View {
 		}
 	}
 	n.lan.answerFor(held)
-	n.group.tell(*n.claim())
-	n.speak(news.answered, now)
+	n.group.setClaim(*n.claim())
+	n.sendDue(news.answered, now)
 	n.stepped = now
 
 	view := n.view(now)
 	if n.saved.Claims != nil || !slices.Equal(view.Floating, n.saved.Floating) {
-		n.saved = memory{Floating: view.Floating}
-		n.saveErr = n.saved.save(n.runDir)
+		n.remember(memory{Floating: view.Floating})
 	}
 	return view
 }
@@ -139,9 +139,17 @@ func (n *node) configure(in *Input, now time.Time) {
 		}
 	}
 
+	m := n.configurePeers(settings, now)
+	n.configureAddresses(settings, m.others, now)
+	// The first exchange must already say what a restarted node holds.
+	n.group.setClaim(*n.claim())
+	n.group.configure(m)
+}
+
+// configurePeers finds this node among the peers, and returns the group to be in.
+func (n *node) configurePeers(settings config.Announce, now time.Time) (m membership) {
 	was := n.self
 	n.self = netip.Addr{}
-	var m membership
 	if i := slices.IndexFunc(settings.Peers, n.links.have); i >= 0 {
 		n.self, n.lastSelf = settings.Peers[i], settings.Peers[i]
 		m = membership{n.self, slices.DeleteFunc(slices.Clone(settings.Peers), n.links.have), settings.Port, settings.KeyFile}
@@ -152,11 +160,16 @@ func (n *node) configure(in *Input, now time.Time) {
 	maps.DeleteFunc(n.peers, func(addr netip.Addr, _ *peer) bool { return !slices.Contains(m.others, addr) })
 	for _, addr := range m.others {
 		if n.peers[addr] == nil {
-			n.peers[addr] = &peer{addr: addr, name: addr.String(), missing: now, users: map[int]*user{}}
+			n.peers[addr] = &peer{addr: addr, name: addr.String(), missing: now, occupants: map[int]*occupant{}}
 		}
 	}
+	return m
+}
 
-	used := slices.SortedFunc(maps.Keys(in.Uses), netip.Addr.Compare)[:min(len(in.Uses), maxAddresses)]
+// configureAddresses finds the link of each address that a service uses, and listens there.
+func (n *node) configureAddresses(settings config.Announce, peers []netip.Addr, now time.Time) {
+	used := slices.SortedFunc(maps.Keys(n.in.Uses), netip.Addr.Compare)
+	used = used[:min(len(used), maxAddresses)]
 	var watched []netip.Addr
 	if !n.self.IsValid() {
 		used, watched = nil, used
@@ -178,7 +191,8 @@ func (n *node) configure(in *Input, now time.Time) {
 		}
 		n.sorted = append(n.sorted, a)
 		before, failed := a.link, a.err != nil
-		if a.link, a.err = n.links.find(addr, settings.Interface); slices.Contains(settings.Peers, addr) || n.links.have(addr) {
+		a.link, a.err = n.links.find(addr, settings.Interface)
+		if slices.Contains(settings.Peers, addr) || n.links.have(addr) {
 			a.link, a.err = nil, errOwn
 		}
 		if a.link == nil {
@@ -195,26 +209,23 @@ func (n *node) configure(in *Input, now time.Time) {
 		if failed && before == nil {
 			n.gatherUntil = now.Add(gatherWait)
 		} else if before != nil && before.key(addr) != a.link.key(addr) && a.term > 0 {
-			n.begin(a)
+			a.fresh, a.announced = true, 0
 		}
 	}
 	slices.Sort(n.ownMACs)
 	n.ownMACs = slices.Compact(n.ownMACs)
-	n.onlooker.choose(watched, n.links, settings.Interface, on)
-	for addr, err := range n.lan.attach(on, m.others, n.ownMACs) {
+	n.nonPeer.choose(watched, n.links, settings.Interface, on)
+	for addr, err := range n.lan.attach(on, peers, n.ownMACs) {
 		if a := n.addresses[addr]; a != nil {
 			a.link, a.err = nil, err
 		} else {
-			n.onlooker = onlooker{} // It cannot ask, so it cannot tell.
+			n.nonPeer = nonPeer{} // It cannot ask, so it cannot tell.
 		}
 	}
-	// The first exchange must already say what a restarted node holds.
-	n.group.tell(*n.claim())
-	n.group.configure(m)
 }
 
-// meet notes which peers are there, and how much of the LAN this node can see.
-func (n *node) meet(claims []*claim, news news, now time.Time) {
+// followPeers notes which peers are there.
+func (n *node) followPeers(claims []*claim, news news, now time.Time) {
 	for addr, p := range n.peers {
 		for _, s := range news.seen[addr] {
 			p.mac, p.answered = s.mac, true
@@ -231,7 +242,7 @@ func (n *node) meet(claims []*claim, news news, now time.Time) {
 				}
 			}
 			p.name, p.macs, p.claim, p.onLAN = claims[i].Name, claims[i].MACs, claims[i], time.Time{}
-			clear(p.users)
+			clear(p.occupants)
 			continue
 		}
 		if p.claim != nil {
@@ -243,11 +254,15 @@ func (n *node) meet(claims []*claim, news news, now time.Time) {
 			p.onLAN = now
 		}
 	}
+}
+
+// measureReach notes how much of the LAN this node can see: claims are its peers', and heard means any other machine.
+func (n *node) measureReach(claims []*claim, heard bool, now time.Time) {
 	missing := len(n.missing()) > 0
 	if !missing {
 		n.gatherUntil = time.Time{}
 	}
-	n.followRound(news.heard, missing && len(claims) == 0, now)
+	n.followRound(heard, missing && len(claims) == 0, now)
 	silent := !n.round.silentSince.IsZero()
 
 	reach := len(claims) + 1
@@ -257,10 +272,10 @@ func (n *node) meet(claims []*claim, news news, now time.Time) {
 	}
 	n.cutOff = silent && len(n.neighbours) > 0
 	// Losing a peer may be the start of a split, and what came before says nothing of that.
-	if reach <= n.reach || len(claims) < n.company || now.Sub(n.reachAt) > reachMemory {
+	if reach <= n.reach || len(claims) < n.peerCount || now.Sub(n.reachAt) > reachMemory {
 		n.reach, n.reachAt = reach, now
 	}
-	n.company = len(claims)
+	n.peerCount = len(claims)
 }
 
 func (n *node) claim() *claim {
@@ -294,13 +309,13 @@ func (n *node) claim() *claim {
 func (n *node) pause(now time.Time) {
 	own := *n.claim()
 	own.Pause = restartWait
-	n.group.tell(own)
+	n.group.setClaim(own)
 	n.group.flush()
 	m := memory{Floating: n.saved.Floating, Stopped: now, Claims: []claim{own}}
 	for _, c := range n.group.claims(now) {
 		m.Claims = append(m.Claims, *c)
 	}
-	_ = m.save(n.runDir) // The view has warned of a run_dir that takes no file.
+	n.remember(m)
 }
 
 // resume takes up what the last run held, if the peers are still waiting. It
@@ -324,7 +339,8 @@ func (n *node) resume(m memory, now time.Time) {
 		if c.Pause == 0 {
 			c.Pause = restartWait
 		}
-		if c.Pause -= gone; c.Pause > 0 {
+		c.Pause -= gone
+		if c.Pause > 0 {
 			c.Run = 0 // so that any claim of its own replaces this one
 			n.group.hear(&c, false)
 		}

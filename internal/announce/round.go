@@ -6,8 +6,8 @@ import (
 	"time"
 )
 
-// maxWitnesses is how many neighbours must be silent before a node takes itself for cut off.
-const maxWitnesses = 4
+// maxNeighbours is how many neighbours must be silent before a node takes itself for cut off.
+const maxNeighbours = 4
 
 // round is one pass of questions to the missing peers, which learns their MAC addresses. A
 // node that has no peer left also asks its neighbours, to tell whether it is the one that is cut off.
@@ -53,15 +53,15 @@ func (n *node) followRound(heard, alone bool, now time.Time) {
 			continue
 		}
 		done[a.link] = true
-		var witnesses []netip.Addr
+		var toAsk []netip.Addr
 		if alone {
 			// The kernel forgets those that stop answering.
 			if found := n.lan.neighbours(a.link, missing); len(found) > 0 {
-				n.neighbours[a.link.Index] = found[:min(len(found), maxWitnesses)]
+				n.neighbours[a.link.Index] = found[:min(len(found), maxNeighbours)]
 			}
-			witnesses = n.neighbours[a.link.Index]
+			toAsk = n.neighbours[a.link.Index]
 		}
-		for _, addr := range slices.Concat(missing, witnesses) {
+		for _, addr := range slices.Concat(missing, toAsk) {
 			r.left = append(r.left, query{link: a.link, addr: addr})
 		}
 	}

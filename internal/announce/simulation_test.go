@@ -22,6 +22,8 @@ type simulation struct {
 	addrs     []netip.Addr
 	strangers map[netip.Addr]bool
 	gossip    bool
+	// mayOverlap allows two holders for a while, as after a split.
+	mayOverlap bool
 	// With suppress, the switch answers all but probes from its cache, and passes on only unicast.
 	suppress bool
 	cache    map[netip.Addr]string
@@ -32,16 +34,19 @@ const strangerMAC = "02:00:00:00:ff:ff"
 // host is a node, and its port on the switch.
 type host struct {
 	*node
-	sim     *simulation
-	ip      netip.Addr
-	mac     string
-	input   *Input
-	view    *View
-	running bool
-	due     time.Time
-	held    map[netip.Addr]*link
-	latest  news
-	known   []netip.Addr
+	sim       *simulation
+	ip        netip.Addr
+	mac       string
+	input     *Input
+	view      *View
+	running   bool
+	due       time.Time
+	held      map[netip.Addr]*link
+	latest    news
+	known     []netip.Addr
+	unplugged bool
+	file      []byte // what it last saved
+	moves     []Move
 	// firsts has when each address was first announced, and paced when every other frame was sent.
 	firsts map[netip.Addr]time.Time
 	paced  []time.Time
@@ -57,7 +62,7 @@ func simulate(t *testing.T, nodes, addresses int, test func(*simulation)) {
 			mac := net.HardwareAddr{2, 0, 0, 0, 0, i}
 			h := &host{sim: s, ip: netip.AddrFrom4([4]byte{10, 0, 0, i + 1}), mac: mac.String()}
 			h.firsts, h.latest.seen = map[netip.Addr]time.Time{}, map[netip.Addr][]sighting{}
-			h.node = newNode(t.TempDir(), h, func(Move) {}, func() { h.due = time.Time{} })
+			h.node = h.newNode()
 			h.links = links{route.Links{{
 				LinkAttrs:    netlink.LinkAttrs{Index: 1, Name: "eth0", HardwareAddr: mac, RawFlags: unix.IFF_RUNNING},
 				AllAddresses: []netip.Prefix{netip.PrefixFrom(h.ip, 16)},
@@ -70,6 +75,14 @@ func simulate(t *testing.T, nodes, addresses int, test func(*simulation)) {
 		test(s)
 	})
 }
+
+func (h *host) newNode() *node {
+	hooks := Hooks{Moved: func(m Move) { h.moves = append(h.moves, m) }, Save: func(data []byte) { h.file = data }}
+	return newNode(h, hooks, func() { h.due = time.Time{} })
+}
+
+// reaches reports whether frames pass between two hosts.
+func (h *host) reaches(other *host) bool { return !h.unplugged && !other.unplugged }
 
 func (h *host) serve(addrs []netip.Addr) {
 	h.input = &Input{Node: h.ip.String(), Uses: map[netip.Addr]bool{}}
@@ -94,7 +107,7 @@ func (s *simulation) run(d time.Duration) {
 			h.stepIfDue()
 			for addr := range h.held {
 				holders[addr]++
-				if holders[addr] > 1 && !s.gossip {
+				if holders[addr] > 1 && !s.gossip && !s.mayOverlap {
 					s.t.Fatalf("%s has two holders", addr)
 				}
 			}
@@ -108,7 +121,7 @@ func (h *host) stepIfDue() {
 		h.due = now.Add(h.pauseAfterStep())
 	}
 	for _, peer := range h.sim.hosts {
-		if own := h.group.own; h.sim.gossip && peer != h && peer.running {
+		if own := h.group.own; h.sim.gossip && peer != h && peer.running && h.reaches(peer) {
 			peer.group.hear(&own, true)
 		}
 	}
@@ -132,6 +145,9 @@ func (h *host) hear(addr netip.Addr, s sighting) {
 func (h *host) ask(q query) {
 	s := h.sim
 	h.paced = append(h.paced, time.Now())
+	if h.unplugged {
+		return
+	}
 	if mac := s.cache[q.addr]; s.suppress && mac != "" && !q.probe {
 		h.hear(q.addr, sighting{mac: mac})
 		if q.to == "" {
@@ -142,13 +158,13 @@ func (h *host) ask(q query) {
 		h.hear(q.addr, sighting{strangerMAC, q.probe})
 	}
 	for _, other := range s.hosts {
-		if has := other.ip == q.addr || other.running && other.held[q.addr] != nil; has && (q.to == "" || q.to == other.mac) {
+		if has := other.ip == q.addr || other.running && other.held[q.addr] != nil; has && h.reaches(other) && (q.to == "" || q.to == other.mac) {
 			h.hear(q.addr, sighting{other.mac, q.probe})
 		}
 	}
 }
 
-func (h *host) announce(_ *link, addr netip.Addr, _ bool) {
+func (h *host) announce(_ *link, addr netip.Addr, _ int) {
 	if h.firsts[addr].IsZero() {
 		h.firsts[addr] = time.Now()
 	} else {
@@ -156,7 +172,7 @@ func (h *host) announce(_ *link, addr netip.Addr, _ bool) {
 	}
 	h.sim.cache[addr] = h.mac
 	for _, other := range h.sim.hosts {
-		if other.running && !h.sim.suppress {
+		if other.running && h.reaches(other) && !h.sim.suppress {
 			other.hear(addr, sighting{h.mac, true})
 		}
 	}
@@ -170,7 +186,6 @@ func (h *host) news() news {
 
 func (h *host) answerFor(held map[netip.Addr]*link)                                    { h.held = held }
 func (h *host) neighbours(*link, []netip.Addr) []netip.Addr                            { return h.known }
-func (*host) stopRedirects(*link)                                                      {}
 func (*host) attach(map[netip.Addr]*link, []netip.Addr, []string) map[netip.Addr]error { return nil }
 
 // holds requires that the host holds and has announced exactly these.

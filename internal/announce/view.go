@@ -9,8 +9,8 @@ import (
 	"stillproxy/internal/conditions"
 )
 
-// patience keeps what a start or a fail-over settles by itself out of the problems.
-const patience = 3 * time.Second
+// reportDelay keeps what a start or a fail-over settles by itself out of the problems.
+const reportDelay = 3 * time.Second
 
 // View is the announcer's state at one moment. It never changes, and its lists are sorted.
 type View struct {
@@ -57,12 +57,14 @@ func (n *node) view(now time.Time) *View {
 	}
 	if !n.self.IsValid() {
 		if slices.Contains(n.in.Settings.Peers, n.lastSelf) {
-			v.add(unannounced, "this node announces nothing, as it has lost %s, its address in peers under [announce]: check its link", n.lastSelf)
+			v.add(unannounced, "this node announces nothing, as it has lost %s, its address in peers under [announce]: "+
+				"check its link", n.lastSelf)
 		} else {
 			v.add(notCandidate, "this node announces nothing, as none of its addresses is in peers under [announce]")
 		}
-		if n.onlooker.overdue() {
-			v.add(unannounced, "no machine on the LAN answers for %s: check peers under [announce], and that stillproxy runs on them", n.onlooker.addr)
+		if n.nonPeer.overdue() {
+			v.add(unannounced, "no machine on the LAN answers for %s: "+
+				"check peers under [announce], and that stillproxy runs on them", n.nonPeer.addr)
 		}
 		return v
 	}
@@ -70,35 +72,36 @@ func (n *node) view(now time.Time) *View {
 	if err != nil {
 		v.add(groupBroken, "%v", err)
 	}
-	if n.saveErr != nil {
-		v.add(peerDown, "floating addresses may move at a restart: %v", n.saveErr)
-	}
 	if len(n.in.Uses) > maxAddresses {
-		v.add(unannounced, "services use %d floating addresses, and only the lowest %d are announced: narrow addresses under [announce]", len(n.in.Uses), maxAddresses)
+		v.add(unannounced, "services use %d floating addresses, and only the lowest %d are announced: "+
+			"narrow addresses under [announce]", len(n.in.Uses), maxAddresses)
 	}
 	announcing := map[netip.Addr]bool{}
 	for _, a := range n.sorted {
 		n.describe(v, a, now)
-		if now.Sub(a.rivalSince) > patience {
+		if now.Sub(a.rivalSince) > reportDelay {
 			announcing[a.rivalPeer()] = true
 		}
 	}
 	for _, addr := range slices.SortedFunc(maps.Keys(n.peers), netip.Addr.Compare) {
 		p, failure, port := n.peers[addr], failures[addr], n.in.Settings.Port
 		v.Peers = append(v.Peers, Peer{Address: addr, Name: p.name, Up: p.claim != nil})
-		hostIsUp := !p.onLAN.IsZero() && now.Sub(p.onLAN) > patience
+		hostIsUp := !p.onLAN.IsZero() && now.Sub(p.onLAN) > reportDelay
 		switch {
 		case p.claim != nil || failure == nil:
-		case says(failure, "decrypt"):
+		case mentions(failure, "decrypt"):
 			v.add(groupBroken, "peer %s has a different key: give every node the same key_file", addr)
-		case announcing[addr] || hostIsUp && !says(failure, "refused"):
-			v.add(groupBroken, "peer %s is on the LAN but does not answer on port %d, so a firewall probably blocks it: open TCP and UDP port %[2]d on every node", addr, port)
-		case now.Sub(p.missing) > patience:
-			v.add(peerDown, "peer %s does not answer: it is down, stillproxy is not running there, or a firewall blocks port %d", addr, port)
+		case announcing[addr] || hostIsUp && !mentions(failure, "refused"):
+			v.add(groupBroken, "peer %s is on the LAN but does not answer on port %d, so a firewall probably blocks it: "+
+				"open TCP and UDP port %[2]d on every node", addr, port)
+		case now.Sub(p.missing) > reportDelay:
+			v.add(peerDown, "peer %s does not answer: "+
+				"it is down, stillproxy is not running there, or a firewall blocks port %d", addr, port)
 		}
 	}
-	if n.cutOff && now.Sub(n.round.silentSince) > patience {
-		v.add(unannounced, "this node reaches no other machine on the LAN, so clients cannot reach it either: check its cable and its switch port")
+	if n.cutOff && now.Sub(n.round.silentSince) > reportDelay {
+		v.add(unannounced, "this node reaches no other machine on the LAN, so clients cannot reach it either: "+
+			"check its cable and its switch port")
 	}
 	return v
 }
@@ -127,9 +130,11 @@ func (n *node) describe(v *View, a *address, now time.Time) {
 	case a.err != nil:
 		v.add(unannounced, "%s is not announced, as %v", a.addr, a.err)
 	case stranger && a.term > 0:
-		v.add(conflict, "another machine, %s, also answers for %s, which this node keeps: remove the address from that machine", a.rival.mac, a.addr)
+		v.add(conflict, "another machine, %s, also answers for %s, which this node keeps: "+
+			"remove the address from that machine", a.rival.mac, a.addr)
 	case stranger && shown.Holder == "":
-		v.add(conflict, "%s is not announced, as another machine, %s, already uses it: remove it there, or give the service a free address", a.addr, a.rival.mac)
+		v.add(conflict, "%s is not announced, as another machine, %s, already uses it: "+
+			"remove it there, or give the service a free address", a.addr, a.rival.mac)
 	case a.overdue(now):
 		v.add(unannounced, "no node has taken %s: run \"stillproxy status\" on the peers", a.addr)
 	}

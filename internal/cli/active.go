@@ -109,7 +109,11 @@ func (a *app) read(ctx context.Context, options source.Options, s *served) activ
 	options.LastGood = s.daemon != nil && len(options.Sources) == 0 && options.AsDest == "" &&
 		sameFile(options.ConfigPath, s.facts.ConfigPath)
 	result := a.load(ctx, options)
-	in, stage := inputOf(ctx, result, s.facts)
+	facts := s.facts
+	if s.daemon == nil {
+		facts.Names = nil // Nobody follows them, so they are looked up.
+	}
+	in, stage := inputOf(ctx, result, facts)
 	if s.daemon == nil {
 		a.list("warning", stage.Conditions(nil))
 	}
@@ -134,7 +138,7 @@ func inputOf(ctx context.Context, result *source.Result, facts control.Facts) (d
 	in := dataplane.InputOf(result)
 	in.Failing, in.DNSPort, in.Floating = facts.Failing, facts.DNSPort, facts.Floating
 	in.LastFlannel.Networks = facts.FlannelNetworks
-	stage := serve(ctx, &in, resolve.Input{Answers: resolve.AnswersOf(facts.Names), Earlier: facts.Earlier})
+	stage := serve(ctx, &in, resolve.Input{Memory: facts.Memory()}, resolve.Recall(in.Settings.StateDir))
 	return in, stage
 }
 

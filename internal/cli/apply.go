@@ -45,7 +45,8 @@ daemon, and max_removal does not bind this command.`,
 				return nil
 			}
 			in := dataplane.InputOf(result)
-			stage := serve(cmd.Context(), &in, resolve.Input{LastRun: resolve.LastRun(cmd.Context(), in, nil)})
+			remembered, previous := control.RecallNames(result)
+			stage := serve(cmd.Context(), &in, resolve.Input{Previous: previous}, remembered)
 			syncer := dataplane.NewSyncer(dataplane.Linux(backend.Hooks{}), nil)
 			defer syncer.Close()
 			out, err := syncer.Apply(cmd.Context(), in)
@@ -53,10 +54,11 @@ daemon, and max_removal does not bind this command.`,
 			if err != nil {
 				return err
 			}
-			facts := control.Facts{ConfigPath: a.options(nil).ConfigPath, Earlier: stage.Earlier()}
+			names := stage.Memory()
+			facts := control.Facts{ConfigPath: a.options(nil).ConfigPath, Names: names.Answers.Addresses(), Earlier: names.Earlier}
 			err = source.NewReceipt(in.Settings.RunDir).Save(result, facts)
 			if len(args) == 0 {
-				err = errors.Join(err, result.Remember(), stage.Remember(in.Settings.StateDir))
+				err = errors.Join(err, result.Remember(), names.Save(in.Settings.StateDir))
 			}
 			written := screen.Count(out.Chains, "chain") + " written"
 			if out.Elements > 0 {

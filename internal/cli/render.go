@@ -34,7 +34,7 @@ same host gives the same bytes.`,
 				family = services.IPv6
 			}
 			in := dataplane.InputOf(result)
-			problems, warnings := conditions.Split(serve(cmd.Context(), &in, resolve.Input{}).Conditions(nil))
+			problems, warnings := conditions.Split(serve(cmd.Context(), &in, resolve.Input{}, resolve.Recall(in.Settings.StateDir)).Conditions(nil))
 			a.list("warning", append(problems, warnings...))
 			host, err := dataplane.Survey(in)
 			if err != nil {

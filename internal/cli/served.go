@@ -10,7 +10,7 @@ import (
 
 // serve works host names and maintenance into the input's catalog, as the daemon
 // does. known may hold answers and earlier endpoints. Other names are looked up once.
-func serve(ctx context.Context, in *dataplane.Input, known resolve.Input) *resolve.Stage {
+func serve(ctx context.Context, in *dataplane.Input, known resolve.Input, remembered resolve.Memory) *resolve.Stage {
 	known.Catalog, known.Maintenance, known.ServiceRanges = in.Catalog, in.Settings.Maintenance, in.ServiceRanges
 	known.Here = &services.Locality{NodeName: in.Settings.NodeName}
 	if len(in.Settings.Maintenance) > 0 {
@@ -20,6 +20,6 @@ func serve(ctx context.Context, in *dataplane.Input, known resolve.Input) *resol
 		}
 	}
 	stage := new(resolve.Stage)
-	in.Catalog = stage.Once(ctx, known, in.Settings.StateDir)
+	in.Catalog = stage.Once(ctx, known, remembered)
 	return stage
 }

@@ -18,8 +18,6 @@ var (
 	noSource         = conditions.Define("no-source", conditions.Note)
 	restartNeeded    = conditions.Define("restart-needed", conditions.Note)
 	endpointsFailing = conditions.Define("endpoints-failing", conditions.Note)
-
-	uncodedWarning = conditions.Define("warning", conditions.Note)
 )
 
 // stateOf sums up the problems, of which the gravest comes first.
@@ -84,9 +82,6 @@ func (d *daemon) noteSync(err error) {
 // poll asks the parts that do not report by themselves yet.
 func (d *daemon) poll() {
 	list := d.watcher.Stalled()
-	if err := d.names.SaveError(); err != nil {
-		list = append(list, uncodedWarning.New("the addresses of host names will not outlive a restart: check that state_dir is writable and not full"))
-	}
 	d.conditions.Set("poll", list...)
 }
 

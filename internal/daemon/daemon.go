@@ -4,9 +4,11 @@
 package daemon
 
 import (
+	"cmp"
 	"context"
 	"log/slog"
 	"os"
+	"runtime/debug"
 	"sync"
 	"sync/atomic"
 
@@ -22,6 +24,7 @@ import (
 	"stillproxy/internal/dataplane/backend"
 	"stillproxy/internal/dns"
 	"stillproxy/internal/health"
+	"stillproxy/internal/nudge"
 	"stillproxy/internal/resolve"
 	"stillproxy/internal/source"
 	"stillproxy/internal/source/store"
@@ -37,7 +40,7 @@ type daemon struct {
 	started *config.Settings
 
 	conditions        *conditions.Registry
-	conditionsChanged nudge
+	conditionsChanged nudge.Chan
 
 	watcher watcher
 	writer  *store.Writer // of state_dir
@@ -54,11 +57,11 @@ type daemon struct {
 	names *resolve.Follower
 
 	announcer        *announce.Announcer
-	announcerChanged nudge
+	announcerChanged nudge.Chan
 
-	hostChanged nudge
+	hostChanged nudge.Chan
 	// resync asks for a sync: health results or host names have changed, or a check of the rules has ended.
-	resync    nudge
+	resync    nudge.Chan
 	reloads   chan chan<- struct{}
 	reloading sync.Mutex
 
@@ -70,11 +73,12 @@ type daemon struct {
 	result     *source.Result
 	remembered *services.Catalog // the last run's, until the first sync
 	stage      resolve.Stage
-	answers    resolve.Answers
+	memory     resolve.Memory // of host names, as last saved
 	sync       syncState
 	announced  *announce.View
 	schedule   schedule
-	heap       *heapKeeper
+	gcPercent  int // to return to after the first sync
+	heap       heapKeeper
 }
 
 // watcher is the daemon's view of its files.
@@ -86,20 +90,6 @@ type watcher interface {
 	Rollback(ctx context.Context, earlier []store.Version, check func(before, after *source.Result) error) (*source.Result, error)
 	EndRollback(ctx context.Context) (*source.Result, error)
 	Remembered() *source.Result
-}
-
-// nudge wakes the loop, and never blocks.
-type nudge chan struct{}
-
-func newNudge() nudge { return make(nudge, 1) }
-
-func (n nudge) send() { offer(n, struct{}{}) }
-
-func (n nudge) clear() {
-	select {
-	case <-n:
-	default:
-	}
 }
 
 // offer never waits.
@@ -127,7 +117,8 @@ func Run(ctx context.Context, log *slog.Logger, options source.Options, hangups 
 	slog.SetDefault(log)
 
 	d := newDaemon(log, options)
-	if err := route.Watch(ctx, d.shownNet, d.hostChanged.send); err != nil {
+	d.gcPercent = debug.SetGCPercent(startGCPercent)
+	if err := route.Watch(ctx, d.shownNet, d.hostChanged.Send); err != nil {
 		return err
 	}
 	options.Writer = d.writer
@@ -136,7 +127,7 @@ func Run(ctx context.Context, log *slog.Logger, options source.Options, hangups 
 	files, result := source.Watch(ctx, options)
 	defer files.Close()
 	d.receipt = source.NewReceipt(result.Settings.RunDir)
-	stop := d.start(ctx, files, result, dataplane.Linux(backend.Hooks{Alive: feedWatchdog(), Checked: d.resync.send}))
+	stop := d.start(ctx, files, result, dataplane.Linux(backend.Hooks{Alive: feedWatchdog(), Checked: d.resync.Send}))
 	defer stop()
 	stopControl, err := claim.Serve(ctx, d.started.RunDir, d.answer)
 	if err != nil {
@@ -164,14 +155,14 @@ func Run(ctx context.Context, log *slog.Logger, options source.Options, hangups 
 }
 
 func newDaemon(log *slog.Logger, options source.Options) *daemon {
-	conditionsChanged := newNudge()
-	registry := conditions.NewRegistry(conditionsChanged.send)
+	conditionsChanged := nudge.New()
+	registry := conditions.NewRegistry(conditionsChanged.Send)
 	return &daemon{
 		writer:        store.NewWriter("state_dir", registry.Reporter("state_dir")),
 		receiptWriter: store.NewWriter("run_dir", registry.Reporter("run_dir")),
 		conditions:    registry, conditionsChanged: conditionsChanged,
-		log: log, options: options, heap: newHeapKeeper(), historian: newHistorian(),
-		announcerChanged: newNudge(), hostChanged: newNudge(), resync: newNudge(), reloads: make(chan chan<- struct{}),
+		log: log, options: options, historian: newHistorian(),
+		announcerChanged: nudge.New(), hostChanged: nudge.New(), resync: nudge.New(), reloads: make(chan chan<- struct{}),
 	}
 }
 
@@ -189,22 +180,16 @@ func (d *daemon) start(ctx context.Context, files watcher, first *source.Result,
 	d.metrics = metrics.New(func(out metrics.Scrape) { d.collect(ctx, out) })
 	d.metrics.MustRegister(dns.Collector{})
 
-	results := newHealthKeeper(d.log, d.started.StateDir)
-	d.checker = health.New(func() {
-		d.metrics.Queued.SetToCurrentTime()
-		d.resync.send()
-		results.changed.send()
-	})
-	stopKeeping := results.keep(d.checker)
-
-	d.names = resolve.Follow(resolve.System, d.started.StateDir, d.resync.send)
+	d.startChecker()
+	d.memory, d.remembered = control.RecallNames(first)
+	d.names = resolve.Follow(resolve.System, d.memory.Answers, d.resync.Send)
 	d.startAnnouncer()
 	blank := d.takeSnapshot()
 	blank.report.Problems, blank.report.Warnings = nil, nil // none is logged yet
 	d.shown.Store(blank)
 	remembered := files.Remembered()
 	if remembered != nil {
-		d.remembered = remembered.Catalog
+		d.remembered = cmp.Or(d.remembered, remembered.Catalog)
 	}
 	stopHistory := d.startHistory(remembered)
 	d.web = httpserver.Start(d.started.HealthzAddress, d.started.MetricsAddress, d.metrics.Handler(), d.conditions.Reporter("web"))
@@ -214,9 +199,9 @@ func (d *daemon) start(ctx context.Context, files watcher, first *source.Result,
 		d.announcer.Stop()
 		d.web.Close()
 		stopHistory()
-		d.names.Close()
-		stopKeeping()
+		d.names.Set()
 		d.checker.Close()
+		d.saveHealth()
 		d.syncer.Close()
 		d.receiptWriter.Close()
 		d.writer.Close()

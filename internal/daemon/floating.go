@@ -14,11 +14,15 @@ import (
 )
 
 func (d *daemon) startAnnouncer() {
-	d.announcer = announce.Start(d.started.RunDir, announce.Hooks{Changed: d.announcerChanged.send, Moved: func(m announce.Move) {
+	save := func(data []byte) {
+		d.receiptWriter.PutFile(d.started.RunDir, announce.File, func() []byte { return data })
+	}
+	moved := func(m announce.Move) {
 		d.metrics.Moves.Inc()
 		offer(d.historian.moves, m)
 		d.log.Info("floating address moved", "address", m.Address, "from", cmp.Or(m.From, "nobody"), "to", cmp.Or(m.To, "nobody"), "reason", m.Reason)
-	}})
+	}
+	d.announcer = announce.Start(d.started.RunDir, announce.Hooks{Changed: d.announcerChanged.Send, Moved: moved, Save: save})
 	d.announced = d.announcer.View()
 }
 

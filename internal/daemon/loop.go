@@ -1,7 +1,9 @@
 package daemon
 
 import (
+	"cmp"
 	"context"
+	"runtime/debug"
 	"slices"
 	"time"
 
@@ -44,6 +46,7 @@ func (d *daemon) loop(ctx context.Context) {
 
 	d.countRejected(nil)
 	d.reconcile(ctx, dataplane.Check)
+	debug.SetGCPercent(cmp.Or(d.gcPercent, 100))
 	for ctx.Err() == nil {
 		alive()
 		if !d.syncer.Checking() {

@@ -110,7 +110,7 @@ func TestABurstOfLinkEventsCostsOneSurvey(t *testing.T) {
 	run(t, nil, func(r *rig) {
 		r.with(func() { r.syncs, r.surveys, r.addrs = nil, 0, []netip.Addr{netip.MustParseAddr("172.20.0.2")} })
 		for range 20 {
-			r.hostChanged.send()
+			r.hostChanged.Send()
 			time.Sleep(time.Millisecond)
 		}
 		time.Sleep(hostPause)
@@ -131,7 +131,7 @@ func TestAReloadEndsWhenTheRulesHaveBeenReadBack(t *testing.T) {
 			t.Fatal("it ended early")
 		}
 		r.with(func() { r.reading = false })
-		r.resync.send()
+		r.resync.Send()
 		if err := <-done; err != nil {
 			t.Error(err)
 		}

@@ -7,7 +7,7 @@ import (
 
 func TestOnlyWritesPutOffTidyingTheHeap(t *testing.T) {
 	for _, wrote := range []bool{false, true} {
-		k, now := newHeapKeeper(), time.Unix(1, 0)
+		k, now := new(heapKeeper), time.Unix(1, 0)
 		k.worked(now, true)
 		tidied := false
 		for range 2 * settleTime / time.Second {

@@ -6,11 +6,10 @@ import (
 
 // facts returns what shaped the rules of a snapshot, beside the files.
 func (d *daemon) facts(shown *snapshot) *control.Facts {
-	_, earlier := d.names.Known()
 	return &control.Facts{
 		RunDir: d.started.RunDir, ConfigPath: d.options.ConfigPath, Flags: d.options.Flags,
 		Failing: shown.failing, DNSPort: shown.dnsPort, Floating: shown.floating, FlannelNetworks: shown.flannel,
-		Names: shown.answers.Addresses(), Earlier: earlier,
+		Names: shown.answers.Addresses(), Earlier: shown.earlier,
 	}
 }
 

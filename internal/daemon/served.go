@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"reflect"
 	"slices"
 	"time"
 
@@ -23,22 +24,25 @@ const (
 
 // serve returns the catalog with host names and maintenance worked in.
 func (d *daemon) serve(ctx context.Context, in dataplane.Input, host *dataplane.Host) (served *services.Catalog) {
-	before := d.answers
+	before := d.memory
 	input := resolve.Input{
-		Catalog: in.Catalog, Maintenance: in.Settings.Maintenance, Here: &host.Locality, ServiceRanges: in.ServiceRanges,
-	}
-	if before == nil {
-		input.LastRun, d.remembered = resolve.LastRun(ctx, in, d.remembered), nil
+		Catalog: in.Catalog, Memory: before, Previous: d.remembered,
+		Maintenance: in.Settings.Maintenance, Here: &host.Locality, ServiceRanges: in.ServiceRanges,
 	}
 	await(ctx, startWait, func() bool {
-		input.Answers, input.Earlier = d.names.Known()
+		input.Answers = d.names.Answers()
 		served = d.stage.Update(input)
-		d.names.Set(d.stage.Hosts(), d.stage.Earlier())
+		d.names.Set(d.stage.Hosts()...)
 		return !d.sync.tried && d.stage.Pending()
 	})
-	d.answers = input.Answers
-	for host, answer := range d.answers {
-		if was := before[host].Addresses; before != nil && !slices.Equal(was, answer.Addresses) {
+	now := d.stage.Memory()
+	d.memory, d.remembered = now, nil
+	if !d.sync.tried || !reflect.DeepEqual(before, now) {
+		stateDir := d.started.StateDir
+		d.writer.Put(stateDir, "the addresses of host names", func() error { return now.Save(stateDir) })
+	}
+	for host, answer := range now.Answers {
+		if was := before.Answers[host].Addresses; d.sync.tried && !slices.Equal(was, answer.Addresses) {
 			d.log.Info("host name has new addresses", "name", host, "from", fmt.Sprint(was), "to", fmt.Sprint(answer.Addresses))
 		}
 	}
@@ -75,5 +79,6 @@ func (d *daemon) reportServed(s *snapshot) {
 		peers = append(peers, services.Locality{NodeName: p.Name, Addresses: []netip.Addr{p.Address}})
 	}
 	d.conditions.Set("resolve", d.stage.Conditions(s.failing, peers...)...)
-	s.answers, s.lookingUp, s.maintenance = d.answers, d.stage.Pending(), d.stage.Maintenance()
+	s.answers, s.earlier = d.memory.Answers, d.memory.Earlier
+	s.lookingUp, s.maintenance = d.stage.Pending(), d.stage.Maintenance()
 }

@@ -32,6 +32,7 @@ type snapshot struct {
 	host     *dataplane.Host // nil before the first sync
 	here     services.Locality
 	answers  resolve.Answers
+	earlier  map[services.Name][]services.Endpoint
 	// lookingUp means that a host name awaits its first answer.
 	lookingUp   bool
 	maintenance []resolve.Target
@@ -101,7 +102,7 @@ func (d *daemon) takeSnapshot() *snapshot {
 	d.reportServed(s)
 
 	// This snapshot shows every change so far, so none of them needs another.
-	d.conditionsChanged.clear()
+	d.conditionsChanged.Clear()
 	r.Problems, r.Warnings = conditions.Split(d.conditions.All())
 	r.State = stateOf(r.Problems)
 	if !d.sync.tried {

@@ -322,7 +322,7 @@ func TestRemovedServiceIsLeftAlone(t *testing.T) {
 		if after := r.Totals(); after != before || after.Up+after.Down != 0 || len(handedOn) != 1 {
 			t.Errorf("totals went from %+v to %+v; the old map is %v", before, after, handedOn)
 		}
-		if saved := string(r.Export()); saved != `{"verdicts":[],"passed":[]}` {
+		if saved := string(r.Export()); saved != "" {
 			t.Errorf("still remembered: %s", saved)
 		}
 	})
@@ -371,5 +371,21 @@ func TestRestoreReadsTheFirstFormat(t *testing.T) {
 		}
 		r.set(service("web", one, two))
 		r.after(0, two)
+	})
+}
+
+func TestASlowProbeDoesNotOverruleALaterOne(t *testing.T) {
+	withRig(t, func(t *testing.T, r *rig) {
+		web := service("web", one)
+		web.HealthCheck.Timeout, web.HealthCheck.Fall = 5*time.Second, 2
+		r.set(web)
+		r.after(1500*time.Millisecond, "")
+		r.fault(errSilent, one) // for one probe, which ends at 7 s
+		r.after(time.Second, "")
+		r.fault(nil, one)
+		r.after(10*time.Second, "")
+		if status, _ := r.Status(web, &web.Endpoints[0]); status.LastError != "" {
+			t.Errorf("status: %+v", status)
+		}
 	})
 }

@@ -45,7 +45,7 @@ type savedStatus struct {
 }
 
 // Export returns the statuses as JSON for Restore. The bytes stay the same
-// while no status changes.
+// while no status changes, and are nil if there is nothing to keep.
 func (c *Checker) Export() []byte {
 	c.mu.Lock()
 	standings := c.standings()
@@ -57,6 +57,9 @@ func (c *Checker) Export() []byte {
 	}
 	c.mu.Unlock()
 
+	if len(standings)+len(passed) == 0 {
+		return nil
+	}
 	var statuses []savedStatus
 	for about, s := range standings {
 		statuses = append(statuses, savedStatus{

@@ -56,19 +56,18 @@ func TestEarlierEndpointsStayUntilANewNameResolves(t *testing.T) {
 		for _, restarts := range []bool{false, true} {
 			stage, dir := new(Stage), t.TempDir()
 			var served *services.Catalog
-			var before []services.Endpoint
+			var before *services.Catalog
 			for endpoints := range strings.SplitSeq(c.edits, "|") {
 				in := serviceAt(t, endpoints)
 				if restarts {
-					if err := stage.Remember(dir); err != nil {
+					if err := stage.Memory().Save(dir); err != nil {
 						t.Fatal(err)
 					}
 					stage = new(Stage)
-					_, in.Earlier = recall(dir)
-					in.LastRun = func(services.Name) []services.Endpoint { return before }
+					in.Earlier, in.Previous = Recall(dir).Earlier, before
 				}
 				served = stage.Update(in)
-				before = in.Catalog.Services()[0].Endpoints
+				before = in.Catalog
 			}
 			problems, _ := conditions.Split(stage.Conditions(nil))
 			if got := usedBy(served); got != c.used || len(problems) > 0 != c.problem {
@@ -101,12 +100,26 @@ func TestTheStoredFormatOpens(t *testing.T) {
 			t.Fatal(err)
 		}
 	}
-	answers, earlier := recall(dir)
-	want := Earlier{{Namespace: "shop", Name: "db"}: {{
+	m := Recall(dir)
+	answers, earlier := m.Answers, m.Earlier
+	want := map[services.Name][]services.Endpoint{{Namespace: "shop", Name: "db"}: {{
 		Address: addresses("10.0.0.2")[0], Host: "db", Ports: map[string]uint16{"sql": 1}, Node: "n", Hostname: "h",
 		Port: 2, Weight: 3, Backup: true, State: services.Draining, Hints: &services.Hints{Zones: []string{"z"}},
 	}}}
 	if !answers["db"].equal(Answer{Addresses: addresses("10.0.0.1"), Name: "db.lan."}) || !reflect.DeepEqual(earlier, want) {
 		t.Errorf("got %v and %v", answers, earlier)
+	}
+}
+
+func TestAServiceThatWasDeletedKeepsNothingOfAnEarlierRun(t *testing.T) {
+	var lastRun, stage Stage
+	lastRun.Update(serviceAt(t, "'a'"))
+	var served *services.Catalog
+	for _, in := range []Input{inputOf(t, "", someAnswers), serviceAt(t, "'typo'")} {
+		in.Earlier = lastRun.Memory().Earlier
+		served = stage.Update(in)
+	}
+	if got := usedBy(served); got != "" {
+		t.Errorf("uses %q", got)
 	}
 }

@@ -5,10 +5,11 @@ import (
 	"context"
 	"maps"
 	"math/rand/v2"
-	"reflect"
 	"slices"
 	"sync"
 	"time"
+
+	"stillproxy/internal/nudge"
 )
 
 // A name is looked up again when its TTL ends, within these bounds. The upper
@@ -23,31 +24,23 @@ const (
 // unusedTime is how long the addresses of a name that has left the files are kept, in case it returns.
 const unusedTime = 24 * time.Hour
 
-// Follower looks host names up again and again, beside the daemon's loop, and
-// keeps the answers in the state directory.
+// Follower looks host names up again and again, beside the daemon's loop.
 type Follower struct {
 	resolver Resolver
-	stateDir string
 	changed  func()
-	unsaved  chan struct{}
-	closed   chan struct{}
-	working  sync.WaitGroup
-	// New names and silent ones have lanes of their own, so that neither waits for the other or delays the rest.
-	first, usual, silent lane
+	// New names and silent ones have queues of their own, so that neither waits for the other or delays the rest.
+	first, usual, silent queue
 
 	mu      sync.Mutex
 	running map[string]*followed
 	answers Answers
-	shared  bool // answers has been handed on
-	earlier Earlier
 	unused  map[string]unused
-	saveErr error
 }
 
 // followed is a name in use.
 type followed struct {
 	stop    context.CancelFunc
-	refresh chan struct{}
+	refresh nudge.Chan
 	asked   time.Time // when the last finished lookup began
 }
 
@@ -56,45 +49,33 @@ type unused struct {
 	since time.Time
 }
 
-// Follow returns a follower of no name yet. changed is called when Answers has
-// news, and must not block.
-func Follow(resolver Resolver, stateDir string, changed func()) *Follower {
+// Follow returns a follower of no name yet, which starts from the remembered answers.
+// changed is called when Answers has news, and must not block.
+func Follow(resolver Resolver, remembered Answers, changed func()) *Follower {
 	f := &Follower{
-		resolver: resolver, stateDir: stateDir, changed: changed,
-		running: map[string]*followed{}, unused: map[string]unused{},
-		first: newLane(), usual: newLane(), silent: newLane(),
-		unsaved: make(chan struct{}, 1), closed: make(chan struct{}),
+		resolver: resolver, changed: changed,
+		first: newQueue(), usual: newQueue(), silent: newQueue(),
+		running: map[string]*followed{}, answers: Answers{}, unused: map[string]unused{},
 	}
-	f.answers, f.earlier = recall(stateDir)
-	saved := memoryOf(f.answers, f.earlier)
-	f.working.Go(func() { f.keep(saved) })
+	maps.Copy(f.answers, remembered)
 	return f
 }
 
-// Known returns the answers so far, and the earlier endpoints that were last set or stored.
-func (f *Follower) Known() (Answers, Earlier) {
+// Answers returns the answers so far.
+func (f *Follower) Answers() Answers {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.shared = true
-	return f.answers, f.earlier
+	return maps.Clone(f.answers)
 }
 
-// SaveError says why the answers would not outlive a restart.
-func (f *Follower) SaveError() error {
+// Set follows these names, which are sorted, and no others. With none, all lookups end.
+func (f *Follower) Set(hosts ...string) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	return f.saveErr
-}
-
-// Set follows these names, which are sorted, and no others. It also stores earlier.
-func (f *Follower) Set(hosts []string, earlier Earlier) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	if !reflect.DeepEqual(earlier, f.earlier) {
-		f.earlier = earlier
-		nudge(f.unsaved)
+	gone := func(host string) bool {
+		_, found := slices.BinarySearch(hosts, host)
+		return !found
 	}
-	gone := func(host string) bool { _, found := slices.BinarySearch(hosts, host); return !found }
 	for host, name := range f.running {
 		if gone(host) {
 			name.stop()
@@ -105,19 +86,18 @@ func (f *Follower) Set(hosts []string, earlier Earlier) {
 	for host, answer := range f.answers {
 		if gone(host) {
 			f.unused[host] = unused{answer, time.Now()}
-			delete(f.edit(), host)
+			delete(f.answers, host)
 		}
 	}
 	for _, host := range hosts {
 		if f.running[host] == nil {
 			ctx, stop := context.WithCancel(context.Background())
-			name := &followed{stop: stop, refresh: make(chan struct{}, 1)}
-			f.running[host] = name
+			f.running[host] = &followed{stop: stop, refresh: nudge.New()}
 			last, known := f.answers[host]
 			if !known {
 				last = f.unused[host].Answer
 			}
-			f.working.Go(func() { f.follow(ctx, host, name, last) })
+			go f.follow(ctx, host, f.running[host], last)
 		}
 	}
 }
@@ -128,7 +108,7 @@ func (f *Follower) Refresh() (pending func() bool) {
 	defer f.mu.Unlock()
 	began := time.Now()
 	for _, name := range f.running {
-		nudge(name.refresh)
+		name.refresh.Send()
 	}
 	return func() bool {
 		f.mu.Lock()
@@ -142,36 +122,20 @@ func (f *Follower) Refresh() (pending func() bool) {
 	}
 }
 
-func nudge(c chan<- struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
-	}
-}
-
-// edit returns the answers for a change that is to be saved.
-func (f *Follower) edit() Answers {
-	if f.shared {
-		f.answers, f.shared = maps.Clone(f.answers), false
-	}
-	nudge(f.unsaved)
-	return f.answers
-}
-
 func (f *Follower) follow(ctx context.Context, host string, name *followed, last Answer) {
-	lane, worked := f.first, time.Now()
+	queue, worked := f.first, time.Now()
 	for ctx.Err() == nil {
 		var result reply
 		began := time.Now()
-		lane.run(ctx, func() { last, result = f.resolver.lookup(ctx, host, last) })
+		queue.run(ctx, func() { last, result = f.resolver.lookup(ctx, host, last) })
 
 		f.mu.Lock()
 		shown, known := f.answers[host]
 		if !known && result.outcome == noSuchName {
-			last = Answer{Error: last.Error} // it has ended while it was unused
+			last = Answer{Error: last.Error} // it was deleted from DNS while it was unused
 		}
 		if ctx.Err() == nil && !last.equal(shown) {
-			f.edit()[host] = last
+			f.answers[host] = last
 			f.changed()
 		}
 		name.asked = began
@@ -185,9 +149,9 @@ func (f *Follower) follow(ctx context.Context, host string, name *followed, last
 			// The longer a name has failed, the less often it is tried. A family that works keeps to its TTL.
 			pause = min(time.Since(worked)/2, longestPause, cmp.Or(pause, longestPause))
 		}
-		lane = f.usual
+		queue = f.usual
 		if result.outcome == timedOut {
-			lane = f.silent
+			queue = f.silent
 		}
 		pause = max(pause, shortestPause)
 		select {
@@ -196,40 +160,4 @@ func (f *Follower) follow(ctx context.Context, host string, name *followed, last
 		case <-ctx.Done():
 		}
 	}
-}
-
-// keep stores each change, until the follower is closed.
-func (f *Follower) keep(saved memory) {
-	var retry <-chan time.Time
-	for open := true; open; {
-		select {
-		case <-f.unsaved:
-		case <-retry:
-		case _, open = <-f.closed:
-		}
-		var err error
-		now := memoryOf(f.Known())
-		if !reflect.DeepEqual(now, saved) {
-			err = now.save(f.stateDir)
-		}
-		if err == nil {
-			saved = now
-		} else {
-			retry = time.After(shortestPause)
-		}
-		f.mu.Lock()
-		f.saveErr = err
-		f.mu.Unlock()
-	}
-}
-
-// Close ends the lookups, and stores their answers.
-func (f *Follower) Close() {
-	f.mu.Lock()
-	for _, name := range f.running {
-		name.stop()
-	}
-	f.mu.Unlock()
-	close(f.closed)
-	f.working.Wait()
 }

@@ -108,7 +108,8 @@ func (r Resolver) askBoth(ctx context.Context, name string, last Answer) (v4, v6
 func (a Answer) replacedBy(next Answer) Answer {
 	var usable []netip.Addr
 	for _, addr := range next.Addresses {
-		if addr = addr.Unmap(); addr.IsGlobalUnicast() && addr.Zone() == "" {
+		addr = addr.Unmap()
+		if addr.IsGlobalUnicast() && addr.Zone() == "" {
 			usable = append(usable, addr)
 		} else {
 			next.Error = max(next.Error, "other hosts cannot reach "+addr.String())

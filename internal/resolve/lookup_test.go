@@ -108,12 +108,11 @@ func numbered(prefix string, n int) (hosts []string) {
 
 func addressesOf(f *Follower, host string) string {
 	synctest.Wait()
-	answers, _ := f.Known()
+	answers := f.Answers()
 	return fmt.Sprint(answers[host].Addresses)
 }
 
 func TestADeadZoneDelaysNoOtherName(t *testing.T) {
-	dir := t.TempDir()
 	synctest.Test(t, func(t *testing.T) {
 		start := time.Now()
 		f := Follow(resolverOf(time.Second, func(name string, _ services.Family) string {
@@ -121,12 +120,12 @@ func TestADeadZoneDelaysNoOtherName(t *testing.T) {
 				return "SILENT"
 			}
 			return fmt.Sprint("10.0.0.", 1+int(time.Since(start)/(10*time.Second)))
-		}), dir, func() {})
-		defer f.Close()
+		}), nil, func() {})
+		defer f.Set()
 		hosts := append(numbered("dead", 700), "live")
 		for step := range 5 {
 			edited := fmt.Sprint("new", step)
-			f.Set(append(slices.Clip(hosts), edited), nil)
+			f.Set(append(slices.Clip(hosts), edited)...)
 			time.Sleep(1500 * time.Millisecond)
 			want := fmt.Sprintf("[10.0.0.%d]", step+1)
 			if got := addressesOf(f, edited); got != want {
@@ -152,12 +151,11 @@ func TestLookupsKeepToTheTTLWithinBounds(t *testing.T) {
 		{500, time.Minute, time.Minute},
 		{2000, time.Hour, pauseLimit},
 	} {
-		dir := t.TempDir()
 		synctest.Test(t, func(t *testing.T) {
 			var queries atomic.Int32
-			f := Follow(resolverOf(c.ttl, func(string, services.Family) string { queries.Add(1); return "10.0.0.1" }), dir, func() {})
-			defer f.Close()
-			f.Set(numbered("name", c.names), nil)
+			f := Follow(resolverOf(c.ttl, func(string, services.Family) string { queries.Add(1); return "10.0.0.1" }), nil, func() {})
+			defer f.Set()
+			f.Set(numbered("name", c.names)...)
 			expect := func(rounds int) {
 				t.Helper()
 				synctest.Wait()
@@ -179,28 +177,29 @@ func TestLookupsKeepToTheTTLWithinBounds(t *testing.T) {
 }
 
 func TestAnAddressIsNotForgottenWhileDNSIsDown(t *testing.T) {
-	dir := t.TempDir()
 	synctest.Test(t, func(t *testing.T) {
 		var says atomic.Value
 		says.Store("10.0.0.1")
 		r := resolverOf(time.Second, func(string, services.Family) string { return says.Load().(string) })
-		f := Follow(r, dir, func() {})
-		f.Set([]string{"dropped", "returns", "stays"}, nil)
+		f := Follow(r, nil, func() {})
+		f.Set("dropped", "returns", "stays")
 		synctest.Wait()
 		says.Store("FAIL")
-		f.Set([]string{"stays"}, nil)
+		f.Set("stays")
 		time.Sleep(time.Hour)
-		f.Set([]string{"returns", "stays"}, nil)
+		f.Set("returns", "stays")
 		time.Sleep(2 * unusedTime)
-		f.Close()
-
-		f = Follow(r, dir, func() {})
-		defer f.Close()
+		defer f.Set()
+		dir := t.TempDir()
+		memory := Memory{f.Answers(), map[services.Name][]services.Endpoint{{Namespace: "shop", Name: "db"}: nil}}
+		if err := memory.Save(dir); err != nil {
+			t.Fatal(err)
+		}
 		want := Answers{}
 		for _, host := range []string{"returns", "stays"} {
 			want[host] = Answer{Addresses: addresses("10.0.0.1"), Name: host + ".prod."}
 		}
-		if got, _ := f.Known(); !reflect.DeepEqual(got, want) {
+		if got := Recall(dir).Answers; !reflect.DeepEqual(got, want) {
 			t.Errorf("it remembers %v", got)
 		}
 	})

@@ -28,12 +28,15 @@ func TargetOf(m config.Machine, cluster services.Cluster, here *services.Localit
 	t := Target{Machine: m}
 	if m.Name == "" {
 		t.ranges = []netip.Prefix{m.Range}
-		t.recorded = slices.ContainsFunc(cluster.Nodes, func(n services.Node) bool { return m.Range.Contains(n.Address) || m.Range.Contains(n.SecondAddress) })
+		t.recorded = slices.ContainsFunc(cluster.Nodes, func(n services.Node) bool {
+			return m.Range.Contains(n.Address) || m.Range.Contains(n.SecondAddress)
+		})
 		return t
 	}
 	node := cluster.Node(m.Name)
 	addresses := []netip.Addr{node.Address, node.SecondAddress}
-	if t.recorded = node.Name != ""; t.IsNode(here) {
+	t.recorded = node.Name != ""
+	if t.IsNode(here) {
 		addresses, t.ranges = append(addresses, here.Addresses...), slices.Clone(here.BridgeSubnets)
 	}
 	for _, addr := range addresses {

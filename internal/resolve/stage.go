@@ -23,17 +23,15 @@ var (
 
 // Input is all that the served catalog depends on.
 type Input struct {
-	Catalog     *services.Catalog
-	Answers     Answers
+	Catalog *services.Catalog
+	// Memory has the answers. Only the first update uses its earlier endpoints.
+	Memory
 	Maintenance []config.Machine
 	// Here is this node.
 	Here          *services.Locality
 	ServiceRanges []netip.Prefix
-	// Earlier is what an earlier run stored. Only the first update uses it.
-	Earlier Earlier
-	// LastRun, if set, gives the endpoints that an earlier run left a service
-	// with. It is asked where no others that work are known.
-	LastRun func(services.Name) []services.Endpoint
+	// Previous is the last run's catalog, if it is known. Only the first update uses it.
+	Previous *services.Catalog
 }
 
 // Stage keeps the served catalog up to date, at the cost of each change. The
@@ -51,7 +49,7 @@ type Stage struct {
 type altered struct {
 	*services.Service
 	hosts      []string
-	earlier    []services.Endpoint // see Earlier
+	earlier    []services.Endpoint // see Memory
 	conditions []conditions.Condition
 	matched    []int // the entries of maintenance that it has endpoints of
 	kept       bool  // it uses some of those while no endpoint fails
@@ -62,69 +60,79 @@ type altered struct {
 // Update returns the catalog to serve. It is the defined one itself where there
 // is no host name and no maintenance.
 func (st *Stage) Update(in Input) *services.Catalog {
-	targets := make([]Target, len(in.Maintenance))
-	for i, m := range in.Maintenance {
-		targets[i] = TargetOf(m, in.Catalog.Cluster(), in.Here)
-		if j := slices.IndexFunc(st.targets, func(t Target) bool { return t.Machine == m }); j >= 0 {
-			targets[i].Seen, targets[i].SeenAsNode = st.targets[j].Seen, st.targets[j].SeenAsNode
-		}
+	was, base := st.in, st.served
+	st.in = in
+	if st.altered == nil {
+		st.altered = map[services.Name]*altered{}
+		was.Catalog = in.Previous
+	} else {
+		in.Earlier = nil
 	}
-	was, base, before := st.in, st.served, st.in.Catalog
-	if st.altered == nil || !slices.EqualFunc(targets, st.targets, Target.equal) || !slices.Equal(in.ServiceRanges, was.ServiceRanges) {
-		was.Catalog, base = nil, in.Catalog
+	// since is the catalog whose services need no second look, unless their answers have changed.
+	since := was.Catalog
+	if st.followMaintenance() || base == nil || !slices.Equal(in.ServiceRanges, was.ServiceRanges) {
+		since, base = nil, in.Catalog
 	}
-	touched := in.Catalog.TouchedSince(was.Catalog)
+	touched := in.Catalog.TouchedSince(since)
 	for name, a := range st.altered {
-		mayFit := a.cutShort && in.Catalog != was.Catalog
-		if was.Catalog == nil || mayFit || slices.ContainsFunc(a.hosts, func(host string) bool { return !in.Answers.same(was.Answers, host) }) {
+		newAnswer := slices.ContainsFunc(a.hosts, func(host string) bool { return !in.Answers.same(was.Answers, host) })
+		if since == nil || newAnswer || a.cutShort && in.Catalog != since {
 			touched = append(touched, name)
 		}
 	}
-	if st.in, st.targets = in, targets; len(touched) == 0 && in.Catalog == was.Catalog && st.served != nil {
+	if len(touched) == 0 && in.Catalog == since {
 		return st.served
 	}
-	if st.altered == nil {
-		st.altered = map[services.Name]*altered{}
-	}
+
 	var set []*services.Service
 	var remove []services.Name
 	slices.SortFunc(touched, services.Name.Compare)
 	for _, name := range slices.Compact(touched) {
-		var earlier []services.Endpoint
-		if a := st.altered[name]; a != nil && len(a.hosts) > 0 {
-			earlier = a.earlier
-		} else if s := before.Find(name); s != nil {
-			earlier = s.Endpoints
-		} else if before == nil {
-			earlier = in.Earlier[name]
-		}
+		earlier := in.Earlier[name]
 		if a := st.altered[name]; a != nil {
+			earlier = a.earlier
 			st.addedRules -= a.addedRules
+			delete(st.altered, name)
 		}
-		delete(st.altered, name)
-		if s := in.Catalog.Find(name); s == nil {
-			remove = append(remove, name)
-		} else if a := st.alter(s, earlier); a != nil {
-			st.altered[name], set = a, append(set, a.Service)
+		if s := was.Catalog.Find(name); s != nil && earlier == nil {
+			earlier = s.Endpoints
+		}
+		if s := in.Catalog.Find(name); s != nil {
+			set = append(set, st.alter(s, earlier))
 		} else {
-			set = append(set, s)
+			remove = append(remove, name)
 		}
 	}
-	if st.served = in.Catalog; len(st.altered) > 0 {
+	st.served = in.Catalog
+	if len(st.altered) > 0 {
 		st.served = base.WithCluster(in.Catalog.Cluster()).With(set, remove)
 	}
 	return st.served
 }
 
-// alter returns nil for a service that is served as it is defined.
-func (st *Stage) alter(s *services.Service, earlier []services.Endpoint) *altered {
+// followMaintenance looks up the machines of that setting, and reports whether they have changed.
+func (st *Stage) followMaintenance() bool {
+	before := st.targets
+	st.targets = nil
+	for _, m := range st.in.Maintenance {
+		t := TargetOf(m, st.in.Catalog.Cluster(), st.in.Here)
+		if i := slices.IndexFunc(before, func(t Target) bool { return t.Machine == m }); i >= 0 {
+			t.Seen, t.SeenAsNode = before[i].Seen, before[i].SeenAsNode
+		}
+		st.targets = append(st.targets, t)
+	}
+	return !slices.EqualFunc(before, st.targets, Target.equal)
+}
+
+// alter returns a service as it is served, and records it if that is not as it is defined.
+func (st *Stage) alter(s *services.Service, earlier []services.Endpoint) *services.Service {
 	hosts := hostsOf(s.Endpoints)
 	if len(hosts) == 0 && !slices.ContainsFunc(st.targets, func(t Target) bool { return t.inService(s) }) {
-		return nil
+		return s
 	}
 	a := &altered{Service: new(*s), hosts: hosts}
 	if len(hosts) > 0 {
-		a.expand(st.fit(a, earlier), earlier)
+		a.expand(st.limitRules(a, earlier), earlier, st.in.ServiceRanges)
 	}
 	a.Endpoints = slices.Clone(a.Endpoints)
 	for i := range a.Endpoints {
@@ -132,7 +140,8 @@ func (st *Stage) alter(s *services.Service, earlier []services.Endpoint) *altere
 		e.Maintenance = false
 		for j, t := range st.targets {
 			if t.Has(e) {
-				e.Maintenance, a.matched = true, append(a.matched, j)
+				e.Maintenance = true
+				a.matched = append(a.matched, j)
 				st.targets[j].SeenAsNode = t.SeenAsNode || t.named(e.Node)
 				if t.Name != "" && e.Address.IsValid() && !slices.Contains(t.Seen, e.Address) {
 					st.targets[j].Seen = append(t.Seen, e.Address)
@@ -141,7 +150,8 @@ func (st *Stage) alter(s *services.Service, earlier []services.Endpoint) *altere
 		}
 	}
 	a.kept = a.keeps(nil)
-	return a
+	st.altered[s.Name] = a
+	return a.Service
 }
 
 // keeps reports whether endpoints in maintenance are in use.
@@ -161,8 +171,10 @@ func (st *Stage) Hosts() (hosts []string) {
 // Pending reports whether some host name awaits its first lookup.
 func (st *Stage) Pending() bool {
 	for _, a := range st.altered {
-		if st.in.Answers.lacks(a.hosts) {
-			return true
+		for _, host := range a.hosts {
+			if _, known := st.in.Answers[host]; !known {
+				return true
+			}
 		}
 	}
 	return false

@@ -12,7 +12,7 @@ import (
 // layers go from the bottom up. A package may import its own layer and those
 // below. It belongs to the longest name that it starts with.
 var layers = [][]string{
-	{"services", "internal/tomlvalue", "internal/version", "internal/screen"},
+	{"services", "internal/tomlvalue", "internal/version", "internal/screen", "internal/nudge"},
 	{"internal/plan", "internal/config", "internal/health", "internal/netfilter"},
 	{"render", "route", "internal/control", "internal/dataplane/backend"},
 	{"internal/source", "internal/fleet", "internal/dataplane/iptables", "internal/dataplane/nftables"},

@@ -31,14 +31,14 @@ func (p *pace) spend(now time.Time) {
 	p.next, p.last = now.Add(min(wait, time.Second)), now
 }
 
-// speak sends all first announcements, and then at most one frame of those that are due.
-func (n *node) speak(answered bool, now time.Time) {
+// sendDue sends all first announcements, and then at most one frame of those that are due.
+func (n *node) sendDue(answered bool, now time.Time) {
 	for _, a := range n.sorted {
 		if a.term > 0 && a.fresh {
 			n.announce(a, now)
 			n.pace.spend(now)
 		}
-		n.busy = n.busy || a.free() && !a.overdue(now) || a.user != nil && !a.user.alive()
+		n.busy = n.busy || a.free() && !a.overdue(now) || a.occupant != nil && !a.occupant.alive()
 	}
 
 	// Each kind of frame takes its turn, so that a thousand of one kind delay no other.
@@ -47,7 +47,7 @@ func (n *node) speak(answered bool, now time.Time) {
 		kinds = kinds[:3] // The rest can make room for answers to clients.
 	}
 	earliest := n.pace.next
-	if a := n.peerToAsk(now); a != nil && a.awaitsVerdict() {
+	if a := n.peerToAsk(now); a != nil && a.delaysFailOver() {
 		// A fail-over waits for this one, so it goes first, and may be one frame ahead.
 		n.pace.turn, earliest = 0, earliest.Add(-frameGap)
 	}
@@ -84,36 +84,38 @@ func (n *node) first(due func(*address) bool, rank func(*address) int) (best *ad
 // may only mean that it gave up that one, so the next question is for the one that it last answered for.
 func (n *node) peerToAsk(now time.Time) *address {
 	return n.first(func(a *address) bool {
-		u := a.user
+		u := a.occupant
 		return u != nil && u.peer.IsValid() && (u.due(now) || a.urgent() && u.proved.After(a.asked))
 	}, func(a *address) int {
-		switch u := a.user; {
+		switch u := a.occupant; {
 		case u.alive() && u.misses == 1 && a.proved.Equal(u.proved):
 			return 0
-		case a.awaitsVerdict():
+		case a.delaysFailOver():
 			return 1
 		}
 		return 2
 	})
 }
 
-// awaitsVerdict means that a fail-over depends on the next questions to the address's user.
-func (a *address) awaitsVerdict() bool { return a.vacant && (!a.user.alive() || a.user.misses > 0) }
+// delaysFailOver means that a fail-over depends on the next questions to the address's occupant.
+func (a *address) delaysFailOver() bool {
+	return a.vacant && (!a.occupant.alive() || a.occupant.misses > 0)
+}
 
 func (n *node) nextToPeer(now time.Time) func() { return n.question(n.peerToAsk(now), now) }
 
 // nextCheck asks whether a stranger has an address, or still has it.
 func (n *node) nextCheck(now time.Time) func() {
 	return n.question(n.first(func(a *address) bool {
-		if a.user != nil {
-			return !a.user.peer.IsValid() && a.user.due(now)
+		if a.occupant != nil {
+			return !a.occupant.peer.IsValid() && a.occupant.due(now)
 		}
 		return (a.free() || a.unchecked) && a.due(now)
 	}, func(a *address) int {
 		switch {
-		case a.user != nil && !a.user.alive(), a.neighbour && a.asked.IsZero():
+		case a.occupant != nil && !a.occupant.alive(), a.neighbour && a.asked.IsZero():
 			return 0
-		case a.user == nil && a.next && a.misses < probesToTake:
+		case a.occupant == nil && a.next && a.misses < probesToTake:
 			return 1
 		}
 		return 2
@@ -124,7 +126,7 @@ func (n *node) nextCheck(now time.Time) func() {
 func (n *node) nextWatch(now time.Time) func() {
 	missing := len(n.missing()) > 0
 	a := n.first(func(a *address) bool {
-		return a.term > 0 && a.user == nil && (missing || now.Sub(a.asked) >= watchPeriod)
+		return a.term > 0 && a.occupant == nil && (missing || now.Sub(a.asked) >= watchPeriod)
 	}, func(*address) int { return 0 })
 	if a == nil || now.Sub(n.pace.watched) < askPeriod {
 		return nil
@@ -136,28 +138,24 @@ func (n *node) nextWatch(now time.Time) func() {
 }
 
 func (n *node) nextRepeat(now time.Time) func() {
-	var next *address
-	for _, a := range n.sorted {
+	next := n.first(func(a *address) bool {
 		// When its link heals, a node that is cut off must not draw clients from the true holder.
-		due := a.term > 0 && !now.Before(a.announceAt) && (!n.cutOff || a.announced < 2)
-		if due && (next == nil || a.announceAt.Before(next.announceAt)) {
-			next = a
-		}
-	}
+		return a.term > 0 && !now.Before(a.announceAt) && (!n.cutOff || a.announced < 2)
+	}, func(a *address) int { return int(a.announceAt.Sub(now).Milliseconds()) })
 	if next == nil {
 		return nil
 	}
 	return func() { n.announce(next, now) }
 }
 
-// question returns what asks for an address: its user if it has one, or else everyone.
+// question returns what asks for an address: its occupant if it has one, or else everyone.
 func (n *node) question(a *address, now time.Time) func() {
 	if a == nil {
 		return nil
 	}
 	return func() {
 		q := query{link: a.link, addr: a.addr}
-		if u := a.user; u != nil {
+		if u := a.occupant; u != nil {
 			q.to, q.probe = u.mac, u.mac != "" && n.needsProbe(u)
 			u.sent(now)
 		}
@@ -167,7 +165,7 @@ func (n *node) question(a *address, now time.Time) func() {
 }
 
 func (n *node) announce(a *address, now time.Time) {
-	n.lan.announce(a.link, a.addr, a.announced%2 == 1)
+	n.lan.announce(a.link, a.addr, a.announced)
 	a.announceAt = now.Add(repeats[min(a.announced, len(repeats)-1)])
 	a.announced++
 	a.fresh = false

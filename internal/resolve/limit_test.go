@@ -26,7 +26,7 @@ func TestNamesWithManyAddressesStayWithinTheLimit(t *testing.T) {
 	a, b, c := service("a"), service("b"), service("c")
 	in := Input{
 		Catalog: services.NewCatalog([]*services.Service{a, b, c}, services.Cluster{}, nil),
-		Answers: Answers{"many.lan": {Addresses: addresses}}, Here: &services.Locality{},
+		Memory:  Memory{Answers: Answers{"many.lan": {Addresses: addresses}}}, Here: &services.Locality{},
 	}
 	var stage Stage
 	served := stage.Update(in)

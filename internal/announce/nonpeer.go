@@ -5,9 +5,9 @@ import (
 	"time"
 )
 
-// onlooker is a host that is no peer. If peers has a typo, every host is one, so
+// nonPeer is a host that is no peer. If peers has a typo, every host is one, so
 // it checks that someone answers. One address shows that, and spares the LAN.
-type onlooker struct {
+type nonPeer struct {
 	addr       netip.Addr
 	link       *link  // nil if no address lies on a link of this host
 	mac        string // that answered the last question
@@ -16,21 +16,21 @@ type onlooker struct {
 }
 
 // choose picks the first address that can be asked for, and adds it to on.
-func (o *onlooker) choose(used []netip.Addr, all links, name string, on map[netip.Addr]*link) {
+func (o *nonPeer) choose(used []netip.Addr, all links, name string, on map[netip.Addr]*link) {
 	for _, addr := range used {
 		if l, err := all.find(addr, name); err == nil && !all.have(addr) {
 			if addr != o.addr {
-				*o = onlooker{addr: addr}
+				*o = nonPeer{addr: addr}
 			}
 			o.link, on[addr] = l, l
 			return
 		}
 	}
-	*o = onlooker{}
+	*o = nonPeer{}
 }
 
 // step follows an answer with a probe, as the answer may come from a switch's cache.
-func (o *onlooker) step(lan network, seen map[netip.Addr][]sighting, now time.Time) {
+func (o *nonPeer) step(lan network, seen map[netip.Addr][]sighting, now time.Time) {
 	for _, s := range seen[o.addr] {
 		o.mac = s.mac
 		if s.firstHand {
@@ -49,4 +49,4 @@ func (o *onlooker) step(lan network, seen map[netip.Addr][]sighting, now time.Ti
 }
 
 // overdue means that a peer should long have taken the address.
-func (o *onlooker) overdue() bool { return o.unanswered > int((checkWait+patience)/askPeriod) }
+func (o *nonPeer) overdue() bool { return o.unanswered > int((checkWait+reportDelay)/askPeriod) }

@@ -42,31 +42,31 @@ func (q *questions) failed(now time.Time) bool {
 	return q.misses >= probesToTake && !q.pending(now) && now.Sub(q.proved) > proofLife
 }
 
-// user is a machine that may be using an address without a claim to it: a
+// occupant is a machine that may be using an address without a claim to it: a
 // stranger, or a peer that is missing from the group. A switch with ARP
-// suppression answers for machines that are long dead, so a user is asked at its
+// suppression answers for machines that are long dead, so an occupant is asked at its
 // own MAC address, and counts as alive only once it has answered that.
 //
-// All of a peer's addresses on a link share one user, so one answer keeps them
+// All of a peer's addresses on a link share one occupant, so one answer keeps them
 // all, and one silence frees them all.
-type user struct {
+type occupant struct {
 	peer netip.Addr // not valid for a stranger
 	mac  string     // empty until a broadcast is answered
 	questions
 }
 
-func (u *user) alive() bool { return u != nil && !u.proved.IsZero() }
+func (u *occupant) alive() bool { return u != nil && !u.proved.IsZero() }
 
-// userOn returns the user that stands for a missing peer on a link.
-func (p *peer) userOn(l *link) *user {
-	if p.users[l.Index] == nil {
-		p.users[l.Index] = &user{peer: p.addr}
+// occupantOn returns the occupant that stands for a missing peer on a link.
+func (p *peer) occupantOn(l *link) *occupant {
+	if p.occupants[l.Index] == nil {
+		p.occupants[l.Index] = &occupant{peer: p.addr}
 	}
-	return p.users[l.Index]
+	return p.occupants[l.Index]
 }
 
-// identify returns the user with a MAC address, or nil for a peer whose claim says what it holds.
-func (n *node) identify(a *address, mac string) *user {
+// identify returns the occupant with a MAC address, or nil for a peer whose claim says what it holds.
+func (n *node) identify(a *address, mac string) *occupant {
 	for _, p := range n.peers {
 		if p.mac != mac && !slices.Contains(p.macs, mac) {
 			continue
@@ -74,17 +74,17 @@ func (n *node) identify(a *address, mac string) *user {
 		if p.claim != nil {
 			return nil
 		}
-		return p.userOn(a.link)
+		return p.occupantOn(a.link)
 	}
-	if a.user != nil && a.user.mac == mac {
-		return a.user
+	if a.occupant != nil && a.occupant.mac == mac {
+		return a.occupant
 	}
-	return &user{mac: mac}
+	return &occupant{mac: mac}
 }
 
-// needsProbe reports whether a user is, or may be, a peer. Then only the answer to a probe
+// needsProbe reports whether an occupant is, or may be, a peer. Then only the answer to a probe
 // counts. A stranger need only answer an ordinary unicast question, as not every device answers probes.
-func (n *node) needsProbe(u *user) bool {
+func (n *node) needsProbe(u *occupant) bool {
 	for _, p := range n.peers {
 		if p.addr == u.peer || p.claim == nil && p.mac == "" && len(p.macs) == 0 {
 			return true
@@ -93,53 +93,53 @@ func (n *node) needsProbe(u *user) bool {
 	return false
 }
 
-// followUsers works out who else uses each address, from what was heard and what went unanswered.
-func (n *node) followUsers(seen map[netip.Addr][]sighting, now time.Time) {
+// followOccupants works out who else uses each address, from what was heard and what went unanswered.
+func (n *node) followOccupants(seen map[netip.Addr][]sighting, now time.Time) {
 	for _, a := range n.sorted {
 		if a.link == nil {
-			a.user = nil
+			a.occupant = nil
 			continue
 		}
-		if u := a.user; u != nil && u.peer.IsValid() {
+		if u := a.occupant; u != nil && u.peer.IsValid() {
 			if p := n.peers[u.peer]; p == nil || p.claim != nil {
-				a.user = nil
+				a.occupant = nil
 			}
 		} else if u != nil {
-			a.user = n.identify(a, u.mac) // A stranger may turn out to be a peer.
+			a.occupant = n.identify(a, u.mac) // A stranger may turn out to be a peer.
 		}
 		for _, s := range seen[a.addr] {
-			n.sight(a, s, now)
+			n.noteSighting(a, s, now)
 		}
 	}
 	n.inUse = 0
 	for _, a := range n.sorted {
-		if a.user != nil && (a.user.failed(now) || a.failed(now)) {
-			a.user, a.questions = nil, questions{misses: probesToTake, asked: now.Add(-tick)}
+		if a.occupant != nil && (a.occupant.failed(now) || a.failed(now)) {
+			a.occupant, a.questions = nil, questions{misses: probesToTake, asked: now.Add(-tick)}
 		}
-		if a.user.alive() {
+		if a.occupant.alive() {
 			n.inUse++
 		}
 	}
 	for _, p := range n.peers {
-		for index, u := range p.users {
+		for index, u := range p.occupants {
 			if u.failed(now) {
-				delete(p.users, index)
+				delete(p.occupants, index)
 			}
 		}
 	}
 }
 
-func (n *node) sight(a *address, s sighting, now time.Time) {
+func (n *node) noteSighting(a *address, s sighting, now time.Time) {
 	u := n.identify(a, s.mac)
 	if u == nil {
 		return
 	}
 	proof := s.firstHand || u.misses > 0 && !n.needsProbe(u)
-	if !proof && a.user.alive() {
+	if !proof && a.occupant.alive() {
 		return
 	}
-	if u != a.user {
-		a.user, a.misses = u, 0
+	if u != a.occupant {
+		a.occupant, a.misses = u, 0
 	}
 	if proof || u.mac == "" {
 		u.mac, u.misses, a.misses = s.mac, 0, 0
