@@ -4,6 +4,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"stillproxy/internal/plan"
 	"stillproxy/services"
 )
 
@@ -20,10 +21,7 @@ func Uses(ranges []netip.Prefix, catalog *services.Catalog, failing services.Fai
 			if !s.ProxiedIn(family) || !services.InRanges(ranges, addr) {
 				continue
 			}
-			// A port with no endpoint anywhere is no reason to prefer a node.
-			elsewhere := s.ExternalPolicy == services.PolicyLocal && slices.ContainsFunc(s.Ports, func(p services.Port) bool {
-				return len(s.Targets(p, family, failing[s.Name], here)) == 0 && len(s.Targets(p, family, failing[s.Name], nil)) > 0
-			})
+			elsewhere := plan.DropsOutsiders(s, family, failing[s.Name], here)
 			able, shared := uses[addr]
 			uses[addr] = !elsewhere && (able || !shared)
 		}

@@ -10,7 +10,7 @@ import (
 	"stillproxy/internal/control"
 	"stillproxy/internal/daemon/counts"
 	"stillproxy/internal/daemon/systemd"
-	"stillproxy/internal/resolve"
+	"stillproxy/internal/plan"
 	"stillproxy/internal/source"
 	"stillproxy/services"
 )
@@ -104,7 +104,7 @@ func (d *daemon) awaitKernel(ctx context.Context) error {
 // inUse returns the endpoints that take this node's new connections at some port.
 func inUse(shown *snapshot, s *services.Service) map[*services.Endpoint]bool {
 	used := map[*services.Endpoint]bool{}
-	for _, e := range resolve.InUse(s, shown.failing[s.Name], &shown.here) {
+	for _, e := range plan.InUse(s, shown.failing[s.Name], &shown.here) {
 		used[e] = true
 	}
 	return used

@@ -8,7 +8,7 @@ import (
 	"stillproxy/internal/config"
 	"stillproxy/internal/control"
 	"stillproxy/internal/netfilter"
-	"stillproxy/internal/resolve"
+	"stillproxy/internal/plan"
 	"stillproxy/internal/screen"
 	"stillproxy/services"
 )
@@ -23,7 +23,7 @@ func (s *snapshot) obstacles(machine config.Machine) (list []string) {
 	var doubtful []netip.Addr // in use, and perhaps on the machine
 	for _, service := range s.catalog.Services() {
 		failing := s.failing[service.Name]
-		for _, e := range append(resolve.InUse(service, failing, nil), resolve.InUse(service, failing, &s.here)...) {
+		for _, e := range append(plan.InUse(service, failing, nil), plan.InUse(service, failing, &s.here)...) {
 			if place.has(e) {
 				users = append(users, service.Name)
 			} else if place.mayHave(e.Address) {

@@ -107,7 +107,8 @@ func (f *forwarder) ask(ctx context.Context, z *zone, r request) *dns.Msg {
 
 	f.flightsMu.Lock()
 	// Nobody may join a flight that has ended, or that is about to be cancelled.
-	if current.waiters--; f.flights[r] == current && (current.waiters == 0 || ctx.Err() == nil) {
+	current.waiters--
+	if f.flights[r] == current && (current.waiters == 0 || ctx.Err() == nil) {
 		delete(f.flights, r)
 		current.cancel()
 	}

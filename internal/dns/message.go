@@ -33,11 +33,13 @@ func (s *Server) respond(z *zone, wire []byte, client netip.Addr, via transport)
 	err := query.Unpack(wire)
 	reply.SetReply(query)
 	reply.RecursionAvailable = true
-	if reply.Rcode = objection(query, err); reply.Rcode != dns.RcodeSuccess {
+	reply.Rcode = objection(query, err)
+	if reply.Rcode != dns.RcodeSuccess {
 		return pack(query, reply, via), nil
 	}
 	rest := query.Question[0]
-	if rest.Name = z.answer(reply, rest.Name, rest.Qtype); rest.Name == "" {
+	rest.Name = z.answer(reply, rest.Name, rest.Qtype)
+	if rest.Name == "" {
 		return pack(query, reply, via), nil
 	}
 	finish := func(upstream *dns.Msg) []byte {

@@ -21,16 +21,15 @@ var (
 	})
 	upstreamUp = prometheus.NewDesc("stillproxy_dns_upstream_up", "0 while there is a warning about an upstream server.", []string{"server"}, nil)
 
-	// Looking a label up costs too much for each query.
+	// These series exist from the start, as increase() misses the first step of one that does not.
 	udpQueries, tcpQueries = queries.WithLabelValues("udp"), queries.WithLabelValues("tcp")
 	cacheHits, cacheMisses = cacheLookups.WithLabelValues("hit"), cacheLookups.WithLabelValues("miss")
 	shedToTCP              = shed.WithLabelValues("udp_answer")
-	otherResponses         = responses.WithLabelValues("other")
-	usualResponses         = func() (byRcode [dns.RcodeRefused + 1]prometheus.Counter) {
-		for rcode := range byRcode {
-			byRcode[rcode] = responses.WithLabelValues(dns.RcodeToString[rcode])
+	byRcode                = func() (list []prometheus.Counter) {
+		for rcode := range dns.RcodeRefused + 1 {
+			list = append(list, responses.WithLabelValues(dns.RcodeToString[rcode]))
 		}
-		return byRcode
+		return append(list, responses.WithLabelValues("other"))
 	}()
 
 	// running is the server that Listen started, until it is closed.
@@ -41,13 +40,7 @@ func counters(name, help, label string) *prometheus.CounterVec {
 	return prometheus.NewCounterVec(prometheus.CounterOpts{Name: "stillproxy_dns_" + name, Help: help}, []string{label})
 }
 
-func countResponse(rcode int) {
-	if rcode < len(usualResponses) {
-		usualResponses[rcode].Inc()
-	} else {
-		otherResponses.Inc()
-	}
-}
+func countResponse(rcode int) { byRcode[min(rcode, len(byRcode)-1)].Inc() }
 
 // Collector gives Prometheus the metrics of built-in DNS, while a server runs.
 type Collector struct{}
@@ -67,11 +60,13 @@ func (Collector) Collect(out chan<- prometheus.Metric) {
 			up = 1
 		}
 		out <- prometheus.MustNewConstMetric(upstreamUp, prometheus.GaugeValue, up, server.String())
-		// increase() misses the first step of a series that does not start at zero.
+		// These too must start at zero.
 		upstreamQueries.WithLabelValues(server.String())
 		upstreamFailures.WithLabelValues(server.String())
 	}
-	for _, c := range []prometheus.Collector{queries, responses, cacheLookups, shed, upstreamQueries, upstreamFailures, upstreamDuration} {
+	for _, c := range []prometheus.Collector{
+		queries, responses, cacheLookups, shed, upstreamQueries, upstreamFailures, upstreamDuration,
+	} {
 		c.Collect(out)
 	}
 }

@@ -44,7 +44,8 @@ func (f *forwarder) watch(server netip.AddrPort, t *track) {
 	for {
 		f.mu.Lock()
 		suspected, known, loops := t.suspected, t.known, t.loops()
-		if f.ctx.Err() != nil || suspected == noFault && t.fault == noFault && !loops || !slices.Contains(f.given(f.zone.Load()), server) {
+		well := suspected == noFault && t.fault == noFault && !loops
+		if well || f.ctx.Err() != nil || !slices.Contains(f.given(f.zone.Load()), server) {
 			t.watched, t.fault = false, noFault
 			f.mu.Unlock()
 			return

@@ -9,6 +9,7 @@ import (
 	"testing"
 
 	"stillproxy/internal/conditions"
+	"stillproxy/internal/plan"
 	"stillproxy/services"
 )
 
@@ -24,7 +25,7 @@ func serviceAt(t *testing.T, endpoints string) Input {
 
 func usedBy(c *services.Catalog) string {
 	var used []string
-	for _, e := range InUse(c.Services()[0], nil, nil) {
+	for _, e := range plan.InUse(c.Services()[0], nil, nil) {
 		used = append(used, e.String())
 	}
 	slices.Sort(used)

@@ -5,7 +5,6 @@ import (
 	"slices"
 
 	"stillproxy/internal/config"
-	"stillproxy/internal/plan"
 	"stillproxy/services"
 )
 
@@ -75,34 +74,6 @@ func (t Target) inService(s *services.Service) bool {
 		}
 	}
 	return false
-}
-
-// InUse returns the endpoints that take new connections at some port: one
-// node's, or with nil those that the service as a whole prefers.
-func InUse(s *services.Service, failing services.ProbeSet, here *services.Locality) (used []*services.Endpoint) {
-	for _, family := range services.Families() {
-		if !s.Proxied() {
-			used = append(used, s.Usable(failing, func(e *services.Endpoint) bool { return family.Has(e.Address) })...)
-		}
-		if !s.ProxiedIn(family) {
-			continue
-		}
-		for _, port := range s.Ports {
-			var targets []services.Target
-			if here == nil {
-				targets = s.Targets(port, family, failing, nil)
-			} else if s.InternalPolicy != services.PolicyLocal || port.NodePort != 0 || len(s.ExternalIPs)+len(s.LoadBalancerIPs) > 0 {
-				targets = s.TargetsFrom(port, family, failing, here)
-			}
-			if here != nil && plan.PicksLocally(s, port) {
-				targets = append(targets, s.Targets(port, family, failing, here)...)
-			}
-			for _, t := range targets {
-				used = append(used, t.Endpoint)
-			}
-		}
-	}
-	return used
 }
 
 // Within reports whether an entry of maintenance covers the whole target.

@@ -10,6 +10,7 @@ import (
 
 	"stillproxy/internal/conditions"
 	"stillproxy/internal/config"
+	"stillproxy/internal/plan"
 	"stillproxy/internal/testing/fixtures/churn"
 	"stillproxy/services"
 )
@@ -62,7 +63,7 @@ func TestWhatIsServed(t *testing.T) {
 	} {
 		var stage Stage
 		var used, faults []string
-		for _, e := range InUse(stage.Update(inputOf(t, fmt.Sprintf(settings, c.nodePort)+c.text, answers)).Services()[0], nil, nil) {
+		for _, e := range plan.InUse(stage.Update(inputOf(t, fmt.Sprintf(settings, c.nodePort)+c.text, answers)).Services()[0], nil, nil) {
 			used = append(used, e.String())
 		}
 		problems, warnings := conditions.Split(stage.Conditions(nil))

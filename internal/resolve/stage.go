@@ -10,6 +10,7 @@ import (
 
 	"stillproxy/internal/conditions"
 	"stillproxy/internal/config"
+	"stillproxy/internal/plan"
 	"stillproxy/services"
 )
 
@@ -156,7 +157,7 @@ func (st *Stage) alter(s *services.Service, earlier []services.Endpoint) *servic
 
 // keeps reports whether endpoints in maintenance are in use.
 func (a *altered) keeps(failing services.ProbeSet) bool {
-	return len(a.matched) > 0 && slices.ContainsFunc(InUse(a.Service, failing, nil), func(e *services.Endpoint) bool { return e.Maintenance })
+	return len(a.matched) > 0 && slices.ContainsFunc(plan.InUse(a.Service, failing, nil), func(e *services.Endpoint) bool { return e.Maintenance })
 }
 
 // Hosts returns the host names that the services use.
