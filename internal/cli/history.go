@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -52,11 +53,11 @@ addresses. It also works while the daemon is down.
 				}
 				return a.showEarlier(cmd.Context(), show)
 			}
-			age, err := parseAge(since)
+			age, err := parseAge(cmp.Or(since, "100000d"))
 			if err != nil {
 				return err
 			}
-			entries, err := history.Read(a.historyDir(cmd.Context()))
+			entries, err := history.Read(a.historyPlace(cmd.Context()))
 			if err != nil {
 				return err
 			}
@@ -92,15 +93,12 @@ addresses. It also works while the daemon is down.
 }
 
 func parseAge(text string) (time.Duration, error) {
-	if text == "" {
-		return math.MaxInt64, nil
-	}
 	age, err := time.ParseDuration(text)
 	if days, isDays := strings.CutSuffix(text, "d"); isDays {
 		age, err = time.ParseDuration(days + "h")
 		age = 24 * min(age, math.MaxInt64/24)
 	}
-	if err != nil || age < 0 {
+	if err != nil || age <= 0 {
 		return 0, usageError("--since %q is not a length of time: write one such as 30m, 1h or 7d", text)
 	}
 	return age, nil
@@ -114,14 +112,14 @@ func parseChange(text string) (int, error) {
 	return id, nil
 }
 
-// historyDir has a running daemon bring its history up to date, and say where that is.
-func (a *app) historyDir(ctx context.Context) string {
+// historyPlace has a running daemon save its history, and say where that is and what it could not save.
+func (a *app) historyPlace(ctx context.Context) (stateDir string, unsaved []history.Entry) {
 	ctx, cancel := context.WithTimeout(ctx, inspectLimit)
 	defer cancel()
 	if answer, err := a.ask(ctx, control.Request{Verb: control.History}); err == nil {
-		return answer.StateDir
+		return answer.StateDir, answer.Unsaved
 	}
-	return a.settings().StateDir
+	return a.settings().StateDir, nil
 }
 
 func (a *app) showEarlier(ctx context.Context, change string) error {
@@ -129,7 +127,8 @@ func (a *app) showEarlier(ctx context.Context, change string) error {
 	if err != nil {
 		return err
 	}
-	_, versions, err := history.Earlier(a.historyDir(ctx), id)
+	stateDir, _ := a.historyPlace(ctx)
+	versions, err := history.Earlier(stateDir, id)
 	if err != nil {
 		return err
 	}

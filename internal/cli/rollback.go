@@ -14,27 +14,35 @@ import (
 
 func rollbackCommand(a *app) *cobra.Command {
 	request := control.Request{Verb: control.Rollback}
+	var since string
 	cmd := &cobra.Command{
 		Use:   "rollback [ID]",
 		Short: "Undo a change on this node, without editing any file",
-		Long: `Make the daemon use what the files of a change held before it, and wait until the
-kernel has followed. ID is a number from "stillproxy history"; by default it is
-the last change to a file that is no export.
+		Long: `Undo exactly the last change to a file that is no export, or say why that cannot
+be done. With an ID from "stillproxy history", use what the files of that change
+held before it. The command waits until the kernel has followed.
 
 No file is edited. Other files and health checks go on. The state is degraded
 until the rollback ends, also across a restart. It ends with --end, or when the
-file, unless it is an export, is saved again.`,
+file, unless it is an export, is saved with new content.`,
 		Example: `  stillproxy rollback
+  stillproxy rollback --since 10m
   stillproxy rollback 41
   stillproxy rollback --end`,
 		Args: cobra.MaximumNArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
-			if len(args) == 1 && request.End {
-				return usageError("--end ends every rollback, and takes no ID")
-			} else if len(args) == 1 {
-				if request.Change, err = parseChange(args[0]); err != nil {
-					return err
-				}
+			timed := cmd.Flags().Changed("since")
+			switch {
+			case timed && request.End, len(args) == 1 && (timed || request.End):
+				err = usageError("give only one of ID, --since and --end")
+			case timed:
+				request.Verb = control.RollbackSince
+				request.Since, err = parseAge(since)
+			case len(args) == 1:
+				request.Change, err = parseChange(args[0])
+			}
+			if err != nil {
+				return err
 			}
 			answer, err := a.ask(cmd.Context(), request)
 			if errors.Is(err, control.ErrNotRunning) {
@@ -45,6 +53,7 @@ file, unless it is an export, is saved again.`,
 			return a.printUndone(answer.Undone, answer.Report)
 		},
 	}
+	cmd.Flags().StringVar(&since, "since", "", "undo all changes by hand of the last `TIME`, such as 10m")
 	cmd.Flags().BoolVar(&request.End, "end", false, "go back to what the files hold now")
 	return cmd
 }
@@ -69,7 +78,7 @@ func (a *app) printUndone(undone *control.Undone, report *control.Report) error 
 		out.Line("  no service or setting changed")
 	}
 	if undone.Change != 0 {
-		out.Line(`No file was edited. This lasts until "stillproxy rollback --end", or until the file, unless it is an export, is saved again.`)
+		out.Line(`No file was edited. This lasts until "stillproxy rollback --end", or until the file, unless it is an export, gets new content.`)
 	}
 	if err := out.Flush(); err != nil {
 		return err

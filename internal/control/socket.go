@@ -20,6 +20,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"stillproxy/internal/config"
+	"stillproxy/internal/history"
 	"stillproxy/services"
 )
 
@@ -41,6 +42,8 @@ const (
 	// History has the daemon bring its history up to date.
 	History  Verb = "history"
 	Rollback Verb = "rollback"
+	// RollbackSince is a verb of its own, as an old daemon would ignore Since, and undo only the last change.
+	RollbackSince Verb = "rollback-since"
 )
 
 // Request is a command's question.
@@ -51,6 +54,7 @@ type Request struct {
 	Machine config.Machine `json:"machine,omitzero"`  // for Drained
 	Change  int            `json:"change,omitempty"`  // for Rollback; zero is the last edit
 	End     bool           `json:"end,omitempty"`     // for Rollback
+	Since   time.Duration  `json:"since,omitempty"`   // for RollbackSince
 }
 
 // cancelAtHangUp calls cancel when either side closes the connection.
@@ -71,7 +75,9 @@ type Answer struct {
 	// Obstacles, for Drained, say why the machine is not.
 	Obstacles []string `json:"obstacles,omitempty"`
 	StateDir  string   `json:"state_dir,omitempty"` // for History
-	Undone    *Undone  `json:"undone,omitempty"`    // for Rollback
+	// Unsaved, for History, are the entries that the disk does not have yet.
+	Unsaved []history.Entry `json:"unsaved,omitempty"`
+	Undone  *Undone         `json:"undone,omitempty"` // for Rollback
 }
 
 // Undone is what a rollback, or its end, did.

@@ -24,11 +24,11 @@ func (d *daemon) answer(ctx context.Context, request control.Request) control.An
 		if d.reload(ctx, request.Force) != nil {
 			err = errors.New("the daemon is stopping")
 		}
-	case control.Rollback:
+	case control.Rollback, control.RollbackSince:
 		answer.Undone, err = d.rollback(ctx, request)
 	}
 	// Outside the reload's lock, so that a slow name delays no other reload.
-	if err == nil && (request.Verb == control.Reload || request.Verb == control.Rollback) {
+	if err == nil && (request.Verb == control.Reload || answer.Undone != nil) {
 		err = d.awaitLookups(ctx)
 	}
 	if err != nil {
@@ -42,10 +42,11 @@ func (d *daemon) answer(ctx context.Context, request control.Request) control.An
 	case control.Reload:
 		// The command fails for whatever is among this report's problems.
 		report.Warnings = append(d.freshOutages(), report.Warnings...)
-	case control.Rollback:
+	case control.Rollback, control.RollbackSince:
 	case control.History:
-		d.flushHistory()
-		answer = control.Answer{StateDir: d.started.StateDir}
+		d.history.Record(false)
+		d.writer.Flush(ctx)
+		answer = control.Answer{StateDir: d.started.StateDir, Unsaved: d.history.Unsaved()}
 	case control.Inspect:
 		// The command goes on to read the receipt.
 		briefly, cancel := context.WithTimeout(ctx, time.Second)

@@ -24,6 +24,7 @@ import (
 	"stillproxy/internal/dataplane/backend"
 	"stillproxy/internal/dns"
 	"stillproxy/internal/health"
+	"stillproxy/internal/history"
 	"stillproxy/internal/nudge"
 	"stillproxy/internal/resolve"
 	"stillproxy/internal/source"
@@ -65,9 +66,9 @@ type daemon struct {
 	reloads   chan chan<- struct{}
 	reloading sync.Mutex
 
-	shown     atomic.Pointer[snapshot]
-	outages   outages
-	historian historian
+	shown   atomic.Pointer[snapshot]
+	outages outages
+	history *history.History
 
 	// The rest belongs to the loop.
 	result     *source.Result
@@ -90,14 +91,6 @@ type watcher interface {
 	Rollback(ctx context.Context, earlier []store.Version, check func(before, after *source.Result) error) (*source.Result, error)
 	EndRollback(ctx context.Context) (*source.Result, error)
 	Remembered() *source.Result
-}
-
-// offer never waits.
-func offer[T any](queue chan<- T, value T) {
-	select {
-	case queue <- value:
-	default:
-	}
 }
 
 // Run serves until ctx ends, and leaves the rules in the kernel. Each value on
@@ -161,7 +154,7 @@ func newDaemon(log *slog.Logger, options source.Options) *daemon {
 		writer:        store.NewWriter("state_dir", registry.Reporter("state_dir")),
 		receiptWriter: store.NewWriter("run_dir", registry.Reporter("run_dir")),
 		conditions:    registry, conditionsChanged: conditionsChanged,
-		log: log, options: options, historian: newHistorian(),
+		log: log, options: options,
 		announcerChanged: nudge.New(), hostChanged: nudge.New(), resync: nudge.New(), reloads: make(chan chan<- struct{}),
 	}
 }
@@ -183,22 +176,22 @@ func (d *daemon) start(ctx context.Context, files watcher, first *source.Result,
 	d.startChecker()
 	d.memory, d.remembered = control.RecallNames(first)
 	d.names = resolve.Follow(resolve.System, d.memory.Answers, d.resync.Send)
-	d.startAnnouncer()
-	blank := d.takeSnapshot()
-	blank.report.Problems, blank.report.Warnings = nil, nil // none is logged yet
-	d.shown.Store(blank)
 	remembered := files.Remembered()
 	if remembered != nil {
 		d.remembered = cmp.Or(d.remembered, remembered.Catalog)
 	}
-	stopHistory := d.startHistory(remembered)
+	d.history = history.New(d.started.StateDir, d.writer, remembered, files.Latest)
+	d.startAnnouncer()
+	blank := d.takeSnapshot()
+	blank.report.Problems, blank.report.Warnings = nil, nil // none is logged yet
+	d.shown.Store(blank)
 	d.web = httpserver.Start(d.started.HealthzAddress, d.started.MetricsAddress, d.metrics.Handler(), d.conditions.Reporter("web"))
 	d.noteSources()
 	d.publish()
 	return func() {
 		d.announcer.Stop()
 		d.web.Close()
-		stopHistory()
+		d.history.Record(true)
 		d.names.Set()
 		d.checker.Close()
 		d.saveHealth()

@@ -10,6 +10,7 @@ import (
 	"stillproxy/internal/conditions"
 	"stillproxy/internal/control"
 	"stillproxy/internal/dataplane"
+	"stillproxy/internal/history"
 	"stillproxy/services"
 )
 
@@ -19,8 +20,10 @@ func (d *daemon) startAnnouncer() {
 	}
 	moved := func(m announce.Move) {
 		d.metrics.Moves.Inc()
-		offer(d.historian.moves, m)
-		d.log.Info("floating address moved", "address", m.Address, "from", cmp.Or(m.From, "nobody"), "to", cmp.Or(m.To, "nobody"), "reason", m.Reason)
+		from, to := cmp.Or(m.From, "nobody"), cmp.Or(m.To, "nobody")
+		// The announcer must not wait while a large change is recorded.
+		go d.history.Add(history.Moved, m.Reason, services.Difference{Key: "floating address " + m.Address.String(), Old: from, New: to})
+		d.log.Info("floating address moved", "address", m.Address, "from", from, "to", to, "reason", m.Reason)
 	}
 	d.announcer = announce.Start(d.started.RunDir, announce.Hooks{Changed: d.announcerChanged.Send, Moved: moved, Save: save})
 	d.announced = d.announcer.View()

@@ -1,120 +1,61 @@
 package daemon
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"maps"
-	"net/netip"
 	"slices"
-	"time"
+	"strings"
 
-	"stillproxy/internal/announce"
 	"stillproxy/internal/control"
 	"stillproxy/internal/history"
 	"stillproxy/internal/source"
 	"stillproxy/services"
 )
 
-// historyPatience bounds a wait for the history, as its disk may hang.
-const historyPatience = 2 * time.Second
-
-// historian writes the history beside the loop, from the snapshots that follow
-// each sync. Where it falls behind, several changes become one.
-type historian struct {
-	snapshots chan *snapshot
-	moves     chan announce.Move
-	flushes   chan chan struct{}
-
-	// The rest belongs to its goroutine.
-	recorder *history.Recorder
-	last     uint64 // the number of the last snapshot
-	down     map[endpointOf]string
-	names    map[string][]netip.Addr
-	failed   bool
-}
-
-func newHistorian() historian {
-	return historian{snapshots: make(chan *snapshot, 16), moves: make(chan announce.Move, 1024), flushes: make(chan chan struct{})}
-}
-
-func (d *daemon) startHistory(remembered *source.Result) (stop func()) {
-	h, quit := &d.historian, make(chan struct{})
-	h.recorder = history.NewRecorder(d.started.StateDir, remembered)
-	go func() {
-		for {
-			select {
-			case s := <-h.snapshots:
-				d.record(s)
-			case m := <-h.moves:
-				d.recordMove(m)
-			case done := <-h.flushes:
-				for range len(h.snapshots) {
-					d.record(<-h.snapshots)
-				}
-				for range len(h.moves) {
-					d.recordMove(<-h.moves)
-				}
-				d.record(d.shown.Load())
-				close(done)
-			case <-quit:
-				return
-			}
-		}
-	}()
-	return func() {
-		d.flushHistory()
-		close(quit)
-	}
-}
-
-// flushHistory waits until all that the kernel has been given is in the history.
-func (d *daemon) flushHistory() (whole bool) {
-	done, limit := make(chan struct{}), time.After(historyPatience)
-	for flushes := d.historian.flushes; ; flushes = nil {
-		select {
-		case flushes <- done:
-		case <-done:
-			return true
-		case <-limit:
-			return false
-		}
-	}
-}
-
-func (d *daemon) record(s *snapshot) {
-	h := &d.historian
-	if s.number <= h.last || s.report.State == control.Starting {
+// recordHistory notes what has changed since the last snapshot, in the history and in the log.
+func (d *daemon) recordHistory(before, now *snapshot) {
+	if !d.sync.tried {
 		return
 	}
-	h.last = s.number
-	err := h.recorder.Follow(s.result, s.taken)
+	d.history.Record(false)
 
-	down := d.down(s)
-	var changes []services.Difference
-	note := func(e endpointOf, was, now string) {
-		changes = append(changes, services.Difference{Service: e.service.String(), Key: "endpoint " + e.endpoint, Old: was, New: now})
+	now.down = d.down(now)
+	var health []services.Difference
+	note := func(e endpointOf, was, is string) bool {
+		health = append(health, services.Difference{Service: e.service.String(), Key: "endpoint " + e.endpoint, Old: was, New: is})
+		return len(health) <= logLimit
 	}
-	for _, e := range sortedEndpoints(down) {
-		if _, was := h.down[e]; !was && h.down != nil {
-			note(e, "up", "down ("+down[e]+")")
+	for _, e := range sortedEndpoints(now.down, before.down) {
+		if note(e, "up", "down ("+now.down[e]+")") {
+			d.log.Warn("endpoint is down", "service", e.service.String(), "endpoint", e.endpoint, "error", now.down[e])
 		}
 	}
-	for _, e := range sortedEndpoints(h.down) {
-		if _, still := down[e]; !still && s.passes(e) {
-			note(e, "down", "up")
+	for _, e := range sortedEndpoints(before.down, now.down) {
+		if now.passes(e) && note(e, "down", "up") {
+			d.log.Info("endpoint is up", "service", e.service.String(), "endpoint", e.endpoint)
 		}
 	}
-	if h.down = down; len(changes) > 0 {
-		err = errors.Join(err, h.recorder.Add(history.Health, s.taken, "", changes...))
+	// What was down at the start is no change.
+	if before.down == nil {
+		return
 	}
-	names := s.answers.Addresses()
-	if changes := history.CompareAnswers(h.names, names); len(changes) > 0 {
-		err = errors.Join(err, h.recorder.Add(history.Resolved, s.taken, "", changes...))
+	d.history.Add(history.Health, "", health...)
+
+	var resolved []services.Difference
+	for host, answer := range now.answers {
+		was := before.answers[host].Addresses
+		if slices.Equal(was, answer.Addresses) {
+			continue
+		}
+		d.log.Info("host name has new addresses", "name", host, "from", fmt.Sprint(was), "to", fmt.Sprint(answer.Addresses))
+		if len(was) > 0 {
+			resolved = append(resolved, services.Compare(host, was, answer.Addresses, nil)...)
+		}
 	}
-	h.names = names
-	d.recorded(err)
+	slices.SortFunc(resolved, func(a, b services.Difference) int { return strings.Compare(a.Key, b.Key) })
+	d.history.Add(history.Resolved, "", resolved...)
 }
 
 // passes reports whether the endpoint is still probed, and does not fail.
@@ -126,67 +67,40 @@ func (s *snapshot) passes(endpoint endpointOf) bool {
 	})
 }
 
-func (d *daemon) recordMove(m announce.Move) {
-	change := services.Difference{Key: "floating address " + m.Address.String(), Old: cmp.Or(m.From, "nobody"), New: cmp.Or(m.To, "nobody")}
-	d.recorded(d.historian.recorder.Add(history.Moved, m.Time, m.Reason, change))
-}
-
-// recorded tells of a failure once, as a full disk fails every write.
-func (d *daemon) recorded(err error) {
-	if err != nil && !d.historian.failed {
-		d.historian.failed = true
-		d.log.Warn("a change is missing from the history: make state_dir writable, or free some space", "error", err)
-	}
-}
-
-// rollback undoes a change or ends all rollbacks, and returns when the kernel has followed.
+// rollback undoes changes or ends all rollbacks, and returns when the kernel has followed.
 func (d *daemon) rollback(ctx context.Context, request control.Request) (*control.Undone, error) {
-	d.reloading.Lock()
-	defer d.reloading.Unlock()
-	before, undone := d.watcher.Latest(), &control.Undone{}
-	var after *source.Result
-	var err error
+	undone, latest := &control.Undone{}, d.watcher.Latest()
 	if request.End {
-		undone.Files = slices.Sorted(maps.Keys(before.RolledBack))
-		after, err = d.watcher.EndRollback(ctx)
-	} else {
-		// The last change may not have been read in full yet, nor have reached the kernel and the history.
-		if before.Settings.Watch {
-			if before, err = d.watcher.Reload(ctx, false); err != nil {
-				return nil, err
-			}
+		after, err := d.watcher.EndRollback(ctx)
+		if err != nil {
+			return nil, err
 		}
-		for first := d.shown.Load(); ctx.Err() == nil; time.Sleep(5 * time.Millisecond) {
-			if s := d.shown.Load(); s.result == before || s.number > first.number+1 {
-				break
-			}
-		}
-		if !d.flushHistory() && request.Change == 0 {
-			return nil, errors.New("the history is still being written, so its last change is not known: try again, or name a change")
-		}
-		entry, versions, unknown := history.Earlier(d.started.StateDir, request.Change)
-		if unknown != nil {
-			return nil, unknown
-		}
-		for _, v := range versions {
-			undone.Files = append(undone.Files, v.Path)
-		}
-		undone.Change = entry.ID
-		d.log.Warn(fmt.Sprintf("rolling back change %d", entry.ID))
-		for i := range versions {
-			versions[i].Change = entry.ID
-		}
-		after, err = d.watcher.Rollback(ctx, versions, nil)
+		undone.Files, undone.Changes = slices.Sorted(maps.Keys(latest.RolledBack)), history.Compare(latest, after)
+		return undone, d.awaitKernel(ctx)
 	}
+
+	// The last change may not have been read in full yet. A read that hangs has changed nothing.
+	if latest.Settings.Watch {
+		if _, err := d.watcher.Reload(ctx, false); err != nil && !errors.Is(err, source.ErrStalled) {
+			return nil, err
+		}
+	}
+	undo, err := d.history.Undo(request.Change, request.Since)
 	if err != nil {
 		return nil, err
 	}
-	changes := history.CompareSettings(before.Settings, after.Settings)
-	for _, c := range after.Catalog.ChangesSince(before.Catalog) {
-		changes = append(changes, c.Differences()...)
+	undone.Change = undo.Change
+	for _, v := range undo.Versions {
+		undone.Files = append(undone.Files, v.Path)
 	}
-	for _, c := range changes {
-		undone.Changes = append(undone.Changes, c.Line())
+	_, err = d.watcher.Rollback(ctx, undo.Versions, func(before, after *source.Result) error {
+		undone.Changes = history.Compare(before, after)
+		// The command may have given up while the disk was slow.
+		return errors.Join(ctx.Err(), undo.Check(before, after))
+	})
+	if err != nil {
+		return nil, err
 	}
+	d.log.Warn(fmt.Sprintf("rolling back change %d", undo.Change))
 	return undone, d.awaitKernel(ctx)
 }

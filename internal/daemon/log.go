@@ -87,35 +87,6 @@ func values(changes []services.Difference) (words []string) {
 	return words
 }
 
-// logHealth names the endpoints that health checks took out or brought back.
-func (d *daemon) logHealth(before, now *snapshot) {
-	lines := 0
-	tell := func(from, to services.Failing, say func(s *services.Service, e *services.Endpoint)) {
-		for name, set := range to {
-			s := now.catalog.Find(name)
-			if s == nil || len(set) == 0 {
-				continue
-			}
-			for i := range s.Endpoints {
-				if at, ok := s.ProbeAddress(&s.Endpoints[i]); ok && set[at] && !from[name][at] {
-					if lines++; lines > logLimit {
-						return
-					}
-					say(s, &s.Endpoints[i])
-				}
-			}
-		}
-	}
-	tell(before.failing, now.failing, func(s *services.Service, e *services.Endpoint) {
-		if v, _ := d.checker.Status(s, e); v.LastError != "" {
-			d.log.Warn("endpoint is down", "service", s.Name.String(), "endpoint", e.String(), "error", v.LastError)
-		}
-	})
-	tell(now.failing, before.failing, func(s *services.Service, e *services.Endpoint) {
-		d.log.Info("endpoint is up", "service", s.Name.String(), "endpoint", e.String())
-	})
-}
-
 // logConditions tells each problem and warning once, when it appears.
 func (d *daemon) logConditions(before, now *control.Report) {
 	tell := func(log func(string, ...any), old, list []conditions.Condition) {

@@ -32,7 +32,7 @@ func (d *daemon) collect(ctx context.Context, out metrics.Scrape) {
 	for _, u := range list[:capped("service_unavailable", len(list))] {
 		unavailable(1, u.Service.String(), string(u.Reason))
 	}
-	down := sortedEndpoints(d.down(shown))
+	down := sortedEndpoints(shown.down, nil)
 	failing := out.Gauge("endpoint_failing", "1 while the endpoint fails the service's health check.", "service", "endpoint")
 	for _, e := range down[:capped("endpoint_failing", len(down))] {
 		failing(1, e.service.String(), e.endpoint)
@@ -46,8 +46,10 @@ func (d *daemon) collect(ctx context.Context, out metrics.Scrape) {
 	}
 }
 
-func sortedEndpoints(set map[endpointOf]string) []endpointOf {
-	return slices.SortedFunc(maps.Keys(set), func(a, b endpointOf) int {
+// sortedEndpoints lists those that are in one set and not in the other.
+func sortedEndpoints(set, except map[endpointOf]string) []endpointOf {
+	list := slices.DeleteFunc(slices.Collect(maps.Keys(set)), func(e endpointOf) bool { return except[e] != "" })
+	return slices.SortedFunc(slices.Values(list), func(a, b endpointOf) int {
 		return cmp.Or(a.service.Compare(b.service), cmp.Compare(a.endpoint, b.endpoint))
 	})
 }

@@ -3,10 +3,8 @@ package daemon
 import (
 	"context"
 	"errors"
-	"fmt"
 	"net/netip"
 	"reflect"
-	"slices"
 	"time"
 
 	"stillproxy/internal/control"
@@ -40,11 +38,6 @@ func (d *daemon) serve(ctx context.Context, in dataplane.Input, host *dataplane.
 	if !d.sync.tried || !reflect.DeepEqual(before, now) {
 		stateDir := d.started.StateDir
 		d.writer.Put(stateDir, "the addresses of host names", func() error { return now.Save(stateDir) })
-	}
-	for host, answer := range now.Answers {
-		if was := before.Answers[host].Addresses; d.sync.tried && !slices.Equal(was, answer.Addresses) {
-			d.log.Info("host name has new addresses", "name", host, "from", fmt.Sprint(was), "to", fmt.Sprint(answer.Addresses))
-		}
 	}
 	return served
 }

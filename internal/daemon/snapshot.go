@@ -19,13 +19,12 @@ import (
 
 // snapshot is what other goroutines may see of the loop. It never changes.
 type snapshot struct {
-	number   uint64 // counts up
-	taken    time.Time
 	result   *source.Result
 	report   control.Report
 	catalog  *services.Catalog
 	rules    dataplane.Serving
 	failing  services.Failing
+	down     map[endpointOf]string // nil before the first sync
 	dnsPort  uint16
 	floating []netip.Addr
 	flannel  []netip.Prefix
@@ -46,7 +45,6 @@ type snapshot struct {
 func (d *daemon) publish() {
 	d.poll()
 	before, now := d.shown.Load(), d.takeSnapshot()
-	now.number = before.number + 1
 	now.ready = before.ready || now.report.State.Healthy()
 	view := httpserver.View{
 		Node: now.report.Node, Healthy: now.ready, HealthyUntil: now.healthyUntil,
@@ -57,10 +55,9 @@ func (d *daemon) publish() {
 		view.NodePortRanges = now.host.NodePortRanges
 	}
 	d.web.Update(view)
-	d.logHealth(before, now)
+	d.recordHistory(before, now)
 	d.logConditions(&before.report, &now.report)
 	d.shown.Store(now)
-	offer(d.historian.snapshots, now)
 	go d.followOutages()
 
 	line := now.statusLine()
@@ -83,7 +80,7 @@ func (s *snapshot) statusLine() string {
 func (d *daemon) takeSnapshot() *snapshot {
 	result, in, size := d.result, &d.sync.input, d.result.Catalog.Size()
 	s := &snapshot{
-		taken: time.Now(), result: result, host: d.sync.host, rules: d.syncer.Serving(),
+		result: result, host: d.sync.host, rules: d.syncer.Serving(),
 		catalog: cmp.Or(in.Catalog, result.Catalog), failing: in.Failing, dnsPort: in.DNSPort, floating: in.Floating,
 		here: services.Locality{NodeName: result.Settings.NodeName},
 		report: control.Report{

@@ -1,12 +1,10 @@
 package history
 
 import (
-	"maps"
-	"net/netip"
-	"slices"
 	"strings"
 
 	"stillproxy/internal/config"
+	"stillproxy/internal/source"
 	"stillproxy/services"
 )
 
@@ -34,12 +32,14 @@ func CompareSettings(before, after *config.Settings) []services.Difference {
 	return found
 }
 
-// CompareAnswers tells of the host names that had addresses, and now have others.
-func CompareAnswers(before, after map[string][]netip.Addr) (found []services.Difference) {
-	for _, name := range slices.Sorted(maps.Keys(after)) {
-		if was := before[name]; len(was) > 0 && !slices.Equal(was, after[name]) {
-			found = append(found, services.Compare(name, was, after[name], nil)...)
-		}
+// Compare gives a line for each value that differs between two results.
+func Compare(before, after *source.Result) (lines []string) {
+	found := CompareSettings(before.Settings, after.Settings)
+	for _, c := range after.Catalog.ChangesSince(before.Catalog) {
+		found = append(found, c.Differences()...)
 	}
-	return found
+	for _, d := range found {
+		lines = append(lines, d.Line())
+	}
+	return lines
 }

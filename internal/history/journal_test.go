@@ -8,72 +8,106 @@ import (
 	"time"
 
 	"stillproxy/internal/source/files"
-	"stillproxy/internal/source/store"
+	"stillproxy/services"
 )
 
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
+// put queues a save whose earlier content has this many bytes, which do not compress.
+func (n *node) put(path string, export bool, size int) {
+	data := make([]byte, size)
+	_, _ = rand.Read(data)
+	n.History.mu.Lock()
+	defer n.History.mu.Unlock()
+	n.queue(record{
+		Entry:  Entry{Kind: Applied, Files: []string{path}, Export: export, Saved: true},
+		before: map[string]*files.Content{path: {Kind: files.Services, Data: data}},
+	}, time.Now())
 }
 
-func TestChurnIsBoundedAndPushesOutOnlyItself(t *testing.T) {
-	dir := t.TempDir()
-	open := func() *journal {
-		return &journal{stateDir: dir, text: budget{limit: 16 << 10}, content: budget{limit: 256 << 10}}
-	}
-	j := open()
-	save := func(path string, export bool) int {
-		e := Entry{Time: time.Now(), Kind: Applied, Files: []string{path}, Export: export, Saved: true}
-		check(t, j.write(&e, []store.Version{{Path: path, Kind: files.Services, Data: []byte(rand.Text())}}))
-		return e.ID
-	}
-	var edits []int
-	for i := range 150 {
-		if i < 10 {
-			edits = append(edits, save("web.toml", false))
-		} else if i == 70 {
-			j = open() // a restart
+func TestChurnIsBoundedAndPushesOutNoEdit(t *testing.T) {
+	n := newNode(t)
+	n.put("web.toml", false, 100)
+	for i := range 50 {
+		if i == 25 {
+			n.restart()
 		}
-		save("export.json", true)
-		save("generated.toml", false)
-		check(t, j.write(&Entry{Kind: Health, Message: strings.Repeat("x", 200)}, nil))
+		n.put("export.json", true, 1<<20)
+		n.Add(Health, strings.Repeat("x", 100<<10), services.Difference{})
+		check(t, n.save())
 	}
 
-	var size int64
-	names, _ := os.ReadDir(j.path(""))
+	size := 0
+	names, _ := os.ReadDir(n.path(""))
 	for _, name := range names {
 		info, _ := name.Info()
-		size += max(info.Size(), blockSize)
+		size += int(info.Size())
 	}
-	if size > j.text.limit+j.content.limit {
-		t.Errorf("the history takes %d bytes", size)
+	if entries := n.entries(); size > 2*contentRoom || len(entries) > 60 {
+		t.Errorf("the history takes %d bytes, in %d entries", size, len(entries))
 	}
-	for _, id := range append(edits, 458, 459) {
-		if _, versions, err := Earlier(dir, id); err != nil || len(versions) != 1 {
+	for id, kept := range map[int]bool{1: true, 2: false, 100: true} {
+		if _, err := Earlier(n.stateDir, id); (err == nil) != kept {
 			t.Errorf("change %d: %v", id, err)
 		}
 	}
-	if _, _, err := Earlier(dir, 2); err == nil {
-		t.Error("the first export is still there")
+}
+
+func TestWhatWaitsForTheDiskIsBoundedAndPushesOutNoEdit(t *testing.T) {
+	n := newNode(t)
+	repair := n.breakDisk()
+	n.put("web.toml", false, 100)
+	for range 20 {
+		n.put("export.json", true, 1<<20)
+	}
+	held := func() (entries, bytes int) {
+		n.History.mu.Lock()
+		defer n.History.mu.Unlock()
+		for _, r := range n.unsaved {
+			bytes += r.memory()
+		}
+		return len(n.unsaved), bytes
+	}
+	if _, bytes := held(); bytes > contentRoom+100 {
+		t.Errorf("%d bytes wait", bytes)
+	}
+	for range unsavedRoom + 10 {
+		n.Add(Health, "", services.Difference{})
+	}
+	if entries, _ := held(); entries != unsavedRoom+1 {
+		t.Errorf("%d entries wait", entries)
+	}
+	repair()
+	if versions, err := Earlier(n.stateDir, n.entries()[0].ID); err != nil || versions[0].Path != "web.toml" {
+		t.Errorf("the edit is lost: %v", err)
 	}
 }
 
 func TestDamageCostsOnlyWhatItHits(t *testing.T) {
-	dir := t.TempDir()
-	r := NewRecorder(dir, nil)
-	check(t, r.write(&Entry{Kind: Applied, Saved: true}, []store.Version{{Path: "web.toml", Data: []byte(rand.Text())}}))
-	check(t, r.Add(Health, time.Now(), "cut short"))
+	n := newNode(t)
+	n.put("web.toml", false, 100)
+	n.Add(Health, "cut short", services.Difference{})
+	check(t, n.save())
 	for _, name := range []string{journalName, contentName(1)} {
-		info, _ := os.Stat(r.path(name))
-		check(t, os.Truncate(r.path(name), info.Size()-5))
+		info, _ := os.Stat(n.path(name))
+		check(t, os.Truncate(n.path(name), info.Size()-5))
 	}
-	check(t, r.Add(Health, time.Now(), "whole"))
-	if entries, err := Read(dir); err != nil || len(entries) != 2 || entries[1].ID != 3 {
-		t.Errorf("%+v, %v", entries, err)
+	n.Add(Health, "whole", services.Difference{})
+	if entries := n.entries(); len(entries) != 2 || entries[1].ID != 3 {
+		t.Errorf("%+v", entries)
 	}
-	if _, _, err := Earlier(dir, 1); err == nil || !strings.Contains(err.Error(), "damaged") {
+	if _, err := Earlier(n.stateDir, 1); err == nil || !strings.Contains(err.Error(), "damaged") {
 		t.Errorf("damaged content gave %v", err)
+	}
+}
+
+func TestALaterLineOfAnOlderReleaseAddsToItsEntry(t *testing.T) {
+	n := newNode(t)
+	check(t, os.MkdirAll(n.path(""), 0o700))
+	check(t, os.WriteFile(n.path(journalName), []byte(`
+{"id":1,"kind":"applied","changes":[{"key":"a"}],"saved":true}
+{"id":2,"kind":"health"}
+{"id":1,"kind":"applied","changes":[{"key":"b"}],"saved":true}`), 0o600))
+	n.Add(Health, "", services.Difference{})
+	if entries := n.entries(); len(entries) != 3 || len(entries[0].Changes) != 2 || entries[2].ID != 3 {
+		t.Errorf("%+v", entries)
 	}
 }
