@@ -13,7 +13,6 @@ import (
 
 	"stillproxy/internal/source/merge"
 	"stillproxy/internal/testing/fixtures"
-	"stillproxy/services"
 )
 
 func TestPublishedFileCountsAsAnExport(t *testing.T) {
@@ -138,12 +137,6 @@ func TestMovedLinesAreNoChange(t *testing.T) {
 	w.edit("a.toml", "# a remark\n"+toml("x@1>1"))
 	if changes, line := w.Catalog.ChangesSince(before), w.Catalog.Services()[0].Origin.Line; len(changes) > 0 || line != 2 {
 		t.Errorf("changes %v, line %d", changes, line)
-	}
-}
-
-func TestEveryFieldOfAServiceIsCompared(t *testing.T) {
-	if s, e := reflect.TypeFor[services.Service]().NumField(), reflect.TypeFor[services.Endpoint]().NumField(); s != 17 || e != 11 {
-		t.Errorf("a service has %d fields and an endpoint %d: add the new one to sameMeaning in merge, and count it here", s, e)
 	}
 }
 

@@ -91,7 +91,7 @@ func (r *reader) first(ctx context.Context, daemon bool) *Result {
 	o, s, began := r.options, r.scanner, time.Now()
 	lastGood := (daemon || o.LastGood) && r.files.Sources == nil
 	own, defaults := s.ReadSettings(ctx, daemon), r.defaults()
-	dirs := cmp.Or(r.contentOf(r.files.ConfigPath), defaults).Settings
+	dirs := cmp.Or(own.Any(), defaults).Settings
 	memory := recall(dirs, lastGood && !daemon)
 	if r.replaceUnsafeFlag(defaults.Settings.ServiceCIDRs, memory.ServiceCIDRs) {
 		own, defaults = s.ReadSettings(ctx, daemon), r.defaults()

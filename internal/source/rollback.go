@@ -86,7 +86,7 @@ func (w *Watcher) rollBack(r *reload, in merge.Input) (force bool, err error) {
 		}
 	}
 	for path, p := range r.pins {
-		now := w.contentOf(path)
+		now := w.scanner.Reading(path).Any()
 		p.Over += cmp.Or(w.pins[path], &pin{}).Over + identityOf(now)
 		p.Export = now.IsExport() || p.reading.Valid().IsExport()
 	}
@@ -105,11 +105,6 @@ func (w *Watcher) rollBack(r *reload, in merge.Input) (force bool, err error) {
 }
 
 func identityOf(c *files.Content) string { return cmp.Or(c, &files.Content{}).Identity }
-
-// contentOf returns what a file holds now, valid or not, or nil.
-func (r *reader) contentOf(path string) *files.Content {
-	return cmp.Or(r.scanner.Reading(path), &files.Reading{}).Content
-}
 
 func (r *reader) setPins(p pins) {
 	r.pins, r.rollback = p, &store.Rollback{}
@@ -141,7 +136,7 @@ func (r *reader) endPins(now time.Time, reload bool) (wake time.Time) {
 			} else {
 				delete(left, path)
 			}
-		case strings.Contains(p.Over, identityOf(r.contentOf(path))):
+		case strings.Contains(p.Over, identityOf(r.scanner.Reading(path).Any())):
 			p.goneAt = time.Time{}
 		default:
 			delete(left, path)

@@ -6,6 +6,7 @@ import (
 
 	"stillproxy/internal/conditions"
 	"stillproxy/internal/config"
+	"stillproxy/services"
 )
 
 // This file reads Options.AsFile in place of Options.AsDest.
@@ -78,5 +79,5 @@ func (o *Options) standInProblems(l *listing) []conditions.Condition {
 	if slices.ContainsFunc(l.skipped, o.isDest) {
 		message = "a file of this name would be skipped: end it in .toml, .json, .yaml, .yml, .db or .zip, and start it with no dot"
 	}
-	return []conditions.Condition{{File: o.AsDest, Message: message}}
+	return []conditions.Condition{services.Invalid.In(o.AsDest, "%s", message)}
 }

@@ -134,12 +134,20 @@ type Reading struct {
 	Modified time.Time
 }
 
-// Valid returns the content if it has no problems. The reading may be nil.
-func (r *Reading) Valid() *Content {
-	if r == nil || r.Content == nil || len(r.Content.Problems) > 0 {
+// Any returns the content, valid or not. The reading may be nil.
+func (r *Reading) Any() *Content {
+	if r == nil {
 		return nil
 	}
 	return r.Content
+}
+
+// Valid returns the content if it has no problems. The reading may be nil.
+func (r *Reading) Valid() *Content {
+	if c := r.Any(); c != nil && len(c.Problems) == 0 {
+		return c
+	}
+	return nil
 }
 
 // View is all that is known of the files.
@@ -154,8 +162,10 @@ type View struct {
 type Layout struct {
 	Entries []Entry
 	Skipped []string
-	// These are about the list rather than a file.
-	Problems, Warnings []conditions.Condition
+	// Directories lists those that give no files, and stand where a file would be read.
+	Directories []string
+	// Conditions are about the list rather than a file.
+	Conditions []conditions.Condition
 }
 
 // Entry is one path of a layout.
@@ -186,10 +196,10 @@ func (s *Scanner) layout(l *listing, prefix string) Layout {
 	entries[0] = Entry{Path: o.ConfigPath, Reading: s.Reading(o.ConfigPath), Muted: o.Sources != nil && !l.hasSettings}
 	for _, file := range l.files {
 		r := file.reading
-		if r != nil && r.Content != nil && r.Content.Kind == Export && r.Content.prefix != prefix {
+		if c := r.Any(); c != nil && c.Kind == Export && c.prefix != prefix {
 			r = nil // it was read for other settings
 		}
 		entries = append(entries, Entry{Path: file.path, Reading: r, Unreachable: file.unreachable != nil})
 	}
-	return Layout{Entries: entries, Skipped: l.skipped, Problems: append(o.standInProblems(l), l.problems...), Warnings: l.warnings}
+	return Layout{Entries: entries, Skipped: l.skipped, Directories: l.directories, Conditions: append(o.standInProblems(l), l.conditions...)}
 }

@@ -9,6 +9,7 @@ import (
 
 	"stillproxy/internal/conditions"
 	"stillproxy/internal/config"
+	"stillproxy/services"
 )
 
 // listing is what a list of sources comes to on disk, in order.
@@ -17,8 +18,9 @@ type listing struct {
 	files   []listed
 	skipped []string
 	// hasSettings means that the settings file is among the sources. It is not in files.
-	hasSettings        bool
-	problems, warnings []conditions.Condition
+	hasSettings bool
+	directories []string
+	conditions  []conditions.Condition
 }
 
 type listed struct {
@@ -55,10 +57,11 @@ func list(roots []string, o *Options, n *notifier) *listing {
 	l.roots, l.settings = roots, stampAt(o.ConfigPath)
 	for _, root := range roots {
 		if err := config.RefuseURL(root); err != nil {
-			l.problems = append(l.problems, conditions.Condition{Message: err.Error()})
+			l.conditions = append(l.conditions, services.Invalid.New("%v", err))
 			continue
 		}
-		if root = filepath.Clean(root); !answers(root) {
+		root = filepath.Clean(root)
+		if !answers(root) {
 			l.add(listed{path: root, unreachable: errHangs})
 			continue
 		}
@@ -69,7 +72,11 @@ func list(roots []string, o *Options, n *notifier) *listing {
 			l.add(listed{path: root, found: stampOf(info)})
 		case err == nil:
 			n.followContents(root)
+			count := len(l.files)
 			l.addDirectory(root)
+			if len(l.files) == count {
+				l.directories = append(l.directories, root)
+			}
 		case o.standsIn(root) != "":
 			l.addDirectory(root)
 		default:
@@ -79,7 +86,8 @@ func list(roots []string, o *Options, n *notifier) *listing {
 	// What is skipped in a directory may be named outright.
 	l.skipped = slices.DeleteFunc(slices.Compact(slices.Sorted(slices.Values(l.skipped))), func(path string) bool { return l.paths[path] })
 	if len(l.skipped) > 0 {
-		l.warnings, _ = within(startPatience, l.overlooked)
+		warnings, _ := within(startPatience, l.overlooked)
+		l.conditions = append(l.conditions, warnings...)
 	}
 	return &l.listing
 }
@@ -115,7 +123,10 @@ func (l *lister) addDirectory(dir string) {
 		switch info, err := os.Stat(l.options.bytesOf(path)); {
 		case err != nil:
 			l.add(listed{path: path})
-		case info.IsDir() || l.options.isCandidate(path):
+		case info.IsDir():
+			l.directories = append(l.directories, path)
+			l.skip(path)
+		case l.options.isCandidate(path):
 			l.skip(path)
 		default:
 			l.add(listed{path: path, found: stampOf(info)})

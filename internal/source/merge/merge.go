@@ -1,15 +1,13 @@
 // Package merge decides which services are active when files are invalid, in
 // conflict or gone. It knows no disk and no clock, and Decide changes nothing.
 //
-// A decision takes these steps, each in a file of its own, and does work only
-// for the files that have changed or have something left to settle. file.go
-// picks each file's content, new or last good; offer.go validates it; place.go
-// settles conflicts; removals.go queues removals, and guard.go blocks too many;
-// report.go words the outcome.
+// Each decision looks at every file, and takes these steps. file.go picks the
+// version that the file uses; offer.go validates it, unless that has been done;
+// place.go puts what differs through the conflict rule; removals.go queues
+// removals, and guard.go blocks too many; report.go words the outcome.
 package merge
 
 import (
-	"fmt"
 	"net/netip"
 	"path/filepath"
 	"slices"
@@ -99,7 +97,8 @@ type Decision struct {
 	in     Input
 	layout files.Layout
 	*placement
-	blocks []conditions.Condition
+	losses int                               // how many services would go, if nothing held them back
+	notes  map[string][]conditions.Condition // by path: what placing its services has found
 }
 
 // Decide works out what follows from the state and the files. New settings are
@@ -108,11 +107,14 @@ func Decide(s *State, in Input) *Decision {
 	var refusal []conditions.Condition
 	blockedOf := 0
 	if next := s.offeredSettings(in.Next.Entries[0].Reading); next != nil && next != s.settings {
-		if refusal = s.options.Gateways.refuse(in.Next.Entries[0].Path, next, s.ServiceCIDRs); refusal == nil {
+		refusal = s.options.Gateways.refuse(in.Next.Entries[0].Path, next, s.ServiceCIDRs)
+		if refusal == nil {
 			d := s.decide(in, next, in.Next, nil)
-			if refusal = d.objections(); refusal == nil {
+			refusal = d.objections()
+			if refusal == nil {
 				return d.conclude()
-			} else if refusal[0].Code == RemovalBlocked {
+			}
+			if refusal[0].Code == RemovalBlocked {
 				blockedOf = d.BlockedOf
 			}
 		}
@@ -125,7 +127,8 @@ func Decide(s *State, in Input) *Decision {
 // Commit makes a decision the state's. Other decisions from that state are then void.
 func (s *State) Commit(d *Decision) *Outcome {
 	for name, next := range d.changes {
-		if s.active[name] = next; next == nil {
+		s.active[name] = next
+		if next == nil {
 			delete(s.active, name)
 		}
 	}
@@ -137,18 +140,22 @@ func (s *State) Commit(d *Decision) *Outcome {
 func (s *State) begin(in Input, settings *files.Content, layout files.Layout) *Decision {
 	return &Decision{
 		Outcome: &Outcome{Settings: settings.Settings, settings: settings, Skipped: layout.Skipped},
-		from:    s, in: in, layout: layout,
+		from:    s, in: in, layout: layout, notes: map[string][]conditions.Condition{},
 	}
 }
 
 func (s *State) decide(in Input, settings *files.Content, layout files.Layout, refusal []conditions.Condition) *Decision {
 	d := s.begin(in, settings, layout)
-	if d.gatherFiles(); refusal != nil {
+	d.gatherFiles()
+	if refusal != nil {
 		d.Files[0].reject(refusal...)
 	}
 	// Rejecting a file may change the service range, and with it what is valid.
-	for again := true; again; again = d.rejectInvalid() || d.rejectPastLimits() {
+	for again := true; again; {
 		d.makeOffers()
+		again = d.rejectInvalid(true) || d.rejectInvalid(false) ||
+			d.rejectPastLimit("endpoints", services.MaxEndpoints, func(o *offer) int { return o.endpoints }) ||
+			d.rejectPastLimit("services", services.MaxServices, func(o *offer) int { return len(o.definitions) })
 	}
 	d.settle()
 	return d
@@ -171,24 +178,24 @@ func (d *Decision) objections() []conditions.Condition {
 	own := d.Files[0]
 	say := func(rest []conditions.Condition, format string, args ...any) []conditions.Condition {
 		const shown = 10
-		first := conditions.Condition{File: own.Path, Message: "these settings are not used, as " + fmt.Sprintf(format, args...)}
+		first := services.Invalid.In(own.Path, "these settings are not used, as "+format, args...)
 		return append([]conditions.Condition{first}, rest[:min(len(rest), shown)]...)
 	}
 	switch {
 	case own.Good != d.settings && own.blockedAs == "":
-		return own.errors
+		return own.why
 	case len(d.strained) > 0:
 		return say(d.strained, "they would make active services invalid: fix the settings, or change those services with them")
 	case d.overruns || own.blockedAs != "":
-		block := d.blocks[0]
+		block := d.Conditions[0] // only the guard has reported so far
 		block.File = own.Path
 		return []conditions.Condition{block}
 	}
 	before := d.from.Settings.Sources
 	for _, f := range d.Files[1:] {
 		isNew := !slices.Contains(before, f.Path) && !slices.Contains(before, filepath.Dir(f.Path))
-		if d.losses > 0 && isNew && (f.entry.Unreachable || len(f.errors) > 0 && f.Good == nil) {
-			return say(f.errors, "services would go while the new source %s is missing or invalid: fix it, or its name", f.Path)
+		if d.losses > 0 && isNew && (f.unreachable || len(f.why) > 0 && f.Good == nil) {
+			return say(f.why, "services would go while the new source %s is missing or invalid: fix it, or its name", f.Path)
 		}
 	}
 	return nil

@@ -36,7 +36,7 @@ func (g Gateways) CutsOff(ranges, served []netip.Prefix) string {
 // refuse returns the problem of settings whose range cannot be used.
 func (g Gateways) refuse(path string, c *files.Content, served []netip.Prefix) []conditions.Condition {
 	if why := g.CutsOff(c.Settings.ServiceCIDRs, served); why != "" {
-		return []conditions.Condition{{File: path, Message: "service_cidr: " + why + ": use a range that this host's network does not"}}
+		return []conditions.Condition{services.Invalid.In(path, "service_cidr: %s: use a range that this host's network does not", why)}
 	}
 	return nil
 }
@@ -67,16 +67,17 @@ func (d *Decision) chooseRanges() {
 			d.ServiceCIDRs = append(d.ServiceCIDRs, cidr)
 			continue
 		}
-		problem := conditions.Condition{Message: "the recorded service range " + why + ", so it is not routed: set service_cidr, or check that this is the right cluster's export"}
+		path := ""
 		for _, f := range slices.Backward(d.Files) {
-			if c := clusterOf(f.document); slices.Contains(c.ServiceCIDRs, cidr) || slices.Contains(c.AddedCIDRs, cidr) {
-				problem.File = f.Path
+			if f.document != nil && slices.Contains(slices.Concat(f.document.Cluster.ServiceCIDRs, f.document.Cluster.AddedCIDRs), cidr) {
+				path = f.Path
 			}
 		}
-		d.Conditions = append(d.Conditions, RangeNotRouted.Of(problem)...)
+		d.Conditions = append(d.Conditions, RangeNotRouted.In(path,
+			"the recorded service range %s, so it is not routed: set service_cidr, or check that this is the right cluster's export", why))
 	}
 	for i := len(d.removals) - 1; i >= 0 && d.removals[i].state != removed; i-- {
-		for _, ip := range d.removals[i].service.ClusterIPs {
+		for _, ip := range d.removals[i].ClusterIPs {
 			at := slices.IndexFunc(d.from.ServiceCIDRs, func(r netip.Prefix) bool { return r.Contains(ip) })
 			if at >= 0 && !services.InRanges(d.ServiceCIDRs, ip) {
 				d.ServiceCIDRs = append(d.ServiceCIDRs, d.from.ServiceCIDRs[at])

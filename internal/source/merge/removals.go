@@ -1,9 +1,9 @@
 package merge
 
 import (
+	"maps"
 	"net/netip"
 	"slices"
-	"sort"
 	"time"
 
 	"stillproxy/internal/source/files"
@@ -40,45 +40,42 @@ type removal struct {
 // settle places the offers as if nothing had to wait, queues what that would
 // take away, and places them again without blocked changes and around the services that stay.
 func (d *Decision) settle() {
-	diff := d.differences()
-	d.placement = d.place(diff, nil)
-	lost := d.lost(diff)
+	d.place(nil)
+	lost := d.lost()
 	judged := setOf(lost)
+	d.losses = len(lost)
 	stay := d.enqueue(d.guarded(lost))
 	if d.BlockedOf > 0 {
 		d.makeOffers()
-		diff = d.differences()
 	}
 	for again := len(stay) > 0; again; {
 		// A service that stays may keep out the one that was to take over another's address.
-		d.placement = d.place(diff, stay)
+		d.place(stay)
 		again = false
-		for _, old := range d.lost(diff) {
-			if name := old.base.Name; stay[name] == served && !judged[old] {
-				stay[name], again = pending, true
+		for _, old := range d.lost() {
+			if stay[old.Name] == served && !judged[old] {
+				stay[old.Name], again = pending, true
 			}
 		}
 	}
-	d.losses = len(lost)
 	d.distribute(stay)
+	d.Removing = slices.Contains(slices.Collect(maps.Values(stay)), pending)
 }
 
 // lost returns the active definitions that the placement takes away.
-func (d *Decision) lost(diff differences) (lost []*definition) {
-	for _, old := range diff.displaced {
-		if _, changed := d.changes[old.base.Name]; changed && d.loses(old.service) {
-			lost = append(lost, old)
-		}
-	}
-	return lost
+func (d *Decision) lost() []*definition {
+	return slices.DeleteFunc(slices.Clone(d.displaced), func(old *definition) bool {
+		_, changed := d.changes[old.Name]
+		return !changed || !d.loses(old.Service)
+	})
 }
 
 // loses reports whether an address of a service answers at none of its ports any
 // more. Its node ports count as one address. The name does not count, unless it is all that it has.
 func (d *Decision) loses(old *services.Service) bool {
 	next := d.find(old.Name)
-	stays := next != nil && answersLike(next.service, old)
-	if !old.Proxied() || stays && hasFrontendsOf(next.service, old) {
+	stays := next != nil && answersLike(next.Service, old)
+	if !old.Proxied() || stays && hasFrontendsOf(next.Service, old) {
 		return !stays
 	}
 	unanswered := func(at []netip.Addr, ports []services.Port) bool {
@@ -91,7 +88,7 @@ func (d *Decision) loses(old *services.Service) bool {
 	}
 	moved := false // services that are made again get other node ports too
 	for i, a := range slices.Concat(old.ClusterIPs, old.ExternalIPs, old.LoadBalancerIPs) {
-		if stays && i < len(old.ClusterIPs) && d.movesRange(a, next.service) {
+		if stays && i < len(old.ClusterIPs) && d.movesRange(a, next.Service) {
 			moved = true
 		} else if unanswered([]netip.Addr{a}, ports) {
 			return true
@@ -144,43 +141,36 @@ func (d *Decision) enqueue(lost []*definition) (stay map[services.Name]removalSt
 	counts := func(r removal) bool {
 		return r.state == removed && !d.in.Force && (d.from.BlockedOf > 0 || now.Sub(r.at) < guardWindow)
 	}
-	// Those that are removed come first, the oldest at the front.
 	if len(lost) == 0 {
-		if first := slices.IndexFunc(queue, counts); first >= 0 {
-			d.removals = queue[first:sort.Search(len(queue), func(i int) bool { return queue[i].state != removed })]
-		}
+		d.removals = slices.DeleteFunc(slices.Clone(queue), func(r removal) bool { return !counts(r) })
 		return nil
 	}
 	seen := make(map[services.Name]time.Time, len(lost))
 	for _, old := range lost {
-		seen[old.base.Name] = now
+		seen[old.Name] = now
 	}
 	// A block that ends starts the wait again: the other files may be on their way back.
 	for _, r := range queue {
-		if _, again := seen[r.base.Name]; again && r.state == pending {
-			seen[r.base.Name] = r.at
-		} else if !again && counts(r) && d.loses(r.service) {
+		if _, again := seen[r.Name]; again && r.state == pending {
+			seen[r.Name] = r.at
+		} else if !again && counts(r) && d.loses(r.Service) {
 			d.removals = append(d.removals, r)
 		}
 	}
-	var latest time.Time
-	for _, at := range seen {
-		if at.After(latest) {
-			latest = at
-		}
-	}
+	latest := slices.MaxFunc(slices.Collect(maps.Values(seen)), time.Time.Compare)
 	blockedFiles := d.guard(lost)
 	stay = map[services.Name]removalState{}
 	var waiting []removal
 	for _, old := range lost {
-		r := removal{definition: old, state: blocked, at: seen[old.base.Name]}
+		r := removal{definition: old, state: blocked, at: seen[old.Name]}
 		if !blockedFiles[old.file] {
-			if r.state = pending; !d.waits(r, latest) {
+			r.state = pending
+			if !d.waits(r, latest) {
 				d.removals = append(d.removals, removal{old, removed, now, count})
 				continue
 			}
 		}
-		waiting, stay[old.base.Name] = append(waiting, r), r.state
+		waiting, stay[old.Name] = append(waiting, r), r.state
 	}
 	if d.in.Force || d.Settings.MaxRemoval >= 1 {
 		d.removals = nil // what was meant counts against no later change
@@ -194,7 +184,7 @@ func (d *Decision) enqueue(lost []*definition) (stay map[services.Name]removalSt
 // a slow export delays a removal from a service file only for a while.
 func (d *Decision) waits(r removal, latest time.Time) bool {
 	// A new address, or an override, is in no other file.
-	if next := d.find(r.base.Name); d.in.Reload || next != nil && (next.base == r.base || answersLike(next.service, r.service)) {
+	if next := d.find(r.Name); d.in.Reload || next != nil && (next.base == r.base || answersLike(next.Service, r.Service)) {
 		return false
 	}
 	lastChance := r.at.Add(files.MoveTime + longestDelay)
@@ -204,7 +194,7 @@ func (d *Decision) waits(r removal, latest time.Time) bool {
 		until = lastChance
 	}
 	if until.After(d.in.Now) {
-		d.Wake = files.Earliest(d.Wake, until)
+		d.wakeAt(until)
 		return true
 	}
 	return beingRead && r.exported
@@ -212,38 +202,39 @@ func (d *Decision) waits(r removal, latest time.Time) bool {
 
 // distribute tells each file what the placement made of its offer.
 func (d *Decision) distribute(stay map[services.Name]removalState) {
-	byPath := map[string]*File{}
-	for f := range d.drafts() {
-		byPath[f.Path], f.waiting, f.kept, f.problems, f.warnings = f, nil, nil, nil, nil
-	}
-	for _, c := range d.candidates {
-		if c.placed {
-			continue
+	waiting, kept := map[string][]candidate{}, map[string][]*definition{}
+	for _, c := range d.losers {
+		waiting[c.file] = append(waiting[c.file], c)
+		if c.exported && c.holder.Origin.File == c.file {
+			c.problem.Code = services.ExportConflict
 		}
-		f := byPath[c.file]
-		f.waiting = append(f.waiting, candidate{definition: c.definition, holder: c.holder, problem: c.problem})
-		switch {
-		case stay[c.holder.Name] != served: // the holder is on its way out
-		case c.exported && c.holder.Origin.File == f.Path:
-			f.warnings = append(f.warnings, c.problem)
-		default:
-			f.problems = append(f.problems, c.problem)
+		// A holder that is on its way out is no problem.
+		if stay[c.holder.Name] == served {
+			d.note(c.file, c.problem)
 		}
 	}
-	behind := map[string]removalState{}
 	for _, old := range d.kept {
-		f := byPath[old.file]
-		f.kept, behind[f.Path] = append(f.kept, old), max(behind[f.Path], stay[old.base.Name])
+		kept[old.file] = append(kept[old.file], old)
 	}
-	for f := range d.drafts() {
-		d.Removing = d.Removing || behind[f.Path] == pending || d.justGone(f)
-		if behind[f.Path] != pending {
-			f.Settled, f.settledObjects = f.Good, f.objects
-		}
-		if behind[f.Path] == served {
-			if f.Revision = 0; f.Good != nil && !f.gone() {
-				f.Revision = f.Good.Revision
-			}
+	for _, f := range d.Files {
+		f.waiting, f.kept = waiting[f.Path], kept[f.Path]
+		f.noteRemovals(stay)
+	}
+}
+
+// noteRemovals moves the file's settled version and revision on, as far as its removals have been made.
+func (f *File) noteRemovals(stay map[services.Name]removalState) {
+	behind := served
+	for _, old := range f.kept {
+		behind = max(behind, stay[old.Name])
+	}
+	if behind != pending {
+		f.settled = f.Version
+	}
+	if behind == served {
+		f.Revision = 0
+		if f.Good != nil && !f.gone() {
+			f.Revision = f.Good.Revision
 		}
 	}
 }

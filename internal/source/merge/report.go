@@ -2,7 +2,6 @@ package merge
 
 import (
 	"cmp"
-	"fmt"
 	"maps"
 	"math"
 	"slices"
@@ -19,45 +18,22 @@ const clockSlack = time.Minute
 // conclude turns the placement into a catalog, and words the outcome.
 func (d *Decision) conclude() *Decision {
 	d.buildCatalog()
-	d.report(slices.Concat(d.blocks, d.layout.Problems), d.layout.Warnings)
 	if d.in.Reload {
 		d.examineRejected()
 	}
+	d.Conditions = append(d.Conditions, d.layout.Conditions...)
 	rejected := false
 	for _, f := range d.Files {
-		if f.before != nil {
-			d.finish(f)
-		}
+		d.finish(f)
+		d.checkAge(f)
 		rejected = rejected || f.State == Rejected
-		d.report(slices.Concat(f.problems, d.checkAge(f)), f.warnings)
 	}
 	// While a file is rejected, or only some sources are read, a service may just be out of sight.
 	if !rejected && !d.from.options.SourcesGiven {
-		d.report(nil, d.idleOverrides())
+		d.checkOverrides()
 	}
 	d.chooseRanges()
 	return d
-}
-
-// report adds conditions. Whatever a parser called them, it matters here whether they are problems or warnings.
-func (d *Decision) report(problems, warnings []conditions.Condition) {
-	for _, c := range problems {
-		if c.Code == "" || c.Code.Effect() == conditions.Note {
-			c.Code = services.Invalid
-		}
-		d.Conditions = append(d.Conditions, c)
-	}
-	for _, c := range warnings {
-		switch c.Code {
-		case "":
-			c.Code = services.Suspicious
-		case services.Invalid:
-			c.Code = services.Skipped
-		case services.Conflict:
-			c.Code = services.ExportConflict
-		}
-		d.Conditions = append(d.Conditions, c)
-	}
 }
 
 func (d *Decision) buildCatalog() {
@@ -65,70 +41,86 @@ func (d *Decision) buildCatalog() {
 	var remove []services.Name
 	for name, next := range d.changes {
 		if next != nil {
-			set = append(set, next.service)
+			set = append(set, next.Service)
 		} else {
 			remove = append(remove, name)
 		}
 	}
 	d.Catalog = d.from.Catalog
-	if d.Catalog == nil {
-		d.Catalog = services.NewCatalog(set, d.cluster, nil)
-	} else if len(d.changes) > 0 {
+	if d.Catalog == nil || len(d.changes) > 0 {
 		d.Catalog = d.Catalog.With(set, remove)
 	}
-	if !sameCluster(d.cluster, d.Catalog.Cluster()) {
+	if was := d.Catalog.Cluster(); !sameRanges(was, d.cluster) || !slices.Equal(was.Nodes, d.cluster.Nodes) {
 		d.Catalog = d.Catalog.WithCluster(d.cluster)
 	}
 }
 
-// finish turns a draft into a file that never changes.
+// finish ends the decision on a file, and reports its conditions.
 func (d *Decision) finish(f *File) {
 	if f.isNew() {
 		f.wentBack = d.checkRevision(f)
 	}
-	if c := f.Good; c != nil {
+	if c := cmp.Or(f.Good, f.Latest.Any()); c != nil {
 		f.Format = c.Format
-	} else if f.Latest != nil && f.Latest.Content != nil {
-		f.Format = f.Latest.Content.Format
 	}
 	if f.State == Accepted && !f.Good.IsExport() && len(f.offer.problems) > 0 {
 		f.State = Rejected // by rules that came after it
 	}
 	if d.justGone(f) {
-		d.Wake = files.Earliest(d.Wake, f.goneAt.Add(files.MoveTime))
+		d.wakeAt(f.goneAt.Add(files.MoveTime))
+		d.Removing = true
 	}
-	if f.entry.Muted && f.Good != nil && f.Good.Document != nil {
-		f.warnings = append(f.warnings, f.Good.Document.Warnings...)
+	list := slices.Concat(asProblems(f.why), f.wentBack, d.notes[f.Path])
+	if f.muted && f.Good != nil && f.Good.Document != nil {
+		list = append(list, asWarnings(f.Good.Document.Warnings)...)
 	}
-	f.problems = f.sorted(slices.Concat(f.errors, f.problems, f.offer.problems))
-	f.warnings = f.sorted(slices.Concat(f.wentBack, f.warnings, f.offer.warnings))
+	if len(list) > 0 {
+		list = inOrder(f.Path, list, f.offer.conditions)
+	} else {
+		list = f.offer.conditions
+	}
+	d.Conditions = append(d.Conditions, list...)
 	f.before = nil
 }
 
-// MayHaveHad is for a start without last good content. Of the services that the kernel has, it
-// counts those that no file defines, if there is a file that may have held them and is invalid,
-// missing or emptied. Otherwise the count is zero.
-func (o *Outcome) MayHaveHad(inKernel []services.Name) (path string, count int) {
-	unknown := setOf(inKernel)
-	maps.DeleteFunc(unknown, func(name services.Name, _ bool) bool { return o.Catalog.Find(name) != nil })
-	if len(unknown) == 0 {
-		return "", 0
+func (d *Decision) wakeAt(t time.Time) { d.Wake = files.Earliest(d.Wake, t) }
+
+// asProblems gives a code to the errors that lack one.
+func asProblems(list []conditions.Condition) []conditions.Condition {
+	list = slices.Clone(list)
+	for i := range list {
+		list[i].Code = cmp.Or(list[i].Code, services.Invalid)
 	}
-	export, exported := "", false
-	for _, f := range o.Files {
-		if f.Good == nil && !f.gone() || slices.ContainsFunc(f.offer.invalid, func(name services.Name) bool { return unknown[name] }) {
-			return f.Path, len(unknown)
+	return list
+}
+
+// asWarnings is for errors that cost an export only one of its objects, and for warnings stored without a code.
+func asWarnings(list []conditions.Condition) []conditions.Condition {
+	list = slices.Clone(list)
+	for i, c := range list {
+		if c.Code.Effect() != conditions.Note {
+			list[i].Code = services.Skipped
 		}
-		if f.Good.IsExport() {
-			export = f.Path
-			exported = exported || slices.ContainsFunc(f.offer.definitions, func(d *definition) bool { return !slices.Contains(builtIn, d.base.Name) })
+	}
+	return list
+}
+
+// inOrder puts a file's conditions in the order of its lines, without repeats.
+func inOrder(path string, lists ...[]conditions.Condition) []conditions.Condition {
+	seen := map[conditions.Condition]bool{}
+	list := slices.DeleteFunc(slices.Concat(lists...), func(c conditions.Condition) bool {
+		repeat := seen[c]
+		seen[c] = true
+		return repeat
+	})
+	place := func(c conditions.Condition) int {
+		if c.File != path {
+			return math.MaxInt
 		}
+		return c.Line
 	}
-	emptied := o.Catalog.Size().Services == 0 || export != "" && !exported
-	if !emptied || len(unknown) < FewestEmptied || o.Settings.MaxRemoval >= 1 {
-		return "", 0
-	}
-	return cmp.Or(export, o.Files[0].Path), len(unknown)
+	slices.SortStableFunc(list, func(a, b conditions.Condition) int { return cmp.Compare(place(a), place(b)) })
+	return list
 }
 
 // checkRevision warns of an export that is older than the one before.
@@ -137,87 +129,69 @@ func (d *Decision) checkRevision(f *File) []conditions.Condition {
 	if was == nil || now.Revision == 0 || now.Revision >= was.Revision {
 		return nil
 	}
+	differs := func(next *definition) bool {
+		old := d.from.active[next.Name]
+		return old == nil || !old.base.Equal(next.base)
+	}
 	// Some formats record only their newest object, which may have been deleted.
-	if now.Lineage().Revision == 0 {
-		if !slices.ContainsFunc(f.offer.definitions, func(next *definition) bool {
-			old := d.from.active[next.base.Name]
-			return old == nil || !sameMeaning(old.base, next.base)
-		}) {
-			return nil
-		}
+	if now.Lineage().Revision == 0 && !slices.ContainsFunc(f.offer.definitions, differs) {
+		return nil
 	}
-	return []conditions.Condition{{File: f.Path, Message: fmt.Sprintf(
-		"its revision went back from %d to %d, and it is applied: unless etcd was restored, check that this is not an older export", was.Revision, now.Revision)}}
+	return []conditions.Condition{services.Suspicious.In(f.Path,
+		"its revision went back from %d to %d, and it is applied: unless etcd was restored, check that this is not an older export",
+		was.Revision, now.Revision)}
 }
 
-// sorted puts a file's messages in the order of its lines, without repeats.
-func (f *File) sorted(list []conditions.Condition) []conditions.Condition {
-	if len(list) < 2 {
-		return list
-	}
-	seen := make(map[conditions.Condition]bool, len(list))
-	list = slices.DeleteFunc(list, func(p conditions.Condition) bool {
-		repeat := seen[p]
-		seen[p] = true
-		return repeat
-	})
-	place := func(p conditions.Condition) int {
-		if p.File != f.Path {
-			return math.MaxInt
-		}
-		return p.Line
-	}
-	slices.SortStableFunc(list, func(a, b conditions.Condition) int { return cmp.Compare(place(a), place(b)) })
-	return list
-}
-
-// checkAge returns the problem of a stale export, or notes when that will change.
-func (d *Decision) checkAge(f *File) []conditions.Condition {
+// checkAge reports a stale export, or notes when that will change.
+func (d *Decision) checkAge(f *File) {
 	limit := d.Settings.StaleAfter
 	if limit <= 0 || !f.Good.IsExport() || f.State == Rejected || f.Latest == nil {
-		return nil
+		return
 	}
 	written := f.Latest.Modified
 	message := "the export is stale: it was written at %s, and stale_after is %s: check the job that makes it"
 	if credible := written.Add(-clockSlack); credible.After(d.in.Now) {
-		d.Wake = files.Earliest(d.Wake, credible)
-		message = "the export may be stale: it is dated %s, in the future, and stale_after is %s: correct the clock of this host, or of the one that makes it"
+		d.wakeAt(credible)
+		message = "the export may be stale: it is dated %s, in the future, and stale_after is %s: " +
+			"correct the clock of this host, or of the one that makes it"
 	} else if due := written.Add(limit); due.After(d.in.Now) {
-		d.Wake = files.Earliest(d.Wake, due)
-		return nil
+		d.wakeAt(due)
+		return
 	}
-	return []conditions.Condition{{File: f.Path, Code: StaleExport, Message: fmt.Sprintf(message, written.Format(time.RFC3339), limit)}}
+	d.Conditions = append(d.Conditions, StaleExport.In(f.Path, message, written.Format(time.RFC3339), limit))
 }
 
 // examineRejected reports what else is wrong with files that are invalid, so
 // that one run shows it all.
 func (d *Decision) examineRejected() {
 	claims := d.claims.Draft()
-	for f := range d.drafts() {
-		if f.partial == nil || f.entry.Muted {
+	for _, f := range d.Files {
+		if f.partial == nil || f.muted {
 			continue
 		}
-		cluster := gatherCluster([]*File{{document: &services.Document{Cluster: d.cluster}}, {document: f.partial}})
+		cluster := joinClusters(d.cluster, f.partial.Cluster)
 		o := d.newOffer(f.Path, f.partial, false, d.rulesFor(cluster, nil))
-		f.problems, f.warnings = append(f.problems, o.problems...), append(f.warnings, o.warnings...)
+		d.note(f.Path, o.conditions...)
 		for _, next := range o.definitions {
-			if holder, problem := claims.Add(next.service); holder != nil && holder.Origin.File != f.Path {
-				f.problems = append(f.problems, problem)
+			if holder, problem := claims.Add(next.Service); holder != nil && holder.Origin.File != f.Path {
+				d.note(f.Path, problem)
 			}
 		}
 	}
 }
 
-// idleOverrides warns of names that may be misspelt.
-func (d *Decision) idleOverrides() (warnings []conditions.Condition) {
+func (d *Decision) note(path string, list ...conditions.Condition) {
+	d.notes[path] = append(d.notes[path], list...)
+}
+
+// checkOverrides warns of names that may be misspelt.
+func (d *Decision) checkOverrides() {
 	for _, pattern := range slices.Sorted(maps.Keys(d.rules.exact)) {
 		if name, err := services.ParseName(pattern); err == nil && d.find(name) == nil {
 			at := d.rules.exact[pattern].Values.Origin
-			warnings = append(warnings, conditions.Condition{
-				File: at.File, Line: at.Line,
-				Message: "the override for " + pattern + " matches no service: check the name and namespace, or remove it",
-			})
+			c := services.Suspicious.In(at.File, "the override for %s matches no service: check the name and namespace, or remove it", pattern)
+			c.Line = at.Line
+			d.Conditions = append(d.Conditions, c)
 		}
 	}
-	return warnings
 }

@@ -37,18 +37,18 @@ type Standing struct {
 // Save returns the file's part of the state.
 func (f *File) Save() Saved {
 	s := Saved{Path: f.Path, Good: f.Good, Objects: f.objects}
-	s.Standing = Standing{f.Format, slices.Clone(f.offer.invalid), f.gone() || f.entry.Muted, f.blockedAs, f.Revision}
+	s.Standing = Standing{f.Format, slices.Clone(f.offer.invalid), f.gone() || f.muted, f.blockedAs, f.Revision}
 	if f.gone() {
-		s.Good, s.Objects = f.Settled, f.settledObjects
+		s.Good, s.Objects = f.settled.Good, f.settled.objects
 	}
 	switch {
 	case s.Good == nil || s.Good.Data == nil && s.Objects == nil:
 		s.Good = nil // the defaults, which stand for a missing settings file, have no bytes
-	case s.Objects == nil || len(f.offer.warnings) == 0:
+	case s.Objects == nil || len(f.offer.conditions) == 0:
 		s.Identity = s.Good.Identity
 	}
 	for _, c := range f.waiting {
-		s.LeftOut = append(s.LeftOut, c.base.Name)
+		s.LeftOut = append(s.LeftOut, c.Name)
 	}
 	for _, old := range f.kept {
 		s.Kept = append(s.Kept, old.base)
@@ -60,47 +60,48 @@ func (f *File) Save() Saved {
 func (s *State) Restore(saved []Saved, blockedOf int) {
 	d := s.begin(Input{}, s.settings, files.Layout{})
 	for _, from := range saved {
-		f := draft(noFile, files.Entry{Path: from.Path, Muted: from.Muted})
-		f.Good, f.Settled, f.Format, f.blockedAs, f.Revision = from.Good, from.Good, from.Format, from.BlockedAs, from.Revision
-		if f.Good != nil {
-			f.settledObjects = f.Good.Objects
+		f := d.addFile(nil, files.Entry{Path: from.Path, Muted: from.Muted})
+		f.Format, f.blockedAs, f.Revision = from.Format, from.BlockedAs, from.Revision
+		if from.Good != nil {
+			f.settled = Version{from.Good, from.Good.Objects}
 		}
 		if !from.Muted {
-			f.objects = f.settledObjects
+			f.Version = f.settled
 		}
-		d.Files = append(d.Files, f)
 	}
 	d.makeOffers()
-	d.placement = s.newPlacement(0)
-	add := func(next *definition) bool {
-		holder, _ := d.claims.Add(next.service)
-		if holder == nil {
-			d.changes[next.base.Name] = next
+	d.beginPlacement(0)
+	// A kept service may be a part, to which an override gives back what it had lost.
+	activate := func(next *definition, kind services.SourceKind) bool {
+		one := []services.Contender{{Kind: kind, Wanted: next.Service}}
+		d.claims.Resolve(one)
+		if one[0].Served != nil {
+			next.Service, d.changes[next.Name] = one[0].Served, next
 		}
-		return holder == nil
+		return one[0].Served != nil
 	}
 	for i, f := range d.Files {
 		leftOut, invalid := setOf(saved[i].LeftOut), setOf(f.offer.invalid)
 		for _, next := range f.offer.definitions {
-			if leftOut[next.base.Name] || !add(next) {
-				f.waiting = append(f.waiting, candidate{definition: next})
+			if leftOut[next.Name] || !activate(next, services.FromServiceFile) {
+				f.waiting = append(f.waiting, candidate{definition: next, holder: noRoom}) // until the next decision tells
 			}
 		}
 		// What was active stays so, even if other flags make it invalid here.
-		kept := slices.Clip(saved[i].Kept)
 		for j := 0; len(invalid) > 0 && j < len(f.document.Services); j++ {
 			if base := f.document.Services[j]; invalid[base.Name] && !leftOut[base.Name] {
-				kept = append(kept, base)
+				saved[i].Kept = append(saved[i].Kept, base)
 			}
 		}
-		for _, base := range kept {
+	}
+	for i, f := range d.Files {
+		for _, base := range saved[i].Kept {
 			old, _, _ := d.define(base, f.Path, files.IsExportFormat(f.Format) || f.Good.IsExport(), d.rules)
-			if problems, _ := old.service.Validate(); len(problems) == 0 && add(old) {
+			if problems, _ := old.Validate(); len(problems) == 0 && activate(old, services.FromExport) {
 				f.kept = append(f.kept, old)
 			}
 		}
-		f.objects = f.settledObjects
-		f.State, f.before = Rejected, nil // so that the next decision looks at it
+		f.Version, f.State, f.before = f.settled, Rejected, nil
 	}
 	d.buildCatalog()
 	d.ServiceCIDRs, d.BlockedOf = s.ServiceCIDRs, blockedOf

@@ -1,7 +1,6 @@
 package merge
 
 import (
-	"fmt"
 	"net/netip"
 	"reflect"
 	"slices"
@@ -107,12 +106,12 @@ func (r *rules) misfit(path string, o *offer) []conditions.Condition {
 		}
 	}
 	if valid, invalid := len(o.definitions), len(o.invalid); outside < 2 || 2*outside <= proxied {
-		if invalid < FewestEmptied || valid > 0 && invalid <= max(valid, freeLosses) {
+		if invalid < fewestEmptied || valid > 0 && invalid <= max(valid, freeLosses) {
 			return nil
 		}
-		return []conditions.Condition{{File: path, Message: fmt.Sprintf(
-			"%d of its %d services are invalid: see the warnings, and check that no newer stillproxy wrote it", invalid, valid+invalid)}}
+		return []conditions.Condition{services.Invalid.In(path,
+			"%d of its %d services are invalid: see the warnings, and check that no newer stillproxy wrote it", invalid, valid+invalid)}
 	}
-	return []conditions.Condition{{File: path, Message: fmt.Sprintf(
-		"%d of its %d services lie outside the service range %v: correct service_cidr, or check that this is the right cluster's export", outside, proxied, r.ranges)}}
+	return []conditions.Condition{services.Invalid.In(path,
+		"%d of its %d services lie outside the service range %v: correct service_cidr, or check that this is the right cluster's export", outside, proxied, r.ranges)}
 }
