@@ -19,24 +19,27 @@ type Flannel struct {
 	MTU      int
 }
 
-// ReadFlannel reads a subnet.env. A missing file gives nothing, and no error.
-func ReadFlannel(path string) (Flannel, error) {
+// ReadSmallFile returns the first 64 KiB of another program's text file. It does not hang on a FIFO.
+func ReadSmallFile(path string) (string, error) {
 	file, err := os.OpenFile(path, os.O_RDONLY|unix.O_NONBLOCK, 0)
-	if errors.Is(err, fs.ErrNotExist) {
-		return Flannel{}, nil
-	} else if err != nil {
-		return Flannel{}, err
+	if err != nil {
+		return "", err
 	}
 	defer func() { _ = file.Close() }()
 	if info, err := file.Stat(); err != nil || !info.Mode().IsRegular() {
-		return Flannel{}, fmt.Errorf("%s is not a regular file: point flannel_env at flannel's subnet.env", path)
+		return "", fmt.Errorf("%s is not a regular file", path)
 	}
 	text, err := io.ReadAll(io.LimitReader(file, 64<<10))
-	if err != nil {
-		return Flannel{}, err
+	return strings.TrimPrefix(string(text), "\ufeff"), err
+}
+
+// ReadFlannel reads a subnet.env. A missing file gives nothing, and no error.
+func ReadFlannel(path string) (f Flannel, _ error) {
+	text, err := ReadSmallFile(path)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return f, fmt.Errorf("%w: point flannel_env at flannel's subnet.env", err)
 	}
-	var f Flannel
-	for line := range strings.Lines(strings.TrimPrefix(string(text), "\ufeff")) {
+	for line := range strings.Lines(text) {
 		key, value, _ := strings.Cut(strings.TrimPrefix(strings.TrimSpace(line), "export "), "=")
 		value = strings.Trim(value, ` "'`)
 		switch key = strings.ToUpper(strings.TrimSpace(key)); key {

@@ -55,7 +55,6 @@ type Host struct {
 	Private map[netip.Prefix]string
 	// NodePortRanges is nodeport_addresses, with "primary" worked out.
 	NodePortRanges []netip.Prefix
-	Warnings       []string
 
 	node          services.Node
 	openBridge    [2]string // by family

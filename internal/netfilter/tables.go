@@ -18,8 +18,14 @@ var FamilyNames = map[uint8]string{
 	unix.NFPROTO_NETDEV: "netdev", unix.NFPROTO_BRIDGE: "bridge",
 }
 
-// BaseChain is an nftables chain that hangs on a hook, named as nft names it.
-type BaseChain struct{ Family, Table, Name string }
+// BaseChain is an nftables chain that hangs on a hook.
+type BaseChain struct {
+	Family         uint8
+	Table, Name    string
+	Hook, Priority int
+	NAT            bool
+	Drops          bool // by its policy
+}
 
 // TraceTable is that of "stillproxy trace". It only watches.
 const TraceTable = "stillproxy-trace"
@@ -32,9 +38,13 @@ func BaseChains() (chains []BaseChain, _ error) {
 	request := Socket{}.request(unix.NFNL_SUBSYS_NFTABLES, unix.NFT_MSG_GETCHAIN, unix.NLM_F_DUMP, unix.NFPROTO_UNSPEC)
 	err := request.ExecuteIter(unix.NETLINK_NETFILTER, 0, func(message []byte) bool {
 		attributes := message[nl.SizeofNfgenmsg:]
-		c := BaseChain{FamilyNames[message[0]], Text(attributes, unix.NFTA_CHAIN_TABLE), Text(attributes, unix.NFTA_CHAIN_NAME)}
-		if c.Family != "" && c.Table != TraceTable && Get(attributes, unix.NFTA_CHAIN_HOOK) != nil {
-			chains = append(chains, c)
+		table, hook := Text(attributes, unix.NFTA_CHAIN_TABLE), Get(attributes, unix.NFTA_CHAIN_HOOK)
+		if hook != nil && FamilyNames[message[0]] != "" && table != TraceTable {
+			chains = append(chains, BaseChain{
+				Family: message[0], Table: table, Name: Text(attributes, unix.NFTA_CHAIN_NAME),
+				Hook: int(Uint32(hook, unix.NFTA_HOOK_HOOKNUM)), Priority: int(int32(Uint32(hook, unix.NFTA_HOOK_PRIORITY))),
+				NAT: Text(attributes, unix.NFTA_CHAIN_TYPE) == "nat", Drops: Uint32(attributes, unix.NFTA_CHAIN_POLICY) == 0,
+			})
 		}
 		return true
 	})

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"stillproxy/internal/netfilter"
+	"stillproxy/services"
 )
 
 // decoder puts one rule of the kernel's into words. It knows what our own rules are
@@ -23,8 +24,16 @@ type decoder struct {
 	loaded  string // what the next comparison is about
 	mask    []byte
 	modulus uint32
-	chance  float64 // that the last comparison with a random number holds
-	target  []byte  // the address and then the port, as they are loaded
+	target  []byte // the address and then the port, as they are loaded
+}
+
+// Describe puts a rule's expressions into words. They may leave parts out.
+func Describe(family services.Family, expressions []byte) string {
+	d := &decoder{syntax: syntax{family}}
+	for _, e := range netfilter.All(expressions) {
+		d.read(e)
+	}
+	return strings.Join(d.words, " ")
 }
 
 func (d *decoder) say(words ...any) {
@@ -95,7 +104,6 @@ func (d *decoder) compare(op uint32, data []byte) {
 	switch {
 	case d.loaded == "numgen" && len(data) == 4:
 		with = binary.BigEndian.Uint32(data)
-		d.chance = float64(binary.BigEndian.Uint32(data)) / float64(d.modulus)
 		d.loaded = fmt.Sprint("numgen random mod ", d.modulus)
 	case d.loaded == protocol.text && len(data) == 1:
 		if with = data[0]; protocolNumbers[parseProtocol(data[0])] == data[0] {

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
@@ -160,11 +159,8 @@ func (s syntax) spell(raw []byte, wanted []rule, place int) rule {
 		}
 	}
 	// Our words may leave parts out. "nft --handle list" finds the rule.
-	d := &decoder{syntax: s}
-	for _, e := range netfilter.All(netfilter.Get(raw, unix.NFTA_RULE_EXPRESSIONS)) {
-		d.read(e)
-	}
-	words, handle := strings.Join(d.words, " "), netfilter.Get(raw, unix.NFTA_RULE_HANDLE)
+	words := Describe(s.family, netfilter.Get(raw, unix.NFTA_RULE_EXPRESSIONS))
+	handle := netfilter.Get(raw, unix.NFTA_RULE_HANDLE)
 	return rule{text: fmt.Sprintf("%s # handle %d", words, binary.BigEndian.Uint64(handle))}
 }
 

@@ -113,8 +113,7 @@ func (e *exam) isLocalPod(addr netip.Addr) bool {
 }
 
 func (e *exam) answersNodePortsAt(addr netip.Addr) bool {
-	ranges := services.FamilyOf(addr).Ranges(e.host.NodePortRanges)
-	return e.owns(addr) && (len(ranges) == 0 || services.InRanges(ranges, addr))
+	return e.plans[services.FamilyOf(addr)].Host.AnswersNodePortsAt(addr)
 }
 
 // nodePortAddress returns the address at which pods and the host would dial a node port.

@@ -13,6 +13,7 @@ import (
 	"stillproxy/internal/dataplane"
 	"stillproxy/internal/dataplane/iptables"
 	"stillproxy/internal/inspect/tracer"
+	"stillproxy/internal/plan"
 	"stillproxy/route"
 	"stillproxy/services"
 )
@@ -25,6 +26,7 @@ type exam struct {
 	machine fs.FS
 
 	host   *tracer.Host
+	plans  [2]*plan.Plan
 	served []services.Family // those with something to serve
 	rules  [2]familyRules
 	walked func() walked
@@ -61,7 +63,7 @@ func (e *exam) readRules(family services.Family) (r familyRules) {
 	}
 	r.unread = map[string]error{}
 	for _, name := range slices.DeleteFunc(slices.Clone(tables.Native), isKubeProxyTable) {
-		r.unread[name] = r.ReadNative(e.ctx, name)
+		r.unread[name] = r.ReadNative(name)
 	}
 	return r
 }
@@ -77,7 +79,7 @@ func gather(ctx context.Context, subject Subject, machine fs.FS) (e *exam, err e
 		if e.Needs(family) {
 			e.served = append(e.served, family)
 		}
-		e.rules[family] = e.readRules(family)
+		e.plans[family], e.rules[family] = host.Plan(family, e.Input), e.readRules(family)
 	}
 	return e, nil
 }

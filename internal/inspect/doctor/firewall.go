@@ -1,8 +1,6 @@
 package doctor
 
 import (
-	"errors"
-	"os/exec"
 	"slices"
 	"strconv"
 	"strings"
@@ -202,8 +200,6 @@ func checkNFTables(e *exam) {
 			switch err := r.unread[name]; {
 			case isKubeProxyTable(name):
 				ofKubeProxy = append(ofKubeProxy, name)
-			case errors.Is(err, exec.ErrNotFound):
-				doubt(name, "and cannot be read without the nft program")
 			case err != nil:
 				doubt(name, "and cannot be judged ("+err.Error()+")")
 			}

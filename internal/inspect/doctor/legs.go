@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"stillproxy/internal/inspect/tracer"
+	"stillproxy/internal/plan"
 	"stillproxy/services"
 )
 
@@ -34,12 +35,6 @@ const (
 	toOtherNode           // the overlay's own packets
 )
 
-// A frontend is an address and port of a service. A node port has no address.
-type frontend struct {
-	tracer.Target
-	external bool
-}
-
 // walkedInFull is how many services are walked even if an earlier one stands for them.
 const walkedInFull = 100
 
@@ -57,17 +52,14 @@ type legMaker struct {
 // that no rule or route tells from it.
 func (e *exam) legs(family services.Family, rules *tracer.Ruleset) []*leg {
 	m := &legMaker{exam: e, family: family, clients: e.clientsIn(family), classOf: rules.Classes(), seen: map[any]bool{}}
+	planned := slices.Collect(e.plans[family].Services())
 	// A jump that is missing altogether is the rules check's finding.
 	if rules.Hooked() {
-		for i, s := range e.Catalog.Services() {
+		for i, s := range planned {
 			m.addService(s, i < walkedInFull)
 		}
-		for _, addr := range e.Settings.DNS.Addresses {
-			for _, protocol := range []services.Protocol{services.UDP, services.TCP} {
-				if family.Has(addr) && e.DNSPort != 0 {
-					m.addFrontend(services.Name{}, "built-in DNS", frontend{Target: tracer.Target{To: netip.AddrPortFrom(addr, 53), Protocol: protocol}}, nil)
-				}
-			}
+		for _, at := range e.plans[family].Host.DNSSockets() {
+			m.addFrontend(services.Name{}, "built-in DNS", plan.Frontend{Socket: at}, nil)
 		}
 	}
 	for _, pod := range m.clients.pods {
@@ -78,7 +70,7 @@ func (e *exam) legs(family services.Family, rules *tracer.Ruleset) []*leg {
 			l.Destinations, l.pass = pod.subnet, []tracer.Traffic{{In: pod.link, Out: pod.link}}
 		}
 	}
-	for _, s := range e.Catalog.Services() {
+	for _, s := range planned {
 		m.addArrivals(s)
 	}
 	m.addOverlay()
@@ -116,86 +108,69 @@ func (m *legMaker) isNew(key any) bool {
 	return !seen
 }
 
-func (m *legMaker) addService(s *services.Service, inFull bool) {
-	if !s.ProxiedIn(m.family) {
-		return
-	}
+func (m *legMaker) addService(s *plan.Service, inFull bool) {
 	type kind struct {
 		frontend, endpoint class
-		protocol           services.Protocol
-		traits             [7]bool
+		plan.Kind
+		services.Protocol
+		services.Policy
+		traits [3]bool
 	}
 	for _, port := range s.Ports {
-		at := func(addr netip.Addr, number uint16) tracer.Target {
-			return tracer.Target{To: netip.AddrPortFrom(addr, number), Protocol: port.Protocol}
-		}
-		var frontends []frontend
-		if clusterIP, has := s.ClusterIP(m.family); has {
-			frontends = append(frontends, frontend{at(clusterIP, port.Port), false})
-		}
-		for _, addr := range port.NotAt.Without(slices.Concat(s.ExternalIPs, s.LoadBalancerIPs)) {
-			if m.family.Has(addr) {
-				frontends = append(frontends, frontend{at(addr, port.Port), true})
-			}
-		}
-		if port.NodePort != 0 {
-			frontends = append(frontends, frontend{at(netip.Addr{}, port.NodePort), true})
-		}
-		targets := s.Targets(port, m.family, m.Failing[s.Name], nil)
-		for _, f := range frontends {
-			k, walk := kind{frontend: m.class(f.To), protocol: port.Protocol, traits: [...]bool{
-				f.external, f.To.Addr().IsValid(), m.owns(f.To.Addr()), s.InternalPolicy == services.PolicyLocal,
-				s.ExternalPolicy == services.PolicyLocal, len(s.AllowFrom) > 0, len(s.LoadBalancerSourceRanges) > 0,
-			}}, inFull
-			for _, t := range targets {
+		for _, f := range port.Frontends {
+			k := kind{frontend: m.class(netip.AddrPortFrom(f.Address, f.First)), Kind: f.Kind, Protocol: f.Protocol, Policy: f.Policy}
+			k.traits = [...]bool{m.owns(f.Address), s.AllowFrom != nil, port.External != nil && port.External.Balancer != nil}
+			walk := false
+			for _, t := range port.Targets() {
 				k.endpoint = m.class(t.Address)
-				walk = m.isNew(k) || walk
+				walk = m.isNew(k) || inFull || walk
 			}
-			if walk && len(targets) > 0 {
+			if walk {
 				m.addFrontend(s.Name, s.Name.String(), f, m.clients.outsiders)
 			}
 		}
 	}
 	for _, from := range m.clients.outsiders {
-		if port := s.HealthCheckNodePort; port != 0 && m.answersNodePortsAt(from.own) {
+		if port := s.HealthPort; port != 0 && m.answersNodePortsAt(from.own) {
 			m.add(toHealthCheck, from, tracer.Target{To: netip.AddrPortFrom(from.own, port)}, fmt.Sprintf("health checks of %s on port %d", s.Name, port))
 		}
 	}
 }
 
-func (m *legMaker) addFrontend(service services.Name, name string, f frontend, outsiders []client) {
+func (m *legMaker) addFrontend(service services.Name, name string, f plan.Frontend, outsiders []client) {
 	// A finding speaks of the first client, so those come first whom the frontend is for.
 	clients := slices.Concat(m.clients.pods, []client{{name: "this host"}}, outsiders)
-	if f.external {
+	if f.Kind != plan.ClusterIP {
 		clients = slices.Concat(outsiders, clients[:len(clients)-len(outsiders)])
 	}
 	for _, from := range clients {
-		to, outside := f.Target, slices.Contains(outsiders, from)
-		if !to.To.Addr().IsValid() {
-			addr := from.own
+		addr, outside := f.Address, slices.Contains(outsiders, from)
+		if f.Kind == plan.NodePort {
+			addr = from.own
 			if !outside {
 				addr = m.nodePortAddress(m.family)
 			}
-			if to.To = netip.AddrPortFrom(addr, to.To.Port()); !m.answersNodePortsAt(addr) {
+			if !m.answersNodePortsAt(addr) {
 				continue
 			}
 		}
-		if m.owns(to.To.Addr()) && slices.Contains(m.Settings.ProtectedPorts, to.To.Port()) {
+		if m.owns(addr) && slices.Contains(m.Settings.ProtectedPorts, f.First) {
 			continue
 		}
+		to := tracer.Target{To: netip.AddrPortFrom(addr, f.First), Protocol: f.Protocol}
 		l := m.add(toService, from, to, "traffic from "+from.name+" to "+name)
 		// Only a machine with a route for the service range can dial a cluster IP.
-		l.service, l.pass, l.optional = service, []tracer.Traffic{{Mark: 1 << m.Settings.MasqueradeBit}}, l.optional || outside && !f.external
+		l.service, l.pass, l.optional = service, []tracer.Traffic{{Mark: 1 << m.Settings.MasqueradeBit}}, l.optional || outside && f.Kind == plan.ClusterIP
 	}
 }
 
 // addArrivals adds what other nodes send to the service's endpoints on this one.
-func (m *legMaker) addArrivals(s *services.Service) {
-	if !s.ProxiedIn(m.family) || s.InternalPolicy == services.PolicyLocal && s.ExternalPolicy == services.PolicyLocal {
-		return
-	}
+func (m *legMaker) addArrivals(s *plan.Service) {
 	for _, port := range s.Ports {
-		for _, t := range s.Targets(port, m.family, m.Failing[s.Name], nil) {
+		if !slices.ContainsFunc(port.Frontends, func(f plan.Frontend) bool { return f.Policy != services.PolicyLocal }) {
+			continue
+		}
+		for _, t := range port.Cluster {
 			addr, to := t.Address.Addr(), tracer.Target{To: t.Address, Protocol: port.Protocol}
 			if m.owns(addr) && m.isNew(to) {
 				for _, from := range m.clients.outsiders {
@@ -236,7 +211,8 @@ func (m *legMaker) addOverlay() {
 			l := m.add(kind, from, tracer.Target{To: netip.AddrPortFrom(to, t.port), Protocol: services.UDP}, what+way+t.peer.String())
 			l.OneWay, l.Carrier, l.pass[0].Carrier = true, t.carrier, t.carrier
 		}
-		if add(toOtherNode, client{}, t.peer, " to "); t.own.IsValid() && link != "" {
+		add(toOtherNode, client{}, t.peer, " to ")
+		if t.own.IsValid() && link != "" {
 			add(toHostPort, client{addr: t.peer, link: link}, t.own, " from ")
 		}
 	}

@@ -1,11 +1,9 @@
 package doctor
 
 import (
-	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
 	"net/netip"
 	"os"
@@ -16,23 +14,16 @@ import (
 	"github.com/miekg/dns"
 	"golang.org/x/sys/unix"
 
+	"stillproxy/route"
 	"stillproxy/services"
 )
 
 func readResolvConf(path string) (*dns.ClientConfig, error) {
-	file, err := os.OpenFile(path, os.O_RDONLY|unix.O_NONBLOCK, 0)
+	text, err := route.ReadSmallFile(path)
 	if err != nil {
 		return nil, err
 	}
-	defer func() { _ = file.Close() }()
-	if info, err := file.Stat(); err != nil || !info.Mode().IsRegular() {
-		return nil, fmt.Errorf("%s is not a regular file", path)
-	}
-	text, err := io.ReadAll(io.LimitReader(file, 64<<10))
-	if err != nil {
-		return nil, err
-	}
-	return dns.ClientConfigFromReader(bytes.NewReader(bytes.TrimPrefix(text, []byte("\ufeff"))))
+	return dns.ClientConfigFromReader(strings.NewReader(text))
 }
 
 // checkResolvConf asks from this host, which is let in wherever a pod is.

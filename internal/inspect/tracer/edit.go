@@ -3,6 +3,7 @@ package tracer
 import (
 	"fmt"
 	"net/netip"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -11,6 +12,9 @@ import (
 	"stillproxy/render"
 	"stillproxy/services"
 )
+
+// nft joins its arguments into a script, in which any other name could be a command.
+var plainName = regexp.MustCompile(`^[\w./ -]+$`)
 
 // Traffic is a kind of packets, for a rule that lets them by. Zero fields match any.
 type Traffic struct {
@@ -51,7 +55,7 @@ func (r *Rule) AcceptAhead(t Traffic) []string {
 	c := r.Chain
 	if !c.Table.Native() {
 		return slices.Concat([]string{c.Table.Program, "-w", "-t", c.Table.Name, "-I", c.Name, strconv.Itoa(r.Position)}, t.spell(false), []string{"-j", "ACCEPT"})
-	} else if !plainName.MatchString(c.Name) {
+	} else if !plainName.MatchString(c.Table.Name + c.Name) {
 		return nil
 	}
 	place := "insert"
@@ -69,7 +73,7 @@ func (r *Rule) Removal() []string {
 		return []string{c.Table.Program, "-w", "-t", c.Table.Name, "-P", c.Name, "ACCEPT"}
 	case !c.Table.Native():
 		return append([]string{c.Table.Program, "-w", "-t", c.Table.Name, "-D", c.Name}, iptables.Words(r.Text)...)
-	case !plainName.MatchString(c.Name):
+	case !plainName.MatchString(c.Table.Name + c.Name):
 		return nil
 	case r.Text == "":
 		return []string{"nft", "chain " + c.Table.Name + " " + c.Name + " { policy accept; }"}

@@ -183,7 +183,7 @@ func (r *Rule) matchOf(c clause, o option) match {
 	case "-p", "--ctproto":
 		return protocolIs(o.value)
 	case "-i", "-o":
-		return linkIs(o.name == "-o", o.value, "+")
+		return when(func(p *Packet) bool { return named(p.link(o.name == "-o"), o.value) })
 	case "-f", "--rt-type": // No fragment, and no routing header, which ufw drops.
 		return always(no)
 	case "--state", "--ctstate", "--ctstatus", "--ctdir":
@@ -221,7 +221,7 @@ func physdev(o option, p *Packet) truth {
 	case o.name == "--physdev-is-bridged" || o.name == "--physdev-is-out":
 		return truthOf(p.bridged)
 	case o.name == "--physdev-in" && port != "" && !p.Reply:
-		return truthOf(named(port, o.value, "+"))
+		return truthOf(named(port, o.value))
 	case o.name == "--physdev-out" && !p.bridged:
 		return no
 	}

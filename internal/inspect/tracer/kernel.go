@@ -5,11 +5,12 @@ import (
 	"errors"
 	"os"
 	"os/exec"
-	"regexp"
 	"slices"
 	"strings"
 	"sync"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"stillproxy/internal/dataplane/iptables"
 	"stillproxy/internal/dataplane/nftables"
@@ -38,20 +39,25 @@ func read(ctx context.Context, family services.Family) (*Ruleset, error) {
 		s.NFT, s.randomFully = tools.NFT(), tools.RandomFully()
 		s.Dump, err = tools.Save(ctx)
 	}
-	if s.Unread = err; err != nil && len(s.Tables.IPTables()) > 0 && (!s.Tables.Own || !errors.Is(err, exec.ErrNotFound)) {
+	s.Unread = err
+	if err != nil && len(s.Tables.IPTables()) > 0 && (!s.Tables.Own || !errors.Is(err, exec.ErrNotFound)) {
 		return nil, err
 	}
 	s.attachIPTables(s.Dump, s.Program, false)
-	if !s.Tables.Own {
-		return s, nil
+	s.socket = sync.OnceValues(func() (netfilter.Socket, error) {
+		socket, err := netfilter.Open()
+		if err == nil {
+			context.AfterFunc(ctx, socket.Close)
+		}
+		return socket, err
+	})
+	if s.Tables.Own {
+		return s, s.ReadNative(ownTable(family))
 	}
-	live, err := nftables.OpenLive(family)
-	if s.table = live != nil; s.table {
-		context.AfterFunc(ctx, live.Close)
-		s.attachOwnTable(live)
-	}
-	return s, err
+	return s, nil
 }
+
+func ownTable(family services.Family) string { return nftFamily(family) + " " + nftables.TableName }
 
 func nftFamily(family services.Family) string { return [...]string{"ip", "ip6"}[family] }
 
@@ -80,7 +86,7 @@ func (s *Ruleset) Hooked() bool {
 }
 
 // HasOurs reports whether any chain is ours.
-func (s *Ruleset) HasOurs() bool { return s.table || s.Dump.HasOurs() }
+func (s *Ruleset) HasOurs() bool { return s.Tables.Own || s.Dump.HasOurs() }
 
 // OfKubeProxy reports whether kube-proxy made the chain.
 func (c *Chain) OfKubeProxy() bool { return iptables.IsKubeProxyChain(c.Name) }
@@ -106,6 +112,8 @@ type Tables struct {
 	Native    []string // of other programs, such as "inet firewalld"
 	Own       bool     // that of nftables mode
 	Err       error    // from listing those of nftables
+
+	bases map[string][]netfilter.BaseChain // of the native tables and our own
 }
 
 // IPTables lists those of both variants.
@@ -128,14 +136,16 @@ func LegacyTables(family services.Family) (inUse []string, some bool) {
 func ListTables(family services.Family) (t Tables) {
 	t.Legacy, t.AnyLegacy = LegacyTables(family)
 	chains, err := netfilter.BaseChains()
+	t.bases = map[string][]netfilter.BaseChain{}
 	for _, c := range chains {
-		list, name := &t.Native, c.Family+" "+c.Table
-		if madeByIPTables(name, c.Name) {
+		list, name := &t.Native, netfilter.FamilyNames[c.Family]+" "+c.Table
+		if madeByIPTables(c) {
 			list, name = &t.NFT, c.Table
 		}
-		if name == nftFamily(family)+" "+nftables.TableName {
+		t.bases[name] = append(t.bases[name], c)
+		if name == ownTable(family) {
 			t.Own = true
-		} else if c.Family != nftFamily(1-family) && !slices.Contains(*list, name) {
+		} else if c.Family != netfilter.Family(1-family) && !slices.Contains(*list, name) {
 			*list = append(*list, name)
 		}
 	}
@@ -143,10 +153,10 @@ func ListTables(family services.Family) (t Tables) {
 	return t
 }
 
-func madeByIPTables(table, chain string) bool {
-	family, name, _ := strings.Cut(table, " ")
-	_, known := tablePriorities[name]
-	return (family == "ip" || family == "ip6") && known && chain == strings.ToUpper(chain) && slices.Contains(hookNames, strings.ToLower(chain))
+func madeByIPTables(c netfilter.BaseChain) bool {
+	_, known := tablePriorities[c.Table]
+	return known && (c.Family == unix.NFPROTO_IPV4 || c.Family == unix.NFPROTO_IPV6) &&
+		c.Name == strings.ToUpper(c.Name) && slices.Contains(hookNames, strings.ToLower(c.Name))
 }
 
 // ReadOther reads the iptables variant that stillproxy does not use. Unless it
@@ -160,23 +170,9 @@ func (s *Ruleset) ReadOther(ctx context.Context) (*Ruleset, error) {
 	if err == nil {
 		other.Dump, err = iptables.ParseDump(text)
 	}
-	if other.attachIPTables(other.Dump, other.Program, true); !other.HasOurs() {
+	other.attachIPTables(other.Dump, other.Program, true)
+	if !other.HasOurs() {
 		s.attachIPTables(other.Dump, other.Program, true)
 	}
 	return other, err
-}
-
-var plainName = regexp.MustCompile(`^[\w./ -]+$`)
-
-// ReadNative makes walks go through another program's nftables table.
-func (s *Ruleset) ReadNative(ctx context.Context, table string) error {
-	// nft joins its arguments into a script, in which an odd name would be a command.
-	if !plainName.MatchString(table) {
-		return errors.New("its name is not one that nft takes")
-	}
-	listing, err := netfilter.Output(ctx, time.Minute, "nft", "-j", "list table "+table)
-	if err != nil {
-		return err
-	}
-	return s.attachNative(table, listing)
 }

@@ -2,181 +2,175 @@ package tracer
 
 import (
 	"bytes"
-	"encoding/json"
+	"encoding/binary"
+	"errors"
 	"fmt"
-	"net/netip"
 	"slices"
-	"strings"
+	"sync"
 
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+
+	"stillproxy/internal/dataplane/nftables"
+	"stillproxy/internal/netfilter"
 	"stillproxy/services"
 )
 
-// attachNative reads another program's table from "nft -j list table". It knows
-// only the plainest rules, enough for a firewall such as firewalld. Any other
-// counts as one that cannot be judged.
-func (s *Ruleset) attachNative(name string, listing []byte) error {
-	var items struct {
-		Nftables []struct {
-			Chain *struct {
-				Name, Type, Hook, Policy string
-				Prio                     int
-			}
-			Rule *struct {
-				Chain  string
-				Handle int
-				Expr   []any
-			}
-		}
+// nftTable makes the chains of a table of nftables, ours or another program's. It
+// reads only the chains that a packet enters, and has the kernel look up each key
+// in our sets, so its cost does not grow with the services.
+type nftTable struct {
+	*Table
+	socket  netfilter.Socket
+	nfproto uint8
+	name    string          // without its family
+	packets services.Family // those that are followed: an inet table sees both
+	ours    bool
+
+	chains   map[string]*Chain
+	elements map[[2]string][]byte // by set and key
+}
+
+// ReadNative makes walks go through a table of nftables, such as "inet firewalld".
+func (s *Ruleset) ReadNative(name string) error {
+	socket, err := s.socket()
+	if err != nil {
+		return fmt.Errorf("cannot read nftables: %w", err)
 	}
-	if err := json.Unmarshal(listing, &items); err != nil {
+	bases := s.Tables.bases[name]
+	t := &nftTable{
+		Table: &Table{Program: "nftables", Name: name}, socket: socket, nfproto: bases[0].Family, name: bases[0].Table,
+		packets: s.family, ours: name == ownTable(s.family), chains: map[string]*Chain{}, elements: map[[2]string][]byte{},
+	}
+	head, err := t.ask(unix.NFT_MSG_GETTABLE)
+	if head == nil || netfilter.Uint32(head, unix.NFTA_TABLE_FLAGS)&unix.NFT_TABLE_F_DORMANT != 0 {
 		return err
 	}
-	if family, _, _ := strings.Cut(name, " "); family == "netdev" || family == "bridge" {
-		if bytes.Contains(listing, []byte(`"drop"`)) || bytes.Contains(listing, []byte(`"reject"`)) {
-			return fmt.Errorf("the %s family is not followed", family)
-		}
-		return nil
-	}
-	table, chains, rules := &Table{Program: "nftables", Name: name}, map[string]*Chain{}, map[string][]*Rule{}
-	for _, item := range items.Nftables {
-		if c := item.Chain; c != nil {
-			at := slices.Index(hookNames, c.Hook)
-			chains[c.Name] = &Chain{
-				Table: table, Name: c.Name, Rules: func() []*Rule { return rules[c.Name] },
-				Base: at >= 0, NAT: c.Type == "nat", Drops: c.Policy == "drop", hook: hook(at), priority: c.Prio,
+	for _, base := range bases {
+		c := t.chain(base.Name)
+		c.Base, c.NAT, c.Drops, c.hook, c.priority = true, base.NAT, base.Drops, hook(base.Hook), base.Priority
+		if t.nfproto != unix.NFPROTO_NETDEV && t.nfproto != unix.NFPROTO_BRIDGE {
+			if c.hook <= postrouting {
+				s.attach(c)
 			}
-			// A table that iptables cannot print may still have chains that it listed.
-			if at >= 0 && !madeByIPTables(name, c.Name) {
-				s.attach(chains[c.Name])
-			}
+			continue
 		}
-	}
-	for _, item := range items.Nftables {
-		if r := item.Rule; r != nil {
-			rule := Rule{Chain: chains[r.Chain], Text: fmt.Sprintf("the rule with handle %d", r.Handle)}
-			rules[r.Chain] = append(rules[r.Chain], s.nftRules(rule, r.Expr, chains)...)
+		mayStop := func(r *Rule) bool { return slices.Contains([]Action{Drop, Reset, Refuse, Reject, Opaque}, r.Action) }
+		if c.Drops || slices.ContainsFunc(foreignRules(c), mayStop) {
+			return fmt.Errorf("the %s family is not followed", netfilter.FamilyNames[t.nfproto])
 		}
 	}
 	return nil
 }
 
-// member takes apart an object of one key, which is how nft writes an expression.
-func member(expression any) (key string, value any) {
-	object, _ := expression.(map[string]any)
-	for key, value := range object {
-		return key, value
+// ask returns one object of the table. One that is not there is nil, with no error.
+func (t *nftTable) ask(kind int, attributes ...*nl.RtAttr) ([]byte, error) {
+	// Every kind of message has the table's name in the same attribute.
+	replies, err := t.socket.Ask(kind, 0, t.nfproto, append(attributes, netfilter.Name(unix.NFTA_TABLE_NAME, t.name))...)
+	if errors.Is(err, unix.ENOENT) {
+		err = nil
 	}
-	return "", nil
+	return slices.Concat(replies...), err
 }
 
-func get[T any](object any, key string) T {
-	members, _ := object.(map[string]any)
-	value, _ := members[key].(T)
-	return value
-}
-
-var nftActions = map[string]Action{
-	"accept": Accept, "drop": Drop, "reject": Reject, "return": Return, "jump": Jump, "goto": Goto,
-	"masquerade": Masquerade, "snat": Masquerade, "notrack": Untrack,
-	"queue": Opaque, "dnat": Opaque, "redirect": Opaque, "tproxy": Opaque,
-}
-
-// nftRules reads one rule. A verdict map becomes a rule for each of its entries.
-func (s *Ruleset) nftRules(r Rule, statements []any, chains map[string]*Chain) (rules []*Rule) {
-	for _, statement := range statements {
-		kind, value := member(statement)
-		entries := get[[]any](get[any](value, "data"), "set")
-		switch action, decides := nftActions[kind]; {
-		case kind == "match":
-			r.matches = append(r.matches, s.nftMatch(&r, get[string](value, "op"), get[any](value, "left"), get[any](value, "right")))
-		case kind == "vmap" && entries != nil:
-			for _, entry := range entries {
-				if pair, _ := entry.([]any); len(pair) == 2 {
-					one := r
-					one.addresses, one.ports = slices.Clip(r.addresses), slices.Clip(r.ports)
-					one.matches = append(slices.Clip(r.matches), s.nftMatch(&one, "==", get[any](value, "key"), pair[0]))
-					rules = append(rules, s.nftRules(one, pair[1:], chains)...)
-				}
+func (t *nftTable) chain(name string) *Chain {
+	if name == "" || t.chains[name] != nil {
+		return t.chains[name]
+	}
+	c := &Chain{Table: t.Table, Name: name}
+	if t.ours {
+		c.Role, c.local = nftables.RoleOf(name)
+	}
+	c.Rules = sync.OnceValue(func() (rules []*Rule) {
+		messages, err := t.socket.Rules(t.nfproto, t.name, name)
+		if err != nil {
+			return []*Rule{{Chain: c, Text: "that cannot be read (" + err.Error() + ")", Action: Opaque}}
+		}
+		for i, message := range messages {
+			handle := binary.BigEndian.Uint64(netfilter.Get(message, unix.NFTA_RULE_HANDLE))
+			r := &Rule{Chain: c, Position: i + 1, Text: fmt.Sprint("the rule with handle ", handle)}
+			expressions := netfilter.Get(message, unix.NFTA_RULE_EXPRESSIONS)
+			if t.ours {
+				r.Text = fmt.Sprintf("%s (handle %d)", nftables.Describe(t.packets, expressions), handle)
 			}
-			return rules
-		case kind == "vmap" || kind == "xt":
-			// Nothing says whether it matches, or what it decides.
-			r.matches, r.Action = append(r.matches, always(unknown)), Opaque
-			return []*Rule{&r}
-		case decides:
-			if r.Action, r.Next = action, chains[get[string](value, "target")]; action == Masquerade {
-				r.change = func(p *Packet) { p.masquerade(netip.Addr{}) }
+			rules = append(rules, t.compile(r, expressions)...)
+		}
+		return rules
+	})
+	t.chains[name] = c
+	return c
+}
+
+// From linux/netfilter/nf_tables.h. Kernels before 5.13 refuse it.
+const elementCatchAll = 2
+
+// element asks a set for the attributes of the element that a key meets. They are nil if it meets none.
+func (t *nftTable) element(set string, key []byte) ([]byte, error) {
+	found, asked := t.elements[[2]string{set, string(key)}]
+	if asked {
+		return found, nil
+	}
+	list := nl.NewRtAttr(unix.NFTA_SET_ELEM_LIST_ELEMENTS|unix.NLA_F_NESTED, nil)
+	item := list.AddRtAttr(unix.NFTA_LIST_ELEM|unix.NLA_F_NESTED, nil)
+	if key != nil {
+		item.AddRtAttr(unix.NFTA_SET_ELEM_KEY|unix.NLA_F_NESTED, nil).AddRtAttr(unix.NFTA_DATA_VALUE, key)
+	} else {
+		item.AddRtAttr(unix.NFTA_SET_ELEM_FLAGS, nl.BEUint32Attr(elementCatchAll))
+	}
+	reply, err := t.ask(unix.NFT_MSG_GETSETELEM, netfilter.Name(unix.NFTA_SET_ELEM_LIST_SET, set), list)
+	if err != nil && key != nil {
+		return nil, err
+	}
+	found = netfilter.Get(reply, unix.NFTA_SET_ELEM_LIST_ELEMENTS, unix.NFTA_LIST_ELEM)
+	if found == nil && key != nil {
+		found, _ = t.element(set, nil)
+	}
+	t.elements[[2]string{set, string(key)}] = found
+	return found, nil
+}
+
+// member is a value or a range in a set. The catch-all has no keys.
+type member struct {
+	first, last []byte
+	data        []byte // in a map
+}
+
+// members lists a set, with its catch-all last.
+func (t *nftTable) members(set string) (all []member, _ error) {
+	messages, err := t.socket.Dump(unix.NFT_MSG_GETSETELEM, t.nfproto,
+		netfilter.Name(unix.NFTA_TABLE_NAME, t.name), netfilter.Name(unix.NFTA_SET_ELEM_LIST_SET, set))
+	var ends [][]byte // A set of ranges has an element just past the end of each.
+	for _, message := range messages {
+		for _, element := range netfilter.All(netfilter.Get(message, unix.NFTA_SET_ELEM_LIST_ELEMENTS)) {
+			key := netfilter.Get(element, unix.NFTA_SET_ELEM_KEY, unix.NFTA_DATA_VALUE)
+			if netfilter.Uint32(element, unix.NFTA_SET_ELEM_FLAGS)&unix.NFT_SET_ELEM_INTERVAL_END != 0 {
+				ends = append(ends, key)
+			} else {
+				all = append(all, member{key, key, netfilter.Get(element, unix.NFTA_SET_ELEM_DATA)})
 			}
-			return []*Rule{&r}
-		case !slices.Contains([]string{"counter", "log", "comment", "mangle"}, kind):
-			r.matches = append(r.matches, always(unknown))
 		}
 	}
-	return nil
+	slices.SortFunc(ends, bytes.Compare)
+	slices.SortFunc(all, func(a, b member) int { return bytes.Compare(b.first, a.first) })
+	for i, m := range all {
+		if next := slices.IndexFunc(ends, func(end []byte) bool { return bytes.Compare(end, m.first) > 0 }); next >= 0 {
+			all[i].last = minusOne(ends[next])
+		} else if ends != nil {
+			all[i].last = highest(len(m.first))
+		}
+	}
+	return all, err
 }
 
-func (s *Ruleset) nftMatch(r *Rule, op string, left, right any) match {
-	values, isList := right.([]any)
-	if set := get[[]any](right, "set"); set != nil {
-		values = set
-	} else if !isList {
-		values = []any{right}
-	}
-	m := anyOf(values, func(value any) match { return s.nftValue(r, left, value) }).unless(op == "!=")
-	if op != "==" && op != "!=" && op != "in" {
-		m = always(unknown)
-	}
-	// A header's field also asks for that header.
-	has := always(yes)
-	switch header := get[string](get[any](left, "payload"), "protocol"); header {
-	case "", "th", "ether":
-	case "ip", "ip6":
-		has = always(truthOf((header == "ip") == (s.family == services.IPv4)))
-	default:
-		has = protocolIs(header)
-	}
-	return func(p *Packet) truth { return min(has(p), m(p)) }
-}
+func highest(size int) []byte { return bytes.Repeat([]byte{0xff}, size) }
 
-func (s *Ruleset) nftValue(r *Rule, left, value any) match {
-	first, last := value, value
-	if ends := get[[]any](value, "range"); len(ends) == 2 {
-		first, last = ends[0], ends[1]
-	}
-	word, _ := value.(string)
-	low, isNumber := first.(float64)
-	high, _ := last.(float64)
-	kind, operand := member(left)
-	key := kind + " " + get[string](operand, "key") + get[string](operand, "field")
-	of := (*Packet).to
-	if strings.HasPrefix(key, "payload s") {
-		of = (*Packet).from
-	}
-	switch pair, _ := operand.([]any); {
-	case strings.HasPrefix(word, "@"): // a named set
-	case key == "payload saddr" || key == "payload daddr":
-		if prefix := get[any](value, "prefix"); prefix != nil {
-			return r.addressIn(of, fmt.Sprint(get[string](prefix, "addr"), "/", get[float64](prefix, "len")))
+func minusOne(number []byte) []byte {
+	number = slices.Clone(number)
+	for i := range slices.Backward(number) {
+		number[i]--
+		if number[i] != 0xff {
+			break
 		}
-		return r.addressIn(of, fmt.Sprint(first)+"-"+fmt.Sprint(last))
-	case isNumber && (key == "payload sport" || key == "payload dport"):
-		return r.portIn(of, int(low), int(high))
-	case isNumber && kind == "&" && len(pair) == 2 && get[string](get[any](pair[0], "ct"), "key") == "mark":
-		mask, _ := pair[1].(float64)
-		return markIs(true, uint32(low), uint32(mask))
-	case kind == "fib" && value == false && slices.Contains(get[[]any](operand, "flags"), "iif"):
-		return when(routesBack).unless(true)
-	case word == "":
-	case strings.HasPrefix(key, "meta iif") || strings.HasPrefix(key, "meta oif"):
-		if suffix := key[len("meta iif"):]; suffix == "" || suffix == "name" {
-			return linkIs(key[5] == 'o', word, "*")
-		}
-	case key == "meta nfproto":
-		return always(truthOf((word == "ipv4") == (s.family == services.IPv4)))
-	case key == "meta l4proto" || key == "payload protocol" || key == "payload nexthdr":
-		return protocolIs(word)
-	case key == "ct state" || key == "ct status" || key == "ct direction":
-		return stateIs(word)
 	}
-	return always(unknown)
+	return number
 }

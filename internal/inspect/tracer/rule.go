@@ -2,7 +2,7 @@
 // through the live kernel: through everyone's rules, and through the kernel's
 // own route lookups. It sends nothing and changes nothing.
 //
-// The walk knows no rule syntax. A reader (iptables.go, table.go, nft.go) makes Chains of
+// The walk knows no rule syntax. A reader (iptables.go, nft.go) makes Chains of
 // Rules out of the matches and actions in this file, and hands each base chain
 // to Ruleset.attach.
 package tracer
@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"stillproxy/internal/dataplane/iptables"
+	"stillproxy/internal/netfilter"
 	"stillproxy/render"
 	"stillproxy/services"
 )
@@ -183,6 +184,10 @@ func (r *Rule) addressIn(of field, text string) match {
 	if !first.IsValid() || !last.IsValid() {
 		return always(unknown) // such as a mask with holes
 	}
+	return r.addressBetween(of, first, last)
+}
+
+func (r *Rule) addressBetween(of field, first, last netip.Addr) match {
 	r.addresses = append(r.addresses, first, last.Next())
 	return func(p *Packet) truth {
 		addr := of(p).Addr()
@@ -239,18 +244,9 @@ func protocolIs(name string) match {
 	})
 }
 
-// linkIs takes a name that may end in the wildcard.
-func linkIs(outgoing bool, pattern, wildcard string) match {
-	return when(func(p *Packet) bool {
-		if outgoing {
-			return named(p.out, pattern, wildcard)
-		}
-		return named(p.in, pattern, wildcard)
-	})
-}
-
-func named(link, pattern, wildcard string) bool {
-	prefix, wild := strings.CutSuffix(pattern, wildcard)
+// named takes a pattern of iptables, which may end in its wildcard.
+func named(link, pattern string) bool {
+	prefix, wild := strings.CutSuffix(pattern, "+")
 	return link == pattern || wild && strings.HasPrefix(link, prefix)
 }
 
@@ -298,7 +294,7 @@ type Ruleset struct {
 	// Unread is why iptables could not be asked, on a host that may do without it.
 	Unread error
 	Tables Tables
-	table  bool // that of nftables mode is there
+	socket func() (netfilter.Socket, error)
 }
 
 // attach hangs a base chain on its hook, ahead of others of its priority.
@@ -307,24 +303,28 @@ func (s *Ruleset) attach(c *Chain) {
 	s.hooks[c.hook] = slices.Insert(s.hooks[c.hook], i, c)
 }
 
+// foreignRules lists the rules of other programs that the chains hold or lead to. kube-proxy's are left out.
+func foreignRules(chains ...*Chain) (rules []*Rule) {
+	seen := map[*Chain]bool{nil: true}
+	for i := 0; i < len(chains); i++ {
+		c := chains[i]
+		if seen[c] || c.Role != render.RoleForeign || c.OfKubeProxy() {
+			continue
+		}
+		seen[c] = true
+		for _, r := range c.Rules() {
+			rules, chains = append(rules, r), append(chains, r.Next)
+		}
+	}
+	return rules
+}
+
 // Classes returns a function that gives two addresses and ports the same value
 // if no rule of another program, and no routing rule, tells them apart.
 func (s *Ruleset) Classes() func(netip.AddrPort) [2]int {
 	addresses, ports := routingRuleEdges()
-	seen := map[*Chain]bool{}
-	var collect func(*Chain)
-	collect = func(c *Chain) {
-		if c == nil || seen[c] || c.Role != render.RoleForeign || c.OfKubeProxy() {
-			return
-		}
-		seen[c] = true
-		for _, r := range c.Rules() {
-			addresses, ports = append(addresses, r.addresses...), append(ports, r.ports...)
-			collect(r.Next)
-		}
-	}
-	for _, c := range slices.Concat(s.hooks[:]...) {
-		collect(c)
+	for _, r := range foreignRules(slices.Concat(s.hooks[:]...)...) {
+		addresses, ports = append(addresses, r.addresses...), append(ports, r.ports...)
 	}
 	slices.SortFunc(addresses, netip.Addr.Compare)
 	slices.Sort(ports)

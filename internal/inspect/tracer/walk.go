@@ -171,6 +171,14 @@ func (p *Packet) client() netip.AddrPort   { return netip.AddrPortFrom(p.walk.Cl
 func (p *Packet) dialled() netip.AddrPort  { return p.walk.To }
 func (p *Packet) endpoint() netip.AddrPort { return p.To }
 
+// link names the link that the packet comes in by, or goes out by.
+func (p *Packet) link(outgoing bool) string {
+	if outgoing {
+		return p.out
+	}
+	return p.in
+}
+
 // from and to give the header as a rule sees it. Conntrack translates a reply back.
 func (p *Packet) from() netip.AddrPort {
 	switch {
@@ -193,7 +201,8 @@ func (p *Packet) to() netip.AddrPort {
 }
 
 func (p *Packet) end(outcome Outcome, cause string) {
-	if p.Outcome, p.Cause = outcome, cause; p.Reply && outcome != Delivered && outcome != Unknown {
+	p.Outcome, p.Cause = outcome, cause
+	if p.Reply && outcome != Delivered && outcome != Unknown {
 		p.Outcome = Unanswered
 	}
 }
@@ -231,7 +240,8 @@ func (p *Packet) advance() *fork {
 		if r.resolve != nil {
 			r, w.Steps = r.resolve(p), w.Steps+resolveSteps
 		}
-		if w.Steps++; r == nil || w.Unbound && r.affinity || w.WithoutOurs && r.Next != nil && r.Next.Role != render.RoleForeign {
+		w.Steps++
+		if r == nil || w.Unbound && r.affinity || w.WithoutOurs && r.Next != nil && r.Next.Role != render.RoleForeign {
 			continue
 		}
 		for i := 0; i < len(r.matches) && t != no; i++ {
@@ -262,13 +272,15 @@ func (p *Packet) leaveChain() {
 }
 
 func (p *Packet) enter(c *Chain, by *Rule, caller *position) {
-	if p.at = (position{chain: c, caller: caller}); !p.Reply {
+	p.at = position{chain: c, caller: caller}
+	if !p.Reply {
 		p.Trail = &Step{c, by, p.Trail}
 	}
 }
 
 func (p *Packet) act(r *Rule) {
-	if p.Sticky = p.Sticky || r.affinity; r.change != nil {
+	p.Sticky = p.Sticky || r.affinity
+	if r.change != nil {
 		r.change(p)
 	}
 	switch r.Action {
@@ -297,7 +309,8 @@ func (p *Packet) act(r *Rule) {
 			p.stop(Unanswered, r) // Nothing translates the reply back.
 		}
 	case Reset:
-		if p.stop(Refused, r); p.offBridge && p.Translated() && !p.Reply {
+		p.stop(Refused, r)
+		if p.offBridge && p.Translated() && !p.Reply {
 			// The kernel hands such a reset straight to the bridge, past the nat table.
 			p.end(Dropped, "by the rule "+r.String()+", whose reset comes from the endpoint's address, so that the client ignores it")
 		}
@@ -322,4 +335,13 @@ func (p *Packet) masquerade(to netip.Addr) {
 		to = p.walk.host.masqueradeAddress(p.out, cmp.Or(p.Via, p.To.Addr()), p.To.Addr())
 	}
 	p.Source = cmp.Or(to, p.Source)
+}
+
+// translate keeps what is zero. With redirect the packet goes to this host.
+func (p *Packet) translate(addr netip.Addr, port uint16, redirect bool) {
+	addr = cmp.Or(addr, p.To.Addr())
+	if redirect {
+		addr = p.walk.host.firstAddress(p.in, addr)
+	}
+	p.To = netip.AddrPortFrom(addr, cmp.Or(port, p.To.Port()))
 }
