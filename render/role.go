@@ -11,7 +11,6 @@ const (
 	RoleFrame                 // ours, with none of the jobs below
 	RoleDispatch              // finds a service by address or node port
 	RoleHairpin               // masquerades an endpoint that reaches itself
-	RoleOpen                  // opens ports in the filter table
 	RoleCluster               // marks a connection to a cluster IP
 	RoleDNS                   // leads to built-in DNS
 	RoleRefuse                // has the filter table refuse the connection
@@ -22,21 +21,17 @@ const (
 	RolePick                  // picks one of all endpoints
 	RolePickLocal             // picks one of this node's endpoints
 	RoleAllow                 // allow_from
-	RoleEndpoint              // an endpoint whose address is the service's own
-	RoleMatch                 // tells whether a client dialled a service
 )
 
 var rolesByName = map[string]Role{
 	chainAddresses: RoleDispatch, chainNodePorts: RoleDispatch, chainHairpin: RoleHairpin,
-	chainOpenPorts: RoleOpen, chainOpenOwn: RoleOpen, chainMatchAddresses: RoleMatch, chainMatchPorts: RoleMatch,
 	chainCluster: RoleCluster, chainDNS: RoleDNS, chainRefuse: RoleRefuse, chainDrop: RoleDrop, chainDeny: RoleDeny,
 }
 
 var rolesByPrefix = map[string]Role{
 	prefixAddressTree: RoleDispatch, prefixNodePortTree: RoleDispatch, prefixHairpinTree: RoleHairpin,
-	prefixOpenPortTree: RoleOpen, prefixOpenOwnTree: RoleOpen, prefixMatchAddressTree: RoleMatch, prefixMatchPortTree: RoleMatch,
 	prefixFirewall: RoleFirewall, prefixExternal: RoleExternal, prefixService: RolePick, prefixLocal: RolePickLocal,
-	prefixAllow: RoleAllow, prefixEndpoint: RoleEndpoint,
+	prefixAllow: RoleAllow, prefixEndpoint: RoleFrame,
 }
 
 // RoleOf tells a chain's job by its name. The hash is what the name ends in, if

@@ -57,9 +57,6 @@ type Change struct {
 // HostChanged reports whether what belongs to no service may differ.
 func (d Delta) HostChanged() bool { return d.From == nil || !d.From.Host.sameBeyondPods(d.To.Host) }
 
-// Empty reports whether every packet meets the same under both plans.
-func (d Delta) Empty() bool { return len(d.Services) == 0 && !d.HostChanged() }
-
 // Since returns the way from an earlier plan, which may be nil. With the same
 // host it costs as much as the change.
 func (p *Plan) Since(from *Plan) Delta {

@@ -50,8 +50,8 @@ func TestConnectionsAreLookedAtOnlyWhenOneCanBeAtTheWrongPlace(t *testing.T) {
 		"a Local policy":      {func(s *services.Service) { s.InternalPolicy = services.PolicyLocal }, true},
 	} {
 		d := planOf(Host{}, dns("a", c.edit)).Since(planOf(Host{}, dns("a", func(*services.Service) {})))
-		if d.Empty() || d.MovesConnections() != c.moves {
-			t.Errorf("%s: empty %v, moves %v", name, d.Empty(), d.MovesConnections())
+		if len(d.Services) != 1 || d.MovesConnections() != c.moves {
+			t.Errorf("%s: %d services change, moves %v", name, len(d.Services), d.MovesConnections())
 		}
 	}
 }

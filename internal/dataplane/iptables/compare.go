@@ -16,6 +16,10 @@ import (
 // Look reads the kernel's rules of one family. Unless they are needed, it runs no
 // program on a host that has none.
 func Look(ctx context.Context, family services.Family, needed bool) (dump Dump, randomFully bool, err error) {
+	return (&Runner{Rules: manyRules}).look(ctx, family, needed)
+}
+
+func (r *Runner) look(ctx context.Context, family services.Family, needed bool) (dump Dump, randomFully bool, err error) {
 	maybe, sure := true, true
 	if !needed {
 		p := probe{family: family}
@@ -25,7 +29,7 @@ func Look(ctx context.Context, family services.Family, needed bool) (dump Dump, 
 	if !maybe {
 		return nil, false, nil
 	}
-	tools, err := (&Runner{Rules: manyRules}).Open(ctx, family)
+	tools, err := r.Open(ctx, family)
 	if errors.Is(err, exec.ErrNotFound) && !sure {
 		return nil, false, nil
 	} else if err != nil {

@@ -44,7 +44,8 @@ func New(family services.Family, hooks backend.Hooks) *backend.Engine {
 }
 
 func (d *driver) Present(ctx context.Context) (bool, error) {
-	dump, _, err := Look(ctx, d.family, !d.openingsOnly)
+	// The shortest time limit, as the other family waits meanwhile.
+	dump, _, err := new(Runner).look(ctx, d.family, !d.openingsOnly)
 	if errors.Is(err, exec.ErrNotFound) {
 		return false, nil
 	}
