@@ -1,7 +1,9 @@
 package services
 
 import (
+	"cmp"
 	"net/netip"
+	"slices"
 
 	"stillproxy/internal/conditions"
 )
@@ -31,4 +33,21 @@ type Node struct {
 	Address       netip.Addr
 	SecondAddress netip.Addr // in the other family, if any
 	Zone          string
+}
+
+// Concat returns one document with the services and warnings of all in their
+// order, and their ranges and nodes sorted and without repeats.
+func Concat(documents ...*Document) *Document {
+	all := new(Document)
+	c := &all.Cluster
+	for _, d := range documents {
+		all.Services = append(all.Services, d.Services...)
+		all.Warnings = append(all.Warnings, d.Warnings...)
+		c.ServiceCIDRs = append(c.ServiceCIDRs, d.Cluster.ServiceCIDRs...)
+		c.AddedCIDRs = append(c.AddedCIDRs, d.Cluster.AddedCIDRs...)
+		c.Nodes = append(c.Nodes, d.Cluster.Nodes...)
+	}
+	slices.SortFunc(c.Nodes, func(a, b Node) int { return cmp.Or(cmp.Compare(a.Name, b.Name), a.Address.Compare(b.Address)) })
+	c.ServiceCIDRs, c.AddedCIDRs, c.Nodes = SortedRanges(c.ServiceCIDRs), SortedRanges(c.AddedCIDRs), slices.Compact(c.Nodes)
+	return all
 }

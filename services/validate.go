@@ -1,6 +1,7 @@
 package services
 
 import (
+	"fmt"
 	"net/netip"
 	"net/url"
 	"slices"
@@ -15,7 +16,8 @@ const (
 	minProbeTime       = 10 * time.Millisecond
 )
 
-// Validate checks a service by itself. A service with problems must not be
+// Validate checks a service by itself, once a reader has checked each value's form and range.
+// A service with problems must not be
 // used; warnings are about parts that have no effect.
 func (s *Service) Validate() (problems, warnings []conditions.Condition) {
 	v := validation{Service: s}
@@ -27,7 +29,8 @@ func (s *Service) Validate() (problems, warnings []conditions.Condition) {
 		v.ports()
 		v.endpoints()
 	}
-	v.outside()
+	v.outsideAddresses(KeyExternalIPs, "external IP", v.ExternalIPs)
+	v.outsideAddresses(KeyLoadBalancerIPs, "load balancer IP", v.LoadBalancerIPs)
 	v.affinity()
 	v.healthCheck()
 	return v.problems, v.warnings
@@ -41,17 +44,18 @@ func (s *Service) ValidateIn(serviceRanges []netip.Prefix, protectedPorts []uint
 			continue
 		}
 		if own := FamilyOf(ip).Ranges(serviceRanges); len(own) > 0 {
-			v.fail(KeyClusterIP, "cluster IP %s is outside the service range %s: pick an address in it, or widen service_cidr", ip, joinRanges(own))
+			v.fail(KeyClusterIP, "cluster IP %s is outside the service range %s: pick an address in it, or widen service_cidr", ip, strings.ReplaceAll(strings.Trim(fmt.Sprint(own), "[]"), " ", ", "))
+		}
+	}
+	checkNodePort := func(key Key, port uint16) {
+		if port != 0 && slices.Contains(protectedPorts, port) {
+			v.fail(key, "node port %d is in protected_ports: pick another, such as one from 30000 to 32767", port)
 		}
 	}
 	for _, p := range s.Ports {
-		if p.NodePort != 0 && slices.Contains(protectedPorts, p.NodePort) {
-			v.fail(KeyPorts, "node port %d is in protected_ports: pick another, such as one from 30000 to 32767", p.NodePort)
-		}
+		checkNodePort(KeyPorts, p.NodePort)
 	}
-	if port := s.HealthCheckNodePort; port != 0 && slices.Contains(protectedPorts, port) {
-		v.fail(KeyHealthCheckNodePort, "node port %d is in protected_ports: pick another, such as one from 30000 to 32767", port)
-	}
+	checkNodePort(KeyHealthCheckNodePort, s.HealthCheckNodePort)
 	for i := range s.Endpoints {
 		if e := &s.Endpoints[i]; InRanges(serviceRanges, e.Address) {
 			v.warn(KeyEndpoints, "endpoint %s lies in the service range, and a packet is translated only once: list that service's endpoints instead", e)
@@ -59,14 +63,6 @@ func (s *Service) ValidateIn(serviceRanges []netip.Prefix, protectedPorts []uint
 		}
 	}
 	return v.problems, v.warnings
-}
-
-func joinRanges(ranges []netip.Prefix) string {
-	texts := make([]string, len(ranges))
-	for i, r := range ranges {
-		texts[i] = r.String()
-	}
-	return strings.Join(texts, ", ")
 }
 
 type validation struct {
@@ -112,9 +108,6 @@ func (v *validation) kind() {
 func (v *validation) address(key Key, what string, ip netip.Addr) {
 	var fault string
 	switch {
-	case !ip.IsValid():
-		v.fail(key, "%s has no address: give one", what)
-		return
 	case ip.Zone() != "":
 		v.fail(key, "%s %s has a zone: remove the %% and what follows it", what, quote(ip.String()))
 		return
@@ -146,17 +139,10 @@ func (v *validation) size() bool {
 	return true
 }
 
-func (v *validation) outside() {
-	v.outsideAddresses(KeyExternalIPs, "external IP", v.ExternalIPs)
-	v.outsideAddresses(KeyLoadBalancerIPs, "load balancer IP", v.LoadBalancerIPs)
-	v.ranges(KeyAllowFrom, v.AllowFrom)
-	v.ranges(KeyLoadBalancerSourceRanges, v.LoadBalancerSourceRanges)
-}
-
 func (v *validation) outsideAddresses(key Key, what string, ips []netip.Addr) {
 	for _, ip := range ips {
 		v.address(key, what, ip)
-		if ip.IsValid() && !v.ProxiedIn(FamilyOf(ip)) && !v.awaitsNames() {
+		if !v.ProxiedIn(FamilyOf(ip)) && !v.awaitsNames() {
 			v.warn(key, "%s %s is not served, as the service has no %s %s: add one, or remove the address", what, ip, FamilyOf(ip), v.familyFrom("endpoint"))
 		}
 	}
@@ -175,14 +161,6 @@ func (v *validation) familyFrom(withoutClusterIP string) string {
 	return "cluster IP"
 }
 
-func (v *validation) ranges(key Key, ranges []netip.Prefix) {
-	for _, r := range ranges {
-		if !r.IsValid() || r.Addr().Is4In6() {
-			v.fail(key, `%s is not a range: write one such as "10.0.0.0/8"`, r)
-		}
-	}
-}
-
 func (v *validation) affinity() {
 	if t := v.AffinityTimeout; t < 0 || t > maxAffinityTimeout || t%time.Second != 0 {
 		v.fail(KeyAffinityTimeout, "session_affinity_timeout is %s: use whole seconds, from 1s to 24h", t)
@@ -199,9 +177,6 @@ func (v *validation) healthCheck() {
 	}
 	if h.Interval < minProbeTime || h.Timeout < minProbeTime {
 		v.fail(KeyHealthCheck, "the health check's interval and timeout are %s and %s: use at least %s", h.Interval, h.Timeout, minProbeTime)
-	}
-	if h.Fall < 1 || h.Rise < 1 {
-		v.fail(KeyHealthCheck, "the health check's fall and rise are %d and %d: use at least 1", h.Fall, h.Rise)
 	}
 	if !h.Type.IsHTTP() {
 		for _, key := range [...][2]string{{"path", h.Path}, {"host", h.Host}, {"expect_status", h.ExpectStatus}} {

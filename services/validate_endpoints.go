@@ -7,8 +7,6 @@ import (
 	"strings"
 )
 
-const maxWeight = 1000
-
 func (v *validation) endpoints() {
 	byName := make(map[string]Port, len(v.Ports))
 	for _, p := range v.Ports {
@@ -27,9 +25,6 @@ func (v *validation) endpoints() {
 			v.fail(KeyEndpoints, "endpoint %s is a loopback address: use one that other hosts can reach", e.Host)
 		}
 		v.endpointPorts(e, byName)
-		if e.Weight > maxWeight {
-			v.fail(KeyEndpoints, "endpoint %s has weight %d: use 1 to %d", e, e.Weight, maxWeight)
-		}
 		if e.Hostname != "" && !isLabel(e.Hostname) {
 			v.fail(KeyEndpoints, "endpoint %s has hostname %s: %s", e, quote(e.Hostname), labelRule)
 		}
@@ -75,8 +70,6 @@ func (v *validation) endpointPorts(e *Endpoint, byName map[string]Port) {
 		switch number := e.Ports[name]; {
 		case !known:
 			v.fail(KeyEndpoints, "endpoint %s serves port %s, but the service has no port of that name: use a name from its ports", e, quote(name))
-		case number == 0:
-			v.fail(KeyEndpoints, "endpoint %s gives port %s no number: give one from 1 to 65535", e, quote(name))
 		case p.IsRange() && number != p.Port:
 			v.fail(KeyEndpoints, "endpoint %s moves the range %s, which is never remapped: write %d", e, p, p.Port)
 		}

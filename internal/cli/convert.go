@@ -8,7 +8,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"stillproxy/internal/fleet/export"
-	"stillproxy/services/etcd"
 	"stillproxy/services/tomlfile"
 )
 
@@ -78,7 +77,7 @@ func printPublished(ctx context.Context, a *app, paths []string, how export.Opti
 		if _, err := os.Stat(a.config); err != nil {
 			return err
 		}
-		how.Prefix = etcd.Prefix(a.settings().EtcdPrefix)
+		how.Prefix = a.settings().EtcdPrefix
 	}
 	text, warnings, err := export.Convert(ctx, paths, how)
 	if a.list("warning", warnings); err == nil {

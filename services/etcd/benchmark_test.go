@@ -110,7 +110,7 @@ func BenchmarkDumpOfServices(b *testing.B) {
 	b.SetBytes(int64(len(dump)))
 	defer reportCPU(b)()
 	for b.Loop() {
-		objects, err := etcd.ReadDump(b.Context(), "a.json", bytes.NewReader(dump))
+		objects, err := etcd.ReadDump(b.Context(), bytes.NewReader(dump), kube.Request{File: "a.json"})
 		if err != nil || len(kube.Join([]*kube.Objects{objects})[0].Services) != n {
 			b.Fatalf("wrong result, or error %v", err)
 		}

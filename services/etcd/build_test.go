@@ -14,7 +14,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"stillproxy/services"
-	"stillproxy/services/etcd"
+	"stillproxy/services/export"
 	"stillproxy/services/kube"
 )
 
@@ -100,7 +100,7 @@ func readDatabase(t testing.TB, path string, progress func(done, total int64)) (
 	f, err := os.Open(path)
 	check(t, err)
 	defer f.Close()
-	objects, err := etcd.ReadDatabase(t.Context(), "a.db", f, progress)
+	objects, _, err := export.Read(t.Context(), f, kube.Request{File: "a.db", Progress: progress})
 	if err != nil {
 		return nil, err
 	}

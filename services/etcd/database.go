@@ -10,6 +10,7 @@ import (
 	"cmp"
 	"context"
 	"crypto/sha256"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
@@ -19,7 +20,7 @@ import (
 
 	"google.golang.org/protobuf/encoding/protowire"
 
-	"stillproxy/internal/conditions"
+	"stillproxy/services/internal/progress"
 	"stillproxy/services/kube"
 )
 
@@ -33,53 +34,30 @@ const (
 
 const takeAnother = "copy it again, or take a new one with etcdctl snapshot save"
 
-// fault is a message about the file as a whole.
-type fault string
-
-func (f fault) Error() string { return string(f) }
-
-const (
-	errCutShort    = fault("the snapshot is cut short: " + takeAnother)
-	errLength      = fault("the database is damaged, as bytes were added or lost at its end: " + takeAnother)
-	errChecksum    = fault("the snapshot is damaged, as its checksum does not match: " + takeAnother)
-	errDamaged     = fault("the database is damaged: " + takeAnother)
-	errNotDatabase = fault("this is not an etcd database, or its start is damaged: " + takeAnother)
-	errNotEtcd     = fault("this is a bbolt database, but not etcd's: take one with etcdctl snapshot save")
-	errLocked      = fault("the database is locked by a running etcd: use etcdctl snapshot save, and read the snapshot")
-	errRewritten   = fault("the snapshot was rewritten while it was read: write it under another name, and rename it when it is whole")
-	errTooLarge    = fault("the database is past the limit of 16 GiB: export only the services, with etcdctl get or kubectl")
+var (
+	errCutShort    = errors.New("the snapshot is cut short: " + takeAnother)
+	errLength      = errors.New("the database is damaged, as bytes were added or lost at its end: " + takeAnother)
+	errChecksum    = errors.New("the snapshot is damaged, as its checksum does not match: " + takeAnother)
+	errDamaged     = errors.New("the database is damaged: " + takeAnother)
+	errNotDatabase = errors.New("this is not an etcd database, or its start is damaged: " + takeAnother)
+	errNotEtcd     = errors.New("this is a bbolt database, but not etcd's: take one with etcdctl snapshot save")
+	errLocked      = errors.New("the database is locked by a running etcd: use etcdctl snapshot save, and read the snapshot")
+	errRewritten   = errors.New("the snapshot was rewritten while it was read: write it under another name, and rename it when it is whole")
+	errTooLarge    = errors.New("the database is past the limit of 16 GiB: export only the services, with etcdctl get or kubectl")
 )
 
-// inFile makes a fault a problem of the file.
-func inFile(file string, err error) error {
-	if f, ok := errors.AsType[fault](err); ok {
-		return conditions.Condition{File: file, Message: string(f)}
-	}
-	return err
-}
-
-// Prefix picks one of the clusters in an etcd, by its API server's
-// --etcd-prefix. The empty one refuses a file that holds several.
-type Prefix string
-
-// ReadDatabase reads a snapshot, or a copy of a member's database. file is for
-// messages. progress is called on the caller's goroutine.
-func ReadDatabase(ctx context.Context, file string, f *os.File, progress func(done, total int64)) (*kube.Objects, error) {
-	return Prefix("").ReadDatabase(ctx, file, f, progress)
-}
-
-// ReadDatabase is the function of that name, for one cluster.
-func (p Prefix) ReadDatabase(ctx context.Context, file string, f *os.File, progress func(done, total int64)) (*kube.Objects, error) {
+// ReadDatabase reads a snapshot, or a copy of a member's database.
+func ReadDatabase(ctx context.Context, f *os.File, r kube.Request) (*kube.Objects, error) {
 	before, err := f.Stat()
 	if err != nil {
 		return nil, err
 	}
 	size := before.Size()
 	if size > maxDatabase {
-		return nil, inFile(file, errTooLarge)
+		return nil, errTooLarge
 	}
 	if !hasChecksum(size) && isLive(f) {
-		return nil, inFile(file, errLocked)
+		return nil, errLocked
 	}
 	m, valid := latestMeta(f)
 	rewritten := func() bool {
@@ -93,6 +71,8 @@ func (p Prefix) ReadDatabase(ctx context.Context, file string, f *os.File, progr
 	go func() { checksum <- verifyChecksum(ctx, f, size) }()
 	var objects *kube.Objects
 	switch {
+	case !valid && size < minPageSize && hasMagic(f):
+		err = errCutShort
 	case !valid:
 		err = errNotDatabase
 	case m.Pages > uint64(size)/uint64(m.PageSize):
@@ -100,28 +80,23 @@ func (p Prefix) ReadDatabase(ctx context.Context, file string, f *os.File, progr
 	case size%512 != 0 && !hasChecksum(size):
 		err = errLength
 	default:
-		objects, err = p.readPages(ctx, file, &pages{file: f, meta: m, report: func(done int64) error {
-			progress(done, size)
+		objects, err = readPages(ctx, r, &pages{file: f, meta: m, report: func(done int64) error {
+			r.Progress(min(done, size), size)
 			return ctx.Err()
 		}})
 	}
 	mismatch := <-checksum
 
 	switch {
-	case ctx.Err() != nil:
-		err = ctx.Err()
 	case rewritten():
 		err = errRewritten
-	case errors.Is(err, errCutShort):
-	case errors.Is(err, errNotDatabase) && hasMagic(f) && size < minPageSize:
-		err = errCutShort
-	default:
+	case !errors.Is(err, errCutShort):
 		err = cmp.Or(mismatch, err)
 	}
 	if err != nil {
-		return nil, inFile(file, err)
+		return nil, err
 	}
-	progress(size, size)
+	r.Progress(size, size)
 	return objects, nil
 }
 
@@ -144,13 +119,9 @@ func verifyChecksum(ctx context.Context, f *os.File, size int64) error {
 	if !hasChecksum(size) {
 		return nil
 	}
-	const step = 4 << 20
-	sum, buffer := sha256.New(), make([]byte, 128<<10)
-	end := size - sha256.Size
-	for at := int64(0); at < end && ctx.Err() == nil; at += step {
-		if _, err := io.CopyBuffer(sum, io.NewSectionReader(f, at, min(step, end-at)), buffer); err != nil {
-			return err
-		}
+	sum, end := sha256.New(), size-sha256.Size
+	if _, err := io.CopyBuffer(sum, progress.Reader(ctx, io.NewSectionReader(f, 0, end), nil), make([]byte, 128<<10)); err != nil {
+		return err
 	}
 	recorded := make([]byte, sha256.Size)
 	if _, err := f.ReadAt(recorded, end); err != nil || !bytes.Equal(recorded, sum.Sum(nil)) {
@@ -159,12 +130,12 @@ func verifyChecksum(ctx context.Context, f *os.File, size int64) error {
 	return nil
 }
 
-func (p Prefix) readPages(ctx context.Context, file string, db *pages) (*kube.Objects, error) {
-	current, err := replay(db)
+func readPages(ctx context.Context, r kube.Request, db *pages) (*kube.Objects, error) {
+	current, revision, err := replay(db)
 	if err != nil {
 		return nil, err
 	}
-	return kube.ReadCluster(ctx, file, string(p), func(add kube.AddValue) error {
+	objects, err := kube.ReadValues(ctx, r, func(add kube.AddValue) error {
 		for _, r := range current {
 			if err := add(r.key, int(r.size), func() ([]byte, error) { return r.value(db.file) }); err != nil {
 				return err
@@ -172,6 +143,24 @@ func (p Prefix) readPages(ctx context.Context, file string, db *pages) (*kube.Ob
 		}
 		return nil
 	})
+	if err == nil {
+		objects.Whole, objects.Revision = true, max(revision, compactedAt(db))
+	}
+	return objects, err
+}
+
+// compactedAt returns the revision of the last compaction, or zero. If the last
+// writes were deletions, the keys have no trace of them any more.
+func compactedAt(db *pages) (revision int64) {
+	const name = "finishedCompactRev"
+	_ = db.bucket("meta", func(key, value extent, _ bool) error { // the keys' revision is good without it
+		if found, _ := key.first(db.file, int64(len(name))+1); string(found) == name {
+			main, _ := value.first(db.file, 8)
+			_, _ = binary.Decode(main, binary.BigEndian, &revision)
+		}
+		return nil
+	})
+	return revision
 }
 
 // record is one revision of a key: an mvccpb.KeyValue, still in the file.
@@ -182,13 +171,13 @@ type record struct {
 }
 
 // replay goes through the history and returns the last revision of each wanted
-// key that was not deleted.
-func replay(db *pages) ([]*record, error) {
+// key that was not deleted, and the number of the last write to any key.
+func replay(db *pages) (current []*record, lastWrite int64, err error) {
 	const revisionSize = 8 + 1 + 8 // main, '_', sub; a deletion has a 't' after it
 	latest := map[string]*record{}
 	var before []byte
 	order := 0
-	err := db.bucket("key", func(id, kv extent, isBucket bool) error {
+	err = db.bucket("key", func(id, kv extent, isBucket bool) error {
 		revision, err := id.first(db.file, revisionSize+2)
 		if err != nil {
 			return err
@@ -207,16 +196,17 @@ func replay(db *pages) ([]*record, error) {
 		case latest[string(key)] != nil:
 			r := latest[string(key)]
 			r.start, r.size, r.order = kv.start, kv.size, order
-		case kube.Wanted(key):
+		case kube.Wanted(string(key)):
 			r := &record{string(key), kv.start, kv.size, order}
 			if latest[r.key] = r; len(latest) > maxKeys {
-				return fault(fmt.Sprintf("the database is past the limit of %d services, endpoints objects and nodes: export only the namespaces that this host needs", maxKeys))
+				return fmt.Errorf("the database is past the limit of %d services, endpoints objects and nodes: export only the namespaces that this host needs", maxKeys)
 			}
 		}
 		return nil
 	})
+	_, _ = binary.Decode(before, binary.BigEndian, &lastWrite) // zero without keys
 	// In the order of the history, neighbours share pages.
-	return slices.SortedFunc(maps.Values(latest), func(a, b *record) int { return cmp.Compare(a.order, b.order) }), err
+	return slices.SortedFunc(maps.Values(latest), func(a, b *record) int { return cmp.Compare(a.order, b.order) }), lastWrite, err
 }
 
 // These fields of an mvccpb.KeyValue are read in place, as decoding all of it

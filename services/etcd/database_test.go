@@ -20,6 +20,7 @@ import (
 	"stillproxy/internal/conditions"
 	"stillproxy/internal/testing/fixtures"
 	"stillproxy/services/etcd"
+	"stillproxy/services/export"
 	"stillproxy/services/kube"
 )
 
@@ -227,7 +228,7 @@ func TestAReadLeavesNoLockOrMapping(t *testing.T) {
 	f, err := os.Open(path)
 	check(t, err)
 	defer f.Close()
-	_, err = etcd.ReadDatabase(t.Context(), "a.db", f, quiet)
+	_, err = etcd.ReadDatabase(t.Context(), f, kube.Request{Progress: quiet})
 	check(t, err)
 	if bytes.Contains(load(t, "/proc/self/maps"), []byte(path)) {
 		t.Error("the file is still mapped")
@@ -267,11 +268,12 @@ func TestZippedBackups(t *testing.T) {
 		f, err := os.Open(save(t, data))
 		check(t, err)
 		defer f.Close()
-		return etcd.ReadZip(t.Context(), "a.zip", f, func(int64, int64) {
+		objects, _, err := export.Read(t.Context(), f, kube.Request{File: "a.zip", Progress: func(int64, int64) {
 			if left, err := os.ReadDir(scratch); err != nil || len(left) > 0 {
 				t.Errorf("the unpacked file has a name: %v (%v)", left, err)
 			}
-		})
+		}})
+		return objects, err
 	}
 	snapshot, state := load(t, fixtures.Path("shop/snapshot.db")), []byte(`{"key":"`+canary+`"}`)
 
@@ -314,9 +316,9 @@ func TestTheRevisionIsThatOfTheLastWrite(t *testing.T) {
 			}
 		}))
 		check(t, err)
-		got, err := etcd.Revision(t.Context(), f)
-		if check(t, err, f.Close()); got != writes {
-			t.Errorf("revision %d after %d writes", got, writes)
+		got, err := etcd.ReadDatabase(t.Context(), f, kube.Request{Progress: quiet})
+		if check(t, err, f.Close()); got.Revision != writes {
+			t.Errorf("revision %d after %d writes", got.Revision, writes)
 		}
 	}
 }

@@ -1,6 +1,7 @@
 package etcd
 
 import (
+	"cmp"
 	"context"
 	"encoding/base64"
 	"encoding/json"
@@ -13,29 +14,32 @@ import (
 )
 
 // ReadDump reads what etcdctl get -w json prints, or etcd's v2 API answers; or
-// several of them, one after another. file is for messages.
-func ReadDump(ctx context.Context, file string, r io.Reader) (*kube.Objects, error) {
-	return Prefix("").ReadDump(ctx, file, r)
-}
-
-// ReadDump is the function of that name, for one cluster.
-func (p Prefix) ReadDump(ctx context.Context, file string, r io.Reader) (*kube.Objects, error) {
-	return kube.ReadCluster(ctx, file, string(p), func(add kube.AddValue) error {
-		d := dump{jsonstream.New(ctx, file, r), add}
+// several of them, one after another.
+func ReadDump(ctx context.Context, text io.Reader, r kube.Request) (*kube.Objects, error) {
+	d := dump{Stream: jsonstream.New(r.File, text)}
+	objects, err := kube.ReadValues(ctx, r, func(add kube.AddValue) error {
+		d.add = add
 		return d.Documents(d.answer)
 	})
+	if err == nil {
+		objects.Revision = d.revision
+	}
+	return objects, err
 }
 
 type dump struct {
 	*jsonstream.Stream
 	add kube.AddValue
+	// revision is that of the oldest v3 answer, which all have reached, or the last write in v2.
+	revision int64
 }
 
-func (d dump) answer() error {
+func (d *dump) answer() error {
 	var (
 		line         = d.Line()
 		shaped, more bool
-		count        json.Number // etcd's gateway puts it in quotes
+		count        json.Number // etcd's gateway puts numbers in quotes
+		header       struct{ Revision json.Number }
 		keys         int64
 		action       = "get"
 		tree         treeShape
@@ -44,6 +48,7 @@ func (d dump) answer() error {
 		switch field {
 		case "header":
 			shaped = true
+			return d.Decode(&header)
 		case "kvs":
 			shaped = true
 			return d.Elements(func() error { keys++; return d.keyValue() })
@@ -61,6 +66,9 @@ func (d dump) answer() error {
 		}
 		return d.Skip()
 	})
+	if revision, _ := header.Revision.Int64(); revision > 0 {
+		d.revision = min(cmp.Or(d.revision, revision), revision)
+	}
 	expected, _ := count.Int64()
 	switch {
 	case err != nil:
@@ -77,12 +85,12 @@ func (d dump) answer() error {
 	return nil
 }
 
-func (d dump) keyValue() error {
+func (d *dump) keyValue() error {
 	var kv struct {
 		Key   []byte  `json:"key"`
 		Value *string `json:"value"` // left in base64 unless it is needed
 	}
-	if err := d.Decode(&kv); err != nil || !kube.Wanted(kv.Key) {
+	if err := d.Decode(&kv); err != nil || !kube.Wanted(string(kv.Key)) {
 		return err
 	}
 	line := d.Line()
@@ -109,15 +117,18 @@ type treeShape struct {
 	wanted      bool
 }
 
-func (d dump) node(tree *treeShape, depth int) error {
+func (d *dump) node(tree *treeShape, depth int) error {
 	var key, value string
 	var directory bool
+	var modified int64
 	err := d.Fields(func(field string) error {
 		switch field {
 		case "key":
 			return d.Decode(&key)
 		case "value":
 			return d.Decode(&value)
+		case "modifiedIndex":
+			return d.Decode(&modified)
 		case "dir":
 			return d.Decode(&directory)
 		case "nodes":
@@ -125,9 +136,10 @@ func (d dump) node(tree *treeShape, depth int) error {
 		}
 		return d.Skip()
 	})
+	d.revision = max(d.revision, modified)
 	tree.directories = tree.directories || directory && depth > 0
 	tree.deep = tree.deep || depth > 1
-	if err != nil || directory || !kube.Wanted([]byte(key)) {
+	if err != nil || directory || !kube.Wanted(key) {
 		return err
 	}
 	tree.wanted = true

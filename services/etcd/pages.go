@@ -6,6 +6,8 @@ import (
 	"errors"
 	"hash/fnv"
 	"io"
+
+	"stillproxy/services/internal/progress"
 )
 
 // bbolt's file format, which is frozen. The library cannot read it for us: it
@@ -99,8 +101,6 @@ type pages struct {
 	buffers        [maxDepth][]byte
 	done, reported int64
 	report         func(done int64) error
-	// lastLeaf makes bucket skip all other leaves. descending is set once it has found the bucket.
-	lastLeaf, descending bool
 }
 
 // bucket visits the elements of a top-level bucket, in the order of their keys.
@@ -117,7 +117,7 @@ func (p *pages) bucket(name string, visit visitor) error {
 		}
 		return err
 	})
-	switch p.descending = p.lastLeaf; {
+	switch {
 	case err != nil:
 		return err
 	case found == nil:
@@ -162,7 +162,6 @@ func (p *pages) elements(page extent, depth int, visit visitor) error {
 	for at := int64(pageHeader); at < end && err == nil; at += elementSize {
 		field := func(i int64) int64 { return int64(native.Uint32(table[at+4*i:])) }
 		switch {
-		case flags == branchPage && p.descending && at+elementSize < end:
 		case flags == branchPage && at+field(0)+field(1) <= page.size: // position, key size, page id
 			err = p.tree(native.Uint64(table[at+8:]), depth+1, visit)
 		case flags == branchPage || at+field(1)+field(2)+field(3) > page.size: // flags, position, key size, value size
@@ -181,7 +180,8 @@ func (p *pages) use(first, count uint64) error {
 		}
 		p.used[id] = true
 	}
-	if p.done += int64(count) * int64(p.meta.PageSize); p.done-p.reported < 1<<20 {
+	p.done += int64(count) * int64(p.meta.PageSize)
+	if p.done-p.reported < progress.Step {
 		return nil
 	}
 	p.reported = p.done

@@ -7,13 +7,12 @@ import (
 	"os"
 	"testing"
 
-	"stillproxy/services/etcd"
 	"stillproxy/services/export"
 	"stillproxy/services/kube"
 )
 
 // eachFormat gives the same keys in every format of etcd.
-func eachFormat(t *testing.T, values map[string][]byte, test func(t *testing.T, read func(etcd.Prefix) (string, error))) {
+func eachFormat(t *testing.T, values map[string][]byte, test func(t *testing.T, read func(string) (string, error))) {
 	t.Helper()
 	var v3, v2 []any
 	snapshot := load(t, seal(t, build(t, func(put put) {
@@ -30,8 +29,8 @@ func eachFormat(t *testing.T, values map[string][]byte, test func(t *testing.T, 
 			f, err := os.Open(save(t, data))
 			check(t, err)
 			defer f.Close()
-			test(t, func(prefix etcd.Prefix) (string, error) {
-				objects, _, err := export.ReadCluster(t.Context(), "a", f, prefix, nil)
+			test(t, func(prefix string) (string, error) {
+				objects, _, err := export.Read(t.Context(), f, kube.Request{File: "a", Prefix: prefix})
 				if err != nil {
 					return "", err
 				}
@@ -51,12 +50,12 @@ func TestTwoClustersAreRefusedUntilOneIsPicked(t *testing.T) {
 		"/prod/old/services/specs/default/web": serviceJSON(2),
 		"/test/services/specs/default/web":     serviceJSON(3),
 		"/test/services/endpoints/default/web": []byte(`{"kind":"Endpoints","subsets":[{"addresses":[{"ip":"10.1.0.1"}],"ports":[{"port":80}]}]}`),
-	}, func(t *testing.T, read func(etcd.Prefix) (string, error)) {
+	}, func(t *testing.T, read func(string) (string, error)) {
 		_, err := read("")
 		refused(t, err, `under "/prod" and "/prod/old" and "/test": pick one with the setting etcd_prefix`)
 		_, err = read("/pro")
 		refused(t, err, `no cluster under "/pro", only under "/prod"`)
-		for prefix, want := range map[etcd.Prefix]string{"/prod": "web[10.0.0.1] 0;", "/prod/old/": "web[10.0.0.2] 0;", "test": "web[10.0.0.3] 1;"} {
+		for prefix, want := range map[string]string{"/prod": "web[10.0.0.1] 0;", "/prod/old/": "web[10.0.0.2] 0;", "test": "web[10.0.0.3] 1;"} {
 			if got, err := read(prefix); got != want {
 				t.Errorf("%s: got %q (%v), want %q", prefix, got, err, want)
 			}
@@ -71,8 +70,8 @@ func TestKeysThatOnlyLookLikeASecondCluster(t *testing.T) {
 		"/registry/example.com/endpointslices/default/x": []byte(`{"kind":"Other"}`),
 		"/salt/minions/a":                                []byte("up"),
 		"/stillproxy/own.toml":                           []byte("[services.own]\ncluster_ip = '10.0.0.2'\nports = [80]\nendpoints = []\n"),
-	}, func(t *testing.T, read func(etcd.Prefix) (string, error)) {
-		for _, prefix := range []etcd.Prefix{"", "/registry"} {
+	}, func(t *testing.T, read func(string) (string, error)) {
+		for _, prefix := range []string{"", "/registry"} {
 			if got, err := read(prefix); got != "web[10.0.0.1] 0;own[10.0.0.2] 0;" && got != "own[10.0.0.2] 0;web[10.0.0.1] 0;" {
 				t.Errorf("%q: got %q (%v)", prefix, got, err)
 			}

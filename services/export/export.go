@@ -3,6 +3,7 @@
 package export
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -10,7 +11,9 @@ import (
 	"os"
 
 	"stillproxy/internal/conditions"
+	"stillproxy/services"
 	"stillproxy/services/etcd"
+	"stillproxy/services/internal/progress"
 	"stillproxy/services/kube"
 )
 
@@ -23,63 +26,64 @@ const (
 // for Read. If not, it is to be read as TOML. The bytes count before the name.
 func Recognise(file string, head []byte) bool { return formatOf(file, head) != formatTOML }
 
-// Read reads the export in f from its start, and names its format. It never
-// changes the file, and no error quotes it. file is for messages; an error
-// about the content is a conditions.Condition. progress may be nil.
-func Read(ctx context.Context, file string, f *os.File, progress func(done, total int64)) (objects *kube.Objects, format string, err error) {
-	return ReadCluster(ctx, file, f, "", progress)
-}
-
-// ReadCluster is Read for an etcd that several clusters may share. The prefix
-// means nothing to an export that is not of etcd.
-func ReadCluster(ctx context.Context, file string, f *os.File, prefix etcd.Prefix, progress func(done, total int64)) (objects *kube.Objects, format string, err error) {
-	refuse := func(message string) error { return conditions.Condition{File: file, Message: message} }
+// Read reads the export in f from its start, and names its format. It never changes the
+// file, and no error quotes it. An error about the content is a conditions.Condition.
+func Read(ctx context.Context, f *os.File, r kube.Request) (objects *kube.Objects, format string, err error) {
 	defer func() {
 		// A decoder's panic must not end the daemon, and its text could quote the file.
 		if recover() != nil {
-			objects, err = nil, refuse("the file is too damaged to decode: export it again")
+			err = errors.New("the file is too damaged to decode: export it again")
+		}
+		if err != nil {
+			problem := conditions.Condition{Message: err.Error()}
+			errors.As(err, &problem)
+			problem.Code, problem.File = services.Invalid, r.File
+			objects, err = nil, cmp.Or[error](ctx.Err(), problem)
 		}
 	}()
-	if progress == nil {
-		progress = func(int64, int64) {}
+	if r.Progress == nil {
+		r.Progress = func(int64, int64) {}
 	}
 	info, err := f.Stat()
+	if err != nil {
+		return nil, "", err
+	}
+	size := info.Size()
+	head, err := io.ReadAll(io.NewSectionReader(f, 0, headSize))
+	kind := formatOf(r.File, head)
+	text := progress.Reader(ctx, io.NewSectionReader(f, 0, size), func(done int64) { r.Progress(done, size) })
 	switch {
 	case err != nil:
-		return nil, "", err
-	case !info.Mode().IsRegular():
-		return nil, "", refuse("this is not a regular file: save the export in one")
-	case info.Size() == 0:
-		return nil, "", refuse("the file is empty: check that the command that made it succeeded")
-	}
-	head := make([]byte, headSize)
-	n, err := f.ReadAt(head, 0)
-	if err != nil && !errors.Is(err, io.EOF) {
-		return nil, "", err
-	}
-
-	kind := formatOf(file, head[:n])
-	text := &progressReader{io.NewSectionReader(f, 0, info.Size()), progress, 0}
-	switch {
+	case size == 0:
+		err = errors.New("the file is empty: check that the command that made it succeeded")
 	case kind.refusal != "":
-		err = refuse(kind.refusal)
+		err = errors.New(kind.refusal)
 	case kind == formatDatabase:
-		objects, err = prefix.ReadDatabase(ctx, file, f, progress)
+		objects, err = etcd.ReadDatabase(ctx, f, r)
 	case kind == formatZip:
-		objects, err = prefix.ReadZip(ctx, file, f, progress)
+		objects, err = etcd.ReadZip(ctx, f, r)
 	case kind == formatYAML:
-		objects, err = kube.ReadYAML(ctx, file, text)
-	case info.Size() > maxJSON:
-		err = refuse(fmt.Sprintf("the JSON is past the limit of %d GiB: export only services, endpointslices and nodes", maxJSON>>30))
+		objects, err = kube.ReadYAML(ctx, r.File, text)
+	case size > maxJSON:
+		err = fmt.Errorf("the JSON is past the limit of %d GiB: export only services, endpointslices and nodes", maxJSON>>30)
 	case kind == formatJSON:
-		objects, err = kube.ReadJSON(ctx, file, text)
+		objects, err = kube.ReadJSON(ctx, r.File, text)
 	default:
-		objects, err = prefix.ReadDump(ctx, file, text)
+		objects, err = etcd.ReadDump(ctx, text, r)
 	}
 	if err == nil {
-		objects.Whole = kind == formatDatabase || kind == formatZip || hasExporterMark(f, info.Size())
+		objects.Whole = objects.Whole || hasExporterMark(f, size)
 	}
 	return objects, kind.name, err
+}
+
+// Lineage returns the lineage of what Read gave. A revision that a deletion can lower is left out.
+func Lineage(objects *kube.Objects, format string, revision int64) kube.Lineage {
+	l := objects.Lineage()
+	if format == formatDatabase.name || format == formatZip.name || format == formatDumpV3.name {
+		l.Revision = revision
+	}
+	return l
 }
 
 // hasExporterMark looks for the field with which stillproxy-export ends its JSON.
@@ -88,20 +92,4 @@ func hasExporterMark(f *os.File, size int64) bool {
 	end := make([]byte, len(mark))
 	_, _ = f.ReadAt(end, size-int64(len(end)))
 	return string(end) == mark
-}
-
-type progressReader struct {
-	file     *io.SectionReader
-	progress func(done, total int64)
-	done     int64
-}
-
-func (r *progressReader) Read(p []byte) (int, error) {
-	const step = 1 << 20
-	n, err := r.file.Read(p)
-	before := r.done
-	if r.done += int64(n); r.done/step > before/step || n > 0 && r.done == r.file.Size() {
-		r.progress(r.done, r.file.Size())
-	}
-	return n, err
 }

@@ -54,7 +54,7 @@ func read(t testing.TB, name string, data []byte) (*kube.Objects, string, error)
 		t.Fatal(err)
 	}
 	defer f.Close()
-	objects, format, readErr := export.Read(t.Context(), name, f, nil)
+	objects, format, readErr := export.Read(t.Context(), f, kube.Request{File: name})
 	if after, err := os.ReadFile(path); err != nil || !bytes.Equal(after, data) {
 		t.Fatalf("the file was changed (%v)", err)
 	}
@@ -290,7 +290,7 @@ func TestFilesPastASizeLimitAreRefused(t *testing.T) {
 		if err := errors.Join(err, f.Truncate(test.size)); err != nil {
 			t.Fatal(err)
 		}
-		if _, _, err := export.Read(t.Context(), test.name, f, nil); err == nil || !strings.Contains(err.Error(), test.want) {
+		if _, _, err := export.Read(t.Context(), f, kube.Request{File: test.name}); err == nil || !strings.Contains(err.Error(), test.want) {
 			t.Errorf("%s: got %v, want %q", test.name, err, test.want)
 		}
 		f.Close()
@@ -314,6 +314,22 @@ func TestTOMLIsLeftToItsOwnReader(t *testing.T) {
 	}
 }
 
+func TestTheRevisionIsFoundInEveryFormat(t *testing.T) {
+	const node = `{"kind":"Node","metadata":{"name":"a","resourceVersion":"%d"}}`
+	for text, want := range map[string]int64{
+		`{"header":{"revision":9}} {"header":{"revision":"7"}} {"header":{"revision":8}}`:                    7,
+		`{"action":"get","node":{"modifiedIndex":3,"nodes":[{"modifiedIndex":12},{"modifiedIndex":5}]}}`:     12,
+		fmt.Sprintf(`{"kind":"List","metadata":{"resourceVersion":""},"items":[`+node+","+node+"]}", 41, 40): 41,
+		fmt.Sprintf(`{"kind":"NodeList","metadata":{"resourceVersion":"50"},"items":[`+node+"]}", 41):        50,
+		"kind: Secret\nmetadata:\n  resourceVersion: 123456789\n":                                            123456789,
+		"kind: Secret\n": 0,
+	} {
+		if objects, _, err := read(t, "a", []byte(text)); err != nil || objects.Revision != want {
+			t.Errorf("%s: got %+v, %v, want %d", text, objects, err, want)
+		}
+	}
+}
+
 func TestProgressRisesToItsTotal(t *testing.T) {
 	for name := range shopFiles {
 		f, err := os.Open(fixtures.Path("shop/" + name))
@@ -321,12 +337,12 @@ func TestProgressRisesToItsTotal(t *testing.T) {
 			t.Fatal(err)
 		}
 		var last, end int64
-		_, _, err = export.Read(t.Context(), name, f, func(done, total int64) {
+		_, _, err = export.Read(t.Context(), f, kube.Request{File: name, Progress: func(done, total int64) {
 			if done < last || done > total {
 				t.Errorf("%s: %d of %d after %d", name, done, total, last)
 			}
 			last, end = done, total
-		})
+		}})
 		if err != nil || last == 0 || last != end {
 			t.Errorf("%s: ended at %d of %d, error %v", name, last, end, err)
 		}
@@ -342,7 +358,7 @@ func TestACancelledReadSaysSo(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		if _, _, err := export.Read(ctx, name, f, nil); !errors.Is(err, context.Canceled) {
+		if _, _, err := export.Read(ctx, f, kube.Request{File: name}); !errors.Is(err, context.Canceled) {
 			t.Errorf("%s: %v", name, err)
 		}
 		f.Close()

@@ -89,7 +89,7 @@ func FuzzDump(f *testing.F) {
 	f.Add(fixture(f, "etcd2/kubernetes-1.1.json"))
 	f.Add([]byte(`{"header":{},"kvs":[{"key":"L2EudG9tbA==","value":"c2VydmljZXMuZGIuY2x1c3Rlcl9pcD0nTm9uZSc="}],"count":1,"more":false}`))
 	f.Fuzz(func(t *testing.T, data []byte) {
-		objects, err := etcd.ReadDump(t.Context(), "a.json", bytes.NewReader(data))
+		objects, err := etcd.ReadDump(t.Context(), bytes.NewReader(data), kube.Request{File: "a.json"})
 		sound(t, objects, err)
 	})
 }
@@ -104,13 +104,13 @@ func FuzzValue(f *testing.F) {
 	var values [][]byte
 	for _, kv := range dump.Kvs {
 		key := string(kv.Key)
-		if kube.Wanted(kv.Key) && (strings.Contains(key, "/front") || strings.HasSuffix(key, "/kubernetes") || strings.HasSuffix(key, "/master")) {
+		if kube.Wanted(key) && (strings.Contains(key, "/front") || strings.HasSuffix(key, "/kubernetes") || strings.HasSuffix(key, "/master")) {
 			f.Add(uint8(len(keys)), kv.Value)
 			keys, values = append(keys, key), append(values, kv.Value)
 		}
 	}
 	f.Fuzz(func(t *testing.T, which uint8, changed []byte) {
-		objects, err := kube.ReadValues(t.Context(), "a.db", func(add kube.AddValue) (err error) {
+		objects, err := kube.ReadValues(t.Context(), kube.Request{File: "a.db"}, func(add kube.AddValue) (err error) {
 			for i, value := range values {
 				if i == int(which)%len(values) {
 					value = changed
@@ -140,7 +140,7 @@ func FuzzDatabase(f *testing.F) {
 			t.Fatal(err)
 		}
 		defer file.Close()
-		objects, _, err := export.Read(t.Context(), "a.db", file, nil)
+		objects, _, err := export.Read(t.Context(), file, kube.Request{File: "a.db"})
 		sound(t, objects, err)
 	})
 }

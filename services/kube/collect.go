@@ -2,10 +2,12 @@ package kube
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"reflect"
 	"runtime"
 	"slices"
+	"sync"
 	"sync/atomic"
 
 	"golang.org/x/sync/errgroup"
@@ -47,6 +49,9 @@ type collector struct {
 	waitingBytes int
 	batches      []*[]*entry
 	listRevision int64
+
+	mu        sync.Mutex
+	lastWrite int64 // the highest resourceVersion
 
 	objects, services, sliced, unsliced atomic.Int64
 }
@@ -96,7 +101,7 @@ func (c *collector) run(j job) (e *entry, err error) {
 	defer func() {
 		// The panic's own text could quote the input.
 		if recover() != nil {
-			e, err = nil, conditions.Condition{File: c.file, Message: "an object is too damaged to decode: export the file again"}
+			e, err = nil, errors.New("an object is too damaged to decode: export the file again")
 		}
 	}()
 	if e, err = j(); e == nil || err != nil || e.later != nil {
@@ -110,7 +115,7 @@ func (c *collector) count(e *entry) error {
 		if counter.Add(int64(n)) <= int64(limit) {
 			return nil
 		}
-		return conditions.Condition{File: c.file, Message: fmt.Sprintf("the export is past the limit of %d %s: export only the namespaces that this host needs", limit, what)}
+		return fmt.Errorf("the export is past the limit of %d %s: export only the namespaces that this host needs", limit, what)
 	}
 	if err := take(&c.objects, 1, maxObjects, "objects"); err != nil {
 		return err
@@ -184,7 +189,7 @@ func (s slicedServices) replace(id identity) bool {
 
 // assemble lets the last of two objects with one name count, as kubectl apply does.
 func (c *collector) assemble(entries []*entry) *Objects {
-	objects := &Objects{content: content{File: c.file, ListRevision: c.listRevision}}
+	objects := &Objects{Revision: c.lastWrite, decoded: map[uint64]part{}, content: content{File: c.file, ListRevision: c.listRevision}}
 	all := &objects.content
 	last := make(map[identity]*entry, len(entries))
 	for _, e := range entries {
@@ -204,7 +209,7 @@ func (c *collector) assemble(entries []*entry) *Objects {
 			e.part.addTo(all)
 		}
 		if e.sum != 0 {
-			objects.decoded = append(objects.decoded, decoded{e.sum, e.part})
+			objects.decoded[e.sum] = e.part
 		}
 	}
 	return objects

@@ -17,7 +17,7 @@ func TestAnExportIsRefusedAtTheFirstObjectPastALimit(t *testing.T) {
 	} {
 		read := func(times int) error {
 			text := strings.NewReader(strings.Repeat(object, times))
-			j := &jsonReader{collector: newCollector(t.Context(), "a.json"), stream: jsonstream.New(t.Context(), "a.json", text)}
+			j := &jsonReader{collector: newCollector(t.Context(), "a.json"), stream: jsonstream.New("a.json", text)}
 			j.services.Store(services.MaxServices - 1)
 			j.sliced.Store(services.MaxEndpoints - 1)
 			j.unsliced.Store(services.MaxEndpoints - 1)

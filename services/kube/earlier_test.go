@@ -1,7 +1,6 @@
 package kube
 
 import (
-	"context"
 	"fmt"
 	"maps"
 	"math/rand/v2"
@@ -13,8 +12,8 @@ import (
 )
 
 func TestAnEarlierReadSavesDecodingAndChangesNoResult(t *testing.T) {
-	read := func(ctx context.Context, ports ...int) *Objects {
-		objects, err := ReadValues(ctx, "a.db", func(add AddValue) (err error) {
+	read := func(earlier *Objects, ports ...int) *Objects {
+		objects, err := ReadValues(t.Context(), Request{File: "a.db", Earlier: earlier}, func(add AddValue) (err error) {
 			for i, port := range ports {
 				value := fmt.Sprintf(`{"apiVersion": "v1", "kind": "Service", "spec": {"clusterIP": "10.0.0.1", "ports": [{"port": 1, "name": "a"}, {"port": %d, "name": "b"}]}}`, port)
 				err = add(fmt.Sprint("/registry/services/specs/shop/s", i), len(value), func() ([]byte, error) { return []byte(value), nil })
@@ -26,8 +25,8 @@ func TestAnEarlierReadSavesDecodingAndChangesNoResult(t *testing.T) {
 		}
 		return objects
 	}
-	earlier := read(t.Context(), 80, 80, 99999)
-	got, want := read(WithEarlier(t.Context(), earlier), 80, 81, 99999, 80), read(t.Context(), 80, 81, 99999, 80)
+	earlier := read(nil, 80, 80, 99999)
+	got, want := read(earlier, 80, 81, 99999, 80), read(nil, 80, 81, 99999, 80)
 	if !reflect.DeepEqual(got, want) || len(got.content.Warnings) == 0 {
 		t.Errorf("got %+v, want %+v", got.content, want.content)
 	}
@@ -52,7 +51,7 @@ func TestAnyRunOfRejoinsEqualsAFreshJoin(t *testing.T) {
 			delete(values[file], key)
 		}
 		var err error
-		exports[file], err = ReadValues(WithEarlier(t.Context(), exports[file]), fmt.Sprint(file, ".db"), func(add AddValue) (err error) {
+		exports[file], err = ReadValues(t.Context(), Request{File: fmt.Sprint(file, ".db"), Earlier: exports[file]}, func(add AddValue) (err error) {
 			for _, key := range slices.Sorted(maps.Keys(values[file])) {
 				err = add(key, 0, func() ([]byte, error) { return []byte(values[file][key]), nil })
 			}

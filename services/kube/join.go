@@ -1,7 +1,6 @@
 package kube
 
 import (
-	"cmp"
 	"runtime"
 	"slices"
 	"sync"
@@ -94,7 +93,7 @@ func (x index) find(name services.Name, own int) []*backends {
 
 // document fills the gaps in joined, which has a place for each service.
 func (c *content) document(joined []*services.Service, backendsOf func(services.Name) []*backends) *services.Document {
-	d := &services.Document{Warnings: slices.Clone(c.Warnings)}
+	d := &services.Document{Warnings: slices.Clip(c.Warnings)}
 	faults, warnings := make([][]conditions.Condition, len(c.Services)), make([][]conditions.Condition, len(c.Services))
 	inParallel(len(c.Services), func(i int) {
 		if s := c.Services[i]; joined[i] == nil {
@@ -110,6 +109,7 @@ func (c *content) document(joined []*services.Service, backendsOf func(services.
 		d.Warnings = append(d.Warnings, faults[i][0])
 	}
 	slices.SortFunc(d.Services, func(a, b *services.Service) int { return a.Name.Compare(b.Name) })
+	d.Warnings = services.Skipped.Of(d.Warnings...)
 	d.Warnings = append(d.Warnings, services.ResolveExport(d.Services)...)
 
 	// A cluster that has moved to ServiceCIDRs leaves its old allocation behind.
@@ -125,20 +125,11 @@ func (c *content) document(joined []*services.Service, backendsOf func(services.
 	for _, n := range c.Nodes {
 		d.Cluster.Nodes = append(d.Cluster.Nodes, services.Node{Name: n.Name, Address: n.Address, SecondAddress: n.Second, Zone: n.Zone})
 	}
+	all := []*services.Document{d}
 	for _, f := range c.Files {
-		d.Services = append(d.Services, f.document.Services...)
-		d.Warnings = append(d.Warnings, f.document.Warnings...)
-		d.Cluster.ServiceCIDRs = append(d.Cluster.ServiceCIDRs, f.document.Cluster.ServiceCIDRs...)
-		d.Cluster.AddedCIDRs = append(d.Cluster.AddedCIDRs, f.document.Cluster.AddedCIDRs...)
-		d.Cluster.Nodes = append(d.Cluster.Nodes, f.document.Cluster.Nodes...)
+		all = append(all, f.document)
 	}
-	d.Cluster.ServiceCIDRs = services.SortedRanges(d.Cluster.ServiceCIDRs)
-	d.Cluster.AddedCIDRs = services.SortedRanges(d.Cluster.AddedCIDRs)
-	slices.SortFunc(d.Cluster.Nodes, func(a, b services.Node) int {
-		return cmp.Or(cmp.Compare(a.Name, b.Name), a.Address.Compare(b.Address))
-	})
-	d.Cluster.Nodes = slices.Compact(d.Cluster.Nodes)
-	return d
+	return services.Concat(all...)
 }
 
 func inParallel(n int, do func(i int)) {

@@ -23,7 +23,7 @@ const maxUntyped = 256 << 20
 // ReadJSON reads Kubernetes objects and lists of them, one after another, in
 // memory that follows the services rather than the input. file is for messages.
 func ReadJSON(ctx context.Context, file string, r io.Reader) (*Objects, error) {
-	j := &jsonReader{collector: newCollector(ctx, file), stream: jsonstream.New(ctx, file, r)}
+	j := &jsonReader{collector: newCollector(ctx, file), stream: jsonstream.New(file, r)}
 	return j.finish(j.stream.Documents(func() error {
 		if j.stream.AtList() {
 			return j.stream.Elements(j.document)
@@ -83,11 +83,19 @@ func (j *jsonReader) document() error {
 	case list.Metadata.Continue != "":
 		return j.stream.Problem(at.line, "the list is incomplete, as it is one page of several: export it again without a limit")
 	case hasItems:
-		revision, _ := strconv.ParseInt(fmt.Sprint(list.Metadata.ResourceVersion), 10, 64)
-		j.listRevision = max(j.listRevision, revision)
+		j.listRevision = max(j.listRevision, j.noteRevision(&list.Metadata))
 		return nil
 	}
 	return j.add(len(raw), func() (*entry, error) { return j.decode(raw, typeName{}, at) })
+}
+
+// noteRevision returns the etcd revision of an object or a list, or zero, and keeps the highest.
+func (j *jsonReader) noteRevision(m *metadata) int64 {
+	revision, _ := strconv.ParseInt(strings.Trim(string(m.ResourceVersion), `"`), 10, 64)
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	j.lastWrite = max(j.lastWrite, revision)
+	return revision
 }
 
 // item queues one item of a list. known is the list's type if it stood before
@@ -113,6 +121,7 @@ func (j *jsonReader) item(known typeName, final *typeName) error {
 
 func (j *jsonReader) decode(raw []byte, list typeName, at place) (*entry, error) {
 	o, fault := decodeJSON(raw)
+	j.noteRevision(&o.Metadata)
 	if o.Kind == "" {
 		// The API server leaves the kind out of the items of a typed list.
 		o.typeName = typeName{list.APIVersion, strings.TrimSuffix(list.Kind, "List")}

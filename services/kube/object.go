@@ -2,6 +2,7 @@ package kube
 
 import (
 	"cmp"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -94,12 +95,11 @@ type typeName struct {
 
 // metadata names single labels, so that a slip in any other does no harm.
 type metadata struct {
-	Name      string `json:"name"`
-	Namespace string `json:"namespace"`
-	Continue  string `json:"continue"`
-	UID       any    `json:"uid"`
-	// ResourceVersion is read only of a list.
-	ResourceVersion any `json:"resourceVersion"`
+	Name            string          `json:"name"`
+	Namespace       string          `json:"namespace"`
+	Continue        string          `json:"continue"`
+	UID             any             `json:"uid"`
+	ResourceVersion json.RawMessage `json:"resourceVersion"`
 	Labels          struct {
 		ServiceName string  `json:"kubernetes.io/service-name"`
 		ProxyName   *string `json:"service.kubernetes.io/service-proxy-name"`

@@ -21,9 +21,13 @@ import (
 type Objects struct {
 	// Whole means that the way it was made leaves nothing out. It is not stored.
 	Whole bool
+	// Revision is the etcd revision that the export has reached at least, or zero. Snapshots and v3 dumps
+	// record it. Otherwise it is the last write to any object, which a deletion does not raise. It is not stored.
+	Revision int64
 
 	content content
-	decoded []decoded
+	// decoded has the etcd values that gave an object with no warning, by a hash of key and bytes.
+	decoded map[uint64]part
 }
 
 type content struct {

@@ -2,8 +2,11 @@ package kube
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
+	"hash/maphash"
+	"strings"
 )
 
 // How the API server marks a stored value that is not JSON.
@@ -12,52 +15,37 @@ var (
 	encryptedMark = []byte("k8s:enc:")
 )
 
-// Wanted reports whether the etcd key may hold something that is read. No
-// other key's value need be looked at.
-func Wanted(key []byte) bool {
-	_, ok := identify(key)
-	return ok
-}
-
-// identify goes by the end of the key, as the prefix is the cluster's choice.
-func identify(key []byte) (identity, bool) {
-	var last [4][]byte // from the end
-	rest := key
-	for i := range last {
-		slash := bytes.LastIndexByte(rest, '/')
-		last[i], rest = rest[slash+1:], rest[:max(0, slash)]
-	}
-	const extension = ".toml"
-	switch name := last[0]; {
-	case string(last[3]) == "services" && string(last[2]) == "specs":
-		return identity{kindService, string(last[1]), string(name)}, true
-	case string(last[3]) == "services" && string(last[2]) == "endpoints":
-		return identity{kindEndpoints, string(last[1]), string(name)}, true
-	case string(last[2]) == "endpointslices":
-		return identity{kindSlice, string(last[1]), string(name)}, true
-	case len(name) >= len(extension) && bytes.EqualFold(name[len(name)-len(extension):], []byte(extension)):
-		return identity{Kind: kindServiceFile, Name: string(key)}, true
-	case string(last[1]) == "minions":
-		return identity{Kind: kindNode, Name: string(name)}, true
-	case string(last[1]) == "servicecidrs":
-		return identity{Kind: kindServiceCIDR, Name: string(name)}, true
-	case string(last[1]) == "ranges" && bytes.HasSuffix(name, []byte("serviceips")):
-		return identity{Kind: kindAllocation, Name: string(name)}, true
-	}
-	return identity{}, false
+// Request says how to read an export.
+type Request struct {
+	File string // for messages
+	// Prefix picks one of the clusters in an etcd, by its API server's --etcd-prefix. Without it,
+	// a file that holds several is refused. Service files belong to no cluster, and are always read.
+	Prefix string
+	// Earlier, which may be nil, is the last read of the same file. An etcd value whose
+	// bytes have not changed is taken from there. That saves time, and never changes a result.
+	Earlier *Objects
+	// Progress is called on the caller's goroutine.
+	Progress func(done, total int64)
 }
 
 // AddValue takes the current value of one etcd key. load is called at most
 // once, on any goroutine, and not at all for a value that is not needed.
 type AddValue func(key string, size int, load func() ([]byte, error)) error
 
+var valueSeed = maphash.MakeSeed()
+
 // ReadValues reads the etcd values that scan adds, as protobuf, JSON or
-// service files. It returns when no load is running. file is for messages.
-func ReadValues(ctx context.Context, file string, scan func(AddValue) error) (*Objects, error) {
-	c, earlier := newCollector(ctx, file), earlierParts(ctx)
-	objects, err := c.finish(scan(func(key string, size int, load func() ([]byte, error)) error {
-		id, ok := identify([]byte(key))
-		if !ok {
+// service files. It returns when no load is running.
+func ReadValues(ctx context.Context, r Request, scan func(AddValue) error) (*Objects, error) {
+	c, found, earlier := newCollector(ctx, r.File), prefixes{}, cmp.Or(r.Earlier, &Objects{}).decoded
+	at := place{file: r.File}
+	err := scan(func(key string, size int, load func() ([]byte, error)) error {
+		id, prefix := identify(key)
+		// Keys of the other kinds also fit a Secret in a namespace such as "minions".
+		if id.Namespace != "" {
+			found[prefix] = found[prefix] || id.Kind == kindService
+		}
+		if id.Kind == "" || id.Kind != kindServiceFile && r.Prefix != "" && prefix != strings.Trim(r.Prefix, "/") {
 			return nil
 		}
 		decode := func() (*entry, error) {
@@ -65,11 +53,11 @@ func ReadValues(ctx context.Context, file string, scan func(AddValue) error) (*O
 			if err != nil {
 				return nil, err
 			}
-			sum := sumOf(key, value)
+			sum := maphash.Comparable(valueSeed, [2]uint64{maphash.String(valueSeed, key), maphash.Bytes(valueSeed, value)})
 			if known := earlier[sum]; known != nil {
 				return &entry{id: known.identity(), part: known, sum: sum}, nil
 			}
-			e, err := decodeValue(id, value, place{file: file})
+			e, err := decodeValue(id, value, at)
 			if e != nil && e.part != nil && len(e.warnings) == 0 {
 				e.sum = sum
 			}
@@ -80,14 +68,13 @@ func ReadValues(ctx context.Context, file string, scan func(AddValue) error) (*O
 			return c.add(0, func() (*entry, error) { return &entry{id: id, later: decode}, nil })
 		}
 		return c.add(size, decode)
-	}))
-	if err != nil {
-		return nil, err
+	})
+	objects, err := c.finish(cmp.Or(err, found.check(r.Prefix)))
+	if err == nil && len(objects.decoded)+len(objects.content.Warnings) == 0 {
+		objects.content.Warnings = append(objects.content.Warnings,
+			at.problem("it holds no Kubernetes service and no key ending in .toml: check the prefix, and that it comes from the right etcd"))
 	}
-	if all := &objects.content; len(all.Services)+len(all.Slices)+len(all.Endpoints)+len(all.Files)+len(all.Nodes)+len(all.Ranges)+len(all.Warnings) == 0 {
-		all.Warnings = append(all.Warnings, place{file: file}.problem("it holds no Kubernetes service and no key ending in .toml: check the prefix, and that it comes from the right etcd"))
-	}
-	return objects, nil
+	return objects, err
 }
 
 func decodeValue(id identity, value []byte, at place) (*entry, error) {

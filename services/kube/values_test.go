@@ -31,7 +31,7 @@ func stored(t *testing.T, apiVersion, kind string, object interface{ Marshal() (
 
 func readValues(t *testing.T, values map[string]string) *kube.Objects {
 	t.Helper()
-	objects, err := kube.ReadValues(t.Context(), "a.db", func(add kube.AddValue) error {
+	objects, err := kube.ReadValues(t.Context(), kube.Request{File: "a.db"}, func(add kube.AddValue) error {
 		for _, key := range slices.Sorted(maps.Keys(values)) {
 			err := add(key, len(values[key]), func() ([]byte, error) {
 				if values[key] == "needless" {

@@ -2,18 +2,16 @@ package kube
 
 import (
 	"bytes"
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
-	"regexp"
-	"strconv"
 	"strings"
 
 	"go.yaml.in/yaml/v3"
 
 	"stillproxy/services/internal/jsonstream"
+	"stillproxy/services/internal/progress"
 	"stillproxy/services/internal/slip"
 )
 
@@ -35,7 +33,7 @@ func ReadYAML(ctx context.Context, file string, r io.Reader) (*Objects, error) {
 		return nil, err
 	}
 	t := translation{file: file, line: 1, budget: min(maxExpansion, 1<<20+100*len(text))}
-	decoder := yaml.NewDecoder(cancellable{ctx, bytes.NewReader(text)})
+	decoder := yaml.NewDecoder(progress.Reader(ctx, bytes.NewReader(text), nil))
 	for {
 		var document yaml.Node
 		err := decoder.Decode(&document)
@@ -46,10 +44,8 @@ func ReadYAML(ctx context.Context, file string, r io.Reader) (*Objects, error) {
 			return &Objects{content: content{File: file}}, nil
 		case errors.Is(err, io.EOF):
 			return ReadJSON(ctx, file, bytes.NewReader(t.json))
-		case err != nil && strings.Contains(err.Error(), parserTooDeep):
-			return nil, yamlProblem(file, err)
 		case err != nil:
-			return nil, cmp.Or(unparsedSlip(file, text), yamlProblem(file, err))
+			return nil, yamlProblem(file, text, err)
 		}
 		for _, root := range document.Content {
 			if root.ShortTag() == "!!null" {
@@ -94,7 +90,7 @@ func loadYAML(file string, r io.Reader) ([]byte, error) {
 	}
 	// Endless nesting has as many separators, and shows in the first part.
 	if err := yaml.Unmarshal(text[:256<<10], new(yaml.Node)); err != nil && strings.Contains(err.Error(), parserTooDeep) {
-		return nil, yamlProblem(file, err)
+		return nil, place{file: file}.problem(jsonstream.TooDeep)
 	}
 	return nil, tooLarge
 }
@@ -114,34 +110,4 @@ func separators(text []byte) (n int) {
 	return n
 }
 
-type cancellable struct {
-	ctx context.Context
-	io.Reader
-}
-
-func (c cancellable) Read(p []byte) (int, error) {
-	if err := c.ctx.Err(); err != nil {
-		return 0, err
-	}
-	return c.Reader.Read(p)
-}
-
 const parserTooDeep = "exceeded max depth"
-
-var yamlError = regexp.MustCompile(`(?s)^yaml: (?:line (\d+): )?(.*)`)
-
-func yamlProblem(file string, err error) error {
-	at, cause := place{file: file}, "it cannot be parsed"
-	if match := yamlError.FindStringSubmatch(err.Error()); match != nil {
-		at.line, _ = strconv.Atoi(match[1])
-		cause = match[2]
-	}
-	switch {
-	case strings.Contains(cause, parserTooDeep):
-		return at.problem(jsonstream.TooDeep)
-	case strings.HasPrefix(cause, "unknown anchor"):
-		// The parser's only message that quotes the input, which may be a password.
-		return at.problem("a value starts with * but names no anchor: put it in quotes")
-	}
-	return at.problem("this is not valid YAML (" + cause + "): check the quotes and the indentation")
-}

@@ -4,11 +4,13 @@ import (
 	"bytes"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 	"unicode/utf8"
 
 	"go.yaml.in/yaml/v3"
 
+	"stillproxy/services/internal/jsonstream"
 	"stillproxy/services/internal/slip"
 )
 
@@ -55,11 +57,10 @@ func meantAsObjects(root *yaml.Node) bool {
 }
 
 var (
+	yamlError = regexp.MustCompile(`(?s)^yaml: (?:line (\d+): )?(.*)`)
 	objectKey = regexp.MustCompile(`\b(apiVersion|kind)["']?[ \t]*:`)
 	// A manifest's keys start in lower case, unlike the headings of kubectl and helm.
 	manifestStart = regexp.MustCompile(`\A(?:\s*#.*\n)*\s*(?:[-%{"']|\[\s*\{|[a-z]\w*[ \t]*:)`)
-	// The lines below "key: |" are free text.
-	blockStart = regexp.MustCompile(`(?:^|\s)[|>][-+\d]*\s*$`)
 
 	lineSlips = []struct {
 		pattern *regexp.Regexp
@@ -72,31 +73,31 @@ var (
 	}
 )
 
-// unparsedSlip names the likely cause in text that is not YAML, or returns nil.
-// The parser's own line is often that of the enclosing mapping.
-func unparsedSlip(file string, text []byte) error {
-	if !objectKey.Match(text) {
+// yamlProblem words the parser's error. Its line may be a little off, so the
+// cause is looked for on the lines around it.
+func yamlProblem(file string, text []byte, err error) error {
+	at, cause := place{file: file}, "it cannot be parsed"
+	if match := yamlError.FindStringSubmatch(err.Error()); match != nil {
+		at.line, _ = strconv.Atoi(match[1])
+		cause = match[2]
+	}
+	switch {
+	case strings.Contains(cause, parserTooDeep):
+		return at.problem(jsonstream.TooDeep)
+	case strings.HasPrefix(cause, "unknown anchor"):
+		// The parser's only message that quotes the input, which may be a password.
+		return at.problem("a value starts with * but names no anchor: put it in quotes")
+	case !objectKey.Match(text) || !manifestStart.Match(text):
 		return place{file: file}.problem(slip.NoObjects)
 	}
-	number, blockIndent := 0, -1
+	number := 0
 	for line := range bytes.Lines(text) {
 		number++
-		rest := bytes.TrimLeft(line, " ")
-		indent := len(line) - len(rest)
-		if len(bytes.Trim(rest, "\r\n")) == 0 || rest[0] == '#' || blockIndent >= 0 && indent > blockIndent {
-			continue
-		}
 		for _, s := range lineSlips {
-			if s.pattern.Match(line) {
+			if at.line-2 <= number && number <= at.line+2 && s.pattern.Match(line) {
 				return place{file, number}.problem(s.message)
 			}
 		}
-		if blockIndent = -1; blockStart.Match(line) {
-			blockIndent = indent
-		}
 	}
-	if !manifestStart.Match(text) {
-		return place{file: file}.problem(slip.NoObjects)
-	}
-	return nil
+	return at.problem("this is not valid YAML (" + cause + "): check the quotes and the indentation, and that it is no unrendered template")
 }

@@ -16,17 +16,18 @@ import (
 
 	"stillproxy/internal/conditions"
 	"stillproxy/services"
-	"stillproxy/services/etcd"
 	"stillproxy/services/export"
 	"stillproxy/services/kube"
 	"stillproxy/services/published"
 	"stillproxy/services/tomlfile"
 )
 
+var noLastGood = conditions.Define("no-last-good", conditions.Note)
+
 // Options say how to publish.
 type Options struct {
-	Revision int64 // zero for the lowest that the exports record
-	Prefix   etcd.Prefix
+	Revision int64  // zero for the lowest that the exports record
+	Prefix   string // picks one cluster of a shared etcd
 	// LastGood names a file in which to keep the exports' objects until the next
 	// time, so that one that has become invalid keeps its last good definition.
 	LastGood string
@@ -54,31 +55,26 @@ func Convert(ctx context.Context, paths []string, o Options) (text []byte, warni
 			return nil, nil, err
 		}
 	}
-	cluster := services.Cluster{SourceRevision: cmp.Or(o.Revision, in.revision)}
-	if cluster.SourceRevision == 0 {
+	revision := cmp.Or(o.Revision, in.revision)
+	if revision == 0 {
 		return nil, nil, errors.New("the sources record no etcd revision: give --source-revision a number that only grows, such as $(date +%s)")
 	}
 	if o.LastGood != "" {
 		if err := keepLastGood(o.LastGood, in.objects); err != nil {
-			warnings = append(warnings, conditions.Condition{File: o.LastGood, Message: fmt.Sprintf("last good definitions are not available: %v", err)})
+			warnings = append(warnings, noLastGood.In(o.LastGood, "last good definitions are not available: %v", err))
 		}
 	}
-	var all []*services.Service
-	for _, d := range append(in.documents, kube.Join(in.exports)...) {
-		all, warnings = append(all, d.Services...), append(warnings, d.Warnings...)
-		cluster.ServiceCIDRs = services.SortedRanges(append(cluster.ServiceCIDRs, d.Cluster.ServiceCIDRs...))
-		cluster.AddedCIDRs = services.SortedRanges(append(cluster.AddedCIDRs, d.Cluster.AddedCIDRs...))
-		cluster.Nodes = append(cluster.Nodes, d.Cluster.Nodes...)
-	}
-	all, repeats := withoutRepeats(all)
-	warnings = append(warnings, repeats...)
+	whole := services.Concat(append(in.documents, kube.Join(in.exports)...)...)
+	whole.Cluster.SourceRevision = revision
+	all, repeats := withoutRepeats(whole.Services)
+	warnings = slices.Concat(warnings, whole.Warnings, repeats)
 	for _, s := range all {
 		if in.clusterPath != "" && s.Origin.File != in.clusterPath {
 			in.lineage.Others = append(in.lineage.Others, s.Name)
 		}
 	}
 	in.lineage.Revision = cmp.Or(o.Revision, in.lineage.Revision)
-	text, err = published.Write(services.NewCatalog(all, cluster, nil), in.checked, in.lineage, warnings)
+	text, err = published.Write(services.NewCatalog(all, whole.Cluster, nil), in.checked, in.lineage, warnings)
 	return text, warnings, err
 }
 
@@ -99,17 +95,13 @@ func (in *inputs) read(ctx context.Context, path string, o Options) error {
 	if n > 0 && !export.Recognise(path, head[:n]) {
 		return in.readServiceFile(path, f, info.ModTime())
 	}
-	objects, format, err := export.ReadCluster(ctx, path, f, o.Prefix, nil)
+	objects, format, err := export.Read(ctx, f, kube.Request{File: path, Prefix: o.Prefix})
 	if err != nil {
 		return err
 	}
 	in.objects[path], in.exports = objects, append(in.exports, objects)
-	var revision int64
-	if o.Revision == 0 {
-		revision, err = export.Revision(ctx, path, f)
-	}
-	in.noteExport(path, revision, info.ModTime(), export.Lineage(objects, format, revision))
-	return err
+	in.noteExport(path, objects.Revision, info.ModTime(), export.Lineage(objects, format, objects.Revision))
+	return nil
 }
 
 func (in *inputs) readServiceFile(path string, f io.Reader, modified time.Time) error {

@@ -15,7 +15,7 @@ import (
 	"unicode"
 
 	"stillproxy/internal/conditions"
-	"stillproxy/services/etcd"
+	"stillproxy/services"
 	"stillproxy/services/export"
 	"stillproxy/services/kube"
 	"stillproxy/services/tomlfile"
@@ -223,20 +223,19 @@ func (j job) decodeLargeExport(ctx context.Context, f *os.File, s stamp) *Conten
 }
 
 func (j job) decodeExport(ctx context.Context, f *os.File, identity string) *Content {
+	request := kube.Request{File: j.path, Prefix: j.prefix, Progress: j.progress}
 	if j.previous != nil {
-		ctx = kube.WithEarlier(ctx, j.previous.Objects)
+		request.Earlier = j.previous.Objects
 	}
-	objects, format, err := export.ReadCluster(ctx, j.path, f, etcd.Prefix(j.prefix), j.progress)
+	objects, format, err := export.Read(ctx, f, request)
 	c := &Content{Kind: Export, Format: format, prefix: j.prefix}
 	if err == nil {
-		c.Identity, c.Objects = identity, objects
-		c.Revision, _ = export.Revision(ctx, j.path, f) // the services are good without it
+		c.Identity, c.Objects, c.Revision = identity, objects, objects.Revision
 		return c
 	}
 	// It has no identity, as the cause may lie outside the file and pass.
-	problem := conditions.Condition{Message: err.Error()}
+	problem := services.Invalid.In(j.path, "%v", err)
 	errors.As(err, &problem)
-	problem.File = j.path
 	c.Problems = []conditions.Condition{problem}
 	return c
 }

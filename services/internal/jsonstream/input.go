@@ -1,7 +1,6 @@
 package jsonstream
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -22,7 +21,6 @@ var TooDeep = fmt.Sprintf("the nesting is past the limit of %d levels: export on
 
 // input counts lines and enforces the limits before the decoder sees the bytes.
 type input struct {
-	ctx    context.Context
 	file   string
 	reader io.Reader
 	failed error
@@ -33,9 +31,6 @@ type input struct {
 }
 
 func (in *input) Read(p []byte) (int, error) {
-	if in.failed == nil {
-		in.failed = in.ctx.Err()
-	}
 	if in.failed == nil && in.pending > maxValue {
 		in.refuse(fmt.Sprintf("one value is past the limit of %d MiB: export only services, endpointslices and nodes", maxValue>>20))
 	}

@@ -8,7 +8,7 @@ import (
 // Each read starts just below the limit, to keep the input short.
 func TestTheLimitIsOnOneValueAndNotOnTheList(t *testing.T) {
 	read := func(elements string) error {
-		s := New(t.Context(), "a.json", strings.NewReader("["+elements+"]"))
+		s := New("a.json", strings.NewReader("["+elements+"]"))
 		s.input.pending = maxValue - 2*readSize
 		return s.Elements(s.Skip)
 	}

@@ -4,7 +4,6 @@ package jsonstream
 
 import (
 	"bytes"
-	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -30,8 +29,8 @@ type Stream struct {
 }
 
 // New returns a stream at the start of r. file is only for messages.
-func New(ctx context.Context, file string, r io.Reader) *Stream {
-	in := &input{ctx: ctx, file: file, reader: Text(r), line: 1}
+func New(file string, r io.Reader) *Stream {
+	in := &input{file: file, reader: Text(r), line: 1}
 	return &Stream{json.NewDecoder(in), in}
 }
 
@@ -140,16 +139,7 @@ func (s *Stream) explain(err error) error {
 	return s.Problem(s.Line(), "a value here is not of the type that kubectl or etcd writes: export the file again")
 }
 
-// slips are the usual causes of a syntax error, by the text from the error on.
-var slips = []struct {
-	pattern *regexp.Regexp
-	message string
-}{
-	{regexp.MustCompile(`^(\{\{|\{?%|\{[^"\n]*\}\})`), slip.Template},
-	{regexp.MustCompile(`^` + slip.OddSpaces), slip.OddSpace},
-	{regexp.MustCompile(`^[“”„‘’]`), slip.Curly},
-	{regexp.MustCompile("^```"), slip.NoObjects},
-}
+var placeholder = regexp.MustCompile(`^(\{\{|\{?%|\{[^"\n]*\}\})`)
 
 // syntaxProblem scans the failed value again, because a json.Decoder's offsets
 // leave out whatever was read as tokens.
@@ -160,11 +150,12 @@ func (s *Stream) syntaxProblem(fault *json.SyntaxError) error {
 	if errors.As(json.Unmarshal(rest, new(ignored)), &again) && again.Error() == fault.Error() {
 		rest = rest[max(0, again.Offset-1):]
 	}
-	message := "this is not valid JSON: look for a comment, or a stray or missing comma, quote or bracket; or export the file again"
-	for _, known := range slips {
-		if known.pattern.Match(rest) {
-			message = known.message
-		}
+	message := "this is not valid JSON: look for a comment, a curly quote, a no-break space, " +
+		"or a stray or missing comma, quote or bracket; or export the file again"
+	if placeholder.Match(rest) {
+		message = slip.Template
+	} else if bytes.HasPrefix(rest, []byte("```")) {
+		message = slip.NoObjects
 	}
 	return s.Problem(s.input.line-bytes.Count(rest, []byte{'\n'}), "%s", message)
 }

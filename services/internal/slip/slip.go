@@ -11,7 +11,6 @@ const (
 	Template  = "this is an unrendered Helm or Jinja template: render it first, as with helm template, or " + Export
 	Tab       = "this is not valid YAML, as the line is indented with a tab: replace the tabs with spaces"
 	OddSpace  = "the line has a no-break space or another invisible character, as after a copy from a web page: replace each with a plain space"
-	Curly     = "the line has typographic (curly) quotes: use straight ones"
 )
 
 // OddSpaces is a regular expression for a character that looks like a space and is none.
