@@ -1,7 +1,6 @@
 package cli
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -53,9 +52,11 @@ addresses. It also works while the daemon is down.
 				}
 				return a.showEarlier(cmd.Context(), show)
 			}
-			age, err := parseAge(cmp.Or(since, "100000d"))
-			if err != nil {
-				return err
+			age := time.Duration(math.MaxInt64)
+			if since != "" {
+				if age, err = parseAge(since); err != nil {
+					return err
+				}
 			}
 			entries, err := history.Read(a.historyPlace(cmd.Context()))
 			if err != nil {
@@ -67,7 +68,7 @@ addresses. It also works while the daemon is down.
 				if err != nil {
 					return usageError("%w", err)
 				}
-				entries = history.About(entries, name)
+				entries = entriesAbout(entries, name.String())
 			}
 			if asJSON {
 				return a.printJSON(entries)
@@ -77,7 +78,7 @@ addresses. It also works while the daemon is down.
 				limit = math.MaxInt
 			}
 			for _, e := range entries {
-				e.Print(out, limit)
+				printEntry(out, e, limit)
 			}
 			if len(entries) == 0 {
 				out.Line("no such change is recorded")
@@ -92,13 +93,65 @@ addresses. It also works while the daemon is down.
 	return cmd
 }
 
+// entriesAbout returns the entries that may concern a service, with only its changes.
+func entriesAbout(entries []history.Entry, service string) []history.Entry {
+	about := []history.Entry{}
+	for _, e := range entries {
+		e.Changes = slices.DeleteFunc(e.Changes, func(d services.Difference) bool { return d.Service != service })
+		if len(e.Changes)+e.MoreChanges > 0 || slices.Contains(e.Services, service) {
+			about = append(about, e)
+		}
+	}
+	return about
+}
+
+var entryStyles = map[history.Kind]screen.Style{
+	history.Rejected: screen.Bad,
+	history.Blocked:  screen.Bad,
+	history.Rollback: screen.Warn,
+}
+
+// printEntry shows an entry with at most limit of its changes.
+func printEntry(out *screen.Screen, e history.Entry, limit int) {
+	files := screen.Some(e.Files, len(e.Files))
+	if e.MoreFiles > 0 {
+		files += fmt.Sprintf(" and %d more", e.MoreFiles)
+	}
+	table := out.Table()
+	table.Row(
+		screen.Bold.Of(fmt.Sprintf("%-5d", e.ID)),
+		e.Time.Local().Format(time.DateTime),
+		entryStyles[e.Kind].Of(fmt.Sprintf("%-8s", e.Kind)),
+		files)
+	table.Print()
+	line := func(text any) { out.Line("       %s", text) }
+	if e.Message != "" {
+		line(e.Message)
+	} else if len(e.Changes)+e.MoreChanges == 0 {
+		line(screen.Dim.Of("no service or setting changed"))
+	}
+	for _, d := range e.Changes[:min(len(e.Changes), limit)] {
+		if e.Kind == history.Moved || e.Kind == history.Resolved {
+			line(d)
+		} else {
+			line(d.Line())
+		}
+	}
+	if more := len(e.Changes) - limit; more > 0 {
+		line(screen.Dim.Of(fmt.Sprintf("and %d more; --all lists them", more)))
+	}
+	if e.MoreChanges > 0 {
+		line(screen.Dim.Of(fmt.Sprintf("and %d more that were not kept", e.MoreChanges)))
+	}
+}
+
 func parseAge(text string) (time.Duration, error) {
 	age, err := time.ParseDuration(text)
 	if days, isDays := strings.CutSuffix(text, "d"); isDays {
 		age, err = time.ParseDuration(days + "h")
 		age = 24 * min(age, math.MaxInt64/24)
 	}
-	if err != nil || age <= 0 {
+	if err != nil || age < 0 {
 		return 0, usageError("--since %q is not a length of time: write one such as 30m, 1h or 7d", text)
 	}
 	return age, nil

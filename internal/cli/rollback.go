@@ -38,6 +38,7 @@ file, unless it is an export, is saved with new content.`,
 			case timed:
 				request.Verb = control.RollbackSince
 				request.Since, err = parseAge(since)
+				request.Since = max(request.Since, 1) // zero would ask for the last change, however old
 			case len(args) == 1:
 				request.Change, err = parseChange(args[0])
 			}

@@ -81,6 +81,10 @@ func BenchmarkChange(b *testing.B) {
 				}
 				times = append(times, m.handed.Sub(began))
 			}
+			// The history syncs each change to the disk, and has fallen behind.
+			for d.writer.Flush(b.Context()); len(d.history.Unsaved()) > 0; {
+				d.writer.Flush(b.Context())
+			}
 			slices.Sort(times)
 			b.ReportMetric(float64(times[len(times)/2].Microseconds()), "µs-to-back-end")
 		})

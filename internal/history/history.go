@@ -4,7 +4,7 @@
 // record.go turns two results of package source into entries, and compare.go
 // words their settings. Entries wait in memory until journal.go has saved them in
 // state_dir, so a full disk delays them but does not lose them. undo.go decides
-// what a rollback puts back, and print.go shows entries.
+// what a rollback puts back, and show.go prints that.
 package history
 
 import (
@@ -27,6 +27,7 @@ const (
 	textRoom    = 1536 << 10
 	contentRoom = 12 << 20
 	unsavedRoom = 1000 // entries
+	pruneEvery  = 32
 )
 
 // Kind says what an entry is about.
@@ -123,13 +124,19 @@ func (h *History) Add(kind Kind, message string, changes ...services.Difference)
 	h.queue(r, time.Now())
 }
 
-// queue hands a record to the writer. While the disk fails, the oldest make room.
+// queue hands a record to the writer.
 func (h *History) queue(r record, at time.Time) {
 	r.Time = at
 	if r.byHand() {
 		r.From, r.To, h.recorded = h.recorded, h.sum, h.sum
 	}
 	h.unsaved = append(h.unsaved, r)
+	h.writer.Put(h.stateDir, "the history", h.save)
+
+	// While the disk fails, the oldest make room. That takes a walk over all, so small records do not each pay for it.
+	if !r.Export && len(h.unsaved)%pruneEvery != 0 {
+		return
+	}
 	entries, content := room(unsavedRoom), room(contentRoom)
 	for i, r := range slices.Backward(h.unsaved) {
 		if !entries(r, 1) {
@@ -138,7 +145,6 @@ func (h *History) queue(r record, at time.Time) {
 			h.unsaved[i].before = nil
 		}
 	}
-	h.writer.Put(h.stateDir, "the history", h.save)
 }
 
 // memory estimates what the earlier content takes. The size of an export is not known, so a few fit.

@@ -69,10 +69,10 @@ func TestWhatWaitsForTheDiskIsBoundedAndPushesOutNoEdit(t *testing.T) {
 	if _, bytes := held(); bytes > contentRoom+100 {
 		t.Errorf("%d bytes wait", bytes)
 	}
-	for range unsavedRoom + 10 {
+	for range 2 * unsavedRoom {
 		n.Add(Health, "", services.Difference{})
 	}
-	if entries, _ := held(); entries != unsavedRoom+1 {
+	if entries, _ := held(); entries > unsavedRoom+pruneEvery {
 		t.Errorf("%d entries wait", entries)
 	}
 	repair()

@@ -142,7 +142,8 @@ func TestRollbackOfADeploy(t *testing.T) {
 		n.write("export.json", export(b2, 10, 10))
 		n.reaches(10, "b2")
 
-		for _, wrong := range []string{"--since 0s", "--since=", "--since 10", "--since 10m 2", "--since 10m --end"} {
+		n.says("rollback --since 0s", 1, "no change to a file")
+		for _, wrong := range []string{"--since=", "--since 10", "--since 10m 2", "--since 10m --end"} {
 			n.says("rollback "+wrong, 2)
 		}
 		for range 2 {
