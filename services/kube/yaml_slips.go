@@ -65,11 +65,12 @@ var (
 	lineSlips = []struct {
 		pattern *regexp.Regexp
 		message string
+		earlier int // how many lines before the parser's it may stand
 	}{
-		{regexp.MustCompile(`^[^"'#]*(\{\{|\{%|"[^"]*\{\{[^}\\]*".*\}\})`), slip.Template},
-		{regexp.MustCompile(`^[ -]*\t`), slip.Tab},
-		{regexp.MustCompile(`^[ -]*([\w./-]+: *)?` + oddIndent), slip.OddSpace},
-		{regexp.MustCompile("^\\s*(```|~~~)"), slip.NoObjects},
+		{regexp.MustCompile(`^[^"'#]*(\{\{|\{%|"[^"]*\{\{[^}\\]*".*\}\})`), slip.Template, 0},
+		{regexp.MustCompile(`^[ -]*\t`), slip.Tab, 0},
+		{regexp.MustCompile(`^[ -]*([\w./-]+: *)?` + oddIndent), slip.OddSpace, 2},
+		{regexp.MustCompile("^\\s*(```|~~~)"), slip.NoObjects, 0},
 	}
 )
 
@@ -94,7 +95,7 @@ func yamlProblem(file string, text []byte, err error) error {
 	for line := range bytes.Lines(text) {
 		number++
 		for _, s := range lineSlips {
-			if at.line-2 <= number && number <= at.line+2 && s.pattern.Match(line) {
+			if at.line-s.earlier <= number && number <= at.line+2 && s.pattern.Match(line) {
 				return place{file, number}.problem(s.message)
 			}
 		}
