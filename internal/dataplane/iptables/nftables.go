@@ -36,10 +36,8 @@ func nftChains(s netfilter.Socket, family services.Family) (map[string]map[strin
 // Only the targets are shown, which is enough to place our jumps. It is empty
 // for a chain that has gone.
 func outline(s netfilter.Socket, family services.Family, table, chain string) (string, error) {
-	where := func(tableKind, chainKind int) []*nl.RtAttr {
-		return []*nl.RtAttr{netfilter.Name(tableKind, table), netfilter.Name(chainKind, chain)}
-	}
-	found, err := s.Ask(unix.NFT_MSG_GETCHAIN, 0, netfilter.Family(family), where(unix.NFTA_CHAIN_TABLE, unix.NFTA_CHAIN_NAME)...)
+	found, err := s.Ask(unix.NFT_MSG_GETCHAIN, 0, netfilter.Family(family),
+		netfilter.Name(unix.NFTA_CHAIN_TABLE, table), netfilter.Name(unix.NFTA_CHAIN_NAME, chain))
 	if errors.Is(err, unix.ENOENT) {
 		return "", nil
 	} else if len(found) == 0 {
@@ -54,7 +52,7 @@ func outline(s netfilter.Socket, family services.Family, table, chain string) (s
 	default:
 		fmt.Fprintf(&text, "-P %s ACCEPT\n", chain)
 	}
-	rules, err := s.Dump(unix.NFT_MSG_GETRULE, netfilter.Family(family), where(unix.NFTA_RULE_TABLE, unix.NFTA_RULE_CHAIN)...)
+	rules, err := s.Rules(netfilter.Family(family), table, chain)
 	if err != nil {
 		return "", fmt.Errorf("reading the chain %s: %w", chain, err)
 	}

@@ -2,8 +2,10 @@ package nftables
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/binary"
 	"fmt"
+	"math/big"
 	"net"
 	"net/netip"
 	"strings"
@@ -21,10 +23,9 @@ type decoder struct {
 	syntax
 	words []string
 
-	loaded  string // what the next comparison is about
-	mask    []byte
-	modulus uint32
-	target  []byte // the address and then the port, as they are loaded
+	loaded string // what the next comparison is about
+	mask   []byte
+	target []byte // the address and then the port, as they are loaded
 }
 
 // Describe puts a rule's expressions into words. They may leave parts out.
@@ -45,7 +46,11 @@ func (d *decoder) read(expression []byte) {
 	number := func(kind uint16) uint32 { return netfilter.Uint32(data, kind) }
 	switch name := netfilter.Text(expression, unix.NFTA_EXPR_NAME); name {
 	case "payload", "meta", "ct", "fib", "numgen":
-		d.load(name, number)
+		// All of these expressions number their attributes alike.
+		d.loaded, d.mask = cmp.Or(d.nameOf(loadOf{name, number(2), number(3)}), name), nil
+		if name == "numgen" {
+			d.loaded = fmt.Sprint("numgen random mod ", number(unix.NFTA_NG_MODULUS))
+		}
 	case "byteorder":
 	case "bitwise":
 		d.mask = netfilter.Get(data, unix.NFTA_BITWISE_MASK, unix.NFTA_DATA_VALUE)
@@ -73,49 +78,42 @@ func (d *decoder) read(expression []byte) {
 	}
 }
 
-func (d *decoder) load(name string, number func(uint16) uint32) {
-	d.loaded, d.mask = name, nil
-	switch {
-	case name == "numgen":
-		d.modulus = number(unix.NFTA_NG_MODULUS)
-	case name == "meta" && number(unix.NFTA_META_KEY) == unix.NFT_META_L4PROTO:
-		d.loaded = protocol.text
-	case name == "meta" && number(unix.NFTA_META_KEY) == unix.NFT_META_IIFNAME:
-		d.loaded = inLink.text
-	case name == "meta" && number(unix.NFTA_META_KEY) == unix.NFT_META_OIFNAME:
-		d.loaded = outLink.text
-	case name == "ct" && number(unix.NFTA_CT_KEY) == unix.NFT_CT_MARK:
-		d.loaded = ctMark.text
-	case name == "fib" && number(unix.NFTA_FIB_FLAGS) == unix.NFTA_FIB_F_SADDR:
-		d.loaded = "fib saddr type"
-	case name == "fib":
-		d.loaded = "fib daddr type"
-	case name == "payload":
-		for _, v := range []value{d.source(), d.destination(), port} {
-			if p, _ := v.load(1).(*expr.Payload); uint32(p.Base) == number(unix.NFTA_PAYLOAD_BASE) && p.Offset == number(unix.NFTA_PAYLOAD_OFFSET) {
-				d.loaded = v.text
-			}
-		}
-	}
+// loadOf is an expression's name, and the two attributes that say what it loads.
+type loadOf struct {
+	expression   string
+	kind, detail uint32
+}
+
+// nameOf returns nothing for what our rules do not look at.
+func (s syntax) nameOf(l loadOf) string {
+	const network = unix.NFT_PAYLOAD_NETWORK_HEADER
+	source := [...]uint32{12, 8}[s.family]
+	return map[loadOf]string{
+		{"payload", network, source}:                                 s.ip() + " saddr",
+		{"payload", network, source + s.addressSize()}:               s.ip() + " daddr",
+		{"payload", unix.NFT_PAYLOAD_TRANSPORT_HEADER, 2}:            "th dport",
+		{"meta", unix.NFT_META_L4PROTO, 0}:                           "meta l4proto",
+		{"meta", unix.NFT_META_IIFNAME, 0}:                           "iifname",
+		{"meta", unix.NFT_META_OIFNAME, 0}:                           "oifname",
+		{"ct", unix.NFT_CT_MARK, 0}:                                  "ct mark",
+		{"fib", unix.NFT_FIB_RESULT_ADDRTYPE, unix.NFTA_FIB_F_SADDR}: "fib saddr type",
+		{"fib", unix.NFT_FIB_RESULT_ADDRTYPE, unix.NFTA_FIB_F_DADDR}: "fib daddr type",
+	}[l]
 }
 
 func (d *decoder) compare(op uint32, data []byte) {
 	var with any = fmt.Sprintf("%#x", data)
-	switch {
-	case d.loaded == "numgen" && len(data) == 4:
-		with = binary.BigEndian.Uint32(data)
-		d.loaded = fmt.Sprint("numgen random mod ", d.modulus)
-	case d.loaded == protocol.text && len(data) == 1:
-		if with = data[0]; protocolNumbers[parseProtocol(data[0])] == data[0] {
-			with = parseProtocol(data[0])
-		}
-	case d.loaded == inLink.text || d.loaded == outLink.text:
+	protocol := bytes.Index(netfilter.Protocols, data)
+	switch kind, _, _ := strings.Cut(d.loaded, " "); {
+	case d.loaded == "meta l4proto" && protocol >= 0:
+		with = services.Protocol(protocol)
+	case d.loaded == "meta l4proto", kind == "th", kind == "numgen":
+		with = new(big.Int).SetBytes(data)
+	case kind == "iifname", kind == "oifname":
 		with = unix.ByteSliceToString(data)
-	case d.loaded == port.text && len(data) == 2:
-		with = binary.BigEndian.Uint16(data)
-	case d.loaded == d.source().text || d.loaded == d.destination().text:
+	case kind == d.ip():
 		with = d.prefix(data)
-	case strings.HasPrefix(d.loaded, "fib ") && bytes.Equal(data, native(unix.RTN_LOCAL)):
+	case kind == "fib" && bytes.Equal(data, binary.NativeEndian.AppendUint32(nil, unix.RTN_LOCAL)):
 		with = "local"
 	}
 	d.say(d.loaded+[...]string{"", " !=", " <", " <=", " >", " >="}[op%6], with)
@@ -124,7 +122,8 @@ func (d *decoder) compare(op uint32, data []byte) {
 // prefix undoes value.in.
 func (d *decoder) prefix(data []byte) netip.Prefix {
 	whole, bits := make([]byte, d.addressSize()), 8*len(data)
-	if copy(whole, data); d.mask != nil {
+	copy(whole, data)
+	if d.mask != nil {
 		bits, _ = net.IPMask(d.mask).Size()
 	}
 	addr, _ := netip.AddrFromSlice(whole)

@@ -66,17 +66,11 @@ func (r reader) eachElement(set string, visit visitor) error {
 	return err
 }
 
-// lookUp visits the element that a packet with the key would meet, if any. A nil key
-// asks for the set's wildcard.
+// lookUp visits the element with the key, if there is one.
 func (r reader) lookUp(set string, key []byte, visit visitor) error {
 	list := nl.NewRtAttr(unix.NFTA_SET_ELEM_LIST_ELEMENTS|unix.NLA_F_NESTED, nil)
 	item := list.AddRtAttr(unix.NFTA_LIST_ELEM|unix.NLA_F_NESTED, nil)
-	if key != nil {
-		item.AddRtAttr(unix.NFTA_SET_ELEM_KEY|unix.NLA_F_NESTED, nil).AddRtAttr(unix.NFTA_DATA_VALUE, key)
-	} else {
-		const wildcard = 2 // NFT_SET_ELEM_CATCHALL, which kernels before 5.13 refuse
-		item.AddRtAttr(unix.NFTA_SET_ELEM_FLAGS, be32(wildcard))
-	}
+	item.AddRtAttr(unix.NFTA_SET_ELEM_KEY|unix.NLA_F_NESTED, nil).AddRtAttr(unix.NFTA_DATA_VALUE, key)
 	reply, err := r.get(unix.NFT_MSG_GETSETELEM, TableName, netfilter.Name(unix.NFTA_SET_ELEM_LIST_SET, set), list)
 	visit.each(reply)
 	return err

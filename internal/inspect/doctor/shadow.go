@@ -12,6 +12,7 @@ import (
 	"strings"
 
 	"stillproxy/internal/inspect/tracer"
+	"stillproxy/internal/plan"
 	"stillproxy/route"
 	"stillproxy/services"
 )
@@ -105,7 +106,14 @@ func (e *exam) shadowsOf(s *services.Service, port services.Port) (shadows []sha
 	if port.NodePort != 0 {
 		try(port.NodePort, true, e.host.Locality.Addresses)
 	}
-	own := slices.DeleteFunc(slices.Concat(s.ClusterIPs, s.ExternalIPs, s.LoadBalancerIPs), func(a netip.Addr) bool { return !e.owns(a) })
+	var own []netip.Addr
+	for _, family := range services.Families() {
+		for _, f := range plan.Frontends(s, port, family) {
+			if e.owns(f.Address) {
+				own = append(own, f.Address)
+			}
+		}
+	}
 	for number := int(port.Port); len(own) > 0 && number <= int(port.Last()); number++ {
 		try(uint16(number), false, own)
 	}
