@@ -29,17 +29,17 @@ func (f *Flow) Print(s *screen.Screen, width int) {
 	p.say("route", screen.Plain, f.routeLine())
 	var hooks []string
 	for _, hook := range f.Hooks {
-		chains := hook.Chains
-		if more := len(chains) - 2*shownItems; more > 1 {
-			chains = append(slices.Clone(chains[:2*shownItems]), fmt.Sprintf("(%d more)", more))
-		}
-		hooks = append(hooks, hook.Table+" "+strings.Join(chains, " > "))
+		hooks = append(hooks, hook.Table+" "+strings.Join(shorten(hook.Chains, 2*shownItems), " > "))
 	}
 	p.say("chains", screen.Dim, hooks...)
 	f.printPaths(p)
-	p.say("unused", screen.Plain, screen.Some(each(f.Unused, func(u Unused) string { return fmt.Sprintf("%s (%s)", u.Endpoint, u.Cause) }), 4))
+	p.say("unused", screen.Plain, screen.Some(f.Unused, 4))
 	p.say("source", screen.Plain, f.sourceLines()...)
-	p.say("unknown", screen.Warn, each(f.Unjudged, func(rule string) string { return "cannot be judged: " + rule })...)
+	var unjudged []string
+	for _, rule := range f.Unjudged {
+		unjudged = append(unjudged, "cannot be judged: "+rule)
+	}
+	p.say("unknown", screen.Warn, unjudged...)
 	p.say("warning", screen.Warn, f.Warnings...)
 	if f.Probe == nil {
 		p.say("verdict", f.style(), f.Summary)
@@ -59,10 +59,7 @@ func (f *Flow) Print(s *screen.Screen, width int) {
 
 func (p page) say(label string, style screen.Style, paragraphs ...string) {
 	const margin = len("  service  ")
-	if more := len(paragraphs) - shownItems - 1; more > 1 {
-		paragraphs = append(paragraphs[:shownItems+1:shownItems+1], fmt.Sprintf("and %d more; --json lists them all", more))
-	}
-	for _, text := range paragraphs {
+	for _, text := range shorten(paragraphs, shownItems) {
 		for indent := ""; text != ""; indent = "  " {
 			line, rest := text, ""
 			if room := p.width - margin - len(indent); room > 20 && len(text) > room {
@@ -76,13 +73,18 @@ func (p page) say(label string, style screen.Style, paragraphs ...string) {
 	}
 }
 
-func each[T any](items []T, text func(T) string) []string {
-	lines := make([]string, len(items))
-	for i, item := range items {
-		lines[i] = text(item)
+const andMore = "and %d more; --json lists them all"
+
+// shorten keeps the first of many items.
+func shorten(items []string, shown int) []string {
+	if len(items) <= shown+2 {
+		return items
 	}
-	return lines
+	return append(items[:shown:shown], fmt.Sprintf(andMore, len(items)-shown))
 }
+
+// String gives "172.20.10.131:8080 (a backup)".
+func (u Unused) String() string { return u.Endpoint.String() + " (" + u.Cause + ")" }
 
 func (f *Flow) style() screen.Style {
 	style := screen.Good
@@ -166,7 +168,7 @@ func (f *Flow) printPaths(p page) {
 	}
 	table.Print()
 	if more := len(f.Paths) - len(paths); more > 0 {
-		p.say("", screen.Plain, fmt.Sprintf("and %d more; --json lists them all", more))
+		p.say("", screen.Plain, fmt.Sprintf(andMore, more))
 	}
 }
 

@@ -91,7 +91,8 @@ func (e *Explainer) Probe(ctx context.Context, flows []*Flow, timeout time.Durat
 		first = append(first, job{f.target, &tries[i][0], false})
 		for j, endpoint := range f.endpoints {
 			direct, probe := tracer.Target{To: endpoint, Protocol: f.target.Protocol}, &f.Probe.Endpoints[j]
-			switch probe.Endpoint = endpoint; {
+			probe.Endpoint = endpoint
+			switch {
 			case j >= maxProbedEndpoints:
 				probe.Reply = ReplySkipped
 			case e.blocks(direct):
@@ -106,7 +107,8 @@ func (e *Explainer) Probe(ctx context.Context, flows []*Flow, timeout time.Durat
 	}
 	jobs := slices.Concat(first, rest)
 	for _, j := range jobs {
-		if t := (trace.Target{Protocol: j.Protocol, Address: j.To.Addr(), First: j.To.Port(), Last: j.To.Port()}); !slices.Contains(filter.Targets, t) {
+		t := trace.Target{Protocol: j.Protocol, Address: j.To.Addr(), First: j.To.Port(), Last: j.To.Port()}
+		if !slices.Contains(filter.Targets, t) {
 			filter.Targets = append(filter.Targets, t)
 		}
 	}
@@ -131,7 +133,8 @@ func (f *Flow) addTrace(traced []*trace.Connection) {
 	p, hint := f.Probe, ""
 	for _, c := range traced {
 		if c.Protocol == f.Protocol && c.Request.To == f.Destination && c.Request.From.Addr() == f.Source {
-			if hint = cmp.Or(hint, c.Hint); c.Cause() != "" && !slices.Contains(p.Drops, c.Cause()) {
+			hint = cmp.Or(hint, c.Hint)
+			if c.Cause() != "" && !slices.Contains(p.Drops, c.Cause()) {
 				p.Drops = append(p.Drops, c.Cause())
 			}
 		}

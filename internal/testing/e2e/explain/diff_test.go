@@ -54,7 +54,7 @@ func TestDiffNamesEachKindOfChange(t *testing.T) {
 			{edit(".1.1", ".1.2"), "cluster_ip 172.21.1.1 → 172.21.1.2"},
 			{web + `external_ips = ["192.0.2.1"]`, "external_ips none → 192.0.2.1"},
 			{web + `internal_traffic_policy = "Local"`, "internal_traffic_policy Cluster → Local"},
-			{web + "external_traffic_policy = \"Local\"\nhealth_check_node_port = 32000", "external_traffic_policy Cluster → Local\n health_check_node_port none → 32000"},
+			{web + "external_traffic_policy = \"Local\"\nhealth_check_node_port = 32000", "health_check_node_port none → 32000\n external_traffic_policy Cluster → Local"},
 			{web + `session_affinity = "ClientIP"`, "session_affinity None → ClientIP"},
 			{web + `allow_from = ["10.0.0.0/8"]`, "allow_from none → 10.0.0.0/8"},
 		} {

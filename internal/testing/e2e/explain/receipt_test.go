@@ -1,6 +1,7 @@
 package explain
 
 import (
+	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
@@ -65,5 +66,21 @@ func TestApplyRemovesTheReceiptOfAnEarlierBoot(t *testing.T) {
 	labtest.Stillproxy(t, host, "apply")
 	if _, err := os.Stat(old); err == nil {
 		t.Error("it is still there")
+	}
+}
+
+func TestASyncDuringDiffIsNoDrift(t *testing.T) {
+	t.Parallel()
+	host := labtest.NewHost(t, lab.NFT)
+	next := host.Path("next")
+	labtest.Check(t, host.WriteSettings("bridge = 'none'"), host.WriteSource("web.toml", web), os.WriteFile(next, []byte(movedWeb), 0o600))
+	// diff has read the files when it first calls this.
+	labtest.Check(t, host.ReplaceTool("iptables-save", fmt.Sprintf(
+		`grep -qzx diff /proc/$PPID/cmdline && mv %s %s/web.toml 2>/dev/null && %s reload --config %s >&2; exec "$REAL" "$@"`,
+		next, host.SourceDir(), labtest.Binary(t), host.Config())))
+	labtest.Start(t, host)
+	labtest.Stillproxy(t, host, "diff")
+	if _, err := os.Stat(next); err == nil {
+		t.Error("no sync came in between")
 	}
 }
