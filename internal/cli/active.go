@@ -102,8 +102,8 @@ type active struct {
 // so that none of them looks like an edit. With a daemon, its last good content stands in
 // for invalid files, unless the options name other sources or another settings file.
 func (a *app) read(ctx context.Context, options source.Options, s *served) active {
-	if !a.configGiven {
-		options.ConfigPath = cmp.Or(s.facts.ConfigPath, options.ConfigPath)
+	if s.daemon != nil && !a.configGiven {
+		options.ConfigPath = s.facts.ConfigPath
 	}
 	options.Flags = s.facts.Flags
 	options.LastGood = s.daemon != nil && len(options.Sources) == 0 && options.AsDest == "" &&
@@ -111,7 +111,8 @@ func (a *app) read(ctx context.Context, options source.Options, s *served) activ
 	result := a.load(ctx, options)
 	facts := s.facts
 	if s.daemon == nil {
-		facts.Names = nil // Nobody follows them, so they are looked up.
+		facts.Names = nil   // Nobody follows them, so they are looked up.
+		options.Flags = nil // The suggested fix is then apply, which takes none.
 	}
 	in, stage := inputOf(ctx, result, facts)
 	if s.daemon == nil {
