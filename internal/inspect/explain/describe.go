@@ -26,7 +26,7 @@ func (e *Explainer) describe(w *walk) *Flow {
 	f.Service, f.Port = w.dispatched()
 	inFiles := name != "" && cmp.Or(f.Service, name) == name
 	if inFiles {
-		f.Service, f.Port = name, at.port.Label
+		f.Service, f.Port = name, at.label
 		f.File, f.Line = at.service.Origin.File, at.service.Origin.Line
 	} else if f.Service != "" {
 		f.warn("the rules serve " + f.Service + ` here, and the files do not: see "stillproxy diff"`)

@@ -13,7 +13,6 @@ import (
 
 	"stillproxy/internal/dataplane"
 	"stillproxy/internal/inspect/tracer"
-	"stillproxy/internal/plan"
 	"stillproxy/services"
 )
 
@@ -30,7 +29,6 @@ type Explainer struct {
 	kernel    tracer.Kernel
 	in        dataplane.Input
 	served    func() *services.Catalog
-	plans     [2]*plan.Plan // of in, by family
 	host      *tracer.Host
 	origin    Origin
 	container *tracer.Container // nil unless the origin is another namespace
@@ -43,9 +41,6 @@ func New(kernel tracer.Kernel, in dataplane.Input, served func() *services.Catal
 		return nil, err
 	}
 	e := &Explainer{kernel: kernel, in: in, served: served, origin: origin, host: tracer.NewHost(host)}
-	for _, family := range services.Families() {
-		e.plans[family] = host.Plan(family, in)
-	}
 	if origin.PID != 0 {
 		e.container, err = tracer.OpenContainer(origin.PID)
 	}

@@ -15,7 +15,7 @@ import (
 func (e *Explainer) find(target tracer.Target) (found frontend) {
 	addr, number := target.To.Addr(), target.To.Port()
 	for _, s := range e.in.Catalog.Services() {
-		for _, f := range frontends(e.plans[services.FamilyOf(addr)], s) {
+		for _, f := range frontends(s, services.FamilyOf(addr)) {
 			switch {
 			case f.Protocol != target.Protocol || number < f.First || number > f.Last:
 			case f.Address == addr:
@@ -48,14 +48,15 @@ func (e *Explainer) compareWithFiles(f *Flow, at frontend, w *walk) {
 	for i := 0; picked == nil && i < len(w.ways); i++ {
 		picked = w.ways[i].Last(render.RolePick, render.RolePickLocal)
 	}
-	targets, local := at.port.Cluster, picked != nil && picked.Chain.Role == render.RolePickLocal
-	if local && at.port.Local != nil {
-		targets = at.port.Local.Targets
+	s, family, policy := at.service, services.FamilyOf(w.To.Addr()), services.PolicyCluster
+	local := picked != nil && picked.Chain.Role == render.RolePickLocal
+	if local {
+		policy = services.PolicyLocal
 	}
 	// A connection to a range of ports keeps its place in the range.
 	offset := w.To.Port() - at.First
 	var usable []netip.AddrPort
-	for _, t := range targets {
+	for _, t := range plan.Targets(s, at.port, family, policy, e.in.Failing[s.Name], &e.host.Locality) {
 		usable = append(usable, netip.AddrPortFrom(t.Address.Addr(), t.Address.Port()+offset))
 	}
 	first := &w.ways[0]
@@ -71,18 +72,11 @@ func (e *Explainer) compareWithFiles(f *Flow, at frontend, w *walk) {
 	case !first.Sticky && !slices.Equal(usable, f.endpoints):
 		f.warn(`the rules and the files differ in this service's endpoints: see "stillproxy diff"`)
 	}
-	s := at.service
-	defined := s.Ports[slices.IndexFunc(s.Ports, func(p services.Port) bool {
-		if at.Kind == plan.NodePort {
-			p.Port = p.NodePort
-		}
-		return p.Protocol == at.Protocol && p.Port == at.First
-	})]
 	for _, endpoint := range s.Endpoints {
-		port, serves := endpoint.Serves(defined)
+		port, serves := endpoint.Serves(at.port)
 		to := netip.AddrPortFrom(endpoint.Address, port+offset)
 		_, used := slices.BinarySearchFunc(f.endpoints, to, netip.AddrPort.Compare)
-		if serves && !used && to.Addr().Is4() == w.To.Addr().Is4() {
+		if serves && !used && family.Has(to.Addr()) {
 			f.Unused = append(f.Unused, Unused{to, e.whyUnused(s, &endpoint, local, first.Sticky)})
 		}
 	}
@@ -104,7 +98,7 @@ func (e *Explainer) whyUnserved(at frontend, w *walk) string {
 		return "the port is in protected_ports, so no service takes it at this host's own addresses"
 	case at.Kind == plan.NodePort && addr.IsLoopback():
 		return "node ports do not answer at loopback addresses: use another of this host's"
-	case at.Kind == plan.NodePort && !e.plans[services.FamilyOf(addr)].Host.AnswersNodePortsAt(addr):
+	case at.Kind == plan.NodePort && !plan.InNodePortRanges(addr, e.host.NodePortRanges):
 		return addr.String() + " is outside nodeport_addresses, so node ports do not answer there"
 	}
 	return `the files have this service, and no rule serves it here: see "stillproxy diff"`

@@ -16,16 +16,15 @@ import (
 type frontend struct {
 	plan.Frontend
 	service *services.Service
-	port    *plan.Port
+	port    services.Port
+	label   string
 }
 
 // frontends gives a node port no address.
-func frontends(p *plan.Plan, s *services.Service) (list []frontend) {
-	if planned := p.Service(s); planned != nil {
-		for _, port := range planned.Ports {
-			for _, f := range port.Frontends {
-				list = append(list, frontend{f, s, &port})
-			}
+func frontends(s *services.Service, family services.Family) (list []frontend) {
+	for i, label := range s.PortLabels() {
+		for _, f := range plan.Frontends(s, s.Ports[i], family) {
+			list = append(list, frontend{f, s, s.Ports[i], label})
 		}
 	}
 	return list
@@ -55,7 +54,7 @@ func (e *Explainer) Targets(name services.Name, port string, protocol *services.
 		offered = append(offered, to.String()+"/"+f.Protocol.String())
 		if int(f.First) <= number && number <= int(f.Last) {
 			to = netip.AddrPortFrom(f.Address, uint16(number))
-		} else if port != "" && port != f.port.Label {
+		} else if port != "" && port != f.label {
 			continue
 		}
 		from := e.origin.Address
@@ -71,13 +70,14 @@ func (e *Explainer) Targets(name services.Name, port string, protocol *services.
 
 // mainFrontends gives a port that has only a node port one address of this host.
 func (e *Explainer) mainFrontends(s *services.Service) (list []frontend) {
-	for _, p := range e.plans {
-		here := slices.IndexFunc(p.Host.Addresses, func(addr netip.Addr) bool {
-			return addr.IsGlobalUnicast() && p.Host.AnswersNodePortsAt(addr)
+	for _, family := range services.Families() {
+		host := e.host.Plan(family, e.in).Host
+		here := slices.IndexFunc(host.Addresses, func(addr netip.Addr) bool {
+			return addr.IsGlobalUnicast() && host.AnswersNodePortsAt(addr)
 		})
-		for _, f := range frontends(p, s) {
-			if f.port.Frontends[0].Kind == plan.NodePort && here >= 0 {
-				f.Address = p.Host.Addresses[here]
+		for _, f := range frontends(s, family) {
+			if here >= 0 && plan.Frontends(s, f.port, family)[0].Kind == plan.NodePort {
+				f.Address = host.Addresses[here]
 			} else if !slices.Contains(s.MainAddresses(), f.Address) {
 				continue
 			}
