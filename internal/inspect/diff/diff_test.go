@@ -33,7 +33,7 @@ func catalogOf(list ...*services.Service) *services.Catalog {
 func rulesFor(catalog *services.Catalog) render.RuleSet {
 	pods := []netip.Prefix{netip.MustParsePrefix("172.20.0.0/16")}
 	host := plan.Host{Locality: services.Locality{BridgeSubnets: pods}, PodRanges: pods, MarkBit: 14}
-	return iptables.Render(plan.New(services.IPv4, catalog, nil, host), false, nil).Rules
+	return render.New(plan.New(services.IPv4, catalog, nil, host), render.Options{}).Rules()
 }
 
 // between compares a kernel that holds the rules, and all their jumps. receipt may be nil.
