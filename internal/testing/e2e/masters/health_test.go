@@ -5,12 +5,13 @@ import (
 	"fmt"
 	"net"
 	"net/http"
+	"os"
+	"path/filepath"
 	"regexp"
 	"sync/atomic"
 	"testing"
 	"time"
 
-	"stillproxy/internal/source/store"
 	"stillproxy/internal/testing/lab"
 	"stillproxy/internal/testing/lab/labtest"
 )
@@ -87,7 +88,7 @@ func TestVerdictSurvivesKill(t *testing.T) {
 		l.B2.Echo.Stop()
 		labtest.Await(t, l.A1, webTCP, "b1")
 		labtest.Eventually(t, func() error { // A draft that is not yet renamed into place does not count.
-			if saved, err := store.LoadHealth(l.NodeA.StateDir()); !bytes.Contains(saved, []byte(`"down"`)) {
+			if saved, err := os.ReadFile(filepath.Join(l.NodeA.StateDir(), "health.json")); !bytes.Contains(saved, []byte(`"down"`)) {
 				return fmt.Errorf("the saved verdicts are %s (%v)", saved, err)
 			}
 			return nil
