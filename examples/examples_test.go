@@ -17,8 +17,8 @@ func TestEveryExampleWorksAsItIs(t *testing.T) {
 	}
 	for _, path := range paths {
 		result := source.Load(t.Context(), source.Options{ConfigPath: path, ConfigRequired: true})
-		if count := len(result.Catalog.Services()); count == 0 || len(result.Problems)+len(result.Warnings) > 0 {
-			t.Errorf("%s: %d services, problems %v, warnings %v", path, count, result.Problems, result.Warnings)
+		if count := len(result.Catalog.Services()); count == 0 || len(result.Conditions) > 0 {
+			t.Errorf("%s: %d services, conditions %v", path, count, result.Conditions)
 		}
 	}
 }

@@ -11,7 +11,7 @@ func TestAsFileThatCannotBeReadIsTheOnlyFault(t *testing.T) {
 	for file, fault := range map[string]string{"nowhere": "no such file", "folder": "a directory", "fifo": "a pipe"} {
 		for _, dest := range []string{web, "services.d/new.toml", "named", "stillproxy.toml"} {
 			s.load(func(o *Options) { o.AsDest, o.AsFile, o.ConfigRequired = s.path(dest), s.path(file), true })
-			if err := match(s.Problems, []string{s.path(file) + ":*" + fault}); err != nil {
+			if err := match(s.allProblems(), []string{s.path(file) + ":*" + fault}); err != nil {
 				t.Errorf("%s as %s: %v", file, dest, err)
 			}
 		}

@@ -46,7 +46,7 @@ func BenchmarkFirstLoad(b *testing.B) {
 			b.ReportAllocs()
 			for b.Loop() {
 				if s.load(func(o *Options) { o.LastGood = lastGood }); len(s.Catalog.Services()) != 10_000 {
-					b.Fatal(s.Problems)
+					b.Fatal(s.allProblems())
 				}
 			}
 		})
@@ -95,8 +95,8 @@ func BenchmarkMerge(b *testing.B) {
 					parsed.Document = &services.Document{Services: slices.Clone(parsed.Document.Services)}
 					entry.Reading = &files.Reading{Content: &parsed}
 					before := w.Catalog
-					if w.Result = ResultOf(w.state.Commit(merge.Decide(w.state, in))); i > 0 && w.Catalog == before || len(w.Problems) > 0 {
-						b.Fatal("no change", w.Problems)
+					if w.Result = ResultOf(w.state.Commit(merge.Decide(w.state, in))); i > 0 && w.Catalog == before || len(w.allProblems()) > 0 {
+						b.Fatal("no change", w.allProblems())
 					}
 				}
 			})

@@ -104,16 +104,16 @@ func judge(t *testing.T, first, second string) (blocked bool) {
 	before := s.Catalog.Revision()
 	s.replace(exportFile, second)
 	s.reload()
-	blocked = s.Held
-	if (s.Catalog.Revision() == before) != blocked || (len(s.Problems) > 0) != blocked {
-		t.Errorf("blocked is %v with %s; problems: %v", blocked, summary(s.Catalog), s.Problems)
+	blocked = s.held()
+	if (s.Catalog.Revision() == before) != blocked || (len(s.allProblems()) > 0) != blocked {
+		t.Errorf("blocked is %v with %s; problems: %v", blocked, summary(s.Catalog), s.allProblems())
 	}
 	s = newHost(t, "", exportFile, first)
 	s.watch()
 	s.stop()
 	s.replace(exportFile, second)
-	if s.watch(); s.Held != blocked {
-		t.Errorf("blocked is %v, but %v after a restart", blocked, s.Held)
+	if s.watch(); s.held() != blocked {
+		t.Errorf("blocked is %v, but %v after a restart", blocked, s.held())
 	}
 	return blocked
 }
@@ -282,8 +282,8 @@ func TestStateWrittenDuringAPartialBlockOpens(t *testing.T) {
 		s.is(many(1, 30, ">1")+" x@99>1", "30 of 31")
 		s.replace(web, published(revision+1, "x@99>2"))
 		s.reload()
-		if got := summary(s.Catalog); got != next || s.Held != (revision < 10) {
-			t.Errorf("after revision %d: %s; problems: %v", revision, got, s.Problems)
+		if got := summary(s.Catalog); got != next || s.held() != (revision < 10) {
+			t.Errorf("after revision %d: %s; problems: %v", revision, got, s.allProblems())
 		}
 	}
 }

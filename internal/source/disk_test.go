@@ -129,9 +129,9 @@ func (s *host) reload() {
 
 func (s *host) state(want string, problems []string) error {
 	if got := summary(s.Catalog); got != want {
-		return fmt.Errorf("active: %q, want %q; problems: %v", got, want, s.Problems)
+		return fmt.Errorf("active: %q, want %q; problems: %v", got, want, s.allProblems())
 	}
-	return match(s.Problems, problems)
+	return match(s.allProblems(), problems)
 }
 
 // is wants the summary of what is active, and a pattern for each problem.

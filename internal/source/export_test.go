@@ -71,8 +71,8 @@ func TestRawExportsHaveARevision(t *testing.T) {
 		t.Errorf("the revision of the last good content is %d", s.SourceRevision)
 	}
 	s.replace("services.d/a.json", at("800"))
-	if s.reload(); s.SourceRevision != 800 || !strings.Contains(fmt.Sprint(s.Warnings), "went back from 900 to 800") {
-		t.Errorf("revision %d, warnings %v", s.SourceRevision, s.Warnings)
+	if s.reload(); s.SourceRevision != 800 || !strings.Contains(fmt.Sprint(s.allWarnings()), "went back from 900 to 800") {
+		t.Errorf("revision %d, warnings %v", s.SourceRevision, s.allWarnings())
 	}
 	if s.load(func(o *Options) { o.Sources = []string{fixtures.Path("shop/snapshot.db")} }); s.SourceRevision == 0 {
 		t.Error("a snapshot has no revision")
@@ -91,10 +91,10 @@ func TestKubectlExportGoesBackOnlyIfItHasOlderObjects(t *testing.T) {
 	s.watch()
 	s.replace("services.d/a.json", list("x@1>2", "5"))
 	s.reload()
-	s.check(match(s.Warnings, nil))
+	s.check(match(s.allWarnings(), nil))
 	s.replace("services.d/a.json", list("x@1>1", "4"))
 	s.reload()
-	s.check(match(s.Warnings, []string{"went back from 5 to 4"}))
+	s.check(match(s.allWarnings(), []string{"went back from 5 to 4"}))
 }
 
 func TestAddedRangesCountEverywhere(t *testing.T) {

@@ -28,8 +28,8 @@ func (w *world) deleteFiles(first, last int) {
 
 func (w *world) holds(want bool) {
 	w.t.Helper()
-	if w.Held != want {
-		w.t.Fatalf("held is %v; problems: %v", w.Held, w.Problems)
+	if w.held() != want {
+		w.t.Fatalf("held is %v; problems: %v", w.held(), w.allProblems())
 	}
 }
 
@@ -53,8 +53,8 @@ func TestGuardNeedsMoreThanTheShareAndMoreThanTen(t *testing.T) {
 				w.pass(time.Hour)
 				// A node may not lose all its services, nor an export all its endpoints, however small.
 				held := c.held || (write.name == "a.json" || rest == "") && c.left == 0 && c.settings == ""
-				if w.Held != held || (w.Catalog.Revision() == before) != held {
-					t.Errorf("%+v in %s, emptied %v: held is %v, with %d services", c, write.name, rest != "", w.Held, len(w.Catalog.Services()))
+				if w.held() != held || (w.Catalog.Revision() == before) != held {
+					t.Errorf("%+v in %s, emptied %v: held is %v, with %d services", c, write.name, rest != "", w.held(), len(w.Catalog.Services()))
 				}
 			}
 		}
@@ -222,7 +222,7 @@ func elsewhere(summary, network string) string {
 func (w *world) firstAddress(want string) {
 	w.t.Helper()
 	if got := w.Catalog.Services()[0].ClusterIPs[0].String(); got != want {
-		w.t.Fatalf("the first service is at %s, want %s; problems: %v", got, want, w.Problems)
+		w.t.Fatalf("the first service is at %s, want %s; problems: %v", got, want, w.allProblems())
 	}
 }
 
@@ -290,8 +290,8 @@ func TestGuardCountsPortsAndEndpointsThatServeNone(t *testing.T) {
 			w := newWorld(t, "", "a.toml", twenty("s", c.from))
 			first := w.Catalog.Services()[0]
 			w.edit("a.toml", twenty(name, c.to))
-			if w.pass(time.Hour); w.Held != c.blocked || (w.Catalog.Find(first.Name) == first) != c.blocked {
-				t.Errorf("%+v as %s: blocked is %v; problems: %v", c, name, w.Held, w.Problems)
+			if w.pass(time.Hour); w.held() != c.blocked || (w.Catalog.Find(first.Name) == first) != c.blocked {
+				t.Errorf("%+v as %s: blocked is %v; problems: %v", c, name, w.held(), w.allProblems())
 			}
 		}
 	}

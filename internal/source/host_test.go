@@ -24,7 +24,7 @@ func (s *host) restart(gateway string, flags config.Flags) {
 
 func (s *host) serves(ranges string, problems ...string) {
 	s.t.Helper()
-	s.check(match(s.Problems, problems))
+	s.check(match(s.allProblems(), problems))
 	if got := fmt.Sprint(s.ServiceCIDRs); got != ranges || len(s.Catalog.Services()) == 0 {
 		s.t.Fatalf("%d services in %s, want some in %s", len(s.Catalog.Services()), got, ranges)
 	}
@@ -83,7 +83,7 @@ func TestWhatIsNoSourceIsNamed(t *testing.T) {
 	snapshot, err := os.ReadFile(fixtures.Path("shop/snapshot.db"))
 	s := newHost(t, "", "services.d/on-demand-a.example.com-1700000000", string(snapshot), "services.d/next.db.part", string(snapshot), "services.d/README", "words")
 	s.load(nil)
-	s.check(err, match(s.Warnings, []string{"on-demand*end in .db"}))
+	s.check(err, match(s.allWarnings(), []string{"on-demand*end in .db"}))
 	s.load(func(o *Options) { o.Sources = []string{"https://etcd.example:2379"} })
 	s.is("", "is a URL")
 	s.configure("sources = ['http://etcd.example/a.json']")

@@ -32,7 +32,7 @@ func Load(ctx context.Context, o Options) *Result {
 		return r.nothing(services.Invalid.In(o.AsFile, "%s", why))
 	}
 	result := r.first(ctx, false)
-	result.add(r.damage...)
+	result.Conditions = append(result.Conditions, r.damage...)
 	return result
 }
 
@@ -40,7 +40,7 @@ func Load(ctx context.Context, o Options) *Result {
 func (r *reader) nothing(why conditions.Condition) *Result {
 	result := r.resultOf(&merge.Outcome{Settings: r.defaults().Settings, Catalog: new(services.Catalog)})
 	result.Nothing = true
-	result.add(why)
+	result.Conditions = append(result.Conditions, why)
 	return result
 }
 
@@ -127,7 +127,7 @@ func (r *reader) first(ctx context.Context, daemon bool) *Result {
 		s.ReadSources(ctx, settings.Settings, daemon) // the rollback of the settings has ended
 	}
 	result := r.decide(merge.Input{View: s.View(settings.Settings), Now: time.Now(), Reload: true})
-	result.Noticed, result.Took = began, time.Since(began)
+	result.Took = time.Since(began)
 	return result
 }
 
@@ -165,20 +165,20 @@ func (r *reader) noteDamage(dir string, err error) {
 
 func (r *reader) decide(in merge.Input) *Result {
 	result := r.resultOf(r.state.Commit(merge.Decide(r.state, r.pins.over(in))))
-	result.add(r.flagProblems...)
-	noFiles := len(result.Sources)+len(result.ServiceCIDRs) == 0
-	result.Nothing = !r.serving && result.Catalog.Size().Services == 0 && (len(result.Problems) > 0 || noFiles)
+	result.Conditions = append(result.Conditions, r.flagProblems...)
+	if !r.serving && result.Catalog.Size().Services == 0 {
+		problems, _ := conditions.Split(result.Conditions)
+		result.Nothing = len(problems) > 0 || len(result.Sources)+len(result.ServiceCIDRs) == 0
+	}
 	if path, count := r.state.MayHaveHad(r.inKernel); count == 0 || in.Force {
 		r.inKernel = nil
 	} else {
 		result.Nothing = true
-		result.add(stateLost.In(path, "it is invalid, empty or missing, its earlier content is not known, and the kernel has %s that no file defines, "+
+		result.Conditions = append(result.Conditions, stateLost.In(path, "it is invalid, empty or missing, its earlier content is not known, and the kernel has %s that no file defines, "+
 			"so all rules are left as they are: put the files right or, if it is meant, run `stillproxy reload --force`", screen.Count(count, "service")))
 	}
 	r.serving = !result.Nothing
-	s := r.scanner
-	result.Noticed, result.Took = cmp.Or(s.Noticed, in.Now), s.Took+time.Since(in.Now)
-	s.Noticed, s.Took = time.Time{}, 0
+	result.Took, r.scanner.Took = r.scanner.Took+time.Since(in.Now), 0
 	return result
 }
 

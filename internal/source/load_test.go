@@ -97,8 +97,8 @@ func TestEveryFormatOfAnExportGivesOneRevision(t *testing.T) {
 	revisions := map[string]bool{}
 	for _, name := range []string{"snapshot.db", "snapshot.zip", "member.db", "etcdctl-get.json", "kubectl.json", "kubectl.yaml"} {
 		s.load(func(o *Options) { o.Sources = []string{fixtures.Path("shop/" + name)} })
-		if revisions[s.Catalog.Revision()] = true; len(s.Problems) > 0 || len(s.Catalog.Services()) == 0 || len(revisions) > 1 {
-			t.Errorf("%s: %d services, revisions %v, problems %v", name, len(s.Catalog.Services()), revisions, s.Problems)
+		if revisions[s.Catalog.Revision()] = true; len(s.allProblems()) > 0 || len(s.Catalog.Services()) == 0 || len(revisions) > 1 {
+			t.Errorf("%s: %d services, revisions %v, problems %v", name, len(s.Catalog.Services()), revisions, s.allProblems())
 		}
 	}
 }

@@ -232,8 +232,8 @@ func TestSettingsNeverTakeServicesDown(t *testing.T) {
 		for range 2 {
 			w.serves("n@9 x@1>1 y@2>1 z@3>1")
 			for _, want := range problems {
-				if !slices.ContainsFunc(w.Problems, func(p conditions.Condition) bool { return match([]conditions.Condition{p}, []string{want}) == nil }) {
-					t.Errorf("%q: problems %q lack %q", text, w.Problems, want)
+				if !slices.ContainsFunc(w.allProblems(), func(p conditions.Condition) bool { return match([]conditions.Condition{p}, []string{want}) == nil }) {
+					t.Errorf("%q: problems %q lack %q", text, w.allProblems(), want)
 				}
 			}
 			if got := w.ServiceCIDRs; len(got) != 1 || got[0].Bits() != 16 || len(w.Settings.Overrides) > 0 {

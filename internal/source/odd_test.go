@@ -47,7 +47,7 @@ func TestOddThingAtAnyPathLosesNoService(t *testing.T) {
 				for range 2 {
 					s.watchWith(o, withEvents)
 					s.reload()
-					if got := summary(s.Catalog); got != all || s.Nothing || len(s.Problems) == 0 {
+					if got := summary(s.Catalog); got != all || s.Nothing || len(s.allProblems()) == 0 {
 						t.Fatalf("active: %q; conditions: %v", got, s.Conditions)
 					}
 					s.stop()

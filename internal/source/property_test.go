@@ -60,7 +60,7 @@ func TestAnyHistoryStaysSoundAndConverges(t *testing.T) {
 				w.reload(false)
 				before := summary(w.Catalog)
 				name := rapid.SampledFrom(names[:3]).Draw(t, "file")
-				if r := w.files[worldDir+"/"+name]; r != nil && !w.Held {
+				if r := w.files[worldDir+"/"+name]; r != nil && !w.held() {
 					w.edit(name, typo)
 					w.pass(time.Minute)
 					w.serves(before)
@@ -132,7 +132,7 @@ func (w *world) checkSound() {
 	// A decision changes nothing, so it can ask who holds each name and address.
 	w2 := *w
 	settled := merge.Decide(w.state, w.input()).Catalog
-	for i := 0; i < 7 && settled == w.Catalog && len(w.Settings.Overrides) == 0 && w.wake.IsZero() && len(w.Problems)+len(w.Warnings) == 0; i++ {
+	for i := 0; i < 7 && settled == w.Catalog && len(w.Settings.Overrides) == 0 && w.wake.IsZero() && len(w.allProblems())+len(w.allWarnings()) == 0; i++ {
 		for _, probe := range []string{fmt.Sprintf("n%d@199>3", i), fmt.Sprintf("probe@%d>3", i+1)} {
 			w2.files = maps.Clone(w.files)
 			w2.put("z.toml", toml(probe))
@@ -180,8 +180,8 @@ func TestAnyRunOfChangesEqualsOneFullComputation(t *testing.T) {
 			full := &world{t: t, now: w.now, files: w.files}
 			full.start("")
 			if !reflect.DeepEqual(w.Catalog.Services(), full.Catalog.Services()) && w.Catalog.Size().Services+full.Catalog.Size().Services > 0 ||
-				!slices.Equal(w.Sources, full.Sources) || !slices.Equal(w.Problems, full.Problems) || !slices.Equal(w.Warnings, full.Warnings) {
-				t.Fatalf("step by step: %s %v %v\nat once: %s %v %v", summary(w.Catalog), w.Sources, w.Problems, summary(full.Catalog), full.Sources, full.Problems)
+				!slices.Equal(w.Sources, full.Sources) || !slices.Equal(w.allProblems(), full.allProblems()) || !slices.Equal(w.allWarnings(), full.allWarnings()) {
+				t.Fatalf("step by step: %s %v %v\nat once: %s %v %v", summary(w.Catalog), w.Sources, w.allProblems(), summary(full.Catalog), full.Sources, full.allProblems())
 			}
 		}
 	})

@@ -84,7 +84,7 @@ func TestKeptDefinitionsThatCannotBeReadAreDamage(t *testing.T) {
 	s.write("state/index.json", fmt.Sprintf(`{"version":1,"files":[{"path":%q,"kind":"services","kept":%q}]}`, s.path(web), kept))
 	s.load(func(o *Options) { o.LastGood = true })
 	s.is("x@1>1")
-	s.check(match(s.Warnings, []string{"state_dir was damaged*web.toml"}))
+	s.check(match(s.allWarnings(), []string{"state_dir was damaged*web.toml"}))
 }
 
 func TestApplyIsRemembered(t *testing.T) {
@@ -115,16 +115,16 @@ func TestDamagedStateIsWrittenAgain(t *testing.T) {
 				}
 			})
 			s.watch()
-			s.await(func() error { return match(s.Warnings, []string{"state_dir was damaged"}) })
+			s.await(func() error { return match(s.allWarnings(), []string{"state_dir was damaged"}) })
 			s.is(remembers)
 			s.reload()
-			s.check(match(s.Warnings, nil))
+			s.check(match(s.allWarnings(), nil))
 			s.stop()
 
 			s.write(web, typo)
 			s.watch()
 			s.is(remembers, "web.toml:1")
-			s.check(match(s.Warnings, nil))
+			s.check(match(s.allWarnings(), nil))
 		})
 	}
 }
@@ -171,8 +171,8 @@ func (s *host) force() {
 
 func (s *host) leavesKernelAlone(want bool) {
 	s.t.Helper()
-	if s.Nothing != want || strings.Contains(fmt.Sprint(s.Problems), "left as they are") != want {
-		s.t.Fatalf("Nothing is %v; problems: %v", s.Nothing, s.Problems)
+	if s.Nothing != want || strings.Contains(fmt.Sprint(s.allProblems()), "left as they are") != want {
+		s.t.Fatalf("Nothing is %v; problems: %v", s.Nothing, s.allProblems())
 	}
 }
 

@@ -133,7 +133,7 @@ func TestStateOfE2cb9a1OpensWithItsRollback(t *testing.T) {
 				t.Fatalf("got %+v", r)
 			}
 		}
-		s.check(match(s.Problems, append(problems, "web.toml*rolled back to before change 8")))
+		s.check(match(s.allProblems(), append(problems, "web.toml*rolled back to before change 8")))
 	}
 	s.rename("etc/services.d", "aside")
 	opens("services.d*no such file")

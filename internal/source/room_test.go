@@ -78,7 +78,7 @@ func TestOverrideThatNeedsTooManyRulesIsNotUsed(t *testing.T) {
 	for name, text := range map[string]string{"a.toml": toml(many(1, 20, ">1")), "a.json": exported(many(1, 20, ">1"))} {
 		w := newWorld(t, withRange, name, text)
 		w.editSettings(withRange + "[overrides.'*']\nports = " + items(300, aPort) + "\nload_balancer_source_ranges = " + items(300, anAddress))
-		if said := fmt.Sprint(w.Problems); !strings.Contains(said, "settings are not used") || !strings.Contains(said, pastMaxRules) {
+		if said := fmt.Sprint(w.allProblems()); !strings.Contains(said, "settings are not used") || !strings.Contains(said, pastMaxRules) {
 			t.Errorf("%s: problems: %s", name, said)
 		}
 		if got := w.Catalog.Size().Ports; got != 20 {

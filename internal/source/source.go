@@ -70,13 +70,9 @@ type Result struct {
 	// ServiceCIDRs is the setting, or else what the sources record.
 	ServiceCIDRs []netip.Prefix
 	Conditions   []conditions.Condition
-	// Problems and Warnings are Conditions, split.
-	Problems, Warnings []conditions.Condition
-	Sources            []Source
+	Sources      []Source
 	// Skipped lists the entries of source directories that are not read.
 	Skipped []string
-	// Held means that the mass-removal guard blocks a change.
-	Held bool
 	// Removing means that a removal still waits, as the service may be on its way to another file.
 	Removing bool
 	// Nothing means that the kernel must be left as it is. Nothing is remembered, and either
@@ -86,9 +82,8 @@ type Result struct {
 	RolledBack map[string]int
 	// SourceRevision is the lowest etcd revision over the active exports that have one, or 0.
 	SourceRevision int64
-	// Noticed is when the change was first seen, Took the time spent reading.
-	Noticed time.Time
-	Took    time.Duration
+	// Took is the time spent reading.
+	Took time.Duration
 
 	outcome  *merge.Outcome
 	rollback *store.Rollback
@@ -112,7 +107,7 @@ func (s *Source) IsExport() bool { return files.IsExportFormat(s.Format) }
 func ResultOf(o *merge.Outcome) *Result {
 	r := &Result{
 		Settings: o.Settings, Catalog: o.Catalog, ServiceCIDRs: o.ServiceCIDRs, Conditions: slices.Clip(o.Conditions),
-		Sources: make([]Source, 0, len(o.Files)), Skipped: o.Skipped, Held: o.BlockedOf > 0, Removing: o.Removing, outcome: o,
+		Sources: make([]Source, 0, len(o.Files)), Skipped: o.Skipped, Removing: o.Removing, outcome: o,
 	}
 	for _, f := range o.Files {
 		if f.Revision > 0 {
@@ -130,11 +125,6 @@ func ResultOf(o *merge.Outcome) *Result {
 	return r
 }
 
-func (r *Result) add(more ...conditions.Condition) {
-	r.Conditions = slices.Concat(r.Conditions, more)
-	r.Problems, r.Warnings = conditions.Split(r.Conditions)
-}
-
 // files is empty for a Result that no merge has made, or a nil one.
 func (r *Result) files() []*merge.File {
 	if r == nil || r.outcome == nil {
@@ -148,9 +138,9 @@ func (r *Result) SettingsPath() string { return string(r.run.ConfigPath) }
 
 // FileChange is a file that was saved with other content, or whose state has changed.
 type FileChange struct {
-	Path, Format string
-	State        merge.FileState
-	Export       bool
+	Path   string
+	State  merge.FileState
+	Export bool
 	// Before and After are its last good content, or nil.
 	Before, After *files.Content
 }
@@ -165,12 +155,12 @@ func (r *Result) FileChangesSince(earlier *Result) (changes []FileChange) {
 		was := cmp.Or(before[f.Path], &merge.File{})
 		delete(before, f.Path)
 		if was.Good != f.Good || was.State != f.State || f.State == merge.Rejected && was.Latest != f.Latest {
-			changes = append(changes, FileChange{f.Path, f.Format, f.State, files.IsExportFormat(f.Format), was.Good, f.Good})
+			changes = append(changes, FileChange{f.Path, f.State, files.IsExportFormat(f.Format), was.Good, f.Good})
 		}
 	}
 	for _, was := range earlier.files() {
 		if before[was.Path] != nil && (was.Good != nil || was.Latest != nil) {
-			changes = append(changes, FileChange{was.Path, was.Format, merge.Deleted, files.IsExportFormat(was.Format), was.Good, nil})
+			changes = append(changes, FileChange{was.Path, merge.Deleted, files.IsExportFormat(was.Format), was.Good, nil})
 		}
 	}
 	return changes

@@ -11,6 +11,7 @@ import (
 	"github.com/fsnotify/fsnotify"
 
 	"stillproxy/internal/conditions"
+	"stillproxy/internal/nudge"
 	"stillproxy/internal/source/files"
 	"stillproxy/internal/source/merge"
 	"stillproxy/internal/source/store"
@@ -23,8 +24,8 @@ type Watcher struct {
 	reloads chan *reload
 	cancel  context.CancelFunc
 	done    chan struct{}
-	repairs chan struct{} // tells that a save has found content damaged
-	ahead   atomic.Int64  // of the clock that Stalled reads, for tests
+	repairs nudge.Chan   // tells that a save has found content damaged
+	ahead   atomic.Int64 // of the clock that Stalled reads, for tests
 
 	// The rest belongs to the goroutine in run.
 	*reader
@@ -55,7 +56,7 @@ func watch(ctx context.Context, o Options, open files.OpenWatcher) (*Watcher, *R
 	ctx, cancel := context.WithCancel(ctx)
 	w := &Watcher{
 		updates: make(chan *Result, 1), reloads: make(chan *reload), cancel: cancel, done: make(chan struct{}),
-		reader: newReader(o), open: open, polled: time.Now(), repairs: make(chan struct{}, 1),
+		reader: newReader(o), open: open, polled: time.Now(), repairs: nudge.New(),
 	}
 	w.scanner.Listen(open)
 	w.decided = w.first(ctx, true)
@@ -284,8 +285,8 @@ func (w *Watcher) remember() {
 	result := w.decided
 	w.options.Writer.Put(w.stateDir.Path, "the last good definitions", func() error {
 		err := result.saveIn(w.stateDir)
-		if err == nil && w.stateDir.Repaired && len(w.repairs) == 0 {
-			w.repairs <- struct{}{}
+		if err == nil && w.stateDir.Repaired {
+			w.repairs.Send()
 		}
 		return err
 	})
@@ -314,9 +315,9 @@ func (w *Watcher) publish(always bool) {
 // annotated adds the watcher's own troubles to the last decision.
 func (w *Watcher) annotated() *Result {
 	r := *w.decided
-	r.add(w.damage...)
-	if err := w.scanner.Deaf(); err != nil && w.watching() {
-		r.add(noFileEvents.New("cannot watch for file changes (%v); polling every %s: "+
+	r.Conditions = slices.Concat(r.Conditions, w.damage)
+	if err := w.scanner.WatchError(); err != nil && w.watching() {
+		r.Conditions = append(r.Conditions, noFileEvents.New("cannot watch for file changes (%v); polling every %s: "+
 			"raise fs.inotify.max_user_watches and max_user_instances", err, r.Settings.SyncPeriod))
 	}
 	return &r

@@ -84,7 +84,7 @@ func TestEveryWayOfSavingIsNoticed(t *testing.T) {
 				} else {
 					s.configure(`sync_period = "100ms"`)
 					s.watchWith(s.options(), noEvents)
-					s.check(match(s.Warnings, []string{"cannot watch*100ms"}))
+					s.check(match(s.allWarnings(), []string{"cannot watch*100ms"}))
 				}
 				for i := 2; i <= 4 && (events || i == 2); i++ {
 					want := fmt.Sprintf("x@1>%d", i)

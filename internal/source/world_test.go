@@ -162,30 +162,42 @@ func (w *world) pass(d time.Duration) {
 func (w *world) serves(want string) {
 	w.t.Helper()
 	if got := summary(w.Catalog); got != want {
-		w.t.Fatalf("active: %q, want %q; problems: %v", got, want, w.Problems)
+		w.t.Fatalf("active: %q, want %q; problems: %v", got, want, w.allProblems())
 	}
 }
 
 func (w *world) counts(want int) {
 	w.t.Helper()
 	if got := len(w.Catalog.Services()); got != want {
-		w.t.Fatalf("%d services are active, want %d; problems: %v", got, want, w.Problems)
+		w.t.Fatalf("%d services are active, want %d; problems: %v", got, want, w.allProblems())
 	}
 }
 
 func (w *world) problems(want ...string) {
 	w.t.Helper()
-	if err := match(w.Problems, want); err != nil {
+	if err := match(w.allProblems(), want); err != nil {
 		w.t.Fatalf("problems: %v", err)
 	}
 }
 
 func (w *world) warnings(want ...string) {
 	w.t.Helper()
-	if err := match(w.Warnings, want); err != nil {
+	if err := match(w.allWarnings(), want); err != nil {
 		w.t.Fatalf("warnings: %v", err)
 	}
 }
+
+func (r *Result) allProblems() []conditions.Condition {
+	problems, _ := conditions.Split(r.Conditions)
+	return problems
+}
+
+func (r *Result) allWarnings() []conditions.Condition {
+	_, warnings := conditions.Split(r.Conditions)
+	return warnings
+}
+
+func (r *Result) held() bool { return r.outcome.BlockedOf > 0 }
 
 // match wants one message for each pattern, in which * stands for any text.
 func match(got []conditions.Condition, want []string) error {

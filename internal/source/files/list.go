@@ -43,6 +43,7 @@ func isSourceName(name string) bool {
 // lister builds a listing in which no file stands twice.
 type lister struct {
 	listing
+	scanner  *Scanner
 	options  *Options
 	notifier *notifier
 	settings stamp
@@ -52,8 +53,9 @@ type lister struct {
 
 // list looks at the sources. Each place is watched before it is looked at, so
 // that no change falls between the two.
-func list(roots []string, o *Options, n *notifier) *listing {
-	l := lister{options: o, notifier: n, paths: map[string]bool{}, stamps: map[stamp]bool{}}
+func (s *Scanner) list(roots []string) *listing {
+	o, n := s.options, s.notifier
+	l := lister{scanner: s, options: o, notifier: n, paths: map[string]bool{}, stamps: map[stamp]bool{}}
 	l.roots, l.settings = roots, stampAt(o.ConfigPath)
 	for _, root := range roots {
 		if err := config.RefuseURL(root); err != nil {
@@ -61,7 +63,7 @@ func list(roots []string, o *Options, n *notifier) *listing {
 			continue
 		}
 		root = filepath.Clean(root)
-		if !answers(root) {
+		if !l.scanner.answers(root) {
 			l.add(listed{path: root, unreachable: errHangs})
 			continue
 		}
@@ -114,7 +116,7 @@ func (l *lister) addDirectory(dir string) {
 			continue
 		}
 		if types[name]&fs.ModeSymlink != 0 {
-			if !answers(path) {
+			if !l.scanner.answers(path) {
 				l.add(listed{path: path, unreachable: errHangs})
 				continue
 			}

@@ -75,7 +75,8 @@ func (n *notifier) begin() {
 	}
 	n.earlier, n.dirs, n.failure = n.dirs, map[string]*interest{}, nil
 	if old := n.watcher; n.outdated {
-		if n.failure = n.open(); n.failure == nil {
+		n.failure = n.open()
+		if n.failure == nil {
 			n.earlier, n.outdated = nil, false
 			go old.Close() // It waits for the kernel, and the scan need not.
 		}
@@ -130,7 +131,8 @@ func (n *notifier) follow(path string) string {
 		case err != nil:
 			return ""
 		default:
-			if links++; filepath.IsAbs(target) {
+			links++
+			if filepath.IsAbs(target) {
 				at = "/"
 			}
 			ahead = append(strings.Split(target, "/"), ahead...)
@@ -150,7 +152,8 @@ func (n *notifier) followContents(dir string) {
 // Listen starts file events, unless they are on. The next scan sets the watches.
 func (s *Scanner) Listen(open OpenWatcher) {
 	if s.notifier == nil {
-		if s.notifier, s.deaf = newNotifier(open); s.deaf == nil {
+		s.notifier, s.watchError = newNotifier(open)
+		if s.watchError == nil {
 			s.Overflow()
 		}
 	}
@@ -161,16 +164,16 @@ func (s *Scanner) Close() {
 	if s.notifier != nil {
 		_ = s.notifier.watcher.Close()
 	}
-	s.notifier, s.deaf = nil, nil
+	s.notifier, s.watchError = nil, nil
 	s.pace.take()
 }
 
-// Deaf returns why some or all file events are missing, or nil.
-func (s *Scanner) Deaf() error {
+// WatchError returns why some or all file events are missing, or nil.
+func (s *Scanner) WatchError() error {
 	if s.notifier != nil {
 		return s.notifier.failure
 	}
-	return s.deaf
+	return s.watchError
 }
 
 // Events returns what to hand to Event and Overflow. The channels may change with each scan.

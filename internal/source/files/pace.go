@@ -27,10 +27,12 @@ type pace struct {
 // event reports whether it is the first since the last scan. Later ones can only put that off.
 func (p *pace) event(now time.Time) bool {
 	pause := now.Sub(p.last)
-	if p.last = now; !p.first.IsZero() {
+	p.last = now
+	if !p.first.IsZero() {
 		return false
 	}
-	if p.streak++; pause >= streamQuiet {
+	p.streak++
+	if pause >= streamQuiet {
 		p.streak = 0
 	}
 	p.first = now

@@ -68,33 +68,31 @@ func TestPace(t *testing.T) {
 }
 
 // age makes all work look as if it had last shown life that much earlier.
-func (u *underWay) age(by time.Duration) {
-	u.mu.Lock()
-	defer u.mu.Unlock()
-	for w, last := range u.work {
-		u.work[w] = last.Add(-by)
+func (s *Scanner) age(by time.Duration) {
+	for w, last := range s.underWay.Range {
+		s.underWay.Store(w, last.(time.Time).Add(-by))
 	}
 }
 
 func TestOnlyWorkWithNoSignOfLifeIsStalled(t *testing.T) {
-	u := newUnderWay()
+	u := NewScanner(nil)
 	expect := func(want string) {
 		t.Helper()
-		if got := fmt.Sprint(u.stalled(time.Now())); !strings.HasPrefix(got, want) {
+		if got := fmt.Sprint(u.Stalled(time.Now())); !strings.HasPrefix(got, want) {
 			t.Errorf("got %s, want %s", got, want)
 		}
 	}
 	none := fmt.Sprint([]conditions.Condition{})
-	long := u.begin("large.db")
+	alive, end := u.begin("large.db")
 	u.age(stallTime)
 	expect("[large.db: reading it has hung")
-	long.alive()
+	alive()
 	expect(none)
 
-	turn := u.begin("")
+	_, endTurn := u.begin("")
 	u.age(stallTime)
-	long.end()
+	end()
 	expect("[looking at the sources has hung")
-	turn.end()
+	endTurn()
 	expect(none)
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"os"
 	"slices"
+	"sync"
 	"time"
 
 	"stillproxy/internal/config"
@@ -26,11 +27,11 @@ type Scanner struct {
 	// Settings, unless nil, name the sources instead of the settings file.
 	Settings *config.Settings
 
-	notifier *notifier
-	deaf     error // why there is none
-	pace     pace
-	dirty    map[string]bool // the files that events have named since the last scan
-	relist   bool            // an event may have changed which files there are
+	notifier   *notifier
+	watchError error // why there is none
+	pace       pace
+	dirty      map[string]bool // the files that events have named since the last scan
+	relist     bool            // an event may have changed which files there are
 
 	files map[string]*tracked
 	// current lists the sources of the active settings, next those of the
@@ -41,19 +42,18 @@ type Scanner struct {
 	// Finished delivers the reads from the background. Call each to take it in.
 	Finished chan func()
 	slots    chan struct{} // bounds the memory that those reads take
-	underWay *underWay
+	underWay sync.Map      // the last sign of life of each *work
+	hanging  sync.Map      // the paths whose last stat has not returned
 
-	// Noticed is the earliest sight of a change and Took the time spent on it,
-	// since the caller last cleared them.
-	Noticed time.Time
-	Took    time.Duration
+	// Took is the time spent reading since the caller last cleared it.
+	Took time.Duration
 }
 
 // NewScanner returns a scanner that has read nothing yet.
 func NewScanner(o *Options) *Scanner {
 	return &Scanner{
 		options: o, dirty: map[string]bool{}, files: map[string]*tracked{},
-		Finished: make(chan func()), slots: make(chan struct{}, 2), underWay: newUnderWay(),
+		Finished: make(chan func()), slots: make(chan struct{}, 2),
 	}
 }
 
@@ -77,7 +77,6 @@ func (s *Scanner) track(path string) *tracked {
 func (s *Scanner) Scan(ctx context.Context, active *config.Settings, d Depth, at time.Time) {
 	defer s.timed(time.Now())
 	at = Earliest(s.pace.take(), at)
-	s.notice(at)
 	if named, enough := s.named(); d == OnEvent && enough {
 		s.readChanged(ctx, named, d, at)
 	} else {
@@ -137,8 +136,9 @@ func (s *Scanner) await(ctx context.Context, daemon bool) {
 		case <-retry:
 			s.Retry(ctx)
 		case <-time.After(time.Second):
+			_, allHang := s.silent(time.Now().Add(-patience))
 			for _, t := range s.files {
-				if t.state == reading && s.underWay.silentFor(patience) {
+				if t.state == reading && allHang {
 					t.urgent = true
 					s.record(t, faulty(errHangs))
 				}
@@ -177,16 +177,18 @@ func (s *Scanner) scanSources(ctx context.Context, active *config.Settings, d De
 	if s.options.Sources != nil {
 		roots, nextRoots = s.options.Sources, s.options.Sources
 	}
-	s.current = list(roots, s.options, s.notifier)
-	if s.next = s.current; !slices.Equal(roots, nextRoots) {
-		s.next = list(nextRoots, s.options, s.notifier)
+	s.current = s.list(roots)
+	s.next = s.current
+	if !slices.Equal(roots, nextRoots) {
+		s.next = s.list(nextRoots)
 	}
 
 	var all []listed
 	seen := map[string]bool{s.options.ConfigPath: true}
 	for _, l := range []*listing{s.current, s.next} {
 		for i, file := range l.files {
-			if l.files[i].tracked = s.track(file.path); !seen[file.path] {
+			l.files[i].tracked = s.track(file.path)
+			if !seen[file.path] {
 				all, seen[file.path] = append(all, l.files[i]), true
 			}
 		}
@@ -201,8 +203,6 @@ func (s *Scanner) scanSources(ctx context.Context, active *config.Settings, d De
 	}
 	s.readChanged(ctx, all, d, at)
 }
-
-func (s *Scanner) notice(at time.Time) { s.Noticed = Earliest(s.Noticed, at) }
 
 func (s *Scanner) timed(since time.Time) { s.Took += time.Since(since) }
 

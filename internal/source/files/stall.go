@@ -3,8 +3,6 @@ package files
 import (
 	"errors"
 	"slices"
-	"strings"
-	"sync"
 	"time"
 
 	"stillproxy/internal/conditions"
@@ -22,61 +20,53 @@ const (
 	startPatience = 5 * time.Second
 )
 
-// underWay lists the work that has begun. A call into a file system whose
-// server is gone cannot be broken off, so another goroutine must tell of it.
-type underWay struct {
-	mu   sync.Mutex
-	work map[*work]time.Time // its last sign of life
-}
-
 // work is the read of a file or, with no path, a turn of the watcher.
-type work struct {
-	list *underWay
-	path string
+type work struct{ path string }
+
+// begin notes work, so that another goroutine can tell when it hangs: a call into a file
+// system whose server is gone cannot be broken off. alive is for each sign of life.
+func (s *Scanner) begin(path string) (alive, end func()) {
+	w := &work{path}
+	alive = func() { s.underWay.Store(w, time.Now()) }
+	alive()
+	return alive, func() { s.underWay.Delete(w) }
 }
 
-func newUnderWay() *underWay { return &underWay{work: map[*work]time.Time{}} }
-
-func (u *underWay) begin(path string) *work {
-	u.mu.Lock()
-	defer u.mu.Unlock()
-	w := &work{u, path}
-	u.work[w] = time.Now()
-	return w
-}
-
-func (w *work) alive() {
-	w.list.mu.Lock()
-	defer w.list.mu.Unlock()
-	w.list.work[w] = time.Now()
-}
-
-func (w *work) end() {
-	w.list.mu.Lock()
-	defer w.list.mu.Unlock()
-	delete(w.list.work, w)
-}
-
-// silentFor reports whether there is work, and none of it has shown life for so long.
-func (u *underWay) silentFor(d time.Duration) bool {
-	u.mu.Lock()
-	defer u.mu.Unlock()
-	for _, last := range u.work {
-		if time.Since(last) < d {
-			return false
+// silent returns the paths of the work that has shown no life since a time, and whether that is all of it.
+func (s *Scanner) silent(since time.Time) (paths []string, all bool) {
+	count := 0
+	for w, last := range s.underWay.Range {
+		count++
+		if !last.(time.Time).After(since) {
+			paths = append(paths, w.(*work).path)
 		}
 	}
-	return len(u.work) > 0
+	return paths, count > 0 && count == len(paths)
 }
 
 // Turn runs one step of the caller's loop, so that Stalled can tell when it hangs.
 func (s *Scanner) Turn(step func()) {
-	defer s.underWay.begin("").end()
+	_, end := s.begin("")
+	defer end()
 	step()
 }
 
-// Stalled returns a problem for each read that hangs by the given time. Any goroutine may call it.
-func (s *Scanner) Stalled(now time.Time) []conditions.Condition { return s.underWay.stalled(now) }
+// Stalled names the files whose reads hang by the given time, or else the sources as a whole.
+// Any goroutine may call it.
+func (s *Scanner) Stalled(now time.Time) (problems []conditions.Condition) {
+	const rest = " has hung for over a minute, so changes may go unnoticed: check the file system, then run \"systemctl restart stillproxy\""
+	paths, _ := s.silent(now.Add(-stallTime))
+	slices.Sort(paths)
+	for _, path := range slices.Compact(paths) {
+		if path != "" {
+			problems = append(problems, hangs.In(path, "reading it"+rest))
+		}
+	}
+	if paths != nil && problems == nil {
+		return append(problems, hangs.New("looking at the sources"+rest))
+	}
+	return problems
+}
 
 var errHangs = errors.New("the read does not end")
 
@@ -92,41 +82,15 @@ func within[T any](limit time.Duration, do func() T) (result T, ended bool) {
 	}
 }
 
-// hanging holds the paths whose last stat has not returned.
-var hanging sync.Map
-
-// answers reports whether the file system of a path can be asked without hanging.
-func answers(path string) bool {
-	if _, known := hanging.Load(path); known {
+// answers reports whether the file system of a path can be asked without s.hanging.
+func (s *Scanner) answers(path string) bool {
+	if _, known := s.hanging.Load(path); known {
 		return false
 	}
-	ended := make(chan struct{})
-	_, ok := within(startPatience, func() stamp { defer close(ended); return stampAt(path) })
-	if !ok {
-		hanging.Store(path, true)
-		go func() { <-ended; hanging.Delete(path) }()
-	}
-	return ok
-}
-
-// stalled names the files that hang, or else the sources as a whole.
-func (u *underWay) stalled(now time.Time) (problems []conditions.Condition) {
-	const rest = " has hung for over a minute, so changes may go unnoticed: check the file system, then run \"systemctl restart stillproxy\""
-	u.mu.Lock()
-	defer u.mu.Unlock()
-	turn := false
-	for w, last := range u.work {
-		switch {
-		case now.Sub(last) < stallTime:
-		case w.path == "":
-			turn = true
-		default:
-			problems = append(problems, hangs.In(w.path, "reading it"+rest))
-		}
-	}
-	if turn && len(problems) == 0 {
-		return []conditions.Condition{hangs.New("looking at the sources" + rest)}
-	}
-	slices.SortFunc(problems, func(a, b conditions.Condition) int { return strings.Compare(a.File, b.File) })
-	return slices.Compact(problems)
+	_, answered := within(startPatience, func() stamp {
+		s.hanging.Store(path, true)
+		defer s.hanging.Delete(path)
+		return stampAt(path)
+	})
+	return answered
 }

@@ -46,7 +46,7 @@ type tracked struct {
 	changedAt time.Time          // when it was seen to have changed since
 }
 
-func (t *tracked) soil(at time.Time) {
+func (t *tracked) markDirty(at time.Time) {
 	if t.state == clean {
 		t.state, t.since = dirty, at
 	}
@@ -67,11 +67,11 @@ func (s *Scanner) readChanged(ctx context.Context, files []listed, d Depth, at t
 		case unchanged && (d < OnPoll || t.large && (t.reading.Valid() != nil || d == OnPoll && time.Now().Before(t.restUntil))):
 			t.urgent = false
 		case file.unreachable != nil:
-			t.soil(at)
+			t.markDirty(at)
 			t.urgent = t.urgent || errors.Is(file.unreachable, errHangs) // a retry would hang
 			s.record(t, faulty(file.unreachable))
 		default:
-			t.soil(at)
+			t.markDirty(at)
 			t.readStamp, wanted = file.found, append(wanted, t)
 		}
 	}
@@ -85,10 +85,11 @@ func (s *Scanner) reader(t *tracked, patient bool) func(context.Context) attempt
 		j.previous, j.basis = t.reading.Content, t.reading.Content.basis()
 	}
 	return func(ctx context.Context) attempt {
-		work := s.underWay.begin(j.path)
-		defer work.end()
+		alive, end := s.begin(j.path)
+		defer end()
 		j.progress = func(done, total int64) {
-			if work.alive(); s.options.Progress != nil {
+			alive()
+			if s.options.Progress != nil {
 				s.options.Progress(j.path, done, total)
 			}
 		}
@@ -109,7 +110,8 @@ func (s *Scanner) read(ctx context.Context, files ...*tracked) {
 	}
 	_ = group.Wait()
 	for i, t := range files {
-		if t.large = attempts[i].slow; t.large || !ended[i] {
+		t.large = attempts[i].slow
+		if t.large || !ended[i] {
 			s.readInBackground(ctx, t)
 		} else {
 			s.record(t, attempts[i])
@@ -123,7 +125,7 @@ func (s *Scanner) readInBackground(ctx context.Context, t *tracked) {
 		slots = make(chan struct{}, 1) // it may hang, and takes little memory
 	}
 	readCtx, cancel := context.WithCancel(ctx)
-	t.soil(time.Now()) // after it was reported as busy
+	t.markDirty(time.Now()) // after it was reported as busy
 	t.state, t.cancel, t.retryAt = reading, cancel, time.Time{}
 	go func() {
 		defer cancel()
@@ -149,9 +151,11 @@ func (s *Scanner) finish(ctx context.Context, t *tracked, a attempt, took time.D
 	}
 	s.Took += took
 	again := t.changedAt
-	t.state, t.cancel, t.changedAt, t.restUntil = min(t.state, dirty), nil, time.Time{}, time.Now().Add(10*took)
-	if s.record(t, a); !again.IsZero() && t.retryAt.IsZero() {
-		t.soil(again)
+	t.state, t.cancel = min(t.state, dirty), nil
+	t.changedAt, t.restUntil = time.Time{}, time.Now().Add(10*took)
+	s.record(t, a)
+	if !again.IsZero() && t.retryAt.IsZero() {
+		t.markDirty(again)
 		t.readStamp = stampAt(s.options.bytesOf(t.name))
 		s.read(ctx, t)
 	}
@@ -176,7 +180,7 @@ func (s *Scanner) record(t *tracked, a attempt) {
 		t.retryAt = t.failingSince.Add(MoveTime)
 		return
 	}
-	if s.notice(t.since); t.reading == nil || *t.reading != a.Reading {
+	if t.reading == nil || *t.reading != a.Reading {
 		t.reading = &a.Reading
 	}
 	t.state, t.since, t.urgent = clean, time.Time{}, false
@@ -192,8 +196,8 @@ func (s *Scanner) Retry(ctx context.Context) (changed bool) {
 		}
 		before, state, began := t.reading, t.state, time.Now()
 		t.readStamp = stampAt(s.options.bytesOf(t.name))
-		if s.read(ctx, t); t.reading != before || state != clean && t.state == clean {
-			s.notice(now)
+		s.read(ctx, t)
+		if t.reading != before || state != clean && t.state == clean {
 			s.timed(began)
 			changed = true
 		}

@@ -69,18 +69,6 @@ func (v Version) Content(flags config.Flags) (c *files.Content, err error) {
 	return c, nil
 }
 
-// At returns the state directory at path.
-func At(path string) *Dir { return &Dir{Path: path} }
-
-// Index is ReadIndex.
-func (d *Dir) Index() (Index, error) {
-	index, _, err := ReadIndex(d.Path)
-	return index, err
-}
-
-// Replace writes one file of a directory in one step, and for good.
-func Replace(dir, name string, data []byte) error { return WriteFile(filepath.Join(dir, name), data) }
-
 // WriteVersions stores a list under a name. An empty list leaves no file.
 func WriteVersions(dir, name string, list []Version) error {
 	if len(list) == 0 {

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"stillproxy/internal/conditions"
+	"stillproxy/internal/nudge"
 )
 
 const (
@@ -36,7 +37,7 @@ type Writer struct {
 
 type job struct {
 	dir, name string
-	wake      chan struct{}
+	wake      nudge.Chan
 	running   sync.Mutex
 	// Writer.mu guards these.
 	waiting func() error
@@ -56,7 +57,7 @@ func (w *Writer) Put(dir, name string, save func() error) {
 	i := slices.IndexFunc(w.jobs, func(j *job) bool { return j.dir == dir && j.name == name })
 	if i < 0 {
 		i = len(w.jobs)
-		w.jobs = append(w.jobs, &job{dir: dir, name: name, wake: make(chan struct{}, 1)})
+		w.jobs = append(w.jobs, &job{dir: dir, name: name, wake: nudge.New()})
 		go w.run(w.jobs[i])
 	}
 	w.jobs[i].schedule(save)
@@ -69,10 +70,7 @@ func (w *Writer) PutFile(dir, name string, data func() []byte) {
 
 func (j *job) schedule(save func() error) {
 	j.waiting = save
-	select {
-	case j.wake <- struct{}{}:
-	default:
-	}
+	j.wake.Send()
 }
 
 func (w *Writer) run(j *job) {

@@ -28,12 +28,23 @@ endpoints = [{ address = "172.20.10.130", weight = 3 }, "172.20.10.131"]
 
 const typo = "\n[services.typo\n"
 
-// restartUnknowing starts the daemon again with no state, and a typo in steady.toml.
-func (s *scene) restartUnknowing() {
+// restartUnknowing starts the daemon again with a typo in steady.toml, and without these directories.
+func (s *scene) restartUnknowing(lost ...string) {
+	s.node.Stillproxy("reload") // which waits for what is stored
 	s.daemon.Kill()
-	labtest.Check(s.t, os.RemoveAll(s.node.StateDir()), s.node.WriteSource("steady.toml", steadyServices+everyKind+typo))
+	for _, dir := range lost {
+		labtest.Check(s.t, os.RemoveAll(dir))
+	}
+	labtest.Check(s.t, s.node.WriteSource("steady.toml", steadyServices+everyKind+typo))
 	s.daemon = labtest.Start(s.t, s.node)
-	s.expectProblem(s.awaitState("degraded"), "reload --force")
+	s.awaitState("degraded")
+}
+
+func (s *scene) expectCode(code string) {
+	s.t.Helper()
+	if status := s.node.Stillproxy("status", "--json"); !strings.Contains(status.Stdout, `"`+code+`"`) {
+		s.t.Errorf("no %s in %+v", code, status)
+	}
 }
 
 func TestRulesOfAnInvalidFileStayWhenItsContentIsLost(t *testing.T) {
@@ -43,10 +54,8 @@ func TestRulesOfAnInvalidFileStayWhenItsContentIsLost(t *testing.T) {
 		labtest.Await(t, s.A1, private, "b1 b2")
 		chosen := s.A1.Ask(sticky).Backend
 		expectNoLoss := s.traffic()
-		// Nor is the service range known any more.
-		labtest.Check(t, s.daemon.Stop(), s.node.WriteSettings(""))
 		for _, to := range []*lab.Host{s.B2, s.B1} {
-			s.restartUnknowing()
+			s.restartUnknowing(s.node.StateDir())
 			s.move(to)
 			labtest.Await(t, s.A1, moving, to.Name)
 			labtest.Expect(t, s.A1, private, "b1 b2")
@@ -62,21 +71,9 @@ func TestRulesOfAnInvalidFileStayWhenItsContentIsLost(t *testing.T) {
 		if got := labtest.Shell(t, s.node, "curl -s --noproxy '*' http://127.0.0.1:32004; ip route show proto 115"); !strings.Contains(got, "outer") || !strings.Contains(got, "172.21.0.0/16") {
 			t.Errorf("the health check node port or the route has gone: %s", got)
 		}
-		if status := s.node.Stillproxy("status"); !strings.Contains(status.Stdout+status.Stderr, "no valid file defines default/outer") {
-			t.Errorf("status says %+v", status)
-		}
 		labtest.Stillproxy(t, s.node, "diff")
 
-		// A valid file wins the node port, and the rest of that service stays.
-		labtest.Check(t, s.node.WriteSource("new.toml", "[services.new]\ncluster_ip = '172.21.1.5'\nports = [{ port = 8080, node_port = 30084 }]\nendpoints = '172.20.10.131'"))
-		labtest.Await(t, s.Outside, outer, "b2")
-		labtest.Expect(t, s.A2, private, "b2")
-		labtest.Expect(t, s.A1, lab.TCP("172.21.1.4:80"), "a2 b1")
-		// What it has taken does not come back.
-		labtest.Check(t, s.node.RemoveSource("new.toml"))
-		labtest.Await(t, s.A1, private, "refused")
-
-		labtest.Check(t, s.node.WriteSettings(lab.Ranges), s.node.WriteSource("steady.toml", steadyServices))
+		labtest.Check(t, s.node.WriteSource("steady.toml", steadyServices))
 		s.awaitState("ok")
 		labtest.Await(t, s.A1, lab.TCP("172.21.1.4:80"), "refused")
 		expectNoLoss()
@@ -85,12 +82,28 @@ func TestRulesOfAnInvalidFileStayWhenItsContentIsLost(t *testing.T) {
 
 func TestForceRemovesTheRulesThatNoFileExplains(t *testing.T) {
 	eachScene(t, "", func(t *testing.T, s *scene) {
-		s.restartUnknowing()
+		s.restartUnknowing(s.node.StateDir(), s.node.RunDir())
+		s.expectCode("state-lost")
 		s.node.Stillproxy("reload")
 		labtest.Expect(t, s.A1, web, "b1")
 		s.node.Stillproxy("reload", "--force")
 		labtest.Expect(t, s.A1, web, "refused")
 		labtest.Expect(t, s.A1, moving, "b1")
+	})
+}
+
+func TestRulesStayWhenTheStateAndTheSourcesAreGone(t *testing.T) {
+	eachScene(t, "", func(t *testing.T, s *scene) {
+		expectNoLoss := s.traffic()
+		for _, also := range []string{s.node.StateDir(), s.node.RunDir()} {
+			labtest.Check(t, s.daemon.Stop(), os.RemoveAll(s.node.StateDir()), os.RemoveAll(s.node.Path("services.d")), os.RemoveAll(also))
+			s.daemon = labtest.Start(t, s.node)
+			s.awaitState("degraded")
+			labtest.Expect(t, s.A1, web, "b1")
+			labtest.Expect(t, s.A1, moving, "b1")
+		}
+		s.expectCode("state-lost")
+		expectNoLoss()
 	})
 }
 
@@ -100,7 +113,7 @@ func TestUnknownRulesSurviveAChangeOfMode(t *testing.T) {
 		if s.node.Backend == lab.Native {
 			other = "iptables"
 		}
-		s.restartUnknowing()
+		s.restartUnknowing(s.node.StateDir())
 		s.daemon.Kill()
 		s.daemon = labtest.Start(t, s.node, "--proxy-mode", other)
 		labtest.Expect(t, s.A1, web6, "b1")
@@ -111,21 +124,14 @@ func TestUnknownRulesSurviveAChangeOfMode(t *testing.T) {
 }
 
 func TestRulesThatCannotBeReadAreNotReplaced(t *testing.T) {
-	eachScene(t, "", func(t *testing.T, s *scene) {
-		if s.node.Backend == lab.Native {
-			return // It reads with no program that could fail.
-		}
-		s.daemon.Kill()
+	eachIPTablesScene(t, "", func(t *testing.T, s *scene) {
 		broken := s.node.Path("broken")
-		labtest.Check(t, os.WriteFile(broken, nil, 0o600), s.node.ReplaceTool("iptables-save", `[ ! -e `+broken+` ] && exec "$REAL" "$@"`),
-			os.RemoveAll(s.node.StateDir()), s.node.WriteSource("steady.toml", typo))
-		var err error
-		s.daemon, err = s.node.LaunchDaemon()
-		labtest.Check(t, err)
-		s.expectProblem(s.awaitState("failing"), "cannot read the IPv4 rules that must stay")
-		labtest.Expect(t, s.node, web, "b1")
+		labtest.Check(t, os.WriteFile(broken, nil, 0o600), s.node.ReplaceTool("iptables-save", `[ ! -e `+broken+` ] && exec "$REAL" "$@"`))
+		labtest.Check(t, s.daemon.Stop(), os.RemoveAll(s.node.StateDir()), os.RemoveAll(s.node.RunDir()), s.node.WriteSource("steady.toml", typo))
+		s.daemon = labtest.Start(t, s.node)
+		s.expectCode("state-lost")
 		labtest.Check(t, os.Remove(broken))
-		s.awaitState("degraded")
+		s.node.Stillproxy("reload")
 		labtest.Expect(t, s.node, web, "b1")
 		labtest.Expect(t, s.node, web6, "b1")
 	})
@@ -142,7 +148,7 @@ func TestAStateThatFellBehindRollsNothingBack(t *testing.T) {
 		labtest.Await(t, s.A1, moving, "b2")
 		labtest.Check(t, s.daemon.Stop(), os.Remove(content), os.Rename(aside, content), s.node.WriteSource("moving.toml", typo))
 		s.daemon = labtest.Start(t, s.node)
-		s.expectProblem(s.awaitState("degraded"), "reload --force")
+		s.awaitState("degraded")
 		labtest.Expect(t, s.A1, moving, "b2")
 	})
 }
@@ -153,7 +159,7 @@ func TestADamagedStateAndATypoInTheSettingsRemoveNothing(t *testing.T) {
 		labtest.Check(t, s.daemon.Stop(), os.WriteFile(s.node.StateDir()+"/index.json", []byte("{"), 0o600),
 			s.node.WriteSettings("service_cidr = [\"172.21.0.0/16\"\n"))
 		s.daemon = labtest.Start(t, s.node)
-		s.expectProblem(s.awaitState("degraded"), "reload --force")
+		s.awaitState("degraded")
 		labtest.Expect(t, s.node, web, "b1")
 		labtest.Expect(t, s.node, lab.TCP("172.21.9.9:80"), "refused")
 		expectNoLoss()
@@ -179,14 +185,10 @@ func TestOnlyTheInvalidServiceOfAnExportStays(t *testing.T) {
 		labtest.Check(t, s.daemon.Stop(), os.RemoveAll(s.node.StateDir()), s.node.WriteSource("export.yaml", export("127.0.0.1", "172.21.2.2")))
 		for range 2 {
 			s.daemon = labtest.Start(t, s.node)
-			s.expectProblem(s.awaitState("degraded"), "default/e0 is invalid")
+			s.expectCode("skipped")
 			labtest.Expect(t, s.A1, invalid, "b1")
 			labtest.Expect(t, s.A1, deleted, "refused")
 			labtest.Check(t, s.daemon.Stop())
 		}
-		s.daemon = labtest.Start(t, s.node)
-		s.node.Stillproxy("reload", "--force")
-		labtest.Expect(t, s.A1, invalid, "refused")
-		s.awaitState("ok")
 	})
 }

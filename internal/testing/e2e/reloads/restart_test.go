@@ -38,7 +38,7 @@ func TestStartWithInvalidOrMissingFiles(t *testing.T) {
 		// With nothing valid or remembered, the kernel is left as it is.
 		stop := n.untouched(1, 2)
 		n.daemon.Kill()
-		n.check(os.RemoveAll(n.StateDir()))
+		n.check(os.RemoveAll(n.StateDir()), os.RemoveAll(n.RunDir()))
 		n.set(noPolls)
 		writes := n.recordWrites()
 		n.start()
@@ -112,5 +112,38 @@ func TestFullOrReadOnlyStateStopsNoChange(t *testing.T) {
 				t.Errorf("the change was not saved afterwards:\n%s", stored)
 			}
 		}
+	})
+}
+
+func TestBlockOutlastsARestartWithAFullStateDirectory(t *testing.T) {
+	eachNode(t, func(t *testing.T, n *node) {
+		n.write("services.d/other.toml", n.service(40, "b2"))
+		n.start()
+		n.stop()
+		// A file in the way fails each write, as a full disk does.
+		n.check(os.RemoveAll(n.StateDir()+"/content"), os.WriteFile(n.StateDir()+"/content", nil, 0o600))
+		n.write(webFile, n.services(1, 30, "b1"))
+		n.start()
+		n.reaches(30, "b1")
+		n.remove(webFile)
+		n.reports("guard blocked", "cannot be saved")
+		n.stop()
+		n.start()
+		n.reports("guard blocked", "cannot be saved")
+		n.stillReaches(1, "b1")
+		n.stillReaches(30, "b1")
+	})
+}
+
+func TestPipesInPlaceOfStoredFilesHangNoStart(t *testing.T) {
+	eachNode(t, func(t *testing.T, n *node) {
+		n.write(webFile, n.service(1, "b1"))
+		n.start()
+		n.stop()
+		n.shell(fmt.Sprintf(`cd '%s'; for f in $(find . '%s' ! -type d) rollback.gz health.json names.json lookups.json; do rm -f $f; mkfifo $f; done`,
+			n.StateDir(), n.RunDir()))
+		n.start()
+		n.write(webFile, n.service(1, "b2"))
+		n.reaches(1, "b2")
 	})
 }
