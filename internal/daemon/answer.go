@@ -52,7 +52,7 @@ func (d *daemon) answer(ctx context.Context, request control.Request) control.An
 		briefly, cancel := context.WithTimeout(ctx, time.Second)
 		defer cancel()
 		d.receiptWriter.Flush(briefly)
-		answer.Facts = d.facts(shown)
+		answer.Facts = &shown.facts
 	case control.Drained:
 		answer.Obstacles = shown.obstacles(request.Machine)
 	case control.Status:

@@ -79,11 +79,8 @@ func (d *daemon) noteSync(err error) {
 	d.conditions.Set("sync", list...)
 }
 
-// poll asks the parts that do not report by themselves yet.
-func (d *daemon) poll() {
-	list := d.watcher.Stalled()
-	d.conditions.Set("poll", list...)
-}
+// noteStalledReads is polled, as a read that hangs brings no event.
+func (d *daemon) noteStalledReads() { d.conditions.Set("reads", d.watcher.Stalled()...) }
 
 // watchAffinity looks for full lists beside the loop, as there may be thousands to read.
 func (d *daemon) watchAffinity(ctx context.Context) {

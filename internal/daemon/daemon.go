@@ -129,13 +129,8 @@ func Run(ctx context.Context, log *slog.Logger, options source.Options, hangups 
 	defer stopControl()
 
 	go func() {
-		for {
-			select {
-			case <-hangups:
-				_ = d.reload(ctx, false)
-			case <-ctx.Done():
-				return
-			}
+		for range hangups {
+			_ = d.reload(ctx, false)
 		}
 	}()
 	go d.watchAffinity(ctx)

@@ -78,7 +78,7 @@ func (s *snapshot) eachConnection(visit func(to netip.Addr)) error {
 		index := rules.Index()
 		err := netfilter.EachFlow(rules.Family, func(c services.Flow) {
 			_, _, ours := index.Owner(c)
-			if !c.Closed && (ours || c.Target != c.Dialled && c.Target.Port() != s.dnsPort) {
+			if !c.Closed && (ours || c.Target != c.Dialled && c.Target.Port() != s.facts.DNSPort) {
 				visit(c.Target.Addr())
 			}
 		})

@@ -74,11 +74,3 @@ func (d *daemon) floating() []netip.Addr {
 		return !services.InRanges(d.result.Settings.Announce.Addresses, addr)
 	})
 }
-
-func (d *daemon) reportFloating(r *control.Report) {
-	if len(d.result.Settings.Announce.Addresses) == 0 {
-		return
-	}
-	v := d.announced
-	r.Announced, r.Floating, r.Peers = append([]netip.Addr{}, v.Held...), v.Addresses, v.Peers
-}

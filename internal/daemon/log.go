@@ -41,12 +41,9 @@ func (d *daemon) logOutcome(out dataplane.Outcome) {
 }
 
 // logSync says what changed, by service. A sync that wrote nothing is no news.
-func (d *daemon) logSync(out dataplane.Outcome, took time.Duration) {
+func (d *daemon) logSync(ctx context.Context, out dataplane.Outcome, took time.Duration) {
 	catalog, first := d.result.Catalog, d.sync.last.IsZero()
-	var changes []services.Change
-	if catalog != d.sync.catalog {
-		changes = catalog.ChangesSince(d.sync.catalog)
-	}
+	changes := catalog.ChangesSince(d.sync.catalog)
 	settings := history.CompareSettings(d.sync.settings, d.result.Settings)
 	for _, change := range settings {
 		d.log.Info("setting " + change.String())
@@ -56,27 +53,32 @@ func (d *daemon) logSync(out dataplane.Outcome, took time.Duration) {
 		if i >= logLimit || first && len(changes) > logLimit {
 			level = slog.LevelDebug
 		}
-		if !d.log.Enabled(context.Background(), level) {
+		if !d.log.Enabled(ctx, level) {
 			break
 		}
-		d.log.Log(context.Background(), level, "service "+change.Name.String()+": "+strings.Join(values(change.Differences()), "; "), systemd.Field("service", change.Name.String()))
+		name := change.Name.String()
+		d.log.Log(ctx, level, "service "+name+": "+oneLine(change.Differences()), systemd.Field("service", name))
 	}
-	level := slog.LevelDebug
-	if first || len(changes)+len(settings) > 0 || out.Any() {
+	level, changed := slog.LevelDebug, len(changes)+len(settings)
+	if first || changed > 0 || out.Any() {
 		level = slog.LevelInfo
 	}
-	fields := []any{"revision", catalog.Revision(), "services", catalog.Size().Services, "changed", len(changes) + len(settings), "chains_written", out.Chains}
+	fields := []any{
+		"revision", catalog.Revision(), "services", catalog.Size().Services,
+		"changed", changed, "chains_written", out.Chains,
+	}
 	if out.Elements > 0 {
 		fields = append(fields, "elements_written", out.Elements)
 	}
 	if len(changes) > 0 {
 		fields = append(fields, "read", d.result.Took.Round(100*time.Microsecond))
 	}
-	d.log.Log(context.Background(), level, "synced", append(fields, "took", took.Round(100*time.Microsecond))...)
+	d.log.Log(ctx, level, "synced", append(fields, "took", took.Round(100*time.Microsecond))...)
 }
 
-// values words the changes of one service, as many as suit a line of the log.
-func values(changes []services.Difference) (words []string) {
+// oneLine words the changes of one service, as many as suit a line of the log.
+func oneLine(changes []services.Difference) string {
+	var words []string
 	const shown = 8
 	for _, c := range changes[:min(len(changes), shown)] {
 		words = append(words, c.String())
@@ -84,7 +86,7 @@ func values(changes []services.Difference) (words []string) {
 	if len(changes) > shown {
 		words = append(words, fmt.Sprintf("and %d more", len(changes)-shown))
 	}
-	return words
+	return strings.Join(words, "; ")
 }
 
 // logConditions tells each problem and warning once, when it appears.

@@ -127,7 +127,7 @@ func (d *daemon) wake(ctx context.Context, now time.Time, pulsed bool) {
 	case hostChanged, due(s.retry):
 		d.reconcile(ctx, dataplane.Trust)
 	case pulsed:
-		d.poll()
+		d.noteStalledReads()
 		d.heap.tidy(now)
 	}
 }

@@ -52,7 +52,7 @@ func (d *daemon) reconcile(ctx context.Context, depth dataplane.Depth) {
 	} else if !d.result.Nothing {
 		took := time.Since(began)
 		d.metrics.Synced(took)
-		d.logSync(out, took)
+		d.logSync(ctx, out, took)
 		d.sync.settings = d.result.Settings
 		d.sync.last, d.sync.catalog, d.sync.sourceRevision = time.Now(), d.result.Catalog, d.result.SourceRevision
 	}

@@ -65,13 +65,11 @@ func (d *daemon) awaitLookups(ctx context.Context) error {
 	return nil
 }
 
-// reportServed adds what went wrong with host names and maintenance.
-func (d *daemon) reportServed(s *snapshot) {
+// noteHostNames passes on what went wrong with host names and maintenance.
+func (d *daemon) noteHostNames() {
 	var peers []services.Locality
 	for _, p := range d.announced.Peers {
 		peers = append(peers, services.Locality{NodeName: p.Name, Addresses: []netip.Addr{p.Address}})
 	}
-	d.conditions.Set("resolve", d.stage.Conditions(s.failing, peers...)...)
-	s.answers, s.earlier = d.memory.Answers, d.memory.Earlier
-	s.lookingUp, s.maintenance = d.stage.Pending(), d.stage.Maintenance()
+	d.conditions.Set("resolve", d.stage.Conditions(d.sync.input.Failing, peers...)...)
 }

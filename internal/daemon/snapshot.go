@@ -19,19 +19,16 @@ import (
 
 // snapshot is what other goroutines may see of the loop. It never changes.
 type snapshot struct {
-	result   *source.Result
-	report   control.Report
-	catalog  *services.Catalog
-	rules    dataplane.Serving
-	failing  services.Failing
-	down     map[endpointOf]string // nil before the first sync
-	dnsPort  uint16
-	floating []netip.Addr
-	flannel  []netip.Prefix
-	host     *dataplane.Host // nil before the first sync
-	here     services.Locality
-	answers  resolve.Answers
-	earlier  map[services.Name][]services.Endpoint
+	result  *source.Result
+	report  control.Report
+	catalog *services.Catalog
+	rules   dataplane.Serving
+	failing services.Failing
+	down    map[endpointOf]string // nil before the first sync
+	facts   control.Facts
+	host    *dataplane.Host // nil before the first sync
+	here    services.Locality
+	answers resolve.Answers
 	// lookingUp means that a host name awaits its first answer.
 	lookingUp   bool
 	maintenance []resolve.Target
@@ -43,7 +40,7 @@ type snapshot struct {
 
 // publish shows the loop's state to commands, HTTP, the log and systemd.
 func (d *daemon) publish() {
-	d.poll()
+	d.noteStalledReads()
 	before, now := d.shown.Load(), d.takeSnapshot()
 	now.ready = before.ready || now.report.State.Healthy()
 	view := httpserver.View{
@@ -81,7 +78,13 @@ func (d *daemon) takeSnapshot() *snapshot {
 	result, in, size := d.result, &d.sync.input, d.result.Catalog.Size()
 	s := &snapshot{
 		result: result, host: d.sync.host, rules: d.syncer.Serving(),
-		catalog: cmp.Or(in.Catalog, result.Catalog), failing: in.Failing, dnsPort: in.DNSPort, floating: in.Floating,
+		catalog: cmp.Or(in.Catalog, result.Catalog), failing: in.Failing,
+		answers: d.memory.Answers, lookingUp: d.stage.Pending(), maintenance: d.stage.Maintenance(),
+		facts: control.Facts{
+			RunDir: d.started.RunDir, ConfigPath: d.options.ConfigPath, Flags: d.options.Flags,
+			Failing: in.Failing, DNSPort: in.DNSPort, Floating: in.Floating,
+			Names: d.memory.Answers.Addresses(), Earlier: d.memory.Earlier,
+		},
 		here: services.Locality{NodeName: result.Settings.NodeName},
 		report: control.Report{
 			Node: d.node(), ServiceCount: size.Services, EndpointCount: size.Endpoints,
@@ -89,14 +92,16 @@ func (d *daemon) takeSnapshot() *snapshot {
 		},
 	}
 	if s.host != nil {
-		s.flannel, s.here = s.host.Flannel.Networks, s.host.Locality
+		s.facts.FlannelNetworks, s.here = s.host.Flannel.Networks, s.host.Locality
 	}
 	r := &s.report
 	for _, route := range d.sync.outcome.Routes {
 		r.Routes = append(r.Routes, route.String())
 	}
-	d.reportFloating(r)
-	d.reportServed(s)
+	if v := d.announced; len(result.Settings.Announce.Addresses) > 0 {
+		r.Announced, r.Floating, r.Peers = append([]netip.Addr{}, v.Held...), v.Addresses, v.Peers
+	}
+	d.noteHostNames()
 
 	// This snapshot shows every change so far, so none of them needs another.
 	d.conditionsChanged.Clear()
