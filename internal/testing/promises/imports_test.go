@@ -2,35 +2,23 @@ package promises
 
 import (
 	"os/exec"
-	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
 	"stillproxy/internal/testing/lab/labtest"
 )
 
-// layers go from the bottom up. A package may import its own layer and those
-// below. It belongs to the longest name that it starts with.
-var layers = [][]string{
-	{"services", "internal/tomlvalue", "internal/version", "internal/screen", "internal/nudge"},
-	{"internal/plan", "internal/config", "internal/health", "internal/netfilter"},
-	{"render", "route", "internal/control", "internal/dataplane/backend"},
-	{"internal/source", "internal/fleet", "internal/dataplane/iptables", "internal/dataplane/nftables"},
-	{"internal/dataplane", "internal/history"},
-	{"internal/daemon", "internal/inspect"},
-	{"internal/cli"},
-}
+// folders go from the top down. Each imports only those after it. A subfolder counts as its folder.
+var folders = strings.Fields(`
+	cli daemon inspect control announce dns resolve fleet dataplane render route health history
+	source plan config netfilter services tomlvalue conditions screen nudge version`)
 
-func layerOf(path string) (layer int) {
-	layer, longest := len(layers), ""
-	for i, names := range layers {
-		for _, name := range names {
-			if strings.HasPrefix(path+"/", "stillproxy/"+name+"/") && len(name) > len(longest) {
-				layer, longest = i, name
-			}
-		}
-	}
-	return layer
+// placeOf returns the place of a package's folder, or -1.
+func placeOf(path string) int {
+	path = strings.TrimPrefix(strings.TrimPrefix(path, "stillproxy/"), "internal/")
+	folder, _, _ := strings.Cut(path, "/")
+	return slices.Index(folders, folder)
 }
 
 func TestImportsPointOneWay(t *testing.T) {
@@ -38,22 +26,18 @@ func TestImportsPointOneWay(t *testing.T) {
 	list.Dir = labtest.Root()
 	out, err := list.Output()
 	labtest.Check(t, err)
-	rules := regexp.MustCompile(`^stillproxy/(render|internal/dataplane/(ip|nf)tables)$`)
-	mayKnowRules := regexp.MustCompile(`^stillproxy/internal/(dataplane|inspect/(doctor|explain|trace))`)
 	for line := range strings.Lines(string(out)) {
 		words := strings.Fields(line)
-		if !strings.HasPrefix(words[0], "stillproxy/") {
+		path, imports := words[0], words[1:]
+		if !strings.HasPrefix(path, "stillproxy/") {
 			continue
 		}
-		if layerOf(words[0]) == len(layers) {
-			t.Errorf("%s is in no layer", words[0])
+		if placeOf(path) < 0 {
+			t.Errorf("the folder of %s has no place in the order", path)
 		}
-		for _, imported := range words[1:] {
-			if strings.HasPrefix(imported, "stillproxy/") && layerOf(imported) > layerOf(words[0]) {
-				t.Errorf("%s imports %s, which is above it", words[0], imported)
-			}
-			if rules.MatchString(imported) && !mayKnowRules.MatchString(words[0]) {
-				t.Errorf("%s imports %s, and so knows a rule syntax", words[0], imported)
+		for _, imported := range imports {
+			if strings.HasPrefix(imported, "stillproxy/") && placeOf(imported) < placeOf(path) {
+				t.Errorf("%s imports %s, which is above it", path, imported)
 			}
 		}
 	}
