@@ -20,13 +20,15 @@ func TestRulesAreNotRemovedOnAGuess(t *testing.T) {
 		n.write(webFile, typo)
 		for _, pod := range []string{"b2", "a2"} {
 			n.start()
-			n.reports("web.toml:2", "reload --force")
+			n.reports("web.toml:2")
 			n.write("services.d/other.toml", n.service(2, pod))
 			n.reaches(2, pod)
 			n.stillReaches(1, "b1")
 			n.stop()
 		}
+		n.check(os.RemoveAll(n.StateDir()), os.RemoveAll(n.RunDir()))
 		n.start()
+		n.reports("web.toml:2", "reload --force")
 		stop()
 		n.Stillproxy("reload", "--force") // it still fails, for the typo
 		n.reaches(1, "refused")
@@ -84,7 +86,9 @@ func TestAnEmptyExportIsBlockedThoughTheStateIsLost(t *testing.T) {
 
 		serve()
 		loseState()
+		n.check(os.RemoveAll(n.RunDir()))
 		n.start()
+		n.reports("3 services that no file defines", "reload --force")
 		n.stillReaches(3, "b1")
 		labtest.Stillproxy(t, n.Host, "reload", "--force")
 		n.reaches(3, "refused")
