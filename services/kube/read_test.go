@@ -29,6 +29,10 @@ func TestServiceFields(t *testing.T) {
 			strings.Replace(serviceWith("web", "clusterIp: 10.0.0.1, type: nodeport, externalTrafficPolicy: local, ports: [{port: 80, protocol: tcp, targetPort: '80'}]"), "Service", "service", 1),
 			webTOML + "external_traffic_policy = 'Local'",
 		},
+		"a target port with a point": {
+			serviceWith("web", "clusterIP: 10.0.0.1, ports: [{port: 80, targetPort: 8080.0}]"),
+			"[services.web]\ncluster_ip = '10.0.0.1'\nports = [{port = 80, target_port = 8080}]",
+		},
 		"affinity": {
 			serviceWith("web", base+"sessionAffinity: ClientIP, sessionAffinityConfig: {clientIP: {timeoutSeconds: 60}}"),
 			webTOML + "session_affinity = 'ClientIP'\nsession_affinity_timeout = 60",

@@ -7,6 +7,7 @@ import (
 	"math"
 	"net/netip"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -174,7 +175,9 @@ func (o *object) readPorts(s *service) error {
 		}
 		names[p.Name], numbers[number] = true, true
 		// Endpoints bring their own numbers, so the port works without a target.
-		if target, err := portNumber("targetPort", given.TargetPort.IntValue()); !o.skip(err) && target != p.Number {
+		// A name gives zero. Some programs write 8080 as 8080.0.
+		written, _ := strconv.Atoi(strings.TrimSuffix(strings.TrimSpace(given.TargetPort.String()), ".0"))
+		if target, err := portNumber("targetPort", written); !o.skip(err) && target != p.Number {
 			p.Target = target
 		}
 		if len(s.ClusterIPs) > 0 && given.NodePort != 0 {

@@ -222,6 +222,7 @@ func TestInputPastALimitIsRefused(t *testing.T) {
 		{"a = \"\"\"x\"\"\"\"\"\nb = '\\'\nc = " + strings.Repeat("[", 1<<16), "100 levels"},
 		{"[" + strings.Repeat("a", 1<<16) + "]\nb = 1", "1024 bytes"},
 		{"a = [" + strings.Repeat("1,", 8_000_000) + "]", "8000000 commas"},
+		{repeat(11, "[services.s%d]\ncluster_ip = 'None'\nendpoints = ["+strings.Repeat("'a',", 90_910)+"]\n"), "1000000 endpoints"},
 		{repeat(100_001, "[services.s%d]\n"), "100000 services"},
 	} {
 		wantOneProblem(t, c.text, -1, "", c.words)
