@@ -28,7 +28,8 @@ type childKey struct {
 }
 
 // builder makes nodes of the library's statements. The library's own decoder
-// would lose the order of the keys, and their lines.
+// would lose the order of the keys, and their lines. Its parser's API may change
+// between versions; a test compares the result with another library's.
 type builder struct {
 	data   []byte
 	byKey  map[childKey]*node
