@@ -19,7 +19,7 @@ func (d *daemon) recordHistory(before, now *snapshot) {
 	if !d.sync.tried {
 		return
 	}
-	d.history.Record(false)
+	d.history.Record(false) // a change comes before the health results that follow from it
 
 	now.down = d.down(now)
 	var health []services.Difference

@@ -45,6 +45,7 @@ func (d *daemon) loop(ctx context.Context) {
 	var reloads []chan<- struct{}
 
 	d.countRejected(nil)
+	go d.history.Record(false)
 	d.reconcile(ctx, dataplane.Check)
 	debug.SetGCPercent(cmp.Or(d.gcPercent, 100))
 	for ctx.Err() == nil {
@@ -98,6 +99,8 @@ func (d *daemon) adopt() bool {
 		return false
 	}
 	d.result = result
+	// Not only after the sync, or a save during it would become part of this change.
+	go d.history.Record(false)
 	d.metrics.Queued.SetToCurrentTime()
 	d.noteSources()
 	d.countRejected(previous)
