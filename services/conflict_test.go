@@ -67,3 +67,12 @@ func TestAnUnchangedPartKeepsItsPointer(t *testing.T) {
 		t.Errorf("%v, then %v", part, all[1].Served)
 	}
 }
+
+func TestWithinAnExportTheKindOfAddressCountsBeforeTheOrder(t *testing.T) {
+	list := []*Service{at("a 1 3 8 9"), at("b 2"), at("c 3")}
+	list[1].LoadBalancerIPs = ips("10.0.0.3", "10.0.0.9")
+	warnings := ResolveExport(list)
+	if spell(list[0]) != "a 1 8" || fmt.Sprint(list[1].LoadBalancerIPs) != "[10.0.0.9]" || len(warnings) != 3 || warnings[0].Code != ExportConflict {
+		t.Errorf("%s, %v, warnings %v", spell(list[0]), list[1].LoadBalancerIPs, warnings)
+	}
+}
