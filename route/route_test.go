@@ -52,8 +52,8 @@ func TestSetReachesEachStateFromAnyOther(t *testing.T) {
 	r := rand.New(rand.NewPCG(1, 5))
 	for range 30 {
 		state := states[r.IntN(len(states))]
-		if out := set(state.wanted); strings.Contains(fmt.Sprint(out.Warnings), "late0 does not exist") != (state.wanted.Bridge == "late0") {
-			t.Errorf("%v: the warnings are %q", state.wanted, out.Warnings)
+		if out := set(state.wanted); strings.Contains(fmt.Sprint(out.Conditions), "late0 does not exist") != (state.wanted.Bridge == "late0") {
+			t.Errorf("%v: the warnings are %q", state.wanted, out.Conditions)
 		}
 		if again := set(state.wanted); len(again.Added)+len(again.Removed)+len(again.Switched) > 0 {
 			t.Fatalf("%v: a second call did %+v", state.wanted, again)

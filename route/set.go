@@ -1,7 +1,6 @@
 package route
 
 import (
-	"fmt"
 	"slices"
 
 	"stillproxy/internal/conditions"
@@ -30,7 +29,6 @@ type Outcome struct {
 	Switched []string
 	// Conditions are about what could not be done, and leaves most traffic working.
 	Conditions []conditions.Condition
-	Warnings   []string
 }
 
 // Set routes the families' service ranges, prepares the host to forward them,
@@ -40,9 +38,6 @@ type Outcome struct {
 func (h *Host) Set(families []services.Family) (Outcome, error) {
 	var out Outcome
 	out.Routes, out.Conditions = h.Routes()
-	for _, c := range out.Conditions {
-		out.Warnings = append(out.Warnings, c.Message)
-	}
 	for _, family := range families {
 		h.forward(family, &out)
 	}
@@ -66,5 +61,4 @@ func (h *Host) Set(families []services.Family) (Outcome, error) {
 
 func (o *Outcome) warn(code conditions.Code, format string, args ...any) {
 	o.Conditions = append(o.Conditions, code.New(format, args...))
-	o.Warnings = append(o.Warnings, fmt.Sprintf(format, args...))
 }

@@ -68,7 +68,7 @@ func (a *app) cleanup(ctx context.Context) error {
 	for _, setting := range removal.Forwarding.Switched {
 		a.say("set %s, so that this host does not route between its networks", setting)
 	}
-	for _, warning := range removal.Forwarding.Warnings {
+	for _, warning := range removal.Forwarding.Conditions {
 		a.complain("warning: %s", warning)
 	}
 	if err == nil {

@@ -28,17 +28,27 @@ func (s *Host) DeadLinkTo(addr netip.Addr) *route.DeadLink {
 	return nil
 }
 
+// cutOffResult is what cutOff said of a catalog. It is the one part of a Host that changes.
+type cutOffResult struct {
+	checked *services.Catalog
+	lost    []conditions.Condition
+}
+
 // cutOff returns a problem for each dead link that keeps packets from endpoints.
 // While nothing is cut off, it looks only at what has changed since its last call.
 func (s *Host) cutOff(catalog *services.Catalog) []conditions.Condition {
-	if len(s.deadLinks) == 0 || catalog == s.checked {
-		return s.lost
+	if len(s.deadLinks) == 0 {
+		return nil
 	}
-	if s.lost != nil {
-		s.checked, s.lost = nil, nil
+	last := s.lastCutOff
+	if catalog == last.checked {
+		return last.lost
+	}
+	if last.lost != nil {
+		*last = cutOffResult{}
 	}
 	asked := map[*route.DeadLink][]netip.Addr{}
-	for _, change := range catalog.ChangesSince(s.checked) {
+	for _, change := range catalog.ChangesSince(last.checked) {
 		if change.After == nil || !change.After.Proxied() {
 			continue
 		}
@@ -51,9 +61,9 @@ func (s *Host) cutOff(catalog *services.Catalog) []conditions.Condition {
 	}
 	for i, dead := range s.deadLinks {
 		if slices.ContainsFunc(asked[&s.deadLinks[i]], func(addr netip.Addr) bool { return s.Lost(s.LookUp(route.Query{To: addr})) }) {
-			s.lost = append(s.lost, EndpointRoute.New(`%s, so the endpoints behind it cannot be reached: run "stillproxy doctor"`, dead))
+			last.lost = append(last.lost, EndpointRoute.New(`%s, so the endpoints behind it cannot be reached: run "stillproxy doctor"`, dead))
 		}
 	}
-	s.checked = catalog
-	return s.lost
+	last.checked = catalog
+	return last.lost
 }

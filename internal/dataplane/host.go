@@ -63,9 +63,7 @@ type Host struct {
 	dockerBridges []string
 	deadLinks     []route.DeadLink
 	warnings      []conditions.Condition
-	// lost is what cutOff said of the catalog that it last checked.
-	checked *services.Catalog
-	lost    []conditions.Condition
+	lastCutOff    *cutOffResult
 }
 
 // Survey looks at the host. It needs no privilege and changes nothing.
@@ -75,7 +73,7 @@ func Survey(in Input) (*Host, error) {
 		return nil, err
 	}
 	s := &Host{Net: net, Locality: net.Locality(in.Settings.NodeName), Private: map[netip.Prefix]string{}}
-	s.node = in.node()
+	s.node, s.lastCutOff = in.node(), &cutOffResult{}
 	s.Locality.Zone = cmp.Or(in.Settings.Zone, s.node.Zone)
 	s.NodePortRanges = in.Settings.NodePortAddresses
 	if in.Settings.NodePortPrimary {

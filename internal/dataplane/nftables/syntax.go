@@ -11,6 +11,7 @@ import (
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
+	"stillproxy/internal/netfilter"
 	"stillproxy/services"
 )
 
@@ -26,7 +27,8 @@ func part(text string, code ...expr.Any) rule { return rule{text, code} }
 func join(parts ...rule) (r rule) {
 	var words []string
 	for _, p := range parts {
-		if r.code = append(r.code, p.code...); p.text != "" {
+		r.code = append(r.code, p.code...)
+		if p.text != "" {
 			words = append(words, p.text)
 		}
 	}
@@ -45,25 +47,23 @@ func be16(n uint16) []byte   { return binary.BigEndian.AppendUint16(nil, n) }
 func be32(n uint32) []byte   { return binary.BigEndian.AppendUint32(nil, n) }
 func native(n uint32) []byte { return binary.NativeEndian.AppendUint32(nil, n) }
 
-var protocolNumbers = [...]byte{services.TCP: unix.IPPROTO_TCP, services.UDP: unix.IPPROTO_UDP, services.SCTP: unix.IPPROTO_SCTP}
+var protocolNumbers = netfilter.Protocols
 
-// value is something of a packet or its connection that can be loaded into a register.
+// value is a field with nft's words for it.
 type value struct {
 	text string
-	size uint32
-	load func(register uint32) expr.Any
+	netfilter.Field
 }
 
 func payload(text string, base expr.PayloadBase, offset, size uint32) value {
-	return value{text, size, func(r uint32) expr.Any { return &expr.Payload{DestRegister: r, Base: base, Offset: offset, Len: size} }}
+	return value{text, netfilter.Payload(base, offset, size)}
 }
 
-func meta(text string, key expr.MetaKey) value {
-	return value{text, 4, func(r uint32) expr.Any { return &expr.Meta{Register: r, Key: key} }}
-}
+func meta(text string, key expr.MetaKey) value { return value{text, netfilter.Meta(key)} }
 
 func ct(text string, key expr.CtKey, size uint32) value {
-	return value{text, size, func(r uint32) expr.Any { return &expr.Ct{Register: r, Key: key} }}
+	load := func(r uint32) expr.Any { return &expr.Ct{Register: r, Key: key} }
+	return value{text, netfilter.Field{Size: size, Load: load}}
 }
 
 var (
@@ -86,42 +86,28 @@ func (s syntax) dialled() value {
 	return ct("ct original "+s.ip()+" daddr", [...]expr.CtKey{expr.CtKeyDSTIP, expr.CtKeyDSTIP6}[s.family], s.addressSize())
 }
 
-// register numbers the 32-bit words as the kernel lists them.
-func register(word uint32) uint32 {
-	if word%4 == 0 {
-		return unix.NFT_REG_1 + word/4
-	}
-	return unix.NFT_REG32_00 + word
-}
-
 // key loads the values one after another.
-func key(values ...value) (r rule) {
-	var word uint32
-	for _, v := range values {
-		r.text, r.code = r.text+" . "+v.text, append(r.code, v.load(register(word)))
-		word += (v.size + 3) / 4
+func key(values ...value) rule {
+	text, fields := "", make([]netfilter.Field, len(values))
+	for i, v := range values {
+		text, fields[i] = text+" . "+v.text, v.Field
 	}
-	r.text = r.text[len(" . "):]
-	return r
+	return rule{text[len(" . "):], netfilter.Load(fields...)}
 }
 
-func compare(op expr.CmpOp, data []byte) expr.Any { return &expr.Cmp{Register: 1, Op: op, Data: data} }
-
-func bitwise(and, xor []byte) expr.Any {
-	return &expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: uint32(len(and)), Mask: and, Xor: xor}
-}
+var compare, bitwise = netfilter.Compare, netfilter.Bitwise
 
 func (v value) is(text any, data []byte) rule {
-	return part(fmt.Sprint(v.text, " ", text), v.load(1), compare(expr.CmpOpEq, data))
+	return part(fmt.Sprint(v.text, " ", text), v.Load(1), compare(expr.CmpOpEq, data))
 }
 
 func (v value) hasBit(text string, bit uint32) rule {
-	return part(v.text+" "+text, v.load(1), bitwise(native(bit), native(0)), compare(expr.CmpOpNeq, native(0)))
+	return part(v.text+" "+text, v.Load(1), bitwise(native(bit), native(0)), compare(expr.CmpOpNeq, native(0)))
 }
 
 func (v value) in(r netip.Prefix) rule {
 	address, whole := r.Addr().AsSlice(), uint32(r.Bits()/8)
-	switch load := v.load(1); {
+	switch load := v.Load(1); {
 	case r.Bits() == 0:
 		return rule{}
 	case r.IsSingleIP():
@@ -159,7 +145,7 @@ func linkName(name string) []byte {
 func (v value) isLink(name string) rule { return v.is(`"`+name+`"`, linkName(name)) }
 
 func (v value) isNotLink(name string) rule {
-	return part(v.text+` != "`+name+`"`, v.load(1), compare(expr.CmpOpNeq, linkName(name)))
+	return part(v.text+` != "`+name+`"`, v.Load(1), compare(expr.CmpOpNeq, linkName(name)))
 }
 
 func local(text string, source bool, op expr.CmpOp) rule {
@@ -191,7 +177,7 @@ var (
 )
 
 func icmp(text string, number, kind byte) rule {
-	return part(text, protocol.load(1), compare(expr.CmpOpEq, []byte{number}),
+	return part(text, protocol.Load(1), compare(expr.CmpOpEq, []byte{number}),
 		&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Len: 1}, compare(expr.CmpOpEq, []byte{kind}))
 }
 
@@ -217,14 +203,14 @@ func assign(text string, mark value, keep, set uint32) rule {
 	if mark.text == ctMark.text {
 		store = &expr.Ct{Register: 1, SourceRegister: true, Key: expr.CtKeyMARK}
 	}
-	return part(mark.text+" set "+mark.text+" "+text, mark.load(1), bitwise(native(keep), native(set)), store)
+	return part(mark.text+" set "+mark.text+" "+text, mark.Load(1), bitwise(native(keep), native(set)), store)
 }
 
 func (v value) setBit(bit uint32) rule   { return assign(fmt.Sprintf("| %#x", bit), v, ^bit, bit) }
 func (v value) clearBit(bit uint32) rule { return assign(fmt.Sprintf("& %#x", ^bit), v, ^bit, 0) }
 
 func (v value) lacksBit(bit uint32) rule {
-	return part(fmt.Sprintf("%s & %#x == 0", v.text, bit), v.load(1), bitwise(native(bit), native(0)), compare(expr.CmpOpEq, native(0)))
+	return part(fmt.Sprintf("%s & %#x == 0", v.text, bit), v.Load(1), bitwise(native(bit), native(0)), compare(expr.CmpOpEq, native(0)))
 }
 
 // chance matches weight out of total packets.
@@ -267,7 +253,7 @@ func (s syntax) dnat() *expr.NAT {
 // translateBy ends its rule without a match when the map lacks the key.
 func (s syntax) translateBy(k rule, name string) rule {
 	nat := s.dnat()
-	nat.RegProtoMin = register(s.addressSize() / 4)
+	nat.RegProtoMin = netfilter.Register(s.addressSize() / 4)
 	return join(part("dnat "+s.ip()+" addr . port to"), k,
 		part("map @"+name, &expr.Lookup{SourceRegister: 1, SetName: name, DestRegister: 1, IsDestRegSet: true}, nat))
 }

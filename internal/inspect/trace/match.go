@@ -54,39 +54,20 @@ var layouts = [...]layout{
 // code is part of a rule.
 type code = []expr.Any
 
-// field is what a rule can load: bytes of a header, or with no size a meta key.
-type field struct {
-	base         expr.PayloadBase
-	offset, size uint32
-	meta         expr.MetaKey
-}
+type field = netfilter.Field
 
-var l4proto = field{meta: expr.MetaKeyL4PROTO}
+var l4proto = netfilter.Meta(expr.MetaKeyL4PROTO)
 
 func network(offset, size uint32) field {
-	return field{base: expr.PayloadBaseNetworkHeader, offset: offset, size: size}
+	return netfilter.Payload(expr.PayloadBaseNetworkHeader, offset, size)
 }
 
 func transport(offset, size uint32) field {
-	return field{base: expr.PayloadBaseTransportHeader, offset: offset, size: size}
-}
-
-// load joins fields in register 1 and those after it.
-func load(fields ...field) (c code) {
-	register := uint32(unix.NFT_REG32_00)
-	for _, f := range fields {
-		if f.size == 0 {
-			c = append(c, &expr.Meta{Key: f.meta, Register: register})
-		} else {
-			c = append(c, &expr.Payload{Base: f.base, Offset: f.offset, Len: f.size, DestRegister: register})
-		}
-		register += max(1, f.size/4)
-	}
-	return c
+	return netfilter.Payload(expr.PayloadBaseTransportHeader, offset, size)
 }
 
 func compare(f field, op expr.CmpOp, value ...byte) code {
-	return append(load(f), &expr.Cmp{Register: 1, Op: op, Data: value})
+	return code{f.Load(1), netfilter.Compare(op, value)}
 }
 
 func is(f field, value ...byte) code { return compare(f, expr.CmpOpEq, value...) }
@@ -94,18 +75,16 @@ func is(f field, value ...byte) code { return compare(f, expr.CmpOpEq, value...)
 const flagSYN, flagRST, flagPSH = 2, 4, 8
 
 func tcpFlags(mask, value byte) code {
-	return slices.Concat(is(l4proto, unix.IPPROTO_TCP), load(transport(13, 1)), code{
-		&expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: 1, Mask: []byte{mask}, Xor: []byte{0}},
-		&expr.Cmp{Register: 1, Data: []byte{value}},
-	})
+	return append(is(l4proto, unix.IPPROTO_TCP),
+		transport(13, 1).Load(1), netfilter.Bitwise([]byte{mask}, []byte{0}), netfilter.Compare(expr.CmpOpEq, []byte{value}))
 }
 
 func in(set *nftables.Set, key ...field) code {
-	return append(load(key...), &expr.Lookup{SourceRegister: 1, SetName: set.Name, SetID: set.ID})
+	return append(netfilter.Load(key...), &expr.Lookup{SourceRegister: 1, SetName: set.Name, SetID: set.ID})
 }
 
 func add(set *nftables.Set, key ...field) code {
-	return append(load(key...), &expr.Dynset{SrcRegKey: 1, SetName: set.Name, SetID: set.ID, Operation: unix.NFT_DYNSET_OP_UPDATE})
+	return append(netfilter.Load(key...), &expr.Dynset{SrcRegKey: 1, SetName: set.Name, SetID: set.ID, Operation: unix.NFT_DYNSET_OP_UPDATE})
 }
 
 func traceAtMost(rate uint64, burst uint32) code {
@@ -174,7 +153,7 @@ func (t *table) fill(filter Filter, limit time.Duration) error {
 		b.pickTargets(pick, start, open, targets, filter.From)
 		t.started = append(t.started, start)
 		for name, c := range checkpoints {
-			active := slices.Concat(is(field{meta: expr.MetaKeyNFPROTO}, layouts[family].nfproto), in(running, l4proto))
+			active := slices.Concat(is(netfilter.Meta(expr.MetaKeyNFPROTO), layouts[family].nfproto), in(running, l4proto))
 			if c.isEntry() {
 				b.rule(chains[name], active, code{&expr.Verdict{Kind: expr.VerdictJump, Chain: pick.Name}})
 			} else if c.isExit() {
@@ -250,7 +229,7 @@ func (b *batch) pickTargets(pick, start *nftables.Chain, open *nftables.Set, tar
 			in(b.set(fmt.Sprint(pick.Name, "-", n), 0, keys, l.addressType), network(l.address+width, width)))
 		if t.Arriving {
 			for _, index := range []uint32{0, loopback} {
-				match = append(match, compare(field{meta: expr.MetaKeyIIF}, expr.CmpOpNeq, binary.NativeEndian.AppendUint32(nil, index)...)...)
+				match = append(match, compare(netfilter.Meta(expr.MetaKeyIIF), expr.CmpOpNeq, binary.NativeEndian.AppendUint32(nil, index)...)...)
 			}
 		}
 		b.rule(pick, match, in(open, l4proto), goTo(start))

@@ -253,7 +253,9 @@ func TestEveryOverlapIsNamed(t *testing.T) {
 	h := withNode(t, `cluster_cidr = "172.20.0.0/16"`)
 	labtest.Check(t, h.WriteSource("cluster.toml", "[cluster]\nservice_cidr = [\"172.21.0.0/16\", \"10.200.0.0/16\"]\nadded_service_cidr = \"10.200.0.0/16\""),
 		h.AddBridge("one", netip.MustParsePrefix("172.21.8.1/24")), h.AddBridge("two", netip.MustParsePrefix("10.200.9.1/24")))
-	labtest.Stillproxy(t, h, "apply")
+	if r := h.Stillproxy("apply"); r.Code != 1 {
+		t.Errorf("an overlap is a problem, so apply should fail: %+v", r)
+	}
 	expectFinding(t, h, "range-overlap", "172.21.8.0/24 on one")
 	expectFinding(t, h, "range-overlap", "10.200.0.0/16 overlaps 10.200.9.0/24 on two")
 }
