@@ -6,6 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"stillproxy/internal/dataplane"
 	"stillproxy/internal/inspect/doctor"
 	"stillproxy/internal/inspect/tracer"
 	"stillproxy/services"
@@ -42,8 +43,13 @@ a fix before you run it, and run them from the top. Notes change no exit status.
 			a.steadily(cmd.Context(), func(s *served) bool {
 				subject := a.doctorSubject(cmd.Context(), s)
 				subject.ResolvConf = resolvConf
-				report, err = doctor.Examine(cmd.Context(), subject)
-				return err != nil || report.OK
+				var host *dataplane.Host
+				host, err = dataplane.Survey(subject.Input)
+				if err != nil {
+					return true
+				}
+				report = doctor.Examine(cmd.Context(), host, subject)
+				return report.OK
 			})
 			if err != nil {
 				return err

@@ -9,7 +9,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"os"
 
 	"stillproxy/internal/conditions"
 	"stillproxy/internal/control"
@@ -71,18 +70,16 @@ type Subject struct {
 	ResolvConf string
 }
 
-// Examine runs every check.
-func Examine(ctx context.Context, subject Subject) (*Report, error) {
-	e, err := gather(ctx, subject, os.DirFS("/"))
-	if err != nil {
-		return nil, err
-	}
+// Examine runs every check against one reading of the host, and the plans that
+// follow from it. It changes nothing in that reading, so a daemon may share its own.
+func Examine(ctx context.Context, host *dataplane.Host, subject Subject) *Report {
+	e := gather(ctx, host, subject)
 	for _, check := range checks {
 		e.check = check.name
 		check.run(e)
 	}
 	e.report.OK = len(e.report.Findings) == 0
-	return &e.report, nil
+	return &e.report
 }
 
 // A fix is a command, or words where only a person can decide.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"io/fs"
 	"net/netip"
+	"os"
 	"slices"
 	"strconv"
 	"strings"
@@ -68,12 +69,8 @@ func (e *exam) readRules(family services.Family) (r familyRules) {
 	return r
 }
 
-func gather(ctx context.Context, subject Subject, machine fs.FS) (e *exam, err error) {
-	e = &exam{Subject: subject, ctx: ctx, machine: machine, report: Report{Findings: []Finding{}, Notes: []Note{}}}
-	host, err := dataplane.Survey(e.Input)
-	if err != nil {
-		return nil, err
-	}
+func gather(ctx context.Context, host *dataplane.Host, subject Subject) *exam {
+	e := &exam{Subject: subject, ctx: ctx, machine: os.DirFS("/"), report: Report{Findings: []Finding{}, Notes: []Note{}}}
 	e.host, e.walked, e.overlaps = tracer.NewHost(host), sync.OnceValue(e.walkLegs), subnetOverlaps(host.Net)
 	for _, family := range services.Families() {
 		if e.Needs(family) {
@@ -81,7 +78,7 @@ func gather(ctx context.Context, subject Subject, machine fs.FS) (e *exam, err e
 		}
 		e.plans[family], e.rules[family] = host.Plan(family, e.Input), e.readRules(family)
 	}
-	return e, nil
+	return e
 }
 
 // wayOut returns the way of the host's packets to the rest of the world.
