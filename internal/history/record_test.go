@@ -124,3 +124,17 @@ func TestASaveAndItsDelayedRemovalAreOneChange(t *testing.T) {
 		t.Errorf("%+v", entries)
 	}
 }
+
+func TestAnEditAndAnExportThatComeTogetherAreTwoChanges(t *testing.T) {
+	export := func(port int) string {
+		return fmt.Sprintf(`{"kind":"List","apiVersion":"v1","items":[{"kind":"Service","apiVersion":"v1",
+"metadata":{"name":"k","namespace":"default"},"spec":{"clusterIP":"10.0.9.1","ports":[{"port":%d}]}}]}`, port)
+	}
+	n := newNode(t, "a.toml", service("x", 1, 80), "b.json", export(80))
+	n.edit("a.toml", service("x", 1, 81), "b.json", export(81))
+	entries := n.entries()
+	if len(entries) != 2 || entries[0].Export || !entries[1].Export || entries[1].Changes[0].Service != "default/k" {
+		t.Errorf("%+v", entries)
+	}
+	n.undoes(0, "a.toml@1")
+}
