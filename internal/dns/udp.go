@@ -6,8 +6,11 @@ import (
 	"slices"
 	"time"
 
+	"golang.org/x/net/ipv4"
 	"golang.org/x/sys/unix"
 )
+
+const batchSize = 32
 
 // udpBuffer is many times what the kernel queues for one client that has
 // vanished from its link. Those replies count against the socket for 3 s.
@@ -39,33 +42,51 @@ func listenUDP(network string, ip net.IP, port int) (*net.UDPConn, error) {
 // serveUDP answers cluster names in this one goroutine. Only a query that goes upstream gets its own.
 // dns.Server would start one for every datagram, with no limit, before anyone has seen who sent it.
 func (s *Server) serveUDP(conn *net.UDPConn) {
-	buffer, control := make([]byte, safeSize), make([]byte, unix.CmsgSpace(unix.SizeofInet6Pktinfo))
+	// Reading and writing a batch with one system call is cheaper. This type works for IPv6 too.
+	socket := ipv4.NewPacketConn(conn)
+	queries, replies := make([]ipv4.Message, batchSize), make([]ipv4.Message, 0, batchSize)
+	for i := range queries {
+		queries[i].Buffers = [][]byte{make([]byte, safeSize)}
+		queries[i].OOB = make([]byte, unix.CmsgSpace(unix.SizeofInet6Pktinfo))
+	}
 	var budget cpuBudget
 	for s.ctx.Err() == nil {
-		n, controlSize, _, from, err := conn.ReadMsgUDPAddrPort(buffer, control)
-		z, client := s.zone.Load(), from.Addr()
-		if err != nil || !isQuery(buffer[:n]) || !z.serves(client) {
-			continue
+		count, _ := socket.ReadBatch(queries, 0)
+		z := s.zone.Load()
+		replies = replies[:0]
+		for _, m := range queries[:max(count, 0)] {
+			query, from := m.Buffers[0][:m.N], m.Addr.(*net.UDPAddr).AddrPort()
+			if !isQuery(query) || !z.serves(from.Addr()) {
+				continue
+			}
+			source := replySource(m.OOB[:m.NN])
+			reply, later := s.respondWithin(&budget, z, query, from.Addr())
+			if later == nil {
+				replies = append(replies, ipv4.Message{Buffers: [][]byte{reply}, OOB: source, Addr: m.Addr})
+				continue
+			}
+			ownSource := slices.Clone(source) // The next batch overwrites it.
+			s.working.Go(func() { _, _, _ = conn.WriteMsgUDPAddrPort(later(), ownSource, from) })
 		}
-		udpQueries.Inc()
-		source := replySource(slices.Clone(control[:controlSize]))
-		// A reply that cannot be sent is lost, like any datagram.
-		send := func(reply []byte) { _, _, _ = conn.WriteMsgUDPAddrPort(reply, source, from) }
-		if budget.usedUp(client) {
-			// Over TCP it has a goroutine of its own, and delays nobody.
-			shedToTCP.Inc()
-			send(referToTCP(buffer[:n]))
-			continue
-		}
-		began := time.Now()
-		reply, later := s.respond(z, buffer[:n], client, overUDP)
-		budget.charge(client, time.Since(began))
-		if later != nil {
-			s.working.Go(func() { send(later()) })
-		} else {
-			send(reply)
+		for unsent := replies; len(unsent) > 0; {
+			// A reply that cannot be sent is lost, like any datagram.
+			sent, _ := socket.WriteBatch(unsent, 0)
+			unsent = unsent[max(sent, 1):]
 		}
 	}
+}
+
+// respondWithin is respond for UDP. A client that has used up its budget is
+// referred to TCP, where it has a goroutine of its own and delays nobody.
+func (s *Server) respondWithin(budget *cpuBudget, z *zone, query []byte, client netip.Addr) ([]byte, func() []byte) {
+	udpQueries.Inc()
+	if budget.usedUp(client) {
+		shedToTCP.Inc()
+		return referToTCP(query), nil
+	}
+	began := time.Now()
+	defer func() { budget.charge(client, time.Since(began)) }()
+	return s.respond(z, query, client, overUDP)
 }
 
 // replySource turns a query's packet information into its reply's, in place.

@@ -93,7 +93,13 @@ func (z *zone) answer(reply *dns.Msg, name string, qtype uint16) string {
 
 // find looks the name up, and returns the apex of its zone; "" if it is not ours.
 func (l *lookup) find() string {
-	labels := dns.SplitDomainName(strings.ToLower(l.name))
+	// Unlike dns.SplitDomainName, this allocates nothing.
+	name, labels := strings.ToLower(l.name), make([]string, 0, 10)
+	for start, last := 0, name == "."; !last; {
+		var next int
+		next, last = dns.NextLabel(name, start)
+		labels, start = append(labels, name[start:next-1]), next
+	}
 	if own := len(labels) - len(l.labels); own >= 0 && slices.Equal(labels[own:], l.labels) {
 		slices.Reverse(labels[:own])
 		l.inCluster(labels[:own])
