@@ -263,3 +263,23 @@ func TestHealthResultChangesAServiceWhoseFileDidNot(t *testing.T) {
 		}
 	}
 }
+
+func TestEndpointAtTheServicesAddressIsMarkedToPassBetweenLANs(t *testing.T) {
+	for _, c := range []struct {
+		name, service, endpoint string
+		lans                    []string
+		want                    uint32
+	}{
+		{"on another machine", "192.0.2.1", "192.0.2.1", []string{"eth0", "eth1"}, 1 << 14},
+		{"not on a host that routes", "192.0.2.1", "192.0.2.1", nil, 0},
+		{"not on this host", "10.62.66.223", "10.62.66.223", []string{"eth0", "eth1"}, 0},
+		{"not one that is translated", "192.0.2.1", "192.0.2.2", []string{"eth0", "eth1"}, 0},
+	} {
+		host := nodeA()
+		host.SeparateLANs = c.lans
+		s := planWeb(t, host, fmt.Sprintf("external_ips = '%s';endpoints = '%s'", c.service, c.endpoint))
+		if got := s.Ports[0].Cluster[0].Mark; got != c.want {
+			t.Errorf("%s: the mark is %#x", c.name, got)
+		}
+	}
+}
