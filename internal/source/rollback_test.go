@@ -4,6 +4,7 @@ import (
 	"errors"
 	"os"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -108,6 +109,24 @@ func TestRollbackLetsNoOtherRemovalThrough(t *testing.T) {
 	s.remove(big)
 	s.rollBack(s.version(web, right))
 	s.is(many(11, 40, ">1")+" x@1>1", "30 of 31", "rolled back")
+}
+
+func TestRollbackThatWasGivenUpHoldsUpNothing(t *testing.T) {
+	s := newHost(t, "", web, wrong)
+	hanging, released := make(chan struct{}), make(chan struct{})
+	defer close(released)
+	hang := sync.OnceFunc(func() { close(hanging) })
+	o := s.options()
+	o.Progress = func(string, int64, int64) { hang(); <-released }
+	s.watchWith(o, withEvents)
+	s.replace("services.d/export.json", padded(`{"kind": "List", "apiVersion": "v1", "items": []}`, quickSize))
+	<-hanging
+	s.watcher.ahead.Store(int64(time.Minute))
+	if _, err := s.watcher.Rollback(t.Context(), []store.Version{s.version(web, right)}, nil); !errors.Is(err, ErrStalled) {
+		t.Fatalf("got %v", err)
+	}
+	s.replace("services.d/other.toml", toml("y@2>1"))
+	s.becomes("x@1>2 y@2>1")
 }
 
 // The sample must never be changed: it stands for the state of hosts that upgrade.

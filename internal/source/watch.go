@@ -236,6 +236,9 @@ func (w *Watcher) update(ctx context.Context) {
 	in := merge.Input{View: s.View(before.Settings), Now: time.Now()}
 	var answered []*reload
 	w.waiting = slices.DeleteFunc(w.waiting, func(r *reload) bool {
+		if r.pins != nil && r.ctx.Err() != nil {
+			return true // a rollback that was given up must not come later, nor hold up other changes
+		}
 		read := in.DirtySince.IsZero() || in.DirtySince.After(r.at)
 		if read {
 			answered = append(answered, r)

@@ -1,7 +1,6 @@
 package merge
 
 import (
-	"cmp"
 	"maps"
 	"runtime"
 	"slices"
@@ -40,13 +39,13 @@ type offer struct {
 // only for a document or rules that are new, so an unchanged file costs nothing.
 func (d *Decision) makeOffers() {
 	d.joinExports()
-	var clusters []services.Cluster
+	var clusters []*services.Document
 	for _, f := range d.Files {
 		if f.document != nil {
-			clusters = append(clusters, f.document.Cluster)
+			clusters = append(clusters, &services.Document{Cluster: f.document.Cluster})
 		}
 	}
-	d.cluster, d.rules = joinClusters(clusters...), d.from.rules
+	d.cluster, d.rules = services.Concat(clusters...).Cluster, d.from.rules
 	if d.settings != d.from.settings || d.rules == nil || !sameRanges(d.cluster, d.from.cluster) {
 		d.rules = d.rulesFor(d.cluster, d.rules)
 	}
@@ -96,21 +95,6 @@ func (d *Decision) joinExports() {
 			f.document, documents = documents[0], documents[1:]
 		}
 	}
-}
-
-func joinClusters(list ...services.Cluster) (all services.Cluster) {
-	for _, c := range list {
-		all.ServiceCIDRs = append(all.ServiceCIDRs, c.ServiceCIDRs...)
-		all.AddedCIDRs = append(all.AddedCIDRs, c.AddedCIDRs...)
-		all.Nodes = append(all.Nodes, c.Nodes...)
-	}
-	all.ServiceCIDRs = services.SortedRanges(all.ServiceCIDRs)
-	all.AddedCIDRs = services.SortedRanges(all.AddedCIDRs)
-	slices.SortFunc(all.Nodes, func(a, b services.Node) int {
-		return cmp.Or(cmp.Compare(a.Name, b.Name), a.Address.Compare(b.Address))
-	})
-	all.Nodes = slices.Compact(all.Nodes)
-	return all
 }
 
 func sameRanges(a, b services.Cluster) bool {

@@ -169,7 +169,7 @@ func (d *Decision) examineRejected() {
 		if f.partial == nil || f.muted {
 			continue
 		}
-		cluster := joinClusters(d.cluster, f.partial.Cluster)
+		cluster := services.Concat(&services.Document{Cluster: d.cluster}, f.partial).Cluster
 		o := d.newOffer(f.Path, f.partial, false, d.rulesFor(cluster, nil))
 		d.note(f.Path, o.conditions...)
 		for _, next := range o.definitions {

@@ -72,7 +72,7 @@ func TestAnEmptyExportIsBlockedThoughTheStateIsLost(t *testing.T) {
 		loseState()
 		for _, pod := range []string{"b2", "a2"} {
 			n.start()
-			n.reports("mass-removal guard", "3 services", "reload --force")
+			n.reports("mass-removal guard", "3 of 4 services", "reload --force")
 			n.write("services.d/other.toml", n.service(9, pod))
 			n.reaches(9, pod)
 			n.stillReaches(1, "b1")
