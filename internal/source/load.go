@@ -147,7 +147,8 @@ func recall(s *config.Settings, beside bool) *store.Memory {
 func (r *reader) recallRollback(memory *store.Memory) {
 	versions, err := memory.Rollback()
 	recalled, unread := r.pinsOf(versions)
-	if err = errors.Join(err, unread); err != nil {
+	err = errors.Join(err, unread)
+	if err != nil {
 		r.damage = append(r.damage, stateDamaged.In(memory.Dir, "a rollback has ended, as %v: see `stillproxy history`, and roll back again", err))
 	}
 	r.setPins(recalled)
@@ -174,8 +175,10 @@ func (r *reader) decide(in merge.Input) *Result {
 		r.inKernel = nil
 	} else {
 		result.Nothing = true
-		result.Conditions = append(result.Conditions, stateLost.In(path, "it is invalid, empty or missing, its earlier content is not known, and the kernel has %s that no file defines, "+
-			"so all rules are left as they are: put the files right or, if it is meant, run `stillproxy reload --force`", screen.Count(count, "service")))
+		result.Conditions = append(result.Conditions, stateLost.In(path,
+			"it is invalid, empty or missing, its earlier content is not known, and the kernel has %s that no file defines, "+
+				"so all rules are left as they are: fix the files or, if it is meant, run `stillproxy reload --force`",
+			screen.Count(count, "service")))
 	}
 	r.serving = !result.Nothing
 	result.Took, r.scanner.Took = r.scanner.Took+time.Since(in.Now), 0
@@ -216,5 +219,6 @@ func (o Options) CheckSettingsFile() error {
 	case o.ConfigRequired:
 		return fmt.Errorf("the settings file %s does not exist, so nothing was changed: put it in place, or correct --config", o.ConfigPath)
 	}
-	return fmt.Errorf("the last run had the settings file %s, and %s does not exist, so nothing was changed: give --config, or make that file", last.Path, o.ConfigPath)
+	return fmt.Errorf("the last run had the settings file %s, and %s does not exist, so nothing was changed: "+
+		"give --config, or make that file", last.Path, o.ConfigPath)
 }

@@ -75,7 +75,8 @@ func (o *Options) standInProblems(l *listing) []conditions.Condition {
 	if o.isDest(o.ConfigPath) || slices.ContainsFunc(l.files, func(f listed) bool { return o.isDest(f.path) }) {
 		return nil
 	}
-	message := "a file there would not be read: name the settings file (" + o.ConfigPath + ", or give --config), a source, or a file in a source directory"
+	message := "a file there would not be read: name the settings file (" + o.ConfigPath +
+		", or give --config), a source, or a file in a source directory"
 	if slices.ContainsFunc(l.skipped, o.isDest) {
 		message = "a file of this name would be skipped: end it in .toml, .json, .yaml, .yml, .db or .zip, and start it with no dot"
 	}

@@ -93,7 +93,8 @@ func reparse(path string, data []byte, identity string, earlier *Content) *Conte
 	if err := published.CheckEnd(data); err != nil {
 		c.Problems = []conditions.Condition{{File: path, Message: err.Error()}}
 	}
-	if c.Revision = c.Document.Cluster.SourceRevision; c.Revision > 0 {
+	c.Revision = c.Document.Cluster.SourceRevision
+	if c.Revision > 0 {
 		c.Format = "published TOML"
 	}
 	return c
@@ -184,7 +185,8 @@ func (s *Scanner) View(active *config.Settings) View {
 		s.current = s.next // the new settings have been accepted since the scan
 	}
 	v := View{Current: s.layout(s.current, active.EtcdPrefix), DirtySince: s.dirtySince()}
-	if v.Next = v.Current; s.next != s.current || s.prefix != active.EtcdPrefix {
+	v.Next = v.Current
+	if s.next != s.current || s.prefix != active.EtcdPrefix {
 		v.Next = s.layout(s.next, s.prefix)
 	}
 	return v

@@ -26,7 +26,8 @@ func (l *listing) overlooked() (warnings []conditions.Condition) {
 		switch info, err := os.Lstat(path); {
 		case err != nil:
 		case info.IsDir() && len(l.files) == 0:
-			warnings = append(warnings, services.Suspicious.In(path, "it is skipped, as subdirectories are not read: to serve it, add it to the setting sources"))
+			warnings = append(warnings, services.Suspicious.In(path,
+				"it is skipped, as subdirectories are not read: to serve it, add it to the setting sources"))
 		case looksLikeSource(path):
 			warnings = append(warnings, services.Suspicious.In(path, "it is skipped because of its name: to serve it, rename it to end in "+
 				".db (an etcd snapshot), .zip, .json, .yaml or .toml, or add it to the setting sources"))

@@ -88,7 +88,8 @@ func Open(path string) (*os.File, fs.FileInfo, error) {
 		if err == nil && info.Mode().IsRegular() {
 			return f, info, nil
 		}
-		if err = errors.Join(err, f.Close()); err != nil {
+		_ = f.Close()
+		if err != nil {
 			return nil, nil, err
 		}
 	}

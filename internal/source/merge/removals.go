@@ -100,7 +100,9 @@ func (d *Decision) loses(old *services.Service) bool {
 // hasFrontendsOf reports whether s starts with the addresses and ports of old.
 func hasFrontendsOf(s, old *services.Service) bool {
 	starts := func(list, with []netip.Addr) bool { return slices.Equal(list[:min(len(list), len(with))], with) }
-	return starts(s.ClusterIPs, old.ClusterIPs) && starts(s.ExternalIPs, old.ExternalIPs) && starts(s.LoadBalancerIPs, old.LoadBalancerIPs) &&
+	return starts(s.ClusterIPs, old.ClusterIPs) &&
+		starts(s.ExternalIPs, old.ExternalIPs) &&
+		starts(s.LoadBalancerIPs, old.LoadBalancerIPs) &&
 		slices.EqualFunc(s.Ports[:min(len(s.Ports), len(old.Ports))], old.Ports, func(a, b services.Port) bool {
 			a.Name, a.TargetPort = b.Name, b.TargetPort
 			return a == b
@@ -130,8 +132,12 @@ func answersLike(s, old *services.Service) bool {
 // usable reports whether some endpoint is not down, and fits a port and a family of the service.
 func usable(s *services.Service) bool {
 	return slices.ContainsFunc(s.Endpoints, func(e services.Endpoint) bool {
-		return e.State != services.Down && (len(s.ClusterIPs) == 0 || e.Host != "" || s.ProxiedIn(services.FamilyOf(e.Address))) &&
-			(!s.Proxied() || slices.ContainsFunc(s.Ports, func(p services.Port) bool { _, serves := e.Serves(p); return serves }))
+		fitsFamily := len(s.ClusterIPs) == 0 || e.Host != "" || s.ProxiedIn(services.FamilyOf(e.Address))
+		fitsPort := func(p services.Port) bool {
+			_, serves := e.Serves(p)
+			return serves
+		}
+		return e.State != services.Down && fitsFamily && (!s.Proxied() || slices.ContainsFunc(s.Ports, fitsPort))
 	})
 }
 

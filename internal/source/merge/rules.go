@@ -83,8 +83,10 @@ func (r *rules) apply(base *services.Service) (s *services.Service, problems, wa
 			overrides = append(slices.Clip(overrides), o)
 		}
 	}
-	if s = base.WithOverrides(overrides); s != base {
-		if problems, warnings = s.Validate(); len(warnings) > 0 {
+	s = base.WithOverrides(overrides)
+	if s != base {
+		problems, warnings = s.Validate()
+		if len(warnings) > 0 {
 			_, known := base.Validate()
 			warnings = slices.DeleteFunc(warnings, func(w conditions.Condition) bool { return slices.Contains(known, w) })
 		}
@@ -113,5 +115,6 @@ func (r *rules) misfit(path string, o *offer) []conditions.Condition {
 			"%d of its %d services are invalid: see the warnings, and check that no newer stillproxy wrote it", invalid, valid+invalid)}
 	}
 	return []conditions.Condition{services.Invalid.In(path,
-		"%d of its %d services lie outside the service range %v: correct service_cidr, or check that this is the right cluster's export", outside, proxied, r.ranges)}
+		"%d of its %d services lie outside the service range %v: correct service_cidr, or check that this is the right cluster's export",
+		outside, proxied, r.ranges)}
 }
