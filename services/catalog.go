@@ -7,6 +7,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"weak"
 )
 
 // Catalog is a set of valid services with no conflicts among them. It never
@@ -15,6 +16,11 @@ type Catalog struct {
 	entries []*entry // sorted by name
 	cluster Cluster
 	size    Size
+
+	// changes lead here from the catalog that With was called on. The list travels with the
+	// catalog, so that its readers need not each work it out. madeFrom keeps no old catalog alive.
+	changes  []Change
+	madeFrom weak.Pointer[Catalog]
 
 	// These are worked out when they are first asked for.
 	listed, hashed sync.Once
@@ -69,13 +75,14 @@ func NewCatalog(list []*Service, cluster Cluster, previous *Catalog) *Catalog {
 	return c
 }
 
-func (c *Catalog) append(s *Service, previous *Catalog) {
+func (c *Catalog) append(s *Service, previous *Catalog) *entry {
 	e := previous.find(s.Name)
 	if e.Service != s {
 		e = &entry{s, s.digest()}
 	}
 	c.entries = append(c.entries, e)
 	c.size.add(s, 1)
+	return e
 }
 
 // With returns the catalog without the services named in remove, and with those
@@ -88,20 +95,23 @@ func (c *Catalog) With(set []*Service, remove []Name) *Catalog {
 	for _, s := range set {
 		edits[s.Name] = s
 	}
-	next := c.WithCluster(c.Cluster())
-	rest := next.entries
+	next := &Catalog{cluster: c.Cluster(), size: c.Size(), madeFrom: weak.Make(c)}
+	rest := c.orEmpty().entries
 	next.entries = make([]*entry, 0, len(rest)+len(set))
 	for _, name := range slices.SortedFunc(maps.Keys(edits), Name.Compare) {
 		i, found := search(rest, name)
 		next.entries = append(next.entries, rest[:i]...)
+		before, after := absent, absent
 		if found {
-			next.size.add(rest[i].Service, -1)
+			before = rest[i]
+			next.size.add(before.Service, -1)
 			i++
 		}
 		rest = rest[i:]
 		if s := edits[name]; s != nil {
-			next.append(s, c)
+			after = next.append(s, c)
 		}
+		next.changes = appendChange(next.changes, name, before, after)
 	}
 	next.entries = append(next.entries, rest...)
 	return next
@@ -109,7 +119,8 @@ func (c *Catalog) With(set []*Service, remove []Name) *Catalog {
 
 // WithCluster returns the same services in another cluster.
 func (c *Catalog) WithCluster(cluster Cluster) *Catalog {
-	return &Catalog{entries: c.orEmpty().entries, cluster: cluster, size: c.Size()}
+	c = c.orEmpty()
+	return &Catalog{entries: c.entries, cluster: cluster, size: c.size, changes: c.changes, madeFrom: c.madeFrom}
 }
 
 // Size costs nothing, where counting Services costs as much as the catalog.

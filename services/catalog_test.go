@@ -185,8 +185,13 @@ func TestAnyRunOfChangesEqualsAFreshCatalog(t *testing.T) {
 			}
 		}
 		slices.SortFunc(want, func(a, b Change) int { return a.Name.Compare(b.Name) })
-		if got := current.ChangesSince(before); !slices.Equal(got, want) {
-			t.Fatalf("step %d: %v, want %v", step, summaries(got), summaries(want))
+		for _, c := range []*Catalog{current, fresh} {
+			if got := c.ChangesSince(before); !slices.Equal(got, want) {
+				t.Fatalf("step %d: %v, want %v", step, summaries(got), summaries(want))
+			}
+		}
+		if step > 0 && len(want) > 0 && &current.ChangesSince(before)[0] != &current.ChangesSince(before)[0] {
+			t.Fatalf("step %d: each reader has the list of changes worked out again", step)
 		}
 	}
 }

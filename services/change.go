@@ -5,6 +5,7 @@ import (
 	"maps"
 	"reflect"
 	"slices"
+	"weak"
 )
 
 // Change is a service whose meaning differs between two catalogs. Before is
@@ -14,14 +15,23 @@ type Change struct {
 	Before, After *Service
 }
 
-// ChangesSince returns what differs from an earlier catalog, sorted by name.
+// ChangesSince returns what differs from an earlier catalog, sorted by name. All readers
+// that saw the catalog just before get the same list, and must not change it. Only one
+// that has missed a step, as after a failed sync, compares the catalogs.
 func (c *Catalog) ChangesSince(earlier *Catalog) (changes []Change) {
-	c.compare(earlier, func(name Name, before, after *entry) {
-		if before.sum != after.sum || !sameHints(before.Service, after.Service) {
-			changes = append(changes, Change{name, before.Service, after.Service})
-		}
-	})
+	if c != nil && earlier != nil && c.madeFrom == weak.Make(earlier) {
+		return slices.Clip(c.changes)
+	}
+	c.compare(earlier, func(name Name, before, after *entry) { changes = appendChange(changes, name, before, after) })
 	return changes
+}
+
+// appendChange adds nothing for a service whose meaning is the same.
+func appendChange(changes []Change, name Name, before, after *entry) []Change {
+	if before.sum == after.sum && sameHints(before.Service, after.Service) {
+		return changes
+	}
+	return append(changes, Change{name, before.Service, after.Service})
 }
 
 // TouchedSince names the services that are not the very same as in an earlier

@@ -106,7 +106,7 @@ func (st *Stage) Update(in Input) *services.Catalog {
 	}
 	st.served = in.Catalog
 	if len(st.altered) > 0 {
-		st.served = base.WithCluster(in.Catalog.Cluster()).With(set, remove)
+		st.served = base.With(set, remove).WithCluster(in.Catalog.Cluster())
 	}
 	return st.served
 }
