@@ -190,7 +190,8 @@ func TestAnyRunOfChangesEqualsAFreshCatalog(t *testing.T) {
 				t.Fatalf("step %d: %v, want %v", step, summaries(got), summaries(want))
 			}
 		}
-		if step > 0 && len(want) > 0 && &current.ChangesSince(before)[0] != &current.ChangesSince(before)[0] {
+		one, other := current.ChangesSince(before), current.ChangesSince(before)
+		if step > 0 && len(want) > 0 && &one[0] != &other[0] {
 			t.Fatalf("step %d: each reader has the list of changes worked out again", step)
 		}
 	}

@@ -45,7 +45,7 @@ same host gives the same bytes.`,
 				a.say("# nothing to serve over %s", family)
 				return nil
 			}
-			routes, _ := host.Net.Routes()
+			routes, _ := host.Routes()
 			for _, r := range in.ServiceRanges {
 				if family.Has(r.Addr()) {
 					a.say("# %s", routeComment(routes, r))

@@ -49,7 +49,7 @@ func (s *snapshot) locate(machine config.Machine) *place {
 	p.pods = slices.DeleteFunc(slices.Clone(s.host.PodRanges), func(r netip.Prefix) bool {
 		return slices.Contains(s.host.Guessed, r)
 	})
-	for _, link := range s.host.Net.Links {
+	for _, link := range s.host.Links {
 		for _, subnet := range link.Addresses {
 			if subnet.Contains(p.recorded.Address) || subnet.Contains(p.recorded.SecondAddress) {
 				p.lan = append(p.lan, subnet)

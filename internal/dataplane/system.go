@@ -34,7 +34,7 @@ func (l linux) Backend(mode config.ProxyMode, family services.Family) backend.Ba
 }
 
 func (linux) SetRoutes(host *Host, families []services.Family) (route.Outcome, error) {
-	return host.Net.Set(families)
+	return host.Set(families)
 }
 
 func (linux) DeleteConnections(family services.Family, stale func(services.Flow) bool) (int, error) {

@@ -15,8 +15,8 @@ import (
 func (n *node) put(path string, export bool, size int) {
 	data := make([]byte, size)
 	_, _ = rand.Read(data)
-	n.History.mu.Lock()
-	defer n.History.mu.Unlock()
+	n.mu.Lock()
+	defer n.mu.Unlock()
 	n.queue(record{
 		Entry:  Entry{Kind: Applied, Files: []string{path}, Export: export, Saved: true},
 		before: map[string]*files.Content{path: {Kind: files.Services, Data: data}},
@@ -59,8 +59,8 @@ func TestWhatWaitsForTheDiskIsBoundedAndPushesOutNoEdit(t *testing.T) {
 		n.put("export.json", true, 1<<20)
 	}
 	held := func() (entries, bytes int) {
-		n.History.mu.Lock()
-		defer n.History.mu.Unlock()
+		n.mu.Lock()
+		defer n.mu.Unlock()
 		for _, r := range n.unsaved {
 			bytes += r.memory()
 		}

@@ -110,7 +110,8 @@ func (s *step) join(path string, kind Kind, message string) *record {
 func (s *step) addFile(c source.FileChange) {
 	isSettings := c.Path == s.now.SettingsPath()
 	// A file that comes or goes with the sources setting is that setting's change.
-	if s.byPath[c.Path] != nil || !isSettings && !(reads(s.was.Settings, c.Path) && reads(s.now.Settings, c.Path)) {
+	staysASource := reads(s.was.Settings, c.Path) && reads(s.now.Settings, c.Path)
+	if s.byPath[c.Path] != nil || !isSettings && !staysASource {
 		return
 	}
 	s.exports[c.Path] = c.Export

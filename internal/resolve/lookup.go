@@ -173,7 +173,7 @@ func askServers(ctx context.Context, name string, family services.Family) reply 
 	switch {
 	case err == nil && len(last.Answer) > 0:
 		shortest := slices.MinFunc(last.Answer, func(a, b dns.RR) int { return cmp.Compare(a.Header().Ttl, b.Header().Ttl) })
-		r.ttl = max(1, time.Duration(shortest.Header().Ttl)) * time.Second
+		r.ttl = time.Duration(max(1, shortest.Header().Ttl)) * time.Second
 	case failure == nil:
 	case failure.IsTimeout:
 		r.outcome, r.cause = timedOut, "timeout for "+name

@@ -56,8 +56,8 @@ func Compare(look dataplane.Look, in dataplane.Input, host *dataplane.Host, serv
 	if err != nil {
 		return nil, err
 	}
-	wanted, _ := host.Net.Routes()
-	d.Routes = compareRoutes(host.Net.Present(), wanted)
+	wanted, _ := host.Routes()
+	d.Routes = compareRoutes(host.Present(), wanted)
 	return d, nil
 }
 
