@@ -42,6 +42,9 @@ type Engine struct {
 	Driver
 	// WaitsForReads makes reading back a part of Sync, for a driver that cannot read beside its writes.
 	WaitsForReads bool
+	// Patience is how long a call may take before it counts as hung. It is zero for
+	// a driver that calls KeepAlive for each of its waits.
+	Patience time.Duration
 
 	hooks  Hooks
 	totals *totals
@@ -63,13 +66,15 @@ func NewEngine(driver Driver, hooks Hooks) *Engine {
 
 // Present implements Backend.
 func (e *Engine) Present(ctx context.Context) (bool, error) {
-	defer e.keepAlive()()
+	ctx, stop := e.watched(ctx)
+	defer stop()
 	return e.Driver.Present(ctx)
 }
 
 // Sync implements Backend.
 func (e *Engine) Sync(ctx context.Context, change plan.Delta, verify bool) (Written, error) {
-	defer e.keepAlive()()
+	ctx, stop := e.watched(ctx)
+	defer stop()
 	if err := e.Open(ctx, change.To); err != nil {
 		return Written{}, err
 	}
@@ -149,22 +154,4 @@ func (e *Engine) Close() {
 		<-e.check.done
 	}
 	e.Driver.Close()
-}
-
-// keepAlive gives signs of life during a call. Every program has a time limit of its
-// own, so a call that outlasts this one hangs in the kernel.
-func (e *Engine) keepAlive() (stop func()) {
-	const limit, pulse = 10 * time.Minute, 250 * time.Millisecond
-	ctx, stop := context.WithTimeout(context.Background(), limit)
-	go func() {
-		for e.hooks.Alive != nil {
-			select {
-			case <-time.After(pulse):
-				e.hooks.Alive()
-			case <-ctx.Done():
-				return
-			}
-		}
-	}()
-	return stop
 }

@@ -12,6 +12,7 @@ import (
 	"strings"
 	"time"
 
+	"stillproxy/internal/dataplane/backend"
 	"stillproxy/internal/netfilter"
 
 	"golang.org/x/sys/unix"
@@ -46,6 +47,7 @@ func (r *Runner) bounded(ctx context.Context, program string, work func(context.
 	limit := (baseLimit + time.Duration(r.Rules)*limitPerRule) << min(r.timeouts[program], maxDoublings)
 	limited, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
+	backend.KeepAlive(limited)
 	switch err := work(limited); {
 	case err == nil || limited.Err() == nil:
 		delete(r.timeouts, program)

@@ -3,6 +3,7 @@ package nftables
 import (
 	"context"
 	"strings"
+	"time"
 
 	"github.com/google/nftables"
 
@@ -35,6 +36,7 @@ func New(family services.Family, hooks backend.Hooks) *backend.Engine {
 	e := backend.NewEngine(&driver{reader: reader{family: family}}, hooks)
 	// The kernel's list of a set may skip elements while the set changes.
 	e.WaitsForReads = true
+	e.Patience = 5 * time.Minute
 	return e
 }
 
