@@ -19,6 +19,9 @@ import (
 // take a fixed name, so this one holds the guard's token, which nobody knows beforehand.
 func tokenName(token uint32) string { return fmt.Sprint("@stillproxy-", token) }
 
+// plainName is the whole claim on a kernel without NFLOG.
+const plainName = "@stillproxy"
+
 // holderLimit is how long a holder may keep silent, as a stopped process does.
 const holderLimit = 10 * time.Second
 
@@ -30,42 +33,70 @@ type Claim struct {
 }
 
 // TakeClaim fails if another stillproxy works on this network namespace.
-func TakeClaim() (*Claim, error) {
+func TakeClaim() (*Claim, error) { return takeClaim(takeGuard) }
+
+func takeClaim(guard func(token uint32) (*nl.SocketHandle, error)) (*Claim, error) {
 	token := rand.Uint32N(1 << 31)
-	listener, err := net.Listen("unix", tokenName(token))
-	if err != nil {
+	c := &Claim{}
+	if err := c.listen(tokenName(token)); err != nil {
 		return nil, err
 	}
-	c := &Claim{listener: listener}
-	go acceptAll(listener, c.tellRunDir)
-	if err := c.guardNamespace(token); err != nil {
+	err := contend(unix.EPERM, func() (err error) {
+		c.guard, err = guard(token)
+		return err
+	})
+	if err != nil && !errors.Is(err, errClaimed) {
+		err = c.withoutGuard()
+	}
+	if err != nil {
 		c.Release()
 		return nil, err
 	}
 	return c, nil
 }
 
-func (c *Claim) guardNamespace(token uint32) (err error) {
-	// A killed holder's sockets may outlive it by a moment.
+var errClaimed = errors.New("another stillproxy")
+
+// contend calls take while it fails with busy, as a killed holder's sockets may outlive it by a moment.
+func contend(busy error, take func() error) (err error) {
 	for range 50 {
-		c.guard, err = takeGuard(token)
-		if !errors.Is(err, unix.EPERM) {
+		if err = take(); !errors.Is(err, busy) {
 			break
 		}
 		if pid, _, held := askHolder(); held {
-			return fmt.Errorf("another stillproxy (process %d) is working on this network namespace: "+
-				`stop it first, or have it read its files with "stillproxy reload"`, pid)
+			return fmt.Errorf("%w (process %d) is working on this network namespace: "+
+				`stop it first, or have it read its files with "stillproxy reload"`, errClaimed, pid)
 		}
 		time.Sleep(20 * time.Millisecond)
 	}
-	if err == nil {
-		return nil
-	}
+	return err
+}
+
+// withoutGuard takes the plain name. Any user can hold that, so only a trusted holder counts.
+func (c *Claim) withoutGuard() error {
 	if _, held := guardToken(); held {
-		return fmt.Errorf("another stillproxy is working on this network namespace, "+
-			"or another program has its NFLOG group %d: stop it first", guardGroup)
+		return fmt.Errorf("%w is working on this network namespace, "+
+			"or another program has its NFLOG group %d: stop it first", errClaimed, guardGroup)
 	}
-	slog.Warn("a second stillproxy may not be noticed, as NFLOG is not available: load the module nfnetlink_log")
+	err := contend(unix.EADDRINUSE, func() error { return c.listen(plainName) })
+	if err == nil || errors.Is(err, errClaimed) {
+		return err
+	}
+	slog.Warn("a second stillproxy would not be noticed: load the module nfnetlink_log", "error", err)
+	return nil
+}
+
+// listen answers at a name, in place of the one before.
+func (c *Claim) listen(name string) error {
+	listener, err := net.Listen("unix", name)
+	if err != nil {
+		return err
+	}
+	if c.listener != nil {
+		_ = c.listener.Close()
+	}
+	c.listener = listener
+	go acceptAll(listener, c.tellRunDir)
 	return nil
 }
 
@@ -87,11 +118,11 @@ func (c *Claim) tellRunDir(conn net.Conn) {
 
 // askHolder returns the process that has the claim, and its run_dir if it tells that.
 func askHolder() (pid int, runDir string, held bool) {
-	token, guarded := guardToken()
-	if !guarded {
-		return 0, "", false
+	name := plainName
+	if token, guarded := guardToken(); guarded {
+		name = tokenName(token)
 	}
-	conn, err := net.Dial("unix", tokenName(token))
+	conn, err := net.Dial("unix", name)
 	if err != nil {
 		return 0, "", false
 	}

@@ -6,6 +6,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
 	"stillproxy/internal/testing/lab"
@@ -55,6 +56,25 @@ func TestClaimOfAnEarlierReleaseIsSeen(t *testing.T) {
 		guard.Close()
 		labtest.Check(t, earlier.Close())
 		claim, err := TakeClaim()
+		labtest.Check(t, err)
+		claim.Release()
+	})
+}
+
+func TestClaimOnAKernelWithoutNFLOG(t *testing.T) {
+	labtest.EachBackendInside(t, func(t *testing.T, _ lab.Backend) {
+		noModule := func(uint32) (*nl.SocketHandle, error) { return nil, unix.EINVAL }
+		claim, err := takeClaim(noModule)
+		labtest.Check(t, err)
+		claim.runDir.Store(new("/run/elsewhere"))
+		if _, err := takeClaim(noModule); err == nil || !strings.Contains(err.Error(), "another stillproxy (process") {
+			t.Errorf("a second claim gives %v", err)
+		}
+		if _, runDir, _ := askHolder(); runDir != "/run/elsewhere" {
+			t.Errorf("commands are sent to %q", runDir)
+		}
+		claim.Release()
+		claim, err = takeClaim(noModule)
 		labtest.Check(t, err)
 		claim.Release()
 	})
