@@ -18,6 +18,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/control"
 )
 
@@ -53,6 +54,8 @@ type Row struct {
 	Address string `json:"address"`
 	// Problem is empty for a node that is ok and has the right revision.
 	Problem string `json:"problem,omitempty"`
+	// Codes names each part of Problem, for scripts.
+	Codes []conditions.Code `json:"problem_codes,omitempty"`
 
 	age string // of the last sync, by the node's own clock
 }
@@ -90,6 +93,7 @@ func (o Options) ask(ctx context.Context, target Target) Row {
 	if err != nil {
 		row.Node.Node = plain(target.Name)
 		row.State, row.Problem = diagnose(err, target.Address, o.Timeout)
+		row.Codes = []conditions.Code{conditions.Code(row.State)}
 		return row
 	}
 	row.Node = node

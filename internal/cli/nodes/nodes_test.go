@@ -220,3 +220,15 @@ func TestFirewallIsToldFromStoppedDaemonAndDeadHost(t *testing.T) {
 		}
 	})
 }
+
+func TestEachProblemHasACode(t *testing.T) {
+	targets := []Target{serve(t, saying("a", control.Degraded, "old")), serve(t, http.NotFound)}
+	report := Survey(t.Context(), targets, Options{Expect: "new", AtLeast: 1, Timeout: ample})
+	text, err := json.Marshal(report)
+	labtest.Check(t, err)
+	for _, want := range []string{`["revision-differs","no-source-revision","not-ok"]`, `["down"]`} {
+		if !strings.Contains(string(text), `"problem_codes":`+want) {
+			t.Errorf("%s lacks %s", text, want)
+		}
+	}
+}

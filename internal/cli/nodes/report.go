@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/control"
 	"stillproxy/internal/screen"
 )
@@ -30,7 +31,7 @@ func compare(rows []Row, o Options) *Report {
 	for i := range rows {
 		row := &rows[i]
 		if row.Problem == "" {
-			row.Problem = row.problems(report.Revision, o)
+			row.findProblems(report.Revision, o)
 		}
 		report.OK = report.OK && row.Problem == ""
 	}
@@ -68,31 +69,35 @@ func commonest(rows []Row) (revision string) {
 	return revision
 }
 
-// problems lists what is wrong with a node that answered.
-func (r *Row) problems(revision string, o Options) string {
+// findProblems notes what is wrong with a node that answered.
+func (r *Row) findProblems(revision string, o Options) {
 	var problems []string
-	add := func(format string, args ...any) { problems = append(problems, fmt.Sprintf(format, args...)) }
+	add := func(code conditions.Code, format string, args ...any) {
+		problems, r.Codes = append(problems, fmt.Sprintf(format, args...)), append(r.Codes, code)
+	}
 	switch {
 	case r.Revision == revision || r.Revision == "":
 	case o.Expect != "":
-		add("revision %s differs from the expected %s", r.Revision, plain(revision))
+		add("revision-differs", "revision %s differs from the expected %s", r.Revision, plain(revision))
 	case o.AtLeast > 0:
 	case revision == "":
-		add("revision %s differs from that of other nodes", r.Revision)
+		add("revision-differs", "revision %s differs from that of other nodes", r.Revision)
 	default:
-		add("revision %s differs from %s, which most nodes have", r.Revision, revision)
+		add("revision-differs", "revision %s differs from %s, which most nodes have", r.Revision, revision)
 	}
 	switch {
 	case o.AtLeast == 0 || r.SourceRevision >= o.AtLeast:
 	case r.SourceRevision == 0:
-		add("it has no source revision; add the pulled file to its sources, and upgrade it if it has no pull command")
+		add("no-source-revision",
+			"it has no source revision; add the pulled file to its sources, and upgrade it if it has no pull command")
 	default:
-		add("source revision %d is below %d; on the node, run: journalctl -u stillproxy-pull", r.SourceRevision, o.AtLeast)
+		add("behind", "source revision %d is below %d; on the node, run: journalctl -u stillproxy-pull",
+			r.SourceRevision, o.AtLeast)
 	}
 	if r.State != control.OK {
-		add("its state is %s; on the node, run: stillproxy status", r.State)
+		add("not-ok", "its state is %s; on the node, run: stillproxy status", r.State)
 	}
-	return strings.Join(problems, "; ")
+	r.Problem = strings.Join(problems, "; ")
 }
 
 // Print writes the table, then each problem once with the nodes that have it.

@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/inspect/tracer"
 	"stillproxy/render"
 	"stillproxy/services"
@@ -29,7 +30,7 @@ func (e *Explainer) describe(w *walk) *Flow {
 		f.Service, f.Port = name, at.label
 		f.File, f.Line = at.service.Origin.File, at.service.Origin.Line
 	} else if f.Service != "" {
-		f.warn("the rules serve " + f.Service + ` here, and the files do not: see "stillproxy diff"`)
+		f.warn(rulesDiffer, "the rules serve "+f.Service+` here, and the files do not: see "stillproxy diff"`)
 	}
 	meant := f.Service != "" || services.InRanges(e.in.ServiceRanges, w.To.Addr())
 	places := map[Path]int{}
@@ -63,11 +64,11 @@ func (e *Explainer) describe(w *walk) *Flow {
 	return f
 }
 
-// warn gives each warning once, and only the first few.
-func (f *Flow) warn(warning string) {
+// warn gives each warning once, and only the first few, but never hides that rules were not seen.
+func (f *Flow) warn(code conditions.Code, warning string) {
 	const maxWarnings = 7
-	if len(f.Warnings) < maxWarnings && !slices.Contains(f.Warnings, warning) {
-		f.Warnings = append(f.Warnings, warning)
+	if (len(f.Warnings) < maxWarnings || code == unjudgedRules) && !slices.Contains(f.Warnings, warning) {
+		f.Warnings, f.WarningCodes = append(f.Warnings, warning), append(f.WarningCodes, code)
 	}
 }
 
@@ -193,20 +194,22 @@ func (w *walk) warnOf(f *Flow, p *tracer.Packet, meant bool) {
 	translated, passedOver := p.Translated(), p.Last(render.RoleDispatch) == nil && w.rules.HasOurs()
 	switch r := p.DirectedBy; {
 	case meant && p.ExemptedBy != nil && p.Outcome == tracer.Delivered && p.Out == "":
-		f.warn("the host answers in place of the service, as a node-local DNS cache does: it holds the address, and has the rule " + p.ExemptedBy.String())
+		f.warn(foreignRule, "the host answers in place of the service, as a node-local DNS cache does: "+
+			"it holds the address, and has the rule "+p.ExemptedBy.String())
 	case meant && p.ExemptedBy != nil:
-		f.warn("another program's rule takes the packet first, and keeps it from being translated: " + p.ExemptedBy.String())
+		f.warn(foreignRule,
+			"another program's rule takes the packet first, and keeps it from being translated: "+p.ExemptedBy.String())
 	case r.Foreign() && passedOver && (meant || translated):
-		f.warn("another program's rule takes the packet first: " + r.String())
+		f.warn(foreignRule, "another program's rule takes the packet first: "+r.String())
 	case r.Foreign() && translated:
-		f.warn("another program's rule translates the packet: " + r.String())
+		f.warn(foreignRule, "another program's rule translates the packet: "+r.String())
 	}
 	lacksAccepts := func() bool { return w.rules.HasOurs() && w.rules.Dump.HasFirewall() && !w.rules.Dump.HasOurs() }
 	if translated && p.EndedBy.Foreign() && p.EndedBy.Chain.Table.Name == "filter" && lacksAccepts() {
-		f.warn(`iptables has a firewall, and lacks stillproxy's accepts for it: see "stillproxy diff"`)
+		f.warn(rulesDiffer, `iptables has a firewall, and lacks stillproxy's accepts for it: see "stillproxy diff"`)
 	}
 	if p.Outcome == tracer.Unanswered && !p.Masqueraded && p.EntersOverlayFromLAN() {
-		f.warn("the source " + p.Source.String() + " is kept on the way into the overlay. Masquerade this traffic: " +
-			"stillproxy's own rules for a cluster IP do, and so does kube-proxy with --masquerade-all")
+		f.warn(notMasqueraded, "the source "+p.Source.String()+" is kept on the way into the overlay. "+
+			"Masquerade this traffic: stillproxy's own rules for a cluster IP do, and so does kube-proxy with --masquerade-all")
 	}
 }

@@ -91,14 +91,14 @@ func (e *Explainer) Explain(target tracer.Target) (*Flow, error) {
 	}
 	from := e.origin.Address
 	if f.Service != "" && e.container == nil && e.host.IsRemotePod(from) && !e.host.IsLocal(target.To.Addr()) {
-		f.warn(from.String() + " is a pod of another node, whose rules take its connections first: run this there")
+		f.warn(otherNode, from.String()+" is a pod of another node, whose rules take its connections first: run this there")
 	}
-	f.Warnings = append(f.Warnings, e.unseenRules(family, w.rules)...)
+	e.warnOfUnseenRules(f, family, w.rules)
 	return f, nil
 }
 
-// unseenRules warns of tables that also judge the packet, and that were not read.
-func (e *Explainer) unseenRules(family services.Family, rules *tracer.Ruleset) (warnings []string) {
+// warnOfUnseenRules warns of tables that also judge the packet, and that were not read.
+func (e *Explainer) warnOfUnseenRules(f *Flow, family services.Family, rules *tracer.Ruleset) {
 	t := rules.Tables
 	warn := func(where string) {
 		var names []string
@@ -109,7 +109,7 @@ func (e *Explainer) unseenRules(family services.Family, rules *tracer.Ruleset) (
 			names = append(names, "legacy table "+name)
 		}
 		if names != nil {
-			warnings = append(warnings, "rules "+where+" cannot be judged: "+strings.Join(names, ", "))
+			f.warn(unjudgedRules, "rules "+where+" cannot be judged: "+strings.Join(names, ", "))
 		}
 	}
 	switch {
@@ -125,5 +125,4 @@ func (e *Explainer) unseenRules(family services.Family, rules *tracer.Ruleset) (
 	if e.container != nil && e.container.Do(func() { t = tracer.ListTables(family) }) == nil {
 		warn("inside the container")
 	}
-	return warnings
 }

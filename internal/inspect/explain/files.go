@@ -64,13 +64,13 @@ func (e *Explainer) compareWithFiles(f *Flow, at frontend, w *walk) {
 	case picked == nil && len(f.endpoints) == 0:
 		f.endpoints = usable
 		if len(f.Warnings) == 0 && w.isUnserved() {
-			f.warn(e.whyUnserved(at, w))
+			f.warn(unserved, e.whyUnserved(at, w))
 		}
 		return
 	case picked == nil, barred != nil && barred.Chain.Role == render.RoleAllow:
 		return
 	case !first.Sticky && !slices.Equal(usable, f.endpoints):
-		f.warn(`the rules and the files differ in this service's endpoints: see "stillproxy diff"`)
+		f.warn(rulesDiffer, `the rules and the files differ in this service's endpoints: see "stillproxy diff"`)
 	}
 	for _, endpoint := range s.Endpoints {
 		port, serves := endpoint.Serves(at.port)

@@ -4,7 +4,18 @@ import (
 	"net/netip"
 	"slices"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/inspect/tracer"
+)
+
+// The codes of a flow's warnings.
+const (
+	rulesDiffer    conditions.Code = "rules-differ"
+	unserved       conditions.Code = "unserved"
+	foreignRule    conditions.Code = "foreign-rule"
+	notMasqueraded conditions.Code = "not-masqueraded"
+	otherNode      conditions.Code = "other-node"
+	unjudgedRules  conditions.Code = "unjudged"
 )
 
 // Flow says what new connections from one client to one address meet.
@@ -27,8 +38,11 @@ type Flow struct {
 	Unused   []Unused `json:"unused_endpoints,omitempty"`
 	Unjudged []string `json:"unjudged_rules,omitempty"`
 	Warnings []string `json:"warnings,omitempty"`
-	Summary  string   `json:"verdict"`
-	Probe    *Probe   `json:"probe,omitempty"`
+	// WarningCodes has the code of each warning, in the same order.
+	WarningCodes []conditions.Code `json:"warning_codes,omitempty"`
+
+	Summary string `json:"verdict"`
+	Probe   *Probe `json:"probe,omitempty"`
 
 	target tracer.Target
 	// endpoints are those to probe: the rules' or, where they have none, the files'.
