@@ -13,6 +13,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"stillproxy/internal/dataplane/backend"
 )
 
 const lockPause = 20 * time.Millisecond
@@ -51,6 +53,7 @@ var socketStuck atomic.Bool
 func waitForLock(ctx context.Context, taken func() bool) bool {
 	ctx, cancel := context.WithTimeout(ctx, lockSeconds*time.Second)
 	defer cancel()
+	backend.KeepAlive(ctx)
 	for !taken() {
 		select {
 		case <-time.After(lockPause):
