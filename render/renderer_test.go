@@ -47,7 +47,7 @@ func catalogOf(t *testing.T, text string) *services.Catalog {
 	if len(problems) > 0 {
 		t.Fatal(problems)
 	}
-	return services.NewCatalog(document.Services, services.Cluster{}, nil)
+	return services.NewCatalog(document.Services, services.Cluster{})
 }
 
 func TestRulesMatchTheGoldenFiles(t *testing.T) {
@@ -132,7 +132,7 @@ func TestOrderInTheFilesDoesNotShowInTheRules(t *testing.T) {
 		reversed = append(reversed, &twin)
 	}
 	want := rendererOf(services.IPv4, catalog, nodeA()).Rules()
-	got := rendererOf(services.IPv4, services.NewCatalog(reversed, services.Cluster{}, nil), nodeA()).Rules()
+	got := rendererOf(services.IPv4, services.NewCatalog(reversed, services.Cluster{}), nodeA()).Rules()
 	if !reflect.DeepEqual(got, want) || len(reversed) == 0 {
 		t.Errorf("%d services give\n%s", len(reversed), got.Text())
 	}

@@ -64,17 +64,17 @@ func (n *Size) add(s *Service, times int) {
 	}
 }
 
-// NewCatalog sorts the list, and returns its catalog. What was worked out for a
-// service in previous, which may be nil, is not worked out again.
-func NewCatalog(list []*Service, cluster Cluster, previous *Catalog) *Catalog {
+// NewCatalog sorts the list, and returns its catalog.
+func NewCatalog(list []*Service, cluster Cluster) *Catalog {
 	slices.SortFunc(list, func(a, b *Service) int { return a.Name.Compare(b.Name) })
 	c := &Catalog{cluster: cluster}
 	for _, s := range list {
-		c.append(s, previous)
+		c.append(s, nil)
 	}
 	return c
 }
 
+// append adds a service, with the digest that it has in previous, which may be nil.
 func (c *Catalog) append(s *Service, previous *Catalog) *entry {
 	e := previous.find(s.Name)
 	if e.Service != s {

@@ -11,7 +11,7 @@ import (
 	"time"
 )
 
-func catalog(list ...*Service) *Catalog { return NewCatalog(list, Cluster{}, nil) }
+func catalog(list ...*Service) *Catalog { return NewCatalog(list, Cluster{}) }
 
 func named(name string) edit { return func(s *Service) { s.Name.Name = name } }
 
@@ -136,23 +136,6 @@ func TestChangesAreSortedAndShort(t *testing.T) {
 	}
 }
 
-func TestACatalogBuiltOnAnotherEqualsAFreshOne(t *testing.T) {
-	r := rand.New(rand.NewPCG(1, 2))
-	var current *Catalog
-	for step := range 500 {
-		s := crowdedService(r)
-		list := slices.DeleteFunc(slices.Clone(current.Services()), func(old *Service) bool { return old.Name == s.Name || r.IntN(20) == 0 })
-		list = append(list, s)
-		current = NewCatalog(slices.Clone(list), Cluster{}, current)
-		if fresh := catalog(list...); current.Revision() != fresh.Revision() || len(current.ChangesSince(fresh)) > 0 {
-			t.Fatalf("step %d: they differ", step)
-		}
-		if current.Find(s.Name) != s || current.Find(Name{"b", fmt.Sprint(step)}) != nil {
-			t.Fatalf("step %d: Find is wrong", step)
-		}
-	}
-}
-
 func TestAnyRunOfChangesEqualsAFreshCatalog(t *testing.T) {
 	r := rand.New(rand.NewPCG(3, 4))
 	var current *Catalog
@@ -180,6 +163,9 @@ func TestAnyRunOfChangesEqualsAFreshCatalog(t *testing.T) {
 		var want []Change
 		for i := range 80 {
 			name := Name{"shop", fmt.Sprint("s", i)}
+			if current.Find(name) != plain[name] {
+				t.Fatalf("step %d: Find is wrong for %s", step, name)
+			}
 			if a, b := was[name], plain[name]; a != b && (a == nil || b == nil || a.Ports[0] != b.Ports[0]) {
 				want = append(want, Change{name, a, b})
 			}

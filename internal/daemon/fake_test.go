@@ -174,7 +174,7 @@ func service(n int, endpoints ...byte) *services.Service {
 func run(t *testing.T, prepare func(*machine, *source.Result), test func(*rig)) {
 	synctest.Test(t, func(t *testing.T) {
 		m := &machine{updates: make(chan *source.Result, 1)}
-		first := &source.Result{Settings: settings(t, ""), Catalog: services.NewCatalog([]*services.Service{service(1, 1), service(2, 2)}, services.Cluster{}, nil)}
+		first := &source.Result{Settings: settings(t, ""), Catalog: services.NewCatalog([]*services.Service{service(1, 1), service(2, 2)}, services.Cluster{})}
 		if prepare != nil {
 			prepare(m, first)
 		}

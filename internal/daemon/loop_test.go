@@ -173,7 +173,7 @@ func TestAnyRunOfChangesAndFailuresAddsUpToTheWholePlan(t *testing.T) {
 				ipv4.Endpoints = slices.DeleteFunc(slices.Clone(s.Endpoints), func(e services.Endpoint) bool { return e.Address.Is6() })
 				list = append(list, &ipv4)
 			}
-			r.save(func(next *source.Result) { next.Catalog = services.NewCatalog(list, services.Cluster{}, nil) })
+			r.save(func(next *source.Result) { next.Catalog = services.NewCatalog(list, services.Cluster{}) })
 			want := map[services.Name]*plan.Service{}
 			for s := range plan.New(services.IPv4, r.Latest().Catalog, nil, plan.Host{}).Services() {
 				want[s.Name] = s

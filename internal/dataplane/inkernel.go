@@ -20,7 +20,7 @@ func InKernel(ctx context.Context) []services.Name {
 		dump, _, err := iptables.Look(ctx, family, false)
 		have, _ := dump.Listings(render.RuleSet{{}, {}})
 		if nftables.Exists(family, nftables.TableName) {
-			empty := plan.New(family, services.NewCatalog(nil, services.Cluster{}, nil), nil, plan.Host{})
+			empty := plan.New(family, services.NewCatalog(nil, services.Cluster{}), nil, plan.Host{})
 			have, _, err = nftables.Listings(empty)
 		}
 		if err != nil {

@@ -96,5 +96,5 @@ func (s *Syncer) Served(wanted *services.Catalog) *services.Catalog {
 			}
 		}
 	}
-	return services.NewCatalog(slices.Collect(maps.Values(byName)), wanted.Cluster(), nil)
+	return services.NewCatalog(slices.Collect(maps.Values(byName)), wanted.Cluster())
 }

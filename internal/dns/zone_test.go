@@ -68,7 +68,7 @@ func viewOf(t testing.TB, text string) View {
 	}
 	return View{
 		Settings:      config.DNS{Addresses: []netip.Addr{netip.MustParseAddr("172.21.0.10")}, Domain: "cluster.local", TTL: 5 * time.Second},
-		Catalog:       services.NewCatalog(document.Services, services.Cluster{}, nil),
+		Catalog:       services.NewCatalog(document.Services, services.Cluster{}),
 		Failing:       services.Failing{{Namespace: "shop", Name: "db"}: {netip.MustParseAddrPort("172.20.1.3:5432"): true}},
 		ServiceRanges: []netip.Prefix{netip.MustParsePrefix("172.21.0.0/16")},
 		PodRanges:     []netip.Prefix{netip.MustParsePrefix("172.20.0.0/16")},

@@ -75,7 +75,7 @@ func (r *rig) fault(err error, ips ...string) {
 }
 
 func (r *rig) set(list ...*services.Service) {
-	r.Set(services.NewCatalog(list, services.Cluster{}, nil))
+	r.Set(services.NewCatalog(list, services.Cluster{}))
 }
 
 func (r *rig) out(name string) string {

@@ -47,7 +47,7 @@ func TestOldAndNewValuesOfAService(t *testing.T) {
 			if len(problems) > 0 {
 				t.Fatal(problems)
 			}
-			return services.NewCatalog(document.Services, services.Cluster{}, nil)
+			return services.NewCatalog(document.Services, services.Cluster{})
 		}
 		if got := lines(catalog(strings.Replace(c.text, c.old, c.new, 1)).ChangesSince(catalog(c.text))[0].Differences()); got != c.want {
 			t.Errorf("got  %s\nwant %s", got, c.want)

@@ -19,7 +19,7 @@ func dns(name string, edit func(*services.Service)) *services.Service {
 }
 
 func planOf(host Host, list ...*services.Service) *Plan {
-	return New(services.IPv4, services.NewCatalog(list, services.Cluster{}, nil), nil, host)
+	return New(services.IPv4, services.NewCatalog(list, services.Cluster{}), nil, host)
 }
 
 func TestANewPodRouteChangesOnlyTheServicesOfThatPod(t *testing.T) {

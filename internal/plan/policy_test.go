@@ -38,7 +38,7 @@ func planFrom(t *testing.T, host Host, failing services.Failing, text string) *P
 	if len(problems) > 0 {
 		t.Fatal(problems)
 	}
-	return New(services.IPv4, services.NewCatalog(document.Services, services.Cluster{}, nil), failing, host)
+	return New(services.IPv4, services.NewCatalog(document.Services, services.Cluster{}), failing, host)
 }
 
 var web = services.Name{Namespace: "default", Name: "web"}

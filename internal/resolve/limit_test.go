@@ -25,7 +25,7 @@ func TestNamesWithManyAddressesStayWithinTheLimit(t *testing.T) {
 	// Each counts as 640,400 rules with all the addresses.
 	a, b, c := service("a"), service("b"), service("c")
 	in := Input{
-		Catalog: services.NewCatalog([]*services.Service{a, b, c}, services.Cluster{}, nil),
+		Catalog: services.NewCatalog([]*services.Service{a, b, c}, services.Cluster{}),
 		Memory:  Memory{Answers: Answers{"many.lan": {Addresses: addresses}}}, Here: &services.Locality{},
 	}
 	var stage Stage

@@ -29,7 +29,7 @@ func inputOf(t *testing.T, text string, answers Answers) Input {
 		t.Fatal(problems)
 	}
 	return Input{
-		Catalog: services.NewCatalog(document.Services, document.Cluster, nil), Memory: Memory{Answers: answers}, Maintenance: settings.Maintenance, ServiceRanges: settings.ServiceCIDRs,
+		Catalog: services.NewCatalog(document.Services, document.Cluster), Memory: Memory{Answers: answers}, Maintenance: settings.Maintenance, ServiceRanges: settings.ServiceCIDRs,
 		Here: &services.Locality{NodeName: "node-a", BridgeSubnets: []netip.Prefix{netip.MustParsePrefix("10.1.0.0/24")}},
 	}
 }

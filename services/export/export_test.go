@@ -71,7 +71,7 @@ func document(t testing.TB, name string, data []byte) *services.Document {
 }
 
 func revision(d *services.Document) string {
-	return services.NewCatalog(d.Services, d.Cluster, nil).Revision()
+	return services.NewCatalog(d.Services, d.Cluster).Revision()
 }
 
 func asTOML(t testing.TB, d *services.Document) string {

@@ -77,8 +77,8 @@ func TestHintsAreOutsideTheRevisionAndWrittenOnlyWhereTheySteer(t *testing.T) {
 	if text := asTOML(t, hinted(east+", forNodes: [{name: a}]", west)); !strings.Contains(text, `for_zones = ["west"]`) || strings.Contains(text, "for_nodes") {
 		t.Error(text)
 	}
-	before := services.NewCatalog(hinted("", "").Services, services.Cluster{}, nil)
-	after := services.NewCatalog(hinted(east, west).Services, services.Cluster{}, before)
+	before := services.NewCatalog(hinted("", "").Services, services.Cluster{})
+	after := services.NewCatalog(hinted(east, west).Services, services.Cluster{})
 	if changes := after.ChangesSince(before); before.Revision() != after.Revision() || len(changes) != 1 || !strings.Contains(changes[0].Differences()[0].Key, "hints") {
 		t.Errorf("revisions %s and %s, changes %v", before.Revision(), after.Revision(), changes)
 	}

@@ -14,7 +14,7 @@ func TestNamesAndHTTPKeysAreInTheRevisionAndWrittenBack(t *testing.T) {
 		if len(problems)+len(document.Warnings) > 0 {
 			t.Fatalf("%s: %v %v", text, problems, document.Warnings)
 		}
-		return services.NewCatalog(document.Services, document.Cluster, nil).Revision(), document
+		return services.NewCatalog(document.Services, document.Cluster).Revision(), document
 	}
 	seen := map[string]int{}
 	for i, same := range [][]string{

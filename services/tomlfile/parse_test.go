@@ -55,7 +55,7 @@ func mustParse(t testing.TB, text string) *services.Document {
 }
 
 func revision(list []*services.Service) string {
-	return services.NewCatalog(slices.Clone(list), services.Cluster{}, nil).Revision()
+	return services.NewCatalog(slices.Clone(list), services.Cluster{}).Revision()
 }
 
 func TestEveryKeyIsRead(t *testing.T) {

@@ -26,7 +26,7 @@ nodes = [{ name = "a", zone = "east" }]
 	if again := mustParse(t, text.String()).Cluster; again.SourceRevision != 9007199254740993 || !reflect.DeepEqual(again, document.Cluster) {
 		t.Errorf("got %+v from\n%s", again, &text)
 	}
-	if a, b := services.NewCatalog(document.Services, document.Cluster, nil), services.NewCatalog(document.Services, services.Cluster{}, nil); a.Revision() != b.Revision() {
+	if a, b := services.NewCatalog(document.Services, document.Cluster), services.NewCatalog(document.Services, services.Cluster{}); a.Revision() != b.Revision() {
 		t.Error("the source revision is part of the revision")
 	}
 }

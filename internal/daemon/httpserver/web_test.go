@@ -94,7 +94,8 @@ func viewOf(name string, port uint16, endpoints ...services.Endpoint) View {
 			HealthCheckNodePort: port,
 			HealthCheck:         &check,
 			Endpoints:           endpoints,
-		}}, services.Cluster{}, nil),
+		}}, services.Cluster{}),
+
 		Locality:       &services.Locality{NodeName: "a", Addresses: []netip.Addr{loopback, loopback.Next()}},
 		NodePortRanges: []netip.Prefix{netip.PrefixFrom(loopback, 32)},
 	}

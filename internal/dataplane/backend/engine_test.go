@@ -142,7 +142,7 @@ func (r *rig) sync(verify bool, endpoints ...int) (Written, error) {
 			})
 		}
 	}
-	to := plan.New(services.IPv4, services.NewCatalog(list, services.Cluster{}, nil), nil, plan.Host{})
+	to := plan.New(services.IPv4, services.NewCatalog(list, services.Cluster{}), nil, plan.Host{})
 	w, err := r.Sync(r.t.Context(), to.Since(r.written), verify)
 	if err == nil {
 		r.written = to

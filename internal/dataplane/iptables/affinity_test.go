@@ -17,7 +17,7 @@ func TestOnlyCurrentClientsFillAnAffinityList(t *testing.T) {
 		Name: services.Name{Namespace: "shop", Name: "web"}, Affinity: services.AffinityClientIP, AffinityTimeout: time.Minute,
 		Ports: []services.Port{{Port: 80}}, Endpoints: []services.Endpoint{{Address: netip.MustParseAddr("172.20.0.2")}},
 	}
-	catalog := services.NewCatalog([]*services.Service{s}, services.Cluster{}, nil)
+	catalog := services.NewCatalog([]*services.Service{s}, services.Cluster{})
 	now, tick := jiffies()
 	for _, c := range []struct {
 		ages []time.Duration

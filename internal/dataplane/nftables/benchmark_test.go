@@ -24,7 +24,7 @@ func manyServices(n int, edit func(*services.Service)) *services.Catalog {
 		edit(s)
 		list[i] = s
 	}
-	return services.NewCatalog(list, services.Cluster{}, nil)
+	return services.NewCatalog(list, services.Cluster{})
 }
 
 // BenchmarkTable times the kernel's part too, in the test's own network namespace.

@@ -74,7 +74,7 @@ func Convert(ctx context.Context, paths []string, o Options) (text []byte, warni
 		}
 	}
 	in.lineage.Revision = cmp.Or(o.Revision, in.lineage.Revision)
-	text, err = published.Write(services.NewCatalog(all, whole.Cluster, nil), in.checked, in.lineage, warnings)
+	text, err = published.Write(services.NewCatalog(all, whole.Cluster), in.checked, in.lineage, warnings)
 	return text, warnings, err
 }
 
@@ -159,7 +159,7 @@ func keepLastGood(path string, exports map[string]*kube.Objects) error {
 // definitions: only a node knows which of them is active.
 func withoutRepeats(all []*services.Service) (rest []*services.Service, warnings []conditions.Condition) {
 	revision := func(s *services.Service) string {
-		return services.NewCatalog([]*services.Service{s}, services.Cluster{}, nil).Revision()
+		return services.NewCatalog([]*services.Service{s}, services.Cluster{}).Revision()
 	}
 	first, contested := map[services.Name]*services.Service{}, map[services.Name]bool{}
 	for _, s := range all {

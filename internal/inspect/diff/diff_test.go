@@ -27,7 +27,7 @@ func service(n int) *services.Service {
 }
 
 func catalogOf(list ...*services.Service) *services.Catalog {
-	return services.NewCatalog(slices.Clone(list), services.Cluster{}, nil)
+	return services.NewCatalog(slices.Clone(list), services.Cluster{})
 }
 
 func rulesFor(catalog *services.Catalog) render.RuleSet {

@@ -46,7 +46,7 @@ func examOn(t *testing.T, machine files) *exam {
 		t.Fatal(problems)
 	}
 	e := &exam{machine: root, served: []services.Family{services.IPv4}}
-	e.Input = dataplane.Input{Settings: parsed, Catalog: services.NewCatalog(document.Services, services.Cluster{}, nil)}
+	e.Input = dataplane.Input{Settings: parsed, Catalog: services.NewCatalog(document.Services, services.Cluster{})}
 	e.Options.ConfigPath = config.DefaultPath
 	var err error
 	host, err := dataplane.Survey(e.Input)
