@@ -35,7 +35,7 @@ func (h *History) Undo(id int, since time.Duration) (*Undo, error) {
 	h.disk.Lock()
 	defer h.disk.Unlock()
 	h.mu.Lock()
-	u := &Undo{sum: h.sum}
+	u, sources := &Undo{sum: h.sum}, h.result.Sources
 	h.mu.Unlock()
 	unsaved, err := h.numbered()
 	saved, unread := h.read()
@@ -49,7 +49,7 @@ func (h *History) Undo(id int, since time.Duration) (*Undo, error) {
 		return u, err
 	}
 
-	u.records, err = choose(all, u.sum, since, time.Since(h.started))
+	u.records, err = choose(all, sources, u.sum, since, time.Since(h.started))
 	if err != nil {
 		return nil, err
 	}
@@ -72,11 +72,13 @@ func (h *History) Undo(id int, since time.Duration) (*Undo, error) {
 
 // choose returns the changes to undo, newest first. It refuses where it cannot be sure
 // that they are the last: to undo an older change instead would make an outage worse.
-func choose(all []record, sum uint64, since, uptime time.Duration) (chosen []record, err error) {
-	var turnedDown *record        // the newest save that is still rejected or blocked
-	repaired := map[string]bool{} // by path
+func choose(all []record, sources []source.Source, sum uint64, since, uptime time.Duration) (chosen []record, err error) {
+	var turnedDown *record // the newest save that is still rejected or blocked
+	stillTurnedDown := func(path string) bool {
+		return slices.ContainsFunc(sources, func(s source.Source) bool { return s.Path == path && s.Rejected })
+	}
 	whole := len(all) == 0 || all[0].ID == 1
-	for _, r := range slices.Backward(all) {
+	for i, r := range slices.Backward(all) {
 		if !r.byHand() {
 			continue
 		}
@@ -102,12 +104,8 @@ func choose(all []record, sum uint64, since, uptime time.Duration) (chosen []rec
 		case effective:
 			return []record{r}, nil
 		case r.Kind == Rejected || r.Kind == Blocked:
-			if turnedDown == nil && !repaired[r.Files[0]] {
+			if turnedDown == nil && slices.ContainsFunc(r.Files, stillTurnedDown) && !r.repeats(all[:i]) {
 				turnedDown = &r
-			}
-		default:
-			for _, path := range r.Files {
-				repaired[path] = true
 			}
 		}
 	}
@@ -120,6 +118,17 @@ func choose(all []record, sum uint64, since, uptime time.Duration) (chosen []rec
 		return nil, fmt.Errorf("the history does not reach back %s: give a shorter time", since)
 	}
 	return chosen, nil
+}
+
+// repeats reports whether the last record of the same file says the same. Each
+// start records again what is still rejected or blocked, though nothing was saved.
+func (r *record) repeats(earlier []record) bool {
+	for _, e := range slices.Backward(earlier) {
+		if slices.Contains(e.Files, r.Files[0]) {
+			return e.Kind == r.Kind && e.Message == r.Message
+		}
+	}
+	return false
 }
 
 // hides reports whether a rejected or blocked save, which may be nil, is more likely

@@ -54,6 +54,13 @@ func TestTheLastChangeOrARefusal(t *testing.T) {
 		"new settings":        {func(n *node) { n.edit("../stillproxy.toml", "masquerade_all = true") }, "stillproxy.toml@2"},
 		"a rejected file":     {func(n *node) { n.edit("c.toml", "[oops") }, "c.toml, was rejected"},
 		"and then a good one": {func(n *node) { n.edit("c.toml", "[oops"); n.edit("c.toml", "#") }, "a.toml@1"},
+		"rejected long before": {func(n *node) {
+			n.edit("c.toml", "[oops")
+			n.edit("b.toml", wrong)
+			n.restart()
+			n.edit() // a start records the rejection again
+		}, "b.toml@3"},
+		"repaired while down": {func(n *node) { n.edit("c.toml", "[oops"); n.write("c.toml", ""); n.restart() }, "a.toml@1"},
 		"rejected with it":    {func(n *node) { n.edit("c.toml", "[oops", "b.toml", wrong) }, "b.toml@2"},
 	} {
 		t.Run(name, func(t *testing.T) {
