@@ -361,3 +361,12 @@ func TestFormatOneOpens(t *testing.T) {
 		}
 	}
 }
+
+func TestMarksOfAnEarlierReleaseAreRemoved(t *testing.T) {
+	s := newHost(t, "", web, toml("x@1>1"), "state/outdated-0a1b", "")
+	s.watch()
+	s.stop()
+	if _, err := os.Stat(s.path("state/outdated-0a1b")); !errors.Is(err, fs.ErrNotExist) {
+		t.Errorf("got %v", err)
+	}
+}

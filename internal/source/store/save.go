@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/json"
 	"errors"
+	"io/fs"
 	"os"
 	"path/filepath"
 
@@ -59,6 +60,9 @@ func (d *Dir) Save(o *merge.Outcome, rollback *Rollback, run Run) error {
 		return err
 	}
 	d.prune(index)
+	if d.whole == nil {
+		d.removeOldMarks()
+	}
 	d.whole, d.sums, d.rollback = b.whole, b.sums, rollback
 	return nil
 }
@@ -97,6 +101,14 @@ func (d *Dir) prune(index Index) {
 	}
 	for name := range unused {
 		_ = os.Remove(filepath.Join(d.Path, contentDir, name))
+	}
+}
+
+// removeOldMarks removes the empty files with which earlier releases marked content that they could not save.
+func (d *Dir) removeOldMarks() {
+	names, _ := fs.Glob(os.DirFS(d.Path), "outdated-*")
+	for _, name := range names {
+		_ = os.Remove(filepath.Join(d.Path, name))
 	}
 }
 
