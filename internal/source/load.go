@@ -56,6 +56,7 @@ type reader struct {
 
 	flagProblems, damage []conditions.Condition
 	pins                 pins
+	lapsed               pins            // have ended, but resume if the wrong content comes back
 	rollback             *store.Rollback // the pins, as they are stored
 	remembered           *Result         // what the last run left active, if that is known in full
 }
@@ -79,7 +80,7 @@ func newReader(o Options) *reader {
 			o.Progress(file, done, total)
 		}
 	}
-	return &reader{options: o, files: f, scanner: files.NewScanner(f), rollback: &store.Rollback{}}
+	return &reader{options: o, files: f, scanner: files.NewScanner(f), rollback: &store.Rollback{}, lapsed: pins{}}
 }
 
 func (r *reader) defaults() *files.Content {
@@ -165,7 +166,7 @@ func (r *reader) noteDamage(dir string, err error) {
 }
 
 func (r *reader) decide(in merge.Input) *Result {
-	result := r.resultOf(r.state.Commit(merge.Decide(r.state, r.pins.over(in))))
+	result := r.resultOf(r.state.Commit(r.pins.decide(r.state, in)))
 	result.Conditions = append(result.Conditions, r.flagProblems...)
 	if !r.serving && result.Catalog.Size().Services == 0 {
 		problems, _ := conditions.Split(result.Conditions)

@@ -19,11 +19,16 @@ import (
 	"stillproxy/internal/source/store"
 )
 
-// pin is an earlier version that the merge is shown instead of a file.
+// resumeTime is how long a rollback can resume after its file was deleted or made invalid.
+// A deploy may empty a directory, and then copy the same wrong file into it.
+const resumeTime = 10 * time.Minute
+
+// pin is the earlier version that a file is rolled back to.
 type pin struct {
 	store.Version
-	reading *files.Reading // nil hides the file
+	content *files.Content // nil for a file that was not there
 	goneAt  time.Time      // since when the file itself has been missing
+	endedAt time.Time
 }
 
 // pins are the files that are rolled back, by path.
@@ -54,10 +59,7 @@ func (r *reader) pinsOf(versions []store.Version) (pins, error) {
 		if err != nil {
 			return nil, fmt.Errorf("the earlier content of %s cannot be read: %w", v.Path, err)
 		}
-		all[v.Path] = &pin{Version: v}
-		if c != nil {
-			all[v.Path].reading = &files.Reading{Content: c, Modified: time.Now()}
-		}
+		all[v.Path] = &pin{Version: v, content: c}
 	}
 	return all, nil
 }
@@ -78,17 +80,18 @@ func (w *Watcher) rollBack(r *reload, in merge.Input) (force bool, err error) {
 	in.Reload = true
 	without := in
 	without.Next = in.Current // the scan has listed the sources that the rollback names
-	before := merge.Decide(w.state, w.pins.over(without))
+	before := w.pins.decide(w.state, without)
 	for _, f := range before.Files {
 		// A file that is invalid now may be put back to the wrong content, which is its last good.
-		if p := r.pins[f.Path]; p != nil && w.pins[f.Path] == nil && w.scanner.Reading(f.Path) != nil {
+		p := r.pins[f.Path]
+		if p != nil && w.pins[f.Path] == nil && f.Latest != nil && identityOf(f.Good) != p.Identity {
 			p.Over = identityOf(f.Good)
 		}
 	}
 	for path, p := range r.pins {
 		now := w.scanner.Reading(path).Any()
 		p.Over += cmp.Or(w.pins[path], &pin{}).Over + identityOf(now)
-		p.Export = now.IsExport() || p.reading.Valid().IsExport()
+		p.Export = now.IsExport() || p.content.IsExport()
 	}
 	// What a rollback removes is meant, but it must not let another file's change through.
 	force = len(r.pins) > 0 && !slices.ContainsFunc(before.Files, func(f *merge.File) bool {
@@ -96,10 +99,13 @@ func (w *Watcher) rollBack(r *reload, in merge.Input) (force bool, err error) {
 	})
 	if r.check != nil {
 		in.Force = force
-		err = r.check(ResultOf(before.Outcome), ResultOf(merge.Decide(w.state, next.over(in)).Outcome))
+		err = r.check(ResultOf(before.Outcome), ResultOf(next.decide(w.state, in).Outcome))
 	}
 	if err == nil {
 		w.setPins(next)
+	}
+	if len(r.pins) == 0 {
+		clear(w.lapsed)
 	}
 	return force && err == nil, err
 }
@@ -116,36 +122,59 @@ func (r *reader) setPins(p pins) {
 
 // settings returns those of a settings file that is rolled back, or nil.
 func (p pins) settings(path string) *config.Settings {
-	if p[path] == nil || p[path].reading == nil {
+	if p[path] == nil || p[path].content == nil {
 		return nil
 	}
-	return p[path].reading.Content.Settings
+	return p[path].content.Settings
 }
 
 // endPins ends the rollback of each file that has new content, or has been missing for longer
 // than a save takes. It returns when to look again, or zero.
 func (r *reader) endPins(now time.Time, reload bool) (wake time.Time) {
 	left := maps.Clone(r.pins)
+	end := func(path string) {
+		r.lapsed[path], left[path].endedAt = left[path], now
+		delete(left, path)
+	}
 	for path, p := range r.pins {
 		switch {
 		case p.Export:
 		case p.Over != "" && r.scanner.Reading(path) == nil && isDeleted(path):
 			p.goneAt = cmp.Or(p.goneAt, now)
-			if end := p.goneAt.Add(files.MoveTime); !reload && now.Before(end) {
-				wake = files.Earliest(wake, end)
+			due := p.goneAt.Add(files.MoveTime)
+			if !reload && now.Before(due) {
+				wake = files.Earliest(wake, due)
 			} else {
-				delete(left, path)
+				end(path)
 			}
 		case strings.Contains(p.Over, identityOf(r.scanner.Reading(path).Any())):
 			p.goneAt = time.Time{}
 		default:
-			delete(left, path)
+			end(path)
 		}
 	}
-	if len(left) < len(r.pins) {
+	r.resume(left, now)
+	if !maps.Equal(left, r.pins) {
 		r.setPins(left)
 	}
 	return wake
+}
+
+// resume adds the lapsed pins whose files have the wrong content again. Valid new content ends one for good.
+func (r *reader) resume(active pins, now time.Time) {
+	for path, p := range r.lapsed {
+		reading := r.scanner.Reading(path)
+		identity := identityOf(reading.Any())
+		switch {
+		case now.Sub(p.endedAt) > resumeTime:
+			delete(r.lapsed, path)
+		case identity != "" && strings.Contains(p.Over, identity):
+			active[path], p.goneAt = cmp.Or(active[path], p), time.Time{}
+			delete(r.lapsed, path)
+		case reading.Valid() != nil:
+			delete(r.lapsed, path)
+		}
+	}
 }
 
 func isDeleted(path string) bool {
@@ -154,26 +183,13 @@ func isDeleted(path string) bool {
 	return errors.Is(err, fs.ErrNotExist) && dirErr == nil
 }
 
-// over returns the input with the earlier versions in place of their files.
-func (p pins) over(in merge.Input) merge.Input {
-	if len(p) == 0 {
-		return in
+// decide is merge.Decide with these files rolled back.
+func (p pins) decide(s *merge.State, in merge.Input) *merge.Decision {
+	in.Earlier = map[string]*files.Content{}
+	for path, earlier := range p {
+		in.Earlier[path] = earlier.content
 	}
-	for _, l := range []*files.Layout{&in.Current, &in.Next} {
-		l.Entries = slices.Clone(l.Entries)
-		for _, path := range slices.Sorted(maps.Keys(p)) {
-			i := slices.IndexFunc(l.Entries, func(e files.Entry) bool { return e.Path == path })
-			if i < 0 {
-				i = len(l.Entries)
-				l.Entries = append(l.Entries, files.Entry{})
-			}
-			l.Entries[i] = files.Entry{Path: path, Reading: p[path].reading}
-			if p[path].reading == nil {
-				l.Entries = slices.Delete(l.Entries, i, i+1)
-			}
-		}
-	}
-	return in
+	return merge.Decide(s, in)
 }
 
 // resultOf is ResultOf with the rollback, and with what a receipt needs.

@@ -159,3 +159,58 @@ func TestStateOfE2cb9a1OpensWithItsRollback(t *testing.T) {
 	s.rename("aside", "etc/services.d")
 	opens()
 }
+
+func TestRollbackResumesWhenTheWrongContentComesBack(t *testing.T) {
+	for name, c := range map[string]struct {
+		step func(s *host)
+		want string
+	}{
+		"deleted": {func(s *host) { s.remove(web) }, "x@1>1"},
+		"invalid": {func(s *host) { s.replace(web, typo) }, "x@1>1"},
+		"fixed":   {func(s *host) { s.replace(web, right) }, "x@1>2"},
+		"deleted and ended": {func(s *host) {
+			s.remove(web)
+			_, err := s.watcher.EndRollback(s.t.Context())
+			s.check(err)
+		}, "x@1>2"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := newHost(t, "", web, wrong)
+			s.watch()
+			s.rollBack(s.version(web, right))
+			c.step(s)
+			s.reload()
+			if len(s.RolledBack) > 0 {
+				t.Fatal("it is still rolled back")
+			}
+			s.replace(web, wrong)
+			s.reload()
+			if got := summary(s.Catalog); got != c.want {
+				t.Errorf("got %s, want %s", got, c.want)
+			}
+		})
+	}
+}
+
+func TestPuttingTheEarlierContentBackEndsARollback(t *testing.T) {
+	s := newHost(t, "", web, right)
+	s.watch()
+	s.replace(web, typo)
+	s.reload()
+	s.rollBack(s.version(web, right))
+	s.replace(web, right)
+	s.reload()
+	s.is("x@1>1")
+}
+
+func TestRollbackServesNoFileThatIsNoSource(t *testing.T) {
+	s := newHost(t, "", web, wrong, "other.d/y.toml", toml("y@2>1"))
+	s.watch()
+	s.rollBack(s.version(web, right))
+	s.configure(`sources = "other.d"`)
+	s.reload()
+	s.is("y@2>1", "rolled back")
+	s.configure("")
+	s.reload()
+	s.is("x@1>1", "rolled back")
+}

@@ -15,12 +15,13 @@ import (
 // FileState says which version a file uses, and why.
 type FileState uint8
 
-// The states of a file. A rollback is none: its version comes as the file's latest content.
+// The states of a file.
 const (
-	Accepted FileState = iota // its latest content
-	Rejected                  // its last good content, as the latest is invalid or cannot be read
-	Blocked                   // its last good content, by the mass-removal guard
-	Deleted                   // none; its services are about to go
+	Accepted   FileState = iota // its latest content
+	Rejected                    // its last good content, as the latest is invalid or cannot be read
+	Blocked                     // its last good content, by the mass-removal guard
+	RolledBack                  // an earlier content, by the operator's rollback
+	Deleted                     // none; its services are about to go
 )
 
 // Version is content that a file can use.
@@ -65,7 +66,9 @@ var noFile = &File{offer: &offer{}}
 func (f *File) Services() int { return len(f.offer.definitions) - len(f.waiting) + len(f.kept) }
 
 // Listed reports whether there is anything to show of the file.
-func (f *File) Listed() bool { return f.Latest != nil && !f.muted || f.Services() > 0 }
+func (f *File) Listed() bool {
+	return f.Latest != nil && !f.muted || f.Services() > 0 || f.State == RolledBack
+}
 
 func (f *File) gone() bool { return f.State == Deleted }
 
@@ -97,7 +100,7 @@ func (d *Decision) gatherFiles() {
 		earlier[f.Path] = f
 	}
 	unread := map[string]bool{} // any of these may have been a directory
-	for i, e := range d.layout.Entries {
+	for i, e := range d.entries() {
 		if e.Reading.Valid() == nil {
 			unread[e.Path] = true
 		}
@@ -138,9 +141,13 @@ func (d *Decision) justGone(f *File) bool {
 	return f.gone() && !d.in.Reload && d.in.Now.Before(f.goneAt.Add(files.MoveTime))
 }
 
-// choose gives a file its latest content if that could be read, and else leaves its last good one.
+// choose gives a file the content of its rollback, or its latest if that could be read,
+// and else leaves its last good one.
 func (d *Decision) choose(f *File, isSettings bool) {
 	switch r := f.Latest; {
+	case d.in.Earlier[f.Path] != nil:
+		f.State = RolledBack
+		f.use(d.in.Earlier[f.Path])
 	case r == nil:
 	case isSettings && d.from.needsNoSettingsFile(r):
 		f.Good, f.Latest = d.from.options.Defaults, nil
@@ -150,12 +157,19 @@ func (d *Decision) choose(f *File, isSettings bool) {
 	case len(r.Content.Problems) > 0:
 		f.reject(r.Content.Problems...)
 		f.partial = r.Content.Document
-	case r.Content != f.Good:
-		f.Version = Version{Good: r.Content}
-		if r.Content.Objects != nil {
-			f.objects = new(*r.Content.Objects)
-			f.objects.KeepLastGood(f.before.objects)
-		}
+	default:
+		f.use(r.Content)
+	}
+}
+
+func (f *File) use(c *files.Content) {
+	if c == f.Good {
+		return
+	}
+	f.Version = Version{Good: c}
+	if c.Objects != nil {
+		f.objects = new(*c.Objects)
+		f.objects.KeepLastGood(f.before.objects)
 	}
 }
 

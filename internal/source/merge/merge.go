@@ -8,6 +8,7 @@
 package merge
 
 import (
+	"cmp"
 	"net/netip"
 	"path/filepath"
 	"slices"
@@ -42,7 +43,9 @@ type Options struct {
 // Input is all that a decision is told of the world.
 type Input struct {
 	files.View
-	Now time.Time
+	// Earlier holds, by path, the content that files are rolled back to. It is nil for one that was not there.
+	Earlier map[string]*files.Content
+	Now     time.Time
 	// Reload means that someone waits for the answer: removals are not delayed,
 	// and rejected files are searched for further errors.
 	Reload bool
@@ -106,8 +109,10 @@ type Decision struct {
 func Decide(s *State, in Input) *Decision {
 	var refusal []conditions.Condition
 	blockedOf := 0
-	if next := s.offeredSettings(in.Next.Entries[0].Reading); next != nil && next != s.settings {
-		refusal = s.options.Gateways.refuse(in.Next.Entries[0].Path, next, s.ServiceCIDRs)
+	own := in.Next.Entries[0]
+	next := cmp.Or(in.Earlier[own.Path], s.offeredSettings(own.Reading))
+	if next != nil && next != s.settings {
+		refusal = s.options.Gateways.refuse(own.Path, next, s.ServiceCIDRs)
 		if refusal == nil {
 			d := s.decide(in, next, in.Next, nil)
 			refusal = d.objections()

@@ -63,7 +63,7 @@ func (d *Decision) finish(f *File) {
 	if c := cmp.Or(f.Good, f.Latest.Any()); c != nil {
 		f.Format = c.Format
 	}
-	if f.State == Accepted && !f.Good.IsExport() && len(f.offer.problems) > 0 {
+	if (f.State == Accepted || f.State == RolledBack) && !f.Good.IsExport() && len(f.offer.problems) > 0 {
 		f.State = Rejected // by rules that came after it
 	}
 	if d.justGone(f) {
@@ -145,7 +145,7 @@ func (d *Decision) checkRevision(f *File) []conditions.Condition {
 // checkAge reports a stale export, or notes when that will change.
 func (d *Decision) checkAge(f *File) {
 	limit := d.Settings.StaleAfter
-	if limit <= 0 || !f.Good.IsExport() || f.State == Rejected || f.Latest == nil {
+	if limit <= 0 || !f.Good.IsExport() || f.State == Rejected || f.State == RolledBack || f.Latest == nil {
 		return
 	}
 	written := f.Latest.Modified
