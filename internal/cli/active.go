@@ -38,10 +38,8 @@ func (a *app) served(ctx context.Context) *served {
 	defer cancel()
 	s, runDir := &served{}, a.settings().RunDir
 	answer, err := control.Ask(soon, runDir, control.Request{Verb: control.Inspect})
-	var saved control.Facts
-	read := sync.OnceValues(func() (*source.Result, error) { return source.ReadReceipt(runDir, &saved) })
 	s.receipt = sync.OnceValue(func() *dataplane.Input {
-		result, err := read()
+		result, err := source.ReadReceipt(runDir, &control.Facts{})
 		if err != nil {
 			return nil
 		}
@@ -53,8 +51,7 @@ func (a *app) served(ctx context.Context) *served {
 		runDir = s.facts.RunDir
 		return s
 	}
-	_, _ = read()
-	s.facts = saved
+	_ = source.ReadReceiptRest(runDir, &s.facts) // without a receipt, none are known
 	switch {
 	case errors.Is(err, control.ErrNotRunning):
 		s.facts.DNSPort = 0 // nobody listens there now

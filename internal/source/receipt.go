@@ -52,3 +52,12 @@ func ReadReceipt(runDir string, rest any) (*Result, error) {
 	result.run = m.Run
 	return result, cmp.Or(m.Damage, json.Unmarshal(m.Run.Rest, rest))
 }
+
+// ReadReceiptRest fills in only rest, which costs the same for any number of services.
+func ReadReceiptRest(runDir string, rest any) error {
+	index, _, err := store.ReadIndex(ReceiptDir(runDir))
+	if err != nil {
+		return err
+	}
+	return json.Unmarshal(index.Run.Rest, rest)
+}

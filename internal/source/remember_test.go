@@ -283,6 +283,10 @@ func TestReceiptGivesBackWhatWasServed(t *testing.T) {
 		if summary(got.Catalog) != want || rest != "facts" || got.Settings.NodeName != "flagged" {
 			t.Errorf("got %s, %q and %s, want %s", summary(got.Catalog), rest, got.Settings.NodeName, want)
 		}
+		var alone string
+		if err := ReadReceiptRest(s.path("run"), &alone); err != nil || alone != rest {
+			t.Errorf("the rest alone is %q, %v", alone, err)
+		}
 	}
 }
 
