@@ -186,7 +186,7 @@ func TestRollbackChangesNoOtherService(t *testing.T) {
 // A daemon of the last release ignores a field that it does not know, and refuses such a verb.
 func TestSinceIsNoPlainRollbackToAnOlderDaemon(t *testing.T) {
 	t.Parallel()
-	n := &node{t: t, Host: labtest.New(t, lab.Options{}).NodeA}
+	n := &node{t: t, Host: labtest.New(t, lab.Options{Backend: lab.Native}).NodeA}
 	n.set("")
 	labtest.Check(t, os.MkdirAll(n.RunDir(), 0o755))
 	listener, err := net.Listen("unix", filepath.Join(n.RunDir(), "control.sock"))
