@@ -29,6 +29,7 @@ import (
 	"stillproxy/internal/resolve"
 	"stillproxy/internal/source"
 	"stillproxy/internal/source/store"
+	"stillproxy/internal/traffic"
 	"stillproxy/internal/version"
 	"stillproxy/route"
 	"stillproxy/services"
@@ -47,6 +48,7 @@ type daemon struct {
 	writer  *store.Writer // of state_dir
 	syncer  *dataplane.Syncer
 	checker *health.Checker
+	traffic traffic.Watcher
 	metrics *metrics.Metrics
 	counts  counts.Collector
 	web     *httpserver.Server

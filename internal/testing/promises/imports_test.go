@@ -11,7 +11,7 @@ import (
 
 // folders go from the top down. Each imports only those after it. A subfolder counts as its folder.
 var folders = strings.Fields(`
-	cli daemon inspect control announce dns resolve fleet dataplane render route health history
+	cli daemon inspect control announce dns resolve fleet dataplane render route health traffic history
 	source plan config netfilter services tomlvalue conditions screen nudge version`)
 
 // placeOf returns the place of a package's folder, or -1.

@@ -1,0 +1,38 @@
+package traffic
+
+import (
+	"net/netip"
+	"time"
+)
+
+// Kind says what became of an attempt to connect.
+type Kind uint8
+
+const (
+	// Unanswered means that the SYN left for the endpoint, and the client had to send it again.
+	Unanswered Kind = iota
+	// Refused means that the endpoint answered the SYN with a reset.
+	Refused
+	// Dropped means that a SYN which our rules give an endpoint never left this node: a firewall rule,
+	// no route, forwarding off, or no source port left. What the service itself turns away does not count.
+	Dropped
+	// Untracked means that a NOTRACK rule kept a SYN for a service from being translated.
+	Untracked
+)
+
+func (k Kind) String() string { return [...]string{"unanswered", "refused", "dropped", "untracked"}[k] }
+
+// Event is one failed attempt to open a TCP connection to a service. Events are
+// samples: the kernel limits their rate for each client and destination.
+type Event struct {
+	Kind Kind
+	Time time.Time // when the packet was seen
+	// Client may be this node's masquerading address in a Refused event, before Linux 4.4.
+	Client netip.AddrPort
+	// Dialled is the service's address. A Refused event may lack it before Linux 4.4.
+	Dialled netip.AddrPort
+	// Endpoint is missing if the SYN was Untracked, and may be if it was Dropped.
+	Endpoint netip.AddrPort
+	// Link is the index of the link that leads to the endpoint, or zero if that is not known.
+	Link int
+}
