@@ -2,7 +2,6 @@ package route
 
 import (
 	"errors"
-	"net/netip"
 	"slices"
 	"strings"
 
@@ -48,36 +47,29 @@ func (h *Host) setHairpins(bridge *Link, out *Outcome) {
 
 // hairpinModes sorts a bridge's ports by their mode.
 func hairpinModes(bridge *Link) (on, off Links, _ error) {
-	replies, err := linkRequest(unix.RTM_GETLINK, unix.NLM_F_DUMP, unix.AF_BRIDGE, 0)
-	if err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) {
-		return nil, nil, err
-	}
-	for _, reply := range replies {
-		port := bridge.Ports.Link(int(nl.DeserializeIfInfomsg(reply).Index))
-		mode := netfilter.Get(reply[unix.SizeofIfInfomsg:], unix.IFLA_PROTINFO, nl.IFLA_BRPORT_MODE)
-		switch {
-		case port == nil || len(mode) == 0:
-		case mode[0] != 0:
-			on = append(on, port)
-		default:
-			off = append(off, port)
+	ports, err := bridge.ReadPorts()
+	for _, port := range ports {
+		if port.Hairpin {
+			on = append(on, port.Link)
+		} else {
+			off = append(off, port.Link)
 		}
 	}
-	return on, off, nil
+	return on, off, err
 }
 
 // uplinkTest returns a test for the bridge's ports that may lead to other machines.
 func (h *Host) uplinkTest(bridge *Link) func(*Link) bool {
-	var toGateways []string
+	var toGateways Links
 	for _, r := range h.routes {
 		if r.Link == bridge && r.IsDefault() && r.Via.IsValid() {
-			toGateways = append(toGateways, bridge.PortOf(r.Via))
+			toGateways = append(toGateways, h.ReadNeighbours().Port(Neighbour{bridge, r.Via}))
 		}
 	}
 	return func(port *Link) bool {
 		tap, isTap := port.Details.(*netlink.Tuntap)
 		switch {
-		case port.isCard() || slices.Contains(toGateways, port.Name):
+		case port.isCard() || slices.Contains(toGateways, port):
 			return true
 		case isTap:
 			// A VPN's tap leads to a network. libvirt names its own, and hypervisors ask for virtio headers.
@@ -107,21 +99,4 @@ func (h *Host) endsInContainer(l *Link) bool {
 		return hostEndName.MatchString(l.Name)
 	}
 	return netfilter.Get(replies[0][unix.SizeofIfInfomsg:], unix.IFLA_MASTER) == nil
-}
-
-// PortOf names the bridge's port that an address was last seen behind, if any.
-func (l *Link) PortOf(addr netip.Addr) string {
-	neighbours, _ := netlink.NeighList(l.Index, netlink.FAMILY_ALL)
-	i := slices.IndexFunc(neighbours, func(n netlink.Neigh) bool { return netfilter.Addr(n.IP) == addr && len(n.HardwareAddr) > 0 })
-	if i < 0 {
-		return ""
-	}
-	entries, _ := netlink.NeighList(0, unix.AF_BRIDGE)
-	for _, entry := range entries {
-		port := l.Ports.Link(entry.LinkIndex)
-		if port != nil && entry.MasterIndex == l.Index && slices.Equal(entry.HardwareAddr, neighbours[i].HardwareAddr) {
-			return port.Name
-		}
-	}
-	return ""
 }

@@ -2,6 +2,7 @@ package route
 
 import (
 	"encoding/binary"
+	"errors"
 	"net/netip"
 	"slices"
 
@@ -124,6 +125,12 @@ type Query struct {
 type Hop struct {
 	Route
 	Err error
+}
+
+// Unasked reports whether the look-up could not be made, as for want of descriptors. That is no evidence of an outage.
+func (hop Hop) Unasked() bool {
+	errno, _ := errors.AsType[unix.Errno](hop.Err)
+	return errno.Temporary()
 }
 
 // LookUp asks the kernel, which applies its routing rules and its reverse-path filter.

@@ -40,6 +40,8 @@ var checks = []struct {
 	{"node-name", checkNodeName},
 	{"endpoints", checkEndpoints},
 	{"endpoint-route", checkEndpointRoutes},
+	{"next-hop", checkNextHops},
+	{"neighbour", checkNeighbours},
 	{"external-ip", checkExternalIPs},
 	{"path", checkPaths},
 	{"kube-proxy", checkKubeProxy},

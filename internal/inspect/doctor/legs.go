@@ -55,8 +55,14 @@ func (e *exam) legs(family services.Family, rules *tracer.Ruleset) []*leg {
 	planned := slices.Collect(e.plans[family].Services())
 	// A jump that is missing altogether is the rules check's finding.
 	if rules.Hooked() {
+		floating := 0
 		for i, s := range planned {
-			m.addService(s, i < walkedInFull)
+			// A standby gets no traffic that would show a fault.
+			floats := floating < walkedInFull && e.floats(s)
+			if floats {
+				floating++
+			}
+			m.addService(s, i < walkedInFull || floats)
 		}
 		for _, at := range e.plans[family].Host.DNSSockets() {
 			m.addFrontend(services.Name{}, "built-in DNS", plan.Frontend{Socket: at}, nil)
@@ -75,6 +81,15 @@ func (e *exam) legs(family services.Family, rules *tracer.Ruleset) []*leg {
 	}
 	m.addOverlay()
 	return m.legs
+}
+
+func (e *exam) floats(s *plan.Service) bool {
+	for _, port := range s.Ports {
+		if slices.ContainsFunc(port.Frontends, func(f plan.Frontend) bool { return slices.Contains(e.Floating, f.Address) }) {
+			return true
+		}
+	}
+	return false
 }
 
 func (m *legMaker) add(kind legKind, from client, to tracer.Target, what string) *leg {

@@ -2,6 +2,7 @@ package doctor
 
 import (
 	"net/netip"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -139,15 +140,21 @@ func (s stop) matters() bool {
 	if s.rule == nil {
 		return !s.optional && !s.optionalRoute
 	}
-	isPolicy := func(prefix string) bool { return strings.HasPrefix(s.rule.Chain.Name, prefix) }
-	return !s.optional && !slices.ContainsFunc([]string{"cali-tw-", "cali-fw-", "cali-pi-", "cali-po-", "KUBE-POD-FW-", "WEAVE-NPC"}, isPolicy)
+	return !s.optional && !isPolicy(s.rule)
+}
+
+var policyChain = regexp.MustCompile(`^(cali-(tw|fw|pi|po|pri|pro)-|KUBE-POD-FW-|KUBE-NWPLCY|WEAVE-NPC)`)
+
+// isPolicy reports whether a rule is a network policy engine's.
+func isPolicy(r *tracer.Rule) bool {
+	return policyChain.MatchString(r.Chain.Name) || strings.HasSuffix(r.Chain.Table.Name, "-network-policies")
 }
 
 // checkPaths reports what the kernel's route lookups do to the legs.
 func checkPaths(e *exam) {
 	// What an earlier check has explained would only be said again, less well.
 	explained := e.drifted || slices.ContainsFunc(e.report.Findings, func(f Finding) bool {
-		return slices.Contains([]string{"service-route", "forwarding", "bridge-netfilter", "hairpin", "pod-range", "endpoint-route"}, f.Check)
+		return slices.Contains([]string{"service-route", "forwarding", "bridge-netfilter", "hairpin", "pod-range", "endpoint-route", "next-hop"}, f.Check)
 	})
 	e.reportStops(func(s stop, what string) (string, fix) {
 		cause, m := what+" fails: "+s.way.Cause, s.way.Misroute
@@ -158,6 +165,11 @@ func checkPaths(e *exam) {
 			return cause, run("%s rule add to %s lookup main pref 1", ip, e.host.PodRangeOf(m.Main)).
 				and(`"%s rule" lists the rules. Add this one at boot too, or keep the range out of the other table.`, ip)
 		case explained:
+		case m != nil && m.Bridge != "" && len(e.host.Named(m.Bridge).Ports) == 1:
+			return cause, run("%s", e.sync()).and("That makes the bridge promiscuous, so that the host routes such packets.")
+		case m != nil && m.Bridge != "":
+			return cause, run("%s", shell("ip", "link", "set", "dev", m.Bridge, "promisc", "on")).
+				and("The bridge's guests then get translated packets twice. If nothing needs bridge netfilter there, turn that off instead.")
 		case m != nil && m.Sysctl != "":
 			return cause, run("%s", shell("sysctl", "-w", m.Sysctl)).and("Put the same in a file in /etc/sysctl.d, to keep it after a reboot.")
 		default:

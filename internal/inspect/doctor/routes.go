@@ -165,36 +165,40 @@ func checkEndpointRoutes(e *exam) {
 	}
 	var order []group
 	lost, seen, overlay, nodes := map[group][]netip.Addr{}, map[netip.Addr]bool{}, e.overlay(), e.nodeAddresses()
-	users, podRoutes, tunnels := map[group]services.Name{}, e.podRoutes(), e.tunnels()
+	users, podRoutes := map[group]services.Name{}, e.podRoutes()
 	e.eachEndpoint(func(s *services.Service, endpoint *services.Endpoint) {
 		addr, g := endpoint.Address, group{fix: byHand("see that the pod network (such as flanneld) runs here and on their nodes, or correct the endpoints")}
 		family := services.FamilyOf(addr)
 		tunnelled := overlay != nil && overlay.Speaks(family)
-		hop, hole, dead := e.host.Hop(addr), netip.Prefix{}, e.host.DeadLinkTo(addr)
+		hop, hole, dead := e.host.Hop(addr), netip.Prefix{}, ""
 		if hop.Link == nil {
 			hole = e.host.Blackhole(addr)
 		}
+		// The default gateway may well reach a dead link's subnet, but not its pods.
+		if hop.Link == nil || e.host.IsPod(addr) && e.host.ByDefault(hop) {
+			dead = e.deadLinkTo(addr, podRoutes)
+		}
 		switch {
-		case seen[addr] || !e.speaks(family):
+		case seen[addr] || !e.speaks(family) || hop.Unasked():
 			return
 		case hole.IsValid():
 			g.why, g.fix = "a blackhole, prohibit or unreachable route for "+hole.String()+" covers", byHand(`run "%s route del %s", or correct the endpoints`, ipProgram(family), hole)
-		case dead != nil && e.host.Lost(hop):
-			g.why = dead.String() + ", so no packet reaches"
+		case dead != "":
+			g.why = dead + ", so no packet reaches"
 		case hop.Link == nil:
 			g.why = "no route leads to"
 		case hop.Link.IsBridge() && hop.Link != e.host.Bridge && !hop.IsLocal() && !hop.Via.IsValid() && e.isElsewhere(addr, hop.Link, podRoutes):
 			g.why, g.fix = "the subnet of "+hop.Device+" overlaps another link's, and takes the packets for", byHand("give the network on %s another subnet", hop.Device)
-		case hop.Link.Kind == "vxlan" && strings.HasPrefix(hop.Device, "flannel") && !slices.ContainsFunc(tunnels, func(t tunnel) bool { return t.link == hop.Device }):
-			g.why = "the overlay " + hop.Device + ` knows no other node ("bridge fdb"), and drops the packets for`
 		case services.InRanges(e.ServiceRanges, addr) && len(e.overlaps) == 0 && !hop.IsLocal() && !slices.Contains(s.ClusterIPs, addr):
 			g.why = "only the service route, which ends at this host, covers"
 		case e.host.ByDefault(hop) && tunnelled && services.InRanges(e.host.PodRanges, addr):
 			g.why = "the overlay " + overlay.Name + " has no route, so the default gateway gets the packets for"
+		case e.host.ByDefault(hop) && e.routesPods(addr, podRoutes):
+			g.why = "the route to their node is missing, so the default gateway gets the packets for"
 		default:
 			return
 		}
-		if via := nodes[strings.ToLower(endpoint.Node)]; !tunnelled && hop.Link == nil && !hole.IsValid() && family.Has(via) && e.onLink(via) {
+		if via := nodes[strings.ToLower(endpoint.Node)]; !tunnelled && (hop.Link == nil || e.host.ByDefault(hop)) && !hole.IsValid() && family.Has(via) && e.onLink(via) {
 			g.node = via
 		}
 		seen[addr] = true
@@ -212,8 +216,35 @@ func checkEndpointRoutes(e *exam) {
 			}
 			c = run("%s", strings.Join(commands, " && ")).and("That is a stopgap: the pod network should route their node's whole subnet.")
 		}
-		e.found(c, "%s %s (%s, of %s)", g.why, screen.Count(len(lost[g]), "endpoint"), screen.Some(lost[g], 3), users[g])
+		e.found(c, "%s %s (%s, of %s)%s", g.why, screen.Count(len(lost[g]), "endpoint"), screen.Some(lost[g], 3), users[g], e.bareLinks())
 	}
+}
+
+// deadLinkTo says what is wrong with a link that should lead to an address, if anything is.
+func (e *exam) deadLinkTo(addr netip.Addr, podRoutes []route.Route) string {
+	if link := e.host.Find(func(l *route.Link) bool { return !l.Up && !l.Overlay && services.InRanges(l.Addresses, addr) }); link != nil {
+		return "the link " + link.Name + " is down"
+	}
+	pods := e.host.PodRangeOf(netip.PrefixFrom(addr, addr.BitLen()))
+	overlay := e.host.Find(func(l *route.Link) bool { return l.Overlay && slices.ContainsFunc(l.Addresses, pods.Overlaps) })
+	switch {
+	case overlay == nil || slices.ContainsFunc(podRoutes, func(r route.Route) bool { return r.Link == overlay || r.Range.Contains(addr) }):
+		return ""
+	case overlay.Up:
+		return "the overlay " + overlay.Name + " has no routes"
+	}
+	return "the overlay " + overlay.Name + " is down"
+}
+
+// routesPods reports whether an address is a pod for which this host should have a route
+// of its own: flannel gives it one for each node, or it has those to other nodes of that range.
+// Otherwise the gateway may well route the pods.
+func (e *exam) routesPods(addr netip.Addr, podRoutes []route.Route) bool {
+	pods := e.host.PodRangeOf(netip.PrefixFrom(addr, addr.BitLen()))
+	// A route of the pod network's may lead to the default gateway too.
+	covers := func(r route.Route) bool { return r.Range.Contains(addr) }
+	return !slices.ContainsFunc(podRoutes, covers) && (services.InRanges(e.host.Flannel.Networks, addr) ||
+		slices.ContainsFunc(podRoutes, func(r route.Route) bool { return pods.Overlaps(r.Range) }))
 }
 
 // isElsewhere reports whether an address is also in the subnet of another link that is up, or of another node's pods.

@@ -56,15 +56,14 @@ func (h *Host) Client(from, to netip.Addr) *Client {
 	c := h.Arrival(from, h.Hop(from).Device, to)
 	if c.Link == "" {
 		c.outcome, c.cause = Unanswered, "this host has no route back to "+from.String()
-	} else if link := h.Named(c.Link); link.IsBridge() {
-		c.port = link.PortOf(from)
 	}
 	return c
 }
 
 // Arrival returns a client that comes in by a link.
 func (h *Host) Arrival(from netip.Addr, link string, to netip.Addr) *Client {
-	return (&Client{Name: from.String(), Source: from, Link: link}).arrive(h, h.neighbours(link, from, to) && !h.IsLocal(to), to)
+	c := &Client{Name: from.String(), Source: from, Link: link, port: h.portTo(link, from)}
+	return c.arrive(h, h.neighbours(link, from, to) && !h.IsLocal(to), to)
 }
 
 // arrive completes a client that comes in by a link. past says that its frame

@@ -21,6 +21,8 @@ type Misroute struct {
 	Main netip.Prefix
 	// Sysctl is the setting that would let the packet by, as "name=value".
 	Sysctl string
+	// Bridge would let the packet by if it were promiscuous.
+	Bridge string
 }
 
 // enterBaseChain goes on to the hook's next chain, or does what the kernel does after the hook.
@@ -79,6 +81,10 @@ func (p *Packet) routeIn() (local bool) {
 		// The bridge carries it, so forwarding need not be on.
 		p.leaveBy(p.in, plain.Via)
 		p.bridged = true
+		if c := p.walk.Client; !p.Reply && p.Translated() && c.port == h.portTo(p.in, cmp.Or(plain.Via, to)) && !h.turnsBack(p.in, c.port) {
+			p.end(Dropped, fmt.Sprintf("with bridge netfilter, %s itself forwards the translated packet, and does not send it back out of %s, where it came in", p.in, c.port))
+			p.Misroute = &Misroute{Bridge: p.in}
+		}
 		return false
 	}
 	if setting := h.forwardingOff(p.in, to); !local && setting != "" {

@@ -1,6 +1,7 @@
 package tracer
 
 import (
+	"cmp"
 	"maps"
 	"net/netip"
 	"slices"
@@ -24,6 +25,8 @@ type Host struct {
 	*dataplane.Host
 	// MainRoutes lists the main routing table.
 	MainRoutes func() []route.Route
+	// Neighbours reads the neighbour tables.
+	Neighbours func() *route.Neighbours
 	// Listeners lists the sockets that wait for clients, or is nil where the kernel does not tell.
 	Listeners [services.SCTP + 1]func() map[uint16][]Listener
 
@@ -36,6 +39,7 @@ func NewHost(host *dataplane.Host) *Host {
 	h := &Host{Host: new(*host), isOff: route.IsOff, hops: map[route.Query]route.Hop{}}
 	h.Net = h.WithSocket()
 	h.MainRoutes = sync.OnceValue(func() []route.Route { return h.ReadTable(unix.RT_TABLE_MAIN) })
+	h.Neighbours = sync.OnceValue(h.ReadNeighbours)
 	for protocol := range h.Listeners {
 		h.Listeners[protocol] = sync.OnceValue(func() map[uint16][]Listener { return listening(services.Protocol(protocol)) })
 	}
@@ -133,6 +137,29 @@ func (h *Host) lacksHairpin(name, port string) bool {
 	lacking, _ := h.PortsWithoutHairpin(bridge)
 	// A promiscuous bridge hands the frame to the host, which routes it back.
 	return bridge.Promisc == 0 && slices.ContainsFunc(lacking, func(l *route.Link) bool { return port == "" || l.Name == port })
+}
+
+// portTo names the port of a bridge that leads to a neighbour, where that is known.
+func (h *Host) portTo(name string, addr netip.Addr) string {
+	bridge := h.Named(name)
+	if !bridge.IsBridge() {
+		return ""
+	}
+	port := h.Neighbours().Port(route.Neighbour{Link: bridge, Addr: addr})
+	if port == nil && !h.IsPod(addr) {
+		port = bridge.UplinkPort()
+	}
+	return cmp.Or(port, &route.Link{}).Name
+}
+
+// turnsBack reports whether a bridge lets a frame from a LAN out by the port that it came in by.
+func (h *Host) turnsBack(name, port string) bool {
+	bridge := h.Named(name)
+	if uplink := bridge.UplinkPort(); bridge.Promisc > 0 || uplink == nil || uplink.Name != port {
+		return true
+	}
+	ports, _ := bridge.ReadPorts()
+	return slices.ContainsFunc(ports, func(p route.Port) bool { return p.Name == port && p.Hairpin })
 }
 
 // Listener is a socket that waits for clients.
