@@ -13,6 +13,9 @@ var (
 	NoEndpoints     = conditions.Define("no_endpoints", conditions.Unavailable)
 	AllFailing      = conditions.Define("all_failing", conditions.Unavailable)
 	NoLocalEndpoint = conditions.Define("no_local_endpoint", conditions.Unavailable)
+	// These two are what real connections meet.
+	NoAnswer     = conditions.Define("no_answer", conditions.Unavailable)
+	OnlyRefusals = conditions.Define("only_refusals", conditions.Unavailable)
 )
 
 // Unavailable is a service that cannot answer on this node.
@@ -30,6 +33,8 @@ func (u Unavailable) Why() string {
 		NoEndpoints:     "no usable endpoint",
 		AllFailing:      "all endpoints are failing their health check",
 		NoLocalEndpoint: "a Local policy, and no local endpoint on this node",
+		NoAnswer:        "its connections get no answer",
+		OnlyRefusals:    "its endpoints refuse every connection",
 	}[u.Reason]
 	if len(u.At) > 0 {
 		return why + ", for " + screen.Some(u.At, 3)

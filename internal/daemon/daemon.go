@@ -136,6 +136,7 @@ func Run(ctx context.Context, log *slog.Logger, options source.Options, hangups 
 		}
 	}()
 	go d.watchAffinity(ctx)
+	go d.watchFailures(ctx)
 	d.loop(ctx)
 
 	systemd.Stopping()

@@ -123,16 +123,20 @@ func outage(plans [2]*plan.Plan, name services.Name) conditions.Condition {
 		}
 	}
 	for _, reason := range []conditions.Code{control.AllFailing, control.NoEndpoints, control.NoLocalEndpoint} {
-		if len(at[reason]) == 0 {
-			continue
+		if len(at[reason]) > 0 {
+			return unavailableAt(name, reason, at[reason], frontends)
 		}
-		u := control.Unavailable{Reason: reason}
-		if len(at[reason]) < frontends {
-			u.At = socketWords(at[reason])
-		}
-		return conditions.Condition{Code: reason, Service: name.String(), At: strings.Join(u.At, ", "), Message: u.Why()}
 	}
 	return conditions.Condition{}
+}
+
+// unavailableAt names the sockets only if they are not all of the service's frontends.
+func unavailableAt(name services.Name, reason conditions.Code, at []plan.Socket, frontends int) conditions.Condition {
+	u := control.Unavailable{Reason: reason}
+	if len(at) < frontends {
+		u.At = socketWords(at)
+	}
+	return conditions.Condition{Code: reason, Service: name.String(), At: strings.Join(u.At, ", "), Message: u.Why()}
 }
 
 func socketWords(sockets []plan.Socket) (words []string) {
@@ -154,16 +158,20 @@ func socketWords(sockets []plan.Socket) (words []string) {
 // newest come first, and last those that other nodes serve.
 func (d *daemon) unavailable() []control.Unavailable {
 	d.followOutages()
-	list := []control.Unavailable{}
+	list, gravest := []control.Unavailable{}, map[string]conditions.Condition{}
 	for _, c := range d.conditions.All() {
-		if c.Code.Effect() == conditions.Unavailable {
-			name, _ := services.ParseName(c.Service)
-			u := control.Unavailable{Service: name, Reason: c.Code, Since: c.Since}
-			if c.At != "" {
-				u.At = strings.Split(c.At, ", ")
-			}
-			list = append(list, u)
+		// What the plan says comes first, and explains what real connections meet.
+		if was := gravest[c.Service].Code; c.Code.Effect() == conditions.Unavailable && (was == "" || was == control.NoLocalEndpoint) {
+			gravest[c.Service] = c
 		}
+	}
+	for _, c := range gravest {
+		name, _ := services.ParseName(c.Service)
+		u := control.Unavailable{Service: name, Reason: c.Code, Since: c.Since}
+		if c.At != "" {
+			u.At = strings.Split(c.At, ", ")
+		}
+		list = append(list, u)
 	}
 	rank := map[conditions.Code]int{control.NoLocalEndpoint: 1}
 	slices.SortFunc(list, func(a, b control.Unavailable) int {
@@ -183,8 +191,9 @@ func (d *daemon) freshOutages() (warnings []conditions.Condition) {
 		if u.Since.After(d.outages.told) {
 			d.outages.told = u.Since
 		}
-		// Left out: that all endpoints are failing is already among the warnings.
-		if s := catalog.Find(u.Service); s != nil && u.Since.After(told) && u.Reason != control.AllFailing {
+		// The other reasons do not follow from the files.
+		ofFiles := u.Reason == control.NoEndpoints || u.Reason == control.NoLocalEndpoint
+		if s := catalog.Find(u.Service); s != nil && u.Since.After(told) && ofFiles {
 			warnings = append(warnings, s.Condition(u.Reason, services.KeyEndpoints,
 				`it now cannot answer (%s): see "stillproxy history %s"`, u.Why(), u.Service))
 		}
