@@ -72,9 +72,6 @@ func Inspect(wanted Wanted) (*Host, error) {
 func (h *Host) addRoute(r Route) {
 	if link := r.Link; link != nil && !r.ours {
 		link.defaultRoute = link.defaultRoute || r.IsDefault()
-		if r.Via.IsValid() || !r.Range.IsSingleIP() && r.Range.Addr().IsGlobalUnicast() {
-			link.routed[services.FamilyOf(r.Range.Addr())] = true
-		}
 	}
 	if h.matters(r) {
 		h.routes = append(h.routes, r)

@@ -32,9 +32,8 @@ type Link struct {
 
 	// Overlay means that the link is a tunnel that may carry pods' traffic.
 	Overlay      bool
-	defaultRoute bool    // one of the main table leaves by it
-	routed       [2]bool // by family: another program's route to a network leaves by it
-	attributes   []byte  // as the kernel gave them
+	defaultRoute bool   // one of the main table leaves by it
+	attributes   []byte // as the kernel gave them
 }
 
 // Links is a list of links, in the order of their indexes.

@@ -5,8 +5,10 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"strings"
 	"time"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/control"
 	"stillproxy/internal/daemon/counts"
 	"stillproxy/internal/daemon/systemd"
@@ -40,9 +42,10 @@ func (d *daemon) answer(ctx context.Context, request control.Request) control.An
 	answer.Report = &report
 	switch request.Verb {
 	case control.Reload:
-		// The command fails for whatever is among this report's problems.
+		excuseOutages(&report)
 		report.Warnings = append(d.freshOutages(), report.Warnings...)
 	case control.Rollback, control.RollbackSince:
+		excuseOutages(&report)
 	case control.History:
 		d.history.Record(false)
 		d.writer.Flush(ctx)
@@ -68,6 +71,20 @@ func (d *daemon) answer(ctx context.Context, request control.Request) control.An
 		return control.Answer{Error: fmt.Sprintf("the running daemon does not know %q: restart it", request.Verb)}
 	}
 	return answer
+}
+
+// excuseOutages makes warnings of the problems that concern neither the files nor the sync.
+// A command fails for its report's problems, and a fix must be deployable during an outage.
+func excuseOutages(report *control.Report) {
+	own, others := []conditions.Condition{}, []conditions.Condition{}
+	for _, p := range report.Problems {
+		if p.Code.Effect() == conditions.LosesTraffic || strings.HasPrefix(string(p.Code), "floating-") {
+			others = append(others, p)
+		} else {
+			own = append(own, p)
+		}
+	}
+	report.Problems, report.Warnings = own, append(others, report.Warnings...)
 }
 
 // reload reads the files now, and returns when the kernel has followed or failed to.

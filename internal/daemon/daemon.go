@@ -72,6 +72,8 @@ type daemon struct {
 	outages outages
 	history *history.History
 
+	examiner examiner
+
 	// The rest belongs to the loop.
 	result     *source.Result
 	remembered *services.Catalog // the last run's, until the first sync
@@ -113,7 +115,11 @@ func Run(ctx context.Context, log *slog.Logger, options source.Options, hangups 
 
 	d := newDaemon(log, options)
 	d.gcPercent = debug.SetGCPercent(startGCPercent)
-	if err := route.Watch(ctx, d.shownNet, d.hostChanged.Send); err != nil {
+	hostChanged := func() {
+		d.hostChanged.Send()
+		d.examiner.prompted.Store(true)
+	}
+	if err := route.Watch(ctx, d.shownNet, hostChanged); err != nil {
 		return err
 	}
 	options.Writer = d.writer
@@ -136,6 +142,7 @@ func Run(ctx context.Context, log *slog.Logger, options source.Options, hangups 
 		}
 	}()
 	go d.watchAffinity(ctx)
+	go d.examine(ctx)
 	go d.watchFailures(ctx)
 	d.loop(ctx)
 

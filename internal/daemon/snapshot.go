@@ -22,6 +22,7 @@ type snapshot struct {
 	result  *source.Result
 	report  control.Report
 	catalog *services.Catalog
+	input   dataplane.Input // of the last sync
 	rules   dataplane.Serving
 	failing services.Failing
 	down    map[endpointOf]string // nil before the first sync
@@ -77,7 +78,7 @@ func (s *snapshot) statusLine() string {
 func (d *daemon) takeSnapshot() *snapshot {
 	result, in, size := d.result, &d.sync.input, d.result.Catalog.Size()
 	s := &snapshot{
-		result: result, host: d.sync.host, rules: d.syncer.Serving(),
+		result: result, input: *in, host: d.sync.host, rules: d.syncer.Serving(),
 		catalog: cmp.Or(in.Catalog, result.Catalog), failing: in.Failing,
 		answers: d.memory.Answers, lookingUp: d.stage.Pending(), maintenance: d.stage.Maintenance(),
 		facts: control.Facts{

@@ -61,9 +61,7 @@ type Host struct {
 	formerBridges [2][]string
 	separateLANs  [2][]string
 	dockerBridges []string
-	deadLinks     []route.DeadLink
 	warnings      []conditions.Condition
-	lastCutOff    *cutOffResult
 }
 
 // Survey looks at the host. It needs no privilege and changes nothing.
@@ -73,7 +71,7 @@ func Survey(in Input) (*Host, error) {
 		return nil, err
 	}
 	s := &Host{Net: net, Locality: net.Locality(in.Settings.NodeName), Private: map[netip.Prefix]string{}}
-	s.node, s.lastCutOff = in.node(), &cutOffResult{}
+	s.node = in.node()
 	s.Locality.Zone = cmp.Or(in.Settings.Zone, s.node.Zone)
 	s.NodePortRanges = in.Settings.NodePortAddresses
 	if in.Settings.NodePortPrimary {
@@ -109,7 +107,7 @@ func Survey(in Input) (*Host, error) {
 		s.formerBridges[family] = net.FormerBridges(family)
 	}
 	net.SetPodRanges(s.PodRanges)
-	s.deadLinks, s.dockerBridges = net.DeadLinks(), net.DockerBridges()
+	s.dockerBridges = net.DockerBridges()
 	for _, overlap := range net.Overlaps() {
 		s.warnings = append(s.warnings, overlap.Condition())
 	}
@@ -125,9 +123,9 @@ func (s *Host) warn(code conditions.Code, format string, args ...any) {
 	s.warnings = append(s.warnings, code.New(format, args...))
 }
 
-// Conditions returns what is wrong with the host for serving the input. It is for one goroutine.
+// Conditions returns what is wrong with the host for serving the input.
 func (s *Host) Conditions(in Input) []conditions.Condition {
-	all := slices.Concat(s.cutOff(in.Catalog), s.warnings)
+	all := slices.Clone(s.warnings)
 	for _, family := range services.Families() {
 		if in.Settings.Bridge != route.NoBridge && len(family.Ranges(in.ServiceRanges)) == 0 && in.Catalog.Size().ClusterIPs[family] > 0 {
 			all = append(all, noServiceRange.New("no %s service range is known, so no route is set and unused addresses are not refused: set service_cidr", family))

@@ -35,6 +35,8 @@ type exam struct {
 	overlaps []route.Overlap
 	// drifted means that the rules check has asked for a sync.
 	drifted bool
+	// watching means that the daemon runs the check. It then sends no packet, and finds only what is certain.
+	watching bool
 
 	check  string
 	report Report
@@ -52,6 +54,9 @@ type familyRules struct {
 
 // readRules reads everyone's tables into one rule set.
 func (e *exam) readRules(family services.Family) (r familyRules) {
+	if e.Kernel[family] == nil {
+		return r
+	}
 	if r.Ruleset, r.err = e.Kernel[family](); r.err != nil || !e.Needs(family) {
 		return r
 	} else if r.Unread != nil && (!e.native() || iptables.InUse(family)) {
@@ -100,6 +105,12 @@ func firstIn(r netip.Prefix) netip.Addr {
 // eachEndpoint visits the endpoints to which the rules may send a connection.
 func (e *exam) eachEndpoint(visit func(*services.Service, *services.Endpoint)) {
 	for _, s := range e.Catalog.Services() {
+		if e.watching {
+			for _, endpoint := range e.inUse(s) {
+				visit(s, endpoint)
+			}
+			continue
+		}
 		for i := range s.Endpoints {
 			endpoint := &s.Endpoints[i]
 			if endpoint.State != services.Down && s.ProxiedIn(services.FamilyOf(endpoint.Address)) {

@@ -10,6 +10,12 @@ import (
 	"stillproxy/services"
 )
 
+// These follow a finding, and say why an accept of ours does not help.
+const (
+	bothVariantsRun    = "; stillproxy uses the other iptables variant, but the kernel runs both"
+	despiteOtherTables = ", whatever other tables accept"
+)
+
 // reportRules reports the stops at other programs' rules in some tables.
 func (e *exam) reportRules(in func(*tracer.Table) bool, remark string) {
 	e.reportStops(func(s stop, what string) (string, fix) {
@@ -103,8 +109,10 @@ func (e *exam) firewalldFix(s stop) fix {
 	return run("%s && firewall-cmd --reload", shell(words...))
 }
 
+func inOurVariant(t *tracer.Table) bool { return !t.Other && !t.Native() }
+
 func checkFirewall(e *exam) {
-	e.reportRules(func(t *tracer.Table) bool { return !t.Other && !t.Native() }, "")
+	e.reportRules(inOurVariant, "")
 	told := map[*tracer.Table]bool{}
 	for _, r := range e.walked().unjudged {
 		if t := r.Chain.Table; !told[t] && !t.Native() && r.Foreign() && !r.Chain.OfKubeProxy() {
@@ -159,7 +167,7 @@ func checkOtherVariant(e *exam) {
 		if other == nil {
 			continue
 		}
-		program, why := other.Program, "; stillproxy uses the other iptables variant, but the kernel runs both"
+		program, why := other.Program, bothVariantsRun
 		if err := e.rules[family].otherErr; err != nil {
 			e.note("%s has tables that cannot be read: %v", program, err)
 			continue
@@ -208,7 +216,7 @@ func checkNFTables(e *exam) {
 	if len(ofKubeProxy) > 0 {
 		e.foundKubeProxy(e.self("cleanup", "--kube-proxy"), "kube-proxy's nftables table is still hooked in ("+strings.Join(ofKubeProxy, ", ")+")")
 	}
-	e.reportRules((*tracer.Table).Native, ", whatever other tables accept")
+	e.reportRules((*tracer.Table).Native, despiteOtherTables)
 	for _, r := range e.walked().unjudged {
 		if t := r.Chain.Table; t.Native() && r.Foreign() {
 			doubt(t.Name, "as "+r.String()+" cannot be judged")

@@ -181,6 +181,8 @@ func checkEndpointRoutes(e *exam) {
 		switch {
 		case seen[addr] || !e.speaks(family) || hop.Unasked():
 			return
+		case hole.IsValid() && e.watching && e.host.IsPod(addr) && hole.Bits() > e.host.PodRangeOf(hole).Bits():
+			return // Calico covers the node's own block so, and a pod there has just ended.
 		case hole.IsValid():
 			g.why, g.fix = "a blackhole, prohibit or unreachable route for "+hole.String()+" covers", byHand(`run "%s route del %s", or correct the endpoints`, ipProgram(family), hole)
 		case dead != "":

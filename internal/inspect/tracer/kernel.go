@@ -119,17 +119,22 @@ type Tables struct {
 // IPTables lists those of both variants.
 func (t Tables) IPTables() []string { return slices.Concat(t.Legacy, t.NFT) }
 
-// LegacyTables lists iptables-legacy's tables that have rules, in the calling thread's
-// namespace, and reports whether it has any at all. It loads no module.
-func LegacyTables(family services.Family) (inUse []string, some bool) {
+// LegacyTableNames lists iptables-legacy's tables in the calling thread's namespace. It loads no module.
+func LegacyTableNames(family services.Family) []string {
 	// The file lists the tables that exist; asking for another would make it.
 	file := "/net/" + nftFamily(family) + "_tables_names"
 	names, _ := os.ReadFile("/proc/thread-self" + file)
 	if names == nil {
 		names, _ = os.ReadFile("/proc/self" + file) // before Linux 3.17
 	}
+	return strings.Fields(string(names))
+}
+
+// LegacyTables lists those that have rules, and reports whether there are any tables at all.
+func LegacyTables(family services.Family) (inUse []string, some bool) {
+	names := LegacyTableNames(family)
 	isUnused := func(name string) bool { return !iptables.LegacyTableInUse(family, name) }
-	return slices.DeleteFunc(strings.Fields(string(names)), isUnused), len(names) > 0
+	return slices.DeleteFunc(names, isUnused), len(names) > 0
 }
 
 // ListTables looks at the calling thread's namespace. It loads no module.
