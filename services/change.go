@@ -75,6 +75,7 @@ func (s *Service) Equal(o *Service) bool {
 		s.HealthCheckNodePort == o.HealthCheckNodePort &&
 		s.ExternalPolicy == o.ExternalPolicy &&
 		s.InternalPolicy == o.InternalPolicy &&
+		s.PassiveCheck == o.PassiveCheck &&
 		s.Affinity == o.Affinity &&
 		s.AffinityTimeout == o.AffinityTimeout &&
 		slices.Equal(s.ClusterIPs, o.ClusterIPs) &&

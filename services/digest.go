@@ -30,6 +30,9 @@ func (s *Service) digest() digest {
 			r = r.number(i).text(p.NotAt.packed)
 		}
 	}
+	if s.PassiveCheck == Off {
+		r = r.text("no passive check")
+	}
 	return sha256.Sum256(r)
 }
 

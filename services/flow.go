@@ -10,6 +10,7 @@ type Flow struct {
 	Target   netip.AddrPort // where its packets go
 	Mark     uint32         // the connection mark
 	Closed   bool           // a TCP connection that has ended
+	Accepted bool           // a TCP connection whose handshake was completed
 	// Unanswered is a TCP handshake to which nothing has come back.
 	Unanswered bool
 }

@@ -3,6 +3,7 @@ package services
 import (
 	"net/netip"
 	"slices"
+	"strconv"
 	"time"
 )
 
@@ -75,7 +76,40 @@ func (s *Service) ProbeAddress(e *Endpoint) (netip.AddrPort, bool) {
 	return netip.AddrPort{}, false
 }
 
-// ProbeSet is a set of one service's probe addresses.
+// Switch is a key that is true unless a file says otherwise.
+type Switch uint8
+
+// The values of a Switch.
+const (
+	On Switch = iota
+	Off
+)
+
+func (s Switch) String() string { return strconv.FormatBool(s == On) }
+
+// ChecksPassively reports whether failed connections can take the service's endpoints out.
+// With a health check, that alone decides.
+func (s *Service) ChecksPassively() bool { return s.HealthCheck == nil && s.PassiveCheck == On }
+
+// TCPTargets returns where an endpoint serves the service's TCP ports. For a range, that is its first port.
+func (s *Service) TCPTargets(e *Endpoint) (targets []netip.AddrPort) {
+	for _, p := range s.Ports {
+		if number, serves := e.Serves(p); serves && p.Protocol == TCP {
+			targets = append(targets, netip.AddrPortFrom(e.Address, number))
+		}
+	}
+	return targets
+}
+
+// Fails reports whether an endpoint fails the health check, or the passive check at some port.
+func (s *Service) Fails(e *Endpoint, failing ProbeSet) bool {
+	if len(failing) == 0 || !s.ChecksPassively() {
+		return s.fails(e, failing)
+	}
+	return slices.ContainsFunc(s.TCPTargets(e), func(t netip.AddrPort) bool { return failing[t] })
+}
+
+// ProbeSet is a set of one service's probe addresses. If it ChecksPassively, they are TCPTargets.
 type ProbeSet map[netip.AddrPort]bool
 
 // turnedAway is a mark within a set, and no endpoint's address. So it travels

@@ -26,6 +26,7 @@ const (
 	KeyAffinity                 Key = "session_affinity"
 	KeyAffinityTimeout          Key = "session_affinity_timeout"
 	KeyHealthCheck              Key = "health_check"
+	KeyPassiveCheck             Key = "passive_check"
 )
 
 // Origin says where a service was defined. Lines are zero in formats without them.

@@ -124,5 +124,7 @@ func (s *Service) take(key Key, from *Service) {
 		s.AffinityTimeout = from.AffinityTimeout
 	case KeyHealthCheck:
 		s.HealthCheck = from.HealthCheck
+	case KeyPassiveCheck:
+		s.PassiveCheck = from.PassiveCheck
 	}
 }

@@ -39,7 +39,8 @@ type Service struct {
 	Affinity        Affinity
 	AffinityTimeout time.Duration // zero means DefaultAffinityTimeout
 
-	HealthCheck *HealthCheck
+	HealthCheck  *HealthCheck
+	PassiveCheck Switch
 
 	// Origin is no part of the definition.
 	Origin Origin

@@ -124,6 +124,12 @@ func (s *Service) Targets(port Port, family Family, failing ProbeSet, only *Loca
 		number, _ := e.Serves(port)
 		targets[i] = Target{netip.AddrPortFrom(e.Address, number), e}
 	}
+	// A passive check only thins these out: it leaves no port empty, and brings in no backup.
+	if len(failing) > 0 && port.Protocol == TCP && s.ChecksPassively() {
+		if rest := slices.DeleteFunc(slices.Clone(targets), func(t Target) bool { return failing[t.Address] }); len(rest) > 0 {
+			targets = rest
+		}
+	}
 	slices.SortFunc(targets, func(a, b Target) int { return a.Address.Compare(b.Address) })
 	return slices.CompactFunc(targets, func(a, b Target) bool { return a.Address == b.Address })
 }

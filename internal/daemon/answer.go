@@ -144,7 +144,7 @@ func summary(shown *snapshot, s *services.Service) control.Service {
 		}
 	}
 	for i := range s.Endpoints {
-		if address, probed := s.ProbeAddress(&s.Endpoints[i]); probed && failing[address] {
+		if s.Fails(&s.Endpoints[i], failing) {
 			one.FailingCount++
 		}
 	}

@@ -6,17 +6,25 @@ import (
 	"path/filepath"
 
 	"stillproxy/internal/health"
+	"stillproxy/internal/netfilter"
 	"stillproxy/internal/source/store"
+	"stillproxy/internal/traffic"
 )
 
 // healthFile keeps a restart from bringing back an endpoint that is known to be dead.
 const healthFile = "health.json"
 
 func (d *daemon) startChecker() {
-	d.checker = health.New(func() {
+	clients := &health.Clients{LastAnswer: d.traffic.LastAnswer, EachFlow: netfilter.EachFlow}
+	d.checker = health.New(clients, func() {
 		d.metrics.Queued.SetToCurrentTime()
 		d.resync.Send()
 		d.saveHealth()
+	})
+	d.traffic.Subscribe(func(failure traffic.Event) {
+		if shown := d.shown.Load(); shown != nil {
+			d.checker.Suspect(failure, shown.here)
+		}
 	})
 	saved, err := store.ReadFile(filepath.Join(d.started.StateDir, healthFile))
 	if err == nil {

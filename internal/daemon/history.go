@@ -58,12 +58,13 @@ func (d *daemon) recordHistory(before, now *snapshot) {
 	d.history.Add(history.Resolved, "", resolved...)
 }
 
-// passes reports whether the endpoint is still probed, and does not fail.
+// passes reports whether the endpoint is still checked, and does not fail.
 func (s *snapshot) passes(endpoint endpointOf) bool {
 	service := s.catalog.Find(endpoint.service)
 	return service != nil && slices.ContainsFunc(service.Endpoints, func(e services.Endpoint) bool {
-		at, probed := service.ProbeAddress(&e)
-		return probed && e.State != services.Down && !s.failing[service.Name][at] && e.String() == endpoint.endpoint
+		_, probed := service.ProbeAddress(&e)
+		checked := (probed || service.ChecksPassively()) && e.State != services.Down
+		return checked && !service.Fails(&e, s.failing[service.Name]) && e.String() == endpoint.endpoint
 	})
 }
 

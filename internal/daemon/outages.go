@@ -214,7 +214,7 @@ func (d *daemon) down(s *snapshot) map[endpointOf]string {
 		service := s.catalog.Find(name)
 		for i := 0; service != nil && len(set) > 0 && i < len(service.Endpoints); i++ {
 			e := &service.Endpoints[i]
-			if at, _ := service.ProbeAddress(e); set[at] {
+			if service.Fails(e, set) {
 				if v, _ := d.checker.Status(service, e); v.State != health.Waiting && v.LastError != "" {
 					down[endpointOf{name, e.String()}] = v.LastError
 				}

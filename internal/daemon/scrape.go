@@ -33,9 +33,14 @@ func (d *daemon) collect(ctx context.Context, out metrics.Scrape) {
 		unavailable(1, u.Service.String(), string(u.Reason))
 	}
 	down := sortedEndpoints(shown.down, nil)
-	failing := out.Gauge("endpoint_failing", "1 while the endpoint fails the service's health check.", "service", "endpoint")
+	failing := out.Gauge("endpoint_failing", "1 while the endpoint fails the service's health check, or a passive check.", "service", "endpoint")
 	for _, e := range down[:capped("endpoint_failing", len(down))] {
 		failing(1, e.service.String(), e.endpoint)
+	}
+	findings := d.checker.TakenOut()
+	takenOut := out.Gauge("passive_check_out", "1 while a passive check keeps the target out.", "service", "target", "reason")
+	for _, f := range findings[:capped("passive_check_out", len(findings))] {
+		takenOut(1, f.Service.String(), f.Address.String(), string(f.Reason))
 	}
 
 	refused := out.Counter("refused_total", "Connections refused for want of an endpoint, a port or a service.", "family")

@@ -1,5 +1,6 @@
 // Package health probes the endpoints of services that have a health check,
-// and says which of them must get no new connections.
+// and those of any service at which real connections fail. It says which of
+// them must get no new connections.
 //
 // A target is one address under one check, shared by all the services that
 // list it. A roster ties one service's endpoints to their targets.
@@ -8,8 +9,11 @@ package health
 import (
 	"context"
 	"maps"
+	"net/netip"
 	"sync"
 	"time"
+
+	"golang.org/x/sync/semaphore"
 
 	"stillproxy/services"
 )
@@ -24,6 +28,8 @@ type Checker struct {
 	ctx      context.Context
 	cancel   context.CancelFunc
 	slots    slots
+	exams    *semaphore.Weighted
+	clients  *Clients
 	working  sync.WaitGroup
 
 	mu               sync.Mutex
@@ -36,14 +42,21 @@ type Checker struct {
 	unsettled        map[*roster]bool // their part of failing may be out of date
 	unsaved          bool             // since onChange was called, an endpoint died or a check first passed
 	probes, failures uint64
+
+	suspects map[services.Name]map[netip.AddrPort]*suspect
+	listing  map[netip.Addr][]*services.Service // by endpoint; nil until a connection fails
+	takenOut uint64
 }
 
 // New returns a checker with nothing to probe. onChange is called when probes
 // have changed what Failing returns or found something worth saving. It must not block.
-func New(onChange func()) *Checker {
+func New(clients *Clients, onChange func()) *Checker {
 	c := &Checker{
 		onChange:  onChange,
 		probe:     probe,
+		clients:   clients,
+		exams:     semaphore.NewWeighted(maxExams),
+		suspects:  map[services.Name]map[netip.AddrPort]*suspect{},
 		rosters:   map[services.Name]*roster{},
 		targets:   map[plan]*target{},
 		memory:    memory{},
@@ -64,7 +77,9 @@ func (c *Checker) Set(catalog *services.Catalog) {
 	}
 	now := time.Now()
 	var made, replaced []*roster
-	for _, change := range catalog.ChangesSince(c.catalog) {
+	changes := catalog.ChangesSince(c.catalog)
+	for _, change := range changes {
+		c.relist(change.Before, change.After)
 		old := c.rosters[change.Name]
 		delete(c.rosters, change.Name)
 		if old != nil {
@@ -85,6 +100,9 @@ func (c *Checker) Set(catalog *services.Catalog) {
 	}
 	c.begin(made, now)
 	c.catalog = catalog
+	for _, change := range changes {
+		c.review(change.Name)
+	}
 	c.settle()
 }
 
@@ -97,14 +115,14 @@ func (c *Checker) Failing() services.Failing {
 }
 
 // Status returns what is known of an endpoint. It is false for one that is
-// not probed.
+// not probed, unless a passive check has taken it out.
 func (c *Checker) Status(s *services.Service, e *services.Endpoint) (Status, bool) {
-	address, probed := s.ProbeAddress(e)
-	if !probed || e.State == services.Down {
-		return Status{}, false
-	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	address, probed := s.ProbeAddress(e)
+	if !probed || e.State == services.Down {
+		return c.passiveStatus(s, e)
+	}
 	t := c.targets[planOf(s.HealthCheck, address)]
 	if t == nil {
 		return Status{}, false
@@ -124,7 +142,10 @@ func (c *Checker) Totals() Totals {
 	for _, t := range c.targets {
 		count[t.State]++
 	}
-	return Totals{Up: count[Up], Down: count[Down], Unknown: count[Unknown], Probes: c.probes, Failures: c.failures}
+	return Totals{
+		Up: count[Up], Down: count[Down], Unknown: count[Unknown],
+		Probes: c.probes, Failures: c.failures, TakenOut: c.takenOut,
+	}
 }
 
 // Close ends the probes. The statuses can still be read and exported.

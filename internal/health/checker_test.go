@@ -27,6 +27,8 @@ type rig struct {
 	asked         map[string][]time.Time
 	open, busiest int
 	changes       int
+	flows         []services.Flow
+	answered      time.Time
 }
 
 var errRefused = errors.New("connection refused")
@@ -37,7 +39,7 @@ func withRig(t *testing.T, test func(t *testing.T, r *rig)) {
 
 func newRig(t *testing.T) *rig {
 	r := &rig{t: t, faults: map[string]error{}, asked: map[string][]time.Time{}}
-	r.Checker = New(func() { r.locked(func() { r.changes++ }) })
+	r.Checker = New(&Clients{LastAnswer: r.lastAnswer, EachFlow: r.eachFlow}, func() { r.locked(func() { r.changes++ }) })
 	r.probe = r.answer
 	t.Cleanup(r.Close)
 	return r

@@ -28,6 +28,7 @@ type target struct {
 	passed bool
 
 	timer *time.Timer
+	begun time.Time // when the latest probe became due
 	// ports has a source port for each further probe that may start now.
 	ports             chan *sourcePort
 	queued            bool   // a probe is due, and waits for a port or a slot
@@ -74,20 +75,37 @@ func (s slots) share(t *target) *semaphore.Weighted {
 
 // schedule probes a target at the given time, and then once in each interval. It needs mu.
 func (c *Checker) schedule(t *target, due time.Time) {
-	t.timer = time.AfterFunc(time.Until(due), func() {
+	var timer *time.Timer
+	timer = time.AfterFunc(time.Until(due), func() {
 		c.mu.Lock()
 		defer c.mu.Unlock()
-		if !c.wants(t) {
+		if !c.wants(t) || t.timer != timer {
 			return
 		}
 		// Turns that were missed, as in a paused machine, are not made up.
 		due = due.Add(time.Since(due).Truncate(t.interval) + t.interval)
 		t.timer.Reset(time.Until(due))
-		if !t.queued {
-			t.queued = true
-			c.working.Go(func() { c.probeOnce(t) })
-		}
+		c.enqueue(t)
 	})
+	t.timer = timer
+}
+
+// hurry brings a target's next probe forward, once in a second at most. t may be nil. It needs mu.
+func (c *Checker) hurry(t *target) {
+	// A check that runs each second gains nothing, and its fall must not be used up any faster.
+	if t == nil || t.State == Down || t.interval <= time.Second || time.Since(t.begun) < time.Second {
+		return
+	}
+	t.timer.Stop()
+	c.enqueue(t)
+	c.schedule(t, time.Now().Add(t.interval))
+}
+
+func (c *Checker) enqueue(t *target) {
+	if !t.queued {
+		t.queued, t.begun = true, time.Now()
+		c.working.Go(func() { c.probeOnce(t) })
+	}
 }
 
 // wants reports whether a target is still to be probed. It needs mu.

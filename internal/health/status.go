@@ -36,6 +36,7 @@ type Status struct {
 type Totals struct {
 	Up, Down, Unknown int
 	Probes, Failures  uint64
+	TakenOut          uint64 // by passive checks
 }
 
 // subject is what a status is about, whatever the pace of the probes.

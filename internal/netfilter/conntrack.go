@@ -119,6 +119,8 @@ func parseConnection(entry []byte) (conn services.Flow, ok bool) {
 	if state := Get(entry, nl.CTA_PROTOINFO, nl.CTA_PROTOINFO_TCP, nl.CTA_PROTOINFO_TCP_STATE); len(state) > 0 {
 		conn.Closed = state[0] == nl.TCP_CONNTRACK_TIME_WAIT || state[0] == nl.TCP_CONNTRACK_CLOSE
 		conn.Unanswered = state[0] == nl.TCP_CONNTRACK_SYN_SENT
+		const ipsAssured = 1 << 2
+		conn.Accepted = Uint32(entry, nl.CTA_STATUS)&ipsAssured != 0
 	}
 	return conn, true
 }

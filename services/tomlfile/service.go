@@ -35,7 +35,16 @@ func serviceFields(s *services.Service) tomlvalue.Fields {
 		"session_affinity", tomlvalue.Word(&s.Affinity, services.ParseAffinity),
 		"session_affinity_timeout", tomlvalue.One(&s.AffinityTimeout, affinityTimeout),
 		"health_check", tomlvalue.One(&s.HealthCheck, readHealthCheck),
+		"passive_check", tomlvalue.One(&s.PassiveCheck, readSwitch),
 	}
+}
+
+func readSwitch(v tomlvalue.Value) (services.Switch, error) {
+	on, err := tomlvalue.Bool(v)
+	if on {
+		return services.On, nil
+	}
+	return services.Off, err
 }
 
 // readService reads the table of a service or an override.

@@ -134,6 +134,9 @@ func (t text) service(s *services.Service, allHints bool) text {
 	if s.AffinityTimeout != 0 {
 		t = t.word(services.KeyAffinityTimeout, duration(s.AffinityTimeout))
 	}
+	if s.PassiveCheck == services.Off {
+		t = t.key(services.KeyPassiveCheck).raw("false\n")
+	}
 	return t.healthCheck(s.HealthCheck)
 }
 

@@ -66,6 +66,7 @@ func (out Scrape) Health(totals health.Totals) {
 	endpoints(float64(totals.Unknown), "unknown")
 	out.Counter("health_probes_total", "Health probes made.")(float64(totals.Probes))
 	out.Counter("health_probe_failures_total", "Health probes that failed.")(float64(totals.Failures))
+	out.Counter("passive_check_removals_total", "Times that a passive check took a target out.")(float64(totals.TakenOut))
 }
 
 // Report adds what the status command shows.

@@ -106,7 +106,7 @@ func (e *Explainer) whyUnserved(at frontend, w *walk) string {
 
 // whyUnused says why an endpoint gets nothing. local means that a Local policy applies.
 func (e *Explainer) whyUnused(s *services.Service, endpoint *services.Endpoint, local, sticky bool) string {
-	probed, checked := s.ProbeAddress(endpoint)
+	fails := s.Fails(endpoint, e.in.Failing[s.Name])
 	switch {
 	case endpoint.State == services.Down:
 		return "down"
@@ -114,7 +114,9 @@ func (e *Explainer) whyUnused(s *services.Service, endpoint *services.Endpoint, 
 		return "in maintenance"
 	case local && !e.host.Locality.IsLocal(endpoint):
 		return "on another node"
-	case checked && e.in.Failing[s.Name][probed]:
+	case fails && s.ChecksPassively():
+		return "taken out by a passive check"
+	case fails:
 		return "fails its health check"
 	case endpoint.State == services.Draining:
 		return "draining"

@@ -1,0 +1,228 @@
+package health
+
+import (
+	"maps"
+	"net/netip"
+	"slices"
+	"strings"
+	"time"
+
+	"stillproxy/internal/nudge"
+	planning "stillproxy/internal/plan"
+	"stillproxy/internal/traffic"
+	"stillproxy/services"
+)
+
+// A passive check begins with a real connection that failed. This file ties that
+// to a service's target and keeps the results, and suspect.go decides.
+
+// Reason says how a target fails. The words are a metric's label.
+type Reason string
+
+// The reasons.
+const (
+	Silent      Reason = "silent"
+	Refusing    Reason = "refusing"
+	Unreachable Reason = "unreachable"
+)
+
+// Finding is a target of a service that failed a passive check.
+type Finding struct {
+	Service services.Name
+	Address netip.AddrPort
+	Reason  Reason
+}
+
+// Suspect has the endpoint of a failed connection probed. It does not wait for that.
+func (c *Checker) Suspect(failure traffic.Event, here services.Locality) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.ctx.Err() != nil || !failure.Endpoint.IsValid() {
+		return
+	}
+	if c.listing == nil {
+		c.listing = map[netip.Addr][]*services.Service{}
+		for _, s := range c.catalog.Services() {
+			c.relist(nil, s)
+		}
+	}
+	for _, s := range c.listing[failure.Endpoint.Addr()] {
+		for _, port := range s.Ports {
+			if port.Protocol != services.TCP || !answersAt(s, port, failure.Dialled) {
+				continue
+			}
+			if e, target := targetAt(s, port, failure.Endpoint); e == nil {
+				continue
+			} else if s.HealthCheck != nil {
+				address, _ := s.ProbeAddress(e)
+				c.hurry(c.targets[planOf(s.HealthCheck, address)])
+			} else {
+				c.suspectOf(s.Name, port, target, here).note(failure)
+			}
+		}
+	}
+}
+
+// answersAt reports whether a client may have dialled the port. Old kernels do not say what it dialled.
+func answersAt(s *services.Service, port services.Port, dialled netip.AddrPort) bool {
+	number := dialled.Port()
+	return !dialled.IsValid() || number == port.NodePort ||
+		port.Port <= number && number <= port.Last() &&
+			slices.Contains(slices.Concat(s.ClusterIPs, s.ExternalIPs, s.LoadBalancerIPs), dialled.Addr())
+}
+
+// targetAt returns the endpoint that serves a port at an address, and its target: for a range, the first port.
+func targetAt(s *services.Service, port services.Port, at netip.AddrPort) (*services.Endpoint, netip.AddrPort) {
+	for i := range s.Endpoints {
+		e := &s.Endpoints[i]
+		if e.Address != at.Addr() || e.State == services.Down {
+			continue
+		}
+		if first, serves := e.Serves(port); serves && first <= at.Port() && at.Port()-first <= port.Last()-port.Port {
+			return e, netip.AddrPortFrom(e.Address, first)
+		}
+	}
+	return nil, netip.AddrPort{}
+}
+
+// suspectOf returns the suspect at a target, which may be a new one. It needs mu.
+func (c *Checker) suspectOf(name services.Name, port services.Port, target netip.AddrPort, here services.Locality) *suspect {
+	s := c.suspects[name][target]
+	if s == nil {
+		s = &suspect{
+			Finding: Finding{Service: name, Address: target},
+			span:    port.Last() - port.Port, wake: nudge.New(), failed: map[netip.Addr]time.Time{},
+		}
+		if c.suspects[name] == nil {
+			c.suspects[name] = map[netip.AddrPort]*suspect{}
+		}
+		c.suspects[name][target] = s
+		c.working.Go(func() { c.follow(s) })
+	}
+	s.here = here
+	return s
+}
+
+// relist keeps the listing up with a change, once it has been built. It needs mu.
+func (c *Checker) relist(before, after *services.Service) {
+	if c.listing == nil {
+		return
+	}
+	for i := 0; before != nil && i < len(before.Endpoints); i++ {
+		address := before.Endpoints[i].Address
+		c.listing[address] = slices.DeleteFunc(c.listing[address], func(s *services.Service) bool { return s.Name == before.Name })
+		if len(c.listing[address]) == 0 {
+			delete(c.listing, address)
+		}
+	}
+	if after == nil || after.PassiveCheck == services.Off {
+		return
+	}
+	for _, e := range after.Endpoints {
+		if list := c.listing[e.Address]; len(list) == 0 || list[len(list)-1] != after {
+			c.listing[e.Address] = append(list, after)
+		}
+	}
+}
+
+// siblings returns the targets that would take over a suspect's connections. There are none
+// if it is the last of its port, or the last local one under a Local policy. It needs mu.
+func (c *Checker) siblings(s *suspect) (others []netip.AddrPort) {
+	service := c.catalog.Find(s.Service)
+	if service == nil || !service.ChecksPassively() {
+		return nil
+	}
+	for _, port := range service.Ports {
+		e, target := targetAt(service, port, s.Address)
+		if port.Protocol != services.TCP || target != s.Address {
+			continue
+		}
+		var only *services.Locality
+		if planning.PicksLocally(service, port) && s.here.IsLocal(e) {
+			only = &s.here
+		}
+		others = nil
+		for _, t := range service.Targets(port, services.FamilyOf(e.Address), nil, only) {
+			if t.Address != s.Address && !c.suspects[s.Service][t.Address].isOut() {
+				others = append(others, t.Address)
+			}
+		}
+		if others == nil {
+			break
+		}
+	}
+	return others
+}
+
+// review puts back what a change has left without siblings, or has taken from the service. It needs mu.
+func (c *Checker) review(name services.Name) {
+	for _, s := range c.suspects[name] {
+		if s.out && c.siblings(s) == nil {
+			c.setOut(s, false)
+		}
+	}
+}
+
+// setOut takes a suspect out, or puts it back. It needs mu.
+func (c *Checker) setOut(s *suspect, out bool) {
+	if s.out == out {
+		return
+	}
+	s.out, s.since = out, time.Now()
+	set := services.ProbeSet{}
+	maps.Copy(set, c.failing[s.Service])
+	if out {
+		set[s.Address] = true
+		c.takenOut++
+	} else {
+		delete(set, s.Address)
+	}
+	// The old map has been handed on.
+	next := services.Failing{}
+	maps.Copy(next, c.failing)
+	next[s.Service] = set
+	if len(set) == 0 {
+		delete(next, s.Service)
+	}
+	c.failing = next
+}
+
+// TakenOut lists the targets that passive checks keep out, in order.
+func (c *Checker) TakenOut() (list []Finding) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, name := range slices.SortedFunc(maps.Keys(c.failing), services.Name.Compare) {
+		for _, address := range slices.SortedFunc(maps.Keys(c.failing[name]), netip.AddrPort.Compare) {
+			if s := c.suspects[name][address]; s.isOut() {
+				list = append(list, s.Finding)
+			}
+		}
+	}
+	return list
+}
+
+// Unanswering reports whether a target answered neither the node nor any client
+// when it was last examined. It may still be in use, as the last of its port.
+func (c *Checker) Unanswering(name services.Name, target netip.AddrPort) (Reason, bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if s := c.suspects[name][target]; s != nil {
+		return s.Reason, s.Reason != ""
+	}
+	return "", false
+}
+
+// passiveStatus is Status for a service without a health check. It is false for an endpoint that is not out.
+func (c *Checker) passiveStatus(service *services.Service, e *services.Endpoint) (status Status, out bool) {
+	var causes []string
+	for _, target := range service.TCPTargets(e) {
+		if s := c.suspects[service.Name][target]; s.isOut() {
+			status = Status{State: Down, Since: s.since}
+			causes = append(causes, s.cause)
+		}
+	}
+	if causes != nil {
+		status.LastError = "passive check: " + strings.Join(slices.Compact(causes), "; ")
+	}
+	return status, causes != nil
+}
