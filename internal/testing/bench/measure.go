@@ -191,6 +191,9 @@ func (r *round) whileRunning(columns []column) error {
 	if err == nil && r.wants("repair") && r.largest() {
 		err = r.repairs(running)
 	}
+	if err == nil && r.wants("silent") {
+		err = r.besideSilence(running)
+	}
 	if err != nil || !r.extras() {
 		return err
 	}

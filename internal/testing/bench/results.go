@@ -12,6 +12,7 @@ const (
 	seconds unit = iota
 	byteCount
 	shareOfCore
+	connections
 )
 
 // measure is a row of the table.
@@ -31,6 +32,7 @@ var (
 	changeMany        = measure{"1,000 services changed", seconds}
 	flushed           = measure{"repair of flushed rules", seconds}
 	replaced          = measure{"repair of a deleted table", seconds}
+	besideSilent      = measure{"one of 5 endpoints silent: failed connections of 200", connections}
 	startOneFile      = measure{"all in one file: start", seconds}
 	changeOneFile     = measure{"all in one file: one endpoint changed", seconds}
 	changeSnapshot    = measure{"all in one etcd snapshot: one endpoint changed", seconds}
@@ -44,7 +46,8 @@ var (
 
 var rows = []measure{
 	start, startFromSnapshot, change, memory, idle, connect,
-	restart, changeMany, flushed, replaced, startOneFile, changeOneFile, changeSnapshot, startHuge, changeHuge,
+	restart, changeMany, flushed, replaced, besideSilent,
+	startOneFile, changeOneFile, changeSnapshot, startHuge, changeHuge,
 	startWide, connectWide, startNodePorts, connectNodePort,
 }
 
@@ -90,6 +93,8 @@ func (u unit) scale(value float64) (factor float64, name string) {
 		return 1e-6, " MB"
 	case u == shareOfCore:
 		return 100, "%"
+	case u == connections:
+		return 1, ""
 	case value >= 1:
 		return 1, " s"
 	case value >= 1e-3:
@@ -109,6 +114,9 @@ func digits(value float64) string {
 }
 
 func (u unit) format(value float64) string {
+	if u == connections {
+		return fmt.Sprint(value)
+	}
 	factor, name := u.scale(value)
 	return digits(value*factor) + name
 }
@@ -131,7 +139,7 @@ func (r *results) text(c cell) string {
 			text += fmt.Sprintf(", %s× as fast", digits(theirs/median))
 		case byteCount:
 			text += fmt.Sprintf(", %s× less", digits(theirs/median))
-		case shareOfCore:
+		case shareOfCore, connections:
 		}
 	}
 	return text
