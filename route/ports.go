@@ -9,7 +9,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"stillproxy/internal/netfilter"
-	"stillproxy/services"
 )
 
 // Port is a link as its bridge sees it.
@@ -55,31 +54,4 @@ func (l *Link) IsStray() bool {
 func (l *Link) LacksAddress() bool {
 	inUse := l.isCard() || l.Overlay || l.IsBridge() && len(l.Ports) > 0
 	return inUse && l.Up && l.Master == nil && len(l.Addresses) == 0
-}
-
-// turnAround lets a connection that came from a LAN be translated to an endpoint on
-// that LAN. A filtered bridge forwards such a frame itself, and no bridge sends one
-// back out of its port. A promiscuous bridge also gives it to the host, which routes it.
-// With a second port some packets would arrive twice, so the mode then goes again.
-func turnAround(bridge *Link, families []services.Family, out *Outcome) {
-	wanted := len(bridge.Ports) == 1 && bridge.IsUplink() && slices.ContainsFunc(families, func(family services.Family) bool {
-		on, _ := bridge.Filtered(family)
-		return on
-	})
-	// The tag, which the kernel keeps for programs' own use, says that the mode is our doing.
-	tag := "net/ipv4/conf/" + bridge.Name + "/tag"
-	mark, _ := Sysctl(tag)
-	var err error
-	switch on := bridge.Has(unix.IFF_PROMISC); {
-	case wanted && !on && out.sysctl(tag, Protocol):
-		err = netlink.SetPromiscOn(bridge.Details)
-		out.Switched = append(out.Switched, bridge.Name+" promisc=on")
-	case !wanted && mark == Protocol:
-		err = netlink.SetPromiscOff(bridge.Details)
-		out.Switched = append(out.Switched, bridge.Name+" promisc=off")
-		out.sysctl(tag, 0)
-	}
-	if err != nil {
-		out.warn(hairpin, "cannot change the promiscuous mode of %s: %v", bridge.Name, err)
-	}
 }

@@ -47,9 +47,6 @@ func (h *Host) Set(families []services.Family) (Outcome, error) {
 		}
 		tuneConntrack(&out)
 	}
-	for _, bridge := range h.Where((*Link).IsBridge) {
-		turnAround(bridge, families, &out)
-	}
 	for _, r := range out.Routes {
 		if r.Range.Addr().Is4() && slices.Contains(families, services.IPv4) {
 			// Redirects would use up the rate limit that refusals need. They are

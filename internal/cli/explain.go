@@ -178,8 +178,15 @@ func (q *question) answer(ctx context.Context, a *app) ([]*explain.Flow, error) 
 			return nil, err
 		}
 	}
-	if q.probe {
-		err = explainer.Probe(ctx, flows, q.timeout)
+	if !q.probe {
+		return flows, nil
 	}
-	return flows, err
+	if err := explainer.Probe(ctx, flows, q.timeout); err != nil {
+		return nil, err
+	}
+	var held []netip.Addr
+	if served.daemon != nil {
+		held = served.daemon.Announced
+	}
+	return flows, explainer.JudgeOutsiders(ctx, flows, held)
 }

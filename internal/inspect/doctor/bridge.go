@@ -73,16 +73,35 @@ func (e *exam) checkFiltered(bridge *route.Link) {
 			e.blind(err)
 		default:
 			name, option := bridge.Name, "nf_call_"+tracer.Program(family)
-			command := shell("ip", "link", "set", "dev", name, "type", "bridge", option, "1")
+			command := e.setBridgeOption(name, option, "1")
 			if e.drifted {
 				command = e.sync() // Without our rules, a FORWARD policy would then stop the pods.
-			} else if strings.HasPrefix(e.modules().release, "3.") {
-				command = "echo 1 > " + shell("/sys/class/net/"+name+"/bridge/"+option)
 			}
 			e.found(run("%s", command).and("%s", e.keptBy()),
 				"%s is off on %s: an answer from one of its pods to another is not translated back, so they cannot reach each other through a service", option, name)
 		}
 	}
+}
+
+func (e *exam) setBridgeOption(bridge, option, value string) string {
+	if strings.HasPrefix(e.modules().release, "3.") {
+		return "echo " + value + " > " + shell("/sys/class/net/"+bridge+"/bridge/"+option)
+	}
+	return shell("ip", "link", "set", "dev", bridge, "type", "bridge", option, value)
+}
+
+// unfilter takes a LAN's bridge out of bridge netfilter. Hairpin mode on its uplink
+// would work too, but two such nodes make a broadcast storm.
+func (e *exam) unfilter(bridge *route.Link, family services.Family) fix {
+	if slices.Contains(e.host.PodBridges(), bridge) {
+		return byHand("give the pods a bridge without the uplink, or serve this address from another node")
+	}
+	commands := []string{e.setBridgeOption(bridge.Name, "nf_call_"+tracer.Program(family), "0"), e.sync()}
+	if route.AllBridgesFiltered(family) {
+		commands = slices.Insert(commands, 0, "sysctl -w net.bridge.bridge-nf-call-"+tracer.Program(family)+"=0")
+	}
+	return run("%s", strings.Join(commands, " && ")).
+		and("The pods' bridges keep bridge netfilter; on any other, the firewall no longer sees traffic between ports. Make the same change at boot.")
 }
 
 func (e *exam) foundNoBridgeNetfilter(bridge string) {

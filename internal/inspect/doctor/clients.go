@@ -38,7 +38,7 @@ func (e *exam) clientsIn(family services.Family) (all clients) {
 	})
 	for _, link := range e.host.Links {
 		for _, own := range family.Ranges(link.Addresses) {
-			c := client{link: link.Name, addr: neighbourIn(own, own.Addr()), subnet: own.Masked(), own: own.Addr()}
+			c := client{link: link.Name, addr: tracer.NeighbourIn(own, own.Addr()), subnet: own.Masked(), own: own.Addr()}
 			uplink := slices.ContainsFunc(defaults, func(r route.Route) bool { return r.Link == link })
 			switch {
 			case !link.Up || link.Name == tracer.Loopback || link.Overlay || link.Kind == "tuntap":
@@ -71,7 +71,7 @@ func (e *exam) clientsIn(family services.Family) (all clients) {
 		}
 	})
 	for _, r := range e.podRoutes() {
-		addr := cmp.Or(neighbourIn(r.Range, r.Via), r.Range.Addr())
+		addr := cmp.Or(tracer.NeighbourIn(r.Range, r.Via), r.Range.Addr())
 		if !family.Has(addr) || e.linkTo(addr) != r.Device || slices.ContainsFunc(all.peers, func(c client) bool { return c.link == r.Device }) {
 			continue
 		}
@@ -82,18 +82,6 @@ func (e *exam) clientsIn(family services.Family) (all clients) {
 		}
 	}
 	return all
-}
-
-// neighbourIn returns an address of the subnet other than those taken, if it has one.
-func neighbourIn(subnet netip.Prefix, taken ...netip.Addr) netip.Addr {
-	addr := subnet.Masked().Addr().Next()
-	for slices.Contains(taken, addr) && addr.IsValid() {
-		addr = addr.Next()
-	}
-	if !subnet.Contains(addr) {
-		return netip.Addr{}
-	}
-	return addr
 }
 
 // podRoutes returns the main table's routes to the pods of other nodes.

@@ -43,6 +43,7 @@ var checks = []struct {
 	{"next-hop", checkNextHops},
 	{"neighbour", checkNeighbours},
 	{"external-ip", checkExternalIPs},
+	{"way-back", checkWayBack},
 	{"path", checkPaths},
 	{"kube-proxy", checkKubeProxy},
 	{"firewall", checkFirewall},

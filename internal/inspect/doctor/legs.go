@@ -72,7 +72,7 @@ func (e *exam) legs(family services.Family, rules *tracer.Ruleset) []*leg {
 		if pod.subnet.IsValid() {
 			// Each end stands for any pod, so a rule that shields one does not stop it.
 			pod.group = pod.subnet
-			l := m.add(betweenPods, pod, tracer.Target{To: netip.AddrPortFrom(neighbourIn(pod.subnet, pod.own, pod.addr), 0)}, "traffic between "+pod.name)
+			l := m.add(betweenPods, pod, tracer.Target{To: netip.AddrPortFrom(tracer.NeighbourIn(pod.subnet, pod.own, pod.addr), 0)}, "traffic between "+pod.name)
 			l.Destinations, l.pass = pod.subnet, []tracer.Traffic{{In: pod.link, Out: pod.link}}
 		}
 	}

@@ -33,7 +33,7 @@ func checkNeighbours(e *exam) {
 		for _, h := range u.hops {
 			switch cause, _ := u.obstacle(h); {
 			case h.gateway != gateways || cause != "" && e.isVital(h):
-			case cause != "" && (h.gateway || !e.host.IsPod(h.Addr)):
+			case cause != "" && (h.gateway || u.Knows(h.Neighbour) && !e.host.IsPod(h.Addr)):
 				obstructed = append(obstructed, h)
 			case cause == "" && !h.Link.Has(unix.IFF_NOARP|unix.IFF_POINTOPOINT) && (h.gateway || u.Knows(h.Neighbour)):
 				asked = append(asked, h.Neighbour)
@@ -84,14 +84,16 @@ func (u *underlay) silence(h *nextHop) (string, fix) {
 
 // checkPorts finds containers that their bridge keeps from the others.
 func (e *exam) checkPorts(u *underlay) {
-	if len(e.served) == 0 || e.host.Bridge == nil {
+	if len(e.served) == 0 || len(e.host.PodBridges()) == 0 {
 		return
 	}
 	for _, link := range e.host.Where((*route.Link).IsStray) {
 		if !slices.ContainsFunc(e.host.MainRoutes(), func(r route.Route) bool { return r.Link == link && r.Range.Addr().IsGlobalUnicast() }) {
-			e.found(run("%s && %s", shell("ip", "link", "set", "dev", link.Name, "master", e.host.Bridge.Name), e.sync()).
-				and("If the container belongs on another bridge, name that one, or start the container again."),
-				"%s leads to a container, but is in no bridge and has no route: that container is cut off", link.Name)
+			f := byHand("start that container again, or put the link into its bridge")
+			if bridges := e.host.PodBridges(); len(bridges) == 1 {
+				f = run("%s && %s", shell("ip", "link", "set", "dev", link.Name, "master", bridges[0].Name), e.sync())
+			}
+			e.found(f, "%s leads to a container, but is in no bridge and has no route: that container is cut off", link.Name)
 		}
 	}
 	for _, bridge := range e.host.PodBridges() {

@@ -154,7 +154,7 @@ func isPolicy(r *tracer.Rule) bool {
 func checkPaths(e *exam) {
 	// What an earlier check has explained would only be said again, less well.
 	explained := e.drifted || slices.ContainsFunc(e.report.Findings, func(f Finding) bool {
-		return slices.Contains([]string{"service-route", "forwarding", "bridge-netfilter", "hairpin", "pod-range", "endpoint-route", "next-hop"}, f.Check)
+		return slices.Contains([]string{"service-route", "forwarding", "bridge-netfilter", "hairpin", "pod-range", "endpoint-route", "next-hop", "way-back"}, f.Check)
 	})
 	e.reportStops(func(s stop, what string) (string, fix) {
 		cause, m := what+" fails: "+s.way.Cause, s.way.Misroute
@@ -165,11 +165,8 @@ func checkPaths(e *exam) {
 			return cause, run("%s rule add to %s lookup main pref 1", ip, e.host.PodRangeOf(m.Main)).
 				and(`"%s rule" lists the rules. Add this one at boot too, or keep the range out of the other table.`, ip)
 		case explained:
-		case m != nil && m.Bridge != "" && len(e.host.Named(m.Bridge).Ports) == 1:
-			return cause, run("%s", e.sync()).and("That makes the bridge promiscuous, so that the host routes such packets.")
 		case m != nil && m.Bridge != "":
-			return cause, run("%s", shell("ip", "link", "set", "dev", m.Bridge, "promisc", "on")).
-				and("The bridge's guests then get translated packets twice. If nothing needs bridge netfilter there, turn that off instead.")
+			return cause, e.unfilter(e.host.Named(m.Bridge), services.FamilyOf(s.To.Addr()))
 		case m != nil && m.Sysctl != "":
 			return cause, run("%s", shell("sysctl", "-w", m.Sysctl)).and("Put the same in a file in /etc/sysctl.d, to keep it after a reboot.")
 		default:

@@ -72,6 +72,11 @@ func (e *Explainer) follow(target tracer.Target, unbound bool) (w *walk, err err
 		w.Client = e.container.Client(e.host, e.origin.Address, to)
 	} else {
 		w.Client = e.host.Client(e.origin.Address, to)
+		// The route back is no guide to a far client: routers bring it to the LAN that has the address.
+		from, lan := e.origin.Address, e.host.LANOf(to, e.in.Settings.Announce)
+		if w.Client.Forwarded() && lan != nil && !e.host.IsPod(from) && e.host.ByDefault(e.host.Hop(from)) {
+			w.Client = e.host.Arrival(from, lan.Name, to)
+		}
 	}
 	w.ways = w.Follow(e.host, w.rules)
 	return w, nil

@@ -48,6 +48,9 @@ func (f *Flow) Print(s *screen.Screen, width int) {
 	p.say("rules", f.style(), f.Summary)
 	p.say("probe", screen.Plain, f.probeLines()...)
 	p.say("trace", screen.Bad, f.Probe.Drops...)
+	if f.Probe.Outside != "" && f.Probe.Fault == "" {
+		p.say("outside", screen.Plain, f.Probe.Outside)
+	}
 	style := screen.Good
 	if f.Probe.Fault != "" {
 		style = screen.Bad

@@ -54,6 +54,8 @@ type Probe struct {
 	Endpoints []EndpointProbe `json:"endpoints"`
 	// Drops is what the kernel dropped of them on this host, where it tells.
 	Drops []string `json:"drops,omitempty"`
+	// Outside says what a client outside this host meets, at an external address or a node port.
+	Outside string `json:"outside,omitempty"`
 	// Fault is empty where nothing is known to fail.
 	Fault   Fault  `json:"fault,omitempty"`
 	Finding string `json:"finding"`

@@ -43,6 +43,7 @@ type counters map[string]uint64
 
 func readCounters() counters {
 	all := counters{}
+	all.readLinks()
 	count := func(name, value string, base int) {
 		n, _ := strconv.ParseUint(value, base, 64)
 		all[name] += n
@@ -67,6 +68,9 @@ func readCounters() counters {
 	}
 	return all
 }
+
+// ReversePathDrops counts the packets that the reverse-path filter has ever dropped.
+func ReversePathDrops() uint64 { return readCounters()["TcpExtIPReversePathFilter"] }
 
 // procRows returns the words of each line. A missing file, as for a module that is not loaded, has none.
 func procRows(name string) (rows [][]string) {

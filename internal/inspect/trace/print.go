@@ -32,6 +32,9 @@ func (r *Report) Print(s *screen.Screen) {
 		}
 		s.Line("")
 	}
+	for _, counter := range r.Links {
+		s.Line("link: %s", counter)
+	}
 	for _, note := range r.Notes {
 		s.Line("note: %s", note)
 	}

@@ -18,6 +18,8 @@ import (
 // Report is what a trace saw.
 type Report struct {
 	Connections []*Connection `json:"connections"`
+	// Links are the links' counts of lost frames that rose.
+	Links []Counter `json:"links"`
 	// Skipped counts the first packets of connections that were over the rate limit.
 	Skipped uint64   `json:"skipped"`
 	Notes   []string `json:"notes"`
@@ -100,7 +102,7 @@ func newReport(f *follower, rules *ruleFinder, risen counters, skipped uint64) *
 			r.silent[netfilter.Addr(n.IP)] = true
 		}
 	}
-	report := &Report{Connections: []*Connection{}, Skipped: skipped, Notes: []string{}}
+	report := &Report{Connections: []*Connection{}, Links: risen.ofLinks(), Skipped: skipped, Notes: []string{}}
 	for _, c := range f.connections {
 		report.Connections = append(report.Connections, r.connection(c))
 	}
@@ -138,13 +140,17 @@ func (r *reporter) connection(c *connection) *Connection {
 	}
 	// What no rule and no counter shows.
 	to := request.now.to.Addr()
-	nextHop := cmp.Or(r.host.LookUp(route.Query{To: to}).Via, to)
+	hop, arrival := r.host.LookUp(route.Query{To: to}), r.host.Link(int(request.first.in))
+	nextHop := cmp.Or(hop.Via, to)
 	switch {
 	case out.Reply != nil || request.stoppedBy != nil:
 	case r.silent[nextHop]:
 		out.Hint = fmt.Sprintf("%s does not answer ARP or neighbour discovery on %s", nextHop, cmp.Or(out.Request.Out, "its link"))
 	case request.at.next == stageRouting && out.Outcome == Dropped && to == request.now.from.Addr():
 		out.Hint = "the client was sent to itself, which takes hairpin mode on its bridge port"
+	case request.at.next == stageRouting && out.Outcome == Dropped && arrival.IsBridge() && hop.Link == arrival && len(out.Request.Drop.Counters) == 0:
+		out.Hint = fmt.Sprintf(`with bridge netfilter, %s itself forwards it, but not back out of the port that it came in by, `+
+			`nor to a blocked or isolated one: run "stillproxy doctor"`, arrival.Name)
 	case request.at.next == stageRouting && out.Outcome == Dropped && len(out.Request.Drop.Counters) == 0:
 		out.Hint = fmt.Sprintf(`look for a blackhole or prohibit route, or such a routing rule: "ip route get %s", "ip rule"`, to)
 	case out.Outcome == Unanswered && request.out != 0 && request.first.in == request.out && request.now.from == request.first.from && request.now.to != request.first.to:

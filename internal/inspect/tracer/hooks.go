@@ -21,7 +21,7 @@ type Misroute struct {
 	Main netip.Prefix
 	// Sysctl is the setting that would let the packet by, as "name=value".
 	Sysctl string
-	// Bridge would let the packet by if it were promiscuous.
+	// Bridge would let the packet by without bridge netfilter.
 	Bridge string
 }
 

@@ -155,7 +155,9 @@ func (h *Host) portTo(name string, addr netip.Addr) string {
 // turnsBack reports whether a bridge lets a frame from a LAN out by the port that it came in by.
 func (h *Host) turnsBack(name, port string) bool {
 	bridge := h.Named(name)
-	if uplink := bridge.UplinkPort(); bridge.Promisc > 0 || uplink == nil || uplink.Name != port {
+	// A promiscuous bridge also hands it to the host, but from Linux 6.9 on without its translation.
+	routed := bridge.Promisc > 0 && netfilter.RunningRelease().Before(6, 9)
+	if uplink := bridge.UplinkPort(); routed || uplink == nil || uplink.Name != port {
 		return true
 	}
 	ports, _ := bridge.ReadPorts()
