@@ -41,6 +41,7 @@ func checkNeighbours(e *exam) {
 		}
 	}
 	reportHops(obstructed, e.found, u.obstacle)
+	reportHops(u.hops, e.found, u.arpOff)
 	e.checkPorts(u)
 	e.checkDefaultWay()
 	explained := len(e.report.Findings) > before
@@ -52,7 +53,8 @@ func checkNeighbours(e *exam) {
 	for _, h := range u.hops {
 		switch {
 		case !slices.Contains(silent, h.Neighbour):
-		case h.gateway || !e.host.IsPod(h.Addr):
+		case h.gateway || !e.host.IsPod(h.Addr) || !explained && u.Port(h.Neighbour) != nil:
+			// A pod that has only stopped takes its port with it.
 			lost = append(lost, h)
 		case !explained:
 			stopped = append(stopped, h)
@@ -60,6 +62,16 @@ func checkNeighbours(e *exam) {
 	}
 	reportHops(lost, e.found, u.silence)
 	reportHops(stopped, e.suggest, u.silence)
+}
+
+// arpOff finds a link that sends frames to its own hardware address, as it may not ask for the neighbour's.
+func (u *underlay) arpOff(h *nextHop) (string, fix) {
+	link := h.Link
+	needsARP := link.Has(unix.IFF_BROADCAST) && slices.Contains([]string{"device", "bond", "vlan", "bridge", "veth"}, link.Kind)
+	if !needsARP || !link.Has(unix.IFF_NOARP) || len(u.MAC(h.Neighbour)) > 0 && !slices.Equal(u.MAC(h.Neighbour), link.HardwareAddr) {
+		return "", fix{}
+	}
+	return "ARP is off on " + link.Name, run("%s", shell("ip", "link", "set", "dev", link.Name, "arp", "on"))
 }
 
 // silence says that a next hop does not answer, and where to look.

@@ -36,6 +36,8 @@ func TestDoctorNamesWhatIsBrokenBelowIP(t *testing.T) {
 			"next-hop", "no forwarding entry for 172.20.10.128"},
 		{"a node is silent", "outside", "ip link set veth-node-b nomaster", far, false, "neighbour", "10.62.66.224 does not answer ARP on eth0"},
 		{"an endpoint on the LAN is silent", "outside", "ip link set veth-master nomaster", onLAN, false, "neighbour", "10.62.66.254 does not answer ARP on eth0"},
+		{"a pod is silent", "a2", "ip addr flush dev eth0", near, false, "neighbour", "172.20.10.67 does not answer ARP on docker0"},
+		{"ARP is off", "node-a", "ip link set eth0 arp off; ip neigh flush dev eth0", far, false, "neighbour", "ARP is off on eth0"},
 		{"neighbour discovery is blocked", "node-a", "ip6tables -A INPUT -i eth0 -p ipv6-icmp -j DROP; ip -6 neigh flush dev eth0", far6, false,
 			"neighbour", "fd00:62::224 does not answer neighbour discovery on eth0"},
 	} {

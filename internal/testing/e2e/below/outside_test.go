@@ -64,7 +64,13 @@ func TestEndpointOnTheLANOfAFilteredBridge(t *testing.T) {
 		expectOutput(t, l.NodeA, 1, cause, "explain", viaLAN.To.String(), "--probe")
 		awaitTrace(t, l.NodeA, viaLAN.To.String(), cause, func() { l.Outside.Ask(viaLAN.Within(100 * time.Millisecond)) })
 
-		labtest.Shell(t, l.NodeA, expectFinding(t, l.NodeA, "path", cause).Fix)
+		// In IPv6 the other node's pods are routed over the LAN, and so are lost too.
+		routed := lab.TCP("[fd00:62::223]:30080")
+		awaitBroken(t, l.Outside, routed)
+		for range 2 {
+			labtest.Shell(t, l.NodeA, expectFinding(t, l.NodeA, "path", cause).Fix)
+		}
+		labtest.Await(t, l.Outside, routed, "b1")
 		labtest.Await(t, l.Outside, viaLAN, "master")
 		labtest.Await(t, l.A1, near, "a2")
 		expectSound(t, l.NodeA)
