@@ -30,6 +30,8 @@
 //	   ├─ STILL-OPEN-PORTS ─ STILL-OP-*  health check node ports
 //	   └─ STILL-OPEN-OWN ─ STILL-OO-*    what STILL-SEP-* left untranslated
 //
+// The mangle table only logs samples of connections; see Watch.
+//
 // One bit is used twice. In the connection mark it says that the connection is ours.
 // In the packet mark it asks for masquerading or, on a connection of ours that got no
 // endpoint, for a drop in place of a refusal. Other programs may use the same

@@ -142,6 +142,7 @@ func Run(ctx context.Context, log *slog.Logger, options source.Options, hangups 
 		}
 	}()
 	go d.watchAffinity(ctx)
+	go d.traffic.Run(ctx, d.conditions.Reporter("samples"))
 	go d.examine(ctx)
 	go d.watchFailures(ctx)
 	d.loop(ctx)

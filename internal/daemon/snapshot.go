@@ -56,6 +56,7 @@ func (d *daemon) publish() {
 	d.recordHistory(before, now)
 	d.logConditions(&before.report, &now.report)
 	d.shown.Store(now)
+	d.traffic.Follow(now.rules.Plans())
 	go d.followOutages()
 
 	line := now.statusLine()

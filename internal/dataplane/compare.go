@@ -2,6 +2,7 @@ package dataplane
 
 import (
 	"context"
+	"slices"
 
 	"stillproxy/internal/config"
 	"stillproxy/internal/dataplane/backend"
@@ -33,13 +34,14 @@ func (s *Host) Objects(look Look, family services.Family, in Input) (have, want 
 		return nil, nil, err
 	}
 	p := s.Plan(family, in)
+	haveWatch, wantWatch := dump.WatchListings(family, in.Settings.ProxyMode != config.NFTables)
 	if in.Settings.ProxyMode != config.NFTables {
 		have, want = dump.Listings(render.New(p, render.Options{RandomFully: randomFully}).Rules())
 		if hasTable {
 			left := backend.Line{Text: "table " + nftables.TableName + " # left from nftables mode"}
 			have = append(have, backend.Listing{Table: "nftables", Lines: []backend.Line{left}})
 		}
-		return have, want, nil
+		return append(have, haveWatch...), append(want, wantWatch...), nil
 	}
 	accepts := render.RuleSet{{}, {}}
 	if dump.HasFirewall() {
@@ -47,5 +49,5 @@ func (s *Host) Objects(look Look, family services.Family, in Input) (have, want 
 	}
 	haveAccepts, wantAccepts := dump.Listings(accepts)
 	have, want, err = nftables.Listings(p)
-	return append(have, haveAccepts...), append(want, wantAccepts...), err
+	return slices.Concat(have, haveAccepts, haveWatch), append(want, wantAccepts...), err
 }

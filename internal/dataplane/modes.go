@@ -9,6 +9,7 @@ import (
 	"stillproxy/internal/dataplane/iptables"
 	"stillproxy/internal/dataplane/nftables"
 	"stillproxy/internal/plan"
+	"stillproxy/internal/traffic"
 	"stillproxy/render"
 	"stillproxy/services"
 )
@@ -20,7 +21,16 @@ func Text(ctx context.Context, mode config.ProxyMode, p *plan.Plan) []byte {
 	}
 	// Without iptables, the rules are those that every version takes.
 	tools, err := new(iptables.Runner).Open(ctx, p.Family)
-	return render.New(p, render.Options{RandomFully: err == nil && tools.RandomFully()}).Rules().Text()
+	rules := render.New(p, render.Options{RandomFully: err == nil && tools.RandomFully()}).Rules()
+	return append(rules.Text(), render.WatchText(p.Family)...)
+}
+
+func unwatched(e *backend.Engine) (list []conditions.Condition) {
+	if err := e.Unwatched(); err != nil {
+		const format = "failing connections go unnoticed, as the kernel did not take the rules that log and limit them: %v"
+		list = append(list, traffic.NotWatched.New(format, err))
+	}
+	return list
 }
 
 // Each mode removes the other's rules only once its own are in, so that a change
@@ -51,7 +61,7 @@ func (m *iptablesMode) Sync(ctx context.Context, change plan.Delta, verify bool)
 var oldRules = conditions.Define("old-rules", conditions.Stale)
 
 func (m *iptablesMode) Conditions() []conditions.Condition {
-	list := m.Engine.Conditions()
+	list := append(m.Engine.Conditions(), unwatched(m.Engine)...)
 	if m.failure != nil {
 		list = append(list, oldRules.New("old rules of nftables mode still take service traffic: %v", m.failure))
 	}
@@ -82,7 +92,9 @@ func (m nftablesMode) Sync(ctx context.Context, change plan.Delta, verify bool) 
 func (m nftablesMode) Drifted() bool  { return m.openings.Drifted() || m.Engine.Drifted() }
 func (m nftablesMode) Checking() bool { return m.openings.Checking() }
 
-func (m nftablesMode) Conditions() []conditions.Condition { return m.openings.Conditions() }
+func (m nftablesMode) Conditions() []conditions.Condition {
+	return append(m.openings.Conditions(), unwatched(m.Engine)...)
+}
 
 func (m nftablesMode) Close() {
 	m.Engine.Close()

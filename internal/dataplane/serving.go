@@ -32,6 +32,14 @@ func (s *Syncer) Serving() (serving Serving) {
 	return serving
 }
 
+// Plans returns the plan of each family, or nil.
+func (s Serving) Plans() (plans [2]*plan.Plan) {
+	for _, rules := range s {
+		plans[rules.Family] = rules.Plan
+	}
+	return plans
+}
+
 // Counters returns the connections that were sent to the targets of the listed services.
 func (s Serving) Counters(ctx context.Context, list []*services.Service) (backend.Counts, error) {
 	total := backend.Counts{}

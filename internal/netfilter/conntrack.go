@@ -73,6 +73,37 @@ func DeleteFlows(family services.Family, stale func(services.Flow) bool) (delete
 	return deleted, nil
 }
 
+// FindTCP returns the connection that an untranslated packet of either direction belongs to, or unix.ENOENT.
+func (s Socket) FindTCP(from, to netip.AddrPort) (services.Flow, error) {
+	family := services.FamilyOf(to.Addr())
+	source := [...]int{nl.CTA_IP_V4_SRC, nl.CTA_IP_V6_SRC}[family]
+	tuple := nl.NewRtAttr(unix.NLA_F_NESTED|nl.CTA_TUPLE_ORIG, nil)
+	addresses := tuple.AddRtAttr(unix.NLA_F_NESTED|nl.CTA_TUPLE_IP, nil)
+	ports := tuple.AddRtAttr(unix.NLA_F_NESTED|nl.CTA_TUPLE_PROTO, nil)
+	ports.AddRtAttr(nl.CTA_PROTO_NUM, []byte{unix.IPPROTO_TCP})
+	for i, end := range []netip.AddrPort{from, to} {
+		addresses.AddRtAttr(source+i, end.Addr().AsSlice())
+		ports.AddRtAttr(nl.CTA_PROTO_SRC_PORT+i, nl.BEUint16Attr(end.Port()))
+	}
+	// The library's own calls allocate 64 kB for each reply.
+	fd, request := s.Socket.GetFd(), s.request(unix.NFNL_SUBSYS_CTNETLINK, nl.IPCTNL_MSG_CT_GET, 0, Family(family), tuple)
+	s.Socket.Lock()
+	defer s.Socket.Unlock()
+	if _, err := unix.Write(fd, request.Serialize()); err != nil {
+		return services.Flow{}, err
+	}
+	var reply [1024]byte
+	n, err := unix.Read(fd, reply[:])
+	if err != nil {
+		return services.Flow{}, err
+	}
+	if binary.NativeEndian.Uint16(reply[4:]) == unix.NLMSG_ERROR {
+		return services.Flow{}, unix.Errno(-int32(binary.NativeEndian.Uint32(reply[unix.NLMSG_HDRLEN:])))
+	}
+	conn, _ := parseConnection(reply[unix.NLMSG_HDRLEN+nl.SizeofNfgenmsg : n])
+	return conn, nil
+}
+
 // answerTime lets an answer that is on its way arrive. It is well below the
 // second after which a client sends its SYN again.
 const answerTime = 100 * time.Millisecond

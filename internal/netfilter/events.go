@@ -1,6 +1,7 @@
 package netfilter
 
 import (
+	"encoding/binary"
 	"errors"
 	"sync"
 	"sync/atomic"
@@ -51,6 +52,7 @@ func (s Socket) LookAway(commits int) (lookBack func()) {
 type Event struct {
 	Kind       int // such as unix.NFT_MSG_NEWRULE
 	Family     uint8
+	Group      uint16 // of NFLOG
 	Sender     uint32 // the port of the socket that committed
 	Attributes []byte // valid until the next event
 }
@@ -121,7 +123,8 @@ func (e *Events) Receive(visit func(Event), done func(idle bool) bool) (lost boo
 		lost = lost || !idle && err != nil || parseErr != nil
 		for _, m := range messages {
 			if len(m.Data) >= nl.SizeofNfgenmsg {
-				visit(Event{int(m.Header.Type & 0xff), m.Data[0], m.Header.Pid, m.Data[nl.SizeofNfgenmsg:]})
+				group := binary.BigEndian.Uint16(m.Data[2:])
+				visit(Event{int(m.Header.Type & 0xff), m.Data[0], group, m.Header.Pid, m.Data[nl.SizeofNfgenmsg:]})
 			}
 		}
 		if done(idle) {

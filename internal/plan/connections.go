@@ -145,6 +145,32 @@ func (x *Index) Stale(c services.Flow, was func(services.Flow) bool) bool {
 	return was(c)
 }
 
+// Translations returns the targets that a new connection may be given. It is empty if
+// the rules turn the connection away, or may leave it as it is.
+func (x *Index) Translations(c services.Flow) (list []netip.AddrPort) {
+	h, addr, port := x.Host, c.Dialled.Addr(), c.Dialled.Port()
+	at, found := x.find(c)
+	if !found || x.servesDNS(c) || h.protects(Socket{addr, c.Protocol, port, port}) || !at.admits(h, c.Client.Addr()) {
+		return nil
+	}
+	// A cache on the node, such as NodeLocal DNSCache, takes a cluster IP for itself.
+	if at.Kind == ClusterIP && h.Owns(addr) || at.Policy == services.PolicyLocal && len(at.port.Local.Targets) == 0 {
+		return nil
+	}
+	for _, t := range at.port.Targets() {
+		target := t.Address
+		if at.port.Span > 0 {
+			target = netip.AddrPortFrom(target.Addr(), port)
+		}
+		if target == c.Dialled {
+			return nil
+		} else if at.keeps(t.Address) {
+			list = append(list, target)
+		}
+	}
+	return list
+}
+
 // Covers reports whether the plan translates what a connection dialled.
 func (x *Index) Covers(c services.Flow) bool {
 	_, found := x.find(c)

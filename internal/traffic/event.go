@@ -9,9 +9,10 @@ import (
 type Kind uint8
 
 const (
-	// Unanswered means that the SYN left for the endpoint, and the client had to send it again.
+	// Unanswered means that the SYN left for the endpoint, and the client had to send it again
+	// or was told that there is no way there.
 	Unanswered Kind = iota
-	// Refused means that the endpoint answered the SYN with a reset.
+	// Refused means that the endpoint answered the SYN with a reset, or its host with an ICMP error.
 	Refused
 	// Dropped means that a SYN which our rules give an endpoint never left this node: a firewall rule,
 	// no route, forwarding off, or no source port left. What the service itself turns away does not count.
@@ -27,10 +28,9 @@ func (k Kind) String() string { return [...]string{"unanswered", "refused", "dro
 type Event struct {
 	Kind Kind
 	Time time.Time // when the packet was seen
-	// Client may be this node's masquerading address in a Refused event, before Linux 4.4.
-	Client netip.AddrPort
-	// Dialled is the service's address. A Refused event may lack it before Linux 4.4.
-	Dialled netip.AddrPort
+	// A Refused event whose SYN was not sampled lacks Dialled, and its Client may be this
+	// node's masquerading address. It may also concern what another program translated.
+	Client, Dialled netip.AddrPort
 	// Endpoint is missing if the SYN was Untracked, and may be if it was Dropped.
 	Endpoint netip.AddrPort
 	// Link is the index of the link that leads to the endpoint, or zero if that is not known.

@@ -31,6 +31,8 @@ type Driver interface {
 	Compare() (Update, error)
 	// Count reads the kernel's counters of some services.
 	Count(context.Context, []*plan.Service) (Counts, error)
+	// Unwatched says why the kernel did not take the rules that log samples of connections. All else works without them.
+	Unwatched() error
 	Refused() (uint64, error)
 	FullAffinity(*plan.Plan) []conditions.Condition
 	Close()

@@ -38,8 +38,8 @@ type OwnWrite struct {
 	Large bool
 	// Visit, which may be nil, is given its events.
 	Visit func(netfilter.Event)
-	// Entries is what the legacy filter and nat tables gain.
-	Entries [2]int
+	// Entries is what the legacy filter, nat and mangle tables gain.
+	Entries [3]int
 }
 
 // eventWatcher reads the events of nftables, and misses nothing. Commits to others'

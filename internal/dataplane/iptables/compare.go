@@ -75,15 +75,20 @@ func (d Dump) Listings(rules render.RuleSet) (have, want []backend.Listing) {
 func list(rules render.RuleSet) (listings []backend.Listing) {
 	owners := ownersOf(rules[render.NAT])
 	for _, table := range render.Tables() {
-		for chain, body := range rules[table] {
-			_, hash := render.RoleOf(chain)
-			lines := []backend.Line{{Owner: owners[hash], Text: "-N " + chain}}
-			for rule := range strings.Lines(body) {
-				owner := cmp.Or(owners[hash], ownerOf(rule))
-				lines = append(lines, backend.Line{Owner: owner, Text: "-A " + chain + " " + strings.TrimSpace(rule)})
-			}
-			listings = append(listings, backend.Listing{Table: table.String(), Name: chain, Lines: lines})
+		listings = append(listings, listChains(table.String(), rules[table], owners)...)
+	}
+	return listings
+}
+
+func listChains(table string, chains render.Chains, owners map[string]services.Name) (listings []backend.Listing) {
+	for chain, body := range chains {
+		_, hash := render.RoleOf(chain)
+		lines := []backend.Line{{Owner: owners[hash], Text: "-N " + chain}}
+		for rule := range strings.Lines(body) {
+			owner := cmp.Or(owners[hash], ownerOf(rule))
+			lines = append(lines, backend.Line{Owner: owner, Text: "-A " + chain + " " + strings.TrimSpace(rule)})
 		}
+		listings = append(listings, backend.Listing{Table: table, Name: chain, Lines: lines})
 	}
 	return listings
 }

@@ -36,6 +36,8 @@ type driver struct {
 	read   Dump          // set beside the writes
 	dump   Dump          // that read, from Compare until Commit
 	worked bool          // the last write did
+
+	unwatched error // why the rules that log samples could not be written
 }
 
 // New returns the back end of iptables mode. It needs no program until it is first used.
@@ -60,7 +62,7 @@ func (d *driver) Open(ctx context.Context, p *plan.Plan) error {
 		} else if err != nil {
 			return err
 		}
-		if d.watcher, err = tools.watch(); err != nil {
+		if d.watcher, err = tools.watch(!d.openingsOnly); err != nil {
 			return err
 		}
 		d.tools, d.reader = tools, *tools
@@ -72,9 +74,9 @@ func (d *driver) Open(ctx context.Context, p *plan.Plan) error {
 }
 
 // watch returns the Watcher for the variant that the programs use.
-func (t *Tools) watch() (backend.Watcher, error) {
+func (t *Tools) watch(mangle bool) (backend.Watcher, error) {
 	if !t.nft {
-		return &legacyWatcher{family: t.family}, nil
+		return &legacyWatcher{family: t.family, mangle: mangle}, nil
 	}
 	socket, err := netfilter.Open()
 	if err != nil {
@@ -84,7 +86,7 @@ func (t *Tools) watch() (backend.Watcher, error) {
 		switch {
 		case holdsJump(table, chain):
 			return backend.Jumps
-		case isOurs(chain) && (table == render.NAT.String() || table == render.Filter.String()):
+		case isOurs(chain) && (table == render.NAT.String() || table == render.Filter.String() || table == render.WatchTable):
 			return backend.Anything
 		}
 		return backend.Unchanged
@@ -135,8 +137,8 @@ func (d *driver) Changed(thorough bool) backend.Scope {
 	// A new policy, which makes a host's first firewall, does not change a legacy table's size.
 	scope := d.watcher.Changed(thorough || d.renderer == nil)
 	few := d.openingsOnly || d.delta.To != nil && d.delta.To.Catalog.Size().Proxied[d.family] <= pieceSize/2
-	if scope == backend.Jumps && few {
-		// Reading all costs no more.
+	if scope == backend.Jumps && few || thorough && d.Unwatched() != nil {
+		// Reading all costs no more, or brings another try.
 		return backend.Anything
 	}
 	return scope
@@ -223,6 +225,9 @@ func (d *driver) Commit(ctx context.Context, u backend.Update) (w backend.Writte
 	}
 	if err == nil {
 		_, err = d.write(ctx, second)
+	}
+	if err == nil && d.dump != nil {
+		w.Add(d.repairWatch(ctx))
 	}
 	return w, reset, err
 }

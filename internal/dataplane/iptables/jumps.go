@@ -64,6 +64,9 @@ func (d Dump) jumpFaults(wanted func(render.Jump) bool) (faults []JumpFault) {
 var allJumps = render.Jumps()
 
 func holdsJump(table, chain string) bool {
+	if table == render.WatchTable {
+		return slices.ContainsFunc(render.WatchJumps(), func(j render.Jump) bool { return j.From == chain })
+	}
 	return slices.ContainsFunc(allJumps, func(j render.Jump) bool { return j.From == chain && j.Table.String() == table })
 }
 
@@ -171,8 +174,7 @@ func (t *Tools) repairJump(ctx context.Context, f JumpFault) error {
 	table := f.Table.String()
 	if f.Copies > 0 || !t.restoreLocks {
 		// One transaction leaves no moment without the jump.
-		commands := append(slices.Repeat([]string{"-D " + f.From + " -j " + f.To}, f.Copies), f.insertion()...)
-		return t.restoreText(ctx, render.Update{Table: table, Commands: commands}.Text(t.nft), nil)
+		return t.restoreText(ctx, render.Update{Table: table, Commands: f.commands()}.Text(t.nft), nil)
 	}
 	if !t.nft {
 		freeLockFile()
@@ -183,6 +185,11 @@ func (t *Tools) repairJump(ctx context.Context, f JumpFault) error {
 		}
 		return t.ipt.Insert(table, f.From, f.position, "-j", f.To)
 	})
+}
+
+// commands returns the lines for iptables-restore that repair the fault.
+func (f JumpFault) commands() []string {
+	return append(slices.Repeat([]string{"-D " + f.From + " -j " + f.To}, f.Copies), f.insertion()...)
 }
 
 func (f JumpFault) insertion() []string {

@@ -50,31 +50,52 @@ func readLegacyTable(family services.Family, name string) (info legacyTable, err
 	return info, err
 }
 
+// legacyTables start with those of render.Table.
+var legacyTables = [...]string{"filter", "nat", legacyMangle: render.WatchTable}
+
+const legacyMangle = 2
+
 // legacyWatcher compares the tables' sizes. Only a thorough look notices a rule that
 // is replaced by another of the same size.
 type legacyWatcher struct {
-	family  services.Family
-	seen    [2]legacyTable // by render.Table
-	changed backend.Scope
-	hash    maphash.Hash
+	family services.Family
+	seen   [len(legacyTables)]legacyTable
+	// mangle means that we keep rules there. To ask about a table loads it, and runs
+	// modprobe if it is missing, so noMangle ends the questions until our next write.
+	mangle, noMangle bool
+	changed          backend.Scope
+	hash             maphash.Hash
 	// checksum is that of the last thorough look, or zero if we have written since.
 	checksum uint64
 }
 
 func (*legacyWatcher) Close() {}
 
+func (w *legacyWatcher) tables() []string {
+	if w.mangle && !w.noMangle {
+		return legacyTables[:]
+	}
+	return legacyTables[:legacyMangle]
+}
+
 func (w *legacyWatcher) Write(own backend.OwnWrite, write func() error) error {
-	w.checksum = 0
+	w.checksum, w.noMangle = 0, false
 	w.compareSizes(backend.OwnWrite{})
-	defer w.compareSizes(own)
-	return write()
+	err := write()
+	if err != nil {
+		own = backend.OwnWrite{}
+	}
+	w.compareSizes(own)
+	return err
 }
 
 // compareSizes covers the time from its last call, in which we wrote own.
 func (w *legacyWatcher) compareSizes(own backend.OwnWrite) {
-	for table, before := range w.seen {
+	for table, name := range w.tables() {
 		// A table that went with its module has no entries.
-		now, _ := readLegacyTable(w.family, render.Table(table).String())
+		now, err := readLegacyTable(w.family, name)
+		before := w.seen[table]
+		w.noMangle = w.noMangle || table == legacyMangle && err != nil
 		if own.Commits == 0 && now != before || int(now.entries) != int(before.entries)+own.Entries[table] {
 			w.changed = backend.Anything
 		}
@@ -91,12 +112,12 @@ func (w *legacyWatcher) Changed(thorough bool) backend.Scope {
 	}
 	// Hashing the rules without their counters costs a tenth of iptables-save.
 	w.hash.Reset()
-	for _, table := range render.Tables() {
-		err := eachLegacyRule(w.family, table.String(), func(rule, counters, _ []byte) {
+	for _, table := range w.tables() {
+		err := eachLegacyRule(w.family, table, func(rule, counters, _ []byte) {
 			clear(counters)
 			_, _ = w.hash.Write(rule)
 		})
-		if err != nil && table == render.Filter {
+		if err != nil && table == render.Filter.String() {
 			return backend.Anything
 		}
 	}

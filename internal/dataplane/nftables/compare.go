@@ -18,6 +18,10 @@ func Listings(p *plan.Plan) (have, want []backend.Listing, err error) {
 	defer r.Close()
 	wanted, _ := wholeTable(p)
 	found, err := r.read(wanted)
+	if found != nil && !hasWatch(found) {
+		// To serve with none of those rules is no difference, as the kernel may lack what they need.
+		dropWatch(wanted)
+	}
 	return syntax{p.Family}.list(found), syntax{p.Family}.list(wanted), err
 }
 

@@ -2,6 +2,7 @@ package nftables
 
 import (
 	"context"
+	"slices"
 	"strings"
 	"time"
 
@@ -29,6 +30,8 @@ type driver struct {
 	plan     *plan.Plan
 	hairpins hairpins
 	scope    backend.Scope // of the read that the next commit follows, if any
+
+	unwatched error // why the kernel refused the rules that log samples
 }
 
 // New returns the back end for our table. It opens no socket until it is first used.
@@ -104,13 +107,18 @@ func (d *driver) Read(scope backend.Scope) func(context.Context) error {
 func (d *driver) Compare() (backend.Update, error) {
 	u := backend.Update{Before: backend.Objects{}}
 	u.After, d.hairpins = wholeTable(d.plan)
+	remembers := func(set string) bool { return frameSets[set] == nil && !IsWatch(set) }
 	// After lost events, a new table would be written without events, and leave the same doubt.
-	if len(u.After) > maxRead && len(namesOf(u.After, setKind)) == len(frameSets) && d.scope != backend.Unseen {
+	if len(u.After) > maxRead && !slices.ContainsFunc(namesOf(u.After, setKind), remembers) && d.scope != backend.Unseen {
 		return u, nil
 	}
 	have, err := d.read(u.After)
 	if have.Has(tableKey) && have[tableKey].Text == "" {
 		u.Before = have
+		if d.unwatched != nil {
+			dropWatch(u.Before)
+			dropWatch(u.After)
+		}
 	}
 	return u, advise(err)
 }
@@ -118,11 +126,11 @@ func (d *driver) Compare() (backend.Update, error) {
 func (d *driver) Commit(_ context.Context, u backend.Update) (backend.Written, backend.Counts, error) {
 	compared := d.scope != backend.Unchanged
 	d.scope = backend.Unchanged
-	w, reset, err := d.commit(u)
+	w, reset, err := d.commitWatching(u)
 	if err != nil && compared && !u.After.Has(tableKey) {
 		// What others have added may be in the way.
 		whole, _ := wholeTable(d.plan)
-		w, reset, err = d.commit(backend.Update{After: whole})
+		w, reset, err = d.commitWatching(backend.Update{After: whole})
 	}
 	return w, reset, advise(err)
 }

@@ -16,6 +16,7 @@
 //	prerouting-unused, output-unused     behind other programs' NAT: look once more, then refuse the rest of the service range
 //	postrouting ─ source                 masquerades, by what the client dialled
 //	forward-guard, output-guard          drop what would break a connection
+//	watch-* ─ watch                      log samples of connections, within the limits in @watch-*
 //
 // The n endpoints of an ordinary port are in the maps slot-0 to slot-(n-1). A
 // connection tries slot i with a chance of 1 in i+1, from the top down, and an
@@ -76,6 +77,7 @@ type set struct {
 	counted   bool
 	// dynamic means that packets add the elements, which are then no part of a table.
 	dynamic bool
+	size    int // of a dynamic set, if not maxClients
 }
 
 type chain struct {
@@ -118,6 +120,7 @@ func wholeTable(p *plan.Plan) (backend.Objects, hairpins) {
 	t.objects = make(backend.Objects, (size.Ports+size.Endpoints)*size.Proxied[p.Family]/max(1, size.Services))
 	t.objects[tableKey] = backend.Object{}
 	t.addFrame(p.Host)
+	t.addWatch()
 	for s := range p.Services() {
 		t.addService(s)
 		uses.add(s, 1)

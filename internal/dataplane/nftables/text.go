@@ -2,6 +2,7 @@ package nftables
 
 import (
 	"bytes"
+	"cmp"
 	"fmt"
 	"slices"
 	"strconv"
@@ -26,7 +27,7 @@ func Text(p *plan.Plan) []byte {
 		}
 		switch {
 		case s.dynamic:
-			lines = append(lines, "size "+strconv.Itoa(maxClients), "flags dynamic,timeout")
+			lines = append(lines, "size "+strconv.Itoa(cmp.Or(s.size, maxClients)), "flags dynamic,timeout")
 		case s.interval:
 			lines = append(lines, "flags interval")
 		case s.counted:

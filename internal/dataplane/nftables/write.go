@@ -1,6 +1,7 @@
 package nftables
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -97,7 +98,7 @@ func (w *writer) set(name string, definition *set) *nftables.Set {
 		out.IsMap, out.DataType = true, w.datatype(definition.data)
 	}
 	if definition.dynamic {
-		out.Size = maxClients
+		out.Size = uint32(cmp.Or(definition.size, maxClients))
 	}
 	return out
 }

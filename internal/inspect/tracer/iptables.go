@@ -107,6 +107,8 @@ func clausesOf(text string) []clause {
 func (t *iptablesReader) parse(r *Rule) *Rule {
 	for _, c := range clausesOf(r.Text) {
 		switch {
+		case c.flag == "-j" && t.Name == render.WatchTable && strings.HasPrefix(c.name, render.ChainPrefix):
+			continue // Our chains there only log samples.
 		case c.flag == "-j" || c.flag == "-g":
 			if r.Next = t.chain(c.name); r.Next == nil {
 				r.setTarget(c)

@@ -47,6 +47,9 @@ func (s *Ruleset) ReadNative(name string) error {
 		return err
 	}
 	for _, base := range bases {
+		if t.ours && nftables.IsWatch(base.Name) {
+			continue
+		}
 		c := t.chain(base.Name)
 		c.Base, c.NAT, c.Drops, c.hook, c.priority = true, base.NAT, base.Drops, hook(base.Hook), base.Priority
 		if t.nfproto != unix.NFPROTO_NETDEV && t.nfproto != unix.NFPROTO_BRIDGE {
