@@ -51,12 +51,12 @@ func (c *Checker) Suspect(failure traffic.Event, here services.Locality) {
 			if port.Protocol != services.TCP || !answersAt(s, port, failure.Dialled) {
 				continue
 			}
-			if e, target := targetAt(s, port, failure.Endpoint); e == nil {
-				continue
-			} else if s.HealthCheck != nil {
+			switch e, target := targetAt(s, port, failure.Endpoint); {
+			case e == nil:
+			case s.HealthCheck != nil:
 				address, _ := s.ProbeAddress(e)
 				c.hurry(c.targets[planOf(s.HealthCheck, address)])
-			} else {
+			default:
 				c.suspectOf(s.Name, port, target, here).note(failure)
 			}
 		}
@@ -199,17 +199,6 @@ func (c *Checker) TakenOut() (list []Finding) {
 		}
 	}
 	return list
-}
-
-// Unanswering reports whether a target answered neither the node nor any client
-// when it was last examined. It may still be in use, as the last of its port.
-func (c *Checker) Unanswering(name services.Name, target netip.AddrPort) (Reason, bool) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if s := c.suspects[name][target]; s != nil {
-		return s.Reason, s.Reason != ""
-	}
-	return "", false
 }
 
 // passiveStatus is Status for a service without a health check. It is false for an endpoint that is not out.

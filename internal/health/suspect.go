@@ -39,10 +39,10 @@ const (
 
 // suspect is a target of one service at which real connections have failed. mu guards it.
 type suspect struct {
-	Finding        // Reason is empty unless the last examination found it dead
-	span    uint16 // further ports of a range
-	here    services.Locality
-	wake    nudge.Chan
+	Finding
+	span uint16 // further ports of a range
+	here services.Locality
+	wake nudge.Chan
 	// failed has each client's first failure since the target last passed a probe, and latest the last of any.
 	failed map[netip.Addr]time.Time
 	latest time.Time
@@ -111,7 +111,6 @@ func (c *Checker) examine(s *suspect, port *sourcePort) (rest time.Duration) {
 
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	s.Reason = ""
 	if err == nil {
 		clear(s.failed)
 		return restIfAlive
@@ -219,7 +218,6 @@ func (c *Checker) staysOut(s *suspect, good int) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if s.out && (good >= returnRise || time.Since(s.since) > longestOut) {
-		s.Reason = ""
 		clear(s.failed)
 		s.wake.Clear()
 		c.setOut(s, false)

@@ -60,8 +60,11 @@ func (p *Plan) port(s *services.Service, port services.Port, label string, serve
 		out.Local = &Local{Targets: p.targets(s, port, local, servers), Drop: len(all) > 0}
 	}
 	for _, e := range s.Leaving(failing) {
-		if number, serves := e.Serves(port); serves {
-			out.Draining = append(out.Draining, netip.AddrPortFrom(e.Address, number))
+		number, serves := e.Serves(port)
+		target := netip.AddrPortFrom(e.Address, number)
+		// Handshakes must not go on waiting at one that a passive check has taken out.
+		if takenOut := port.Protocol == services.TCP && s.ChecksPassively() && failing[target]; serves && !takenOut {
+			out.Draining = append(out.Draining, target)
 		}
 	}
 	return out

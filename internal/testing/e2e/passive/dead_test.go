@@ -105,3 +105,11 @@ func TestFailuresBringAHealthCheckForward(t *testing.T) {
 		}
 	})
 }
+
+func TestWaitingClientsMoveWhenAllEndpointsDrain(t *testing.T) {
+	const endpoints = `endpoints = [{ address = "172.20.10.130", state = "draining" }, { address = "172.20.10.131", state = "draining" }]`
+	withService(t, onePort+endpoints, func(t *testing.T, l *lab.Lab) {
+		labtest.Check(t, l.B1.Echo.Silence())
+		labtest.Expect(t, l.A1, web, "b2")
+	})
+}
