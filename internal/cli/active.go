@@ -134,7 +134,7 @@ func (a *app) active(ctx context.Context, s *served) (in active, known bool) {
 func inputOf(ctx context.Context, result *source.Result, facts control.Facts) (dataplane.Input, *resolve.Stage) {
 	in := dataplane.InputOf(result)
 	in.Failing, in.DNSPort, in.Floating = facts.Failing, facts.DNSPort, facts.Floating
-	in.LastFlannel.Networks = facts.FlannelNetworks
+	in.LastFlannel.Networks, in.LastOverlays = facts.FlannelNetworks, facts.Overlays
 	stage := serve(ctx, &in, resolve.Input{Memory: facts.Memory()}, resolve.Recall(in.Settings.StateDir))
 	return in, stage
 }

@@ -101,6 +101,8 @@ type Facts struct {
 	Earlier map[services.Name][]services.Endpoint `json:"earlier,omitempty"`
 	// FlannelNetworks are the last that the daemon saw in flannel's file.
 	FlannelNetworks []netip.Prefix `json:"flannel_networks"`
+	// Overlays also has those that were deleted while the daemon ran.
+	Overlays map[netip.Prefix]string `json:"overlays,omitempty"`
 }
 
 // Serve answers requests on the control socket until stop is called. The context

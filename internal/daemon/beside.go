@@ -4,6 +4,7 @@ import (
 	"context"
 	"runtime"
 	"runtime/debug"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -12,7 +13,6 @@ import (
 	"stillproxy/internal/conditions"
 	"stillproxy/internal/dataplane"
 	"stillproxy/internal/inspect/doctor"
-	"stillproxy/services"
 )
 
 const (
@@ -41,8 +41,14 @@ type examiner struct {
 type look struct {
 	at, trueUntil time.Time
 	cost          time.Duration
-	catalog       *services.Catalog
+	input         dataplane.Input
 	found         []conditions.Condition
+}
+
+// outdated reports whether the configuration has changed since the look.
+func (l *look) outdated(shown *snapshot) bool {
+	was, now := &l.input, &shown.input
+	return was.Catalog != now.Catalog || was.Settings != now.Settings || !slices.Equal(was.Floating, now.Floating)
 }
 
 // findingKey stays the same while the counts in a finding's message change.
@@ -72,7 +78,7 @@ func (d *daemon) examine(ctx context.Context) {
 		if routes, rules := x.due(shown); routes || rules {
 			x.look(ctx, d, shown, rules)
 		}
-		d.conditions.Set("doctor", x.lasted()...)
+		d.conditions.Set("doctor", x.lasted(shown)...)
 	}
 }
 
@@ -81,8 +87,9 @@ func (x *examiner) due(shown *snapshot) (routes, rules bool) {
 	period := shown.result.Settings.SyncPeriod
 	// Our own changes leave half of the credit for those of others.
 	spare := x.credit > fullCredit/2
-	rules = x.credit > 0 && x.prompted.Load() || spare && shown.catalog != x.rules.catalog && time.Since(x.rules.at) > period
-	routes = spare && (shown.catalog != x.routes.catalog || len(x.routes.found) > 0) ||
+	rules = x.credit > 0 && x.prompted.Load() ||
+		spare && x.rules.outdated(shown) && (len(x.rules.found) > 0 || time.Since(x.rules.at) > period)
+	routes = spare && (x.routes.outdated(shown) || len(x.routes.found) > 0) ||
 		time.Since(x.routes.at) > max(period, idleShare*x.routes.cost)
 	return routes, rules
 }
@@ -93,13 +100,13 @@ func (x *examiner) look(ctx context.Context, d *daemon, shown *snapshot, withRul
 		x.prompted.Store(false)
 	}
 	in := shown.input
-	in.LastFlannel = shown.host.Flannel
+	in.LastFlannel, in.LastOverlays = shown.host.Flannel, shown.host.Overlays
 	host, err := dataplane.Survey(in)
 	if err != nil {
 		x.prompted.Store(true) // The loop reports that.
 		return
 	}
-	now := look{at: time.Now(), trueUntil: time.Now(), catalog: shown.catalog}
+	now := look{at: time.Now(), trueUntil: time.Now(), input: in}
 	ofRoutes, ofRules := doctor.Outages(ctx, host, in, d.options, withRules)
 	now.cost = cpuTime() - before
 	if withRules {
@@ -117,10 +124,10 @@ func (x *examiner) look(ctx context.Context, d *daemon, shown *snapshot, withRul
 
 // lasted returns the findings that have stood long enough: a later look found them
 // again, or nothing has changed since.
-func (x *examiner) lasted() (list []conditions.Condition) {
+func (x *examiner) lasted(shown *snapshot) (list []conditions.Condition) {
 	firstSeen := map[findingKey]time.Time{}
 	for _, l := range []*look{&x.routes, &x.rules} {
-		if !x.prompted.Load() {
+		if !x.prompted.Load() && !l.outdated(shown) {
 			l.trueUntil = time.Now()
 		}
 		for _, c := range l.found {

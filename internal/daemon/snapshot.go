@@ -94,7 +94,7 @@ func (d *daemon) takeSnapshot() *snapshot {
 		},
 	}
 	if s.host != nil {
-		s.facts.FlannelNetworks, s.here = s.host.Flannel.Networks, s.host.Locality
+		s.facts.FlannelNetworks, s.facts.Overlays, s.here = s.host.Flannel.Networks, s.host.Overlays, s.host.Locality
 	}
 	r := &s.report
 	for _, route := range d.sync.outcome.Routes {

@@ -30,6 +30,8 @@ type Input struct {
 	// LastFlannel is used instead of flannel's file, which goes while flannel
 	// restarts. The pods stay where they are.
 	LastFlannel route.Flannel
+	// LastOverlays is Host.Overlays of the survey before.
+	LastOverlays map[netip.Prefix]string
 }
 
 // InputOf returns what the sources say, with no health results and no DNS.
@@ -53,6 +55,8 @@ type Host struct {
 	Guessed []netip.Prefix
 	// Private holds the pod ranges that only this host knows, each with its bridge.
 	Private map[netip.Prefix]string
+	// Overlays names the overlay of each pod range that has one, or has had one while the daemon ran.
+	Overlays map[netip.Prefix]string
 	// NodePortRanges is nodeport_addresses, with "primary" worked out.
 	NodePortRanges []netip.Prefix
 
@@ -107,6 +111,14 @@ func Survey(in Input) (*Host, error) {
 		s.formerBridges[family] = net.FormerBridges(family)
 	}
 	net.SetPodRanges(s.PodRanges)
+	s.Overlays = map[netip.Prefix]string{}
+	for _, pods := range s.PodRanges {
+		if link := net.Find(func(l *route.Link) bool { return l.Overlay && slices.ContainsFunc(l.Addresses, pods.Overlaps) }); link != nil {
+			s.Overlays[pods] = link.Name
+		} else if name := in.LastOverlays[pods]; name != "" {
+			s.Overlays[pods] = name
+		}
+	}
 	s.dockerBridges = net.DockerBridges()
 	for _, overlap := range net.Overlaps() {
 		s.warnings = append(s.warnings, overlap.Condition())

@@ -67,7 +67,7 @@ func (s *Syncer) Host(in Input) (*Host, error) {
 		return s.host, nil
 	}
 	if s.host != nil && was.Settings.FlannelEnv == in.Settings.FlannelEnv {
-		in.LastFlannel = s.host.Flannel
+		in.LastFlannel, in.LastOverlays = s.host.Flannel, s.host.Overlays
 	}
 	host, err := s.system.Survey(in)
 	if err != nil {

@@ -81,6 +81,7 @@ func Examine(ctx context.Context, host *dataplane.Host, subject Subject) *Report
 		e.check = check.name
 		check.run(e)
 	}
+	e.noteUnconfirmed()
 	e.report.OK = len(e.report.Findings) == 0
 	return &e.report
 }

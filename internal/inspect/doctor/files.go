@@ -65,6 +65,17 @@ func checkProblems(e *exam) {
 	}
 }
 
+// noteUnconfirmed keeps a clean report from contradicting status in silence.
+func (e *exam) noteUnconfirmed() {
+	e.check = "problem"
+	problems, _ := e.conditions()
+	for _, p := range problems {
+		if Watched(p.Code) && len(e.report.Findings) == 0 {
+			e.suggest(fix{code: p.Code, text: p.Fix, runnable: p.Fix != ""}, "the daemon found this at its last look, and it was not found now: %v", p)
+		}
+	}
+}
+
 func checkStaleExports(e *exam) {
 	// Last night's snapshot is a fair source, so without a limit age is only a note.
 	const old = 48 * time.Hour

@@ -7,6 +7,8 @@ import (
 	"slices"
 	"strings"
 
+	"golang.org/x/sys/unix"
+
 	"stillproxy/internal/screen"
 	"stillproxy/route"
 	"stillproxy/services"
@@ -157,6 +159,16 @@ func (e *exam) checkLookup(serviceRange netip.Prefix, device string) {
 	}
 }
 
+// checkBridgesUp is for the pods as clients, whether or not any is an endpoint.
+func checkBridgesUp(e *exam) {
+	for _, bridge := range e.host.PodBridges() {
+		running := func(port *route.Link) bool { return port.Has(unix.IFF_LOWER_UP) }
+		if len(e.served) > 0 && !bridge.Up && slices.ContainsFunc(bridge.Ports, running) {
+			e.found(run("%s", shell("ip", "link", "set", "dev", bridge.Name, "up")), "the bridge %s is down, so its pods reach no service", bridge.Name)
+		}
+	}
+}
+
 func checkEndpointRoutes(e *exam) {
 	type group struct {
 		why  string
@@ -220,6 +232,9 @@ func checkEndpointRoutes(e *exam) {
 		}
 		e.found(c, "%s %s (%s, of %s)%s", g.why, screen.Count(len(lost[g]), "endpoint"), screen.Some(lost[g], 3), users[g], e.bareLinks())
 	}
+	if len(order) == 0 {
+		checkBridgesUp(e)
+	}
 }
 
 // deadLinkTo says what is wrong with a link that should lead to an address, if anything is.
@@ -227,11 +242,13 @@ func (e *exam) deadLinkTo(addr netip.Addr, podRoutes []route.Route) string {
 	if link := e.host.Find(func(l *route.Link) bool { return !l.Up && !l.Overlay && services.InRanges(l.Addresses, addr) }); link != nil {
 		return "the link " + link.Name + " is down"
 	}
-	pods := e.host.PodRangeOf(netip.PrefixFrom(addr, addr.BitLen()))
-	overlay := e.host.Find(func(l *route.Link) bool { return l.Overlay && slices.ContainsFunc(l.Addresses, pods.Overlaps) })
+	name := e.host.Overlays[e.host.PodRangeOf(netip.PrefixFrom(addr, addr.BitLen()))]
+	overlay := e.host.Named(name)
 	switch {
-	case overlay == nil || slices.ContainsFunc(podRoutes, func(r route.Route) bool { return r.Link == overlay || r.Range.Contains(addr) }):
+	case name == "" || slices.ContainsFunc(podRoutes, func(r route.Route) bool { return r.Link == overlay || r.Range.Contains(addr) }):
 		return ""
+	case overlay.Index == 0:
+		return "the overlay " + name + " has been deleted"
 	case overlay.Up:
 		return "the overlay " + overlay.Name + " has no routes"
 	}

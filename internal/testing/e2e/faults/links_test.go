@@ -1,14 +1,21 @@
 package faults
 
 import (
+	"strings"
 	"testing"
 
 	"stillproxy/internal/testing/lab"
 	"stillproxy/internal/testing/lab/labtest"
 )
 
-// expectOK is no wait: a reload looks at the host again, and fails on any problem.
-func (s *scene) expectOK() { labtest.Stillproxy(s.t, s.node, "reload") }
+// expectOK asks doctor too, as the daemon shows a finding only after a moment.
+func (s *scene) expectOK() {
+	labtest.Stillproxy(s.t, s.node, "reload")
+	s.awaitState("ok")
+	if report := s.node.Stillproxy("doctor").Stdout; strings.Contains(report, "endpoint-route:") {
+		s.t.Error(report)
+	}
+}
 
 func TestDeadOverlayIsNotOK(t *testing.T) {
 	eachScene(t, "", func(t *testing.T, s *scene) {
