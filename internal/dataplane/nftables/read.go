@@ -208,6 +208,8 @@ func sameAttributes(expression string, wanted, found []byte) bool {
 		switch {
 		case expression == "immediate" && netfilter.Uint32(wanted, unix.NFTA_IMMEDIATE_DREG) == unix.NFT_REG_VERDICT && kind == unix.NFTA_IMMEDIATE_DATA:
 			return bytes.Equal(netfilter.Get(a, unix.NFTA_DATA_VERDICT), netfilter.Get(b, unix.NFTA_DATA_VERDICT))
+		case expression == "dynset" && kind == unix.NFTA_DYNSET_EXPR:
+			return sameAttributes("", netfilter.Get(a, unix.NFTA_EXPR_DATA), netfilter.Get(b, unix.NFTA_EXPR_DATA))
 		case (expression == "nat" || expression == "redir") && (a == nil || kind == unix.NFTA_NAT_FLAGS):
 			// The kernel fills in flags and the ends of ranges.
 			return true
