@@ -27,6 +27,13 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "{{ $labels.service }} cannot answer on {{ $value }} nodes ({{ $labels.reason }}): see stillproxy history {{ $labels.service }}"
+      # Only addresses that a service uses have a series. Scrape every peer, or a holder goes uncounted.
+      - alert: StillproxyFloatingAddressHolders
+        expr: sum by (job, address) (stillproxy_announced) != 1
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $value }} nodes hold the floating address {{ $labels.address }}: see stillproxy status on the peers"
       - alert: StillproxyEndpointFailing
         expr: count by (service, endpoint) (stillproxy_endpoint_failing)
         for: 5m

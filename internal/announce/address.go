@@ -38,6 +38,7 @@ type address struct {
 	neighbour bool // the kernel knew a machine at it, so it is asked for first
 	unchecked bool // it was taken before its turn to be asked for
 
+	standing
 	questions
 	freeSince  time.Time
 	occupant   *occupant
@@ -71,7 +72,12 @@ func (n *node) mayTake(a *address, claims []*claim, now time.Time) bool {
 		_, offered := c.Offers[a.addr]
 		return !offered
 	})
+	holder := n.peers[a.holder]
 	switch {
+	case len(claims) <= len(n.peers) && !n.ears[a.link.Index].isSure():
+		return false // A missing peer may hold it, unheard.
+	case a.severed && holder != nil && holder.claim == nil && holder.misses < probesToTake:
+		return false // The holder may be hiding, from a fault that this node has too.
 	case a.occupant != nil, a.pending(now), spreading, !now.After(n.gatherUntil):
 		return false
 	case a.failed(now):
@@ -133,6 +139,9 @@ func (n *node) decide(a *address, own *claim, o outcome, claims []*claim, now ti
 	case o.holder == own && yield && now.Sub(a.rivalSince) > disputeWait:
 		n.release(a, n.peers[a.rival.peer].name+" answers for it too", now)
 		o.holder = nil
+	case n.hides(a) && a.rivalPeer().IsValid():
+		n.release(a, "this node has lost its link to the endpoints", now)
+		o.holder = nil
 	case o.holder == own && a.unchecked && a.rivalIsStranger():
 		n.release(a, "another machine already used it", now)
 		o.holder = nil
@@ -141,11 +150,17 @@ func (n *node) decide(a *address, own *claim, o outcome, claims []*claim, now ti
 		// A holder that is less fit answers until it hears of this, so there is no gap.
 		a.newestTerm++
 		a.term, o.holder = a.newestTerm, own
-		a.fresh, a.announced = true, 0
+		a.fresh, a.announced, a.takenSevered = true, 0, a.severed
 	case o.holder != own:
 		a.term = 0
 	case o.next != nil:
 		n.handingOver = true
+	}
+
+	a.takenSevered = a.takenSevered && a.severed
+	lacking := o.holder != nil && o.next == nil && o.holder.Offers[a.addr].Faults >= lostPort
+	if !lacking || len(n.in.Uses[a.addr].elsewhere()) == 0 {
+		a.servedAt = now
 	}
 
 	// Clients may have heard the other machine, so they are told when it comes and when it goes.
@@ -184,12 +199,12 @@ func (a *address) whyMoved(claims []*claim, holders int) string {
 	switch offer, offered := claims[i].Offers[a.addr]; {
 	case !offered:
 		return a.holderName + " no longer has its service or its link"
-	case offer.Fitness < fit:
-		return a.holderName + " " + cmp.Or(claims[i].Why, "has no usable local endpoint")
+	case offer.Fitness < fit || offer.Faults&^noGateway > 0:
+		return a.holderName + " " + cmp.Or(offer.Why, claims[i].Why, "has no usable local endpoint")
 	case holders > 1:
 		return "two nodes held it"
 	}
-	return a.holderName + " gave it up"
+	return a.holderName + " " + cmp.Or(claims[i].Offers[a.addr].Why, "gave it up")
 }
 
 // release gives up an address that no node is known to have taken.

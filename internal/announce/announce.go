@@ -9,10 +9,14 @@
 // taken only if no live machine answers for it (occupant.go), and two holders that
 // cannot talk still see each other there. Switches shut a port that sends much
 // ARP, so questions and repeated announcements share a few frames a second (pace.go).
+//
+// What a node can serve is a sum of faults (faults.go), from its services and routes
+// (uses.go), from probes, and from whether it hears the LAN (ear.go).
 package announce
 
 import (
 	"context"
+	"maps"
 	"net/netip"
 	"os/exec"
 	"reflect"
@@ -29,8 +33,9 @@ import (
 type Input struct {
 	Settings config.Announce
 	Node     string
-	// Uses comes from the function of that name.
-	Uses                 map[netip.Addr]bool
+	// Uses and Gateways come from the functions of those names.
+	Uses                 map[netip.Addr]Use
+	Gateways             [2]Gateway
 	Failing, Maintenance bool
 }
 
@@ -49,21 +54,25 @@ type Move struct {
 	Reason   string
 }
 
-// Announcer works beside the daemon's loop. Only Stop ever waits.
+// Announcer works beside the daemon's loop. Only HandOver and Stop ever wait.
 type Announcer struct {
 	input atomic.Pointer[Input]
 	view  atomic.Pointer[View]
-	wake  nudge.Chan
-	stop  chan bool
-	done  chan struct{}
+	// calm is the last input that has left no address to hand over.
+	calm atomic.Pointer[Input]
+	wake nudge.Chan
+	stop chan bool
+	done chan struct{}
 }
 
 const (
 	// tick is the time between steps while something is under way, and idleTick otherwise.
 	tick     = 100 * time.Millisecond
 	idleTick = 400 * time.Millisecond
-	// handOverWait bounds a shutdown's wait for peers to take over.
+	// handOverWait bounds the wait for peers to take over.
 	handOverWait = 2 * time.Second
+	// followWait is for clients and switches to follow an announcement.
+	followWait = 500 * time.Millisecond
 )
 
 // Start returns an announcer that does nothing until the first Update. It takes up the File in runDir.
@@ -79,6 +88,33 @@ func Start(runDir string, hooks Hooks) *Announcer {
 func (a *Announcer) Update(in Input) {
 	a.input.Store(&in)
 	a.wake.Send()
+}
+
+// HandOver comes before a change of rules, with the Uses that will follow. If the change takes
+// a Local service's last endpoint from a held address, a peer that can serve it takes over first.
+func (a *Announcer) HandOver(uses map[netip.Addr]Use, maintenance bool) {
+	last, held := a.input.Load(), a.View().Held
+	if last == nil {
+		return
+	}
+	in, losing := *last, false
+	in.Uses, in.Maintenance = maps.Clone(last.Uses), in.Maintenance || maintenance
+	for _, addr := range held {
+		if len(uses[addr].elsewhere()) > len(last.Uses[addr].elsewhere()) {
+			in.Uses[addr], losing = uses[addr], true
+		}
+	}
+	if !losing {
+		return
+	}
+	a.input.Store(&in)
+	a.wake.Send()
+	for end := time.Now().Add(handOverWait); a.calm.Load() != &in && time.Now().Before(end); {
+		time.Sleep(tick / 10)
+	}
+	if len(a.View().Held) < len(held) {
+		time.Sleep(followWait)
+	}
 }
 
 // View returns the present state.
@@ -144,6 +180,9 @@ func (a *Announcer) run(remembered memory, hooks Hooks) {
 		if !reflect.DeepEqual(view, a.view.Load()) {
 			a.view.Store(view)
 			hooks.Changed()
+		}
+		if !n.handingOver {
+			a.calm.Store(in)
 		}
 		switch {
 		case n.leaving && (!n.handingOver || now.After(leaveBy)):

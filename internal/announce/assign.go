@@ -3,6 +3,7 @@ package announce
 import (
 	"cmp"
 	"maps"
+	"math"
 	"net/netip"
 	"slices"
 	"time"
@@ -25,13 +26,22 @@ type claim struct {
 	// Why says what makes the whole node unfit, such as "is in maintenance".
 	Why    string               `json:"why,omitempty"`
 	Offers map[netip.Addr]offer `json:"offers"`
+	// Judges means that the offers have Faults. Those of older versions have only Fitness.
+	Judges bool `json:"judges,omitempty"`
+	// Own are the node's addresses on the LAN. Witnesses are the machines that it asks there, and whether each answers.
+	Own       []netip.Addr        `json:"own,omitempty"`
+	Witnesses map[netip.Addr]bool `json:"witnesses,omitempty"`
 }
 
 // offer is a node's position on an address that one of its services uses.
 type offer struct {
 	Fitness fitness `json:"f"`
 	// Term counts the address's holders. It is zero unless the node holds it.
-	Term uint32 `json:"t,omitempty"`
+	Term   uint32 `json:"t,omitempty"`
+	Faults faults `json:"faults,omitempty"`
+	Why    string `json:"why,omitempty"`
+	// Found is what a holder has found wrong, before that has settled. It makes the others probe.
+	Found faults `json:"found,omitempty"`
 }
 
 type fitness uint8
@@ -55,6 +65,11 @@ type outcome struct {
 // it goes to the fittest node, and among those to the one that has the fewest.
 func assign(claims []*claim) map[netip.Addr]outcome {
 	claims = slices.SortedFunc(slices.Values(claims), func(a, b *claim) int { return a.Node.Compare(b.Node) })
+	// All must apply the same rule, so one older node makes all go by Fitness.
+	rank := offer.byFaults
+	if slices.ContainsFunc(claims, func(c *claim) bool { return !c.Judges }) {
+		rank = offer.byFitness
+	}
 	outcomes := map[netip.Addr]outcome{}
 	for _, c := range claims {
 		for addr, offer := range c.Offers {
@@ -62,7 +77,7 @@ func assign(claims []*claim) map[netip.Addr]outcome {
 			switch {
 			case offer.Fitness == bound:
 				o = outcome{owner: c}
-			case offer.Term > 0 && o.owner == nil && (o.holder == nil || c.beats(o.holder, addr)):
+			case offer.Term > 0 && o.owner == nil && (o.holder == nil || c.beats(o.holder, addr, rank)):
 				o.holder = c
 			}
 			outcomes[addr] = o
@@ -74,12 +89,12 @@ func assign(claims []*claim) map[netip.Addr]outcome {
 	}
 	// In this order, one node taking its share leaves the others' shares as they were.
 	for _, addr := range slices.SortedFunc(maps.Keys(outcomes), netip.Addr.Compare) {
-		o, best := outcomes[addr], leaving
+		o, best := outcomes[addr], 0
 		if o.holder != nil {
-			best = o.holder.Offers[addr].Fitness
+			best = rank(o.holder.Offers[addr])
 		}
 		for _, c := range claims {
-			f := c.Offers[addr].Fitness
+			f := rank(c.Offers[addr])
 			if o.owner == nil && c.Pause == 0 && (f > best || f == best && o.next != nil && load[c] < load[o.next]) {
 				o.next, best = c, f
 			}
@@ -90,15 +105,25 @@ func assign(claims []*claim) map[netip.Addr]outcome {
 	return outcomes
 }
 
+// byFitness and byFaults rank offers. The higher is the better, and zero takes nothing.
+func (o offer) byFitness() int { return int(o.Fitness) }
+
+func (o offer) byFaults() int {
+	if o.Fitness == leaving {
+		return 0
+	}
+	return math.MaxInt32 - int(o.Faults)
+}
+
 // beats settles a double claim. The side of a split that saw more has the
 // clients. Between equals, clients followed the later announcement.
-func (c *claim) beats(other *claim, addr netip.Addr) bool {
+func (c *claim) beats(other *claim, addr netip.Addr, rank func(offer) int) bool {
 	if running := c.Pause == 0; running != (other.Pause == 0) {
 		return running
 	}
 	mine, theirs := c.Offers[addr], other.Offers[addr]
 	return cmp.Or(
-		cmp.Compare(mine.Fitness, theirs.Fitness),
+		cmp.Compare(rank(mine), rank(theirs)),
 		cmp.Compare(c.Reach, other.Reach),
 		cmp.Compare(mine.Term, theirs.Term),
 		other.Node.Compare(c.Node),

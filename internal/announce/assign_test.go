@@ -40,7 +40,7 @@ func act(c *claim, claims []*claim) (changed bool) {
 	for addr, o := range assign(claims) {
 		switch mine := c.Offers[addr]; {
 		case o.next == c:
-			c.Offers[addr], changed = offer{mine.Fitness, 10}, true
+			c.Offers[addr], changed = offer{Fitness: mine.Fitness, Term: 10}, true
 		case o.holder != c && mine.Term > 0:
 			c.Offers[addr], changed = offer{Fitness: mine.Fitness}, true
 		}
@@ -118,7 +118,7 @@ func TestFreeAddressesSpreadEvenlyWhicheverNodeActsFirst(t *testing.T) {
 func TestANodeInMaintenanceHandsOverAndIsTheLastResort(t *testing.T) {
 	addr := nth(1, 1)
 	claimOf := func(n int, in Input, term uint32) *claim {
-		in.Uses = map[netip.Addr]bool{addr: true}
+		in.Uses = map[netip.Addr]Use{addr: {}}
 		return (&node{self: nth(0, n), in: &in, addresses: map[netip.Addr]*address{addr: {link: &link{}, term: term}}}).claim()
 	}
 	holder, other := claimOf(1, Input{Maintenance: true}, 1), claimOf(2, Input{}, 0)
@@ -136,7 +136,7 @@ func TestANodeInMaintenanceHandsOverAndIsTheLastResort(t *testing.T) {
 func TestDoubleClaims(t *testing.T) {
 	addr := nth(1, 1)
 	holder := func(f fitness, reach int, term uint32) claim {
-		return claim{Reach: reach, Offers: map[netip.Addr]offer{addr: {f, term}}}
+		return claim{Reach: reach, Offers: map[netip.Addr]offer{addr: {Fitness: f, Term: term}}}
 	}
 	stopped := holder(fit, 3, 9)
 	stopped.Pause = time.Second

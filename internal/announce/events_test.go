@@ -66,7 +66,7 @@ func TestAHolderThatIsUnfitHandsOverAndGetsNothingBack(t *testing.T) {
 		"is shutting down":  func(h *host) { h.leaving = true },
 		"has no usable local endpoint": func(h *host) {
 			for addr := range h.input.Uses {
-				h.input.Uses[addr] = false
+				h.input.Uses[addr] = Use{ports: []port{{elsewhere: true}}}
 			}
 		},
 	} {
@@ -132,9 +132,7 @@ func TestAfterASplitTheSideWithClientsKeepsTheAddresses(t *testing.T) {
 			if cutOff == "other" {
 				alone, connected = other, holder
 			}
-			gateway := netip.MustParseAddr("10.0.0.254")
-			s.strangers[gateway] = true
-			alone.known, connected.known = []netip.Addr{gateway}, []netip.Addr{gateway}
+			s.addRouter()
 			alone.unplugged = true
 			s.run(20 * time.Second)
 			alone.reports(unannounced)

@@ -17,11 +17,13 @@ type lan struct {
 	sockets       map[socketKey]*socket
 	subscriptions map[subscription]int
 
-	mu        sync.Mutex
-	answering map[netip.Addr]*socket
-	ownMACs   []string
-	watched   map[netip.Addr]bool
-	latest    news
+	mu         sync.Mutex
+	answering  map[netip.Addr]*socket
+	hiddenFrom map[netip.Addr][]string // MAC addresses that get no answer for an address
+	witnesses  map[int]netip.Addr      // by link
+	ownMACs    []string
+	watched    map[netip.Addr]bool
+	latest     news
 }
 
 type subscription struct {
@@ -31,9 +33,20 @@ type subscription struct {
 
 // news is what has happened on the LAN since it was last asked for.
 type news struct {
-	seen     map[netip.Addr][]sighting // of floating addresses and peers
-	heard    bool                      // any other machine
-	answered bool                      // this node has answered a question
+	seen      map[netip.Addr][]sighting // of floating addresses and peers
+	heard     bool                      // any other machine
+	answered  bool                      // this node has answered a question
+	speakers  map[int][]speaker         // by link: the witness, and a few other machines
+	connected map[netip.AddrPort]bool   // how probes have ended
+}
+
+func newNews() news {
+	return news{seen: map[netip.Addr][]sighting{}, speakers: map[int][]speaker{}, connected: map[netip.AddrPort]bool{}}
+}
+
+type speaker struct {
+	addr netip.Addr
+	mac  string
 }
 
 // sighting is another machine using an address, or a switch saying that it does.
@@ -52,10 +65,12 @@ type query struct {
 	to   string // a MAC address; empty for everyone
 	// A probe has no sender address. Switches do not answer one from their cache, and pass it on only as unicast.
 	probe bool
+	// witness means that the answer must be kept, however busy the LAN is.
+	witness bool
 }
 
 func newLAN() *lan {
-	return &lan{sockets: map[socketKey]*socket{}, latest: news{seen: map[netip.Addr][]sighting{}}}
+	return &lan{sockets: map[socketKey]*socket{}, witnesses: map[int]netip.Addr{}, latest: newNews()}
 }
 
 func (n *lan) heard(s *socket, m message) {
@@ -67,8 +82,12 @@ func (n *lan) heard(s *socket, m message) {
 		if n.watched[m.sender] && len(seen) < maxSightings && !slices.Contains(seen, sight) {
 			n.latest.seen[m.sender] = append(seen, sight)
 		}
+		speakers := n.latest.speakers[s.index]
+		if len(speakers) < maxSightings || len(speakers) == maxSightings && m.sender == n.witnesses[s.index] {
+			n.latest.speakers[s.index] = append(speakers, speaker{m.sender, sight.mac})
+		}
 	}
-	ours := n.answering[m.asks] == s
+	ours := n.answering[m.asks] == s && !slices.Contains(n.hiddenFrom[m.asks], sight.mac)
 	n.latest.answered = n.latest.answered || ours
 	n.mu.Unlock()
 	if ours {
@@ -129,10 +148,10 @@ func (n *lan) attach(on map[netip.Addr]*link, peers []netip.Addr, ownMACs []stri
 	return failed
 }
 
-func (n *lan) answerFor(held map[netip.Addr]*link) {
+func (n *lan) answerFor(held map[netip.Addr]*link, hiddenFrom map[netip.Addr][]string) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	n.answering = map[netip.Addr]*socket{}
+	n.answering, n.hiddenFrom = map[netip.Addr]*socket{}, hiddenFrom
 	for addr, l := range held {
 		n.answering[addr] = n.sockets[l.key(addr)]
 	}
@@ -142,12 +161,30 @@ func (n *lan) news() news {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	latest := n.latest
-	n.latest = news{seen: map[netip.Addr][]sighting{}}
+	n.latest = newNews()
 	return latest
+}
+
+// connect probes an endpoint. The result comes as news.
+func (n *lan) connect(to netip.AddrPort) {
+	go func() {
+		conn, err := net.DialTimeout("tcp", to.String(), connectWait)
+		if err == nil {
+			conn.Close()
+		}
+		n.mu.Lock()
+		defer n.mu.Unlock()
+		n.latest.connected[to] = err == nil
+	}()
 }
 
 // ask asks who has an address. The question changes no client's cache.
 func (n *lan) ask(q query) {
+	if q.witness {
+		n.mu.Lock()
+		n.witnesses[q.link.Index] = q.addr
+		n.mu.Unlock()
+	}
 	from := q.link.source(q.addr)
 	switch {
 	case q.addr.Is4() && (q.probe || !from.IsValid()):

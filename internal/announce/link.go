@@ -84,14 +84,14 @@ func (l *link) source(to netip.Addr) (from netip.Addr) {
 }
 
 // neighbours returns the machines that the kernel knows on the link, the last heard first.
-func (*lan) neighbours(l *link, except []netip.Addr) (found []netip.Addr) {
-	entries, _ := netlink.NeighList(l.Index, netlink.FAMILY_ALL) // Without them the node may take itself for cut off, no more.
+func (*lan) neighbours(l *link) (found []netip.Addr) {
+	entries, _ := netlink.NeighList(l.Index, netlink.FAMILY_ALL) // Without them there are fewer witnesses, no more.
 	slices.SortFunc(entries, func(a, b netlink.Neigh) int { return cmp.Compare(a.Confirmed, b.Confirmed) })
 	for _, e := range entries {
 		addr := netfilter.Addr(e.IP)
 		// A switch port may have a link-local address, and answer while it forwards nothing.
 		isMachine := addr.IsGlobalUnicast() || e.Flags&netlink.NTF_ROUTER != 0
-		if isMachine && e.State&netlink.NUD_NOARP == 0 && len(e.HardwareAddr) > 0 && !slices.Contains(except, addr) {
+		if isMachine && e.State&netlink.NUD_NOARP == 0 && len(e.HardwareAddr) > 0 {
 			found = append(found, addr)
 		}
 	}
@@ -111,8 +111,9 @@ func (l *link) key(addr netip.Addr) socketKey {
 
 // socket speaks ARP or NDP on one link.
 type socket struct {
-	conn *packet.Conn
-	mac  net.HardwareAddr
+	conn  *packet.Conn
+	mac   net.HardwareAddr
+	index int
 }
 
 // listen calls heard for each message, from a goroutine of its own, until the socket is closed.
@@ -129,7 +130,7 @@ func (l *link) listen(family services.Family, heard func(*socket, message)) (*so
 	if err != nil {
 		return nil, fmt.Errorf("cannot open a packet socket on %s: %w; the daemon needs CAP_NET_RAW and AF_PACKET", l.Name, err)
 	}
-	s := &socket{conn, l.HardwareAddr}
+	s := &socket{conn, l.HardwareAddr, l.Index}
 	go func() {
 		data := make([]byte, maxPacket)
 		for {

@@ -27,11 +27,12 @@ const (
 // network is all that a node does to the LAN. Tests put a simulated switch behind it.
 type network interface {
 	attach(on map[netip.Addr]*link, peers []netip.Addr, ownMACs []string) map[netip.Addr]error
-	answerFor(held map[netip.Addr]*link)
+	answerFor(held map[netip.Addr]*link, hiddenFrom map[netip.Addr][]string)
 	news() news
 	ask(query)
 	announce(l *link, addr netip.Addr, repeat int)
-	neighbours(l *link, except []netip.Addr) []netip.Addr
+	neighbours(l *link) []netip.Addr
+	connect(to netip.AddrPort)
 }
 
 // node is the announcer's state machine. It is given the time, and never waits.
@@ -55,9 +56,11 @@ type node struct {
 	pace                 pace
 	round                round
 	stepped, gatherUntil time.Time
-	neighbours           map[int][]netip.Addr // by link
-	cutOff               bool                 // neighbours that used to answer do not
-	reach, peerCount     int                  // peerCount counts the peers at the last step
+	heardAt              time.Time    // of any other machine
+	ears                 map[int]*ear // by link
+	attempts             map[netip.AddrPort]*attempt
+	hadGateway           [2]bool
+	reach, peerCount     int // peerCount counts the peers at the last step
 	reachAt              time.Time
 	saved                memory
 
@@ -70,7 +73,7 @@ type node struct {
 func newNode(lan network, hooks Hooks, wake func()) *node {
 	return &node{
 		Hooks: hooks, lan: lan,
-		addresses: map[netip.Addr]*address{}, peers: map[netip.Addr]*peer{}, neighbours: map[int][]netip.Addr{},
+		addresses: map[netip.Addr]*address{}, peers: map[netip.Addr]*peer{}, attempts: map[netip.AddrPort]*attempt{},
 		group: &group{
 			changed: wake, reconfigure: nudge.New(), own: claim{Run: rand.Uint32()},
 			heard: map[netip.Addr]heardClaim{}, errors: map[netip.Addr]error{},
@@ -80,11 +83,13 @@ func newNode(lan network, hooks Hooks, wake func()) *node {
 
 // peer is another node of the settings.
 type peer struct {
-	addr  netip.Addr
-	name  string
-	mac   string   // that answers for addr
-	macs  []string // from its last claim
-	claim *claim   // nil while it is missing
+	addr      netip.Addr
+	name      string
+	mac       string              // that answers for addr
+	macs      []string            // from its last claim
+	own       []netip.Addr        // likewise
+	witnesses map[netip.Addr]bool // likewise
+	claim     *claim              // nil while it is missing
 	// missing is since when it has been; onLAN, since when ARP has shown its host even so.
 	missing, onLAN time.Time
 	misses         int // questions for addr since its host last answered
@@ -104,17 +109,25 @@ func (n *node) step(in *Input, now time.Time) *View {
 	n.measureReach(claims, news.heard, now)
 	n.nonPeer.step(n.lan, news.seen, now)
 	n.followOccupants(news.seen, now)
+	n.followRound(now)
+	n.listen(news.speakers, now)
+	n.judge(claims, news.connected, now)
 
 	own := n.claim()
 	claims = append(claims, own)
-	outcomes, held := assign(claims), map[netip.Addr]*link{}
+	outcomes, held, hiddenFrom := assign(claims), map[netip.Addr]*link{}, map[netip.Addr][]string{}
 	for _, a := range n.sorted {
 		n.decide(a, own, outcomes[a.addr], claims, now)
 		if a.term > 0 {
 			held[a.addr] = a.link
 		}
+		if n.hides(a) {
+			for _, p := range n.peers {
+				hiddenFrom[a.addr] = append(hiddenFrom[a.addr], p.macs...)
+			}
+		}
 	}
-	n.lan.answerFor(held)
+	n.lan.answerFor(held, hiddenFrom)
 	n.group.setClaim(*n.claim())
 	n.sendDue(news.answered, now)
 	n.stepped = now
@@ -141,6 +154,7 @@ func (n *node) configure(in *Input, now time.Time) {
 
 	m := n.configurePeers(settings, now)
 	n.configureAddresses(settings, m.others, now)
+	n.configureEars()
 	// The first exchange must already say what a restarted node holds.
 	n.group.setClaim(*n.claim())
 	n.group.configure(m)
@@ -202,7 +216,7 @@ func (n *node) configureAddresses(settings config.Announce, peers []netip.Addr, 
 		n.ownMACs = append(n.ownMACs, a.link.HardwareAddr.String())
 		if before == nil {
 			if _, read := known[a.link]; !read {
-				known[a.link] = n.lan.neighbours(a.link, nil)
+				known[a.link] = n.lan.neighbours(a.link)
 			}
 			a.freeSince, a.neighbour = now, slices.Contains(known[a.link], addr)
 		}
@@ -242,11 +256,16 @@ func (n *node) followPeers(claims []*claim, news news, now time.Time) {
 				}
 			}
 			p.name, p.macs, p.claim, p.onLAN = claims[i].Name, claims[i].MACs, claims[i], time.Time{}
+			p.own, p.witnesses = claims[i].Own, claims[i].Witnesses
+			p.misses = 0
 			clear(p.occupants)
 			continue
 		}
 		if p.claim != nil {
 			p.claim, p.missing = nil, now
+			for _, e := range n.ears {
+				e.owed = max(e.owed, answersToTake)
+			}
 		}
 		if p.misses >= probesToTake {
 			p.onLAN = time.Time{}
@@ -262,15 +281,16 @@ func (n *node) measureReach(claims []*claim, heard bool, now time.Time) {
 	if !missing {
 		n.gatherUntil = time.Time{}
 	}
-	n.followRound(heard, missing && len(claims) == 0, now)
-	silent := !n.round.silentSince.IsZero()
+	if heard {
+		n.heardAt = now
+	}
+	silent := missing && len(claims) == 0 && now.Sub(n.heardAt) > 2*askPeriod
 
 	reach := len(claims) + 1
 	// A process that was frozen has seen nothing either.
 	if silent || now.Sub(n.stepped) > exchangePeriod {
 		reach = 0
 	}
-	n.cutOff = silent && len(n.neighbours) > 0
 	// Losing a peer may be the start of a split, and what came before says nothing of that.
 	if reach <= n.reach || len(claims) < n.peerCount || now.Sub(n.reachAt) > reachMemory {
 		n.reach, n.reachAt = reach, now
@@ -279,27 +299,33 @@ func (n *node) measureReach(claims []*claim, heard bool, now time.Time) {
 }
 
 func (n *node) claim() *claim {
-	c := &claim{Node: n.self, Name: n.in.Node, MACs: n.ownMACs, Reach: n.reach, Offers: map[netip.Addr]offer{}}
-	best := unfit
+	c := &claim{
+		Node: n.self, Name: n.in.Node, MACs: n.ownMACs, Reach: n.reach, Judges: true,
+		Offers: map[netip.Addr]offer{}, Witnesses: map[netip.Addr]bool{},
+	}
 	switch {
 	case n.leaving:
-		best, c.Why = leaving, "is shutting down"
+		c.Why = "is shutting down"
 	case n.in.Maintenance:
 		c.Why = "is in maintenance"
 	case n.in.Failing:
 		c.Why = "is failing"
-	default:
-		best = fit
 	}
+	for _, e := range n.ears {
+		if e.hasWitness() {
+			c.Witnesses[e.shown] = e.misses == 0 && !e.heard.IsZero()
+		}
+		for _, p := range e.link.Addresses {
+			c.Own = append(c.Own, p.Addr())
+		}
+	}
+	slices.SortFunc(c.Own, netip.Addr.Compare)
 	for addr, a := range n.addresses {
 		switch {
 		case errors.Is(a.err, errOwn):
 			c.Offers[addr] = offer{Fitness: bound}
-		case a.link == nil:
-		case n.in.Uses[addr]:
-			c.Offers[addr] = offer{best, a.term}
-		default:
-			c.Offers[addr] = offer{min(best, unfit), a.term}
+		case a.link != nil:
+			c.Offers[addr] = n.offer(a)
 		}
 	}
 	return c

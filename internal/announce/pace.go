@@ -2,6 +2,7 @@ package announce
 
 import (
 	"cmp"
+	"slices"
 	"time"
 )
 
@@ -42,14 +43,16 @@ func (n *node) sendDue(answered bool, now time.Time) {
 	}
 
 	// Each kind of frame takes its turn, so that a thousand of one kind delay no other.
-	kinds := []func(time.Time) func(){n.nextToPeer, n.nextOfRound, n.nextCheck, n.nextWatch, n.nextRepeat}
+	kinds := []func(time.Time) func(){n.nextToPeer, n.nextWitness, n.nextOfRound, n.nextCheck, n.nextWatch, n.nextRepeat}
 	if answered && now.Sub(n.pace.last) < time.Second {
-		kinds = kinds[:3] // The rest can make room for answers to clients.
+		kinds = kinds[:4] // The rest can make room for answers to clients.
 	}
 	earliest := n.pace.next
 	if a := n.peerToAsk(now); a != nil && a.delaysFailOver() {
 		// A fail-over waits for this one, so it goes first, and may be one frame ahead.
 		n.pace.turn, earliest = 0, earliest.Add(-frameGap)
+	} else if slices.ContainsFunc(n.sorted, n.awaitsWitness) && n.nextWitness(now) != nil {
+		n.pace.turn, earliest = 1, earliest.Add(-frameGap)
 	}
 	for i := range kinds {
 		turn := (n.pace.turn + i) % len(kinds)
@@ -102,6 +105,15 @@ func (a *address) delaysFailOver() bool {
 	return a.vacant && (!a.occupant.alive() || a.occupant.misses > 0)
 }
 
+// awaitsWitness means that a fail-over depends on the next answers of a witness that is known to be there.
+func (n *node) awaitsWitness(a *address) bool {
+	if !a.free() || !a.holder.IsValid() {
+		return false
+	}
+	e := n.ears[a.link.Index]
+	return !e.isSure() && e.misses == 0
+}
+
 func (n *node) nextToPeer(now time.Time) func() { return n.question(n.peerToAsk(now), now) }
 
 // nextCheck asks whether a stranger has an address, or still has it.
@@ -140,7 +152,8 @@ func (n *node) nextWatch(now time.Time) func() {
 func (n *node) nextRepeat(now time.Time) func() {
 	next := n.first(func(a *address) bool {
 		// When its link heals, a node that is cut off must not draw clients from the true holder.
-		return a.term > 0 && !now.Before(a.announceAt) && (!n.cutOff || a.announced < 2)
+		return a.term > 0 && !now.Before(a.announceAt) && !n.hides(a) &&
+			(!n.ears[a.link.Index].isDeaf() || a.announced < 2)
 	}, func(a *address) int { return int(a.announceAt.Sub(now).Milliseconds()) })
 	if next == nil {
 		return nil

@@ -1,6 +1,7 @@
 package announce
 
 import (
+	"math/rand/v2"
 	"net"
 	"net/netip"
 	"slices"
@@ -22,12 +23,15 @@ type simulation struct {
 	addrs     []netip.Addr
 	strangers map[netip.Addr]bool
 	gossip    bool
+	random    *rand.Rand
 	// mayOverlap allows two holders for a while, as after a split.
 	mayOverlap bool
 	// With suppress, the switch answers all but probes from its cache, and passes on only unicast.
 	suppress bool
 	cache    map[netip.Addr]string
 }
+
+var backend = netip.MustParseAddrPort("10.9.0.1:80")
 
 const strangerMAC = "02:00:00:00:ff:ff"
 
@@ -45,8 +49,15 @@ type host struct {
 	latest    news
 	known     []netip.Addr
 	unplugged bool
-	file      []byte // what it last saved
-	moves     []Move
+	// loss is the share of frames that do not reach it. With wrongVLAN, only the peers' own network does.
+	loss        float64
+	wrongVLAN   bool
+	hiddenFrom  map[netip.Addr][]string
+	unreachable bool // the endpoint is, from here
+	connects    int
+	old         bool   // its claims are an older version's
+	file        []byte // what it last saved
+	moves       []Move
 	// firsts has when each address was first announced, and paced when every other frame was sent.
 	firsts map[netip.Addr]time.Time
 	paced  []time.Time
@@ -55,13 +66,14 @@ type host struct {
 func simulate(t *testing.T, nodes, addresses int, test func(*simulation)) {
 	synctest.Test(t, func(t *testing.T) {
 		s := &simulation{t: t, gossip: true, strangers: map[netip.Addr]bool{}, cache: map[netip.Addr]string{}}
+		s.random = rand.New(rand.NewPCG(1, 2))
 		for addr := netip.MustParseAddr("10.0.1.0"); len(s.addrs) < addresses; addr = addr.Next() {
 			s.addrs = append(s.addrs, addr)
 		}
 		for i := range byte(nodes) {
 			mac := net.HardwareAddr{2, 0, 0, 0, 0, i}
 			h := &host{sim: s, ip: netip.AddrFrom4([4]byte{10, 0, 0, i + 1}), mac: mac.String()}
-			h.firsts, h.latest.seen = map[netip.Addr]time.Time{}, map[netip.Addr][]sighting{}
+			h.firsts, h.latest = map[netip.Addr]time.Time{}, newNews()
 			h.node = h.newNode()
 			h.links = links{route.Links{{
 				LinkAttrs:    netlink.LinkAttrs{Index: 1, Name: "eth0", HardwareAddr: mac, RawFlags: unix.IFF_RUNNING},
@@ -85,13 +97,14 @@ func (h *host) newNode() *node {
 func (h *host) reaches(other *host) bool { return !h.unplugged && !other.unplugged }
 
 func (h *host) serve(addrs []netip.Addr) {
-	h.input = &Input{Node: h.ip.String(), Uses: map[netip.Addr]bool{}}
+	h.input = &Input{Node: h.ip.String(), Uses: map[netip.Addr]Use{}}
+	h.input.Gateways[0].works = true
 	h.input.Settings = config.Announce{Addresses: []netip.Prefix{netip.MustParsePrefix("10.0.0.0/16")}}
 	for _, peer := range h.sim.hosts {
 		h.input.Settings.Peers = append(h.input.Settings.Peers, peer.ip)
 	}
 	for _, addr := range addrs {
-		h.input.Uses[addr] = true
+		h.input.Uses[addr] = Use{ports: []port{{tcp: true, sample: []endpoint{{AddrPort: backend}}}}}
 	}
 }
 
@@ -122,6 +135,7 @@ func (h *host) stepIfDue() {
 	}
 	for _, peer := range h.sim.hosts {
 		if own := h.group.own; h.sim.gossip && peer != h && peer.running && h.reaches(peer) {
+			own.Judges = !h.old
 			peer.group.hear(&own, true)
 		}
 	}
@@ -137,7 +151,8 @@ func (h *host) stop() {
 }
 
 func (h *host) hear(addr netip.Addr, s sighting) {
-	if s.mac != h.mac {
+	if s.mac != h.mac && !h.wrongVLAN && h.sim.random.Float64() >= h.loss {
+		h.latest.speakers[1] = append(h.latest.speakers[1], speaker{addr, s.mac})
 		h.latest.heard, h.latest.seen[addr] = true, append(h.latest.seen[addr], s)
 	}
 }
@@ -158,7 +173,8 @@ func (h *host) ask(q query) {
 		h.hear(q.addr, sighting{strangerMAC, q.probe})
 	}
 	for _, other := range s.hosts {
-		if has := other.ip == q.addr || other.running && other.held[q.addr] != nil; has && h.reaches(other) && (q.to == "" || q.to == other.mac) {
+		holds := other.running && other.held[q.addr] != nil && !slices.Contains(other.hiddenFrom[q.addr], h.mac)
+		if has := other.ip == q.addr || holds; has && !other.wrongVLAN && h.reaches(other) && (q.to == "" || q.to == other.mac) {
 			h.hear(q.addr, sighting{other.mac, q.probe})
 		}
 	}
@@ -180,12 +196,20 @@ func (h *host) announce(_ *link, addr netip.Addr, _ int) {
 
 func (h *host) news() news {
 	latest := h.latest
-	h.latest = news{seen: map[netip.Addr][]sighting{}}
+	h.latest = newNews()
 	return latest
 }
 
-func (h *host) answerFor(held map[netip.Addr]*link)                                    { h.held = held }
-func (h *host) neighbours(*link, []netip.Addr) []netip.Addr                            { return h.known }
+func (h *host) answerFor(held map[netip.Addr]*link, hiddenFrom map[netip.Addr][]string) {
+	h.held, h.hiddenFrom = held, hiddenFrom
+}
+
+func (h *host) connect(to netip.AddrPort) {
+	h.connects++
+	h.latest.connected[to] = !h.unreachable
+}
+
+func (h *host) neighbours(*link) []netip.Addr                                          { return slices.Clone(h.known) }
 func (*host) attach(map[netip.Addr]*link, []netip.Addr, []string) map[netip.Addr]error { return nil }
 
 // holds requires that the host holds and has announced exactly these.

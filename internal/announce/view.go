@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"stillproxy/internal/conditions"
+	"stillproxy/internal/screen"
 )
 
 // reportDelay keeps what a start or a fail-over settles by itself out of the problems.
@@ -29,6 +30,8 @@ type View struct {
 type FloatingAddress struct {
 	Address netip.Addr `json:"address"`
 	Holder  string     `json:"holder"` // a node's name; empty for nobody
+	// Bound means that it is some node's own address, so that nobody is meant to announce it.
+	Bound bool `json:"bound,omitempty"`
 }
 
 // Peer is another node that may hold floating addresses.
@@ -41,6 +44,7 @@ type Peer struct {
 var (
 	unannounced  = conditions.Define("floating-unannounced", conditions.LosesTraffic)
 	conflict     = conditions.Define("floating-conflict", conditions.LosesTraffic)
+	unserved     = conditions.Define("floating-unserved", conditions.LosesTraffic)
 	groupBroken  = conditions.Define("floating-peers", conditions.Stale)
 	peerDown     = conditions.Define("floating-peer-down", conditions.Note)
 	notCandidate = conditions.Define("floating-ineligible", conditions.Note)
@@ -76,9 +80,13 @@ func (n *node) view(now time.Time) *View {
 		v.add(unannounced, "services use %d floating addresses, and only the lowest %d are announced: "+
 			"narrow addresses under [announce]", len(n.in.Uses), maxAddresses)
 	}
-	announcing := map[netip.Addr]bool{}
+	announcing, hindered := map[netip.Addr]bool{}, map[string][]netip.Addr{}
 	for _, a := range n.sorted {
 		n.describe(v, a, now)
+		if a.link != nil && len(n.peers) > 0 && min(a.found, a.settled) >= lostGateway && now.Sub(a.doubtedAt) > reportDelay {
+			why := n.offer(a).Why
+			hindered[why] = append(hindered[why], a.addr)
+		}
 		if now.Sub(a.rivalSince) > reportDelay {
 			announcing[a.rivalPeer()] = true
 		}
@@ -99,15 +107,22 @@ func (n *node) view(now time.Time) *View {
 				"it is down, stillproxy is not running there, or a firewall blocks port %d", addr, port)
 		}
 	}
-	if n.cutOff && now.Sub(n.round.silentSince) > reportDelay {
-		v.add(unannounced, "this node reaches no other machine on the LAN, so clients cannot reach it either: "+
-			"check its cable and its switch port")
+	for _, index := range slices.Sorted(maps.Keys(n.ears)) {
+		// Without a peer that hears more, it may be the witnesses that have gone.
+		e := n.ears[index]
+		if e.isDeaf() && (n.vouched(e).IsValid() || n.peerCount == 0 && !e.heard.IsZero()) {
+			v.add(unannounced, "this node reaches no other machine on the LAN at %s, so clients cannot reach it either: "+
+				"check its cable, and its switch port's VLAN", e.link.Name)
+		}
+	}
+	for _, why := range slices.Sorted(maps.Keys(hindered)) {
+		v.add(notCandidate, "this node %s, so it leaves %s to any peer that does better", why, screen.Some(hindered[why], 3))
 	}
 	return v
 }
 
 func (n *node) describe(v *View, a *address, now time.Time) {
-	shown := FloatingAddress{Address: a.addr}
+	shown := FloatingAddress{Address: a.addr, Bound: a.owned}
 	if !a.vacant {
 		shown.Holder = a.holderName
 	} else if p := n.peers[a.rivalPeer()]; p != nil {
@@ -135,6 +150,10 @@ func (n *node) describe(v *View, a *address, now time.Time) {
 	case stranger && shown.Holder == "":
 		v.add(conflict, "%s is not announced, as another machine, %s, already uses it: "+
 			"remove it there, or give the service a free address", a.addr, a.rival.mac)
+	case now.Sub(a.servedAt) > reportDelay:
+		v.add(unserved, "no peer has endpoints for every Local service at %s, and this node has none for %s: "+
+			"run them all on one peer, give each its own address, or use the Cluster policy",
+			a.addr, screen.Some(slices.Compact(n.in.Uses[a.addr].elsewhere()), 3))
 	case a.overdue(now):
 		v.add(unannounced, "no node has taken %s: run \"stillproxy status\" on the peers", a.addr)
 	}

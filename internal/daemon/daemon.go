@@ -81,6 +81,7 @@ type daemon struct {
 	memory     resolve.Memory // of host names, as last saved
 	sync       syncState
 	announced  *announce.View
+	users      announce.Users
 	schedule   schedule
 	gcPercent  int // to return to after the first sync
 	heap       heapKeeper

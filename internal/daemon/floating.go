@@ -5,12 +5,14 @@ import (
 	"context"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"stillproxy/internal/announce"
 	"stillproxy/internal/conditions"
 	"stillproxy/internal/control"
 	"stillproxy/internal/dataplane"
 	"stillproxy/internal/history"
+	"stillproxy/internal/inspect/doctor"
 	"stillproxy/services"
 )
 
@@ -34,27 +36,59 @@ func (d *daemon) tellAnnouncer() {
 	problems, _ := conditions.Split(d.conditions.All())
 	failing := stateOf(problems) == control.Failing
 	// A node that cannot write may still have the rules of an earlier run.
-	catalog, here := cmp.Or(d.sync.input.Catalog, d.result.Catalog), &services.Locality{}
+	catalog := cmp.Or(d.sync.input.Catalog, d.result.Catalog)
 	if !failing {
 		catalog = d.sync.served
 	}
-	if d.sync.host != nil {
-		here = &d.sync.host.Locality
-	}
 	settings := d.result.Settings
-	uses := announce.Uses(settings.Announce.Addresses, catalog, d.sync.input.Failing, here)
+	in := announce.Input{
+		Settings: settings.Announce, Node: settings.NodeName, Uses: d.uses(catalog),
+		Failing: failing, Maintenance: d.stage.InMaintenance(),
+	}
+	if d.sync.host != nil && len(in.Uses) > 0 {
+		in.Gateways = announce.Gateways(d.sync.host.Net)
+	}
 	if d.result.Nothing {
 		// The kernel may serve more than the catalog has, which is better than no node doing so.
 		for _, addr := range d.floating() {
-			if !uses[addr] {
-				uses[addr] = false
+			if _, used := in.Uses[addr]; !used {
+				in.Uses[addr] = announce.Use{Stale: true}
 			}
 		}
 	}
-	d.announcer.Update(announce.Input{
-		Settings: settings.Announce, Node: settings.NodeName, Uses: uses,
-		Failing: failing, Maintenance: d.stage.InMaintenance(),
-	})
+	d.announcer.Update(in)
+}
+
+// uses says what this node can do for each floating address of a catalog.
+func (d *daemon) uses(catalog *services.Catalog) map[netip.Addr]announce.Use {
+	found, unanswered := d.conditions.All(), map[string]bool{}
+	for _, c := range found {
+		if c.Code.Effect() == conditions.Unavailable && c.Code != control.NoLocalEndpoint {
+			unanswered[c.Service] = true
+		}
+	}
+	uses := d.users.Uses(d.result.Settings.Announce.Addresses, catalog, d.sync.input.Failing, d.sync.host, unanswered)
+	for _, c := range found {
+		if c.Code.Effect() != conditions.LosesTraffic || c.Service != "" {
+			continue
+		}
+		for at := range strings.SplitSeq(c.At, ", ") {
+			addr, _ := netip.ParseAddr(at)
+			use, floats := uses[addr]
+			switch {
+			case !floats:
+				continue
+			case c.Code == doctor.PathSilent:
+				use.Unanswered = true
+			case c.Code == doctor.ConnectionsDropped:
+				use.Dropping = true
+			default:
+				use.Blocked = true
+			}
+			uses[addr] = use
+		}
+	}
+	return uses
 }
 
 // followAnnouncer shows the announcer's news, once the rules agree with it.

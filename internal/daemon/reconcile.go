@@ -87,6 +87,7 @@ func (d *daemon) write(ctx context.Context, depth dataplane.Depth) (dataplane.Ou
 	}
 	in.DNSPort, in.Floating = d.startDNS(view), d.floating()
 	d.sync.input, d.sync.host = in, host
+	d.announcer.HandOver(d.uses(in.Catalog), d.stage.InMaintenance())
 
 	out, err := d.syncer.Sync(ctx, in, depth)
 	d.sync.served = d.syncer.Served(in.Catalog)

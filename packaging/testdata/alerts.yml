@@ -19,6 +19,13 @@ tests:
       - { series: 'stillproxy_revision_info{instance="b",revision="2"}', values: _x20 1x40 }
       - { series: 'stillproxy_dns_upstream_up{instance="a",server="10.0.0.53:53"}', values: 1x20 0x40 }
       - { series: 'stillproxy_repairs_total{instance="a",what="rules"}', values: 0x20 0+1x40 }
+      # .100 moves once and then has no holder, .101 gets a second one, and .102 goes out of use.
+      - { series: 'stillproxy_announced{instance="a",address="10.0.0.100"}', values: 1x5 0x55 }
+      - { series: 'stillproxy_announced{instance="b",address="10.0.0.100"}', values: 0x6 1x13 0x40 }
+      - { series: 'stillproxy_announced{instance="a",address="10.0.0.101"}', values: 1x60 }
+      - { series: 'stillproxy_announced{instance="b",address="10.0.0.101"}', values: 0x20 1x40 }
+      - { series: 'stillproxy_announced{instance="a",address="10.0.0.102"}', values: 1x10 stale }
+      - { series: 'stillproxy_announced{instance="b",address="10.0.0.102"}', values: 0x11 stale }
     promql_expr_test:
       - { expr: 'max_over_time(ALERTS{alertstate="firing"}[20m])', eval_time: 19m, exp_samples: [] }
     alert_rule_test:
@@ -42,6 +49,13 @@ tests:
         exp_alerts:
           - exp_labels: { severity: critical, service: shop/web, reason: no_endpoints }
             exp_annotations: { summary: "shop/web cannot answer on 2 nodes (no_endpoints): see stillproxy history shop/web" }
+      - alertname: StillproxyFloatingAddressHolders
+        eval_time: 50m
+        exp_alerts:
+          - exp_labels: { severity: critical, address: 10.0.0.100 }
+            exp_annotations: { summary: "0 nodes hold the floating address 10.0.0.100: see stillproxy status on the peers" }
+          - exp_labels: { severity: critical, address: 10.0.0.101 }
+            exp_annotations: { summary: "2 nodes hold the floating address 10.0.0.101: see stillproxy status on the peers" }
       - alertname: StillproxyEndpointFailing
         eval_time: 50m
         exp_alerts:

@@ -103,7 +103,9 @@ func (out Scrape) Report(r *control.Report) {
 
 	announced := out.Gauge("announced", "1 while this node holds the floating address.", "address")
 	for _, f := range r.Floating {
-		announced(OneIf(slices.Contains(r.Announced, f.Address)), f.Address.String())
+		if !f.Bound {
+			announced(OneIf(slices.Contains(r.Announced, f.Address)), f.Address.String())
+		}
 	}
 	peerUp := out.Gauge("announce_peer_up", "1 while the peer is in touch, or restarting.", "peer")
 	for _, peer := range r.Peers {

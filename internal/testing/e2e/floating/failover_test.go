@@ -213,11 +213,13 @@ func TestAfterASplitTheNodeThatWasCutOffGivesWay(t *testing.T) {
 			c := running(t, split.nodes)
 			cut, stays := c.nodes[split.cut], c.nodes[split.stays]
 			c.port(cut, "nomaster")
-			c.awaitAnnounced(cut, both...)
 			c.awaitHolder(stays, both...)
 			c.awaitWarning(cut, "does not answer")
-			if split.cut == 0 { // It has carried traffic, so it knows its neighbours.
-				c.awaitProblem(cut, "reaches no other machine")
+			c.awaitProblem(cut, "reaches no other machine")
+			if split.cut == 0 {
+				c.awaitAnnounced(cut, both...)
+			} else {
+				c.awaitAnnounced(cut)
 			}
 			// The client is as one that was on the other side.
 			for _, addr := range both {
@@ -253,14 +255,19 @@ func TestPeersThatCannotTalkStillHaveOneHolder(t *testing.T) {
 			c := newCluster(t, lab.NFT, 2)
 			cause.make(c)
 			// Both take the addresses, and only then see each other.
-			c.port(c.NodeB, "nomaster")
+			isolate := func(state string) {
+				for _, h := range c.nodes {
+					c.port(h, "type bridge_slave isolated "+state)
+				}
+			}
+			isolate("on")
 			for _, h := range c.nodes {
 				labtest.Start(t, h)
 			}
 			for _, h := range c.nodes {
 				c.awaitAnnounced(h, both...)
 			}
-			c.port(c.NodeB, "master "+lab.Uplink)
+			isolate("off")
 			c.awaitAnnounced(c.NodeB)
 			c.awaitHolder(c.NodeA, both...)
 
