@@ -10,14 +10,14 @@ import (
 
 func TestSilentEndpointFailsNoConnectionAndComesBack(t *testing.T) {
 	withService(t, onePort+four, func(t *testing.T, l *lab.Lab) {
-		labtest.Expect(t, l.A1, web, "a2 b1 b2 master")
+		labtest.Expect(t, l.A1, web, "a2 b1 b2 b3")
 		stop := connect(t, l.A1, web)
 		labtest.Check(t, l.B1.Echo.Silence())
 		awaitLog(t, l, "endpoint is down", 1)
 		if answers := stop(); failures(answers) > 0 {
 			t.Errorf("%d of %d connections failed", failures(answers), len(answers))
 		}
-		labtest.Expect(t, l.A1, web, "a2 b2 master")
+		labtest.Expect(t, l.A1, web, "a2 b2 b3")
 
 		const why = "passive check: port 8080: no answer"
 		expectIn(t, labtest.Stillproxy(t, l.NodeA, "status", "shop/web"), why)
@@ -27,25 +27,25 @@ func TestSilentEndpointFailsNoConnectionAndComesBack(t *testing.T) {
 
 		labtest.Check(t, l.B1.Echo.Start())
 		awaitLog(t, l, "endpoint is up", 1)
-		labtest.Expect(t, l.A1, web, "a2 b1 b2 master")
+		labtest.Expect(t, l.A1, web, "a2 b1 b2 b3")
 	})
 }
 
 func TestRefusingEndpointIsOutUntilARestart(t *testing.T) {
 	withService(t, onePort+four, func(t *testing.T, l *lab.Lab) {
-		labtest.Expect(t, l.A1, web, "a2 b1 b2 master")
+		labtest.Expect(t, l.A1, web, "a2 b1 b2 b3")
 		stop := connect(t, l.A1, web)
 		l.B1.Echo.Stop()
 		awaitLog(t, l, "endpoint is down", 1)
 		t.Logf("%d connections failed", failures(stop()))
-		labtest.Expect(t, l.A1, web, "a2 b2 master")
+		labtest.Expect(t, l.A1, web, "a2 b2 b3")
 		expectIn(t, metrics(t, l), `stillproxy_passive_check_out{reason="refusing"`)
 
 		labtest.Stillproxy(t, l.NodeA, "diff")
 		l.NodeA.Daemons()[0].Kill()
 		labtest.Check(t, l.B1.Echo.Start())
 		labtest.Start(t, l.NodeA)
-		labtest.Expect(t, l.A1, web, "a2 b1 b2 master")
+		labtest.Expect(t, l.A1, web, "a2 b1 b2 b3")
 		labtest.Stillproxy(t, l.NodeA, "diff")
 	})
 }

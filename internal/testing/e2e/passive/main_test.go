@@ -17,8 +17,8 @@ func TestMain(m *testing.M) { labtest.Main(m) }
 const (
 	addresses = `cluster_ip = "172.21.1.1"` + "\n"
 	onePort   = addresses + "ports = [{ port = 80, target_port = 8080 }]\n"
-	// four are a2, b1, b2 and the master.
-	four = `endpoints = ["172.20.10.67", "172.20.10.130", "172.20.10.131", "10.62.66.254"]` + "\n"
+	// four are a2, b1, b2 and b3.
+	four = `endpoints = ["172.20.10.67", "172.20.10.130", "172.20.10.131", "172.20.10.132"]` + "\n"
 	two  = `endpoints = ["172.20.10.130", "172.20.10.131"]` + "\n"
 )
 
@@ -30,7 +30,8 @@ func withService(t *testing.T, keys string, test func(t *testing.T, l *lab.Lab))
 	labtest.NeedTools(t, "curl", "iptables")
 	labtest.EachBackend(t, func(t *testing.T, backend lab.Backend) {
 		l := labtest.New(t, lab.Options{Backend: backend})
-		labtest.Check(t, l.NodeA.WriteSource("web.toml", `[services."shop/web"]`+"\n"+keys))
+		_, err := l.AddPod(l.NodeB, "b3", 132)
+		labtest.Check(t, err, l.NodeA.WriteSource("web.toml", `[services."shop/web"]`+"\n"+keys))
 		labtest.Start(t, l.NodeA)
 		test(t, l)
 	})
