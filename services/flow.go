@@ -8,6 +8,7 @@ type Flow struct {
 	Client   netip.AddrPort
 	Dialled  netip.AddrPort // what the client asked for
 	Target   netip.AddrPort // where its packets go
+	Source   netip.Addr     // the client as the target sees it
 	Mark     uint32         // the connection mark
 	Closed   bool           // a TCP connection that has ended
 	Accepted bool           // a TCP connection whose handshake was completed

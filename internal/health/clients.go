@@ -21,28 +21,33 @@ type Clients struct {
 
 // visit is a client at one port of an endpoint.
 type visit struct {
-	client netip.Addr
-	port   uint16
+	client, source netip.Addr
+	port           uint16
 }
 
 // reuseFactor keeps the reading of a large conntrack table to a fiftieth of a core.
 const reuseFactor = 50
 
-// answeredAt returns the clients that have, or lately had, a connection to a target through a service.
-func (c *Clients) answeredAt(target netip.AddrPort, span uint16) map[netip.Addr]bool {
+// answeredAt returns the source addresses from which a target has, or lately had, a connection through
+// a service. A target cannot tell masqueraded clients apart, so sourcesOf leads from a client to those.
+func (c *Clients) answeredAt(target netip.AddrPort, span uint16) (sources map[netip.Addr]bool, sourcesOf map[netip.Addr][]netip.Addr) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	family := services.FamilyOf(target.Addr())
 	if c.accepted[family] == nil {
 		c.read(family)
 	}
-	clients := map[netip.Addr]bool{}
+	sources, sourcesOf = map[netip.Addr]bool{}, map[netip.Addr][]netip.Addr{}
 	for v := range c.accepted[family][target.Addr()] {
 		if v.port-target.Port() <= span {
-			clients[v.client] = true
+			sources[v.source], sourcesOf[v.client] = true, append(sourcesOf[v.client], v.source)
 		}
 	}
-	return clients
+	// A refusal may be reported under the source address.
+	for source := range sources {
+		sourcesOf[source] = append(sourcesOf[source], source)
+	}
+	return sources, sourcesOf
 }
 
 func (c *Clients) read(family services.Family) {
@@ -55,7 +60,7 @@ func (c *Clients) read(family services.Family) {
 		if accepted[f.Target.Addr()] == nil {
 			accepted[f.Target.Addr()] = map[visit]bool{}
 		}
-		accepted[f.Target.Addr()][visit{f.Client.Addr(), f.Target.Port()}] = true
+		accepted[f.Target.Addr()][visit{f.Client.Addr(), f.Source, f.Target.Port()}] = true
 	})
 	c.accepted[family] = accepted
 	time.AfterFunc(reuseFactor*time.Since(began), func() {

@@ -56,7 +56,9 @@ func (r *rig) eachFlow(_ services.Family, visit func(services.Flow)) error {
 func (r *rig) serve(client string) {
 	r.locked(func() {
 		r.answered = time.Now()
-		r.flows = append(r.flows, services.Flow{Client: socket(client, 1), Dialled: frontend, Target: socket(first, 80), Accepted: true})
+		r.flows = append(r.flows, services.Flow{
+			Client: socket(client, 1), Source: netip.MustParseAddr(client), Dialled: frontend, Target: socket(first, 80), Accepted: true,
+		})
 	})
 }
 
@@ -178,6 +180,22 @@ func TestClientsThatNeverReturnDoNotKeepADeadSuspect(t *testing.T) {
 				}
 				r.outAfter(1600*time.Millisecond, first)
 			})
+		})
+	}
+}
+
+func TestMasqueradedClientsCountAsOne(t *testing.T) {
+	const node = "10.9.9.9"
+	for _, reported := range []string{alice, node} {
+		withRig(t, func(t *testing.T, r *rig) {
+			r.set(unchecked())
+			r.serve(alice)
+			r.serve(bob)
+			r.flows[0].Source, r.flows[1].Source = netip.MustParseAddr(node), netip.MustParseAddr(node)
+			r.fault(syscall.ECONNREFUSED, first)
+			r.outAfter(time.Second, "")
+			r.resend(reported, first)
+			r.outAfter(0, first)
 		})
 	}
 }

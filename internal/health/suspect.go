@@ -169,18 +169,18 @@ func (c *Checker) knockBeside(s *suspect, siblings []netip.AddrPort, port *sourc
 // servesClients reports whether a suspect that fails the node's probe may be alive for others, as
 // behind a network policy. While a client that it has answered is yet to fail, that waits for the deadline.
 func (c *Checker) servesClients(s *suspect, failedAt, deadline time.Time) bool {
-	answered := c.clients.answeredAt(s.Address, s.span)
+	served, sourcesOf := c.clients.answeredAt(s.Address, s.span)
 	for {
 		lastAnswer := c.clients.lastAnswer(s.Address, s.span)
-		content, lost, strangers := len(answered), 0, 0
+		lost, strangers := 0, 0
 		c.mu.Lock()
 		for client, first := range s.failed {
-			if answered[client] {
-				content--
+			for _, source := range sourcesOf[client] {
+				delete(served, source)
 			}
 			switch {
 			case lastAnswer.After(first): // It failed while others were served, so it is blocked.
-			case answered[client]:
+			case sourcesOf[client] != nil:
 				lost++
 			default:
 				strangers++
@@ -190,7 +190,7 @@ func (c *Checker) servesClients(s *suspect, failedAt, deadline time.Time) bool {
 		switch {
 		case lastAnswer.After(failedAt):
 			return true
-		case content == 0:
+		case len(served) == 0:
 			return false
 		case time.Now().After(deadline) || !c.pause(startStep):
 			// Clients that never got through say nothing of what the others would meet.

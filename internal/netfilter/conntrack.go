@@ -145,7 +145,8 @@ func parseConnection(entry []byte) (conn services.Flow, ok bool) {
 	}
 	conn.Protocol = services.Protocol(protocol)
 	conn.Client, conn.Dialled = parseTuple(original)
-	conn.Target, _ = parseTuple(Get(entry, nl.CTA_TUPLE_REPLY))
+	target, source := parseTuple(Get(entry, nl.CTA_TUPLE_REPLY))
+	conn.Target, conn.Source = target, source.Addr()
 	conn.Mark = Uint32(entry, nl.CTA_MARK)
 	if state := Get(entry, nl.CTA_PROTOINFO, nl.CTA_PROTOINFO_TCP, nl.CTA_PROTOINFO_TCP_STATE); len(state) > 0 {
 		conn.Closed = state[0] == nl.TCP_CONNTRACK_TIME_WAIT || state[0] == nl.TCP_CONNTRACK_CLOSE

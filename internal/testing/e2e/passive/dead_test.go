@@ -11,8 +11,9 @@ import (
 func TestSilentEndpointFailsNoConnectionAndComesBack(t *testing.T) {
 	withService(t, onePort+four, func(t *testing.T, l *lab.Lab) {
 		labtest.Expect(t, l.A1, web, "a2 b1 b2 b3")
-		stop := connect(t, l.A1, web)
+		// In this order, as nothing can save a connection that b1 has just accepted.
 		labtest.Check(t, l.B1.Echo.Silence())
+		stop := connect(t, l.A1, web)
 		awaitLog(t, l, "endpoint is down", 1)
 		if answers := stop(); failures(answers) > 0 {
 			t.Errorf("%d of %d connections failed", failures(answers), len(answers))
@@ -111,5 +112,18 @@ func TestWaitingClientsMoveWhenAllEndpointsDrain(t *testing.T) {
 	withService(t, onePort+endpoints, func(t *testing.T, l *lab.Lab) {
 		labtest.Check(t, l.B1.Echo.Silence())
 		labtest.Expect(t, l.A1, web, "b2")
+	})
+}
+
+func TestOutsideClientsLeaveAnEndpointWhoseFirewallRejectsAll(t *testing.T) {
+	withService(t, addresses+"ports = [{ port = 80, target_port = 8080, node_port = 30080 }]\n"+two, func(t *testing.T, l *lab.Lab) {
+		flow := lab.TCP("10.62.66.223:30080")
+		labtest.Expect(t, l.Outside, flow.From(lab.OutsideIP2), "b1 b2")
+		labtest.Shell(t, l.B1, "iptables -w -A INPUT -p tcp -j REJECT")
+		labtest.Check(t, l.B1.LiftICMPLimits())
+		stop := connect(t, l.Outside, flow)
+		awaitLog(t, l, "endpoint is down", 1)
+		t.Logf("%d connections failed", failures(stop()))
+		labtest.Expect(t, l.Outside, flow, "b2")
 	})
 }
