@@ -1,0 +1,2 @@
+// Package outages tests what status says while real connections fail.
+package outages
