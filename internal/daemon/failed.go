@@ -3,6 +3,7 @@ package daemon
 import (
 	"context"
 	"maps"
+	"net/netip"
 	"slices"
 	"strings"
 	"time"
@@ -10,7 +11,6 @@ import (
 	"stillproxy/internal/conditions"
 	"stillproxy/internal/control"
 	"stillproxy/internal/daemon/failures"
-	"stillproxy/internal/dataplane"
 	"stillproxy/internal/inspect/doctor"
 	"stillproxy/internal/plan"
 	"stillproxy/internal/traffic"
@@ -69,6 +69,10 @@ func (d *daemon) watchFailures(ctx context.Context) {
 		d.logOutages(shown, listed, dark)
 		listed = dark
 		all := nodeFaults(ports, last.causes)
+		if slices.ContainsFunc(shown.report.Problems, func(c conditions.Condition) bool { return doctor.Watched(c.Code) }) {
+			// Doctor's checks say it better. Only fail-over may need more.
+			all = slices.DeleteFunc(all, func(c conditions.Condition) bool { return !touches(c, shown.facts.Floating) })
+		}
 		for _, name := range slices.SortedFunc(maps.Keys(dark), services.Name.Compare) {
 			all = append(all, dark[name])
 		}
@@ -96,11 +100,9 @@ func suspectsOf(ports []failures.Port) map[failures.Way]doctor.Failure {
 
 func blame(ctx context.Context, shown *snapshot, suspects map[failures.Way]doctor.Failure, result chan<- verdict) {
 	began := time.Now()
-	in := dataplane.InputOf(shown.result)
-	in.Catalog = shown.catalog
 	// The order decides which paths are probed, so it must not change from run to run.
 	list := slices.SortedFunc(maps.Values(suspects), func(a, b doctor.Failure) int { return a.Endpoint.Compare(b.Endpoint) })
-	causes, waited := doctor.Blame(ctx, shown.host, in, list)
+	causes, waited := doctor.Blame(ctx, shown.host, shown.input, list)
 	v := verdict{map[failures.Way]doctor.Cause{}, time.Now().Add(max(time.Second, rest*(time.Since(began)-waited)))}
 	for i, f := range list {
 		if causes[i].Code != "" {
@@ -130,6 +132,11 @@ func nodeFaults(ports []failures.Port, causes map[failures.Way]doctor.Cause) (li
 	}
 	slices.SortFunc(list, func(a, b conditions.Condition) int { return strings.Compare(a.Message, b.Message) })
 	return list
+}
+
+func touches(c conditions.Condition, addresses []netip.Addr) bool {
+	at := strings.Split(c.At, ", ")
+	return slices.ContainsFunc(addresses, func(addr netip.Addr) bool { return slices.Contains(at, addr.String()) })
 }
 
 // darkServices gives a condition for each service with a port at which no connection gets through.

@@ -85,6 +85,10 @@ func (l *Ledger) takeEvents() {
 			l.streaks[way] = s
 		}
 		s.Kind, s.gap, s.last = e.Kind, e.Time.Sub(s.last), e.Time
+		// A client that is dropped soon tries again. Port scans that meet a firewall must not add up.
+		if s.gap > hold && (e.Kind == traffic.Dropped || e.Kind == traffic.Untracked) {
+			s.first, s.gap = e.Time, 0
+		}
 		if client := e.Client.Addr(); !slices.Contains(s.Clients, client) {
 			s.Clients = append([]netip.Addr{client}, s.Clients[:min(len(s.Clients), maxClients-1)]...)
 		}

@@ -18,7 +18,7 @@ func TestWhenAPortIsDark(t *testing.T) {
 		Name: services.Name{Namespace: "shop", Name: "web"}, ClusterIPs: []netip.Addr{dialled.Addr()},
 		Ports:     []services.Port{{Port: 80, TargetPort: 8080}},
 		Endpoints: []services.Endpoint{{Address: a.Addr()}, {Address: b.Addr()}},
-	}}, nil)
+	}}, services.Cluster{})
 	plans := []*plan.Plan{plan.New(services.IPv4, catalog, nil, plan.Host{})}
 	both := []Way{{dialled, a}, {dialled, b}}
 	at := func(second int) time.Time { return time.Unix(int64(1000+second), 0) }
@@ -41,11 +41,13 @@ func TestWhenAPortIsDark(t *testing.T) {
 		{"and then no more", both, []int{1, 5, 9, 13, 17}, 4, 17, true},
 		{"nobody asks any more", both, []int{1, 2, 3}, 0, 12, false},
 		{"a client asks twice a minute", both, []int{1, 31}, 0, 60, true},
+		{"two port scans meet a firewall", []Way{{dialled, unknown}}, []int{1, 31}, 0, 31, false},
 	} {
 		var ledger Ledger
 		for _, second := range c.failed {
 			for _, way := range c.ways {
-				ledger.Add(traffic.Event{Time: at(second), Dialled: way.Dialled, Endpoint: way.Endpoint})
+				kind := map[netip.AddrPort]traffic.Kind{unknown: traffic.Dropped}[way.Endpoint]
+				ledger.Add(traffic.Event{Kind: kind, Time: at(second), Dialled: way.Dialled, Endpoint: way.Endpoint})
 			}
 		}
 		ports := ledger.Review(at(c.now), plans, func(endpoint netip.AddrPort) time.Time {

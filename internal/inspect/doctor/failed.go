@@ -93,7 +93,9 @@ func (b *blamer) fault(f Failure, l *leg, way *tracer.Packet) string {
 	s, stopped := b.stopOf(l, way)
 	passes := way.Outcome == tracer.Delivered && len(l.Doubts) == 0
 	switch {
-	case stopped && (!way.Certain() || !s.matters()):
+	case stopped && (!way.Certain() || !s.matters() || s.singlesOut()):
+	case stopped && s.rule != nil && !f.Dark && !b.losesConnections(s):
+		// The service has its clients, and the firewall keeps outsiders away.
 	case stopped && s.rule != nil:
 		return fmt.Sprintf(`the %s rule %s stops connections to services: run "stillproxy doctor"`, s.rule.Chain.Table.Program, s.rule)
 	case stopped && b.host.IsPod(way.To.Addr()) && b.host.Blackhole(way.To.Addr()).IsValid():

@@ -7,7 +7,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/vishvananda/netlink"
 	"golang.org/x/net/icmp"
 	"golang.org/x/net/ipv4"
 	"golang.org/x/net/ipv6"
@@ -21,7 +20,7 @@ import (
 const (
 	probeWait    = 1200 * time.Millisecond // in which the kernel asks a neighbour twice
 	probeRounds  = 3
-	maxWitnesses = 16
+	maxWitnesses = maxAsked
 	maxPaths     = 4 // in one run
 )
 
@@ -92,22 +91,24 @@ func (b *blamer) witnesses(p passage, endpoint netip.Addr) (list []netip.Addr) {
 	return list
 }
 
-// anyAnswers pings the machines. Many ignore that, so the kernel also asks those
-// that are neighbours for their hardware address. In doubt it says yes.
+// anyAnswers asks by ARP or NDP where the link has that, as many machines ignore a ping.
 func (b *blamer) anyAnswers(p passage, machines []netip.Addr) bool {
 	began := time.Now()
 	defer func() { b.waited += time.Since(began) }()
-	neighbours := func(states int) []netlink.Neigh {
-		all, _ := netlink.NeighList(p.link.Index, netlink.FAMILY_ALL)
-		return slices.DeleteFunc(all, func(n netlink.Neigh) bool {
-			return n.State&states == 0 || !slices.Contains(machines, netfilter.Addr(n.IP))
-		})
+	if p.strayed || p.link.Overlay || p.link.Has(unix.IFF_NOARP|unix.IFF_POINTOPOINT) {
+		return p.answersPing(machines)
 	}
-	for _, n := range neighbours(netlink.NUD_REACHABLE | netlink.NUD_STALE | netlink.NUD_DELAY) {
-		n.State = netlink.NUD_PROBE
-		_ = netlink.NeighSet(&n)
+	var asked []route.Neighbour
+	for _, addr := range machines {
+		if !p.via.IsValid() || addr == p.via {
+			asked = append(asked, route.Neighbour{Link: p.link, Addr: addr})
+		}
 	}
+	return len(b.host.Silent(asked, probeWait)) < len(asked)
+}
 
+// answersPing reports whether any of the machines does. In doubt it says yes.
+func (p passage) answersPing(machines []netip.Addr) bool {
 	socket, err := net.ListenPacket([...]string{"ip4:1", "ip6:58"}[p.family], "")
 	if err != nil {
 		return true
@@ -128,9 +129,6 @@ func (b *blamer) anyAnswers(p passage, machines []netip.Addr) bool {
 			} else if slices.Contains(machines, netfilter.Addr(from.(*net.IPAddr).IP).Unmap()) {
 				return true
 			}
-		}
-		if len(neighbours(netlink.NUD_REACHABLE)) > 0 {
-			return true
 		}
 	}
 	return false

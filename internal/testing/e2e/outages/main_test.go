@@ -41,9 +41,9 @@ endpoints = ["10.62.66.254"]
 `
 
 const (
-	web, web6, webPort = "172.21.1.1:80", "[fd00:21::1]:80", "10.62.66.223:30080"
-	local, spread      = "172.21.1.2:80", "172.21.1.3:80"
-	db, dbPort         = "172.21.1.4:80", "10.62.66.223:30084"
+	web, webPort, webPort6 = "172.21.1.1:80", "10.62.66.223:30080", "[fd00:62::223]:30080"
+	local, spread          = "172.21.1.2:80", "172.21.1.3:80"
+	db, dbPort             = "172.21.1.4:80", "10.62.66.223:30084"
 )
 
 // A row breaks node-a's cluster under one client's connections, and repairs it.

@@ -32,8 +32,8 @@ func TestOutagesOfTheNodeDegradeIt(t *testing.T) {
 			here("iptables -t mangle -D FORWARD -p tcp --dport 8080 -j DROP"), "--dport 8080 -j DROP", "web no_answer",
 		},
 		{
-			"DROP of replies in IPv6", "a1", web6, here("ip6tables -t mangle -I FORWARD -p tcp --sport 8080 -j DROP"),
-			here("ip6tables -t mangle -D FORWARD -p tcp --sport 8080 -j DROP"), "--sport 8080 -j DROP", "web no_answer",
+			"DROP of outsiders in IPv6", "outside", webPort6, here("ip6tables -t mangle -I FORWARD -i eth0 -p tcp -j DROP"),
+			here("ip6tables -t mangle -D FORWARD -i eth0 -p tcp -j DROP"), "-i eth0 -p tcp -j DROP", "web no_answer",
 		},
 		{
 			"NOTRACK", "a1", web, here("iptables -t raw -I PREROUTING -p tcp --dport 80 -j NOTRACK"),
@@ -47,7 +47,7 @@ func TestOutagesOfTheNodeDegradeIt(t *testing.T) {
 		{"source ports used up", "outside", dbPort, usePortsUp, forgetConnections, "source ports", "db no_answer"},
 		{"silent next hop", "a1", web, on("node-b", unplug), on("node-b", plug), "next hop 172.20.10.128 on flannel.1", "web no_answer"},
 		{
-			"silent link", "a1", db, on("outside", "ip link set node-a nomaster"), on("outside", "ip link set node-a master eth0"),
+			"silent link", "a1", db, on("outside", "ip link set veth-node-a nomaster"), on("outside", "ip link set veth-node-a master eth0"),
 			"nothing answers on the link eth0", "db no_answer",
 		},
 	})
