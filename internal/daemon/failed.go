@@ -18,7 +18,7 @@ import (
 )
 
 const (
-	reviewPeriod = 400 * time.Millisecond
+	reviewPeriod = 250 * time.Millisecond
 	// rest is how many times as long as it has worked each of the two jobs then pauses.
 	rest = 40
 	// maxBlamed bounds the ways that the tracer follows in one run.
@@ -77,7 +77,7 @@ func (d *daemon) watchFailures(ctx context.Context) {
 			all = append(all, dark[name])
 		}
 		d.conditions.Set("traffic", all...)
-		pause = min(max(reviewPeriod, rest*time.Since(began)), 5*reviewPeriod)
+		pause = min(max(reviewPeriod, rest*time.Since(began)), time.Second)
 	}
 }
 

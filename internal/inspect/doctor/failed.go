@@ -97,7 +97,7 @@ func (b *blamer) fault(f Failure, l *leg, way *tracer.Packet) string {
 	case stopped && s.rule != nil && !f.Dark && !b.losesConnections(s):
 		// The service has its clients, and the firewall keeps outsiders away.
 	case stopped && s.rule != nil:
-		return fmt.Sprintf(`the %s rule %s stops connections to services: run "stillproxy doctor"`, s.rule.Chain.Table.Program, s.rule)
+		return fmt.Sprintf(`%s stops connections to services, by %s: run "stillproxy doctor"`, s.rule.Chain.Table.Program, s.rule)
 	case stopped && b.host.IsPod(way.To.Addr()) && b.host.Blackhole(way.To.Addr()).IsValid():
 		// That is where Calico sends packets for a pod that has ended.
 	case stopped && (f.Dark || way.Misroute != nil && way.Misroute.Sysctl != ""):
