@@ -25,10 +25,23 @@ const (
 	maxBlamed = 64
 )
 
-// verdict is what one run of the tracer found, and when the next may begin.
+// verdict is what one run of the tracer was asked and found, and when it has rested enough.
 type verdict struct {
+	asked  map[failures.Way]doctor.Failure
 	causes map[failures.Way]doctor.Cause
-	next   time.Time
+	rested time.Time
+}
+
+// due reports whether the tracer should run again. For something new it may cut its rest short, and makes up for that later.
+func (v verdict) due(suspects map[failures.Way]doctor.Failure) bool {
+	const advance = 20 * time.Second
+	for way, f := range suspects {
+		was, known := v.asked[way]
+		if left := time.Until(v.rested); left <= 0 || left < advance && (!known || f.Dark && !was.Dark) {
+			return true
+		}
+	}
+	return false
 }
 
 // watchFailures turns real connections that fail into conditions: of their
@@ -60,9 +73,9 @@ func (d *daemon) watchFailures(ctx context.Context) {
 			f, fails := suspects[way]
 			return !fails || c.Code == doctor.PathSilent && !f.Dark
 		})
-		if len(suspects) > 0 && verdicts == nil && began.After(last.next) {
+		if verdicts == nil && last.due(suspects) {
 			verdicts = make(chan verdict, 1)
-			go blame(ctx, shown, suspects, verdicts)
+			go blame(ctx, shown, suspects, last.rested, verdicts)
 		}
 
 		dark := darkServices(plans, ports)
@@ -98,12 +111,13 @@ func suspectsOf(ports []failures.Port) map[failures.Way]doctor.Failure {
 	return suspects
 }
 
-func blame(ctx context.Context, shown *snapshot, suspects map[failures.Way]doctor.Failure, result chan<- verdict) {
+func blame(ctx context.Context, shown *snapshot, suspects map[failures.Way]doctor.Failure, rested time.Time, result chan<- verdict) {
 	began := time.Now()
 	// The order decides which paths are probed, so it must not change from run to run.
 	list := slices.SortedFunc(maps.Values(suspects), func(a, b doctor.Failure) int { return a.Endpoint.Compare(b.Endpoint) })
 	causes, waited := doctor.Blame(ctx, shown.host, shown.input, list)
-	v := verdict{map[failures.Way]doctor.Cause{}, time.Now().Add(max(time.Second, rest*(time.Since(began)-waited)))}
+	pause := max(0, time.Until(rested)) + max(time.Second, rest*(time.Since(began)-waited))
+	v := verdict{suspects, map[failures.Way]doctor.Cause{}, time.Now().Add(pause)}
 	for i, f := range list {
 		if causes[i].Code != "" {
 			v.causes[failures.Way{Dialled: f.Dialled, Endpoint: f.Endpoint}] = causes[i]

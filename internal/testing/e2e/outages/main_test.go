@@ -154,18 +154,24 @@ func (r row) run(t *testing.T, backend lab.Backend) {
 	for r.problem == "" && time.Since(began) < 8*time.Second {
 		s.await(r, "", r.unavailable)
 	}
+	labtest.Stillproxy(t, s.NodeA, "reload") // A fix can be deployed during an outage.
 	r.fix(s)
 	awaitAnswer()
 	s.await(r, "", "")
 }
 
-// runAll runs more rows at once than t.Parallel would, as they mostly wait.
-func runAll(t *testing.T, rows []row) {
+// runAll runs more rows at once than t.Parallel would, as they mostly wait. Those about
+// rules run on each back end, and the others take turns.
+func runAll(t *testing.T, others, aboutRules []row) {
 	t.Parallel()
 	var group errgroup.Group
-	group.SetLimit(10)
-	for _, r := range rows {
-		for _, backend := range lab.Backends {
+	group.SetLimit(6)
+	for i, r := range slices.Concat(others, aboutRules) {
+		backends := lab.Backends
+		if i < len(others) {
+			backends = backends[i%len(backends):][:1]
+		}
+		for _, backend := range backends {
 			group.Go(func() error {
 				t.Run(r.name+"/"+string(backend), func(t *testing.T) { r.run(t, backend) })
 				return nil

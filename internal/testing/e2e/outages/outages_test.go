@@ -1,14 +1,19 @@
 package outages
 
 import (
+	"fmt"
+	"io"
 	"net"
+	"net/http"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"stillproxy/internal/testing/lab"
 	"stillproxy/internal/testing/lab/labtest"
 )
 
@@ -30,6 +35,14 @@ func TestOutagesOfTheNodeDegradeIt(t *testing.T) {
 			"forwarding off on one link", "outside", webPort, here("echo 0 >/proc/sys/net/ipv4/conf/eth0/forwarding"),
 			here("echo 1 >/proc/sys/net/ipv4/conf/eth0/forwarding"), "eth0/forwarding", "web no_answer",
 		},
+		// The few ports of earlier connections come free again, so some may get through.
+		{"source ports used up", "outside", dbPort, usePortsUp, forgetConnections, "source ports", "db no_answer|"},
+		{"silent next hop", "a1", web, on("node-b", unplug), on("node-b", plug), "next hop 172.20.10.128 on flannel.1", "web no_answer"},
+		{
+			"silent link", "a1", db, on("outside", "ip link set veth-node-a nomaster"), on("outside", "ip link set veth-node-a master eth0"),
+			"nothing answers on the link eth0", "db no_answer",
+		},
+	}, []row{
 		{
 			"DROP", "a1", web, here("iptables -t mangle -I FORWARD -p tcp --dport 8080 -j DROP"),
 			here("iptables -t mangle -D FORWARD -p tcp --dport 8080 -j DROP"), "--dport 8080 -j DROP", "web no_answer",
@@ -47,13 +60,6 @@ func TestOutagesOfTheNodeDegradeIt(t *testing.T) {
 			"masquerading lost", "a1", db, here("nft flush ruleset; iptables -t nat -F POSTROUTING"),
 			here("iptables -t nat -A POSTROUTING -s 172.20.0.0/16 ! -d 172.20.0.0/16 -j MASQUERADE"), "masquerad", "db no_answer",
 		},
-		// The few ports of earlier connections come free again, so some may get through.
-		{"source ports used up", "outside", dbPort, usePortsUp, forgetConnections, "source ports", "db no_answer|"},
-		{"silent next hop", "a1", web, on("node-b", unplug), on("node-b", plug), "next hop 172.20.10.128 on flannel.1", "web no_answer"},
-		{
-			"silent link", "a1", db, on("outside", "ip link set veth-node-a nomaster"), on("outside", "ip link set veth-node-a master eth0"),
-			"nothing answers on the link eth0", "db no_answer",
-		},
 	})
 }
 
@@ -70,6 +76,14 @@ func TestOutagesElsewhereLeaveTheNodeOK(t *testing.T) {
 		{"local pod gone", "a1", local, on("a2", "ip link set eth0 down"), on("a2", "ip link set eth0 up; ip route add default via 172.20.10.65"), "", "local no_answer"},
 		{"machine on the LAN dead", "a1", db, on("master", unplug), on("master", plug), "", "db no_answer"},
 		{"dead node routed round", "a1", spread, on("node-b", unplug), on("node-b", plug), "", ""},
+		{"policy on the far node", "a1", web, on("node-b", "iptables -I FORWARD -j DROP"), on("node-b", "iptables -F FORWARD"), "", "web no_answer"},
+		{
+			"one client banned, another served", "outside", webPort, func(s *scene) {
+				s.dial("a1", web)
+				here("iptables -t mangle -I FORWARD -s 10.62.66.1 -j DROP")(s)
+			}, here("iptables -t mangle -D FORWARD -s 10.62.66.1 -j DROP"), "", "",
+		},
+	}, []row{
 		{"Calico", "a1", web, calico, noCalico, "", "web no_answer"},
 		{"kube-router", "a1", web, kubeRouter, noKubeRouter, "", "web no_answer"},
 		{
@@ -78,14 +92,32 @@ func TestOutagesElsewhereLeaveTheNodeOK(t *testing.T) {
 				add rule inet kube-network-policies postrouting tcp dport 8080 drop'`),
 			here("nft delete table inet kube-network-policies"), "", "web no_answer",
 		},
-		{"policy on the far node", "a1", web, on("node-b", "iptables -I FORWARD -j DROP"), on("node-b", "iptables -F FORWARD"), "", "web no_answer"},
-		{
-			"one client banned, another served", "outside", webPort, func(s *scene) {
-				s.dial("a1", web)
-				here("iptables -t mangle -I FORWARD -s 10.62.66.1 -j DROP")(s)
-			}, here("iptables -t mangle -D FORWARD -s 10.62.66.1 -j DROP"), "", "",
-		},
 	})
+}
+
+func TestAnOutageReachesTheAlertUntilNobodyAsks(t *testing.T) {
+	t.Parallel()
+	l := labtest.New(t, lab.Options{Backend: lab.NFT})
+	labtest.Check(t, l.NodeA.WriteSource("served.toml", strings.Replace(served, "8080", "8081", 1)))
+	labtest.Start(t, l.NodeA)
+	client := http.Client{Transport: &http.Transport{DialContext: l.NodeA.DialContext, DisableKeepAlives: true}}
+	await := func(want bool) {
+		labtest.Eventually(t, func() error {
+			time.Sleep(400 * time.Millisecond)
+			response, err := client.Get("http://127.0.0.1:10249/metrics")
+			labtest.Check(t, err)
+			defer response.Body.Close()
+			text, err := io.ReadAll(response.Body)
+			if strings.Contains(string(text), `stillproxy_service_unavailable{reason="only_refusals",service="default/web"} 1`) != want {
+				return fmt.Errorf("the series should be there: %t", want)
+			}
+			return err
+		})
+	}
+	stream := l.A1.StartTraffic(lab.TCP(web), 100*time.Millisecond)
+	await(true)
+	stream.Stop()
+	await(false)
 }
 
 func routeDirectly(s *scene) {
