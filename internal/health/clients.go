@@ -2,6 +2,7 @@ package health
 
 import (
 	"net/netip"
+	"slices"
 	"sync"
 	"time"
 
@@ -15,59 +16,74 @@ type Clients struct {
 	// EachFlow visits the connections that conntrack knows.
 	EachFlow func(services.Family, func(services.Flow)) error
 
-	mu       sync.Mutex
-	accepted [2]map[netip.Addr]map[visit]bool // by family and endpoint; nil when it is too old
+	mu     sync.Mutex
+	tables [2]*flowTable // by family; nil when it is too old
 }
 
-// visit is a client at one port of an endpoint.
+// flowTable is one reading of the translated TCP connections. It never changes.
+// A target cannot tell masqueraded clients apart, so they count by the source that it sees.
+type flowTable struct {
+	accepted    map[netip.Addr]map[visit]bool // by endpoint
+	masquerades map[netip.Addr][]netip.Addr   // by client
+}
+
+// visit is a source at one port of an endpoint.
 type visit struct {
-	client, source netip.Addr
-	port           uint16
+	source netip.Addr
+	port   uint16
 }
 
 // reuseFactor keeps the reading of a large conntrack table to a fiftieth of a core.
 const reuseFactor = 50
 
-// answeredAt returns the source addresses from which a target has, or lately had, a connection through
-// a service. A target cannot tell masqueraded clients apart, so sourcesOf leads from a client to those.
-func (c *Clients) answeredAt(target netip.AddrPort, span uint16) (sources map[netip.Addr]bool, sourcesOf map[netip.Addr][]netip.Addr) {
+func (c *Clients) table(family services.Family) *flowTable {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	family := services.FamilyOf(target.Addr())
-	if c.accepted[family] == nil {
-		c.read(family)
+	if c.tables[family] == nil {
+		began := time.Now()
+		t := &flowTable{map[netip.Addr]map[visit]bool{}, map[netip.Addr][]netip.Addr{}}
+		_ = c.EachFlow(family, t.add) // If it fails, LastAnswer alone speaks for the clients.
+		c.tables[family] = t
+		time.AfterFunc(reuseFactor*time.Since(began), func() {
+			c.mu.Lock()
+			defer c.mu.Unlock()
+			c.tables[family] = nil
+		})
 	}
-	sources, sourcesOf = map[netip.Addr]bool{}, map[netip.Addr][]netip.Addr{}
-	for v := range c.accepted[family][target.Addr()] {
-		if v.port-target.Port() <= span {
-			sources[v.source], sourcesOf[v.client] = true, append(sourcesOf[v.client], v.source)
-		}
-	}
-	// A refusal may be reported under the source address.
-	for source := range sources {
-		sourcesOf[source] = append(sourcesOf[source], source)
-	}
-	return sources, sourcesOf
+	return c.tables[family]
 }
 
-func (c *Clients) read(family services.Family) {
-	began, accepted := time.Now(), map[netip.Addr]map[visit]bool{}
-	// If the table cannot be read, LastAnswer alone speaks for the clients.
-	_ = c.EachFlow(family, func(f services.Flow) {
-		if f.Protocol != services.TCP || !f.Accepted || f.Target == f.Dialled {
-			return
+func (t *flowTable) add(f services.Flow) {
+	if f.Protocol != services.TCP || f.Target == f.Dialled {
+		return
+	}
+	client, endpoint := f.Client.Addr(), f.Target.Addr()
+	if f.Source != client && !slices.Contains(t.masquerades[client], f.Source) {
+		t.masquerades[client] = append(t.masquerades[client], f.Source)
+	}
+	if !f.Accepted {
+		return
+	}
+	if t.accepted[endpoint] == nil {
+		t.accepted[endpoint] = map[visit]bool{}
+	}
+	t.accepted[endpoint][visit{f.Source, f.Target.Port()}] = true
+}
+
+// servedAt returns the sources that have, or lately had, a connection to a target.
+func (t *flowTable) servedAt(target netip.AddrPort, span uint16) map[netip.Addr]bool {
+	sources := map[netip.Addr]bool{}
+	for v := range t.accepted[target.Addr()] {
+		if v.port-target.Port() <= span {
+			sources[v.source] = true
 		}
-		if accepted[f.Target.Addr()] == nil {
-			accepted[f.Target.Addr()] = map[visit]bool{}
-		}
-		accepted[f.Target.Addr()][visit{f.Client.Addr(), f.Source, f.Target.Port()}] = true
-	})
-	c.accepted[family] = accepted
-	time.AfterFunc(reuseFactor*time.Since(began), func() {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		c.accepted[family] = nil
-	})
+	}
+	return sources
+}
+
+// sourcesOf returns the addresses under which targets may see a client.
+func (t *flowTable) sourcesOf(client netip.Addr) []netip.Addr {
+	return append([]netip.Addr{client}, t.masquerades[client]...)
 }
 
 // lastAnswer is LastAnswer over all ports of a range.

@@ -186,12 +186,13 @@ func TestClientsThatNeverReturnDoNotKeepADeadSuspect(t *testing.T) {
 
 func TestMasqueradedClientsCountAsOne(t *testing.T) {
 	const node = "10.9.9.9"
-	for _, reported := range []string{alice, node} {
+	for _, reported := range []string{alice, bob, node} {
 		withRig(t, func(t *testing.T, r *rig) {
 			r.set(unchecked())
 			r.serve(alice)
 			r.serve(bob)
 			r.flows[0].Source, r.flows[1].Source = netip.MustParseAddr(node), netip.MustParseAddr(node)
+			r.flows[1].Accepted = false
 			r.fault(syscall.ECONNREFUSED, first)
 			r.outAfter(time.Second, "")
 			r.resend(reported, first)

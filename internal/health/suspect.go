@@ -3,6 +3,7 @@ package health
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"math/rand/v2"
 	"net/netip"
 	"slices"
@@ -169,18 +170,22 @@ func (c *Checker) knockBeside(s *suspect, siblings []netip.AddrPort, port *sourc
 // servesClients reports whether a suspect that fails the node's probe may be alive for others, as
 // behind a network policy. While a client that it has answered is yet to fail, that waits for the deadline.
 func (c *Checker) servesClients(s *suspect, failedAt, deadline time.Time) bool {
-	served, sourcesOf := c.clients.answeredAt(s.Address, s.span)
+	table := c.clients.table(services.FamilyOf(s.Address.Addr()))
+	served := table.servedAt(s.Address, s.span)
+	yetToFail := maps.Clone(served)
 	for {
 		lastAnswer := c.clients.lastAnswer(s.Address, s.span)
 		lost, strangers := 0, 0
 		c.mu.Lock()
 		for client, first := range s.failed {
-			for _, source := range sourcesOf[client] {
-				delete(served, source)
+			known := false
+			for _, source := range table.sourcesOf(client) {
+				known = known || served[source]
+				delete(yetToFail, source)
 			}
 			switch {
 			case lastAnswer.After(first): // It failed while others were served, so it is blocked.
-			case sourcesOf[client] != nil:
+			case known:
 				lost++
 			default:
 				strangers++
@@ -190,7 +195,7 @@ func (c *Checker) servesClients(s *suspect, failedAt, deadline time.Time) bool {
 		switch {
 		case lastAnswer.After(failedAt):
 			return true
-		case len(served) == 0:
+		case len(yetToFail) == 0:
 			return false
 		case time.Now().After(deadline) || !c.pause(startStep):
 			// Clients that never got through say nothing of what the others would meet.
