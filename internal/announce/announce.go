@@ -20,7 +20,9 @@ import (
 	"net/netip"
 	"os/exec"
 	"reflect"
+	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -59,10 +61,11 @@ type Announcer struct {
 	input atomic.Pointer[Input]
 	view  atomic.Pointer[View]
 	// calm is the last input that has left no address to hand over.
-	calm atomic.Pointer[Input]
-	wake nudge.Chan
-	stop chan bool
-	done chan struct{}
+	calm     atomic.Pointer[Input]
+	wake     nudge.Chan
+	suspects sync.Map
+	stop     chan bool
+	done     chan struct{}
 }
 
 const (
@@ -88,6 +91,13 @@ func Start(runDir string, hooks Hooks) *Announcer {
 func (a *Announcer) Update(in Input) {
 	a.input.Store(&in)
 	a.wake.Send()
+}
+
+// Suspect says that a client's connection to an address has failed.
+func (a *Announcer) Suspect(addr netip.Addr) {
+	if _, held := slices.BinarySearchFunc(a.View().Held, addr, netip.Addr.Compare); held {
+		a.suspects.Store(addr, true)
+	}
 }
 
 // HandOver comes before a change of rules, with the Uses that will follow. If the change takes
@@ -140,6 +150,7 @@ func (a *Announcer) run(remembered memory, hooks Hooks) {
 	ctx, cancel := context.WithCancel(context.Background())
 	defer cancel()
 	n := newNode(newLAN(), hooks, a.wake.Send)
+	n.suspects = &a.suspects
 	defer n.lan.attach(nil, nil, nil)
 
 	var (

@@ -28,6 +28,8 @@ const (
 	settleWait = 2*time.Second + idleTick
 	// connectWait is the time limit of a probe, and the time between two to an endpoint that fails.
 	connectWait = time.Second
+	// doubtLife is the least time between two rounds of probes that failed connections cause.
+	doubtLife = 5 * time.Second
 	// connectsPerStep bounds the probes when a link with thousands of endpoints goes.
 	connectsPerStep = 16
 	// dropMemory is how long a node distrusts itself after drops that only traffic showed.
@@ -72,7 +74,9 @@ func (n *node) judge(claims []*claim, connected map[netip.AddrPort]bool, now tim
 	kept, due := map[netip.AddrPort]*attempt{}, map[netip.AddrPort]bool{}
 	for _, a := range n.sorted {
 		use, held := n.in.Uses[a.addr], a.term > 0
-		a.followDoubts(use, claims, now)
+		_, suspected := n.suspects.LoadAndDelete(a.addr)
+		a.followDoubts(use, suspected && held, claims, now)
+		doubted := a.doubts > 0 || a.holderFound > 0 || now.Sub(a.doubtedAt) <= doubtLife
 		found := n.hostFaults(a, now)
 		a.severed = false
 		for _, p := range use.ports {
@@ -82,7 +86,7 @@ func (n *node) judge(claims []*claim, connected map[netip.AddrPort]bool, now tim
 				if p.tcp && len(n.peers) > 0 {
 					last := n.attemptOf(e.AddrPort)
 					kept[e.AddrPort] = last
-					unproven := (a.doubts > 0 || a.holderFound > 0) && last.ended.Before(a.doubtedAt)
+					unproven := doubted && last.ended.Before(a.doubtedAt)
 					fails = last.failed || unproven && !held
 					running := last.began != last.ended
 					n.busy = n.busy || running
@@ -128,17 +132,14 @@ func (n *node) attemptOf(to netip.AddrPort) *attempt {
 }
 
 // followDoubts notes when there was last a new reason to probe.
-func (a *address) followDoubts(use Use, claims []*claim, now time.Time) {
+func (a *address) followDoubts(use Use, suspected bool, claims []*claim, now time.Time) {
 	var holderFound faults
 	for _, c := range claims {
 		if offer := c.Offers[a.addr]; offer.Term > 0 {
 			holderFound = offer.Found &^ noGateway
 		}
 	}
-	if use.Unanswered {
-		use.doubts++
-	}
-	if use.doubts > a.doubts || holderFound > a.holderFound {
+	if use.doubts > a.doubts || holderFound > a.holderFound || suspected && now.Sub(a.doubtedAt) > doubtLife {
 		a.doubtedAt = now
 	}
 	a.doubts, a.holderFound = use.doubts, holderFound

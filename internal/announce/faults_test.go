@@ -52,7 +52,9 @@ func eachFault(t *testing.T, test func(s *simulation, holder, other *host, why s
 		{"cannot reach the endpoints", (*host).loseRoute},
 		{"cannot reach the endpoints", func(h *host, on bool) { // Only a holder has traffic to show it.
 			h.unreachable = on
-			h.change(func(u *Use) { u.Unanswered = on && len(h.held) > 0 })
+			for addr := range h.held {
+				h.suspects.Store(addr, true)
+			}
 		}},
 		{"has lost its default route", func(h *host, on bool) { h.input.Gateways[0].works = !on }},
 		{"drops its clients' packets", func(h *host, on bool) { h.change(func(u *Use) { u.Blocked = on }) }},

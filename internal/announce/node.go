@@ -6,6 +6,7 @@ import (
 	"math/rand/v2"
 	"net/netip"
 	"slices"
+	"sync"
 	"time"
 
 	"stillproxy/internal/config"
@@ -59,6 +60,7 @@ type node struct {
 	heardAt              time.Time    // of any other machine
 	ears                 map[int]*ear // by link
 	attempts             map[netip.AddrPort]*attempt
+	suspects             *sync.Map // the addresses at which a connection has failed since the last step
 	hadGateway           [2]bool
 	reach, peerCount     int // peerCount counts the peers at the last step
 	reachAt              time.Time
@@ -72,7 +74,7 @@ type node struct {
 
 func newNode(lan network, hooks Hooks, wake func()) *node {
 	return &node{
-		Hooks: hooks, lan: lan,
+		Hooks: hooks, lan: lan, suspects: &sync.Map{},
 		addresses: map[netip.Addr]*address{}, peers: map[netip.Addr]*peer{}, attempts: map[netip.AddrPort]*attempt{},
 		group: &group{
 			changed: wake, reconfigure: nudge.New(), own: claim{Run: rand.Uint32()},

@@ -22,8 +22,8 @@ type Use struct {
 	// doubts counts the signs that endpoints may be out of reach. Only probes can confirm them.
 	doubts int
 	// Blocked means that this node's rules stop what clients send to the address.
-	// Dropping and Unanswered are what real connections show, so only a holder can have them.
-	Blocked, Dropping, Unanswered bool
+	// Dropping means that real connections show that, so only a holder can have it.
+	Blocked, Dropping bool
 	// Stale means that only the rules of an earlier run serve it.
 	Stale bool
 }
@@ -55,9 +55,9 @@ type Users struct {
 type way struct{ lost, direct bool }
 
 // Uses returns the external and load balancer IPs in the ranges that the catalog serves.
-// The host is nil if it could not be read. unanswered has the services that cannot answer here.
+// The host is nil if it could not be read.
 func (u *Users) Uses(
-	ranges []netip.Prefix, catalog *services.Catalog, failing services.Failing, host *dataplane.Host, unanswered map[string]bool,
+	ranges []netip.Prefix, catalog *services.Catalog, failing services.Failing, host *dataplane.Host,
 ) map[netip.Addr]Use {
 	uses := map[netip.Addr]Use{}
 	if len(ranges) == 0 || catalog == nil {
@@ -91,9 +91,6 @@ func (u *Users) Uses(
 				}
 				use.ports = append(use.ports, out)
 				use.doubts += len(failing[name])
-				if unanswered[name.String()] {
-					use.doubts++
-				}
 				uses[addr] = use
 			}
 		}

@@ -13,6 +13,7 @@ import (
 	"stillproxy/internal/dataplane"
 	"stillproxy/internal/history"
 	"stillproxy/internal/inspect/doctor"
+	"stillproxy/internal/traffic"
 	"stillproxy/services"
 )
 
@@ -29,9 +30,10 @@ func (d *daemon) startAnnouncer() {
 	}
 	d.announcer = announce.Start(d.started.RunDir, announce.Hooks{Changed: d.announcerChanged.Send, Moved: moved, Save: save})
 	d.announced = d.announcer.View()
+	d.traffic.Subscribe(func(e traffic.Event) { d.announcer.Suspect(e.Dialled.Addr()) })
 }
 
-// tellAnnouncer passes on what the last sync left.
+// tellAnnouncer passes on what the last sync left, and the conditions.
 func (d *daemon) tellAnnouncer() {
 	problems, _ := conditions.Split(d.conditions.All())
 	failing := stateOf(problems) == control.Failing
@@ -61,14 +63,8 @@ func (d *daemon) tellAnnouncer() {
 
 // uses says what this node can do for each floating address of a catalog.
 func (d *daemon) uses(catalog *services.Catalog) map[netip.Addr]announce.Use {
-	found, unanswered := d.conditions.All(), map[string]bool{}
-	for _, c := range found {
-		if c.Code.Effect() == conditions.Unavailable && c.Code != control.NoLocalEndpoint {
-			unanswered[c.Service] = true
-		}
-	}
-	uses := d.users.Uses(d.result.Settings.Announce.Addresses, catalog, d.sync.input.Failing, d.sync.host, unanswered)
-	for _, c := range found {
+	uses := d.users.Uses(d.result.Settings.Announce.Addresses, catalog, d.sync.input.Failing, d.sync.host)
+	for _, c := range d.conditions.All() {
 		if c.Code.Effect() != conditions.LosesTraffic || c.Service != "" {
 			continue
 		}
@@ -76,10 +72,8 @@ func (d *daemon) uses(catalog *services.Catalog) map[netip.Addr]announce.Use {
 			addr, _ := netip.ParseAddr(at)
 			use, floats := uses[addr]
 			switch {
-			case !floats:
+			case !floats, c.Code == doctor.PathSilent: // Probes show whether a peer's path is any better.
 				continue
-			case c.Code == doctor.PathSilent:
-				use.Unanswered = true
 			case c.Code == doctor.ConnectionsDropped:
 				use.Dropping = true
 			default:

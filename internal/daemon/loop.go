@@ -72,7 +72,6 @@ func (d *daemon) loop(ctx context.Context) {
 		case <-d.announcerChanged:
 			d.followAnnouncer(ctx)
 		case <-d.conditionsChanged:
-			d.tellAnnouncer()
 			d.publish()
 		case done := <-d.reloads:
 			d.adopt()

@@ -45,7 +45,6 @@ func (d *daemon) reconcile(ctx context.Context, depth dataplane.Depth) {
 		d.sync.outcome = out
 	}
 	d.noteSync(err)
-	d.tellAnnouncer()
 	d.logOutcome(out)
 	if err != nil {
 		d.metrics.SyncFailed()

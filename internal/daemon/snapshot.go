@@ -107,6 +107,9 @@ func (d *daemon) takeSnapshot() *snapshot {
 
 	// This snapshot shows every change so far, so none of them needs another.
 	d.conditionsChanged.Clear()
+	if d.sync.tried {
+		d.tellAnnouncer()
+	}
 	r.Problems, r.Warnings = conditions.Split(d.conditions.All())
 	r.State = stateOf(r.Problems)
 	if !d.sync.tried {

@@ -3,6 +3,7 @@ package floating
 import (
 	"fmt"
 	"net/netip"
+	"os"
 	"strings"
 	"testing"
 	"time"
@@ -191,4 +192,27 @@ func TestALocalServiceIsHandedOverBeforeItsRulesChange(t *testing.T) {
 			tr.end(0)
 		})
 	}
+}
+
+// With STILLPROXY_TEST_PEER_BINARY set to another release, this tries a group of both.
+func TestAnAddressMovesThereAndBack(t *testing.T) {
+	t.Parallel()
+	c := newCluster(t, lab.NFT, 2)
+	if path := os.Getenv("STILLPROXY_TEST_PEER_BINARY"); path != "" {
+		c.NodeB.UseBinary(path)
+	}
+	c.startInTurn()
+	labtest.Shell(t, c.NodeA, "ip route del default")
+	c.awaitHolder(c.NodeB, both[0])
+	c.awaitAnnounced(c.NodeA, both[1])
+
+	labtest.Shell(t, c.NodeA, "ip route add default via "+c.Outside.IP.String())
+	c.settings(c.NodeB, ranges, "maintenance = ['node-b']")
+	c.awaitHolder(c.NodeA, both...)
+	c.settings(c.NodeB, ranges)
+	daemon(c.NodeA).Kill()
+	c.awaitHolder(c.NodeB, both...)
+	c.start(c.NodeA)
+	daemon(c.NodeB).Kill()
+	c.awaitHolder(c.NodeA, both...)
 }
