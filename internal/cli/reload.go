@@ -19,7 +19,8 @@ It looks host names up again, and waits for the result of each new one.
 
 It fails, with the errors, if a file was rejected or a change is blocked. The
 file's last good content then stays active. It warns of each service that has
-lost its last usable endpoint since the reload before.`,
+lost its last usable endpoint since the reload before. An outage is only a
+warning, so that its fix can be deployed.`,
 		Example: `  stillproxy reload
   stillproxy reload --force`,
 		Args: cobra.NoArgs,

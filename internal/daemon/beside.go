@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"cmp"
 	"context"
 	"runtime"
 	"runtime/debug"
@@ -13,6 +14,7 @@ import (
 	"stillproxy/internal/conditions"
 	"stillproxy/internal/dataplane"
 	"stillproxy/internal/inspect/doctor"
+	"stillproxy/internal/source"
 )
 
 const (
@@ -76,7 +78,7 @@ func (d *daemon) examine(ctx context.Context) {
 		}
 		others.poll()
 		if routes, rules := x.due(shown); routes || rules {
-			x.look(ctx, d, shown, rules)
+			x.look(ctx, d.options, shown, rules)
 		}
 		d.conditions.Set("doctor", x.lasted(shown)...)
 	}
@@ -94,7 +96,7 @@ func (x *examiner) due(shown *snapshot) (routes, rules bool) {
 	return routes, rules
 }
 
-func (x *examiner) look(ctx context.Context, d *daemon, shown *snapshot, withRules bool) {
+func (x *examiner) look(ctx context.Context, options source.Options, shown *snapshot, withRules bool) {
 	before := cpuTime()
 	if withRules {
 		x.prompted.Store(false)
@@ -107,15 +109,18 @@ func (x *examiner) look(ctx context.Context, d *daemon, shown *snapshot, withRul
 		return
 	}
 	now := look{at: time.Now(), trueUntil: time.Now(), input: in}
-	ofRoutes, ofRules := doctor.Outages(ctx, host, in, d.options, withRules)
+	ofRoutes, ofRules, unread := doctor.Outages(ctx, host, in, options, withRules)
 	now.cost = cpuTime() - before
 	if withRules {
 		if now.cost > leastRulesCost {
 			debug.FreeOSMemory()
 		}
 		x.rules, x.rules.found = now, ofRules
+		if unread != nil {
+			x.rules.input.Catalog = nil // As an outdated look, it is made again.
+		}
 		x.credit -= max(now.cost, leastRulesCost)
-		now.cost = x.routes.cost
+		now.cost = cmp.Or(x.routes.cost, now.cost/2) // The rules' share is a guess until routes are looked at alone.
 	} else {
 		x.credit -= now.cost
 	}

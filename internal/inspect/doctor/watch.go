@@ -2,6 +2,7 @@ package doctor
 
 import (
 	"context"
+	"errors"
 	"net/netip"
 	"slices"
 	"strings"
@@ -48,7 +49,9 @@ func Watched(code conditions.Code) bool {
 
 // Outages returns the findings that are certain to lose connections, for the daemon.
 // ofRules needs withRules, which reads everyone's rules and costs far more.
-func Outages(ctx context.Context, host *dataplane.Host, in dataplane.Input, options source.Options, withRules bool) (ofRoutes, ofRules []conditions.Condition) {
+func Outages(
+	ctx context.Context, host *dataplane.Host, in dataplane.Input, options source.Options, withRules bool,
+) (ofRoutes, ofRules []conditions.Condition, unread error) {
 	ctx, release := context.WithCancel(ctx)
 	defer release()
 	subject := Subject{Input: in, Known: true, Options: options, Daemon: &control.Report{}}
@@ -77,7 +80,7 @@ func Outages(ctx context.Context, host *dataplane.Host, in dataplane.Input, opti
 			*list = append(*list, c)
 		}
 	}
-	return ofRoutes, ofRules
+	return ofRoutes, ofRules, errors.Join(e.rules[services.IPv4].err, e.rules[services.IPv6].err)
 }
 
 // losesConnections tells an outage from what may be meant, or may never be used.

@@ -32,6 +32,9 @@ type Host struct {
 
 	isOff func(sysctl string) bool
 	hops  map[route.Query]route.Hop
+	// These are for standIn.
+	edges    []netip.Addr
+	standIns map[int]netip.Addr
 }
 
 // NewHost returns a Host that has asked nothing yet.
@@ -54,7 +57,7 @@ func (h *Host) lookUp(q route.Query) route.Hop {
 }
 
 // Hop returns the way of this host's own packets to an address.
-func (h *Host) Hop(to netip.Addr) route.Hop { return h.lookUp(route.Query{To: to}) }
+func (h *Host) Hop(to netip.Addr) route.Hop { return h.lookUp(route.Query{To: h.standIn(to)}) }
 
 var addressTypes = map[uint8]string{unix.RTN_LOCAL: "LOCAL", unix.RTN_BROADCAST: "BROADCAST", unix.RTN_MULTICAST: "MULTICAST"}
 
