@@ -12,14 +12,12 @@ import (
 // RuleSet, as services are served without them.
 const WatchTable = "mangle"
 
-// WatchJumps lead to those rules. Their chains are named like those of the other
-// tables, which lets the cleanup of a release without them remove them too.
+// WatchJumps lead to those rules. Their chain is named like that of the nat
+// table, which lets the cleanup of a release without them remove them too.
 func WatchJumps() []Jump {
 	return []Jump{
 		{From: "PREROUTING", To: chainServices, Placement: AheadOfAccepts},
 		{From: "OUTPUT", To: chainServices, Placement: AheadOfAccepts},
-		{From: "FORWARD", To: chainForward, Placement: AheadOfAccepts},
-		{From: "INPUT", To: chainInput, Placement: AheadOfAccepts},
 	}
 }
 
@@ -41,17 +39,16 @@ func Watch(family services.Family) Chains {
 		plan.SampleReset:       flags + "RST,ACK RST,ACK" + translated + " --ctstatus CONFIRMED --ctdir REPLY -m conntrack ! --ctstatus ASSURED",
 		plan.SampleAborted:     flags + "RST RST" + translated + " ! --ctstatus SEEN_REPLY --ctdir ORIGINAL",
 		plan.SampleUnreachable: icmp + translated + " --ctproto 6 ! --ctstatus SEEN_REPLY --ctdir REPLY",
-		plan.SampleRouted:      syn + translated,
 	}
 	// What comes in by lo has met the chain on its way out.
 	chains := Chains{chainServices: flags + "SYN,RST NONE -j RETURN\n-i lo -j RETURN\n"}
 	for sample := range plan.Samples {
-		rule := fmt.Sprintf("%s%s -j NFLOG --nflog-group %d\n", matches[sample], limits(sample), sample.Group())
-		if sample == plan.SampleRouted {
-			chains[chainForward], chains[chainInput] = rule, rule
-		} else {
-			chains[chainServices] += rule
+		log := fmt.Sprintf("%s -j NFLOG --nflog-group %d\n", limits(sample), sample.Group())
+		if sample.Routine() {
+			own := "STILL-WATCH-" + strings.ToUpper(sample.String())
+			chains[own], log = log[1:], " -g "+own+"\n"
 		}
+		chains[chainServices] += matches[sample] + log
 	}
 	return chains
 }

@@ -4,22 +4,24 @@ package plan
 // of TCP connections. Those rules are the same on every host, and change no packet.
 type Sample uint8
 
-// All but SampleRouted are taken as the packet enters the host's rules, before any translation.
+// Each is taken as the packet enters the host's rules, before any translation.
 const (
 	SampleFirst       Sample = iota // the SYN of a new connection, to anywhere
+	SampleAccepted                  // an endpoint's SYN-ACK
 	SampleUntracked                 // a SYN that conntrack was told to leave alone
 	SampleResent                    // a further SYN of a translated connection
-	SampleAccepted                  // an endpoint's SYN-ACK
 	SampleReset                     // an endpoint's reset, before the handshake is over
 	SampleAborted                   // a client's reset, before any answer
 	SampleUnreachable               // an ICMP error, before any answer
-	SampleRouted                    // a translated SYN, on its way to the FORWARD or INPUT rules
 	Samples                         // how many kinds there are
 )
 
 func (s Sample) String() string {
-	return [...]string{"first", "notrack", "resent", "accept", "reset", "abort", "icmp", "routed"}[s]
+	return [...]string{"first", "accept", "notrack", "resent", "reset", "abort", "icmp"}[s]
 }
+
+// Routine reports whether every good connection has such a packet. Its way through the rules must be short.
+func (s Sample) Routine() bool { return s <= SampleAccepted }
 
 // Group is the NFLOG group that takes the sample. It never changes, as rules outlive a daemon.
 func (s Sample) Group() uint16 { return 54120 + uint16(s) }
@@ -47,7 +49,7 @@ func (s Sample) Limits() []Limit {
 		return []Limit{{PerSecond: 50, Source: true}, all}
 	case SampleReset:
 		return []Limit{{PerSecond: 10, Source: true, SourcePort: true}, all}
-	case SampleRouted, SampleAborted:
+	case SampleAborted:
 		return []Limit{{PerSecond: 10, Destination: true, DestinationPort: true}, all}
 	}
 	return []Limit{

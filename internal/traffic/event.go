@@ -31,7 +31,7 @@ type Event struct {
 	// A Refused event whose SYN was not sampled lacks Dialled, and its Client may be this
 	// node's masquerading address. It may also concern what another program translated.
 	Client, Dialled netip.AddrPort
-	// Endpoint is missing if the SYN was Untracked, and may be if it was Dropped.
+	// Endpoint is missing if the SYN was Untracked, or was Dropped on its way to one of several.
 	Endpoint netip.AddrPort
 	// Link is the index of the link that leads to the endpoint, or zero if that is not known.
 	Link int

@@ -43,15 +43,15 @@ type judge struct {
 	blind  time.Time
 	resets int // since the last tidying
 	tidied time.Time
-	// first and routed hold recent SYNs before and after their translation, by sequence number.
-	first, routed map[uint32]*packet
+	// first holds recent SYNs by sequence number, to tell what a refused client dialled.
+	first map[uint32]*packet
 
 	indexes   [2]*plan.Index
 	restUntil time.Time // no index is built before then
 }
 
 func newJudge(w *Watcher, k kernel) *judge {
-	return &judge{Watcher: w, kernel: k, reset: map[netip.AddrPort]time.Time{}, first: map[uint32]*packet{}, routed: map[uint32]*packet{}}
+	return &judge{Watcher: w, kernel: k, reset: map[netip.AddrPort]time.Time{}, first: map[uint32]*packet{}}
 }
 
 func (j *judge) idle() bool { return len(j.waiting)+len(j.lost) == 0 }
@@ -65,8 +65,6 @@ func (j *judge) take(p *packet) {
 		}
 	case plan.SampleFirst:
 		j.first[p.sequence], j.fresh = p, append(j.fresh, p)
-	case plan.SampleRouted:
-		j.routed[p.sequence] = p
 	case plan.SampleAborted:
 		j.noteReset(p.to, p.seen)
 	case plan.SampleReset:
@@ -98,9 +96,7 @@ func (j *judge) endRound(now time.Time) {
 	if now.Sub(j.tidied) > time.Second {
 		j.tidied, j.resets = now, 0
 		maps.DeleteFunc(j.reset, func(_ netip.AddrPort, at time.Time) bool { return now.Sub(at) > 2*memory })
-		old := func(_ uint32, p *packet) bool { return now.Sub(p.seen) > memory }
-		maps.DeleteFunc(j.first, old)
-		maps.DeleteFunc(j.routed, old)
+		maps.DeleteFunc(j.first, func(_ uint32, p *packet) bool { return now.Sub(p.seen) > memory })
 		j.forgetAnswers(now)
 	}
 }
@@ -155,26 +151,17 @@ func (j *judge) judgeLost(p *packet) {
 	e := Event{Kind: Dropped, Time: p.seen, Client: p.from, Dialled: p.to}
 	recent := func(at time.Time) bool { return p.seen.Sub(at) < memory }
 	wasReset := func(at netip.AddrPort) bool { return recent(j.reset[at]) }
-	routed := j.routed[p.sequence]
 	switch {
 	case len(targets) == 0:
 		return
 	case p.sample == plan.SampleUntracked:
 		e.Kind = Untracked
-	case recent(j.blind) || wasReset(p.to):
+	case recent(j.blind) || wasReset(p.to) || slices.ContainsFunc(targets, wasReset):
 		return
-	case routed != nil && p.seen.Sub(routed.seen).Abs() < 3*round:
-		// A SYN that is sent again a second later may get another endpoint.
-		e.Endpoint = routed.to
 	case len(targets) == 1:
 		e.Endpoint = targets[0]
 	}
-	if e.Endpoint.IsValid() {
-		targets = []netip.AddrPort{e.Endpoint}
-	}
-	if !slices.ContainsFunc(targets, wasReset) {
-		j.report(e)
-	}
+	j.report(e)
 }
 
 // targetsOf returns where the rules may have sent a SYN, or nothing if that is not certain.

@@ -13,12 +13,8 @@ import (
 
 // watchChains returns our chains in render.WatchTable.
 func (d Dump) watchChains() render.Chains {
-	chains := render.Chains{}
-	for _, jump := range render.WatchJumps() {
-		if rules, exists := d[render.WatchTable].Chains[jump.To]; exists {
-			chains[jump.To] = rules
-		}
-	}
+	chains := maps.Clone(d[render.WatchTable].Chains)
+	maps.DeleteFunc(chains, func(name, _ string) bool { return !isOurs(name) })
 	return chains
 }
 
@@ -33,9 +29,7 @@ func (d Dump) watchUpdate(want render.Chains) (u render.Update, entries int) {
 			u.Write[name] = rules
 		}
 	}
-	if want == nil {
-		u.Delete = slices.Sorted(maps.Keys(have))
-	}
+	u.Delete = slices.DeleteFunc(slices.Sorted(maps.Keys(have)), func(name string) bool { return want[name] != "" })
 	entries = want.Entries() - have.Entries()
 	for _, jump := range render.WatchJumps() {
 		fault, faulty := checkJump(jump, table, table.Rules(jump.From))

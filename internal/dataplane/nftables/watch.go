@@ -96,7 +96,6 @@ func (t *table) addWatch() {
 		plan.SampleReset:       join(flags(rst|ack, rst|ack), status(dnat|confirmed|assured, dnat|confirmed), reply),
 		plan.SampleAborted:     join(flags(rst, rst), waiting, direction.is("original", []byte{0})),
 		plan.SampleUnreachable: join(unreachable, overTCP, waiting, reply),
-		plan.SampleRouted:      join(opening, translated),
 	}
 	base := func(name string, number nftables.ChainHook, parts ...rule) {
 		t.add(watchPrefix+"-"+name, parts...).hook = &hook{nftables.ChainTypeFilter, number, -150}
@@ -109,13 +108,13 @@ func (t *table) addWatch() {
 	base("output", unix.NF_INET_LOCAL_OUT, goTo(watchPrefix))
 	for sample := range plan.Samples {
 		log := &expr.Log{Key: 1 << unix.NFTA_LOG_GROUP, Group: sample.Group()}
-		r := join(matches[sample], t.limits(sample), part(fmt.Sprint("log group ", log.Group), log))
-		if sample == plan.SampleRouted {
-			base("forward", unix.NF_INET_FORWARD, r)
-			base("input", unix.NF_INET_LOCAL_IN, r)
-		} else {
-			t.add(watchPrefix, r)
+		rest := join(t.limits(sample), part(fmt.Sprint("log group ", log.Group), log))
+		if sample.Routine() {
+			own := watchPrefix + "-" + sample.String()
+			t.add(own, rest)
+			rest = goTo(own)
 		}
+		t.add(watchPrefix, matches[sample], rest)
 	}
 }
 

@@ -154,7 +154,7 @@ func TestEachFailureGivesItsEventAndNothingElseDoes(t *testing.T) {
 		addresses := []string{"172.21.1.3:80", "172.21.9.9:80", "172.21.1.4:80", "172.20.10.130:7084", "172.21.1.5:80", "172.21.1.2:84"}
 		want := []string{
 			"dropped 172.21.1.5:80 198.51.100.1:80",
-			"dropped 172.21.1.2:84 172.20.10.130:7084", "dropped 172.21.1.2:84 172.20.10.131:7084",
+			"dropped 172.21.1.2:84 -",
 		}
 		for service, endpoint := range map[string]string{"172.21.1.1": "172.20.10.130", "[fd00:21::1]": "[fd00:20:128::130]"} {
 			for port, kind := range map[int]string{81: "refused", 82: "unanswered", 83: "refused", 84: "dropped", 86: "dropped"} {

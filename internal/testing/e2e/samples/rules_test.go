@@ -30,7 +30,7 @@ func TestRulesAreRepairedAndRemoved(t *testing.T) {
 	labtest.EachBackend(t, func(t *testing.T, backend lab.Backend) {
 		l := node(t, backend)
 		h := l.NodeA
-		whole, other, otherMode := "9 0", "0 9", "nftables"
+		whole, other, otherMode := "7 0", "0 7", "nftables"
 		damages := []string{"iptables -t mangle -F STILL-SERVICES", "iptables -t mangle -D OUTPUT 1", "iptables -t mangle -I PREROUTING -j ACCEPT"}
 		if backend == lab.Native {
 			whole, other, otherMode = other, whole, "iptables"
@@ -44,7 +44,7 @@ func TestRulesAreRepairedAndRemoved(t *testing.T) {
 		}
 		labtest.Stillproxy(t, h, "diff")
 		labtest.Shell(t, h, damages[0])
-		if result := h.Stillproxy("diff"); !strings.Contains(result.Stdout, "54120") {
+		if result := h.Stillproxy("diff"); !strings.Contains(result.Stdout, "54123") {
 			t.Errorf("diff does not show the missing rules:\n%s", result.Stdout)
 		}
 		daemon := labtest.Start(t, h)
