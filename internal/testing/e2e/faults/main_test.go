@@ -106,7 +106,7 @@ func (s *scene) rules() string {
 	return labtest.Shell(s.t, s.node, `
 		{ iptables-save; ip6tables-save; } | grep STILL | sed 's/ \[.*\]$//' | sort
 		for family in ip ip6; do nft --stateless list table $family stillproxy 2>/dev/null || true; done |
-			sed 's/elements = //; s/[{},]//g; s/^\s*//; s/\s*$//' | grep -v 'expires\|timeout 3h$' | grep . | sort
+			sed 's/elements = //; s/[{},]//g; s/^\s*//; s/\s*$//' | grep -v 'expires\|timeout 3h$\|timeout 1s$' | grep . | sort
 		ip route show proto 115`)
 }
 
