@@ -41,7 +41,8 @@ type judge struct {
 	reset map[netip.AddrPort]time.Time
 	// blind is when a missing entry last proved nothing, as when samples of resets were left out.
 	blind  time.Time
-	resets int // since the last tidying
+	resets int                // since the last tidying
+	links  map[netip.Addr]int // likewise
 	tidied time.Time
 	// first holds recent SYNs by sequence number, to tell what a refused client dialled.
 	first map[uint32]*packet
@@ -51,7 +52,10 @@ type judge struct {
 }
 
 func newJudge(w *Watcher, k kernel) *judge {
-	return &judge{Watcher: w, kernel: k, reset: map[netip.AddrPort]time.Time{}, first: map[uint32]*packet{}}
+	return &judge{
+		Watcher: w, kernel: k,
+		links: map[netip.Addr]int{}, reset: map[netip.AddrPort]time.Time{}, first: map[uint32]*packet{},
+	}
 }
 
 func (j *judge) idle() bool { return len(j.waiting)+len(j.lost) == 0 }
@@ -97,6 +101,7 @@ func (j *judge) endRound(now time.Time) {
 		j.tidied, j.resets = now, 0
 		maps.DeleteFunc(j.reset, func(_ netip.AddrPort, at time.Time) bool { return now.Sub(at) > 2*memory })
 		maps.DeleteFunc(j.first, func(_ uint32, p *packet) bool { return now.Sub(p.seen) > memory })
+		clear(j.links)
 		j.forgetAnswers(now)
 	}
 }
@@ -139,9 +144,11 @@ func (j *judge) reportFlow(kind Kind, p *packet, flow services.Flow) {
 }
 
 func (j *judge) report(e Event) {
-	if e.Endpoint.IsValid() {
-		e.Link = j.kernel.linkTo(e.Endpoint.Addr())
+	addr := e.Endpoint.Addr()
+	if _, known := j.links[addr]; !known && addr.IsValid() {
+		j.links[addr] = j.kernel.linkTo(addr)
 	}
+	e.Link = j.links[addr]
 	j.publish(e)
 }
 
