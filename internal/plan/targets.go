@@ -2,7 +2,6 @@ package plan
 
 import (
 	"net/netip"
-	"slices"
 
 	"stillproxy/services"
 )
@@ -81,12 +80,4 @@ func InUse(s *services.Service, failing services.ProbeSet, here *services.Locali
 		}
 	}
 	return used
-}
-
-// DropsOutsiders reports whether a node drops what comes from outside for some port
-// of a service, because only other nodes have endpoints for it.
-func DropsOutsiders(s *services.Service, family services.Family, failing services.ProbeSet, here *services.Locality) bool {
-	return s.ExternalPolicy == services.PolicyLocal && slices.ContainsFunc(s.Ports, func(port services.Port) bool {
-		return len(s.Targets(port, family, failing, here)) == 0 && len(s.Targets(port, family, failing, nil)) > 0
-	})
 }

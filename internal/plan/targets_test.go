@@ -17,18 +17,17 @@ func TestWhichEndpointsAreInUseOnThisNode(t *testing.T) {
 	)
 	for _, c := range []struct {
 		name, keys, here, anywhere string
-		drops                      bool
 	}{
-		{"all under the Cluster policy", both, "1.2 2.2", "1.2 2.2", false},
-		{"only local ones under an internal Local policy", both + internal, "1.2", "1.2 2.2", false},
-		{"the host reaches all at an external address", both + internal + external, "1.2 2.2", "1.2 2.2", false},
+		{"all under the Cluster policy", both, "1.2 2.2", "1.2 2.2"},
+		{"only local ones under an internal Local policy", both + internal, "1.2", "1.2 2.2"},
+		{"the host reaches all at an external address", both + internal + external, "1.2 2.2", "1.2 2.2"},
 		{
 			"a local backup serves a Local policy", external + "endpoints = [{ address = '172.20.1.2', backup = true }, '172.20.2.2']",
-			"1.2 2.2", "2.2", false,
+			"1.2 2.2", "2.2",
 		},
-		{"outsiders are dropped where only other nodes have one", external + "endpoints = '172.20.2.2'", "2.2", "2.2", true},
-		{"outsiders are not dropped under the Cluster policy", internal + "endpoints = '172.20.2.2'", "", "2.2", false},
-		{"outsiders are refused where no node has one", external, "", "", false},
+		{"the host reaches a remote one under an external Local policy", external + "endpoints = '172.20.2.2'", "2.2", "2.2"},
+		{"no remote one under an internal Local policy", internal + "endpoints = '172.20.2.2'", "", "2.2"},
+		{"none where no node has one", external, "", ""},
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			p := planFrom(t, nodeA(), nil, "[services.web]\ncluster_ip = '172.21.0.2'\nports = 80\n"+strings.ReplaceAll(c.keys, ";", "\n"))
@@ -41,8 +40,8 @@ func TestWhichEndpointsAreInUseOnThisNode(t *testing.T) {
 				slices.SortFunc(addresses, netip.Addr.Compare)
 				return words(slices.Compact(addresses), netip.Addr.String)
 			}
-			if drops := DropsOutsiders(s, p.Family, nil, here); inUse(here) != c.here || inUse(nil) != c.anywhere || drops != c.drops {
-				t.Errorf("here %q, anywhere %q, drops %v", inUse(here), inUse(nil), drops)
+			if inUse(here) != c.here || inUse(nil) != c.anywhere {
+				t.Errorf("here %q, anywhere %q", inUse(here), inUse(nil))
 			}
 		})
 	}

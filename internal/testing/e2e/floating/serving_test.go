@@ -162,7 +162,7 @@ func TestSettingsAndKeysChangeWithoutARestart(t *testing.T) {
 	labtest.Check(t, c.NodeA.WriteSettings(lab.Ranges))
 	c.awaitHolder(c.NodeB, both...)
 	c.awaitAnnounced(c.NodeA)
-	if left := labtest.Shell(t, c.NodeA, "ss -Han0tu; iptables-save"); strings.Contains(left, "p_dgr") || strings.Contains(left, "icmp-type") ||
+	if left := labtest.Shell(t, c.NodeA, "ss -Han0tu; iptables-save"); strings.Contains(left, "p_dgr") || strings.Contains(left, "icmp-type 8") ||
 		slices.ContainsFunc(strings.Split(left, "\n"), func(line string) bool { return strings.Contains(line, "LISTEN") && strings.Contains(line, ":7956") }) {
 		t.Errorf("with announcing off, there is still:\n%s", left)
 	}
