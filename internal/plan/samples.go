@@ -36,7 +36,7 @@ type Limit struct {
 func (l Limit) Keyed() bool { return l.Source || l.Destination }
 
 // MaxFailureSamples is the most samples of one kind of failure in a second.
-const MaxFailureSamples = 200
+const MaxFailureSamples = 100
 
 // Limits returns what a packet must pass, in order, to be logged. The narrow limits come
 // first, so that a noisy client or endpoint does not use up the last, which bounds the daemon's work.
