@@ -1,6 +1,7 @@
 package passive
 
 import (
+	"flag"
 	"fmt"
 	"strconv"
 	"strings"
@@ -12,7 +13,11 @@ import (
 	"stillproxy/internal/testing/lab/labtest"
 )
 
-func TestMain(m *testing.M) { labtest.Main(m) }
+func TestMain(m *testing.M) {
+	// These tests mostly wait for SYNs that are sent again, and for probes.
+	_ = flag.Set("test.parallel", "6")
+	labtest.Main(m)
+}
 
 const (
 	addresses = `cluster_ip = "172.21.1.1"` + "\n"
