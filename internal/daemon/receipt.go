@@ -1,9 +1,9 @@
 package daemon
 
-// saveReceipt records the latest snapshot in run_dir, beside the loop.
+// saveReceipt records the active configuration in run_dir, beside the loop.
 func (d *daemon) saveReceipt() {
-	shown := d.shown.Load()
+	result, facts := d.result, d.shown.Load().facts
 	d.receiptWriter.Put(d.started.RunDir, "the receipt of what is served", func() error {
-		return d.receipt.Save(shown.result, shown.facts)
+		return d.receipt.Save(result, facts)
 	})
 }

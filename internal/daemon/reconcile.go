@@ -37,6 +37,8 @@ func (d *daemon) reconcile(ctx context.Context, depth dataplane.Depth) {
 		out, err = d.write(ctx, depth)
 	}
 	if ctx.Err() != nil {
+		// The kernel may have the change already, so the next start must not go back behind it.
+		d.saveReceipt()
 		return
 	}
 	d.reschedule(began, depth, out, err)
