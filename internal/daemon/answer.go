@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"net/netip"
 	"strings"
-	"time"
 
 	"stillproxy/internal/conditions"
 	"stillproxy/internal/control"
@@ -52,9 +51,7 @@ func (d *daemon) answer(ctx context.Context, request control.Request) control.An
 		answer = control.Answer{StateDir: d.started.StateDir, Unsaved: d.history.Unsaved()}
 	case control.Inspect:
 		// The command goes on to read the receipt.
-		briefly, cancel := context.WithTimeout(ctx, time.Second)
-		defer cancel()
-		d.receiptWriter.Flush(briefly)
+		d.awaitReceipt(ctx)
 		answer.Facts = &shown.facts
 	case control.Drained:
 		answer.Obstacles = shown.obstacles(request.Machine)
@@ -114,6 +111,7 @@ func (d *daemon) awaitKernel(ctx context.Context) error {
 	select {
 	case <-done:
 		d.syncer.AwaitMoves(ctx)
+		d.awaitReceipt(ctx)
 	case <-ctx.Done():
 	}
 	return ctx.Err()
