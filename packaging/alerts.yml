@@ -57,8 +57,14 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "Exports fail on {{ $labels.instance }}: see journalctl -u stillproxy-export"
+      # Nodes are scraped at different moments, so under steady change they always seem to differ. A difference
+      # counts only if some node has lately kept one revision for 3 minutes: nodes that agree would have shown it.
+      # With a scrape or evaluation interval above 1 minute, multiply all the times here.
       - alert: StillproxyNodesDisagree
-        expr: count(count by (revision) (stillproxy_revision_info)) > 1
+        expr: |
+          count(count by (revision) (stillproxy_revision_info)) > 1
+          and on ()
+          min_over_time((count without (revision) (count_over_time(stillproxy_revision_info[3m])))[5m:1m]) == 1
         for: 10m
         labels: { severity: warning }
         annotations:
