@@ -58,7 +58,8 @@ mkdir -p "$destdir/etc/stillproxy/services.d"
 # Their readers look in /usr/lib and /etc, and nowhere else on older systems.
 system=/etc
 [ "$prefix" != /usr ] || system=/usr/lib
-for pair in modules-load.conf:modules-load.d/stillproxy.conf modprobe.conf:modprobe.d/stillproxy.conf firewalld-service.xml:firewalld/services/stillproxy.xml; do
+for pair in modules-load.conf:modules-load.d/stillproxy.conf modprobe.conf:modprobe.d/stillproxy.conf \
+	firewalld-service.xml:firewalld/services/stillproxy.xml firewalld-publish.xml:firewalld/services/stillproxy-publish.xml; do
 	if [ "$system" = /etc ]; then
 		put_etc 644 "packaging/${pair%:*}" "${pair#*:}"
 	else

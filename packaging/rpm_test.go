@@ -88,6 +88,7 @@ func holdsItsFiles(t *testing.T, b built) {
 		"-rw-r--r-- root /usr/lib/modules-load.d/stillproxy.conf ",
 		"-rw-r--r-- root /usr/lib/modprobe.d/stillproxy.conf ",
 		"-rw-r--r-- root /usr/lib/firewalld/services/stillproxy.xml ",
+		"-rw-r--r-- root /usr/lib/firewalld/services/stillproxy-publish.xml ",
 		"-rw-r--r-- root /usr/share/stillproxy/alerts.yml ",
 		"-rw-r--r-- root /usr/share/bash-completion/completions/stillproxy ",
 		"-rw-r--r-- root /usr/share/man/man8/stillproxy.8.gz d",
@@ -168,7 +169,7 @@ func hasSoundManPages(t *testing.T, b built) {
 }
 
 // knownTo219 lists the directives in use that systemd 219 has. It would ignore others.
-var knownTo219 = strings.Fields(`Description Documentation After WantedBy Type EnvironmentFile ExecStartPre ExecStart
+var knownTo219 = strings.Fields(`Description Documentation After Wants WantedBy Type EnvironmentFile ExecStartPre ExecStart
 	ExecReload PermissionsStartOnly TimeoutStartSec WatchdogSec Restart RestartSec StartLimitInterval KillMode LimitNOFILE
 	OOMScoreAdjust CapabilityBoundingSet ProtectSystem ProtectHome PrivateTmp OnActiveSec OnUnitActiveSec AccuracySec
 	User NoNewPrivileges PrivateDevices ReadOnlyDirectories ReadWriteDirectories RestartPreventExitStatus`)

@@ -52,6 +52,7 @@ put 755 generator.sh              /usr/lib/systemd/system-generators/stillproxy-
 put 644 modules-load.conf         /usr/lib/modules-load.d/stillproxy.conf
 put 644 modprobe.conf             /usr/lib/modprobe.d/stillproxy.conf
 put 644 firewalld-service.xml     /usr/lib/firewalld/services/stillproxy.xml
+put 644 firewalld-publish.xml     /usr/lib/firewalld/services/stillproxy-publish.xml
 put 644 alerts.yml                /usr/share/stillproxy/alerts.yml
 put 644 completion.bash           /usr/share/bash-completion/completions/stillproxy
 for page in man/*.gz; do
@@ -118,6 +119,7 @@ fi
 /usr/lib/modules-load.d/stillproxy.conf
 /usr/lib/modprobe.d/stillproxy.conf
 /usr/lib/firewalld/services/stillproxy.xml
+/usr/lib/firewalld/services/stillproxy-publish.xml
 /usr/share/stillproxy
 /usr/share/bash-completion/completions/stillproxy
 %dir %attr(700,root,root) /var/lib/stillproxy

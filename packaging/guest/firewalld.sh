@@ -24,6 +24,7 @@ beside_firewalld() {
 	done
 
 	firewall-cmd --quiet --permanent --add-service=stillproxy
+	expect '^8008/tcp$' firewall-cmd --permanent --service=stillproxy-publish --get-ports
 	firewall-cmd --quiet --permanent --add-port=999/tcp
 	firewall-cmd --quiet --permanent --zone=trusted --add-source=172.20.0.0/16 --add-source=fd00:20::/64
 	for mode in nftables iptables; do

@@ -49,6 +49,7 @@ func TestMakeInstall(t *testing.T) {
 				c.prefix + "/lib/systemd/system/stillproxy-export.timer", "/etc/stillproxy/services.d", c.prefix + "/share/stillproxy/alerts.yml",
 				c.prefix + "/lib/systemd/system-generators/stillproxy-generator", "/var/www/stillproxy",
 				c.system + "/modules-load.d/stillproxy.conf", c.system + "/modprobe.d/stillproxy.conf", c.system + "/firewalld/services/stillproxy.xml",
+				c.system + "/firewalld/services/stillproxy-publish.xml",
 			} {
 				if info, err := os.Stat(root + path); err != nil || info.Mode()&0o044 != 0o044 {
 					t.Errorf("%s is missing, or not for all to read: %v", path, err)
