@@ -1,11 +1,15 @@
 package daemon
 
 import (
+	"bytes"
 	"context"
 	"fmt"
 	"log/slog"
+	"net/netip"
+	"path/filepath"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -17,6 +21,8 @@ import (
 	"stillproxy/internal/source/files"
 	"stillproxy/internal/source/merge"
 	"stillproxy/services"
+	"stillproxy/services/kube"
+	"stillproxy/services/published"
 )
 
 // stopwatch is a machine that notes when its back end gets a change.
@@ -89,4 +95,79 @@ func BenchmarkChange(b *testing.B) {
 			b.ReportMetric(float64(times[len(times)/2].Microseconds()), "µs-to-back-end")
 		})
 	}
+}
+
+// publishedFile has services of 5 endpoints, as a cluster's are. With more, the tenth has a sixth.
+func publishedFile(b *testing.B, size int, revision int64, more bool) []byte {
+	var list []*services.Service
+	for i := range size {
+		at := func(net int) netip.Addr {
+			return netip.AddrFrom4([4]byte{byte(net), 96, byte(1 + i/250), byte(1 + i%250)})
+		}
+		s := &services.Service{
+			Name:       services.Name{Namespace: "shop", Name: fmt.Sprintf("s%05d", i)},
+			ClusterIPs: []netip.Addr{at(10)}, Ports: []services.Port{{Name: "http", Port: 80, TargetPort: 8080}},
+		}
+		for e := range 6 {
+			if e < 5 || more && i == 9 {
+				s.Endpoints = append(s.Endpoints, services.Endpoint{Address: at(11 + e), Node: fmt.Sprint("node-", e)})
+			}
+		}
+		list = append(list, s)
+	}
+	catalog := services.NewCatalog(list, services.Cluster{SourceRevision: revision})
+	text, err := published.Write(catalog, time.Now(), kube.Lineage{UID: "a", Revision: revision, Whole: true}, nil)
+	if err != nil {
+		b.Fatal(err)
+	}
+	return text
+}
+
+// BenchmarkPublished times the way from the rename of a published file to the back end,
+// and counts the CPU time of all that follows too: reports, history, state directory and receipt.
+func BenchmarkPublished(b *testing.B) {
+	for _, size := range []int{100, 5_000} {
+		for _, kind := range []string{"changed", "renewed"} {
+			b.Run(fmt.Sprint(size, " services ", kind), func(b *testing.B) {
+				dir := b.TempDir()
+				versions := [2][]byte{publishedFile(b, size, 1, kind == "changed"), publishedFile(b, size, 1, false)}
+				replace := func(name string, text []byte) time.Time {
+					if err := published.Replace(filepath.Join(dir, name), text, 0o600, time.Now()); err != nil {
+						b.Fatal(err)
+					}
+					return time.Now()
+				}
+				replace("services.toml", versions[1])
+				replace("stillproxy.toml", fmt.Appendf(nil, "service_cidr = '10.0.0.0/8'\nhealthz_address = ''\nmetrics_address = ''\n"+
+					"sources = 'services.toml'\nstate_dir = '%s/state'\nrun_dir = '%[1]s/run'", dir))
+				d := newDaemon(slog.New(slog.DiscardHandler), source.Options{})
+				watcher, first := source.Watch(b.Context(), source.Options{ConfigPath: filepath.Join(dir, "stillproxy.toml"), Writer: d.writer})
+				m := &stopwatch{machine: &machine{}}
+				d.receipt = source.NewReceipt(first.Settings.RunDir)
+				defer d.start(b.Context(), watcher, first, m)()
+				defer watcher.Close()
+				d.reconcile(b.Context(), dataplane.Check)
+
+				var times []time.Duration
+				before := processTime()
+				for i := 0; b.Loop(); i++ {
+					time.Sleep(150 * time.Millisecond) // or it would be a burst
+					began := replace("services.toml", bytes.ReplaceAll(versions[i%2], []byte("revision = 1\n"), fmt.Appendf(nil, "revision = %d\n", 2+i)))
+					<-watcher.Updates()
+					d.adopt()
+					d.reconcile(b.Context(), dataplane.Trust)
+					times = append(times, max(0, m.handed.Sub(began)))
+				}
+				slices.Sort(times)
+				b.ReportMetric(float64(times[len(times)/2].Microseconds()), "µs-to-back-end")
+				b.ReportMetric(float64((processTime()-before).Microseconds())/float64(b.N), "µs-of-CPU")
+			})
+		}
+	}
+}
+
+func processTime() time.Duration {
+	var usage syscall.Rusage
+	_ = syscall.Getrusage(syscall.RUSAGE_SELF, &usage)
+	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
 }

@@ -21,7 +21,7 @@ func TestPublishedFileCountsAsAnExport(t *testing.T) {
 	for range 2 {
 		w.serves("own@9>1 x@1>1 y@2>1 z@3>2")
 		w.problems()
-		w.warnings("default/x*loopback", "default/y*outside")
+		w.warnings("default/y*outside", "default/x*loopback")
 		if w.SourceRevision != 6 || !w.Sources[1].IsExport() {
 			t.Errorf("revision %d, source %+v", w.SourceRevision, w.Sources[1])
 		}

@@ -265,7 +265,9 @@ func (w *Watcher) update(ctx context.Context) {
 	}
 	w.decided = w.decide(in)
 	w.wake = files.Earliest(pinsWake, w.state.Wake)
-	if w.decided.Catalog != before.Catalog {
+	// A publisher has gathered its bursts already.
+	unpublished := func(c FileChange) bool { return !c.After.IsPublished() }
+	if w.decided.Catalog != before.Catalog && slices.ContainsFunc(w.decided.FileChangesSince(before), unpublished) {
 		s.Changed()
 	}
 	if in.Reload {

@@ -54,10 +54,11 @@ type File struct {
 }
 
 // lastValid is what followed the source revision in the last valid file. A
-// renewal leaves that as it was, and so needs no parsing.
+// renewal leaves that as it was, and so needs no parsing, and a change needs little.
 var lastValid struct {
 	sync.Mutex
 	content []byte
+	parsed  tomlfile.Earlier
 }
 
 // Write returns the published file. A service that only the warnings name is written as invalid.
@@ -107,7 +108,7 @@ func Lineage(text []byte, revision int64) (l kube.Lineage) {
 	return l
 }
 
-// Open checks a published file.
+// Open checks a published file. It decodes only what differs from the last valid one.
 func Open(text []byte) (File, error) {
 	if err := CheckEnd(text); err != nil {
 		return File{}, err
@@ -122,14 +123,14 @@ func Open(text []byte) (File, error) {
 			return file, nil
 		}
 	}
-	document, problems := tomlfile.Parse("", text)
+	document, tables, problems := tomlfile.Reparse("", text, lastValid.parsed)
 	switch file.Revision = document.Cluster.SourceRevision; {
 	case content == nil && file.Revision == 0:
 		return File{}, errors.New(`it is not a published file: check the address, and that "stillproxy convert --publish" wrote the file`)
 	case len(problems) > 0:
 		return File{}, fmt.Errorf("the file is not valid, perhaps because the server's stillproxy is newer: %s", problems[0].Message)
 	}
-	lastValid.content = content
+	lastValid.content, lastValid.parsed = content, tomlfile.Earlier{Document: document, Tables: tables}
 	return file, nil
 }
 

@@ -7,6 +7,8 @@ import (
 	"slices"
 	"strings"
 	"testing"
+
+	"stillproxy/services"
 )
 
 func plainService(n int) string {
@@ -20,12 +22,15 @@ func TestReparseGivesWhatParseGives(t *testing.T) {
 		"session_affinity = 'ClientIP'", "health_check.type = 'tcp'", "weight = 1", `[services."default/s5"]`, plainService(6), plainService(91), "services.s1.ports = 81",
 	}
 	r, compared := rand.New(rand.NewPCG(1, 2)), 0
-	for range 60 {
+	for round := range 90 {
 		var text string
+		if round%3 == 0 {
+			text = publishedHead
+		}
 		for n := range 8 {
 			text += plainService(1 + n)
 		}
-		earlier, _ := Parse("a.toml", []byte(text))
+		earlier := reparsed(t, text, Earlier{})
 		for range 12 {
 			lines := strings.Split(text, "\n")
 			for range 1 + r.IntN(2) {
@@ -40,12 +45,17 @@ func TestReparseGivesWhatParseGives(t *testing.T) {
 			}
 			next := strings.Join(lines, "\n")
 			want, wantProblems := Parse("a.toml", []byte(next))
-			got, problems := Reparse("a.toml", []byte(next), []byte(text), earlier)
+			for _, s := range want.Services {
+				if want.Cluster.SourceRevision > 0 {
+					s.Origin = services.Origin{File: "a.toml"}
+				}
+			}
+			got, tables, problems := Reparse("a.toml", []byte(next), earlier)
 			if !reflect.DeepEqual(got, want) || !reflect.DeepEqual(problems, wantProblems) {
 				t.Fatalf("from\n%s\nto\n%s\ngot %v %v, want %v %v", text, next, got.Warnings, problems, want.Warnings, wantProblems)
 			}
 			if len(problems) == 0 {
-				text, earlier, compared = next, got, compared+1
+				text, earlier, compared = next, Earlier{got, tables}, compared+1
 			}
 		}
 	}
@@ -56,9 +66,31 @@ func TestReparseGivesWhatParseGives(t *testing.T) {
 
 func TestReparseKeepsTheServicesThatDidNotChange(t *testing.T) {
 	text := "\n" + plainService(1) + plainService(2) + plainService(3)
-	earlier, _ := Parse("a.toml", []byte(text))
-	got, problems := Reparse("a.toml", []byte(strings.Replace(text, "10.1.0.2", "10.1.0.9", 1)), []byte(text), earlier)
-	if len(problems) > 0 || got.Services[2] != earlier.Services[2] || got.Services[1].Endpoints[0].String() != "10.1.0.9" {
-		t.Errorf("got %v, %v", got.Services, problems)
+	earlier := reparsed(t, text, Earlier{})
+	got := reparsed(t, strings.Replace(text, "10.1.0.2", "10.1.0.9", 1), earlier)
+	if got.Services[2] != earlier.Services[2] || got.Services[1].Endpoints[0].String() != "10.1.0.9" {
+		t.Errorf("got %v", got.Services)
 	}
+}
+
+func TestAPublishedServiceThatOnlyMovesIsKept(t *testing.T) {
+	text := publishedHead + plainService(1) + plainService(2) + plainService(3)
+	earlier := reparsed(t, text, Earlier{})
+	got := reparsed(t, strings.Replace(text, "'10.1.0.2'", "'10.1.0.2',\n'10.1.0.9'", 1), earlier)
+	if got.Services[2] != earlier.Services[2] || len(got.Services[1].Endpoints) != 2 {
+		t.Errorf("got %v", got.Services)
+	}
+	byHand := reparsed(t, strings.TrimPrefix(text, publishedHead), got)
+	if line := byHand.Services[2].Origin.Line; line != 13 {
+		t.Errorf("once the file is not published, the third service is on line %d", line)
+	}
+}
+
+func reparsed(t *testing.T, text string, earlier Earlier) Earlier {
+	t.Helper()
+	document, tables, problems := Reparse("a.toml", []byte(text), earlier)
+	if len(problems) > 0 {
+		t.Fatal(problems)
+	}
+	return Earlier{document, tables}
 }

@@ -50,12 +50,16 @@ type Content struct {
 	// Problems make it invalid. The document then holds what is sound by itself.
 	Problems []conditions.Condition
 
-	checksum uint64 // of a large export's bytes, or zero
-	prefix   string // the etcd_prefix that an export was read with
+	tables   tomlfile.Tables // of a service file's document
+	checksum uint64          // of a large export's bytes, or zero
+	prefix   string          // the etcd_prefix that an export was read with
 }
 
 // IsExport reports whether a program wrote the content, which may be nil.
 func (c *Content) IsExport() bool { return c != nil && (c.Kind == Export || c.Revision > 0) }
+
+// IsPublished reports whether the content, which may be nil, is a published file.
+func (c *Content) IsPublished() bool { return c.IsExport() && c.Kind == Services }
 
 // IsExportFormat says the same of a Format.
 func IsExportFormat(format string) bool {
@@ -80,16 +84,14 @@ func Sum(data []byte) string {
 }
 
 // ParseServices reads a service file.
-func ParseServices(path string, data []byte) *Content { return reparse(path, data, Sum(data), nil) }
+func ParseServices(path string, data []byte) *Content {
+	return reparse(path, data, Sum(data), tomlfile.Earlier{})
+}
 
-// reparse decodes only what differs from earlier, which may be nil.
-func reparse(path string, data []byte, identity string, earlier *Content) *Content {
+// reparse decodes only what differs from earlier.
+func reparse(path string, data []byte, identity string, earlier tomlfile.Earlier) *Content {
 	c := &Content{Kind: Services, Format: "toml", Identity: identity, Data: data}
-	if earlier != nil {
-		c.Document, c.Problems = tomlfile.Reparse(path, data, earlier.Data, earlier.Document)
-	} else {
-		c.Document, c.Problems = tomlfile.Parse(path, data)
-	}
+	c.Document, c.tables, c.Problems = tomlfile.Reparse(path, data, earlier)
 	if err := published.CheckEnd(data); err != nil {
 		c.Problems = []conditions.Condition{{File: path, Message: err.Error()}}
 	}
@@ -100,13 +102,14 @@ func reparse(path string, data []byte, identity string, earlier *Content) *Conte
 	return c
 }
 
-// basis returns what reparse can start from, or nil. It has a list of its own, as
+// basis returns what reparse can start from. It has a list of its own, as
 // merge exchanges services for equal ones.
-func (c *Content) basis() *Content {
+func (c *Content) basis() tomlfile.Earlier {
 	if c == nil || c.Kind != Services || len(c.Problems) > 0 {
-		return nil
+		return tomlfile.Earlier{}
 	}
-	return &Content{Data: c.Data, Document: &services.Document{Services: slices.Clone(c.Document.Services), Warnings: c.Document.Warnings}}
+	document := &services.Document{Services: slices.Clone(c.Document.Services), Cluster: c.Document.Cluster}
+	return tomlfile.Earlier{Document: document, Tables: c.tables}
 }
 
 // ParseSettings reads a settings file. No data gives the defaults.

@@ -44,9 +44,9 @@ type job struct {
 	from       string // where the bytes are
 	isSettings bool
 	prefix     string
-	previous   *Content // returned again if the file still holds it
-	basis      *Content // of previous
-	patient    bool     // the read may take long
+	previous   *Content         // returned again if the file still holds it
+	basis      tomlfile.Earlier // of previous
+	patient    bool             // the read may take long
 	progress   func(done, total int64)
 }
 
@@ -106,8 +106,8 @@ func (i irregular) Error() string {
 
 // read reads one file, unless it is being written.
 func read(ctx context.Context, j job, o *Options) attempt {
-	if j.patient {
-		// A settled stamp saves reading the file a second time.
+	if j.patient && !j.previous.IsPublished() {
+		// A settled stamp saves reading the file a second time. For a published file, that costs less than the wait.
 		time.Sleep(clockTick - stampAt(j.from).age())
 	}
 	f, info, err := Open(j.from)

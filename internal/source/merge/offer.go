@@ -21,6 +21,7 @@ type definition struct {
 	exported          bool
 	partial           bool      // it lacks what a conflict has cost it
 	since             time.Time // when its name became active
+	soundUnder        *rules    // the rules that found no problem or warning in it, if any
 }
 
 // offer is what a document comes to under some rules. It never changes.
@@ -162,6 +163,9 @@ func (d *Decision) define(base *services.Service, path string, exported bool, r 
 		since = old.since
 	}
 	same := old != nil && !old.partial && old.file == path && old.exported == exported && identical(old.base, base)
+	if same && old.soundUnder == r {
+		return old, nil, nil
+	}
 	if same {
 		base = old.base
 	}
@@ -169,7 +173,11 @@ func (d *Decision) define(base *services.Service, path string, exported bool, r 
 	if same && identical(old.Service, service) {
 		return old, problems, warnings
 	}
-	return &definition{Service: service, base: base, file: path, exported: exported, since: since}, problems, warnings
+	next = &definition{Service: service, base: base, file: path, exported: exported, since: since}
+	if len(problems)+len(warnings) == 0 {
+		next.soundUnder = r
+	}
+	return next, problems, warnings
 }
 
 // identical counts lines too, as status and messages quote them. A service that has
