@@ -14,11 +14,15 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
 // maxBackoff is the longest pause after a failure, unless the interval is longer.
 const maxBackoff = 10 * time.Second
+
+// maxWait is how long a server is asked to wait for a change.
+const maxWait = 5 * time.Second
 
 // Options are the flags of the pull command.
 type Options struct {
@@ -35,6 +39,9 @@ type Puller struct {
 	log     *slog.Logger
 	client  *http.Client
 	servers []*server
+
+	primary atomic.Pointer[server]
+	own     atomic.Pointer[edition] // the target's
 }
 
 // New checks the options.
@@ -46,6 +53,9 @@ func New(o Options, log *slog.Logger) (p *Puller, err error) {
 			s, err := newServer(len(p.servers)+1, text, o.AllowHTTP)
 			if err != nil {
 				return nil, err
+			}
+			if !o.Once {
+				s.wait = min(maxWait, o.Timeout/4)
 			}
 			p.servers = append(p.servers, s)
 		}
@@ -60,13 +70,14 @@ func New(o Options, log *slog.Logger) (p *Puller, err error) {
 
 // answer is the outcome of one request.
 type answer struct {
-	server int
-	file   *edition
-	err    error
+	server  int
+	file    *edition
+	renewed time.Time // see server.renewed
+	err     error
 }
 
 // Run pulls until ctx ends. With Once it asks each server once, and fails unless
-// one had a valid file.
+// one had a valid file; only to confirm a restore of etcd does it ask again.
 func (p *Puller) Run(ctx context.Context) error {
 	ctx, cancel := context.WithCancel(ctx)
 	var polling sync.WaitGroup
@@ -83,6 +94,7 @@ func (p *Puller) Run(ctx context.Context) error {
 		answered = make([]bool, len(p.servers))
 		troubles = make([]trouble, len(p.servers))
 		writing  trouble
+		began    = time.Now()
 	)
 	for {
 		var a answer
@@ -103,9 +115,15 @@ func (p *Puller) Run(ctx context.Context) error {
 			continue
 		}
 		err := target.update(served)
+		p.own.Store(target.own)
 		switch {
 		case p.options.Once && choose(nil, served) == nil:
 			return errors.New("no server has a valid file; " + p.options.To + " is left as it was")
+		case p.options.Once && err == nil && looksRestored(target.own, served):
+			if time.Since(began) > 2*renewedWithin {
+				return fmt.Errorf("the servers have a lower source revision than %s, and are not renewing it: "+
+					"if etcd was restored, delete that file", p.options.To)
+			}
 		case p.options.Once:
 			return err
 		case err != nil:
@@ -121,7 +139,7 @@ func (p *Puller) judge(a answer, best *edition) string {
 	switch {
 	case a.err != nil:
 		return explain(a.err, p.options.Timeout)
-	case best.renewed.Sub(a.file.renewed) > renewedWithin:
+	case best.renewed.Sub(a.renewed) > renewedWithin:
 		return "its file is no longer being renewed, so a newer one is used: check stillproxy-publish.service there"
 	}
 	return ""
@@ -129,27 +147,37 @@ func (p *Puller) judge(a answer, best *edition) string {
 
 // poll asks one server at its own pace, so that one that stalls delays no other.
 func (p *Puller) poll(ctx context.Context, i int, answers chan<- answer) {
+	s := p.servers[i]
 	for pause := p.options.Interval; ; {
-		file, err := p.servers[i].fetch(ctx, p.client)
+		began, tag := time.Now(), s.tag
+		file, err := p.ask(ctx, s)
 		if ctx.Err() != nil {
 			return
 		}
 		select {
-		case answers <- answer{i, file, err}:
+		case answers <- answer{i, file, s.renewed, err}:
 		case <-ctx.Done():
 		}
 		if pause = max(p.options.Interval, min(2*pause, maxBackoff)); err == nil {
 			pause = p.options.Interval
 		}
-		if p.options.Once {
-			return
+		switch {
+		case p.options.Once:
+			sleep(ctx, maxBackoff)
+		case s.tag == "":
+			// Nodes that started together drift apart.
+			sleep(ctx, pause-rand.N(pause/4+1))
+		case s.tag == tag:
+			// The server has done the waiting, unless a cache answered in its place.
+			sleep(ctx, min(pause, time.Second)-time.Since(began))
 		}
-		select {
-		// Nodes that started together drift apart.
-		case <-time.After(pause - rand.N(pause/4+1)):
-		case <-ctx.Done():
-			return
-		}
+	}
+}
+
+func sleep(ctx context.Context, d time.Duration) {
+	select {
+	case <-time.After(d):
+	case <-ctx.Done():
 	}
 }
 

@@ -4,21 +4,21 @@ import (
 	"bytes"
 	"cmp"
 	"context"
-	"crypto/rsa"
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"net"
 	"net/http"
 	"net/netip"
 	"net/url"
-	"os"
 	"strconv"
 	"strings"
 	"time"
 
+	"stillproxy/internal/fleet/serve"
 	"stillproxy/internal/version"
 	"stillproxy/services/published"
 	"stillproxy/services/tomlfile"
@@ -37,6 +37,9 @@ type server struct {
 	last       *edition
 	condition  http.Header // asks whether the file is still last
 	downloaded time.Time
+	renewed    time.Time // of the file that it has now, on this node's clock
+	tag        string    // of that file; empty unless the server waits for changes
+	wait       time.Duration
 }
 
 func newServer(position int, text string, allowHTTP bool) (*server, error) {
@@ -54,14 +57,11 @@ func newServer(position int, text string, allowHTTP bool) (*server, error) {
 }
 
 func newClient(o Options) (*http.Client, error) {
-	config := &tls.Config{VerifyConnection: refuseShortKeys}
+	config := &tls.Config{VerifyConnection: serve.RefuseShortKeys}
 	if o.CACert != "" {
-		pem, err := os.ReadFile(o.CACert)
-		if err != nil {
+		var err error
+		if config.RootCAs, err = serve.ReadAuthorities(o.CACert); err != nil {
 			return nil, fmt.Errorf("--cacert: %w", err)
-		}
-		if config.RootCAs = x509.NewCertPool(); !config.RootCAs.AppendCertsFromPEM(bytes.TrimPrefix(pem, []byte("\uFEFF"))) {
-			return nil, fmt.Errorf("--cacert: %s holds no certificate in PEM format", o.CACert)
 		}
 	}
 	if o.Cert != "" {
@@ -86,28 +86,28 @@ func newClient(o Options) (*http.Client, error) {
 	}, nil
 }
 
-// refuseShortKeys restores the limit that go.mod lifts for health checks.
-func refuseShortKeys(state tls.ConnectionState) error {
-	for _, certificate := range state.VerifiedChains[0] {
-		if key, ok := certificate.PublicKey.(*rsa.PublicKey); ok && key.N.BitLen() < 1024 {
-			return fmt.Errorf("a certificate has an RSA key of only %d bits: issue one with 2048", key.N.BitLen())
-		}
+// request asks the server, which may wait for as long as the condition holds.
+func (s *server) request(ctx context.Context, client *http.Client, method string, condition http.Header) (*http.Response, error) {
+	s.tag = ""
+	request, err := http.NewRequestWithContext(ctx, method, s.url, nil)
+	if err != nil {
+		return nil, err
 	}
-	return nil
+	maps.Copy(request.Header, condition)
+	request.Header.Set("User-Agent", "stillproxy/"+version.Version)
+	if s.wait >= time.Second {
+		request.Header.Set("Prefer", fmt.Sprint("wait=", int(s.wait.Seconds())))
+	}
+	return client.Do(request)
 }
 
 // fetch returns the file that the server has now. The same file gives the same pointer.
 func (s *server) fetch(ctx context.Context, client *http.Client) (*edition, error) {
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, s.url, nil)
-	if err != nil {
-		return nil, err
+	// On an ordinary web server, a copy that keeps the files' times can repeat an ETag at any age.
+	if s.tag == "" && time.Since(s.downloaded) >= renewedWithin {
+		s.condition = nil
 	}
-	// A copy that keeps the files' times can repeat an ETag at any age.
-	if s.condition != nil && time.Since(s.downloaded) < renewedWithin {
-		request.Header = s.condition.Clone()
-	}
-	request.Header.Set("User-Agent", "stillproxy/"+version.Version)
-	response, err := client.Do(request)
+	response, err := s.request(ctx, client, http.MethodGet, s.condition)
 	if err != nil {
 		return nil, err
 	}
@@ -115,6 +115,7 @@ func (s *server) fetch(ctx context.Context, client *http.Client) (*edition, erro
 	received := time.Now()
 	switch status := response.StatusCode; {
 	case status == http.StatusNotModified && s.condition != nil:
+		s.tag = tagIn(response)
 		return s.last, nil
 	case status != http.StatusOK:
 		return nil, fmt.Errorf("the server answers %d %s: check the URL and the server's error log", status, http.StatusText(status))
@@ -123,7 +124,6 @@ func (s *server) fetch(ctx context.Context, client *http.Client) (*edition, erro
 	if err != nil {
 		return nil, err
 	}
-	clock := serverTime(response.Header, received)
 	var file published.File
 	same := s.last != nil && bytes.Equal(text, s.last.Text)
 	if same {
@@ -131,17 +131,26 @@ func (s *server) fetch(ctx context.Context, client *http.Client) (*edition, erro
 	} else if file, err = published.Open(text); err != nil {
 		return nil, err
 	}
-	s.condition, s.downloaded = conditionFor(response.Header, clock), received
+	s.condition = conditionFor(response.Header, serverTime(response.Header, received))
+	s.tag, s.downloaded = tagIn(response), received
 	checked := file.Checked
 	if checked.IsZero() {
 		checked, _ = http.ParseTime(response.Header.Get("Last-Modified"))
 	}
 	if !same || !checked.Equal(s.last.checked) {
-		// The age is taken on the server's clock, so this node's may be wrong.
-		age := max(0, clock.Sub(cmp.Or(checked, clock)))
-		s.last = &edition{File: file, from: s.name, checked: checked, renewed: received.Add(-age)}
+		next := &edition{File: file, from: s.name, checked: checked, tag: s.tag, received: received}
+		next.renewed = onThisClock(checked, response.Header, received)
+		next.seenChanging = s.last != nil && !same
+		s.last = next
 	}
+	s.renewed = s.last.renewed
 	return s.last, nil
+}
+
+// onThisClock converts a server's time by way of its age there, so this node's clock may be wrong.
+func onThisClock(t time.Time, h http.Header, received time.Time) time.Time {
+	clock := serverTime(h, received)
+	return received.Add(-max(0, clock.Sub(cmp.Or(t, clock))))
 }
 
 func readBody(response *http.Response) ([]byte, error) {

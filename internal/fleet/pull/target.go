@@ -21,15 +21,31 @@ type edition struct {
 	from    string
 	checked time.Time // File.Checked, or else the time that the server gives it, if any
 	renewed time.Time // the same on this node's clock
+	tag     string    // see server.tag
+
+	received     time.Time
+	seenChanging bool // it replaced another text while this process watched the server
 }
 
 // choose returns the highest revision among the files that are being renewed.
 //
 // The node's own file competes too. So a lower revision wins only if it was
 // renewed well after every higher one, and then etcd itself has gone back.
+// Times of day can be wrong, so this process must also have seen that happen.
 func choose(own *edition, served []*edition) *edition {
-	// Of equal revisions, a served file is the one that can have been corrected.
 	served = slices.DeleteFunc(slices.Clone(served), func(e *edition) bool { return e == nil })
+	if own != nil {
+		lastHigher := own.received
+		for _, e := range served {
+			if e.Revision >= own.Revision && e.seenChanging && e.received.After(lastHigher) {
+				lastHigher = e.received
+			}
+		}
+		served = slices.DeleteFunc(served, func(e *edition) bool {
+			return e.Revision < own.Revision && (!e.seenChanging || e.received.Sub(lastHigher) <= renewedWithin)
+		})
+	}
+	// Of equal revisions, a served file is the one that can have been corrected.
 	slices.SortStableFunc(served, func(a, b *edition) int { return b.renewed.Compare(a.renewed) })
 	if len(served) == 0 {
 		return own
@@ -43,6 +59,12 @@ func choose(own *edition, served []*edition) *edition {
 	}
 	served = slices.DeleteFunc(served, func(e *edition) bool { return newest.Sub(e.renewed) > renewedWithin })
 	return slices.MaxFunc(served, func(a, b *edition) int { return cmp.Compare(a.Revision, b.Revision) })
+}
+
+// looksRestored reports whether only the lack of proof keeps a lower revision out.
+func looksRestored(own *edition, served []*edition) bool {
+	best := choose(nil, served)
+	return own != nil && best.Revision < own.Revision && best.renewed.Sub(own.renewed) > renewedWithin
 }
 
 // target is the file on this node.
@@ -61,7 +83,7 @@ func openTarget(path string, log *slog.Logger) *target {
 	}
 	text, _ := os.ReadFile(path)
 	if file, err := published.Open(text); err == nil {
-		t.own = &edition{File: file, from: path, renewed: time.Now().Add(-max(0, time.Since(info.ModTime())))}
+		t.own = &edition{File: file, from: path, received: time.Now(), renewed: time.Now().Add(-max(0, time.Since(info.ModTime())))}
 	}
 	return t
 }

@@ -40,6 +40,7 @@ type Options struct {
 
 // Server serves the text that it was last given.
 type Server struct {
+	http.ServeMux
 	URL string // of the file
 
 	http    http.Server
@@ -52,6 +53,14 @@ type version struct {
 	tag      string
 	gzipped  func() []byte // compresses at the first call only
 	replaced chan struct{}
+}
+
+// New returns a handler that does not listen.
+func New() *Server {
+	s := new(Server)
+	s.current.Store(&version{replaced: make(chan struct{})})
+	s.HandleFunc("GET "+path, s.answer)
+	return s
 }
 
 // Start checks the options and listens. Until Set is called, the answer is 503.
@@ -82,12 +91,10 @@ func Start(o Options, log *slog.Logger) (*Server, error) {
 	if config != nil {
 		scheme, listener = "https://", tls.NewListener(listener, config)
 	}
-	s := &Server{URL: scheme + listener.Addr().String() + path}
-	s.current.Store(&version{replaced: make(chan struct{})})
-	mux := http.NewServeMux()
-	mux.HandleFunc("GET "+path, s.answer)
+	s := New()
+	s.URL = scheme + listener.Addr().String() + path
 	s.http = http.Server{
-		Handler:        mux,
+		Handler:        s,
 		ReadTimeout:    10 * time.Second,
 		WriteTimeout:   2 * maxWait,
 		IdleTimeout:    time.Minute,
