@@ -1,6 +1,7 @@
 package pull
 
 import (
+	"fmt"
 	"log/slog"
 	"net/http"
 	"net/http/httptest"
@@ -48,10 +49,12 @@ func (b *builtIn) work() {
 	})
 }
 
-// set publishes a revision, whose content is that of the revision changed.
-func (b *builtIn) set(revision, changed int) {
-	b.server.Set([]byte(strings.Replace(text(revision, time.Now()), "[80]", "[80]"+strings.Repeat(" ", changed), 1)))
+// changed returns a file whose content differs with the number of its last change.
+func changed(revision, change int) string {
+	return strings.Replace(text(revision, time.Now()), "[80]", fmt.Sprintf("[%d]", change), 1)
 }
+
+func (b *builtIn) set(revision, change int) { b.server.Set([]byte(changed(revision, change))) }
 
 // twoBuiltIn starts a node whose primary is the first.
 func twoBuiltIn(t *testing.T) (primary, other *builtIn, n *node) {
