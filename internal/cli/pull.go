@@ -20,6 +20,7 @@ func pullCommand(*app) *cobra.Command {
 		Short: "Keep a source file up to date from the web servers that publish it",
 		Long: `Keep FILE equal to the published file that the URLs serve, for the daemon to read.
 Only a whole, valid file replaces it, and its time is that of the export.
+The server of "stillproxy export --listen" answers at each change; any other is polled.
 
 Of several URLs, a file that is still being renewed beats one that is not, and among
 those the highest source revision wins. Without arguments the URLs are taken from
@@ -51,7 +52,7 @@ STILLPROXY_PULL_URLS, which keeps a password out of the process list.`,
 	}
 	flags := cmd.Flags()
 	flags.StringVar(&o.To, "to", "", "the `FILE` to keep up to date")
-	flags.Var((*seconds)(&o.Interval), "interval", "the longest pause between two requests to a server that works")
+	flags.Var((*seconds)(&o.Interval), "interval", "the longest pause between two requests to an ordinary web server")
 	flags.Var((*seconds)(&o.Timeout), "timeout", "how long a server has for its whole answer")
 	flags.BoolVar(&o.Once, "once", false, "ask each server once; exit 1 if none has a valid file")
 	flags.StringVar(&o.CACert, "cacert", "", "trust only the authorities in `FILE`, not the system's")

@@ -204,6 +204,9 @@ func explain(err error, timeout time.Duration) string {
 	if nameErr, ok := errors.AsType[*net.DNSError](err); ok {
 		return nameErr.Name + " does not resolve: give the server's address"
 	}
+	if op, ok := errors.AsType[*net.OpError](err); ok && op.Op == "remote error" {
+		return fmt.Sprintf("the server refuses this node (%v): check --cert and --key, and the authority that the server trusts", op.Err)
+	}
 	if op, ok := errors.AsType[*net.OpError](err); ok {
 		return fmt.Sprintf("%v: check that the web server runs, and its error log", op.Err)
 	}
