@@ -86,10 +86,12 @@ func Lineage(objects *kube.Objects, format string, revision int64) kube.Lineage 
 	return l
 }
 
-// hasExporterMark looks for the field with which stillproxy-export ends its JSON.
+// WholeMark ends the JSON of "stillproxy export". It tells the mass-removal guard
+// that nothing is left out, even if only the default namespace has services.
+const WholeMark = `,"exportedBy":"stillproxy-export"}` + "\n"
+
 func hasExporterMark(f *os.File, size int64) bool {
-	const mark = `,"exportedBy":"stillproxy-export"}` + "\n"
-	end := make([]byte, len(mark))
+	end := make([]byte, len(WholeMark))
 	_, _ = f.ReadAt(end, size-int64(len(end)))
-	return string(end) == mark
+	return string(end) == WholeMark
 }

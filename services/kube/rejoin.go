@@ -35,9 +35,13 @@ func changedServices(exports []*Objects, earlier map[*Objects]*services.Document
 // unchanged has, for each service, what the last join of its file gave if that still holds, or nil.
 func (o *Objects) unchanged(was *Objects, document *services.Document, changed map[services.Name]bool) []*services.Service {
 	kept := make([]*services.Service, len(o.content.Services))
-	// Service files would mix their definitions into the document.
-	if document == nil || len(was.content.Files) > 0 {
+	if document == nil {
 		return kept
+	}
+	// The definitions of service files follow the joined ones.
+	joined := document.Services
+	for _, f := range was.content.Files {
+		joined = joined[:len(joined)-len(f.document.Services)]
 	}
 	had, warned := make(map[*service]bool, len(kept)), map[string]bool{}
 	for _, s := range was.content.Services {
@@ -50,9 +54,9 @@ func (o *Objects) unchanged(was *Objects, document *services.Document, changed m
 		if !had[s] || changed[s.Name] || len(warned) > 0 && warned[s.Name.String()] {
 			continue
 		}
-		at, found := slices.BinarySearchFunc(document.Services, s.Name, func(s *services.Service, name services.Name) int { return s.Name.Compare(name) })
-		if found && !document.Services[at].MayYield() {
-			kept[i] = document.Services[at]
+		at, found := slices.BinarySearchFunc(joined, s.Name, func(s *services.Service, name services.Name) int { return s.Name.Compare(name) })
+		if found && !joined[at].MayYield() {
+			kept[i] = joined[at]
 		}
 	}
 	return kept

@@ -32,6 +32,8 @@ type Request struct {
 // once, on any goroutine, and not at all for a value that is not needed.
 type AddValue func(key string, size int, load func() ([]byte, error)) error
 
+const nothingFound = "it holds no Kubernetes service and no key ending in .toml: check the prefix, and that it comes from the right etcd"
+
 var valueSeed = maphash.MakeSeed()
 
 // ReadValues reads the etcd values that scan adds, as protobuf, JSON or
@@ -71,8 +73,7 @@ func ReadValues(ctx context.Context, r Request, scan func(AddValue) error) (*Obj
 	})
 	objects, err := c.finish(cmp.Or(err, found.check(r.Prefix)))
 	if err == nil && len(objects.decoded)+len(objects.content.Warnings) == 0 {
-		objects.content.Warnings = append(objects.content.Warnings,
-			at.problem("it holds no Kubernetes service and no key ending in .toml: check the prefix, and that it comes from the right etcd"))
+		objects.content.Warnings = append(objects.content.Warnings, at.problem(nothingFound))
 	}
 	return objects, err
 }

@@ -1,4 +1,14 @@
-// Package export turns exports and service files into the one file that nodes pull.
+// Package export fetches a cluster's services, and makes the one file that nodes pull.
+//
+//	settings.go  the variables
+//	connect.go   etcdctl's connection flags, and the choice of a member
+//	etcd.go      listing and watching our keys
+//	command.go   kubectl, or a command in the place of etcdctl
+//	once.go      one export into a source file
+//	publish.go   the loop that keeps a published file up to date
+//	edition.go   what that file holds
+//	file.go      locks and directories
+//	convert.go   the same file from exports that are already on disk
 package export
 
 import (
@@ -64,18 +74,25 @@ func Convert(ctx context.Context, paths []string, o Options) (text []byte, warni
 			warnings = append(warnings, noLastGood.In(o.LastGood, "last good definitions are not available: %v", err))
 		}
 	}
-	whole := services.Concat(append(in.documents, kube.Join(in.exports)...)...)
+	in.lineage.Revision = cmp.Or(o.Revision, in.lineage.Revision)
+	whole := merge(append(in.documents, kube.Join(in.exports)...), &in.lineage, in.clusterPath)
 	whole.Cluster.SourceRevision = revision
+	warnings = append(warnings, whole.Warnings...)
+	text, err = published.Write(services.NewCatalog(whole.Services, whole.Cluster), in.checked, in.lineage, warnings)
+	return text, warnings, err
+}
+
+// merge makes one document of several. It notes in the lineage the services that are not from the cluster's file.
+func merge(documents []*services.Document, lineage *kube.Lineage, clusterPath string) *services.Document {
+	whole := services.Concat(documents...)
 	all, repeats := withoutRepeats(whole.Services)
-	warnings = slices.Concat(warnings, whole.Warnings, repeats)
+	whole.Services, whole.Warnings = all, append(whole.Warnings, repeats...)
 	for _, s := range all {
-		if in.clusterPath != "" && s.Origin.File != in.clusterPath {
-			in.lineage.Others = append(in.lineage.Others, s.Name)
+		if lineage.UID != "" && s.Origin.File != clusterPath {
+			lineage.Others = append(lineage.Others, s.Name)
 		}
 	}
-	in.lineage.Revision = cmp.Or(o.Revision, in.lineage.Revision)
-	text, err = published.Write(services.NewCatalog(all, whole.Cluster), in.checked, in.lineage, warnings)
-	return text, warnings, err
+	return whole
 }
 
 func (in *inputs) read(ctx context.Context, path string, o Options) error {
@@ -138,21 +155,30 @@ func (in *inputs) noteExport(path string, revision int64, checked time.Time, lin
 
 // keepLastGood completes the exports from the file, and then saves them in it.
 func keepLastGood(path string, exports map[string]*kube.Objects) error {
-	var previous map[string]*kube.Objects
-	before, readErr := os.ReadFile(path)
-	if readErr == nil {
-		readErr = json.Unmarshal(before, &previous)
-	} else if errors.Is(readErr, fs.ErrNotExist) {
-		readErr = nil
-	}
+	previous, err := loadLastGood(path)
 	for name, objects := range exports {
 		objects.KeepLastGood(previous[name])
 	}
-	after, err := json.Marshal(exports)
-	if err == nil && !bytes.Equal(before, after) {
-		err = published.Replace(path, after, 0o600, time.Now())
+	return errors.Join(err, saveLastGood(path, exports))
+}
+
+func loadLastGood(path string) (exports map[string]*kube.Objects, err error) {
+	text, err := os.ReadFile(path)
+	if err == nil {
+		err = json.Unmarshal(text, &exports)
+	} else if errors.Is(err, fs.ErrNotExist) {
+		err = nil
 	}
-	return errors.Join(readErr, err)
+	return exports, err
+}
+
+func saveLastGood(path string, exports map[string]*kube.Objects) error {
+	before, _ := os.ReadFile(path)
+	after, err := json.Marshal(exports)
+	if err != nil || bytes.Equal(before, after) {
+		return err
+	}
+	return published.Replace(path, after, 0o600, time.Now())
 }
 
 // withoutRepeats leaves out every service whose name has two different
@@ -161,7 +187,7 @@ func withoutRepeats(all []*services.Service) (rest []*services.Service, warnings
 	revision := func(s *services.Service) string {
 		return services.NewCatalog([]*services.Service{s}, services.Cluster{}).Revision()
 	}
-	first, contested := map[services.Name]*services.Service{}, map[services.Name]bool{}
+	first, contested := make(map[services.Name]*services.Service, len(all)), map[services.Name]bool{}
 	for _, s := range all {
 		if other := first[s.Name]; other == nil {
 			first[s.Name], rest = s, append(rest, s)

@@ -1,6 +1,7 @@
 package fleet
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"strings"
@@ -18,26 +19,29 @@ func TestThePublisherReadsOnlyWhatChanged(t *testing.T) {
 	startPublisher(t, m, "STILLPROXY_PUBLISH_INTERVAL=0.3")
 	awaitText(t, m.published(), "172.20.0.1")
 	reads := func() float64 { return m.metric(t, `grpc_server_started_total{grpc_method="Range"`) }
-	expectReads := func(want float64, commands ...string) string {
+	withoutReads := func(commands ...string) string {
 		t.Helper()
 		before := reads()
 		awaitText(t, m.published(), fmt.Sprintf("source_revision = %d\n", f.write(commands...)))
-		if got := reads() - before; got != want {
-			t.Errorf("%s: %v reads, want %v", commands, got, want)
+		if got := reads() - before; got != 0 {
+			t.Errorf("%s: %v reads", commands, got)
 		}
 		return read(t, m.published())
 	}
-	if text := expectReads(1, putSlice("a", "172.20.0.2")); !strings.Contains(text, "172.20.0.2") {
+	if text := withoutReads(putSlice("a", "172.20.0.2")); !strings.Contains(text, "172.20.0.2") {
 		t.Errorf("after a change:\n%s", text)
 	}
-	if text := expectReads(1, "del /registry/services/specs/default/b"); strings.Contains(text, "default/b\"") {
+	if text := withoutReads("del /registry/services/specs/default/b"); strings.Contains(text, "default/b\"") {
 		t.Errorf("after a deletion:\n%s", text)
 	}
 	// This one arrives with the renewal.
-	expectReads(0, "put /registry/leases/a 1")
-	if unpacked, err := m.Output("gzip", "-dc", m.published()+".gz"); unpacked != read(t, m.published()) {
-		t.Errorf("the compressed copy differs (%v):\n%s", err, unpacked)
-	}
+	withoutReads("put /registry/leases/a 1")
+	labtest.Eventually(t, func() error {
+		if unpacked, err := m.Output("gzip", "-dc", m.published()+".gz"); unpacked != read(t, m.published()) {
+			return errors.Join(err, fmt.Errorf("the compressed copy differs:\n%s", unpacked))
+		}
+		return nil
+	})
 	if info, err := os.Stat(m.published()); err != nil || info.Mode() != 0o644 {
 		t.Errorf("a web server cannot read the file: %v, %v", info, err)
 	}
