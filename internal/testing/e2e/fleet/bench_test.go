@@ -69,7 +69,7 @@ func BenchmarkFleet(b *testing.B) {
 	f.publish(f.masters[1])
 	puller := f.join(l.NodeA)
 	labtest.Await(b, l.NodeA, web, "b1")
-	b.Logf("%d services: %d kB published, %d kB compressed", benchServices, len(read(b, f.masters[0].published()))/1000, len(read(b, f.masters[0].published()+".gz"))/1000)
+	b.Logf("%d services: %d kB published", benchServices, len(read(b, f.masters[0].published()))/1000)
 
 	var crowd []string // the other pullers' files
 	changes := func(b *testing.B) {
@@ -99,6 +99,8 @@ func BenchmarkFleet(b *testing.B) {
 		b.ReportMetric((toTraffic[benchChanges/2-1]+toTraffic[benchChanges/2])/2, "s-median")
 		b.ReportMetric(slices.Max(toTraffic), "s-worst")
 		if len(crowd) > 0 {
+			slices.Sort(toAll)
+			b.ReportMetric(toAll[benchChanges/2], "s-median-last-file")
 			b.ReportMetric(slices.Max(toAll), "s-worst-last-file")
 		}
 	}
@@ -110,7 +112,7 @@ func BenchmarkFleet(b *testing.B) {
 	b.Cleanup(func() { _ = os.RemoveAll(directory) })
 	self, err := os.Executable()
 	labtest.Check(b, err)
-	cmd := l.Outside.Command(self, append([]string{f.certificates}, f.urls()...)...)
+	cmd := l.Outside.Command(self, append([]string{f.certificates}, f.urls...)...)
 	cmd.Env = append(cmd.Env, crowdVariable+"="+directory)
 	start(b, l.Outside, "crowd", cmd)
 	for i := range benchPullers - 1 {
@@ -123,6 +125,17 @@ func BenchmarkFleet(b *testing.B) {
 		defer f.measure(b, puller)()
 		time.Sleep(20 * time.Second) // two renewals
 	})
+
+	// The first master's machine dies under traffic, and the second takes all pullers.
+	traffic := l.NodeA.StartTraffic(web, 20*time.Millisecond)
+	dead := f.masters[0]
+	labtest.Shell(b, dead.Host, "ip link set eth0 down")
+	dead.etcd.kill()
+	dead.publisher.kill()
+	f.masters = f.masters[1:]
+	f.write("put /elected 1") // an election is not ours to time
+	b.Run("200-pullers/one-master-dead", changes)
+	labtest.Check(b, traffic.Stop().Err())
 }
 
 func revisionOf(path string) (revision int64) {
@@ -142,7 +155,7 @@ func (f *fleet) measure(b *testing.B, puller *process) func() {
 			"etcd-requests/s": m.metric(b, "grpc_server_started_total"),
 			"etcd-kB/s":       m.metric(b, "etcd_network_client_grpc_sent_bytes_total") / 1000,
 			"sent-kB/s":       float64(link.Attrs().Statistics.TxBytes) / 1000,
-			"etcd-%cpu":       m.etcd.ticks(b), "publisher-%cpu": m.publisher.ticks(b), "nginx-%cpu": m.nginx.ticks(b), "puller-%cpu": puller.ticks(b),
+			"etcd-%cpu":       m.etcd.ticks(b), "publisher-%cpu": m.publisher.ticks(b), "puller-%cpu": puller.ticks(b),
 		}
 	}
 	before, began := counters(), time.Now()

@@ -1,3 +1,3 @@
-// Package fleet tests the way from etcd through nginx to the nodes, with the files of
-// examples/fleet. BenchmarkFleet measures it.
+// Package fleet tests the way from etcd to the nodes, through the built-in server and
+// through nginx, with the files of examples/fleet. BenchmarkFleet measures it.
 package fleet

@@ -15,14 +15,20 @@ func TestThreeNodesFollowTwoMastersAndLoseNothingWithOne(t *testing.T) {
 		l := labtest.New(t, lab.Options{Backend: backend})
 		f, nodes, web := twoMasters(t, l), l.Nodes(), lab.TCP("172.21.1.1:80")
 		f.write(putService("web", "172.21.1.1"), putSlice("web", "172.20.10.130"), "put /registry/secrets/default/db CANARY")
+		// The web server has nothing to do with the proxy mode, so one mode tries nginx.
+		f.withNginx = backend == lab.Legacy
 		f.publish(f.masters[0])
-		f.publish(f.masters[1])
 		var traffic []*lab.Traffic
 		var pullers []*process
 		for _, node := range nodes {
 			pullers = append(pullers, f.join(node))
 			labtest.Await(t, node, web, "b1")
 			traffic = append(traffic, node.StartTraffic(web, 20*time.Millisecond))
+		}
+		// The second master comes late, so that all nodes depend on the one that will die.
+		f.publish(f.masters[1])
+		for _, puller := range pullers {
+			awaitText(t, puller.log, f.urls[1]+" works again")
 		}
 		deploy := func(pod *lab.Host, more ...string) int64 {
 			t.Helper()
@@ -40,7 +46,8 @@ func TestThreeNodesFollowTwoMastersAndLoseNothingWithOne(t *testing.T) {
 		}
 
 		// Only a node gets the file.
-		if r := l.Outside.Stillproxy("pull", "--once", f.urls()[0], "--to", l.Outside.Path("a.toml"), "--cacert", f.file("ca.crt")); r.Code != 1 || !strings.Contains(r.Stderr, "400") {
+		r := l.Outside.Stillproxy("pull", "--once", f.urls[0], "--to", l.Outside.Path("a.toml"), "--cacert", f.file("ca.crt"))
+		if r.Code != 1 || !strings.Contains(r.Stderr, "no server has a valid file") {
 			t.Errorf("without a certificate: status %d, %s", r.Code, r.Stderr)
 		}
 
@@ -56,7 +63,13 @@ func TestThreeNodesFollowTwoMastersAndLoseNothingWithOne(t *testing.T) {
 		deploy(l.B1, putService("other", "172.21.1.400"))
 		labtest.Expect(t, l.NodeB, lab.TCP("172.21.1.2:80"), "a2")
 
-		// Exports stop, while nginx goes on answering.
+		for _, puller := range pullers {
+			if _, since, _ := strings.Cut(read(t, puller.log), "works again"); strings.Contains(since, f.urls[1]+":") {
+				t.Errorf("the master that works was blamed:%s", since)
+			}
+		}
+
+		// Exports stop, while nginx, if any, goes on answering.
 		f.masters[1].publisher.kill()
 		labtest.Check(t, l.NodeA.WriteSettings(lab.Ranges+strings.Replace(f.settings(l.NodeA), `"2m"`, `"3s"`, 1)))
 		labtest.Eventually(t, func() error {
@@ -70,8 +83,8 @@ func TestThreeNodesFollowTwoMastersAndLoseNothingWithOne(t *testing.T) {
 		}
 		for i, node := range nodes {
 			labtest.Check(t, traffic[i].Stop().Err())
-			if log := read(t, pullers[i].log); strings.Contains(log, f.urls()[1]+":") || strings.Contains(read(t, pulled(node)), "CANARY") {
-				t.Errorf("%s logged\n%s\nand has\n%s", node.Name, log, read(t, pulled(node)))
+			if text := read(t, pulled(node)); strings.Contains(text, "CANARY") {
+				t.Errorf("%s has\n%s", node.Name, text)
 			}
 		}
 	})

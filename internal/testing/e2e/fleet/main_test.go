@@ -52,7 +52,7 @@ func start(t testing.TB, h *lab.Host, name string, cmd *lab.Cmd) *process {
 }
 
 func (p *process) kill() {
-	if p.ProcessState == nil {
+	if p != nil && p.ProcessState == nil {
 		_ = syscall.Kill(-p.Process.Pid, syscall.SIGKILL)
 		_ = p.Wait()
 	}
@@ -81,6 +81,8 @@ type fleet struct {
 	t            testing.TB
 	certificates string
 	masters      []*master
+	urls         []string // for the pullers
+	withNginx    bool     // in the place of the built-in server
 }
 
 // address lets a bare host be a master.
@@ -101,7 +103,7 @@ func makeCertificates(t testing.TB, h *lab.Host, directory string, masters ...st
 
 // newFleet starts etcd on the hosts.
 func newFleet(t testing.TB, hosts ...*lab.Host) *fleet {
-	labtest.NeedTools(t, "etcd", "etcdctl", "nginx", "flock", "timeout", "gzip")
+	labtest.NeedTools(t, "etcd", "etcdctl", "timeout")
 	var addresses, peers []string
 	for _, h := range hosts {
 		addresses, peers = append(addresses, address(h)), append(peers, h.Name+"=http://"+address(h)+":2380")
@@ -154,8 +156,15 @@ func startPublisher(t testing.TB, m *master, settings ...string) {
 	m.publisher = start(t, m.Host, "publisher", m.Command("env", append(args, labtest.Root("packaging", "stillproxy-export"), "--publish")...))
 }
 
-// publish starts the publisher, and nginx with the example's configuration.
+// publish starts the publisher with its own server, or with nginx in the example's configuration.
 func (f *fleet) publish(m *master) {
+	if !f.withNginx {
+		startPublisher(f.t, m, "STILLPROXY_PUBLISH_LISTEN=:8008", "STILLPROXY_PUBLISH_CLIENT_CACERT="+f.file("ca.crt"),
+			"STILLPROXY_PUBLISH_CERT="+f.file("master.crt"), "STILLPROXY_PUBLISH_KEY="+f.file("master.key"))
+		awaitText(f.t, m.published(), "source_revision")
+		return
+	}
+	labtest.NeedTools(f.t, "nginx")
 	startPublisher(f.t, m)
 	site := strings.NewReplacer("/etc/stillproxy/publish", f.certificates, "/var/www/stillproxy", m.Path("www")).Replace(read(f.t, example("nginx.conf")))
 	labtest.Check(f.t, os.WriteFile(m.Path("nginx.conf"), fmt.Appendf(nil,
@@ -163,15 +172,6 @@ func (f *fleet) publish(m *master) {
 	m.nginx = start(f.t, m.Host, "nginx", m.Command("nginx", "-c", m.Path("nginx.conf")))
 	awaitText(f.t, m.Path("nginx.pid"), "\n")
 	awaitText(f.t, m.published(), "source_revision")
-}
-
-func (f *fleet) urls() (urls []string) {
-	for _, m := range f.masters {
-		if m.nginx != nil {
-			urls = append(urls, "https://"+address(m.Host)+":8008/services.toml")
-		}
-	}
-	return urls
 }
 
 func pulled(h *lab.Host) string { return h.Path("pulled", "services.toml") }
@@ -185,7 +185,7 @@ func (f *fleet) join(h *lab.Host) *process {
 	labtest.Check(f.t, os.MkdirAll(h.Path("pulled"), 0o755), os.MkdirAll(h.SourceDir(), 0o755), h.WriteSettings(lab.Ranges+f.settings(h)))
 	cmd, err := h.StillproxyCommand("pull", "--to", pulled(h), "--cacert", f.file("ca.crt"), "--cert", f.file("node.crt"), "--key", f.file("node.key"))
 	labtest.Check(f.t, err)
-	cmd.Env = append(cmd.Env, "STILLPROXY_PULL_URLS="+strings.Join(f.urls(), " "))
+	cmd.Env = append(cmd.Env, "STILLPROXY_PULL_URLS="+strings.Join(f.urls, " "))
 	puller := start(f.t, h, "puller", cmd)
 	awaitText(f.t, pulled(h), "source_revision")
 	labtest.Start(f.t, h)
@@ -200,7 +200,11 @@ func twoMasters(t testing.TB, l *lab.Lab) *fleet {
 		labtest.Check(t, err)
 		hosts = append(hosts, h)
 	}
-	return newFleet(t, hosts...)
+	f := newFleet(t, hosts...)
+	for _, h := range hosts[:2] {
+		f.urls = append(f.urls, "https://"+address(h)+":8008/services.toml")
+	}
+	return f
 }
 
 // metric sums the series of etcd's that start with a text.
