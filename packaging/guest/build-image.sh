@@ -5,7 +5,7 @@ set -euo pipefail
 
 packages=(
 	systemd systemd-sysv udev dbus kmod linux-image-cloud-amd64
-	rpm dnf passwd iptables nftables firewalld iproute2 procps curl nginx-light etcd-server etcd-client
+	rpm dnf passwd iptables nftables firewalld iproute2 procps curl etcd-server etcd-client
 )
 
 case ${1:-} in
@@ -43,7 +43,7 @@ INITRD=No mmdebstrap --quiet --variant=apt --include="${packages[*]}" --dpkgopt=
 echo guest >"$root/etc/hostname"
 printf '127.0.0.1 localhost guest\n' >"$root/etc/hosts"
 : >"$root/etc/resolv.conf"
-systemctl --quiet --root="$root" disable firewalld.service etcd.service nginx.service
+systemctl --quiet --root="$root" disable firewalld.service etcd.service
 systemctl --quiet --root="$root" mask getty.target timers.target
 
 # The test arrives as a tar archive on the second disk, and talks over the second serial port.

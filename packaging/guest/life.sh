@@ -99,11 +99,11 @@ export_on_a_timer() {
 }
 
 publish_and_pull() {
-	step "A service goes from etcd through the publisher, nginx and the puller, which can write only its own directory"
+	step "A service goes from etcd through the publisher and the puller, which can write only its own directory"
 	local pulled=/var/lib/stillproxy-pull/services.toml puller
-	echo 'server { listen 127.0.0.1:8008; root /var/www/stillproxy; gzip_static on; }' >/etc/nginx/sites-enabled/default
+	echo 'STILLPROXY_PUBLISH_LISTEN=127.0.0.1:8008' >>/etc/sysconfig/stillproxy
 	echo 'STILLPROXY_PULL_URLS=http://127.0.0.1:8008/services.toml' >>/etc/sysconfig/stillproxy
-	systemctl start etcd nginx stillproxy-publish stillproxy-pull
+	systemctl start etcd stillproxy-publish stillproxy-pull
 	await kept-in-etcd cat $pulled
 	echo "sources = ['services.d', '$pulled']" >>$settings
 	systemctl reload stillproxy
@@ -117,7 +117,7 @@ publish_and_pull() {
 	expect '^stillproxy-pull$' stat --format=%U "/proc/$puller"
 	expect 'CapBnd:.0*$' cat "/proc/$puller/status"
 	expect '^/var/lib/stillproxy-pull$' writable_by stillproxy-pull "$puller" /var/lib/stillproxy{,-pull} /tmp /var/tmp /run/lock /dev/shm /dev/mqueue $sources
-	systemctl stop stillproxy-pull stillproxy-publish nginx etcd
+	systemctl stop stillproxy-pull stillproxy-publish etcd
 	expect '^success$' systemctl show --value -p Result stillproxy-pull
 	expect '^success$' systemctl show --value -p Result stillproxy-publish
 	sed -i /^sources/d $settings

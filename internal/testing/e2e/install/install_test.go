@@ -43,6 +43,7 @@ func TestMakeInstall(t *testing.T) {
 
 			settings := root + "/etc/stillproxy/stillproxy.toml"
 			sh(t, root, `"$1" version; "$1" check --config "$2"`, root+c.prefix+"/bin/stillproxy", settings)
+			sh(t, root, `PATH=/usr/bin:/bin "$1" --help | grep -e --publish`, root+c.prefix+"/libexec/stillproxy/stillproxy-export")
 			for _, path := range []string{
 				c.prefix + "/share/man/man8/stillproxy-run.8", c.prefix + "/share/man/man5/stillproxy.toml.5",
 				c.prefix + "/share/bash-completion/completions/stillproxy", c.prefix + "/share/doc/stillproxy/examples/tour/stillproxy.toml",
