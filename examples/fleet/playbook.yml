@@ -30,31 +30,33 @@
       ETCDCTL_CACERT: /etc/kubernetes/pki/etcd/ca.crt
       ETCDCTL_CERT: /etc/kubernetes/pki/etcd/healthcheck-client.crt
       ETCDCTL_KEY: /etc/kubernetes/pki/etcd/healthcheck-client.key
+    # Nodes must reach this port: under firewalld, add the service stillproxy-publish.
+    server:
+      STILLPROXY_PUBLISH_LISTEN: ":8008"
+      STILLPROXY_PUBLISH_CERT: /etc/stillproxy/publish/master.crt
+      STILLPROXY_PUBLISH_KEY: /etc/stillproxy/publish/master.key
+      STILLPROXY_PUBLISH_CLIENT_CACERT: /etc/stillproxy/publish/ca.crt
   tasks:
-    - name: Install nginx and etcdctl
-      ansible.builtin.yum:
-        name: "{{ master_packages | default(['nginx', 'etcd']) }}"
-      tags: packages
     - name: Copy the masters' certificate
       ansible.builtin.copy: { src: "certificates/{{ item }}", dest: /etc/stillproxy/publish/, mode: "0600" }
       loop: [ca.crt, master.crt, master.key]
-      notify: Reload nginx
-    - name: Configure nginx
-      ansible.builtin.copy: { src: nginx.conf, dest: /etc/nginx/conf.d/stillproxy.conf, mode: "0644" }
-      notify: Reload nginx
-    - name: Say where etcd is
+      register: certificate
+    - name: See whether nginx serves the file, as it then has the port
+      ansible.builtin.stat: { path: /etc/nginx/conf.d/stillproxy.conf }
+      register: nginx
+    - name: Give nginx the new certificate
+      ansible.builtin.systemd: { name: nginx, state: reloaded }
+      when: nginx.stat.exists and certificate.changed
+    - name: Say where etcd is, and where to listen
       ansible.builtin.lineinfile:
         path: /etc/sysconfig/stillproxy
         regexp: "^{{ item.key }}="
         line: "{{ item.key }}={{ item.value }}"
-      loop: "{{ etcd | dict2items }}"
+      loop: "{{ etcd | combine({} if nginx.stat.exists else server) | dict2items }}"
       notify: Restart the publisher
     - name: Start publishing
-      ansible.builtin.systemd: { name: "{{ item }}", enabled: true, state: started }
-      loop: [stillproxy-publish, nginx]
+      ansible.builtin.systemd: { name: stillproxy-publish, enabled: true, state: started }
   handlers:
-    - name: Reload nginx
-      ansible.builtin.systemd: { name: nginx, state: reloaded }
     - name: Restart the publisher
       ansible.builtin.systemd: { name: stillproxy-publish, state: restarted }
 

@@ -20,11 +20,10 @@ case "$1 $unit" in
 "start "*)
 	mkdir "/var/started-$unit" 2>/dev/null || exit 0
 	exec </dev/null >>/var/units.log 2>&1
+	arguments=$(eval echo "$(sed -n 's|^ExecStart=/usr/bin/stillproxy||p' "$PACKAGING/$unit.service")")
 	case $unit in
-	nginx) nginx ;;
-	stillproxy-publish) ETCDCTL_CACERT=$AUTHORITY; unset ETCDCTL_CERT ETCDCTL_KEY; "$PACKAGING/stillproxy-export" --publish & ;;
-	stillproxy-pull) setpriv --reuid stillproxy-pull --regid stillproxy-pull --clear-groups /var/bin/stillproxy \
-		$(eval echo "$(sed -n 's|^ExecStart=/usr/bin/stillproxy||p' "$PACKAGING/$unit.service")") & ;;
+	stillproxy-publish) ETCDCTL_CACERT=$AUTHORITY; unset ETCDCTL_CERT ETCDCTL_KEY; stillproxy $arguments & ;;
+	stillproxy-pull) setpriv --reuid stillproxy-pull --regid stillproxy-pull --clear-groups stillproxy $arguments & ;;
 	esac ;;
 esac
 `
@@ -51,11 +50,13 @@ printf '[masters]\n127.0.0.1\n[nodes]\n' >here.ini
 ansible-playbook -i here.ini playbook.yml --connection local --skip-tags packages \
 	-e '{"ansible_become": false, "ansible_pipelining": true, "ansible_remote_tmp": "/var/ansible"}' || { cat /var/units.log; exit 1; }
 stillproxy check
+# Only nodes may read the file.
+if curl --silent --noproxy '*' --cacert certificates/ca.crt https://127.0.0.1:8008/services.toml; then exit 1; fi
 `
 
 func TestThePlaybookSetsAHostUp(t *testing.T) {
 	t.Parallel()
-	labtest.NeedTools(t, "ansible-playbook", "unshare", "mount", "setpriv", "useradd")
+	labtest.NeedTools(t, "ansible-playbook", "unshare", "mount", "setpriv", "useradd", "curl")
 	h := labtest.NewHost(t, lab.NFT)
 	f := newFleet(t, h)
 	f.write(putService("web", "172.21.1.1"), putSlice("web", "172.20.0.1"))
