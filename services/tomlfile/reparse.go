@@ -31,7 +31,9 @@ func Reparse(file string, data []byte, earlier Earlier) (*services.Document, Tab
 		rest, kept = earlier.takeKnown(list)
 	}
 	document, problems := Parse(file, rest)
-	if len(kept) > 0 && (len(problems) > 0 || !earlier.fits(document, kept)) {
+	// Inside a string of several lines, a header is none.
+	miscut := bytes.Contains(rest, []byte(`"""`)) || bytes.Contains(rest, []byte("'''"))
+	if len(kept) > 0 && (miscut || len(problems) > 0 || !earlier.fits(document, kept)) {
 		return Reparse(file, data, Earlier{})
 	}
 	warned := map[string]bool{}
@@ -42,7 +44,7 @@ func Reparse(file string, data []byte, earlier Earlier) (*services.Document, Tab
 	all := slices.DeleteFunc(slices.Clone(list), func(t section) bool { return t.service == nil })
 	for _, s := range document.Services {
 		t := section{service: s, line: s.Origin.Line}
-		if !warned[s.Name.String()] {
+		if !miscut && !warned[s.Name.String()] {
 			t.sum = sumOfTable(list, s)
 		}
 		if isPublished {
@@ -107,10 +109,9 @@ type section struct {
 
 var seed = maphash.MakeSeed()
 
-// sections returns none for a text that cannot be cut up.
+// sections returns none for a text that is too large to parse.
 func sections(data []byte) (list []section) {
-	// Inside a string of several lines, a header is none.
-	if len(data) > MaxSize || bytes.Contains(data, []byte(`"""`)) || bytes.Contains(data, []byte("'''")) {
+	if len(data) > MaxSize {
 		return nil
 	}
 	for line := 1; len(data) > 0; {
