@@ -44,7 +44,7 @@ func main() {
 
 func parseOptions() (o options, err error) {
 	sizes := flag.String("sizes", "1000,10000", "numbers of services")
-	parts := flag.String("parts", "start,snapshot,change,connect,idle,repair,silent,extras,shapes,huge,kube-nftables", "what to measure")
+	parts := flag.String("parts", "start,snapshot,change,etcd,connect,idle,repair,silent,extras,shapes,huge,kube-nftables", "what to measure")
 	flag.IntVar(&o.runs, "runs", 5, "starts for each figure; there are three times as many changes")
 	flag.DurationVar(&o.idle, "idle", 54*time.Second, "time for which idle daemons are watched")
 	flag.StringVar(&o.binary, "binary", "bin/stillproxy", "the stillproxy to measure")

@@ -59,6 +59,7 @@ func measureSize(o options, size int, all *results) (err error) {
 		do     func() error
 	}{
 		{o.wants("snapshot") && o.kube != "", r.snapshotChanges},
+		{o.wants("etcd") && o.kube != "", r.followEtcd},
 		{o.wants("shapes"), r.otherShapes},
 		{o.wants("huge"), r.hugeChanges},
 		{o.wants("kube-nftables") && o.kube != "" && o.nft != "", r.kubeProxyOnNFTables},

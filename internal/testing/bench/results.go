@@ -25,6 +25,7 @@ var (
 	start             = measure{"start", seconds}
 	startFromSnapshot = measure{"start from the etcd snapshot", seconds}
 	change            = measure{"one endpoint changed", seconds}
+	changeEtcd        = measure{"from the write to etcd until traffic follows", seconds}
 	memory            = measure{"resident memory", byteCount}
 	idle              = measure{"idle, share of a core", shareOfCore}
 	connect           = measure{"connect()", seconds}
@@ -45,7 +46,7 @@ var (
 )
 
 var rows = []measure{
-	start, startFromSnapshot, change, memory, idle, connect,
+	start, startFromSnapshot, change, changeEtcd, memory, idle, connect,
 	restart, changeMany, flushed, replaced, besideSilent,
 	startOneFile, changeOneFile, changeSnapshot, startHuge, changeHuge,
 	startWide, connectWide, startNodePorts, connectNodePort,
