@@ -24,6 +24,9 @@ type edition struct {
 func (e *edition) advance(objects *kube.Objects, file string) (changed bool) {
 	objects.KeepLastGood(e.objects)
 	documents, lineage := kube.Rejoin([]*kube.Objects{objects}, e.joined), objects.Lineage()
+	if lineage.UID == "" {
+		lineage = kube.Lineage{} // the rest says nothing without a cluster
+	}
 	whole := merge(documents, &lineage, file)
 
 	var set []*services.Service

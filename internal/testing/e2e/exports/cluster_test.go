@@ -30,7 +30,7 @@ func url(h *lab.Host, port int) string {
 // startEtcd starts a member on each host, and returns them with their client addresses.
 func startEtcd(t *testing.T, hosts ...*lab.Host) (members []*member, endpoints string) {
 	t.Helper()
-	labtest.NeedTools(t, "etcd", "etcdctl", "flock", "timeout")
+	labtest.NeedTools(t, "etcd", "etcdctl")
 	var peers, clients []string
 	for _, h := range hosts {
 		peers, clients = append(peers, h.Name+"="+url(h, 2380)), append(clients, url(h, 2379))
@@ -72,6 +72,11 @@ func exportFile(h *lab.Host) string { return filepath.Join(h.SourceDir(), "expor
 // exporter returns the script as the timer would run it on the host. Later settings beat earlier ones.
 func exporter(t *testing.T, h *lab.Host, settings ...string) *lab.Cmd {
 	t.Helper()
+	return h.Command("env", exporterArgs(t, h, settings...)...)
+}
+
+func exporterArgs(t *testing.T, h *lab.Host, settings ...string) []string {
+	t.Helper()
 	// The script calls stillproxy by name, and the host has a settings file of its own.
 	wrapper := h.Path("exporter", "stillproxy")
 	if _, err := os.Stat(wrapper); err != nil {
@@ -79,7 +84,7 @@ func exporter(t *testing.T, h *lab.Host, settings ...string) *lab.Cmd {
 			lab.WriteProgram(wrapper, fmt.Appendf(nil, "#!/bin/sh\nexec '%s' \"$@\" --config '%s'\n", labtest.Binary(t), h.Config())))
 	}
 	args := append([]string{"PATH=" + filepath.Dir(wrapper) + ":" + os.Getenv("PATH"), "STILLPROXY_EXPORT_FILE=" + exportFile(h)}, settings...)
-	return h.Command("env", append(args, labtest.Root("packaging", "stillproxy-export"))...)
+	return append(args, labtest.Root("packaging", "stillproxy-export"))
 }
 
 func contentOf(t *testing.T, path string) string {
