@@ -50,7 +50,9 @@ func TestHangingRestoreIsEnded(t *testing.T) {
 func TestHangingJumpCallIsEnded(t *testing.T) {
 	eachIPTablesScene(t, rarelySync, func(t *testing.T, s *scene) {
 		want, hung := s.rules(), s.node.Path("hung")
-		labtest.Check(t, s.node.ReplaceTool("iptables", `[ -e `+hung+` ] && exec "$REAL" "$@"; echo $$ >`+hung+`; sleep 600; exit 1`))
+		// Only the first write hangs. The checks beside the loop call the program too.
+		labtest.Check(t, s.node.ReplaceTool("iptables", `case "$*" in *"-j STILL-INPUT"*) ;; *) exec "$REAL" "$@" ;; esac
+			[ -e `+hung+` ] && exec "$REAL" "$@"; echo $$ >`+hung+`; sleep 600; exit 1`))
 		labtest.Check(t, s.node.Run(s.node.RealTool("iptables"), "-w", "-D", "INPUT", "-j", "STILL-INPUT"))
 		labtest.Check(t, s.daemon.WaitLog("iptables did not finish"))
 		s.awaitRules(want)
