@@ -112,7 +112,8 @@ func expectTable(t *testing.T, node *lab.Host, text string) {
 	t.Helper()
 	fresh := labtest.NewHost(t, lab.Native)
 	labtest.Check(t, fresh.Feed(text, "nft", "-f", "-"))
-	list := "nft --stateless list " + labtest.Shell(t, fresh, "nft list tables | tr -d '\\n'") + ` | sed 's/elements = //; s/[{}]//g' | tr , '\n' | sed 's/^\s*//; s/\s*$//' | grep . | sort`
+	// The entries that limit the rate of samples come and go with the traffic.
+	list := "nft --stateless list " + labtest.Shell(t, fresh, "nft list tables | tr -d '\\n'") + ` | sed 's/elements = //; s/[{}]//g' | tr , '\n' | sed 's/^\s*//; s/\s*$//' | grep . | grep -v 'timeout 1s *$' | sort`
 	if got, want := labtest.Shell(t, node, list), labtest.Shell(t, fresh, list); got != want {
 		t.Fatalf("the kernel has\n%s\nwhere a fresh render has\n%s", got, want)
 	}
