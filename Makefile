@@ -14,8 +14,9 @@ DESTDIR ?=
 
 .PHONY: build install demo lint test test-tools rpm test-package bench soak clean
 
+# gRPC's tracing uses templates, which make the linker keep every method of every library.
 build:
-	CGO_ENABLED=0 go build -trimpath -ldflags '$(LDFLAGS)' -o bin/stillproxy .
+	CGO_ENABLED=0 go build -trimpath -tags grpcnotrace -ldflags '$(LDFLAGS)' -o bin/stillproxy .
 
 # sudo's PATH often lacks go. Then what "make" has built is installed.
 install: $(if $(shell command -v go),build)

@@ -30,7 +30,7 @@ mkdir -p "$sources"/{man,doc/examples,licenses}
 find packaging -maxdepth 1 -type f -exec cp -t "$sources" {} +
 
 export CGO_ENABLED=0
-build() { go build -trimpath -ldflags "-s -w -X stillproxy/internal/version.Version=$version" -o "$1" .; }
+build() { go build -trimpath -tags grpcnotrace -ldflags "-s -w -X stillproxy/internal/version.Version=$version" -o "$1" .; }
 GOOS=linux GOARCH=$goarch build "$sources/stillproxy"
 
 # The commands describe themselves, which takes a binary that runs here.

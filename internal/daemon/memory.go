@@ -1,9 +1,14 @@
 package daemon
 
 import (
+	"os"
+	"regexp"
 	"runtime"
 	"runtime/debug"
+	"strconv"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 const (
@@ -37,6 +42,19 @@ func (k *heapKeeper) tidy(now time.Time) {
 	if heapSize() > k.tidySize+spareHeap {
 		debug.FreeOSMemory()
 		k.tidySize = heapSize()
+	}
+}
+
+// releaseStartPages unmaps the pages of the program that have been read so far. Many served only to
+// set up libraries of other commands, such as etcd's client. Those that are needed come back when used.
+func releaseStartPages() {
+	maps, _ := os.ReadFile("/proc/self/smaps")
+	// A file's read-only mapping, unless the loader has changed pages in it.
+	unchanged := regexp.MustCompile(`(?m)^(\w+)-(\w+) r-.p .* /.*\n(?:[A-Z].*\n)+?Anonymous: +0 kB`)
+	for _, m := range unchanged.FindAllStringSubmatch(string(maps), -1) {
+		from, _ := strconv.ParseUint(m[1], 16, 64)
+		to, _ := strconv.ParseUint(m[2], 16, 64)
+		_, _, _ = unix.Syscall(unix.SYS_MADVISE, uintptr(from), uintptr(to-from), unix.MADV_DONTNEED)
 	}
 }
 
