@@ -14,6 +14,7 @@ import (
 
 	"github.com/spf13/pflag"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"go.etcd.io/etcd/client/pkg/v3/srv"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
@@ -167,11 +168,17 @@ func dial(ctx context.Context, config clientv3.Config, m *member) (_ *member, er
 }
 
 // revision returns the cluster's. A member can answer only while it is in touch with a leader.
+// It asks in a transaction, so that in etcd's metrics only our lists count as reads.
 func (m *member) revision(ctx context.Context) (int64, error) {
 	ctx, cancel := context.WithTimeout(clientv3.WithRequireLeader(ctx), m.patience)
 	defer cancel()
 	count := &pb.RequestOp_RequestRange{RequestRange: &pb.RangeRequest{Key: m.key, CountOnly: true}}
 	answer, err := m.kv.Txn(ctx, &pb.TxnRequest{Success: []*pb.RequestOp{{Request: count}}})
+	if errors.Is(rpctypes.Error(err), rpctypes.ErrNoSpace) {
+		// A full etcd 3.2 refuses even a transaction that only reads.
+		plain, err := m.kv.Range(ctx, count.RequestRange)
+		return plain.GetHeader().GetRevision(), err
+	}
 	return answer.GetHeader().GetRevision(), err
 }
 

@@ -99,6 +99,9 @@ func TestAMemberWithoutALeaderIsLeft(t *testing.T) {
 	startPublisher(t, h, "ETCDCTL_ENDPOINTS="+endpoints)
 	_, started, _ := strings.Cut(awaitText(t, log, "publishing to"), "publishing to")
 	used := slices.IndexFunc(members, func(m *member) bool { return strings.Contains(started, url(m.host, 2379)) })
+	if used < 0 {
+		t.Fatal("the log names no member")
+	}
 	cut, other := members[used].host, url(members[(used+1)%3].host, 2379)
 
 	labtest.Shell(t, cut, "iptables -I INPUT -p tcp -m multiport --ports 2380 -j DROP")
@@ -156,6 +159,18 @@ func TestHeartbeatsOfNodesPublishNothing(t *testing.T) {
 	if after := reads(); after != before {
 		t.Errorf("etcd was read again: from %s to %s", before, after)
 	}
+}
+
+func TestAFullEtcdIsStillRead(t *testing.T) {
+	t.Parallel()
+	h := labtest.NewHost(t, lab.NFT)
+	members, endpoints := startEtcd(t, h)
+	etcdctl(t, h, endpoints, "put", "/stillproxy/web.toml", webAt("172.20.0.1"))
+	members[0].kill()
+	h.Setenv("ETCD_QUOTA_BACKEND_BYTES", "1")
+	members[0].start(t)
+	etcdctl(t, h, endpoints, "get", "/a")
+	labtest.Check(t, os.MkdirAll(h.SourceDir(), 0o755), exporter(t, h).Run())
 }
 
 func TestThePublisherLogsInServesAndTellsSystemd(t *testing.T) {
