@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -17,7 +18,7 @@ import (
 
 const (
 	pageSize = 1000
-	// watchLag is how long a watch is given to deliver what was written before a check of etcd's revision.
+	// watchLag is how long a watch must be quiet to count as up to date. etcd serves one that is behind every 100 ms.
 	watchLag = 250 * time.Millisecond
 	// backlog is how many answers may wait. Beyond it, etcd keeps them.
 	backlog = 4096
@@ -49,8 +50,8 @@ func (e *Exporter) spans() (spans []span) {
 }
 
 // session runs work on one member, and ends it when that member stops answering.
-// Each second, confirm is given etcd's revision. A slow etcd gets more time after each failure.
-func (e *Exporter) session(ctx context.Context, failures int, confirm func(context.Context, int64), work func(context.Context, *member) error) error {
+// Each second, checks is offered etcd's revision. A slow etcd gets more time after each failure.
+func (e *Exporter) session(ctx context.Context, failures int, checks chan<- int64, work func(context.Context, *member) error) error {
 	ctx, end := context.WithCancelCause(ctx)
 	defer end(nil)
 	m, err := e.etcd.connect(ctx, []byte(e.spans()[0].from), time.Duration(3+min(failures, 7))*time.Second)
@@ -59,16 +60,19 @@ func (e *Exporter) session(ctx context.Context, failures int, confirm func(conte
 	}
 	defer m.Close()
 	go func() {
-		for highest := int64(0); pause(ctx, time.Second-watchLag); {
+		for highest := int64(0); pause(ctx, time.Second); {
 			revision, err := m.revision(ctx)
 			if err == nil && revision < highest {
 				err = errors.New("its revision went back, as after a restore")
 			}
 			if err != nil {
 				end(err)
-			} else if pause(ctx, watchLag) {
-				highest = revision
-				confirm(ctx, revision)
+				return
+			}
+			highest = revision
+			select {
+			case checks <- revision:
+			default:
 			}
 		}
 	}()
@@ -105,11 +109,11 @@ func (e *Exporter) list(ctx context.Context, m *member, visit func(*mvccpb.KeyVa
 func (e *Exporter) follow(ctx context.Context, failures int, updates chan<- update) error {
 	// What arrives during the list waits here.
 	waiting := make(chan update, backlog)
-	confirm := func(ctx context.Context, revision int64) { send(ctx, waiting, update{revision: revision}) }
-	return e.session(ctx, failures, confirm, func(ctx context.Context, m *member) error {
+	checks := make(chan int64)
+	return e.session(ctx, failures, checks, func(ctx context.Context, m *member) error {
 		// Watches that begin at the present are served in the order of the writes. Those
 		// that begin in the past catch up one by one. So the list comes second.
-		if err := e.watch(ctx, m, waiting); err != nil {
+		if err := e.watch(ctx, m, checks, waiting); err != nil {
 			return err
 		}
 		store := kube.NewStore(e.from)
@@ -136,37 +140,71 @@ func (e *Exporter) follow(ctx context.Context, failures int, updates chan<- upda
 }
 
 // watch returns when all spans are being watched. They share a stream, which keeps their events in order.
-func (e *Exporter) watch(ctx context.Context, m *member, updates chan<- update) error {
+// A revision from checks is passed on only when the stream has shown that it holds nothing back.
+func (e *Exporter) watch(ctx context.Context, m *member, checks <-chan int64, updates chan<- update) error {
 	stream, err := pb.NewWatchClient(m.ActiveConnection()).Watch(ctx)
 	if err != nil {
 		return err
 	}
-	receive := func() (created bool, err error) {
-		answer, err := stream.Recv()
-		switch {
-		case err != nil:
-			return false, err
-		case answer.Canceled || answer.CompactRevision != 0:
-			return false, errors.New("the watch was ended: " + cmp.Or(answer.CancelReason, "its revision has been compacted"))
-		case len(answer.Events) > 0:
-			send(ctx, updates, update{events: answer.Events, revision: answer.Events[len(answer.Events)-1].Kv.ModRevision})
-		}
-		return answer.Created, nil
+	create := func(s span) {
+		request := &pb.WatchCreateRequest{Key: []byte(s.from), RangeEnd: []byte(s.to)}
+		_ = stream.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: request}}) // Recv has the cause
 	}
-	for _, s := range e.spans() {
-		create := &pb.WatchCreateRequest{Key: []byte(s.from), RangeEnd: []byte(s.to)}
-		_ = stream.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: create}}) // Recv has the cause
-		for created := false; !created; {
-			if created, err = receive(); err != nil {
+	var busy atomic.Bool
+	// receive passes events on until a request to create a watch is answered.
+	receive := func(refusalIsFine bool) error {
+		for {
+			answer, err := stream.Recv()
+			switch {
+			case err != nil:
 				return err
+			case answer.Created && (refusalIsFine || !answer.Canceled):
+				return nil
+			case answer.Canceled || answer.CompactRevision != 0:
+				return errors.New("the watch was ended: " + cmp.Or(answer.CancelReason, "its revision has been compacted"))
+			case len(answer.Events) > 0:
+				busy.Store(true)
+				send(ctx, updates, update{events: answer.Events, revision: answer.Events[len(answer.Events)-1].Kv.ModRevision})
 			}
 		}
 	}
+	for _, s := range e.spans() {
+		create(s)
+		if err := receive(false); err != nil {
+			return err
+		}
+	}
+	echoes := make(chan struct{}, 1)
+	go func() {
+		err := receive(true)
+		for ; err == nil; err = receive(true) {
+			echoes <- struct{}{}
+		}
+		send(ctx, updates, update{err: err})
+	}()
 	go func() {
 		for {
-			if _, err := receive(); err != nil {
-				send(ctx, updates, update{err: err})
+			var u update
+			select {
+			case <-ctx.Done():
 				return
+			case u.revision = <-checks:
+			}
+			busy.Store(false)
+			pause(ctx, watchLag)
+			// Every etcd refuses an empty span, and the refusal queues behind what is on its way to us.
+			create(span{string(m.key) + "b", string(m.key) + "a"})
+			select {
+			case <-ctx.Done():
+			case <-time.After(e.timeout):
+				u.err = errors.New("the watch does not answer")
+			case <-echoes:
+			}
+			if busy.Load() {
+				u.revision = 0 // more may follow, and the events name their own
+			}
+			if ctx.Err() == nil {
+				send(ctx, updates, u)
 			}
 		}
 	}()

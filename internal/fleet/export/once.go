@@ -75,7 +75,7 @@ func (e *Exporter) dump(ctx context.Context, f *os.File) error {
 		return err
 	}
 	for failures := 0; ; failures++ {
-		err := e.session(ctx, failures, func(context.Context, int64) {}, list)
+		err := e.session(ctx, failures, nil, list)
 		switch {
 		case err == nil:
 			text, _ := json.Marshal(kvs) // it has only bytes and numbers

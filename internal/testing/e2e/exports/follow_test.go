@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -161,6 +162,36 @@ func TestHeartbeatsOfNodesPublishNothing(t *testing.T) {
 	}
 }
 
+func TestAPublisherThatFellBehindACompactionCatchesUp(t *testing.T) {
+	t.Parallel()
+	h := labtest.NewHost(t, lab.NFT)
+	_, endpoints := startEtcd(t, h)
+	etcdctl(t, h, endpoints, "put", "/stillproxy/web.toml", webAt("172.20.0.1"))
+	log, err := os.Create(h.Path("publisher.log"))
+	labtest.Check(t, err)
+	defer log.Close()
+	args := exporterArgs(t, h, "STILLPROXY_PUBLISH_FILE="+publishedFile(h), "STILLPROXY_PUBLISH_STATE_DIR="+h.Path("publish"))
+	cmd := h.Command("env", append(args, "--publish")...)
+	cmd.Stderr = log
+	labtest.Check(t, cmd.Start())
+	t.Cleanup(func() { _, _ = cmd.Process.Kill(), cmd.Wait() })
+	awaitText(t, publishedFile(h), "172.20.0.1")
+
+	// These writes are more than the connection and etcd's queue for it hold.
+	labtest.Check(t, cmd.Process.Signal(syscall.SIGSTOP))
+	encode := func(text string) string { return base64.StdEncoding.EncodeToString([]byte(text)) }
+	put := fmt.Sprintf(`{"key":%q,"value":%q}`, encode("/stillproxy/filler"), encode(strings.Repeat("x", 16<<10)))
+	labtest.Check(t, h.Run("curl", "-sf", "--noproxy", "*", "-d", put, endpoints+"/v3/kv/put?[1-1500]"))
+	etcdctl(t, h, endpoints, "put", "/stillproxy/web.toml", webAt("172.20.0.2"))
+	etcdctl(t, h, endpoints, "put", "/other", "x")
+	etcdctl(t, h, endpoints, "compaction", "1504")
+	labtest.Check(t, cmd.Process.Signal(syscall.SIGCONT))
+	if text := awaitText(t, publishedFile(h), "source_revision = 1504\n"); !strings.Contains(text, "172.20.0.2") {
+		t.Error(text)
+	}
+	t.Log(contentOf(t, log.Name()))
+}
+
 func TestAFullEtcdIsStillRead(t *testing.T) {
 	t.Parallel()
 	h := labtest.NewHost(t, lab.NFT)
@@ -205,6 +236,9 @@ func TestThePublisherLogsInServesAndTellsSystemd(t *testing.T) {
 	if text := labtest.Shell(t, h, "curl -s --noproxy '*' http://127.0.0.1:8008/services.toml"); !strings.Contains(text, "172.20.0.1") {
 		t.Errorf("it serves:\n%s", text)
 	}
+	// A renewal names the revision of a write that no watch saw.
+	etcdctl(t, h, endpoints, "--user=root:r", "put", "/registry/secrets/default/db.toml", canary)
+	awaitNotice(socket, "source revision 4")
 	members[0].kill()
 	awaitNotice(socket, "STATUS=failing: etcd failed")
 	awaitNotice(socket, "WATCHDOG=1")
