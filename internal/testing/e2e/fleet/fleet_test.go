@@ -32,7 +32,11 @@ func TestThreeNodesFollowTwoMastersAndLoseNothingWithOne(t *testing.T) {
 		}
 		deploy := func(pod *lab.Host, more ...string) int64 {
 			t.Helper()
-			revision := f.write(append(more, putSlice("web", pod.IP.String()))...)
+			// One key at a time, as an API server writes.
+			for _, command := range more {
+				f.write(command)
+			}
+			revision := f.write(putSlice("web", pod.IP.String()))
 			labtest.Stillproxy(t, l.Outside, "nodes", "--at-least", fmt.Sprint(revision), "--wait", "60s", l.NodeA.IP.String(), l.NodeB.IP.String(), l.Master.IP.String())
 			for _, node := range nodes {
 				labtest.Expect(t, node, web, pod.Name)
