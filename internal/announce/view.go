@@ -45,7 +45,7 @@ var (
 	unannounced  = conditions.Define("floating-unannounced", conditions.LosesTraffic)
 	conflict     = conditions.Define("floating-conflict", conditions.LosesTraffic)
 	unserved     = conditions.Define("floating-unserved", conditions.LosesTraffic)
-	groupBroken  = conditions.Define("floating-peers", conditions.Stale)
+	groupBroken  = conditions.Define("floating-peers", conditions.Exposed)
 	peerDown     = conditions.Define("floating-peer-down", conditions.Note)
 	notCandidate = conditions.Define("floating-ineligible", conditions.Note)
 )

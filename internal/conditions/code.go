@@ -21,6 +21,8 @@ const (
 	Note
 	// Stale means that something is not as it was asked for, and the last good goes on serving.
 	Stale
+	// Exposed means that connections still work, but a safeguard such as fail-over does not.
+	Exposed
 	// LosesTraffic means that some connections fail.
 	LosesTraffic
 	// Failing means that the kernel's rules do not match the active configuration.

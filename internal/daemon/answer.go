@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"strings"
 
 	"stillproxy/internal/conditions"
 	"stillproxy/internal/control"
@@ -75,7 +74,7 @@ func (d *daemon) answer(ctx context.Context, request control.Request) control.An
 func excuseOutages(report *control.Report) {
 	own, others := []conditions.Condition{}, []conditions.Condition{}
 	for _, p := range report.Problems {
-		if p.Code.Effect() == conditions.LosesTraffic || strings.HasPrefix(string(p.Code), "floating-") {
+		if effect := p.Code.Effect(); effect == conditions.Exposed || effect == conditions.LosesTraffic {
 			others = append(others, p)
 		} else {
 			own = append(own, p)
