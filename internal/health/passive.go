@@ -91,7 +91,7 @@ func (c *Checker) suspectOf(name services.Name, port services.Port, target netip
 	if s == nil {
 		s = &suspect{
 			Finding: Finding{Service: name, Address: target},
-			span:    port.Last() - port.Port, wake: nudge.New(), failed: map[netip.Addr]time.Time{},
+			span:    port.Last() - port.Port, wake: nudge.New(), failed: map[netip.Addr]failures{},
 		}
 		if c.suspects[name] == nil {
 			c.suspects[name] = map[netip.AddrPort]*suspect{}

@@ -242,3 +242,29 @@ func TestSuspicionOnlyHurriesAHealthCheck(t *testing.T) {
 		}
 	})
 }
+
+func TestOneLostSYNDoesNotCountAgainstAClientForEver(t *testing.T) {
+	withRig(t, func(t *testing.T, r *rig) {
+		r.set(unchecked())
+		r.fault(errSilent, first) // a policy lets in only alice
+		r.resend(alice, first)
+		r.serve(alice)
+		for range 30 {
+			r.outAfter(time.Second, "")
+			r.resend(bob, first)
+		}
+		r.resend(alice, first)
+		r.outAfter(6*time.Second, first)
+	})
+}
+
+func TestSuspectIsPutBackWhenItAnswersAClient(t *testing.T) {
+	withRig(t, func(t *testing.T, r *rig) {
+		r.set(unchecked())
+		r.fault(errSilent, first)
+		r.resend(bob, first)
+		r.outAfter(time.Minute, first)
+		r.serve(alice) // through another service
+		r.outAfter(4*time.Second, "")
+	})
+}

@@ -44,14 +44,16 @@ type suspect struct {
 	span uint16 // further ports of a range
 	here services.Locality
 	wake nudge.Chan
-	// failed has each client's first failure since the target last passed a probe, and latest the last of any.
-	failed map[netip.Addr]time.Time
+	// failed has each client's failures since the target last passed a probe, and latest the last of any.
+	failed map[netip.Addr]failures
 	latest time.Time
 
 	out   bool
 	since time.Time
 	cause string
 }
+
+type failures struct{ first, last time.Time }
 
 func (s *suspect) isOut() bool { return s != nil && s.out }
 
@@ -61,8 +63,11 @@ func (s *suspect) note(failure traffic.Event) {
 		// The first SYN was lost a second ago. Half of that allows for reports that come late.
 		s.latest = s.latest.Add(-time.Second / 2)
 	}
-	if client := failure.Client.Addr(); s.failed[client].IsZero() && len(s.failed) < maxClients {
-		s.failed[client] = s.latest
+	client := failure.Client.Addr()
+	if earlier, known := s.failed[client]; known {
+		s.failed[client] = failures{earlier.first, s.latest}
+	} else if len(s.failed) < maxClients {
+		s.failed[client] = failures{s.latest, s.latest}
 	}
 	s.wake.Send()
 }
@@ -177,14 +182,16 @@ func (c *Checker) servesClients(s *suspect, failedAt, deadline time.Time) bool {
 		lastAnswer := c.clients.lastAnswer(s.Address, s.span)
 		lost, strangers := 0, 0
 		c.mu.Lock()
-		for client, first := range s.failed {
+		for client, failed := range s.failed {
 			known := false
 			for _, source := range table.sourcesOf(client) {
 				known = known || served[source]
-				delete(yetToFail, source)
+				if !lastAnswer.After(failed.last) { // Or else that answer may have been to this client.
+					delete(yetToFail, source)
+				}
 			}
 			switch {
-			case lastAnswer.After(first): // It failed while others were served, so it is blocked.
+			case lastAnswer.After(failed.first): // It failed while others were served, so it is blocked.
 			case known:
 				lost++
 			default:
@@ -218,11 +225,13 @@ func (c *Checker) awaitReturn(s *suspect, port *sourcePort) {
 	}
 }
 
-// staysOut puts a suspect back after enough good probes in a row, or when its time is up.
+// staysOut puts a suspect back after enough good probes in a row, when it has answered
+// a client after all, as through another service, or when its time is up.
 func (c *Checker) staysOut(s *suspect, good int) bool {
+	lastAnswer := c.clients.lastAnswer(s.Address, s.span)
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if s.out && (good >= returnRise || time.Since(s.since) > longestOut) {
+	if s.out && (good >= returnRise || lastAnswer.After(s.since) || time.Since(s.since) > longestOut) {
 		clear(s.failed)
 		s.wake.Clear()
 		c.setOut(s, false)
