@@ -127,6 +127,9 @@ func (j *judge) lookUp(p *packet) {
 	case gone && p.sample == plan.SampleAccepted:
 		// It has an entry, so that is in a conntrack zone of another program's, where we do not look.
 		j.blind = p.seen
+	case err == nil && p.sample == plan.SampleFirst && flow.Accepted && flow.Target != flow.Dialled:
+		// Another program's chain, such as Calico's, may accept the SYN-ACK before ours logs it.
+		j.noteAnswer(flow.Target, p.seen)
 	case err != nil || !flow.Unanswered:
 	case p.sample == plan.SampleResent || p.noWay:
 		j.reportFlow(Unanswered, p, flow)

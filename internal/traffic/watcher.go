@@ -80,7 +80,9 @@ func (w *Watcher) noteAnswer(endpoint netip.AddrPort, at time.Time) {
 	if w.answered == nil {
 		w.answered = map[netip.AddrPort]time.Time{}
 	}
-	w.answered[endpoint] = at
+	if at.After(w.answered[endpoint]) {
+		w.answered[endpoint] = at
+	}
 }
 
 func (w *Watcher) forgetAnswers(now time.Time) {
