@@ -34,11 +34,22 @@ func TestSilentEndpointFailsNoConnectionAndComesBack(t *testing.T) {
 
 func TestRefusingEndpointIsOutUntilARestart(t *testing.T) {
 	withService(t, onePort+four, func(t *testing.T, l *lab.Lab) {
-		labtest.Expect(t, l.A1, web, "a2 b1 b2 b3")
-		stop := connect(t, l.A1, web)
-		l.B1.Echo.Stop()
-		awaitLog(t, l, "endpoint is down", 1)
-		t.Logf("%d connections failed", failures(stop()))
+		// Chance or a busy machine can spoil one try, but not all.
+		for try := 1; ; try++ {
+			labtest.Expect(t, l.A1, web, "a2 b1 b2 b3")
+			stop := connect(t, l.A1, web)
+			l.B1.Echo.Stop()
+			awaitLog(t, l, "endpoint is down", try)
+			failed := failures(stop())
+			t.Logf("%d connections failed", failed)
+			if failed <= 5 {
+				break
+			} else if try == 4 {
+				t.Fatal("more than 5 connections failed in each try")
+			}
+			labtest.Check(t, l.B1.Echo.Start())
+			awaitLog(t, l, "endpoint is up", try)
+		}
 		labtest.Expect(t, l.A1, web, "a2 b2 b3")
 		expectIn(t, metrics(t, l), `stillproxy_passive_check_out{reason="refusing"`)
 
