@@ -98,8 +98,9 @@ func (e *exam) losesConnections(s stop) bool {
 		return true
 	}
 	// A firewall may well keep outsiders from a port, and a second LAN may have no clients.
+	// But one that means to stops their requests, not the replies.
 	blanket := s.rule == nil || s.rule.Text == "" || s.rule.Chain.Base && s.rule.Unconditional()
-	return blanket && s.Client.Link == e.wayOut(services.FamilyOf(s.To.Addr())).Device
+	return (blanket || s.way.Reply) && s.Client.Link == e.wayOut(services.FamilyOf(s.To.Addr())).Device
 }
 
 func (e *exam) fromOutside(s stop) bool {

@@ -73,6 +73,9 @@ func TestACertainOutageDegradesUntilItIsFixed(t *testing.T) {
 		"forwarding off":  {"echo 0 > /proc/sys/net/ipv4/conf/flannel.1/forwarding", "path", "flannel.1/forwarding", ""},
 		"NOTRACK":         {"iptables -t raw -A PREROUTING -d 172.21.0.0/16 -j NOTRACK", "firewall", "raw PREROUTING", ""},
 		"other variant":   {"OTHER -P FORWARD DROP", "other-backend", "its policy is to drop", "OTHER -P FORWARD ACCEPT"},
+		"replies to outsiders": {
+			"iptables -t mangle -A FORWARD -o eth0 -p tcp --sport 8080 -j DROP", "firewall", "the replies to traffic from outside", "",
+		},
 		"nftables": {
 			"nft 'add table inet wall; add chain inet wall forward { type filter hook forward priority 0; policy drop; }'",
 			"nftables", "inet wall", "nft delete table inet wall",
