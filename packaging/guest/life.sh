@@ -212,7 +212,9 @@ lose_the_modules() {
 	# A table with a chain in it keeps its module in use.
 	iptables -t nat -X
 	iptables -X
-	rmmod iptable_nat iptable_filter ip_tables
+	iptables -t mangle -F
+	iptables -t mangle -X
+	rmmod iptable_nat iptable_mangle iptable_filter ip_tables
 	kill -CONT "$daemon"
 	await '^pod2$' from node 172.21.1.2:80
 	expect "^$daemon$" unit MainPID
