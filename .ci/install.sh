@@ -24,6 +24,10 @@ ss               iproute2        iproute
 setpriv          util-linux      util-linux
 curl             curl            curl
 nginx            nginx           nginx
+bird             bird2           bird
+conntrackd       conntrackd      conntrack-tools
+redis-server     redis-server    redis
+vsftpd           vsftpd          vsftpd
 ansible-playbook ansible-core    ansible-core
 promtool         prometheus      golang-github-prometheus
 openssl          openssl         openssl

@@ -76,6 +76,8 @@ func (s *Service) Equal(o *Service) bool {
 		s.ExternalPolicy == o.ExternalPolicy &&
 		s.InternalPolicy == o.InternalPolicy &&
 		s.PassiveCheck == o.PassiveCheck &&
+		s.Balance == o.Balance &&
+		s.SourceAddress.Equal(o.SourceAddress) &&
 		s.Affinity == o.Affinity &&
 		s.AffinityTimeout == o.AffinityTimeout &&
 		slices.Equal(s.ClusterIPs, o.ClusterIPs) &&
@@ -96,6 +98,7 @@ func (e Endpoint) equal(o Endpoint) bool {
 		e.Port == o.Port &&
 		e.Weight == o.Weight &&
 		e.Backup == o.Backup &&
+		e.HealthCheck == o.HealthCheck &&
 		e.State == o.State &&
 		e.Maintenance == o.Maintenance &&
 		(e.Ports == nil) == (o.Ports == nil) && maps.Equal(e.Ports, o.Ports) &&

@@ -19,6 +19,7 @@ func full() *Service {
 		Ports:   map[string]uint16{"http": 81},
 		Hints:   &Hints{Zones: []string{"west"}, Nodes: []string{"node-b"}},
 	}
+	s.SourceAddress.Pool = []netip.Addr{ip("192.0.2.9")}
 	return s
 }
 

@@ -33,6 +33,12 @@ func (s *Service) digest() digest {
 	if s.PassiveCheck == Off {
 		r = r.text("no passive check")
 	}
+	if s.Balance != BalanceRandom {
+		r = r.text("balance").number(int(s.Balance))
+	}
+	if !s.SourceAddress.IsNode() {
+		r = r.text("source address").text(s.SourceAddress.String())
+	}
 	return sha256.Sum256(r)
 }
 
@@ -78,12 +84,15 @@ func (r record) endpoints(s *Service, ports []Port) record {
 }
 
 func (r record) endpoint(e *Endpoint, ports []Port) record {
-	// Both marks begin with the unspecified address, which no endpoint has.
+	// These marks begin with the unspecified address, which no endpoint has.
 	if e.Host != "" {
 		r = r.address(netip.Addr{}).text(e.Host)
 	}
 	if e.Maintenance {
 		r = r.address(netip.Addr{}).text("")
+	}
+	if e.HealthCheck == Off {
+		r = r.address(netip.Addr{}).text("no health check")
 	}
 	r = r.address(e.Address).text(strings.ToLower(e.Node)).text(e.Hostname).number(e.Share()).flag(e.Backup).number(int(e.State))
 	for _, p := range ports {
@@ -110,6 +119,12 @@ func (r record) healthCheck(s *Service) record {
 	}
 	if h.WhenAllFail != "" {
 		r = r.text("when all fail").text(string(h.WhenAllFail))
+	}
+	if h.Send != "" || h.Expect != "" {
+		r = r.text("dialogue").text(h.Send).text(h.Expect)
+	}
+	if h.CloseConnections {
+		r = r.text("close connections")
 	}
 	return r
 }

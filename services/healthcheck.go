@@ -16,11 +16,15 @@ type HealthCheck struct {
 	Host string // for HTTP and HTTPS: the Host header and TLS server name; empty means the address
 	// ExpectStatus lists the good HTTP statuses in order, as in "200, 204". Empty means 200 to 399.
 	ExpectStatus string
+	// Send is written to a TCP or UDP endpoint, and may hold a password. Expect must stand in the reply.
+	Send, Expect string
 	Interval     time.Duration
 	Timeout      time.Duration
 	Fall         int // failures in a row that take an endpoint out
 	Rise         int // successes in a row that bring it back
 	WhenAllFail  Fallback
+	// CloseConnections ends the open connections of an endpoint that goes down.
+	CloseConnections bool
 }
 
 // Fallback says what becomes of new connections while every endpoint fails its check.
@@ -48,7 +52,7 @@ func DefaultHealthCheck(t ProbeType) HealthCheck {
 }
 
 func (h *HealthCheck) suits(p Port) bool {
-	if h.Type == ProbeDNS {
+	if h.Type == ProbeDNS || h.Type == ProbeUDP {
 		return p.Protocol == UDP
 	}
 	return p.Protocol == TCP

@@ -23,6 +23,8 @@ const (
 	KeyHealthCheckNodePort      Key = "health_check_node_port"
 	KeyExternalPolicy           Key = "external_traffic_policy"
 	KeyInternalPolicy           Key = "internal_traffic_policy"
+	KeySourceAddress            Key = "source_address"
+	KeyBalance                  Key = "balance"
 	KeyAffinity                 Key = "session_affinity"
 	KeyAffinityTimeout          Key = "session_affinity_timeout"
 	KeyHealthCheck              Key = "health_check"

@@ -118,6 +118,10 @@ func (s *Service) take(key Key, from *Service) {
 		s.ExternalPolicy = from.ExternalPolicy
 	case KeyInternalPolicy:
 		s.InternalPolicy = from.InternalPolicy
+	case KeySourceAddress:
+		s.SourceAddress = from.SourceAddress
+	case KeyBalance:
+		s.Balance = from.Balance
 	case KeyAffinity:
 		s.Affinity = from.Affinity
 	case KeyAffinityTimeout:

@@ -36,6 +36,9 @@ type Service struct {
 	ExternalPolicy Policy
 	InternalPolicy Policy
 
+	SourceAddress SourceAddress
+
+	Balance         Balance
 	Affinity        Affinity
 	AffinityTimeout time.Duration // zero means DefaultAffinityTimeout
 
@@ -76,6 +79,8 @@ type Endpoint struct {
 	Weight uint16 // zero means 1
 	Backup bool
 	State  State
+	// HealthCheck is Off for an endpoint that is never probed, and never fails.
+	HealthCheck Switch
 	// Maintenance is set by the setting of that name, and never by a definition.
 	Maintenance bool
 	Hints       *Hints // may be nil

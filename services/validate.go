@@ -13,6 +13,7 @@ import (
 
 const (
 	maxAffinityTimeout = 24 * time.Hour
+	maxProbeText       = 1024
 	minProbeTime       = 10 * time.Millisecond
 )
 
@@ -31,6 +32,7 @@ func (s *Service) Validate() (problems, warnings []conditions.Condition) {
 	}
 	v.outsideAddresses(KeyExternalIPs, "external IP", v.ExternalIPs)
 	v.outsideAddresses(KeyLoadBalancerIPs, "load balancer IP", v.LoadBalancerIPs)
+	v.sourceAddress()
 	v.affinity()
 	v.healthCheck()
 	return v.problems, v.warnings
@@ -161,6 +163,15 @@ func (v *validation) familyFrom(withoutClusterIP string) string {
 	return "cluster IP"
 }
 
+func (v *validation) sourceAddress() {
+	for _, ip := range v.SourceAddress.Pool {
+		v.address(KeySourceAddress, "source address", ip)
+	}
+	if count := len(v.SourceAddress.Pool); count > MaxSourcePool {
+		v.fail(KeySourceAddress, "source_address has %d addresses: list at most %d", count, MaxSourcePool)
+	}
+}
+
 func (v *validation) affinity() {
 	if t := v.AffinityTimeout; t < 0 || t > maxAffinityTimeout || t%time.Second != 0 {
 		v.fail(KeyAffinityTimeout, "session_affinity_timeout is %s: use whole seconds, from 1s to 24h", t)
@@ -177,6 +188,12 @@ func (v *validation) healthCheck() {
 	}
 	if h.Interval < minProbeTime || h.Timeout < minProbeTime {
 		v.fail(KeyHealthCheck, "the health check's interval and timeout are %s and %s: use at least %s", h.Interval, h.Timeout, minProbeTime)
+	}
+	switch {
+	case h.Send+h.Expect != "" && h.Type != ProbeTCP && h.Type != ProbeUDP:
+		v.fail(KeyHealthCheck, `a %s health check has no send or expect: set type = "tcp" or "udp", or for HTTP use expect_status`, h.Type)
+	case max(len(h.Send), len(h.Expect)) > maxProbeText:
+		v.fail(KeyHealthCheck, "the health check's send or expect is too long: use at most %d bytes", maxProbeText)
 	}
 	if !h.Type.IsHTTP() {
 		for _, key := range [...][2]string{{"path", h.Path}, {"host", h.Host}, {"expect_status", h.ExpectStatus}} {

@@ -114,5 +114,6 @@ func (v *validation) repeatedEndpoints() {
 }
 
 func (e *Endpoint) sameSettings(other *Endpoint) bool {
-	return other.Share() == e.Share() && other.Backup == e.Backup && other.State == e.State && strings.EqualFold(other.Node, e.Node)
+	return other.Share() == e.Share() && other.Backup == e.Backup && other.State == e.State &&
+		other.HealthCheck == e.HealthCheck && strings.EqualFold(other.Node, e.Node)
 }

@@ -118,9 +118,10 @@ const (
 	ProbeHTTP
 	ProbeHTTPS
 	ProbeDNS
+	ProbeUDP
 )
 
-var probeWords = []string{"tcp", "http", "https", "dns"}
+var probeWords = []string{"tcp", "http", "https", "dns", "udp"}
 
 // ParseProbeType reads a health check's type in any letter case.
 func ParseProbeType(text string) (ProbeType, error) { return parseWord[ProbeType](text, probeWords) }

@@ -2,6 +2,7 @@ package config
 
 import (
 	"fmt"
+	"math"
 	"net/netip"
 	"slices"
 
@@ -15,6 +16,10 @@ type Announce struct {
 	KeyFile   string // absolute; may be empty with a single peer
 	Interface string // empty: the one whose subnet holds the address
 	Port      uint16
+	// Together lists groups of addresses that have one holder.
+	Together [][]netip.Addr
+	// RouteTable, unless zero, is the kernel table that gets a route for each address, in place of ARP and peers.
+	RouteTable uint32
 }
 
 const (
@@ -40,6 +45,8 @@ func (r reader) setAnnounce(table tomlvalue.Value) {
 		"key_file", tomlvalue.One(&a.KeyFile, r.path),
 		"interface", tomlvalue.One(&a.Interface, interfaceName),
 		"port", &a.Port,
+		"together", a.setTogether,
+		"route_table", tomlvalue.One(&a.RouteTable, tomlvalue.Between[uint32](0, math.MaxInt32)),
 	})
 	switch {
 	case given.Failed():
@@ -47,6 +54,8 @@ func (r reader) setAnnounce(table tomlvalue.Value) {
 	case !given.Has("addresses") && len(given) > 0:
 		table.Fail(`[announce] has no addresses: list the external IPs that may be announced, such as addresses = ["10.0.0.100"]`)
 	case len(a.Addresses) == 0:
+	case a.RouteTable != 0:
+		r.Announce = a
 	case len(a.Peers) == 0:
 		table.Fail(`[announce] has no peers: list every node that may hold the addresses, this one too, such as peers = ["10.0.0.1", "10.0.0.2"]`)
 	case len(a.Peers) > 1 && a.KeyFile == "":
@@ -93,6 +102,16 @@ func (a *Announce) setPeers(v tomlvalue.Value) {
 			seen = append(seen, addr)
 		}
 		return addr, err
+	})(v)
+}
+
+func (a *Announce) setTogether(v tomlvalue.Value) {
+	tomlvalue.List(&a.Together, func(item tomlvalue.Value) (group []netip.Addr, err error) {
+		if len(item.Items()) < 2 {
+			return nil, fmt.Errorf(`%s is not a group: write each as a list in the list, such as together = [["10.0.0.100", "10.1.0.100"]]`, item)
+		}
+		tomlvalue.List(&group, tomlvalue.Address)(item)
+		return group, nil
 	})(v)
 }
 

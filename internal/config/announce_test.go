@@ -9,9 +9,12 @@ import (
 func TestAnnounceSettings(t *testing.T) {
 	const addresses, peers, key = `addresses = ["10.0.0.100", "fd00::100/120"]`, `peers = ["10.0.0.1", "10.0.0.2"]`, `key_file = "a.key"`
 	for _, c := range [][]string{
-		{"{[10.0.0.100/32 fd00::100/120] [10.0.0.1 10.0.0.2] /etc/a.key  7956}", addresses, peers, key},
-		{"{[10.0.0.100/32] [10.0.0.1]  eth1 8000}", `addresses = "10.0.0.100"`, `peers = "10.0.0.1"`, `interface = "eth1"`, "port = 8000"},
-		{"{[] []   0}", "addresses = []", peers},
+		{"{[10.0.0.100/32 fd00::100/120] [10.0.0.1 10.0.0.2] /etc/a.key  7956 [] 0}", addresses, peers, key},
+		{"{[10.0.0.100/32] [10.0.0.1]  eth1 8000 [] 0}", `addresses = "10.0.0.100"`, `peers = "10.0.0.1"`, `interface = "eth1"`, "port = 8000"},
+		{"{[] []   0 [] 0}", "addresses = []", peers},
+		{"7956 [] 115}", addresses, "route_table = 115"},
+		{"7956 [[10.0.0.100 fd00::100]] 0}", addresses, peers, key, `together = [["10.0.0.100", "fd00::100"]]`},
+		{"is not a group", addresses, peers, key, `together = ["10.0.0.100"]`},
 		{"has no addresses", peers, key},
 		{"has no peers", addresses, key},
 		{"has no key_file", addresses, peers},

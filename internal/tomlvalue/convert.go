@@ -22,6 +22,12 @@ func Text(v Value) (string, error) {
 	return v.Peek(), nil
 }
 
+// Verbatim reads a string, and keeps the white space at its ends.
+func Verbatim(v Value) (string, error) {
+	_, err := Text(v)
+	return v.node.text, err
+}
+
 // Bool reads true or false.
 func Bool(v Value) (bool, error) {
 	text := v.Peek()
@@ -32,7 +38,7 @@ func Bool(v Value) (bool, error) {
 }
 
 // Between returns a converter for whole numbers from least to most.
-func Between[T ~int | ~uint8 | ~uint16](least, most T) func(Value) (T, error) {
+func Between[T ~int | ~uint8 | ~uint16 | ~uint32](least, most T) func(Value) (T, error) {
 	return func(v Value) (T, error) {
 		n, err := strconv.Atoi(v.Peek())
 		if err != nil || n < int(least) || n > int(most) {

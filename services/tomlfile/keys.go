@@ -37,7 +37,7 @@ var (
 	healthCheckAdvice = tomlvalue.Advice{
 		Guess: true,
 		Aliases: map[string]string{
-			"protocol": "type", "status": "expect_status", "expect": "expect_status", "periodseconds": "interval",
+			"protocol": "type", "status": "expect_status", "periodseconds": "interval",
 			"timeoutseconds": "timeout", "failurethreshold": "fall", "successthreshold": "rise",
 		},
 		Example: `health_check = { type = "http", path = "/healthz" }, or false for none`,

@@ -32,6 +32,8 @@ func serviceFields(s *services.Service) tomlvalue.Fields {
 		"health_check_node_port", tomlvalue.One(&s.HealthCheckNodePort, tomlvalue.Between[uint16](0, math.MaxUint16)),
 		"external_traffic_policy", tomlvalue.Word(&s.ExternalPolicy, services.ParsePolicy),
 		"internal_traffic_policy", tomlvalue.Word(&s.InternalPolicy, services.ParsePolicy),
+		"source_address", tomlvalue.One(&s.SourceAddress, readSourceAddress),
+		"balance", tomlvalue.Word(&s.Balance, services.ParseBalance),
 		"session_affinity", tomlvalue.Word(&s.Affinity, services.ParseAffinity),
 		"session_affinity_timeout", tomlvalue.One(&s.AffinityTimeout, affinityTimeout),
 		"health_check", tomlvalue.One(&s.HealthCheck, readHealthCheck),
@@ -45,6 +47,20 @@ func readSwitch(v tomlvalue.Value) (services.Switch, error) {
 		return services.On, nil
 	}
 	return services.Off, err
+}
+
+func readSourceAddress(v tomlvalue.Value) (a services.SourceAddress, err error) {
+	switch word := strings.ToLower(v.Peek()); {
+	case word == "node" || word == "client":
+		a.Client = word == "client"
+	case len(v.Items()) == 0 || word != "" && !strings.ContainsAny(word, ".:"):
+		err = fmt.Errorf(`%s is not known: use "node", "client", or a list of addresses`, v)
+	default:
+		tomlvalue.List(&a.Pool, tomlvalue.Address)(v)
+		slices.SortFunc(a.Pool, netip.Addr.Compare)
+		a.Pool = slices.Compact(a.Pool)
+	}
+	return a, err
 }
 
 // readService reads the table of a service or an override.
@@ -153,6 +169,7 @@ func readEndpoint(item tomlvalue.Value) (_ services.Endpoint, err error) {
 		"weight", tomlvalue.One(&e.Weight, weight),
 		"backup", &e.Backup,
 		"state", tomlvalue.Word(&e.State, services.ParseState),
+		"health_check", tomlvalue.One(&e.HealthCheck, readSwitch),
 		"for_zones", tomlvalue.List(&hints.Zones, hint),
 		"for_nodes", tomlvalue.List(&hints.Nodes, hint),
 	})
@@ -216,11 +233,14 @@ func readHealthCheck(table tomlvalue.Value) (*services.HealthCheck, error) {
 		"path", &h.Path,
 		"host", &h.Host,
 		"expect_status", tomlvalue.List(&statuses, tomlvalue.Between(200, 599)),
+		"send", tomlvalue.One(&h.Send, tomlvalue.Verbatim),
+		"expect", tomlvalue.One(&h.Expect, tomlvalue.Verbatim),
 		"interval", tomlvalue.One(&h.Interval, tomlvalue.ShortDuration),
 		"timeout", tomlvalue.One(&h.Timeout, tomlvalue.ShortDuration),
 		"fall", tomlvalue.One(&h.Fall, count),
 		"rise", tomlvalue.One(&h.Rise, count),
 		"when_all_fail", tomlvalue.Word(&h.WhenAllFail, services.ParseFallback),
+		"close_connections", &h.CloseConnections,
 	})
 	// What else is wrong with a check depends on its type and port.
 	if !table.IsTable() || given.Failed("type", "port") {

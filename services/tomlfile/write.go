@@ -128,6 +128,13 @@ func (t text) service(s *services.Service, allHints bool) text {
 	if s.InternalPolicy != services.PolicyCluster {
 		t = t.word(services.KeyInternalPolicy, s.InternalPolicy.String())
 	}
+	if s.SourceAddress.Client {
+		t = t.word(services.KeySourceAddress, s.SourceAddress.String())
+	}
+	t = inline(t, services.KeySourceAddress, s.SourceAddress.Pool, text.address)
+	if s.Balance != services.BalanceRandom {
+		t = t.word(services.KeyBalance, s.Balance.String())
+	}
 	if s.Affinity != services.AffinityNone {
 		t = t.word(services.KeyAffinity, s.Affinity.String())
 	}
@@ -175,7 +182,8 @@ func (t text) port(p services.Port) text {
 }
 
 func (t text) endpoint(e services.Endpoint, hints services.Hints) text {
-	if len(hints.Zones)+len(hints.Nodes) == 0 && e.Ports == nil && e.Node == "" && e.Hostname == "" && e.Share() == 1 && !e.Backup && e.State == services.Ready {
+	if len(hints.Zones)+len(hints.Nodes) == 0 && e.Ports == nil && e.Node == "" && e.Hostname == "" &&
+		e.Share() == 1 && !e.Backup && e.State == services.Ready && e.HealthCheck == services.On {
 		if e.Port == 0 && e.Host == "" {
 			return t.address(e.Address)
 		}
@@ -192,6 +200,9 @@ func (t text) endpoint(e services.Endpoint, hints services.Hints) text {
 	t = t.textField("node", e.Node, "").textField("hostname", e.Hostname, "").numberField("weight", e.Share(), 1)
 	if e.Backup {
 		t = t.raw(", backup = true")
+	}
+	if e.HealthCheck == services.Off {
+		t = t.raw(", health_check = false")
 	}
 	t = listField(t, "for_zones", hints.Zones, text.quoted)
 	t = listField(t, "for_nodes", hints.Nodes, text.quoted)
@@ -220,6 +231,10 @@ func (t text) healthCheck(h *services.HealthCheck) text {
 	t = t.numberField("port", int(h.Port), 0).textField("path", h.Path, "").textField("host", h.Host, "")
 	if h.ExpectStatus != "" {
 		t = t.raw(", expect_status = [").raw(h.ExpectStatus).raw("]")
+	}
+	t = t.textField("send", h.Send, "").textField("expect", h.Expect, "")
+	if h.CloseConnections {
+		t = t.raw(", close_connections = true")
 	}
 	t = t.textField("interval", duration(h.Interval), duration(usual.Interval))
 	t = t.textField("timeout", duration(h.Timeout), duration(usual.Timeout))

@@ -1,0 +1,2 @@
+// Package routed tests, with real packets, nodes that draw traffic by BGP.
+package routed
