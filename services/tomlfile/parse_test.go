@@ -126,6 +126,10 @@ func TestSpellingsMeanTheSame(t *testing.T) {
 		{`allow_from = "10.1.0.1"`, `allow_from = ["10.1.0.1/32"]`},
 		{`allow_from = "10.1.0.0/16"`, `allow_from = "10.1.2.3/16"`},
 		{"session_affinity = 'clientip'\nsession_affinity_timeout = 90", "session_affinity = 'ClientIP'\nsession_affinity_timeout = '1M 30S'", "session_affinity = 'ClientIP'\nsession_affinity_timeout = '90'"},
+		{`source_address = "client"`, `Source_Address = " Client "`},
+		{`source_address = "10.2.0.1"`, `source_address = ["10.2.0.1", "10.2.0.1"]`},
+		{`source_address = ["10.2.0.1", "fd00::1"]`, `source_address = ["FD00::1", "10.2.0.1"]`},
+		{``, `source_address = "NODE"`, `balance = "Random"`},
 		{`health_check = {}`, `health_check.type = "TCP"`, "[services.web.health_check]\ninterval = 1.0"},
 		{``, `health_check = false`, `endpoints = []`, `health_check_node_port = 0`, `external_traffic_policy = "cluster"`},
 	} {

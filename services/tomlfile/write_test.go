@@ -116,6 +116,8 @@ func (r random) service(n int) *services.Service {
 		ExternalPolicy: services.Policy(r.IntN(2)), InternalPolicy: services.Policy(r.IntN(2)),
 		Affinity: services.Affinity(r.IntN(2)), AffinityTimeout: pick(r, 0, 10*time.Second, time.Hour+time.Second, 10*time.Hour, 70*time.Minute),
 		HealthCheckNodePort: r.port(),
+		Balance:             services.Balance(r.IntN(3)),
+		SourceAddress:       pick(r, services.SourceAddress{}, services.SourceAddress{Client: true}, services.SourceAddress{Pool: []netip.Addr{r.address()}}),
 	}
 	switch r.IntN(12) {
 	case 0:
@@ -133,8 +135,9 @@ func (r random) service(n int) *services.Service {
 	s.Endpoints = some(r, func() services.Endpoint { return r.endpoint(s.Ports) })
 	if r.IntN(2) == 0 {
 		s.HealthCheck = &services.HealthCheck{
-			Type: services.ProbeType(r.IntN(4)), Port: r.port(), Path: pick(r, "", "/", `/é?a="\`),
+			Type: services.ProbeType(r.IntN(5)), Port: r.port(), Path: pick(r, "", "/", `/é?a="\`),
 			Interval: pick(r, time.Second, 10*time.Millisecond+time.Microsecond, time.Minute), Timeout: pick(r, time.Second, 1500*time.Millisecond),
+			Send: pick(r, "", "", " PING\r\n", "\x00é"), Expect: pick(r, "", "", "+PONG\n"), CloseConnections: r.IntN(2) == 0,
 			Fall: 1 + r.IntN(3), Rise: 1 + r.IntN(3),
 			WhenAllFail: []services.Fallback{"", services.FallbackRefuse, services.FallbackUse}[r.IntN(3)],
 		}
@@ -149,6 +152,7 @@ func (r random) endpoint(ports []services.Port) services.Endpoint {
 	}
 	e.Node, e.Hostname, e.Weight = pick(r, "", "Node-A.lan"), pick(r, "", "db-0"), pick[uint16](r, 0, 1, 1000)
 	e.Backup, e.State = r.IntN(3) == 0, services.State(r.IntN(3))
+	e.HealthCheck = services.Switch(r.IntN(2))
 	if e.Port == 0 && r.IntN(2) == 0 {
 		e.Ports = map[string]uint16{}
 		for _, p := range ports[r.IntN(len(ports)+1):] {
