@@ -136,6 +136,10 @@ func (hop Hop) Unasked() bool {
 // LookUp asks the kernel, which applies its routing rules and its reverse-path filter.
 // It makes its own request, as the library's has no protocol and no ports.
 func (h *Host) LookUp(q Query) Hop {
+	if !q.To.IsValid() {
+		// The kernel would refuse it too, and complain in its log.
+		return Hop{Err: unix.EDESTADDRREQ}
+	}
 	request := nl.NewNetlinkRequest(unix.RTM_GETROUTE, 0)
 	request.Sockets = h.sockets
 	request.AddData(&nl.RtMsg{RtMsg: unix.RtMsg{
