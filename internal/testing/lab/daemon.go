@@ -74,6 +74,23 @@ func (h *Host) Daemons() []*Daemon {
 	return slices.Clone(h.daemons)
 }
 
+// Daemon returns the daemon that was started last on the host.
+func (h *Host) Daemon() *Daemon {
+	all := h.Daemons()
+	return all[len(all)-1]
+}
+
+// SystemIs sets what "systemctl is-system-running" prints on the host, such as "running" or "stopping".
+func (h *Host) SystemIs(state string) error {
+	script := fmt.Sprintf("#!/bin/sh\n[ \"$1\" = is-system-running ] && echo %s && [ %[1]s = running ]\n", state)
+	return WriteProgram(h.Path("bin", "systemctl"), []byte(script))
+}
+
+// WriteKey replaces announce.key, beside the settings file.
+func (h *Host) WriteKey(text string) error {
+	return replaceFile(h.Path("announce.key"), []byte(text+"\n"), 0o600)
+}
+
 func (d *Daemon) listen(socket *net.UnixConn) {
 	message := make([]byte, 64<<10)
 	for {

@@ -49,21 +49,25 @@ func (h *Host) AddBridge(name string, addresses ...netip.Prefix) error {
 // Plug joins another host to one of this host's bridges. The port is named after the guest
 // ("veth-a1"), and the guest's end is eth0, with the given addresses.
 func (h *Host) Plug(guest *Host, bridge string, mtu int, addresses ...netip.Prefix) error {
+	return h.plug(guest, Uplink, bridge, mtu, addresses...)
+}
+
+func (h *Host) plug(guest *Host, link, bridge string, mtu int, addresses ...netip.Prefix) error {
 	master, err := h.Netlink.LinkByName(bridge)
 	if err != nil {
 		return fmt.Errorf("%s: %s: %w", h.Name, bridge, err)
 	}
 	port := fmt.Sprintf("veth-%.10s", guest.Name)
 	veth := netlink.NewVeth(linkAttrs(port))
-	veth.MTU, veth.PeerName, veth.PeerNamespace = mtu, "eth0", netlink.NsFd(guest.Namespace())
+	veth.MTU, veth.PeerName, veth.PeerNamespace = mtu, link, netlink.NsFd(guest.Namespace())
 	return inTurn(
 		func() error { return h.Netlink.LinkAdd(veth) },
 		func() error { return h.Netlink.LinkSetMaster(veth, master) },
 		func() error { return h.raise(port) },
-		func() error { return guest.raise("eth0", addresses...) },
+		func() error { return guest.raise(link, addresses...) },
 		func() error { return h.awaitCarrier(port) },
 		func() error { return h.awaitCarrier(bridge) },
-		func() error { return guest.awaitCarrier("eth0") },
+		func() error { return guest.awaitCarrier(link) },
 		func() error { return guest.awaitLocal(addresses) },
 	)
 }

@@ -5,16 +5,11 @@ import (
 	"errors"
 	"flag"
 	"fmt"
-	"net"
 	"net/netip"
-	"os"
 	"slices"
 	"strings"
 	"testing"
 	"time"
-
-	"github.com/mdlayher/arp"
-	"github.com/mdlayher/ndp"
 
 	"stillproxy/internal/testing/lab"
 	"stillproxy/internal/testing/lab/labtest"
@@ -113,13 +108,12 @@ func (c *cluster) settings(h *lab.Host, announce string, others ...string) {
 }
 
 func (c *cluster) key(h *lab.Host, text string) {
-	labtest.Check(c.t, os.WriteFile(h.Path("key.tmp"), []byte(text+"\n"), 0o600), os.Rename(h.Path("key.tmp"), h.Path("announce.key")))
+	labtest.Check(c.t, h.WriteKey(text))
 }
 
 // systemIs sets what "systemctl is-system-running" prints on a host.
 func (c *cluster) systemIs(h *lab.Host, state string) {
-	script := fmt.Sprintf("#!/bin/sh\n[ \"$1\" = is-system-running ] && echo %s && [ %[1]s = running ]\n", state)
-	labtest.Check(c.t, lab.WriteProgram(h.Path("bin", "systemctl"), []byte(script)))
+	labtest.Check(c.t, h.SystemIs(state))
 }
 
 func (c *cluster) write(services string) {
@@ -133,7 +127,7 @@ func (c *cluster) port(h *lab.Host, setting string) {
 	labtest.Shell(c.t, c.Outside, "ip link set veth-"+h.Name+" "+setting)
 }
 
-func daemon(h *lab.Host) *lab.Daemon { return h.Daemons()[len(h.Daemons())-1] }
+func daemon(h *lab.Host) *lab.Daemon { return h.Daemon() }
 
 func moves(h *lab.Host) int { return strings.Count(daemon(h).Log(), "floating address moved") }
 
@@ -210,57 +204,7 @@ func macOf(t testing.TB, h *lab.Host) string {
 // awaitAnswers waits until exactly these hosts answer ARP or NDP for an address.
 func (c *cluster) awaitAnswers(addr netip.Addr, hosts ...*lab.Host) {
 	c.t.Helper()
-	var want []string
-	for _, h := range hosts {
-		want = append(want, macOf(c.t, h))
-	}
-	slices.Sort(want)
-	labtest.Eventually(c.t, func() error {
-		var got []string
-		err := c.web.Do(func() (err error) { got, err = whoHas(addr); return err })
-		if got = slices.Compact(slices.Sorted(slices.Values(got))); !errors.Is(err, os.ErrDeadlineExceeded) || !slices.Equal(got, want) {
-			return fmt.Errorf("%v answer for %s, not %v (%w)", got, addr, want, err)
-		}
-		return nil
-	})
-}
-
-// whoHas asks once, and collects MAC addresses until its deadline.
-func whoHas(addr netip.Addr) (macs []string, err error) {
-	uplink, err := net.InterfaceByName(lab.Uplink)
-	if err != nil {
-		return nil, err
-	}
-	deadline := time.Now().Add(200 * time.Millisecond)
-	if addr.Is4() {
-		client, err := arp.Dial(uplink)
-		if err != nil {
-			return nil, err
-		}
-		defer client.Close()
-		for err = errors.Join(client.SetDeadline(deadline), client.Request(addr)); err == nil; {
-			var p *arp.Packet
-			if p, _, err = client.Read(); err == nil && p.Operation == arp.OperationReply && p.SenderIP == addr {
-				macs = append(macs, p.SenderHardwareAddr.String())
-			}
-		}
-		return macs, err
-	}
-	conn, _, err := ndp.Listen(uplink, ndp.LinkLocal)
-	if err != nil {
-		return nil, err
-	}
-	defer conn.Close()
-	group, _ := ndp.SolicitedNodeMulticast(addr)
-	question := &ndp.NeighborSolicitation{TargetAddress: addr, Options: []ndp.Option{&ndp.LinkLayerAddress{Direction: ndp.Source, Addr: uplink.HardwareAddr}}}
-	for err = errors.Join(conn.SetDeadline(deadline), conn.WriteTo(question, nil, group)); err == nil; {
-		var m ndp.Message
-		m, _, _, err = conn.ReadFrom()
-		if a, ok := m.(*ndp.NeighborAdvertisement); ok && a.TargetAddress == addr && len(a.Options) > 0 {
-			macs = append(macs, a.Options[0].(*ndp.LinkLayerAddress).Addr.String())
-		}
-	}
-	return macs, err
+	labtest.AwaitAnswers(c.t, c.web, addr, hosts...)
 }
 
 // traffic is what the client does during an event, in both families.

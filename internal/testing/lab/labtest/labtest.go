@@ -35,6 +35,15 @@ func New(t testing.TB, opts lab.Options) *lab.Lab {
 	return l
 }
 
+// NewFront builds two nodes in front of a LAN of servers, for one test.
+func NewFront(t testing.TB, backend lab.Backend) *lab.Front {
+	t.Helper()
+	f, err := lab.NewFront(prepare(t, lab.Options{Backend: backend}))
+	Check(t, err)
+	t.Cleanup(func() { finish(t, f.Hosts()...) })
+	return f
+}
+
 // NewHost makes a bare host, named "host", for one test.
 func NewHost(t testing.TB, backend lab.Backend) *lab.Host {
 	t.Helper()
