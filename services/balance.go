@@ -20,7 +20,13 @@ const (
 var balanceWords = []string{"random", "round_robin", "source"}
 
 // ParseBalance reads a way to balance in any letter case.
-func ParseBalance(text string) (Balance, error) { return parseWord[Balance](text, balanceWords) }
+func ParseBalance(text string) (Balance, error) {
+	b, err := parseWord[Balance](text, balanceWords)
+	if err != nil {
+		err = fmt.Errorf(`%w (rr and wrr are "round_robin"; sh and mh are "source"; there is no least connections)`, err)
+	}
+	return b, err
+}
 
 func (b Balance) String() string { return balanceWords[b] }
 

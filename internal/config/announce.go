@@ -31,6 +31,7 @@ var announceAdvice = tomlvalue.Advice{
 	Aliases: map[string]string{
 		"vip": "addresses", "vips": "addresses", "virtualipaddress": "addresses", "nodes": "peers", "unicastpeer": "peers",
 		"key": "key_file", "secret": "key_file", "dev": "interface", "device": "interface",
+		"vrrpsyncgroup": "together", "group": "together", "authpass": "key_file",
 	},
 	Guess:   true,
 	Example: `an [announce] header, and below it addresses, peers and key_file`,

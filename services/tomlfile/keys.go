@@ -25,13 +25,15 @@ var (
 	serviceAdvice = tomlvalue.Advice{Guess: true, Aliases: map[string]string{
 		"ip": "cluster_ip", "vip": "cluster_ip", "address": "cluster_ip", "portalip": "cluster_ip",
 		"backends": "endpoints", "servers": "endpoints", "affinity": "session_affinity",
+		"realserver": "endpoints", "server": "endpoints", "virtualserver": "external_ips", "bind": "external_ips",
+		"lbalgo": "balance", "lvssched": "balance", "source": "source_address", "usesrc": "source_address",
 	}}
 
 	portAdvice = tomlvalue.Advice{Guess: true, Aliases: map[string]string{"proto": "protocol", "target": "target_port"}}
 
 	endpointAdvice = tomlvalue.Advice{Guess: true, Aliases: map[string]string{
 		"ip": "address", "addr": "address", "host": "address", "nodename": "node",
-		"targetport": "port", "ready": "state", "zone": "for_zones",
+		"targetport": "port", "ready": "state", "zone": "for_zones", "check": "health_check",
 	}}
 
 	healthCheckAdvice = tomlvalue.Advice{
@@ -39,6 +41,8 @@ var (
 		Aliases: map[string]string{
 			"protocol": "type", "status": "expect_status", "periodseconds": "interval",
 			"timeoutseconds": "timeout", "failurethreshold": "fall", "successthreshold": "rise",
+			"delayloop": "interval", "inter": "interval", "connecttimeout": "timeout", "connectport": "port", "retry": "fall",
+			"statuscode": "expect_status", "virtualhost": "host", "onmarkeddown": "close_connections",
 		},
 		Example: `health_check = { type = "http", path = "/healthz" }, or false for none`,
 	}
@@ -55,7 +59,7 @@ var (
 		"give it a header of its own, with no name before it")
 )
 
-// hints says where the keys belong that people put in the wrong table.
+// hints says where the keys belong that people put in the wrong table, or bring along from keepalived.
 func hints(setting, settingsTable string) map[string]string {
 	places := map[string]string{
 		"announce":    settingsTable,
@@ -69,6 +73,11 @@ func hints(setting, settingsTable string) map[string]string {
 		"node_port":   "it belongs in an entry of ports, such as ports = [{ port = 80, node_port = 30080 }]",
 		"protocol":    `it belongs in an entry of ports, such as ports = ["53/udp"]`,
 		"weight":      `it belongs in an entry of endpoints, such as { address = "10.0.0.1", weight = 3 }`,
+
+		"sorry_server":        `add it to endpoints, as { address = "10.0.0.9", backup = true, health_check = false }`,
+		"persistence_timeout": `set session_affinity = "ClientIP" and session_affinity_timeout`,
+		"lb_kind":             `there is only NAT; for endpoints to see the client, set source_address = "client"`,
+		"vrrp_sync_group":     `list the addresses below [announce], as together = [["10.0.0.100", "10.1.0.100"]]`,
 	}
 	for _, key := range []string{"domain", "upstream", "ttl"} {
 		places[key] = "it belongs below [dns] in the settings file"
