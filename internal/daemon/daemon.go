@@ -147,6 +147,7 @@ func Run(ctx context.Context, log *slog.Logger, options source.Options, hangups 
 	go d.traffic.Run(ctx, d.conditions.Reporter("samples"))
 	go d.examine(ctx)
 	go d.watchFailures(ctx)
+	go d.watchReplies(ctx)
 	d.loop(ctx)
 
 	systemd.Stopping()

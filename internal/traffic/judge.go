@@ -64,6 +64,10 @@ func (j *judge) take(p *packet) {
 	switch p.sample {
 	case plan.SampleAccepted:
 		j.noteAnswer(p.from, p.seen)
+		to := p.to.Addr()
+		if served, _ := j.served(p); served != nil && !served.Host.Owns(to) && !slices.Contains(served.Host.Floating, to) {
+			j.noteAnswer(anyPort(p.from.Addr()), p.seen)
+		}
 		if !j.checked {
 			j.fresh, j.checked = append(j.fresh, p), true
 		}
@@ -142,7 +146,11 @@ func (j *judge) lookUp(p *packet) {
 func (j *judge) reportFlow(kind Kind, p *packet, flow services.Flow) {
 	served, _ := j.served(p)
 	if served != nil && (flow.Mark&served.Host.Mark() != 0 || services.InRanges(served.Host.ServiceRanges, flow.Dialled.Addr())) {
-		j.report(Event{Kind: kind, Time: p.seen, Client: flow.Client, Dialled: flow.Dialled, Endpoint: flow.Target})
+		e := Event{Kind: kind, Time: p.seen, Client: flow.Client, Dialled: flow.Dialled, Endpoint: flow.Target}
+		if !served.Host.Owns(flow.Source) {
+			e.Source = flow.Source
+		}
+		j.report(e)
 	}
 }
 

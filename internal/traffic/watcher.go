@@ -74,6 +74,13 @@ func (w *Watcher) LastAnswer(endpoint netip.AddrPort) time.Time {
 	return w.answered[endpoint]
 }
 
+// LastAnswerToOthers is LastAnswer at any port, for connections whose source was not an address of this node.
+func (w *Watcher) LastAnswerToOthers(endpoint netip.Addr) time.Time {
+	return w.LastAnswer(anyPort(endpoint))
+}
+
+func anyPort(addr netip.Addr) netip.AddrPort { return netip.AddrPortFrom(addr, 0) }
+
 func (w *Watcher) noteAnswer(endpoint netip.AddrPort, at time.Time) {
 	w.mu.Lock()
 	defer w.mu.Unlock()

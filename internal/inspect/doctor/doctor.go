@@ -45,6 +45,7 @@ var checks = []struct {
 	{"external-ip", checkExternalIPs},
 	{"way-back", checkWayBack},
 	{"path", checkPaths},
+	{"replies", checkReplies},
 	{"kube-proxy", checkKubeProxy},
 	{"firewall", checkFirewall},
 	{"other-backend", checkOtherVariant},

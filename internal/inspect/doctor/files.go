@@ -52,7 +52,7 @@ func checkProblems(e *exam) {
 	for _, p := range problems {
 		f := byHand(`do what that says, and run "%s"`, e.sync())
 		switch {
-		case p.Kind == conditions.StaleExport, p.Code == route.RangeOverlap, Watched(p.Code):
+		case p.Kind == conditions.StaleExport, p.Code == route.RangeOverlap, p.Code == RepliesBypass, Watched(p.Code):
 			continue // these have checks of their own
 		case p.Kind == conditions.HeldChange:
 			f = run("%s", e.self("reload", "--force")).

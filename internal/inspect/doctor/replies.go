@@ -1,0 +1,210 @@
+package doctor
+
+import (
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"net"
+	"net/netip"
+	"slices"
+	"strings"
+	"sync"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"stillproxy/internal/conditions"
+	"stillproxy/internal/dataplane"
+	"stillproxy/internal/inspect/tracer"
+	"stillproxy/internal/netfilter"
+	"stillproxy/internal/plan"
+	"stillproxy/internal/screen"
+	"stillproxy/route"
+	"stillproxy/services"
+)
+
+// RepliesBypass is the code for endpoints that answer this node, but send the replies to a service's
+// source_address elsewhere. It is the service's and not the node's, as a fail-over would not help.
+var RepliesBypass = conditions.Define("replies-bypass-node", conditions.LosesTraffic)
+
+// maxReturns bounds the ways back that one run probes.
+const maxReturns = 64
+
+// A Return is the way from an endpoint back to an address of a source_address list or, with no Source, to clients.
+type Return struct{ Endpoint, Source netip.Addr }
+
+// Witnesses returns the source addresses that must all go unanswered to prove a Return lost. With none, it is not probed.
+type Witnesses func(Return) []netip.Addr
+
+// checkReplies needs no client, as it sends from an address that is nobody's.
+func checkReplies(e *exam) {
+	if e.Daemon == nil {
+		return // Nothing tells which addresses this node should have.
+	}
+	found := slices.DeleteFunc(slices.Clone(e.Daemon.Problems), func(c conditions.Condition) bool { return c.Code != RepliesBypass })
+	if len(found) == 0 {
+		served := sync.OnceValue(e.servedClients)
+		found, _ = e.lostReplies(e.Daemon.Announced, func(r Return) []netip.Addr {
+			if r.Source.IsValid() {
+				return []netip.Addr{r.Source}
+			}
+			// A server may route only its clients' networks through this node.
+			return append([]netip.Addr{route.FarAway[services.FamilyOf(r.Endpoint)]}, served()[r.Endpoint]...)
+		})
+	}
+	for _, c := range found {
+		var advice string
+		c.Message, advice, _ = strings.Cut(c.Message, ": ")
+		e.found(fix{text: advice, code: c.Code}, "%v", c)
+	}
+}
+
+// servedClients returns, for each endpoint, one client that it has answered under the client's own address.
+func (e *exam) servedClients() map[netip.Addr][]netip.Addr {
+	clients := map[netip.Addr][]netip.Addr{}
+	for _, family := range e.served {
+		_ = netfilter.EachFlow(family, func(f services.Flow) {
+			if f.Accepted && f.Target != f.Dialled && f.Source == f.Client.Addr() && !e.owns(f.Source) {
+				clients[f.Target.Addr()] = []netip.Addr{f.Source}
+			}
+		})
+	}
+	return clients
+}
+
+// LostReplies probes the ways back that have witnesses, and returns those that are lost, also as
+// conditions. held lists the floating addresses that this node announces. It takes a few seconds.
+func LostReplies(
+	ctx context.Context, host *dataplane.Host, in dataplane.Input, held []netip.Addr, witnesses Witnesses,
+) ([]conditions.Condition, map[Return]bool) {
+	e := &exam{Subject: Subject{Input: in}, ctx: ctx, host: tracer.NewHost(host)}
+	return e.lostReplies(held, witnesses)
+}
+
+func (e *exam) lostReplies(held []netip.Addr, witnesses Witnesses) (found []conditions.Condition, lost map[Return]bool) {
+	var probes sync.WaitGroup
+	verdicts := map[Return]*bool{}
+	for _, s := range e.Catalog.Services() {
+		for r, to := range e.returns(s, held) {
+			if from := witnesses(r); len(from) > 0 && verdicts[r] == nil && len(verdicts) < maxReturns {
+				verdict, own := new(false), e.host.Hop(r.Endpoint).Source
+				verdicts[r] = verdict
+				answers := func(from netip.Addr) bool { return e.comesBack(from, to) }
+				// The node asks first and last, as an endpoint may stop or start meanwhile.
+				probes.Go(func() { *verdict = answers(own) && !slices.ContainsFunc(from, answers) && answers(own) })
+			}
+		}
+	}
+	probes.Wait()
+	lost = map[Return]bool{}
+	for _, s := range e.Catalog.Services() {
+		var endpoints, sources []netip.Addr
+		for r := range e.returns(s, held) {
+			if verdicts[r] != nil && *verdicts[r] {
+				lost[r], endpoints, sources = true, append(endpoints, r.Endpoint), append(sources, r.Source)
+			}
+		}
+		if len(endpoints) > 0 {
+			found = append(found, e.bypass(s, sortedSet(endpoints), sortedSet(sources)))
+		}
+	}
+	return found, lost
+}
+
+func sortedSet(list []netip.Addr) []netip.Addr {
+	slices.SortFunc(list, netip.Addr.Compare)
+	return slices.Compact(list)
+}
+
+// returns lists the ways back that a service needs to lead to this node now, each with a port to probe.
+func (e *exam) returns(s *services.Service, held []netip.Addr) map[Return]netip.AddrPort {
+	if s.SourceAddress.IsNode() {
+		return nil
+	}
+	sources, all := s.SourceAddress.Pool, map[Return]netip.AddrPort{}
+	if s.SourceAddress.Client {
+		sources = []netip.Addr{{}}
+	}
+	for _, family := range services.Families() {
+		for _, port := range s.Ports {
+			if !e.getsClients(plan.Frontends(s, port, family), held) {
+				continue
+			}
+			for _, t := range plan.Targets(s, port, family, s.ExternalPolicy, e.Failing[s.Name], &e.host.Locality) {
+				for _, source := range sources {
+					r := Return{t.Address.Addr(), source}
+					// For the other protocols, a reset from the TCP port of that number will do.
+					better := !all[r].IsValid() || port.Protocol == services.TCP
+					if better && !e.owns(r.Endpoint) && (!source.IsValid() || family.Has(source)) {
+						all[r] = t.Address
+					}
+				}
+			}
+		}
+	}
+	return all
+}
+
+// getsClients tells the node at which outside clients arrive from a standby, to which no reply should come.
+// It goes by the first external address, and by the node port only where there is none.
+func (e *exam) getsClients(frontends []plan.Frontend, held []netip.Addr) bool {
+	for _, f := range frontends {
+		switch {
+		case f.Kind == plan.ClusterIP:
+		case slices.Contains(e.Floating, f.Address):
+			return slices.Contains(held, f.Address)
+		case f.Kind != plan.NodePort && e.host.LANOf(f.Address, e.Settings.Announce) != nil:
+			return e.owns(f.Address)
+		default:
+			return len(e.Settings.Announce.Peers) == 0 || len(held) > 0
+		}
+	}
+	return false
+}
+
+// bypass words the condition as "cause: fix".
+func (e *exam) bypass(s *services.Service, endpoints, sources []netip.Addr) conditions.Condition {
+	const cause = "replies from %s to %s do not come back through this node, though its own probes are answered: %s"
+	to, fix := screen.Some(sources, 3), "list that under addresses in [announce], or route it to this node"
+	if s.SourceAddress.Client {
+		var gateways []netip.Addr
+		for _, addr := range endpoints {
+			gateways = append(gateways, e.gatewayOf(s, addr))
+		}
+		to = "clients"
+		fix = fmt.Sprintf(`make %s the servers' default gateway, or set source_address = "node"`, screen.Some(sortedSet(gateways), 2))
+	}
+	return s.Condition(RepliesBypass, services.KeySourceAddress, cause, screen.Some(endpoints, 3), to, fix)
+}
+
+// gatewayOf returns the address of this node by which an endpoint should send: one that floats, if there is one.
+func (e *exam) gatewayOf(s *services.Service, endpoint netip.Addr) netip.Addr {
+	hop := e.host.Hop(endpoint)
+	for _, addr := range slices.Concat(e.Settings.Announce.Together...) {
+		if addr.Is4() == endpoint.Is4() && e.host.Hop(addr).Link == hop.Link && !slices.Contains(s.ExternalIPs, addr) {
+			return addr
+		}
+	}
+	return hop.Source
+}
+
+// comesBack sends a SYN from any address, and reports whether an answer passed this host. In doubt it says
+// yes. Only conntrack can tell, as an answer to another's address is routed on and reaches no socket.
+func (e *exam) comesBack(from netip.Addr, to netip.AddrPort) bool {
+	source := netip.AddrPortFrom(from, 61000+rand.N[uint16](4000)) // above the ports that Linux gives clients
+	dialer := net.Dialer{Timeout: probeWait, LocalAddr: net.TCPAddrFromAddrPort(source)}
+	dialer.Control = func(_, _ string, raw syscall.RawConn) error {
+		// This holds for IPv6 too. If it fails, so does the bind.
+		return raw.Control(func(fd uintptr) { _ = unix.SetsockoptInt(int(fd), unix.SOL_IP, unix.IP_TRANSPARENT, 1) })
+	}
+	if conn, err := dialer.DialContext(e.ctx, "tcp", to.String()); err == nil {
+		return conn.Close() == nil
+	}
+	socket, err := netfilter.Open()
+	if err != nil {
+		return true
+	}
+	defer socket.Close()
+	flow, _ := socket.FindTCP(source, to)
+	return !flow.Unanswered
+}
