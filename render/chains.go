@@ -23,6 +23,7 @@
 //	   └─ STILL-HAIRPIN ─ STILL-HP-*
 //	filter INPUT, FORWARD, OUTPUT
 //	├─ STILL-GUARD-* ─ STILL-MATCH       first: refuses or drops, in STILL-DENY
+//	│  ├─ STILL-STRAY                    drops replies that come before their connection is picked up
 //	│  └─ STILL-LAN ─ STILL-LAN-TO       drops what is only passing from one LAN to another
 //	├─ STILL-DOCKER ─ STILL-DOCKER-TO    ahead of Docker's isolation: on to STILL-FORWARD
 //	└─ STILL-INPUT, STILL-FORWARD        last: accepts

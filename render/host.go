@@ -12,6 +12,7 @@ type host struct {
 	*plan.Host
 	Options
 	family services.Family
+	strays []socket
 	// protocols says which ones any service address uses.
 	protocols [services.SCTP + 1]bool
 }

@@ -61,7 +61,7 @@ type Renderer struct {
 
 // New renders a whole plan.
 func New(p *plan.Plan, options Options) *Renderer {
-	r := &Renderer{host: host{Host: p.Host, Options: options, family: p.Family}, parts: map[services.Name]part{}}
+	r := &Renderer{host: host{Host: p.Host, Options: options, family: p.Family, strays: p.Strays()}, parts: map[services.Name]part{}}
 	for s := range p.Services() {
 		r.renderService(s)
 	}
@@ -82,7 +82,7 @@ func (r *Renderer) Rules() RuleSet {
 // Apply follows a delta that starts at the renderer's plan. The result holds
 // every chain that differs, and may hold a few that do not.
 func (r *Renderer) Apply(delta plan.Delta) Change {
-	r.host.Host = delta.To.Host
+	r.host.Host, r.host.strays = delta.To.Host, delta.To.Strays()
 	c := Change{RuleSet{{}, {}}, RuleSet{{}, {}}}
 	var changed treeSet
 	for _, service := range delta.Services {

@@ -50,6 +50,8 @@ type Host struct {
 type Wanted struct {
 	Bridge        string // a device, AutoBridge or NoBridge
 	ServiceRanges []netip.Prefix
+	// PickUp means that connections which began on another node are to go on here.
+	PickUp bool
 }
 
 // Inspect reads what of the host matters to wanted.

@@ -32,12 +32,12 @@ func TestSetReachesEachStateFromAnyOther(t *testing.T) {
 		wanted Wanted
 		routes string
 	}{
-		{Wanted{AutoBridge, nil}, ""},
-		{Wanted{AutoBridge, []netip.Prefix{first}}, "172.21.0.0/16 dev docker0"},
-		{Wanted{AutoBridge, []netip.Prefix{second, first}}, "172.21.0.0/16 dev docker0,172.22.0.0/16 dev docker0"},
-		{Wanted{"br.7", []netip.Prefix{first, taken}}, "172.21.0.0/16 dev br.7"},
-		{Wanted{"late0", []netip.Prefix{second}}, "172.22.0.0/16 dev eth0"},
-		{Wanted{NoBridge, []netip.Prefix{first}}, ""},
+		{Wanted{Bridge: AutoBridge, ServiceRanges: nil}, ""},
+		{Wanted{Bridge: AutoBridge, ServiceRanges: []netip.Prefix{first}}, "172.21.0.0/16 dev docker0"},
+		{Wanted{Bridge: AutoBridge, ServiceRanges: []netip.Prefix{second, first}}, "172.21.0.0/16 dev docker0,172.22.0.0/16 dev docker0"},
+		{Wanted{Bridge: "br.7", ServiceRanges: []netip.Prefix{first, taken}}, "172.21.0.0/16 dev br.7"},
+		{Wanted{Bridge: "late0", ServiceRanges: []netip.Prefix{second}}, "172.22.0.0/16 dev eth0"},
+		{Wanted{Bridge: NoBridge, ServiceRanges: []netip.Prefix{first}}, ""},
 	}
 	set := func(wanted Wanted) (out Outcome) {
 		labtest.Check(t, host.Do(func() error {

@@ -46,6 +46,9 @@ func (h *Host) Set(families []services.Family) (Outcome, error) {
 			h.prepareBridge(bridge, families, &out)
 		}
 		tuneConntrack(&out)
+		if h.wanted.PickUp {
+			preparePickUp(&out)
+		}
 	}
 	for _, r := range out.Routes {
 		if r.Range.Addr().Is4() && slices.Contains(families, services.IPv4) {

@@ -73,6 +73,17 @@ func tuneConntrack(out *Outcome) {
 	}
 }
 
+// preparePickUp lets conntrack follow connections of which it has missed a part.
+func preparePickUp(out *Outcome) {
+	// A node that gets an address back still has its old entries, and would take every packet for out of window.
+	out.sysctl("net/netfilter/nf_conntrack_tcp_be_liberal", 1)
+	// It is on by default. SYNPROXY needs it off, and would stop all its connections if we changed it.
+	if IsOff("net/netfilter/nf_conntrack_tcp_loose") {
+		out.warn(sysctlFailed, "open connections will not survive a move to this node, as net.netfilter.nf_conntrack_tcp_loose is 0: "+
+			"set it to 1, or run conntrackd")
+	}
+}
+
 // conntrackEntries has a cap, as each entry may take memory.
 func conntrackEntries(cores int) int { return min(max(32768*cores, 131072), 1<<20) }
 

@@ -47,13 +47,22 @@ type Size struct {
 	Proxied [2]int
 	// ClusterIPs counts those of them that have a cluster IP.
 	ClusterIPs [2]int
+	// Portable counts the services for which Service.Portable holds.
+	Portable int
 }
+
+// Portable reports whether every node translates a connection alike, so that one
+// can pick up another's open connections.
+func (s *Service) Portable() bool { return s.Balance == BalanceSource && !s.SourceAddress.IsNode() }
 
 func (n *Size) add(s *Service, times int) {
 	n.Services += times
 	n.Ports += times * len(s.Ports)
 	n.Endpoints += times * len(s.Endpoints)
 	n.Rules += times * s.Rules()
+	if s.Portable() {
+		n.Portable += times
+	}
 	for _, ip := range s.ClusterIPs {
 		n.ClusterIPs[FamilyOf(ip)] += times
 	}

@@ -42,6 +42,8 @@ func InputOf(r *source.Result) Input {
 // node returns what the sources record of this host.
 func (in Input) node() services.Node { return in.Catalog.Cluster().Node(in.Settings.NodeName) }
 
+func (in Input) picksUp() bool { return in.Catalog.Size().Portable > 0 }
+
 // Net is the host's links and routes.
 type Net = route.Host
 
@@ -70,7 +72,7 @@ type Host struct {
 
 // Survey looks at the host. It needs no privilege and changes nothing.
 func Survey(in Input) (*Host, error) {
-	net, err := route.Inspect(route.Wanted{Bridge: in.Settings.Bridge, ServiceRanges: in.ServiceRanges})
+	net, err := route.Inspect(route.Wanted{Bridge: in.Settings.Bridge, ServiceRanges: in.ServiceRanges, PickUp: in.picksUp()})
 	if err != nil {
 		return nil, err
 	}

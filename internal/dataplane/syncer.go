@@ -20,6 +20,7 @@ type Syncer struct {
 
 	host      *Host
 	surveyed  Input // what host was surveyed for
+	picksUp   bool  // likewise
 	hostMoved bool
 	// routed is the outcome of the last route.Set; routesDue asks for another.
 	routed    route.Outcome
@@ -63,7 +64,7 @@ func (s *Syncer) HostChanged() { s.hostMoved = true }
 func (s *Syncer) Host(in Input) (*Host, error) {
 	was := s.surveyed
 	sameInput := was.Settings == in.Settings && slices.Equal(was.ServiceRanges, in.ServiceRanges)
-	if s.host != nil && !s.hostMoved && sameInput && s.host.node == in.node() {
+	if s.host != nil && !s.hostMoved && sameInput && s.host.node == in.node() && s.picksUp == in.picksUp() {
 		return s.host, nil
 	}
 	if s.host != nil && was.Settings.FlannelEnv == in.Settings.FlannelEnv {
@@ -74,6 +75,7 @@ func (s *Syncer) Host(in Input) (*Host, error) {
 		return nil, err
 	}
 	s.host, s.hostMoved, s.routesDue = host, false, true
+	s.picksUp = in.picksUp()
 	s.surveyed = Input{Settings: in.Settings, ServiceRanges: in.ServiceRanges}
 	return host, nil
 }

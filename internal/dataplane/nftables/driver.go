@@ -78,6 +78,10 @@ func (d *driver) Compile(delta plan.Delta) backend.Update {
 		before.addFrame(delta.From.Host)
 		after.addFrame(delta.To.Host)
 	}
+	if delta.From != nil {
+		before.addStrays(delta.From)
+		after.addStrays(delta.To)
+	}
 	for _, c := range delta.Services {
 		before.addService(c.Before)
 		after.addService(c.After)

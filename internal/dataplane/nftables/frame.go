@@ -204,6 +204,8 @@ func (t *table) addDispatch(h *plan.Host) {
 	if len(h.Floating) > 0 {
 		// The host answers the ping, and the translation gives its reply the floating address.
 		t.add(chainFloating, t.ping(), redirectToHost)
+		// See plan.Strays.
+		t.add(chainFloating, tcpFlags(ack, ack), drop)
 		t.add(chainFloating, goTo(chainRefuse))
 	}
 	nodePortRanges := h.NodePortRanges

@@ -16,6 +16,7 @@
 //	prerouting-unused, output-unused     behind other programs' NAT: look once more, then refuse the rest of the service range
 //	postrouting ─ source                 masquerades, by what the client dialled
 //	forward-guard, output-guard          drop what would break a connection
+//	stray-guard ─ stray                  drops replies that come before their connection is picked up
 //	watch-* ─ watch                      log samples of connections, within the limits in @watch-*
 //
 // The n endpoints of an ordinary port are in the maps slot-0 to slot-(n-1). A
@@ -121,6 +122,7 @@ func wholeTable(p *plan.Plan) (backend.Objects, hairpins) {
 	t.objects[tableKey] = backend.Object{}
 	t.addFrame(p.Host)
 	t.addWatch()
+	t.addStrays(p)
 	for s := range p.Services() {
 		t.addService(s)
 		uses.add(s, 1)

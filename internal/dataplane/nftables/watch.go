@@ -14,7 +14,6 @@ import (
 
 	"stillproxy/internal/dataplane/backend"
 	"stillproxy/internal/plan"
-	"stillproxy/services"
 )
 
 // watchPrefix starts the names of the chains and sets that log samples of connections.
@@ -71,14 +70,11 @@ func (v value) masked(mask, bits uint32) rule {
 }
 
 func (t *table) addWatch() {
-	flags := func(mask, bits uint32) rule {
-		return join(speaks(services.TCP), payload("tcp flags", expr.PayloadBaseTransportHeader, 13, 1).masked(mask, bits))
-	}
 	var (
 		status      = ct("ct status", expr.CtKeySTATUS, 4).masked
 		direction   = ct("ct direction", expr.CtKeyDIRECTION, 1)
 		reply       = direction.is("reply", []byte{1})
-		opening     = flags(syn|rst|ack, syn)
+		opening     = tcpFlags(syn|rst|ack, syn)
 		waiting     = status(dnat|seenReply, dnat)
 		untracked   = ct("ct state", expr.CtKeySTATE, 4).hasBit("untracked", expr.CtStateBitUNTRACKED)
 		overTCP     = ct("ct protocol", expr.CtKeyPROTOCOL, 1).is("tcp", []byte{unix.IPPROTO_TCP})
@@ -92,19 +88,19 @@ func (t *table) addWatch() {
 		plan.SampleFirst:       join(opening, status(confirmed, 0)),
 		plan.SampleUntracked:   join(opening, untracked),
 		plan.SampleResent:      join(opening, waiting),
-		plan.SampleAccepted:    join(flags(syn|rst|ack, syn|ack), translated, reply),
-		plan.SampleReset:       join(flags(rst|ack, rst|ack), status(dnat|confirmed|assured, dnat|confirmed), reply),
-		plan.SampleAborted:     join(flags(rst, rst), waiting, direction.is("original", []byte{0})),
+		plan.SampleAccepted:    join(tcpFlags(syn|rst|ack, syn|ack), translated, reply),
+		plan.SampleReset:       join(tcpFlags(rst|ack, rst|ack), status(dnat|confirmed|assured, dnat|confirmed), reply),
+		plan.SampleAborted:     join(tcpFlags(rst, rst), waiting, direction.is("original", []byte{0})),
 		plan.SampleUnreachable: join(unreachable, overTCP, waiting, reply),
 	}
 	base := func(name string, number nftables.ChainHook, parts ...rule) {
 		t.add(watchPrefix+"-"+name, parts...).hook = &hook{nftables.ChainTypeFilter, number, -150}
 	}
 	// Most packets leave at the first rule. What comes in by lo has met the chain on its way out.
-	base("prerouting", unix.NF_INET_PRE_ROUTING, flags(syn|rst, 0), back)
+	base("prerouting", unix.NF_INET_PRE_ROUTING, tcpFlags(syn|rst, 0), back)
 	base("prerouting", unix.NF_INET_PRE_ROUTING, meta("iif", expr.MetaKeyIIF).is(`"lo"`, native(1)), back)
 	base("prerouting", unix.NF_INET_PRE_ROUTING, goTo(watchPrefix))
-	base("output", unix.NF_INET_LOCAL_OUT, flags(syn|rst, 0), back)
+	base("output", unix.NF_INET_LOCAL_OUT, tcpFlags(syn|rst, 0), back)
 	base("output", unix.NF_INET_LOCAL_OUT, goTo(watchPrefix))
 	for sample := range plan.Samples {
 		log := &expr.Log{Key: 1 << unix.NFTA_LOG_GROUP, Group: sample.Group()}
@@ -132,7 +128,6 @@ func (t *table) limits(sample plan.Sample) (all rule) {
 		var values []value
 		for at, used := range []bool{l.Source, l.SourcePort, l.Destination, l.DestinationPort} {
 			if used {
-				sourcePort := payload("th sport", expr.PayloadBaseTransportHeader, 0, 2)
 				values = append(values, [...]value{t.source(), sourcePort, t.destination(), port}[at])
 				definition.key = append(definition.key, [...]field{addressField, portField}[at%2])
 			}
