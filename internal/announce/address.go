@@ -27,6 +27,8 @@ type address struct {
 	link *link // nil if err says why this node cannot announce it
 	err  error
 
+	bundle *bundle
+
 	term, newestTerm uint32 // term is zero unless this node holds it
 	floating         bool   // it is the group's, and not another machine's
 	holder           netip.Addr
@@ -78,7 +80,7 @@ func (n *node) mayTake(a *address, claims []*claim, now time.Time) bool {
 		return false // A missing peer may hold it, unheard.
 	case a.severed && holder != nil && holder.claim == nil && holder.misses < probesToTake:
 		return false // The holder may be hiding, from a fault that this node has too.
-	case a.occupant != nil, a.pending(now), spreading, !now.After(n.gatherUntil):
+	case a.occupant != nil, a.bundle.contested != nil, a.pending(now), spreading, !now.After(n.gatherUntil):
 		return false
 	case a.failed(now):
 		return true
@@ -122,9 +124,15 @@ func (n *node) decide(a *address, own *claim, o outcome, claims []*claim, now ti
 	n.followRival(a, own, o, now)
 	// Of two peers that both answer, the higher gives way. The other may not be able to tell us that
 	// it holds the address, but it applies the same rule.
-	yield := a.rivalPeer().IsValid() && a.rivalPeer().Less(n.self)
+	contested := cmp.Or(a.bundle.contested, a)
+	rival := n.peers[contested.rivalPeer()]
+	yield := rival != nil && rival.addr.Less(n.self)
 
 	take := a.next && (o.holder != nil || n.mayTake(a, claims, now))
+	if o.collects {
+		// While a new file spreads, it is too early to say which node has the whole bundle.
+		take = take && now.Sub(a.bundle.wholeAt) > gatherWait
+	}
 	if a.next && o.holder == nil && !a.holder.IsValid() {
 		// A node takes its share of new addresses in order, or the others' shares would change.
 		take = take && !n.checking
@@ -136,10 +144,12 @@ func (n *node) decide(a *address, own *claim, o outcome, claims []*claim, now ti
 		n.release(a, "it is an address of "+o.owner.Name, now)
 	case a.link == nil:
 		n.release(a, a.err.Error(), now)
-	case o.holder == own && yield && now.Sub(a.rivalSince) > disputeWait:
-		n.release(a, n.peers[a.rival.peer].name+" answers for it too", now)
+	case a.bundle.stranded:
+		n.release(a, "it moves with "+a.bundle.lacking.addr.String(), now)
+	case o.holder == own && yield && now.Sub(contested.rivalSince) > disputeWait:
+		n.release(a, rival.name+" answers for it too", now)
 		o.holder = nil
-	case n.hides(a) && a.rivalPeer().IsValid():
+	case n.hides(a) && rival != nil:
 		n.release(a, "this node has lost its link to the endpoints", now)
 		o.holder = nil
 	case o.holder == own && a.unchecked && a.rivalIsStranger():
@@ -201,6 +211,8 @@ func (a *address) whyMoved(claims []*claim, holders int) string {
 		return a.holderName + " no longer has its service or its link"
 	case offer.Fitness < fit || offer.Faults&^noGateway > 0:
 		return a.holderName + " " + cmp.Or(offer.Why, claims[i].Why, "has no usable local endpoint")
+	case offer.With.IsValid():
+		return "it moves with the rest of its group"
 	case holders > 1:
 		return "two nodes held it"
 	}

@@ -11,7 +11,8 @@
 // ARP, so questions and repeated announcements share a few frames a second (pace.go).
 //
 // What a node can serve is a sum of faults (faults.go), from its services and routes
-// (uses.go), from probes, and from whether it hears the LAN (ear.go).
+// (uses.go), from probes, and from whether it hears the LAN (ear.go). Addresses that
+// must have one holder share their faults, and follow one node (together.go).
 package announce
 
 import (
@@ -111,7 +112,9 @@ func (a *Announcer) HandOver(uses map[netip.Addr]Use, maintenance bool) {
 	in.Uses, in.Maintenance = maps.Clone(last.Uses), in.Maintenance || maintenance
 	for _, addr := range held {
 		if len(uses[addr].elsewhere()) > len(last.Uses[addr].elsewhere()) {
-			in.Uses[addr], losing = uses[addr], true
+			use := uses[addr]
+			use.with = last.Uses[addr].with
+			in.Uses[addr], losing = use, true
 		}
 	}
 	if !losing {

@@ -26,7 +26,7 @@ type claim struct {
 	// Why says what makes the whole node unfit, such as "is in maintenance".
 	Why    string               `json:"why,omitempty"`
 	Offers map[netip.Addr]offer `json:"offers"`
-	// Judges means that the offers have Faults. Those of older versions have only Fitness.
+	// Judges means that the offers have Faults and With. Those of older versions have only Fitness.
 	Judges bool `json:"judges,omitempty"`
 	// Own are the node's addresses on the LAN. Witnesses are the machines that it asks there, and whether each answers.
 	Own       []netip.Addr        `json:"own,omitempty"`
@@ -42,6 +42,8 @@ type offer struct {
 	Why    string `json:"why,omitempty"`
 	// Found is what a holder has found wrong, before that has settled. It makes the others probe.
 	Found faults `json:"found,omitempty"`
+	// With is the lowest of the addresses that must have the same holder, if any must.
+	With netip.Addr `json:"with,omitzero"`
 }
 
 type fitness uint8
@@ -58,6 +60,8 @@ type outcome struct {
 	holder *claim // of those that hold it, the one that may go on
 	next   *claim // the one that should take it now
 	owner  *claim // the one whose own address it is
+	// collects means that next is no fitter than the holder, but is to have the rest of the bundle.
+	collects bool
 }
 
 // assign is the rule that every node applies to the claims that it knows.
@@ -67,7 +71,8 @@ func assign(claims []*claim) map[netip.Addr]outcome {
 	claims = slices.SortedFunc(slices.Values(claims), func(a, b *claim) int { return a.Node.Compare(b.Node) })
 	// All must apply the same rule, so one older node makes all go by Fitness.
 	rank := offer.byFaults
-	if slices.ContainsFunc(claims, func(c *claim) bool { return !c.Judges }) {
+	mixed := slices.ContainsFunc(claims, func(c *claim) bool { return !c.Judges })
+	if mixed {
 		rank = offer.byFitness
 	}
 	outcomes := map[netip.Addr]outcome{}
@@ -87,6 +92,8 @@ func assign(claims []*claim) map[netip.Addr]outcome {
 	for _, o := range outcomes {
 		load[o.holder]++
 	}
+	sets, members := bundlesIn(claims)
+	leaders := map[netip.Addr]*claim{}
 	// In this order, one node taking its share leaves the others' shares as they were.
 	for _, addr := range slices.SortedFunc(maps.Keys(outcomes), netip.Addr.Compare) {
 		o, best := outcomes[addr], 0
@@ -99,7 +106,17 @@ func assign(claims []*claim) map[netip.Addr]outcome {
 				o.next, best = c, f
 			}
 		}
-		load[o.next]++
+		key := sets.lowest(addr)
+		if key.IsValid() && leaders[key] == nil {
+			leaders[key] = leader(claims, members[key], rank, load)
+		}
+		// An older node knows no bundles. Beside one, each address first goes where that expects it to.
+		if !mixed || o.holder != nil && o.next == nil {
+			o.follow(leaders[key], addr, rank)
+		}
+		if !o.collects {
+			load[o.next]++
+		}
 		outcomes[addr] = o
 	}
 	return outcomes

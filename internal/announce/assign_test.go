@@ -119,7 +119,9 @@ func TestANodeInMaintenanceHandsOverAndIsTheLastResort(t *testing.T) {
 	addr := nth(1, 1)
 	claimOf := func(n int, in Input, term uint32) *claim {
 		in.Uses = map[netip.Addr]Use{addr: {}}
-		return (&node{self: nth(0, n), in: &in, addresses: map[netip.Addr]*address{addr: {link: &link{}, term: term}}}).claim()
+		one := &node{self: nth(0, n), in: &in, sorted: []*address{{addr: addr, link: &link{}, term: term}}}
+		one.configureBundles(time.Time{})
+		return one.claim()
 	}
 	holder, other := claimOf(1, Input{Maintenance: true}, 1), claimOf(2, Input{}, 0)
 	if o := assign([]*claim{holder, other})[addr]; o.holder != holder || o.next != other {

@@ -21,6 +21,7 @@ const (
 	lostPort                       // once for each port of which it reaches no endpoint
 	blocked     faults = 1 << 28
 	deaf        faults = 1 << 29
+	incomplete  faults = 1 << 30 // it has no link for another address of the bundle
 )
 
 const (
@@ -73,7 +74,7 @@ func (n *node) judge(claims []*claim, connected map[netip.AddrPort]bool, now tim
 	}
 	kept, due := map[netip.AddrPort]*attempt{}, map[netip.AddrPort]bool{}
 	for _, a := range n.sorted {
-		use, held := n.in.Uses[a.addr], a.term > 0
+		use, held := n.in.Uses[a.addr], a.bundle.held
 		_, suspected := n.suspects.LoadAndDelete(a.addr)
 		a.followDoubts(use, suspected && held, claims, now)
 		doubted := a.doubts > 0 || a.holderFound > 0 || now.Sub(a.doubtedAt) <= doubtLife
@@ -166,14 +167,11 @@ func (n *node) hostFaults(a *address, now time.Time) (found faults) {
 	return found
 }
 
-// offer returns this node's position on an address that it has a link for.
+// offer says how well this node can serve one address that it has a link for.
 func (n *node) offer(a *address) offer {
 	use := n.in.Uses[a.addr]
-	o := offer{Fitness: fit, Term: a.term, Faults: a.settled + faults(len(use.elsewhere()))*lostPort}
-	if a.term > 0 {
-		o.Found = a.found
-	}
-	if e := n.ears[a.link.Index]; e.isDeaf() || a.term == 0 && e.isPoor() {
+	o := offer{Fitness: fit, Faults: a.settled + faults(len(use.elsewhere()))*lostPort}
+	if e := n.ears[a.link.Index]; e.isDeaf() || !a.bundle.held && e.isPoor() {
 		o.Faults |= deaf
 	}
 	if n.in.Maintenance || n.in.Failing || use.Stale {

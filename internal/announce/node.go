@@ -11,6 +11,8 @@ import (
 
 	"stillproxy/internal/config"
 	"stillproxy/internal/nudge"
+	"stillproxy/route"
+	"stillproxy/services"
 )
 
 const (
@@ -51,6 +53,7 @@ type node struct {
 	ownMACs    []string
 	addresses  map[netip.Addr]*address
 	sorted     []*address
+	bundles    map[netip.Addr]*bundle // by the lowest member
 	peers      map[netip.Addr]*peer
 	leaving    bool
 
@@ -113,7 +116,9 @@ func (n *node) step(in *Input, now time.Time) *View {
 	n.followOccupants(news.seen, now)
 	n.followRound(now)
 	n.listen(news.speakers, now)
+	n.followBundles(now)
 	n.judge(claims, news.connected, now)
+	n.severBundles()
 
 	own := n.claim()
 	claims = append(claims, own)
@@ -156,6 +161,7 @@ func (n *node) configure(in *Input, now time.Time) {
 
 	m := n.configurePeers(settings, now)
 	n.configureAddresses(settings, m.others, now)
+	n.configureBundles(now)
 	n.configureEars()
 	// The first exchange must already say what a restarted node holds.
 	n.group.setClaim(*n.claim())
@@ -207,7 +213,7 @@ func (n *node) configureAddresses(settings config.Announce, peers []netip.Addr, 
 		}
 		n.sorted = append(n.sorted, a)
 		before, failed := a.link, a.err != nil
-		a.link, a.err = n.links.find(addr, settings.Interface)
+		a.link, a.err = n.links.find(addr, n.interfaceFor(addr))
 		if slices.Contains(settings.Peers, addr) || n.links.have(addr) {
 			a.link, a.err = nil, errOwn
 		}
@@ -230,7 +236,7 @@ func (n *node) configureAddresses(settings config.Announce, peers []netip.Addr, 
 	}
 	slices.Sort(n.ownMACs)
 	n.ownMACs = slices.Compact(n.ownMACs)
-	n.nonPeer.choose(watched, n.links, settings.Interface, on)
+	n.nonPeer.choose(watched, n.links, n.interfaceFor, on)
 	for addr, err := range n.lan.attach(on, peers, n.ownMACs) {
 		if a := n.addresses[addr]; a != nil {
 			a.link, a.err = nil, err
@@ -238,6 +244,16 @@ func (n *node) configureAddresses(settings config.Announce, peers []netip.Addr, 
 			n.nonPeer = nonPeer{} // It cannot ask, so it cannot tell.
 		}
 	}
+}
+
+// interfaceFor returns the setting of that name, or nothing for a member of a bundle that lies in another link's subnet.
+func (n *node) interfaceFor(addr netip.Addr) string {
+	name := n.in.Settings.Interface
+	near := n.links.Where(func(l *route.Link) bool { return services.InRanges(l.AllAddresses, addr) })
+	if n.in.Uses[addr].with.IsValid() && len(near) > 0 && !slices.Contains(near.Names(), name) {
+		return ""
+	}
+	return name
 }
 
 // followPeers notes which peers are there.
@@ -322,12 +338,19 @@ func (n *node) claim() *claim {
 		}
 	}
 	slices.SortFunc(c.Own, netip.Addr.Compare)
-	for addr, a := range n.addresses {
-		switch {
-		case errors.Is(a.err, errOwn):
-			c.Offers[addr] = offer{Fitness: bound}
-		case a.link != nil:
-			c.Offers[addr] = n.offer(a)
+	for _, b := range n.bundles {
+		o := n.jointOffer(b)
+		for _, a := range b.members {
+			o.Term, o.Found, o.With = a.term, 0, n.in.Uses[a.addr].with
+			if a.term > 0 {
+				o.Found = a.found
+			}
+			switch {
+			case errors.Is(a.err, errOwn):
+				c.Offers[a.addr] = offer{Fitness: bound}
+			case a.link != nil && !b.stranded:
+				c.Offers[a.addr] = o
+			}
 		}
 	}
 	return c

@@ -16,9 +16,9 @@ type nonPeer struct {
 }
 
 // choose picks the first address that can be asked for, and adds it to on.
-func (o *nonPeer) choose(used []netip.Addr, all links, name string, on map[netip.Addr]*link) {
+func (o *nonPeer) choose(used []netip.Addr, all links, name func(netip.Addr) string, on map[netip.Addr]*link) {
 	for _, addr := range used {
-		if l, err := all.find(addr, name); err == nil && !all.have(addr) {
+		if l, err := all.find(addr, name(addr)); err == nil && !all.have(addr) {
 			if addr != o.addr {
 				*o = nonPeer{addr: addr}
 			}

@@ -120,6 +120,8 @@ func arpPacket(op arp.Operation, mac net.HardwareAddr, from netip.Addr, toMAC ne
 
 func advertisement(mac net.HardwareAddr, addr, to netip.Addr) []byte {
 	return ndpPacket(addr, to, &ndp.NeighborAdvertisement{
+		// The node forwards. A host that is told otherwise stops using the address as its gateway.
+		Router:    true,
 		Solicited: to != allNodes, Override: true, TargetAddress: addr,
 		Options: []ndp.Option{&ndp.LinkLayerAddress{Direction: ndp.Target, Addr: mac}},
 	})

@@ -2,11 +2,13 @@ package announce
 
 import (
 	"errors"
+	"maps"
 	"net/netip"
 	"slices"
 
 	"golang.org/x/sys/unix"
 
+	"stillproxy/internal/config"
 	"stillproxy/internal/dataplane"
 	"stillproxy/internal/plan"
 	"stillproxy/route"
@@ -18,7 +20,9 @@ const sampleSize = 4
 
 // Use is what this node knows of its means to serve one address.
 type Use struct {
-	ports []port
+	ports []port // none at an address that is only a source, or a gateway
+	// with is the lowest of the addresses that must have the same holder. It is not valid if none must.
+	with netip.Addr
 	// doubts counts the signs that endpoints may be out of reach. Only probes can confirm them.
 	doubts int
 	// Blocked means that this node's rules stop what clients send to the address.
@@ -54,17 +58,17 @@ type Users struct {
 // way is how the host reaches an endpoint. direct means that it has had a route other than the default one.
 type way struct{ lost, direct bool }
 
-// Uses returns the external and load balancer IPs in the ranges that the catalog serves.
-// The host is nil if it could not be read.
+// Uses returns the external and load balancer IPs in the ranges that the catalog serves,
+// its source addresses there, and all that are together with one of those. The host is nil if it could not be read.
 func (u *Users) Uses(
-	ranges []netip.Prefix, catalog *services.Catalog, failing services.Failing, host *dataplane.Host,
+	settings config.Announce, catalog *services.Catalog, failing services.Failing, host *dataplane.Host,
 ) map[netip.Addr]Use {
 	uses := map[netip.Addr]Use{}
-	if len(ranges) == 0 || catalog == nil {
+	if len(settings.Addresses) == 0 || catalog == nil {
 		*u = Users{}
 		return uses
 	}
-	u.follow(ranges, catalog)
+	u.follow(settings.Addresses, catalog)
 	here, routes := &services.Locality{}, map[netip.Addr]way{}
 	if host != nil {
 		here = &host.Locality
@@ -96,7 +100,33 @@ func (u *Users) Uses(
 		}
 	}
 	u.host, u.routes = host, routes
+	u.bundle(uses, settings.Together)
 	return uses
+}
+
+// bundle adds the addresses that move with those in use, and says which move together.
+func (u *Users) bundle(uses map[netip.Addr]Use, together [][]netip.Addr) {
+	sets, used := unions{}, slices.Collect(maps.Keys(uses))
+	for _, addrs := range together {
+		sets.join(addrs...)
+	}
+	for _, s := range u.users {
+		if sources := u.sources(s); len(sources) > 0 {
+			sets.join(append(sources, u.floating(s, services.Port{})...)...)
+			used = append(used, sources[0])
+		}
+	}
+	inUse := map[netip.Addr]bool{}
+	for _, addr := range used {
+		inUse[sets.lowest(addr)] = true
+	}
+	for addr := range sets {
+		if lowest := sets.lowest(addr); inUse[lowest] {
+			use := uses[addr]
+			use.with = lowest
+			uses[addr] = use
+		}
+	}
 }
 
 func (u *Users) follow(ranges []netip.Prefix, catalog *services.Catalog) {
@@ -105,7 +135,7 @@ func (u *Users) follow(ranges []netip.Prefix, catalog *services.Catalog) {
 	}
 	for _, change := range catalog.ChangesSince(u.catalog) {
 		delete(u.users, change.Name)
-		if s := change.After; s != nil && len(u.floating(s, services.Port{})) > 0 {
+		if s := change.After; s != nil && len(u.floating(s, services.Port{}))+len(u.sources(s)) > 0 {
 			u.users[change.Name] = s
 		}
 	}
@@ -114,7 +144,16 @@ func (u *Users) follow(ranges []netip.Prefix, catalog *services.Catalog) {
 
 // floating returns the addresses in the ranges at which a port is served.
 func (u *Users) floating(s *services.Service, p services.Port) []netip.Addr {
-	return slices.DeleteFunc(p.NotAt.Without(slices.Concat(s.ExternalIPs, s.LoadBalancerIPs)), func(addr netip.Addr) bool {
+	return u.inRanges(s, p.NotAt.Without(slices.Concat(s.ExternalIPs, s.LoadBalancerIPs)))
+}
+
+// sources returns the service's source addresses in the ranges.
+func (u *Users) sources(s *services.Service) []netip.Addr {
+	return u.inRanges(s, slices.Clone(s.SourceAddress.Pool))
+}
+
+func (u *Users) inRanges(s *services.Service, addrs []netip.Addr) []netip.Addr {
+	return slices.DeleteFunc(addrs, func(addr netip.Addr) bool {
 		return !s.ProxiedIn(services.FamilyOf(addr)) || !services.InRanges(u.ranges, addr)
 	})
 }

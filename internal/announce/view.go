@@ -45,6 +45,7 @@ var (
 	unannounced  = conditions.Define("floating-unannounced", conditions.LosesTraffic)
 	conflict     = conditions.Define("floating-conflict", conditions.LosesTraffic)
 	unserved     = conditions.Define("floating-unserved", conditions.LosesTraffic)
+	apart        = conditions.Define("floating-apart", conditions.LosesTraffic)
 	groupBroken  = conditions.Define("floating-peers", conditions.Exposed)
 	peerDown     = conditions.Define("floating-peer-down", conditions.Note)
 	notCandidate = conditions.Define("floating-ineligible", conditions.Note)
@@ -150,6 +151,9 @@ func (n *node) describe(v *View, a *address, now time.Time) {
 	case stranger && shown.Holder == "":
 		v.add(conflict, "%s is not announced, as another machine, %s, already uses it: "+
 			"remove it there, or give the service a free address", a.addr, a.rival.mac)
+	case a == a.bundle.members[0] && now.Sub(a.bundle.wholeAt) > reachMemory+reportDelay:
+		v.add(apart, "%s and the addresses that move with it have different holders, so replies miss their node: "+
+			"give every peer the same files and release, and check its links", a.addr)
 	case now.Sub(a.servedAt) > reportDelay:
 		v.add(unserved, "no peer has endpoints for every Local service at %s, and this node has none for %s: "+
 			"run them all on one peer, give each its own address, or use the Cluster policy",

@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"stillproxy/internal/tomlvalue"
+	"stillproxy/services"
 )
 
 // Announce are the settings of floating addresses.
@@ -49,12 +50,16 @@ func (r reader) setAnnounce(table tomlvalue.Value) {
 		"together", a.setTogether,
 		"route_table", tomlvalue.One(&a.RouteTable, tomlvalue.Between[uint32](0, math.MaxInt32)),
 	})
+	members := slices.Concat(a.Together...)
+	outside := slices.IndexFunc(members, func(addr netip.Addr) bool { return !services.InRanges(a.Addresses, addr) })
 	switch {
 	case given.Failed():
 		// With a part of the settings, this node would work against its peers.
 	case !given.Has("addresses") && len(given) > 0:
 		table.Fail(`[announce] has no addresses: list the external IPs that may be announced, such as addresses = ["10.0.0.100"]`)
 	case len(a.Addresses) == 0:
+	case outside >= 0:
+		table.Fail("together has %s, which may not be announced: add it to addresses under [announce]", members[outside])
 	case a.RouteTable != 0:
 		r.Announce = a
 	case len(a.Peers) == 0:

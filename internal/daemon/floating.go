@@ -63,7 +63,7 @@ func (d *daemon) tellAnnouncer() {
 
 // uses says what this node can do for each floating address of a catalog.
 func (d *daemon) uses(catalog *services.Catalog) map[netip.Addr]announce.Use {
-	uses := d.users.Uses(d.result.Settings.Announce.Addresses, catalog, d.sync.input.Failing, d.sync.host)
+	uses := d.users.Uses(d.result.Settings.Announce, catalog, d.sync.input.Failing, d.sync.host)
 	for _, c := range d.conditions.All() {
 		if c.Code.Effect() != conditions.LosesTraffic || c.Service != "" {
 			continue
