@@ -75,6 +75,12 @@ func printService(out *screen.Screen, r *control.Report, s control.Service) {
 		head.Row("node ports", strings.Join(s.NodePorts, ", "))
 	}
 	head.Row("endpoints", endpointUsage(s))
+	if s.Balance != "" && s.Balance != services.BalanceRandom.String() {
+		head.Row("balance", s.Balance)
+	}
+	if s.SourceAddress != "" && s.SourceAddress != "node" {
+		head.Row("source address", s.SourceAddress)
+	}
 	head.Row("defined in", conditions.Place(s.File, s.Line))
 	if r.State != control.OK {
 		head.Row("daemon", stateStyle(r.State).Of(r.State+`: see "stillproxy status"`))

@@ -72,8 +72,10 @@ type Service struct {
 	FailingCount  int           `json:"failing_count"` // kept out by the health check
 	File          string        `json:"file"`
 	Line          int           `json:"line"`
-	// Endpoints is filled in only when one service is asked for.
-	Endpoints []Endpoint `json:"endpoints,omitzero"`
+	// These three are filled in only when one service is asked for.
+	Balance       string     `json:"balance,omitempty"`
+	SourceAddress string     `json:"source_address,omitempty"`
+	Endpoints     []Endpoint `json:"endpoints,omitzero"`
 	// CountError says why connections could not be counted.
 	CountError string `json:"count_error,omitempty"`
 }

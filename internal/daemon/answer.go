@@ -150,6 +150,9 @@ func summary(shown *snapshot, s *services.Service) control.Service {
 
 func (d *daemon) details(ctx context.Context, shown *snapshot, s *services.Service) control.Service {
 	used, one := inUse(shown, s), summary(shown, s)
+	if s.Proxied() {
+		one.Balance, one.SourceAddress = s.Balance.String(), s.SourceAddress.String()
+	}
 	for i := range s.Endpoints {
 		e := &s.Endpoints[i]
 		line := control.Endpoint{
