@@ -37,6 +37,8 @@ type Host struct {
 	Links
 	// Bridge is where the pods are, or nil.
 	Bridge *Link
+	// Announced are our routes for routing daemons, in whatever table.
+	Announced map[Announced]bool
 
 	wanted Wanted
 	// routes has only those of the main table that matter, as a BGP host may have a million.
@@ -63,8 +65,8 @@ func Inspect(wanted Wanted) (*Host, error) {
 		if err != nil {
 			return nil, err
 		}
-		h := &Host{Links: links, wanted: wanted}
-		err = h.eachRoute(unix.RT_TABLE_MAIN, h.addRoute)
+		h := &Host{Links: links, Announced: map[Announced]bool{}, wanted: wanted}
+		err = h.eachRoute(unix.RT_TABLE_UNSPEC, h.addRoute)
 		h.Bridge = h.findBridge()
 		h.readTime = time.Since(began)
 		return h, err
@@ -72,6 +74,12 @@ func Inspect(wanted Wanted) (*Host, error) {
 }
 
 func (h *Host) addRoute(r Route) {
+	if r.Table != unix.RT_TABLE_MAIN {
+		if r.ours && r.Range.IsSingleIP() {
+			h.Announced[Announced{r.Range.Addr(), uint32(r.Table), r.metric}] = true
+		}
+		return
+	}
 	if link := r.Link; link != nil && !r.ours {
 		link.defaultRoute = link.defaultRoute || r.IsDefault()
 	}

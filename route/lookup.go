@@ -23,7 +23,8 @@ type Route struct {
 	Table       int
 	Kind        uint8 // such as unix.RTN_LOCAL
 
-	ours bool
+	ours   bool
+	metric uint32
 }
 
 func (r Route) String() string { return r.Range.String() + " dev " + r.Device }
@@ -56,6 +57,8 @@ func (all Links) parseRoute(message []byte, visit func(Route)) {
 			r.Source = netfilter.Addr(value)
 		case unix.RTA_TABLE:
 			r.Table = int(binary.NativeEndian.Uint32(value))
+		case unix.RTA_PRIORITY:
+			r.metric = binary.NativeEndian.Uint32(value)
 		case unix.RTA_OIF:
 			index = value
 		case unix.RTA_MULTIPATH:

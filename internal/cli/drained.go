@@ -19,9 +19,10 @@ func drainedCommand(a *app) *cobra.Command {
 		Short: "Tell whether a machine in maintenance is out of use on this node",
 		Long: `Exit 0 only when the address, range or node is in the setting "maintenance", no
 service sends it new connections, and this node has no open connection to it
-through a service. Otherwise say what is in the way, and exit 1. It also exits 1
-where it cannot tell: for a name that it does not know, or while endpoints in use
-may be on that node and do not name theirs.
+through a service. For this node itself, other machines' connections through it
+count too. Otherwise say what is in the way, and exit 1. It also exits 1 where it
+cannot tell: for a name that it does not know, or while endpoints in use may be
+on that node and do not name theirs.
 
 It knows only this node: ask every node before you turn the machine off.`,
 		Example: `  stillproxy drained 172.20.10.130

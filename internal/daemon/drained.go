@@ -4,12 +4,14 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"time"
 
 	"stillproxy/internal/config"
 	"stillproxy/internal/control"
 	"stillproxy/internal/netfilter"
 	"stillproxy/internal/plan"
 	"stillproxy/internal/screen"
+	"stillproxy/route"
 	"stillproxy/services"
 )
 
@@ -40,11 +42,14 @@ func (s *snapshot) obstacles(machine config.Machine) (list []string) {
 	if held := s.report.Announced; len(held) > 0 && place.self {
 		list = append(list, "it still announces "+screen.Some(held, 3))
 	}
-	open := 0
-	err := s.eachConnection(func(to netip.Addr) {
-		if place.addresses[to] || place.Covers(to) {
+	open, passing, passes := 0, 0, s.passesThrough()
+	err := s.eachConnection(func(c services.Flow, left time.Duration) {
+		switch to := c.Target.Addr(); {
+		case place.addresses[to] || place.Covers(to):
 			open++
-		} else if place.mayHave(to) {
+		case place.self && passes(c, left):
+			passing++
+		case place.mayHave(to):
 			doubtful = append(doubtful, to)
 		}
 	})
@@ -52,6 +57,9 @@ func (s *snapshot) obstacles(machine config.Machine) (list []string) {
 		list = append(list, fmt.Sprintf("cannot count the connections: %v", err))
 	} else if open > 0 {
 		list = append(list, "this node has "+screen.Count(open, "open connection")+" to it")
+	}
+	if passing > 0 {
+		list = append(list, "it carries "+screen.Count(passing, "open connection")+" between other machines")
 	}
 	slices.SortFunc(doubtful, netip.Addr.Compare)
 	if !place.known() {
@@ -64,6 +72,32 @@ func (s *snapshot) obstacles(machine config.Machine) (list []string) {
 	return list
 }
 
+// quietTime without a packet shows that routers have moved a connection to another node.
+const quietTime = 10 * time.Second
+
+// passesThrough returns the test for a connection that another machine makes through this node.
+// Conntrack keeps an entry for days after its address has gone to another node.
+func (s *snapshot) passesThrough() func(c services.Flow, left time.Duration) bool {
+	// Each packet sets the time left to one of these.
+	var timeouts []time.Duration
+	for _, state := range []string{"established", "unacknowledged", "max_retrans"} {
+		seconds, _ := route.Sysctl("net/netfilter/nf_conntrack_tcp_timeout_" + state)
+		timeouts = append(timeouts, time.Duration(seconds)*time.Second)
+	}
+	return func(c services.Flow, left time.Duration) bool {
+		switch dialled := c.Dialled.Addr(); {
+		case s.here.IsLocal(&services.Endpoint{Address: c.Client.Addr()}):
+			return false
+		case !slices.Contains(s.facts.Floating, dialled), slices.Contains(s.report.Announced, dialled):
+			return true
+		case s.result.Settings.Announce.RouteTable == 0:
+			return false
+		}
+		recent := func(full time.Duration) bool { return left <= full && left > full-quietTime }
+		return c.Protocol != services.TCP || slices.ContainsFunc(timeouts, recent)
+	}
+}
+
 func (s *snapshot) rejected() string {
 	if slices.ContainsFunc(s.report.Sources, func(file control.Source) bool { return file.Rejected && file.Format == "settings" }) {
 		return `, and fix the error that "stillproxy status" shows in the settings file`
@@ -73,13 +107,13 @@ func (s *snapshot) rejected() string {
 
 // eachConnection visits the open connections that were sent to an endpoint, also
 // by a service that has gone since. Health checks and built-in DNS do not count.
-func (s *snapshot) eachConnection(visit func(to netip.Addr)) error {
+func (s *snapshot) eachConnection(visit func(c services.Flow, left time.Duration)) error {
 	for _, rules := range s.rules {
 		index := rules.Index()
-		err := netfilter.EachFlow(rules.Family, func(c services.Flow) {
+		err := netfilter.EachTimedFlow(rules.Family, func(c services.Flow, left time.Duration) {
 			_, _, ours := index.Owner(c)
 			if !c.Closed && (ours || c.Target != c.Dialled && c.Target.Port() != s.facts.DNSPort) {
-				visit(c.Target.Addr())
+				visit(c, left)
 			}
 		})
 		if err != nil {

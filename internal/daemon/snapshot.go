@@ -45,7 +45,7 @@ func (d *daemon) publish() {
 	before, now := d.shown.Load(), d.takeSnapshot()
 	now.ready = before.ready || now.report.State.Healthy()
 	view := httpserver.View{
-		Node: now.report.Node, Healthy: now.ready, HealthyUntil: now.healthyUntil,
+		Node: now.report.Node, Healthy: now.ready, HealthyUntil: now.healthyUntil, Maintenance: d.stage.InMaintenance(),
 		Catalog: cmp.Or(d.sync.served, now.catalog), Failing: now.failing, Locality: &now.here,
 		NodePortRanges: d.result.Settings.NodePortAddresses, ProxyMode: d.result.Settings.ProxyMode,
 	}

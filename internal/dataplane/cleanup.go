@@ -28,6 +28,10 @@ func Cleanup(ctx context.Context) (Removal, error) {
 		return Removal{}, err
 	}
 	routed, routeErr := net.Set(nil)
+	for a := range net.Announced {
+		routed.Removed = append(routed.Removed, a.Route())
+	}
+	routeErr = errors.Join(routeErr, net.Announce(net.Announced, nil))
 	forwarding := net.StopRouting()
 	removal, err := eachFamily(ctx, nftables.TableName, (*iptables.Tools).Cleanup)
 	return Removal{removal, routed.Removed, forwarding}, errors.Join(routeErr, err)

@@ -30,6 +30,7 @@ type familySyncer struct {
 	inKernel *plan.Plan // the last that was written
 	fresh    bool       // the back end has written nothing yet
 	failed   bool       // the last write did
+	damaged  bool       // see Rules
 	sweeper  sweeper
 
 	ranges []netip.Prefix // the service ranges of inKernel
@@ -61,6 +62,7 @@ func (f *familySyncer) syncRules(ctx context.Context, host *Host, in Input, dept
 		f.sweeper.written(change, written.Repaired > 0 || f.failed)
 	}
 	f.failed = err != nil
+	f.damaged = f.failed && (f.damaged || written.Unrepaired)
 	return written, err
 }
 

@@ -20,13 +20,15 @@ type Serving []Rules
 type Rules struct {
 	*plan.Plan
 	backend.Reporter
+	// Damaged means that another program has changed them since, and they cannot be written again.
+	Damaged bool
 }
 
 // Serving returns what the syncs so far have written.
 func (s *Syncer) Serving() (serving Serving) {
 	for _, f := range s.families {
 		if f.inKernel != nil && !f.fresh {
-			serving = append(serving, Rules{f.inKernel, f.backend})
+			serving = append(serving, Rules{f.inKernel, f.backend, f.damaged})
 		}
 	}
 	return serving

@@ -26,10 +26,15 @@ func (s *Server) metricsPaths(metrics http.Handler) http.Handler {
 }
 
 // serveHealth answers with kube-proxy's field names.
-func (s *Server) serveHealth(w http.ResponseWriter, _ *http.Request) {
+func (s *Server) serveHealth(w http.ResponseWriter, r *http.Request) {
 	view := s.view.Load()
-	healthy := view.healthy()
-	writeJSON(w, healthy, map[string]any{"lastUpdated": view.Node.LastSync, "currentTime": time.Now(), "healthy": healthy})
+	good := view.healthy()
+	answer := map[string]any{"lastUpdated": view.Node.LastSync, "currentTime": time.Now(), "healthy": good}
+	if r.Pattern == "/healthz" {
+		answer["nodeEligible"] = !view.Maintenance
+		good = good && !view.Maintenance
+	}
+	writeJSON(w, good, answer)
 }
 
 func writeJSON(w http.ResponseWriter, healthy bool, value any) {

@@ -26,8 +26,10 @@ type View struct {
 	Node      control.Node
 	ProxyMode config.ProxyMode
 	// The node is healthy while Healthy is true, and HealthyUntil is zero or has not come.
-	Healthy        bool
-	HealthyUntil   time.Time
+	Healthy      bool
+	HealthyUntil time.Time
+	// Maintenance means that the node works, but that load balancers should send it nothing.
+	Maintenance    bool
 	Catalog        *services.Catalog
 	Failing        services.Failing
 	Locality       *services.Locality

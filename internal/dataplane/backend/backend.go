@@ -65,6 +65,8 @@ type Written struct {
 	Elements      int // of nftables sets and maps
 	// Repaired counts those of ours that someone else had changed.
 	Repaired int
+	// Unrepaired means that there were such changes, and the write failed. It is not summed up.
+	Unrepaired bool
 	// Read means that the kernel's rules were read and compared.
 	Read bool
 }

@@ -131,6 +131,7 @@ func (e *Engine) write(ctx context.Context, change plan.Delta, waits bool) (w Wr
 		w.Repaired = 0
 	}
 	if err != nil {
+		w.Unrepaired = w.Repaired > 0
 		e.doubt, w.Repaired = Anything, 0
 		return w, err
 	}
