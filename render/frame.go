@@ -29,7 +29,7 @@ func (h *host) natFrame() Chains {
 	if len(h.Floating) > 0 {
 		// The host answers the ping, and the translation gives its reply the floating address.
 		ping := [...]string{"-p icmp -m icmp --icmp-type 8", "-p ipv6-icmp -m icmp6 --icmpv6-type 128"}[h.family]
-		chains[chainFloating] = lines("-j "+chainKeep, ping+" -j REDIRECT", "-j "+chainRefuse)
+		chains[chainFloating] = lines("-j "+chainKeep, ping+" -j REDIRECT", midStream+"-j "+chainDrop, "-j "+chainRefuse)
 	}
 	return chains
 }

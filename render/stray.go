@@ -4,6 +4,9 @@ import "strings"
 
 const chainStray = "STILL-STRAY"
 
+// midStream matches a TCP packet that opens no connection.
+const midStream = "-p tcp -m tcp --tcp-flags ACK ACK "
+
 // dropStrays adds the chain that plan.Strays asks for, if it has any rule. It
 // returns the jump to it, which only packets of unknown connections take.
 func (h *host) dropStrays(chains Chains) (jump string) {
@@ -18,5 +21,5 @@ func (h *host) dropStrays(chains Chains) (jump string) {
 		return ""
 	}
 	chains[chainStray] = r.text()
-	return lines("-p tcp -m tcp --tcp-flags ACK ACK -m conntrack --ctstate INVALID,NEW -j " + chainStray)
+	return lines(midStream + "-m conntrack --ctstate INVALID,NEW -j " + chainStray)
 }
