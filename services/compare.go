@@ -164,7 +164,9 @@ func (c *comparison) fields(prefix string, before, after any, except ...string) 
 }
 
 func (c *comparison) values(key string, before, after any) {
-	if isTable(valueOf(before)) && isTable(valueOf(after)) {
+	if _, secret := before.(Secret); secret {
+		c.found = append(c.found, Difference{Service: c.service, Key: key, New: "changed"})
+	} else if isTable(valueOf(before)) && isTable(valueOf(after)) {
 		c.fields(strings.TrimPrefix(key+".", "."), before, after)
 	} else {
 		c.lists(key, c.texts(before), c.texts(after))

@@ -121,7 +121,7 @@ func (r record) healthCheck(s *Service) record {
 		r = r.text("when all fail").text(string(h.WhenAllFail))
 	}
 	if h.Send != "" || h.Expect != "" {
-		r = r.text("dialogue").text(h.Send).text(h.Expect)
+		r = r.text("dialogue").text(string(h.Send)).text(h.Expect)
 	}
 	if h.CloseConnections {
 		r = r.text("close connections")

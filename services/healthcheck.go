@@ -16,8 +16,8 @@ type HealthCheck struct {
 	Host string // for HTTP and HTTPS: the Host header and TLS server name; empty means the address
 	// ExpectStatus lists the good HTTP statuses in order, as in "200, 204". Empty means 200 to 399.
 	ExpectStatus string
-	// Send is written to a TCP or UDP endpoint, and may hold a password. Expect must stand in the reply.
-	Send, Expect string
+	Send         Secret // written to a TCP or UDP endpoint
+	Expect       string // must stand in its reply
 	Interval     time.Duration
 	Timeout      time.Duration
 	Fall         int // failures in a row that take an endpoint out
@@ -26,6 +26,12 @@ type HealthCheck struct {
 	// CloseConnections ends the open connections of an endpoint that goes down.
 	CloseConnections bool
 }
+
+// Secret is text that may hold a password.
+type Secret string
+
+// String keeps it out of every message.
+func (Secret) String() string { return "(hidden)" }
 
 // Fallback says what becomes of new connections while every endpoint fails its check.
 type Fallback string
@@ -63,10 +69,10 @@ func (h *HealthCheck) canProbe(ports []Port) bool {
 }
 
 // ProbeAddress returns where the service's health check asks an endpoint. It
-// is false without a check, or when the endpoint serves no port that suits it.
+// is false where either has none, or when the endpoint serves no port that suits it.
 func (s *Service) ProbeAddress(e *Endpoint) (netip.AddrPort, bool) {
 	check := s.HealthCheck
-	if check == nil || !e.Address.IsValid() {
+	if check == nil || e.HealthCheck == Off || !e.Address.IsValid() {
 		return netip.AddrPort{}, false
 	}
 	if check.Port != 0 {
@@ -120,9 +126,26 @@ type ProbeSet map[netip.AddrPort]bool
 // and compares with the set, and a command of an earlier release ignores it.
 var turnedAway netip.AddrPort
 
-// MarkTurnedAway records that the failures are no fault of the check: it has passed
-// before, and now an endpoint answers it with a bad status.
+// MarkTurnedAway records that the failures are no fault of the check: it has passed before,
+// and now an endpoint answers it with a bad status. Or the first replies are still awaited.
 func (p ProbeSet) MarkTurnedAway() { p[turnedAway] = true }
+
+// MarkWaiting records that a probe address is in the set only until its first result.
+// The mark is its port zero, so it travels with the set too.
+func (p ProbeSet) MarkWaiting(address netip.AddrPort) {
+	p[netip.AddrPortFrom(address.Addr(), 0)] = true
+}
+
+// Closes reports whether the service ends an endpoint's open connections, as it is down.
+func (s *Service) Closes(e *Endpoint, failing ProbeSet) bool {
+	waiting := failing[netip.AddrPortFrom(e.Address, 0)]
+	return s.ClosesConnections() && (e.State == Down || s.fails(e, failing) && !waiting)
+}
+
+// ClosesConnections reports whether the service has close_connections.
+func (s *Service) ClosesConnections() bool {
+	return s.HealthCheck != nil && s.HealthCheck.CloseConnections
+}
 
 // Failing holds, by service, the probe addresses that must get no new connections.
 // It is never changed once it has been handed on.

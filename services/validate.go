@@ -190,7 +190,7 @@ func (v *validation) healthCheck() {
 		v.fail(KeyHealthCheck, "the health check's interval and timeout are %s and %s: use at least %s", h.Interval, h.Timeout, minProbeTime)
 	}
 	switch {
-	case h.Send+h.Expect != "" && h.Type != ProbeTCP && h.Type != ProbeUDP:
+	case (h.Send != "" || h.Expect != "") && h.Type != ProbeTCP && h.Type != ProbeUDP:
 		v.fail(KeyHealthCheck, `a %s health check has no send or expect: set type = "tcp" or "udp", or for HTTP use expect_status`, h.Type)
 	case max(len(h.Send), len(h.Expect)) > maxProbeText:
 		v.fail(KeyHealthCheck, "the health check's send or expect is too long: use at most %d bytes", maxProbeText)

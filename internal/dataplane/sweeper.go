@@ -1,6 +1,7 @@
 package dataplane
 
 import (
+	"cmp"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -28,10 +29,11 @@ type sweeper struct {
 	err     error
 }
 
-// suspects is what plan.Delta.Suspects returns.
+// suspects is what plan.Delta.Suspects returns for one change.
 type suspects struct {
 	test   func(services.Flow) bool
 	narrow bool
+	from   *plan.Plan // before the change, or else after it
 }
 
 // written notes that the kernel has taken a change. With repaired, connections
@@ -44,7 +46,7 @@ func (s *sweeper) written(change plan.Delta, repaired bool) {
 		return
 	}
 	test, narrow := change.Suspects()
-	s.changes = append(s.changes, suspects{test, narrow && !repaired && s.err == nil})
+	s.changes = append(s.changes, suspects{test, narrow && !repaired && s.err == nil, cmp.Or(change.From, change.To)})
 	if s.queued == nil {
 		s.queued = make(chan struct{})
 	}
@@ -62,15 +64,22 @@ func (s *sweeper) start() {
 		return slices.ContainsFunc(changes, func(s suspects) bool { return s.test(c) })
 	}
 	go func() {
-		began, coming := time.Now(), current
+		began, coming, before := time.Now(), current, changes[0].from.Index()
+		closing := slices.ContainsFunc(current.Catalog.Services(), (*services.Service).ClosesConnections)
+		ends := func(x *plan.Index, c services.Flow) bool {
+			if plan.Movable(c) {
+				return x.Stale(c, suspect)
+			}
+			return x.Closes(c, before)
+		}
 		moved, err := s.remove(func(c services.Flow) bool {
-			if !plan.Movable(c) || !everyone && !suspect(c) || !current.Stale(c, suspect) {
+			if !closing && !plan.Movable(c) || !everyone && !suspect(c) || !ends(current, c) {
 				return false
 			}
 			if newest := s.coming.Load(); newest != coming.Plan {
 				coming = newest.Index()
 			}
-			return coming.Stale(c, suspect)
+			return ends(coming, c)
 		})
 		s.mu.Lock()
 		s.err = err

@@ -10,6 +10,7 @@ import (
 	"context"
 	"maps"
 	"net/netip"
+	"slices"
 	"sync"
 	"time"
 
@@ -20,6 +21,9 @@ import (
 
 // settleDelay folds the statuses of probes that started together into one change.
 const settleDelay = 5 * time.Millisecond
+
+// firstReplies is the longest that a change waits for the probes which a service cannot do without.
+const firstReplies = time.Second
 
 // Checker keeps the status of every checked endpoint. It is safe for concurrent use.
 type Checker struct {
@@ -68,7 +72,8 @@ func New(clients *Clients, onChange func()) *Checker {
 	return c
 }
 
-// Set makes the checker follow the catalog. Failing reflects it on return.
+// Set makes the checker follow the catalog. Failing reflects it on return. Where a check expects a reply
+// and no endpoint is known to give it, Set waits briefly for one, so that a restart refuses nobody.
 func (c *Checker) Set(catalog *services.Catalog) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -104,6 +109,12 @@ func (c *Checker) Set(catalog *services.Catalog) {
 		c.review(change.Name)
 	}
 	c.settle()
+	for slices.ContainsFunc(made, (*roster).undecided) && time.Since(now) < firstReplies {
+		c.mu.Unlock()
+		time.Sleep(settleDelay)
+		c.mu.Lock()
+		c.settle()
+	}
 }
 
 // Failing returns the dead endpoints, and the new ones that await their first

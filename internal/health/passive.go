@@ -71,11 +71,11 @@ func answersAt(s *services.Service, port services.Port, dialled netip.AddrPort) 
 			slices.Contains(slices.Concat(s.ClusterIPs, s.ExternalIPs, s.LoadBalancerIPs), dialled.Addr())
 }
 
-// targetAt returns the endpoint that serves a port at an address, and its target: for a range, the first port.
+// targetAt returns the checked endpoint that serves a port at an address, and its target: for a range, the first port.
 func targetAt(s *services.Service, port services.Port, at netip.AddrPort) (*services.Endpoint, netip.AddrPort) {
 	for i := range s.Endpoints {
 		e := &s.Endpoints[i]
-		if e.Address != at.Addr() || e.State == services.Down {
+		if e.Address != at.Addr() || e.State == services.Down || e.HealthCheck == services.Off {
 			continue
 		}
 		if first, serves := e.Serves(port); serves && first <= at.Port() && at.Port()-first <= port.Last()-port.Port {

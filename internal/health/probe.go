@@ -2,6 +2,7 @@ package health
 
 import (
 	"bufio"
+	"bytes"
 	"cmp"
 	"context"
 	"crypto/tls"
@@ -22,12 +23,13 @@ import (
 	"stillproxy/services"
 )
 
-// maxResponse bounds what is read of an HTTP answer, headers and body together.
+// maxResponse bounds what is read of an answer: for HTTP, headers and body together.
 const maxResponse = 64 << 10
 
 var (
 	errSilent   = errors.New("no answer")
 	errStatus   = errors.New("HTTP status")
+	errReply    = errors.New("wrong reply")
 	errShortage = errors.New("not probed, as this host ran short")
 )
 
@@ -43,7 +45,7 @@ func probe(ctx context.Context, p plan, port *sourcePort) error {
 	var errno syscall.Errno
 	var netErr net.Error
 	switch {
-	case err == nil, errors.Is(err, errStatus):
+	case err == nil, errors.Is(err, errStatus), errors.Is(err, errReply):
 		return err
 	case errors.As(err, &errno) && slices.Contains(shortages, errno):
 		*port = sourcePort{}
@@ -62,7 +64,7 @@ func probe(ctx context.Context, p plan, port *sourcePort) error {
 
 func exchange(ctx context.Context, p plan, port *sourcePort) error {
 	network := "tcp"
-	if p.kind == services.ProbeDNS {
+	if p.kind == services.ProbeDNS || p.kind == services.ProbeUDP {
 		network = "udp"
 	}
 	deadline := time.Now().Add(p.timeout)
@@ -71,14 +73,13 @@ func exchange(ctx context.Context, p plan, port *sourcePort) error {
 		return err
 	}
 	defer conn.Close()
-	if p.kind == services.ProbeTCP {
-		return nil
-	}
 	if err := conn.SetDeadline(deadline); err != nil {
 		return err
 	}
 	defer context.AfterFunc(ctx, func() { conn.Close() })()
 	switch p.kind {
+	case services.ProbeTCP, services.ProbeUDP:
+		return converse(conn, p)
 	case services.ProbeDNS:
 		return askDNS(conn)
 	case services.ProbeHTTPS:
@@ -90,7 +91,38 @@ func exchange(ctx context.Context, p plan, port *sourcePort) error {
 	}
 }
 
-// A probe sends no secret and asks by address, which certificates seldom
+// converse sends a check's text, and reads until the expected text has come. UDP
+// always needs a datagram each way, as nothing else shows that a server is there.
+func converse(conn net.Conn, p plan) (err error) {
+	udp := p.kind == services.ProbeUDP
+	if udp || p.send != "" {
+		_, err = conn.Write([]byte(p.send))
+	}
+	if !udp && p.want == "" {
+		return err
+	}
+	reply := make([]byte, 0, maxResponse)
+	for err == nil && len(reply) < maxResponse {
+		var n int
+		n, err = conn.Read(reply[len(reply):maxResponse])
+		// Only the end is searched, as a reply may come byte by byte.
+		fresh := max(0, len(reply)-len(p.want))
+		reply = reply[:len(reply)+n]
+		if err == nil && bytes.Contains(reply[fresh:], []byte(p.want)) {
+			return nil
+		}
+	}
+	switch {
+	case len(reply) == 0:
+		return err
+	case p.send != "":
+		// Servers quote a request that they do not understand, password and all.
+		return fmt.Errorf("%w of %d bytes, expected %+.60q", errReply, len(reply), p.want)
+	}
+	return fmt.Errorf("%w %+.60q, expected %+.60q", errReply, reply, p.want)
+}
+
+// An HTTPS probe sends no secret and asks by address, which certificates seldom
 // name. So any server will do, and the cheapest key exchange. The godebug
 // lines of go.mod let through the old certificates that no field here can.
 var tlsConfig = &tls.Config{

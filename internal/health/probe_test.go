@@ -30,7 +30,7 @@ const (
 )
 
 func planFor(kind services.ProbeType, address fmt.Stringer, path string, timeout time.Duration) plan {
-	return plan{subject{kind, netip.MustParseAddrPort(address.String()), path, "", ""}, pace{timeout: timeout}}
+	return plan{subject: subject{kind, netip.MustParseAddrPort(address.String()), path, "", ""}, pace: pace{timeout: timeout}}
 }
 
 func expectProbe(t *testing.T, p plan, want string) {
@@ -175,4 +175,84 @@ func TestProbesLeaveLittleInConntrack(t *testing.T) {
 			}
 		}
 	})
+}
+
+func TestSendAndExpect(t *testing.T) {
+	const password = "AUTH hunter2\r\n"
+	for name, c := range map[string]struct {
+		send, expect string
+		reply        []string // segments, after which the connection stays open
+		want         string
+	}{
+		"a banner":                {"", "220 ", []string{"220 ready"}, "good"},
+		"send alone":              {password, "", nil, "good"},
+		"several segments":        {password, "role:master", []string{"+OK\r\nro", "le:", "master"}, "good"},
+		"a wrong reply, held":     {password, "role:master", []string{"role:slave"}, `wrong reply of 10 bytes, expected "role:master"`},
+		"a quoted password":       {password, "+OK", []string{"-ERR " + password}, "wrong reply of 19 bytes"},
+		"a reply stays text":      {"", "220 ", []string{"\x1b[2J\n\xff"}, `wrong reply "\x1b[2J\n\xff", expected "220 "`},
+		"expect is no pattern":    {"", "a.c", []string{"abc"}, "wrong reply"},
+		"the read is bounded":     {"", "end", []string{strings.Repeat("x", maxResponse), "end"}, `wrong reply "xxx`},
+		"silence is no bad reply": {password, "+OK", nil, "no answer within"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			listener, err := net.Listen("tcp", "127.0.0.1:0")
+			labtest.Check(t, err)
+			defer listener.Close()
+			got := make(chan string, 1)
+			go func() {
+				conn, err := listener.Accept()
+				if err != nil {
+					return
+				}
+				defer conn.Close()
+				request := make([]byte, len(c.send))
+				_, _ = io.ReadFull(conn, request)
+				got <- string(request)
+				for _, segment := range c.reply {
+					_, _ = io.WriteString(conn, segment)
+					time.Sleep(brief)
+				}
+				<-t.Context().Done()
+			}()
+			p := planFor(services.ProbeTCP, listener.Addr(), "", ample)
+			p.send, p.want = services.Secret(c.send), c.expect
+			if c.want != "good" {
+				p.timeout = 2 * time.Second
+			}
+			expectProbe(t, p, c.want)
+			if request := <-got; request != c.send {
+				t.Errorf("the server got %q", request)
+			}
+		})
+	}
+}
+
+func TestUDPProbes(t *testing.T) {
+	server, err := net.ListenPacket("udp", "127.0.0.1:0")
+	labtest.Check(t, err)
+	defer server.Close()
+	go func() {
+		for request := make([]byte, 100); ; {
+			n, client, err := server.ReadFrom(request)
+			if err != nil {
+				return
+			}
+			if string(request[:n]) != "hush" {
+				_, _ = server.WriteTo(request[:n], client)
+			}
+		}
+	}()
+	ask := func(send services.Secret, expect string, timeout time.Duration, want string) {
+		p := planFor(services.ProbeUDP, server.LocalAddr(), "", timeout)
+		p.send, p.want = send, expect
+		expectProbe(t, p, want)
+	}
+	ask("", "", ample, "good")
+	ask("ping", "", ample, "good")
+	ask("ping", "in", ample, "good")
+	ask("ping", "pong", time.Second, "wrong reply")
+	ask("hush", "", brief, "no answer within")
+	server.Close()
+	ask("ping", "", ample, "connection refused")
 }

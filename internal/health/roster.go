@@ -92,7 +92,7 @@ func (c *Checker) removeRoster(r *roster, now time.Time) {
 }
 
 // begin gives the new targets of the rosters what is remembered of them, and starts their
-// timers: those of added endpoints at once, and the others evenly over their interval.
+// timers: at once where an endpoint waits for the result, and the others evenly over their interval.
 func (c *Checker) begin(rosters []*roster, now time.Time) {
 	c.forgetOld(now)
 	var urgent, others []*target
@@ -111,7 +111,11 @@ func (c *Checker) begin(rosters []*roster, now time.Time) {
 				continue
 			}
 			seen[m.target] = true
-			if m.added && len(urgent) < maxUrgent {
+			if m.want != "" && m.State == Up {
+				// It was up in an earlier run or under another check, and may be a replica now.
+				m.standing = standing{Status: Status{Since: now}}
+			}
+			if m.unproven() || m.added && len(urgent) < maxUrgent {
 				urgent = append(urgent, m.target)
 			} else {
 				others = append(others, m.target)
@@ -130,26 +134,40 @@ func (c *Checker) begin(rosters []*roster, now time.Time) {
 	}
 }
 
+// unproven reports whether the expected reply has yet to tell a primary from a replica.
+func (m member) unproven() bool { return m.want != "" && m.State == Unknown }
+
+// undecided reports whether the service has no endpoint to use only because first replies are awaited.
+func (r *roster) undecided() bool {
+	return slices.ContainsFunc(r.members, member.unproven) && !r.has(Up)
+}
+
+func (r *roster) has(state State) bool {
+	return slices.ContainsFunc(r.members, func(m member) bool { return m.State == state })
+}
+
 // failing returns the addresses that must get no new connections; nil for none.
 func (r *roster) failing() services.ProbeSet {
 	if r == nil {
 		return nil
 	}
-	anotherUp := slices.ContainsFunc(r.members, func(m member) bool { return m.State == Up })
-	anotherDown := slices.ContainsFunc(r.members, func(m member) bool { return m.State == Down })
+	anotherUp := r.has(Up)
 	// While the service refuses connections, one more replica must not get them all.
 	fallback := r.service.HealthCheck.WhenAllFail
-	turnedAway := !anotherUp && fallback != services.FallbackUse && r.turnedAway()
-	refuses := turnedAway || !anotherUp && anotherDown && fallback == services.FallbackRefuse
+	turnedAway := !anotherUp && fallback != services.FallbackUse && (r.turnedAway() || r.undecided())
+	refuses := turnedAway || !anotherUp && r.has(Down) && fallback == services.FallbackRefuse
 	var set services.ProbeSet
 	for _, m := range r.members {
 		// After a restart no member is added, but one without a status is new to a check that has passed.
-		waits := m.added && anotherUp || refuses && (m.added || r.passed)
+		waits := m.unproven() || m.added && anotherUp || refuses && (m.added || r.passed)
 		if m.State == Down || m.State == Unknown && waits {
 			if set == nil {
 				set = services.ProbeSet{}
 			}
 			set[m.address] = true
+			if m.State == Unknown && r.service.ClosesConnections() {
+				set.MarkWaiting(m.address)
+			}
 		}
 	}
 	if turnedAway {

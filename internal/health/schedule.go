@@ -23,7 +23,7 @@ type target struct {
 	plan
 	standing
 	rosters map[*roster]bool
-	// passed means that an HTTP probe has been good. Unlike the standing, it is
+	// passed means that a probe which judges the answer has been good. Unlike the standing, it is
 	// not taken over from an earlier check.
 	passed bool
 
@@ -157,7 +157,7 @@ func (c *Checker) recordResult(t *target, serial uint64, err error) {
 		return // a later probe has overtaken it
 	}
 	t.recorded, t.silent = serial, errors.Is(err, errSilent)
-	firstPass := err == nil && !t.passed && t.kind.IsHTTP()
+	firstPass := err == nil && !t.passed && (t.kind.IsHTTP() || t.want != "")
 	t.passed = t.passed || firstPass
 	if t.record(err, t.pace, time.Now()) || firstPass {
 		c.changed(t)

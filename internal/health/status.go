@@ -1,7 +1,9 @@
 package health
 
 import (
+	"crypto/sha256"
 	"errors"
+	"fmt"
 	"net/netip"
 	"time"
 
@@ -57,15 +59,21 @@ type pace struct {
 type plan struct {
 	subject
 	pace
+	send services.Secret
+	want string // the check's Expect
 }
 
 func planOf(check *services.HealthCheck, address netip.AddrPort) plan {
 	about := subject{check.Type, address, pathOf(check), check.Host, check.ExpectStatus}
-	return plan{about, pace{check.Interval, check.Timeout, check.Fall, check.Rise}}
+	return plan{about, pace{check.Interval, check.Timeout, check.Fall, check.Rise}, check.Send, check.Expect}
 }
 
+// pathOf tells one request from another. It is saved, so a password must not stand in it.
 func pathOf(check *services.HealthCheck) string {
-	if check.Path == "" && check.Type.IsHTTP() {
+	switch {
+	case check.Send != "" || check.Expect != "":
+		return fmt.Sprintf("%x %s", sha256.Sum256([]byte(check.Send)), check.Expect)
+	case check.Path == "" && check.Type.IsHTTP():
 		return "/"
 	}
 	return check.Path
@@ -77,7 +85,7 @@ type standing struct {
 	Status
 	cause  string // the error that made it Down
 	streak int    // results in a row that speak against the state
-	// badStatus means that the endpoint answers, with a bad HTTP status. It takes
+	// badStatus means that the endpoint answers, with a bad status or a wrong reply. It takes
 	// fall other results in a row to end that, so one lost probe changes nothing.
 	badStatus bool
 	others    int
@@ -88,17 +96,17 @@ type standing struct {
 func (s *standing) record(err error, p pace, now time.Time) bool {
 	hadBadStatus := s.badStatus
 	s.others++
-	if errors.Is(err, errStatus) {
+	if errors.Is(err, errStatus) || errors.Is(err, errReply) {
 		s.badStatus, s.others = true, 0
 	} else if err != nil && s.others >= p.fall {
 		s.badStatus = false
 	}
 	result, needed := Up, p.rise
-	switch {
-	case err != nil:
+	if err != nil {
 		result, needed = Down, p.fall
 		s.LastError = err.Error()
-	case s.State == Unknown:
+	}
+	if s.State == Unknown && (err == nil || errors.Is(err, errReply)) {
 		needed = 1
 	}
 	if result == s.State {

@@ -147,7 +147,7 @@ func describe(target netip.AddrPort, err error) (Reason, string) {
 
 // knock probes a suspect or one of its siblings.
 func (c *Checker) knock(s *suspect, target netip.AddrPort, timeout time.Duration, port *sourcePort) error {
-	err := c.probe(c.ctx, plan{subject{kind: services.ProbeTCP, address: target}, pace{timeout: timeout}}, port)
+	err := c.probe(c.ctx, plan{subject: subject{kind: services.ProbeTCP, address: target}, pace: pace{timeout: timeout}}, port)
 	// In a range most ports are closed most of the time, so a refusal is a sign of life.
 	if s.span > 0 && errors.Is(err, syscall.ECONNREFUSED) {
 		return nil

@@ -23,21 +23,24 @@ func EachFlow(family services.Family, visit func(services.Flow)) error {
 	return eachEntry(family, func(conn services.Flow, _ []byte) { visit(conn) })
 }
 
-// DeleteFlows makes conntrack forget the UDP and SCTP connections and the unanswered
-// TCP handshakes for which stale is true, so that their next packet meets the
-// rules again. It reads the table once.
+// DeleteFlows makes conntrack forget the connections for which stale is true, so that
+// their next packet meets the rules again. It reads the table once.
 func DeleteFlows(family services.Family, stale func(services.Flow) bool) (deleted int, err error) {
-	var datagrams, handshakes [][]byte
+	var others, handshakes [][]byte
+	var open []services.Flow
 	err = eachEntry(family, func(conn services.Flow, entry []byte) {
 		switch {
-		case conn.Protocol == services.TCP && !conn.Unanswered || !stale(conn):
+		case !stale(conn):
 		case conn.Unanswered:
 			handshakes = append(handshakes, identify(entry))
+		case conn.Protocol == services.TCP:
+			open = append(open, conn)
+			fallthrough
 		default:
-			datagrams = append(datagrams, identify(entry))
+			others = append(others, identify(entry))
 		}
 	})
-	if err != nil || len(datagrams)+len(handshakes) == 0 {
+	if err != nil || len(others)+len(handshakes) == 0 {
 		return 0, err
 	}
 	read := time.Now()
@@ -52,8 +55,8 @@ func DeleteFlows(family services.Family, stale func(services.Flow) bool) (delete
 		request.AddRawData(entry)
 		return request.Execute(unix.NETLINK_NETFILTER, 0)
 	}
-	for i, entry := range slices.Concat(datagrams, handshakes) {
-		if i >= len(datagrams) {
+	for i, entry := range slices.Concat(others, handshakes) {
+		if i >= len(others) {
 			// One that is answered meanwhile is an open connection, and must go on.
 			time.Sleep(time.Until(read.Add(answerTime)))
 			replies, _ := send(nl.IPCTNL_MSG_CT_GET, entry)
@@ -69,6 +72,9 @@ func DeleteFlows(family services.Family, stale func(services.Flow) bool) (delete
 		} else if !errors.Is(err, unix.ENOENT) {
 			return deleted, fmt.Errorf("deleting a conntrack entry: %w", err)
 		}
+	}
+	for _, conn := range open {
+		prompt(conn)
 	}
 	return deleted, nil
 }

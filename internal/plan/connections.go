@@ -145,6 +145,22 @@ func (x *Index) Stale(c services.Flow, was func(services.Flow) bool) bool {
 	return was(c)
 }
 
+// Closes reports whether close_connections ends an open connection. Where every endpoint is down
+// and stays in use, only the change that takes one down does.
+func (x *Index) Closes(c services.Flow, before *Index) bool {
+	at, down := x.findDown(c)
+	if !down || !at.keeps(at.target(c)) {
+		return down
+	}
+	_, wasDown := before.findDown(c)
+	return !wasDown
+}
+
+func (x *Index) findDown(c services.Flow) (at place, down bool) {
+	at, found := x.find(c)
+	return at, found && !c.Closed && slices.Contains(at.port.Down, at.target(c))
+}
+
 // Translations returns the targets that a new connection may be given. It is empty if
 // the rules turn the connection away, or may leave it as it is.
 func (x *Index) Translations(c services.Flow) (list []netip.AddrPort) {
@@ -214,7 +230,8 @@ func (c Change) movesConnections() bool {
 		lost := func(t netip.AddrPort) bool { return was.keeps(t) && !now.keeps(t) }
 		wasAllowed, wasBalancer := was.limits()
 		allowed, balancer := now.limits()
-		return was.Socket == now.Socket && wasAllowed.equal(allowed) && wasBalancer.equal(balancer) && !slices.ContainsFunc(was.port.Draining, lost) &&
+		return was.Socket == now.Socket && wasAllowed.equal(allowed) && wasBalancer.equal(balancer) &&
+			slices.Equal(was.port.Down, now.port.Down) && !slices.ContainsFunc(was.port.Draining, lost) &&
 			!slices.ContainsFunc(was.port.Targets(), func(t Target) bool { return lost(t.Address) })
 	})
 }

@@ -45,6 +45,11 @@ type Port struct {
 	Hairpins []netip.Addr
 	// Draining targets take no new connection unless they are listed above too.
 	Draining []netip.AddrPort
+	// Down targets lose their open TCP connections, for close_connections.
+	Down []netip.AddrPort
+	// OnlySYN refuses a TCP connection that conntrack does not know and that is already under
+	// way. So one that was closed is reset here, and is not taken for one from another node.
+	OnlySYN bool
 }
 
 // Local takes connections under a Local policy.

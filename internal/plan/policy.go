@@ -67,6 +67,15 @@ func (p *Plan) port(s *services.Service, port services.Port, label string, serve
 			out.Draining = append(out.Draining, target)
 		}
 	}
+	if port.Protocol == services.TCP && s.ClosesConnections() {
+		for _, e := range s.Endpoints {
+			if number, serves := e.Serves(port); serves && s.Closes(&e, failing) {
+				out.Down = append(out.Down, netip.AddrPortFrom(e.Address, number))
+			}
+		}
+		// A hash must go on picking up connections. It leads a closed one to another endpoint, which resets it.
+		out.OnlySYN = s.Balance != services.BalanceSource || s.AllFail(failing)
+	}
 	return out
 }
 

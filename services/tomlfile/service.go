@@ -233,7 +233,7 @@ func readHealthCheck(table tomlvalue.Value) (*services.HealthCheck, error) {
 		"path", &h.Path,
 		"host", &h.Host,
 		"expect_status", tomlvalue.List(&statuses, tomlvalue.Between(200, 599)),
-		"send", tomlvalue.One(&h.Send, tomlvalue.Verbatim),
+		"send", tomlvalue.One((*string)(&h.Send), tomlvalue.Verbatim),
 		"expect", tomlvalue.One(&h.Expect, tomlvalue.Verbatim),
 		"interval", tomlvalue.One(&h.Interval, tomlvalue.ShortDuration),
 		"timeout", tomlvalue.One(&h.Timeout, tomlvalue.ShortDuration),

@@ -232,7 +232,7 @@ func (t text) healthCheck(h *services.HealthCheck) text {
 	if h.ExpectStatus != "" {
 		t = t.raw(", expect_status = [").raw(h.ExpectStatus).raw("]")
 	}
-	t = t.textField("send", h.Send, "").textField("expect", h.Expect, "")
+	t = t.textField("send", string(h.Send), "").textField("expect", h.Expect, "")
 	if h.CloseConnections {
 		t = t.raw(", close_connections = true")
 	}

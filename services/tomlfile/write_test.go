@@ -137,7 +137,7 @@ func (r random) service(n int) *services.Service {
 		s.HealthCheck = &services.HealthCheck{
 			Type: services.ProbeType(r.IntN(5)), Port: r.port(), Path: pick(r, "", "/", `/é?a="\`),
 			Interval: pick(r, time.Second, 10*time.Millisecond+time.Microsecond, time.Minute), Timeout: pick(r, time.Second, 1500*time.Millisecond),
-			Send: pick(r, "", "", " PING\r\n", "\x00é"), Expect: pick(r, "", "", "+PONG\n"), CloseConnections: r.IntN(2) == 0,
+			Send: services.Secret(pick(r, "", "", " PING\r\n", "\x00é")), Expect: pick(r, "", "", "+PONG\n"), CloseConnections: r.IntN(2) == 0,
 			Fall: 1 + r.IntN(3), Rise: 1 + r.IntN(3),
 			WhenAllFail: []services.Fallback{"", services.FallbackRefuse, services.FallbackUse}[r.IntN(3)],
 		}
