@@ -48,15 +48,19 @@ type Host struct {
 	// Floating addresses answer ping, and refuse all else that no service has
 	// there, unless they are the host's own.
 	Floating []netip.Addr
+	// Elsewhere are the floating source addresses that this host does not hold.
+	Elsewhere []netip.Addr
+	// Subnets are those of the host's links. It is empty unless a service has source_address.
+	Subnets []netip.Prefix
 }
 
 // in returns the part of the host that concerns one family, in a fixed order.
 func (h Host) in(family services.Family) *Host {
-	for _, ranges := range []*[]netip.Prefix{&h.BridgeSubnets, &h.ServiceRanges, &h.PodRanges, &h.NodePortRanges, &h.Attached} {
+	for _, ranges := range []*[]netip.Prefix{&h.BridgeSubnets, &h.ServiceRanges, &h.PodRanges, &h.NodePortRanges, &h.Attached, &h.Subnets} {
 		*ranges = services.SortedRanges(family.Ranges(*ranges))
 	}
 	h.Addresses, h.DNSAddresses = addressesIn(family, h.Addresses), addressesIn(family, h.DNSAddresses)
-	h.Floating = addressesIn(family, h.Floating)
+	h.Floating, h.Elsewhere = addressesIn(family, h.Floating), addressesIn(family, h.Elsewhere)
 	h.PrivateNetworks = maps.Clone(h.PrivateNetworks)
 	maps.DeleteFunc(h.PrivateNetworks, func(subnet netip.Prefix, _ string) bool { return !family.Has(subnet.Addr()) })
 	h.ProtectedPorts = slices.Compact(slices.Sorted(slices.Values(h.ProtectedPorts)))
@@ -99,6 +103,10 @@ func (h *Host) DNSSockets() (sockets []Socket) {
 	}
 	return sockets
 }
+
+// MustNotRedirect reports whether an IPv6 redirect would break a service, by taking
+// a pod's requests or a server's replies past the host.
+func (h *Host) MustNotRedirect() bool { return len(h.ServiceRanges)+len(h.Floating)+len(h.Subnets) > 0 }
 
 // Owns reports whether the address is one of the host's.
 func (h *Host) Owns(addr netip.Addr) bool { return slices.Contains(h.Addresses, addr) }

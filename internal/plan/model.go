@@ -106,6 +106,8 @@ type Frontend struct {
 	Policy services.Policy
 	// InRange means that a service range covers the address.
 	InRange bool
+	// Source, unless nil, says whom the targets see, whatever the policy.
+	Source *Source
 }
 
 // Socket is an address, protocol and run of ports. A node port has no address.

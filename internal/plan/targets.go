@@ -9,7 +9,7 @@ import (
 // This file answers for one definition, without a whole plan. The rules come from
 // the same answers, so no report can disagree with them.
 
-// Frontends returns where clients dial a port in one family. Only a Plan sets InRange.
+// Frontends returns where clients dial a port in one family. Only a Plan sets InRange and Source.
 func Frontends(s *services.Service, port services.Port, family services.Family) (list []Frontend) {
 	if !s.ProxiedIn(family) {
 		return nil
@@ -20,7 +20,7 @@ func Frontends(s *services.Service, port services.Port, family services.Family) 
 			// Listed twice, an address keeps the first meaning, and so its source ranges.
 			if !taken[addr] {
 				taken[addr] = true
-				list = append(list, Frontend{Socket{addr, port.Protocol, port.Port, port.Last()}, kind, policy, false})
+				list = append(list, Frontend{Socket: Socket{addr, port.Protocol, port.Port, port.Last()}, Kind: kind, Policy: policy})
 			}
 		}
 	}
@@ -28,7 +28,7 @@ func Frontends(s *services.Service, port services.Port, family services.Family) 
 	add(BalancerIP, s.ExternalPolicy, port.NotAt.Without(s.LoadBalancerIPs))
 	add(ExternalIP, s.ExternalPolicy, port.NotAt.Without(s.ExternalIPs))
 	if n := port.NodePort; n != 0 {
-		list = append(list, Frontend{Socket{Protocol: port.Protocol, First: n, Last: n}, NodePort, s.ExternalPolicy, false})
+		list = append(list, Frontend{Socket: Socket{Protocol: port.Protocol, First: n, Last: n}, Kind: NodePort, Policy: s.ExternalPolicy})
 	}
 	return list
 }

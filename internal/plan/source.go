@@ -1,0 +1,98 @@
+package plan
+
+import (
+	"net/netip"
+	"slices"
+
+	"stillproxy/services"
+)
+
+// Source says whom the targets see, at a frontend of a service with source_address.
+//
+// Like masquerading, it keeps the client's port where that is free. A client that
+// uses a port again makes conntrack forget the old connection, while the server may
+// still hold that in TIME_WAIT. With random ports, another connection then gets the
+// forgotten one, and the server rejects its SYN as old.
+type Source struct {
+	// Pool is empty where the client's address is kept. Otherwise a fixed hash of
+	// the client's address and port picks from it, so all nodes pick alike.
+	Pool []netip.Addr
+	// ByClient leaves the port out of that hash. FTP, for one, refuses a data
+	// connection from another address than the control connection's.
+	ByClient bool
+	// The host's own connections are masqueraded if Host is set, and so are those
+	// on the paths in Except. Their replies might not come back through the host.
+	Host   bool
+	Except []Path
+}
+
+// Path is the connections from one range to another or, with Leaves, to anywhere else.
+type Path struct {
+	From, To netip.Prefix
+	Leaves   bool
+}
+
+// Masquerades reports whether a connection gets the host's address after all.
+func (s *Source) Masquerades(h *Host, client, target netip.Addr) bool {
+	return s.Host && h.Owns(client) || len(s.Pool) == 0 && client == target ||
+		slices.ContainsFunc(s.Except, func(p Path) bool { return p.From.Contains(client) && p.To.Contains(target) != p.Leaves })
+}
+
+// source returns nil for a frontend at which the traffic policy decides.
+func (p *Plan) source(s *services.Service, f Frontend) *Source {
+	if f.Kind == ClusterIP {
+		return nil
+	}
+	if s.SourceAddress.Client {
+		return p.Host.clientSource(s)
+	}
+	h, pool := p.Host, addressesIn(p.Family, s.SourceAddress.Pool)
+	if len(pool) == 0 {
+		return nil
+	}
+	anywhere := netip.PrefixFrom(pool[0], 0).Masked()
+	floats := func(addr netip.Addr) bool { return slices.Contains(h.Floating, addr) }
+	// A list may name addresses of several nodes. One that answers for none may still be their router.
+	if slices.ContainsFunc(pool, h.Owns) || slices.ContainsFunc(pool, floats) {
+		pool = slices.DeleteFunc(pool, h.LeavesUnanswered)
+	}
+	// Outsiders reach a floating address only at its holder, which holds the pool too.
+	// So those rules stand ready on every node, and a fail-over need not wait for them.
+	if !floats(f.Address) {
+		pool = slices.DeleteFunc(pool, func(addr netip.Addr) bool { return slices.Contains(h.Elsewhere, addr) })
+	}
+	if len(pool) == 0 {
+		return &Source{Except: []Path{{From: anywhere, To: anywhere}}}
+	}
+	source := &Source{Pool: pool, Host: slices.ContainsFunc(pool, floats)}
+	source.ByClient = s.Balance == services.BalanceSource || s.StickyFor() > 0 ||
+		slices.ContainsFunc(s.Ports, func(port services.Port) bool { return port.Last() > port.Port })
+	if source.Host {
+		for _, pods := range h.PodRanges {
+			source.Except = append(source.Except, Path{From: pods, To: anywhere})
+		}
+	}
+	return source
+}
+
+func (h *Host) clientSource(s *services.Service) *Source {
+	source := &Source{Host: true}
+	for _, subnet := range h.Subnets {
+		if slices.ContainsFunc(s.Endpoints, func(e services.Endpoint) bool { return subnet.Contains(e.Address) }) {
+			source.Except = append(source.Except, Path{From: subnet, To: subnet})
+		}
+	}
+	// Only pods have a route to a pod.
+	for _, pods := range h.PodRanges {
+		if pods.Bits() > 0 {
+			source.Except = append(source.Except, Path{From: pods, To: pods, Leaves: true})
+		}
+	}
+	return source
+}
+
+// LeavesUnanswered reports whether neighbours would ask for an address by ARP or NDP,
+// and get no answer from this host.
+func (h *Host) LeavesUnanswered(addr netip.Addr) bool {
+	return services.InRanges(h.Subnets, addr) && !h.Owns(addr) && !slices.Contains(h.Floating, addr)
+}
