@@ -155,6 +155,9 @@ func (r *reporter) connection(c *connection) *Connection {
 		out.Hint = fmt.Sprintf(`look for a blackhole or prohibit route, or such a routing rule: "ip route get %s", "ip rule"`, to)
 	case out.Outcome == Unanswered && request.out != 0 && request.first.in == request.out && request.now.from == request.first.from && request.now.to != request.first.to:
 		out.Hint = "it left by the link that it came in on with its source unchanged, so a reply may go straight to the client, which ignores it"
+	case out.Outcome == Unanswered && arrival != nil && arrival.IsUplink() && hop.Link != nil && hop.Link.IsUplink() &&
+		to != request.first.to.Addr() && r.host.Holder(request.now.from.Addr()) == nil:
+		out.Hint = fmt.Sprintf("%s must send its reply to %s by way of this host: look at its gateway", to, request.now.from.Addr())
 	}
 	return out
 }

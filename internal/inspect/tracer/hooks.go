@@ -148,7 +148,7 @@ func (p *Packet) leave() {
 		p.end(Dropped, "the endpoint is the client itself, and its port on "+c.Link+" is not in hairpin mode")
 	case p.Masqueraded && p.EntersOverlayFromLAN():
 		p.end(Unanswered, fmt.Sprintf("%s gives it the source %s, which the far host does not route back through the overlay (%s)", p.MasqueradedBy, p.Source, p.out))
-	case p.Masqueraded && !h.IsLocal(p.Source) && h.neighbours(p.out, p.Source, cmp.Or(p.Via, to)):
+	case p.MasqueradedBy.Foreign() && !h.IsLocal(p.Source) && h.neighbours(p.out, p.Source, cmp.Or(p.Via, to)):
 		p.end(Unanswered, fmt.Sprintf("%s gives it the source %s, which this host does not hold, so the reply goes elsewhere", p.MasqueradedBy, p.Source))
 	case p.Masqueraded:
 		p.turnBack()

@@ -93,8 +93,7 @@ func (c *compiler) read(name string, data []byte) {
 	case "masq", "nat":
 		address, port := number(unix.NFTA_NAT_REG_ADDR_MIN), number(unix.NFTA_NAT_REG_PROTO_MIN)
 		if name == "masq" || number(unix.NFTA_NAT_TYPE) == unix.NFT_NAT_SNAT {
-			r.Action = Masquerade
-			c.onMatch(func(p *Packet) { p.masquerade(netip.Addr{}) })
+			c.rewriteSource(address)
 		} else if number(unix.NFTA_NAT_REG_ADDR_MAX) == address && number(unix.NFTA_NAT_REG_PROTO_MAX) == port {
 			c.translate(address, port, false)
 		} else {
@@ -185,6 +184,8 @@ func (c *compiler) load(name string, key uint32, data []byte) operand {
 			return header(length, 2, from, to)
 		case [2]int{transport, 2}:
 			return header(length, 2, to)
+		case [2]int{transport, 13}: // TCP's flags: SYN, and in the reply ACK too
+			return raw(func(p *Packet) []byte { return []byte{0x02 | flag(p.Reply)[0]<<4} })
 		}
 	case "meta":
 		switch key {
@@ -425,6 +426,25 @@ func (c *compiler) setMark(ofConnection bool) {
 		} else {
 			p.mark = mark
 		}
+	})
+}
+
+// rewriteSource takes the register of the new address, or 0 for the one that the kernel would pick.
+func (c *compiler) rewriteSource(address uint32) {
+	registers := c.registers
+	if address != 0 && c.ends != nil {
+		// "snat to ip saddr" keeps the source, and keeps later nat chains from changing it.
+		c.rule.Action = Accept
+		c.onMatch(func(p *Packet) { p.settled = true })
+		return
+	}
+	c.rule.Action = Masquerade
+	c.onMatch(func(p *Packet) {
+		var to netip.Addr
+		if address != 0 && registers != nil {
+			to, _ = netip.AddrFromSlice(padded(registers(p), p.Source.BitLen()/8))
+		}
+		p.masquerade(to)
 	})
 }
 
