@@ -32,6 +32,6 @@ func (h *host) addGuards(chains Chains) {
 		"-m conntrack --ctstatus CONFIRMED -j RETURN",
 		// An endpoint whose address is the service's own is not translated, and STILL-SEP-* marks it.
 		"-m mark --mark "+h.bitSet()+" -j RETURN",
-	) + eachLink(h.SeparateLANs, "-i LINK -g "+chainLANTo)
+	) + eachLink(h.GatewayLinks, "-i LINK -j RETURN") + eachLink(h.SeparateLANs, "-i LINK -g "+chainLANTo)
 	chains[chainLANTo] = eachLink(h.SeparateLANs, "! -i LINK -o LINK -j DROP")
 }

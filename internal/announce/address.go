@@ -27,7 +27,8 @@ type address struct {
 	link *link // nil if err says why this node cannot announce it
 	err  error
 
-	bundle *bundle
+	bundle   *bundle
+	placedAt time.Time // since then, the leader of its bundle has been due to collect it
 
 	term, newestTerm uint32 // term is zero unless this node holds it
 	floating         bool   // it is the group's, and not another machine's
@@ -129,9 +130,10 @@ func (n *node) decide(a *address, own *claim, o outcome, claims []*claim, now ti
 	yield := rival != nil && rival.addr.Less(n.self)
 
 	take := a.next && (o.holder != nil || n.mayTake(a, claims, now))
-	if o.collects {
-		// While a new file spreads, it is too early to say which node has the whole bundle.
-		take = take && now.Sub(a.bundle.wholeAt) > gatherWait
+	if !o.collects {
+		a.placedAt = now
+	} else if now.Sub(a.placedAt) < gatherWait {
+		take = false // While a new file spreads, it is too early to say which node has the whole bundle.
 	}
 	if a.next && o.holder == nil && !a.holder.IsValid() {
 		// A node takes its share of new addresses in order, or the others' shares would change.

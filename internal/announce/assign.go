@@ -108,7 +108,7 @@ func assign(claims []*claim) map[netip.Addr]outcome {
 		}
 		key := sets.lowest(addr)
 		if key.IsValid() && leaders[key] == nil {
-			leaders[key] = leader(claims, members[key], rank, load)
+			leaders[key] = leader(claims, members[key], outcomes, rank, load)
 		}
 		// An older node knows no bundles. Beside one, each address first goes where that expects it to.
 		if !mixed || o.holder != nil && o.next == nil {

@@ -143,7 +143,9 @@ func bundlesIn(claims []*claim) (unions, map[netip.Addr][]netip.Addr) {
 
 // leader returns the node that should hold a bundle: the fittest, then the one that offers
 // the most members, the one that holds the most, and the one with the fewest other addresses.
-func leader(claims []*claim, members []netip.Addr, rank func(offer) int, load map[*claim]int) (best *claim) {
+func leader(
+	claims []*claim, members []netip.Addr, outcomes map[netip.Addr]outcome, rank func(offer) int, load map[*claim]int,
+) (best *claim) {
 	var bestScore []int
 	for _, c := range claims {
 		var ranks []int
@@ -153,7 +155,7 @@ func leader(claims []*claim, members []netip.Addr, rank func(offer) int, load ma
 			if offered {
 				ranks = append(ranks, rank(o))
 			}
-			if o.Term > 0 {
+			if outcomes[addr].holder == c {
 				held++
 			}
 		}

@@ -164,6 +164,7 @@ func (s *Host) Plan(family services.Family, in Input) *plan.Plan {
 		DockerBridges:   s.dockerBridges,
 		PrivateNetworks: s.Private,
 		SeparateLANs:    s.separateLANs[family],
+		GatewayLinks:    gatewayLinks(s.Net, s.separateLANs[family], family, in),
 		DNSAddresses:    in.Settings.DNS.Addresses,
 		DNSPort:         in.DNSPort,
 		Floating:        in.Floating,

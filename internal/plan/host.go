@@ -40,6 +40,8 @@ type Host struct {
 	// SeparateLANs names the links between which only service connections and
 	// translated ones are forwarded.
 	SeparateLANs []string
+	// GatewayLinks are those of them on which the node is the servers' gateway. What comes in there is routed.
+	GatewayLinks []string
 
 	// Port 53 of DNSAddresses goes to the local DNSPort, unless that is zero.
 	DNSAddresses []netip.Addr

@@ -165,6 +165,9 @@ func (t *table) separateLANs(h *plan.Host) {
 	}
 	t.add(chainLAN, underWay, back).hook = &hook{nftables.ChainTypeFilter, unix.NF_INET_FORWARD, -1}
 	t.add(chainLAN, translated, back)
+	for _, link := range h.GatewayLinks {
+		t.add(chainLAN, inLink.isLink(link), back)
+	}
 	for _, link := range h.SeparateLANs {
 		// An endpoint whose address is the service's own needs no translation, and has our mark.
 		t.add(chainLAN, inLink.isLink(link), outLink.isNotLink(link), ctMark.lacksBit(h.Mark()), goTo(chainLANTo))

@@ -37,8 +37,12 @@ func checkForwarding(e *exam) {
 		}
 		lans := e.host.SeparateLANs(family)
 		if lans = slices.DeleteFunc(lans, func(name string) bool { return !e.host.Named(name).Speaks(family) }); len(lans) > 1 {
+			between := screen.Some(lans, 3)
+			for _, link := range e.plans[family].Host.GatewayLinks {
+				between += ", and what comes from the servers on " + link
+			}
 			e.note(`stillproxy turned %s forwarding on, so only service traffic passes between %s; to make this host a router, run "sysctl -w %s=1 && %s"`,
-				family, screen.Some(lans, 3), route.ForwardingMark(family), e.sync())
+				family, between, route.ForwardingMark(family), e.sync())
 		}
 		// IPv4 has a further switch on the interface that a packet comes in by.
 		for _, link := range slices.Compact(route.Links{e.host.Bridge, e.wayOut(family).Link}) {
