@@ -1,9 +1,11 @@
 package services
 
 import (
+	"fmt"
 	"net/netip"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 )
 
@@ -55,6 +57,21 @@ func (t ProbeType) IsHTTP() bool { return t == ProbeHTTP || t == ProbeHTTPS }
 // DefaultHealthCheck returns a check of the type with every default filled in.
 func DefaultHealthCheck(t ProbeType) HealthCheck {
 	return HealthCheck{Type: t, Interval: time.Second, Timeout: time.Second, Fall: 3, Rise: 2}
+}
+
+// Summary says what a check looks for, in the words of reports. It is empty for nil.
+func (h *HealthCheck) Summary() string {
+	if h == nil {
+		return ""
+	}
+	text := strings.TrimSpace(h.Type.String() + " " + h.Path)
+	if h.Expect != "" {
+		text += fmt.Sprintf(", expect %.60q", h.Expect)
+	}
+	if h.CloseConnections {
+		text += "; closes connections to an endpoint that goes down"
+	}
+	return text
 }
 
 func (h *HealthCheck) suits(p Port) bool {

@@ -74,6 +74,9 @@ func printService(out *screen.Screen, r *control.Report, s control.Service) {
 	if len(s.NodePorts) > 0 {
 		head.Row("node ports", strings.Join(s.NodePorts, ", "))
 	}
+	if s.HealthCheck != "" {
+		head.Row("health check", s.HealthCheck)
+	}
 	head.Row("endpoints", endpointUsage(s))
 	if s.Balance != "" && s.Balance != services.BalanceRandom.String() {
 		head.Row("balance", s.Balance)

@@ -72,9 +72,10 @@ type Service struct {
 	FailingCount  int           `json:"failing_count"` // kept out by the health check
 	File          string        `json:"file"`
 	Line          int           `json:"line"`
-	// These three are filled in only when one service is asked for.
+	// These four are filled in only when one service is asked for.
 	Balance       string     `json:"balance,omitempty"`
 	SourceAddress string     `json:"source_address,omitempty"`
+	HealthCheck   string     `json:"health_check,omitempty"`
 	Endpoints     []Endpoint `json:"endpoints,omitzero"`
 	// CountError says why connections could not be counted.
 	CountError string `json:"count_error,omitempty"`
@@ -99,7 +100,7 @@ type Endpoint struct {
 
 	Maintenance bool `json:"maintenance,omitempty"`
 
-	Health    string    `json:"health,omitempty"` // empty without a health check
+	Health    string    `json:"health,omitempty"` // empty without a health check; "unchecked" if the endpoint opts out
 	Since     time.Time `json:"since,omitzero"`
 	LastError string    `json:"last_error,omitempty"`
 

@@ -150,6 +150,7 @@ func summary(shown *snapshot, s *services.Service) control.Service {
 
 func (d *daemon) details(ctx context.Context, shown *snapshot, s *services.Service) control.Service {
 	used, one := inUse(shown, s), summary(shown, s)
+	one.HealthCheck = s.HealthCheck.Summary()
 	if s.Proxied() {
 		one.Balance, one.SourceAddress = s.Balance.String(), s.SourceAddress.String()
 	}
@@ -161,6 +162,8 @@ func (d *daemon) details(ctx context.Context, shown *snapshot, s *services.Servi
 		}
 		if v, probed := d.checker.Status(s, e); probed {
 			line.Health, line.Since, line.LastError = v.State.String(), v.Since, v.LastError
+		} else if e.HealthCheck == services.Off {
+			line.Health = "unchecked"
 		}
 		one.Endpoints = append(one.Endpoints, line)
 	}

@@ -58,15 +58,20 @@ func (d *daemon) noteSync(err error) {
 	var list []conditions.Condition
 	for name, failing := range d.sync.input.Failing {
 		s := d.sync.input.Catalog.Find(name)
-		if s == nil || !s.AllFail(failing) {
+		which, effect := "all", "new connections are refused"
+		switch {
+		case s == nil:
+			continue
+		case s.FailsOpen(failing):
+			effect = "traffic is still sent to them"
+		case s.AllFail(failing):
+		case s.Usable(failing, func(e *services.Endpoint) bool { return e.HealthCheck == services.On }) == nil:
+			which, effect = "all checked", "only those with health_check = false are used"
+		default:
 			continue
 		}
-		effect := "new connections are refused"
-		if s.FailsOpen(failing) {
-			effect = "traffic is still sent to them"
-		}
 		list = append(list, s.Condition(endpointsFailing, services.KeyHealthCheck,
-			`all endpoints are failing their health check; %s: see "stillproxy status %s"`, effect, name))
+			`%s endpoints are failing their health check; %s: see "stillproxy status %s"`, which, effect, name))
 	}
 	slices.SortFunc(list, func(a, b conditions.Condition) int { return strings.Compare(a.Service, b.Service) })
 	d.conditions.Set("sync: health", list...)

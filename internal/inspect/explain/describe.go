@@ -29,6 +29,7 @@ func (e *Explainer) describe(w *walk) *Flow {
 	if inFiles {
 		f.Service, f.Port = name, at.label
 		f.File, f.Line = at.service.Origin.File, at.service.Origin.Line
+		f.HealthCheck = at.service.HealthCheck.Summary()
 	} else if f.Service != "" {
 		f.warn(rulesDiffer, "the rules serve "+f.Service+` here, and the files do not: see "stillproxy diff"`)
 	}

@@ -32,6 +32,8 @@ type Flow struct {
 	Port    string `json:"port,omitempty"`
 	File    string `json:"file,omitempty"`
 	Line    int    `json:"line,omitempty"`
+	// HealthCheck sums up the service's, if it has one.
+	HealthCheck string `json:"health_check,omitempty"`
 
 	Hooks    []Hook   `json:"hooks"`
 	Paths    []Path   `json:"paths"`

@@ -33,6 +33,7 @@ func (f *Flow) Print(s *screen.Screen, width int) {
 	}
 	p.say("chains", screen.Dim, hooks...)
 	f.printPaths(p)
+	p.say("check", screen.Plain, f.HealthCheck)
 	p.say("unused", screen.Plain, screen.Some(f.Unused, 4))
 	p.say("source", screen.Plain, f.sourceLines()...)
 	var unjudged []string
