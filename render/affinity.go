@@ -11,6 +11,9 @@ import (
 // AffinityLists names the xt_recent lists in which the kernel may keep a
 // service's clients: one for each endpoint, over all ports.
 func AffinityLists(s *services.Service) (lists []string) {
+	if s.StickyFor() == 0 {
+		return nil
+	}
 	for _, server := range slices.Compact(slices.Sorted(maps.Values(plan.Servers(s)))) {
 		lists = append(lists, AffinityList(s.Name, server))
 	}

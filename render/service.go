@@ -2,7 +2,6 @@ package render
 
 import (
 	"net/netip"
-	"strconv"
 	"strings"
 
 	"stillproxy/internal/plan"
@@ -156,43 +155,6 @@ func (w *portWriter) firewallChain(allowed plan.Sources, next string) string {
 	}
 	r.add("-j ", chainDrop)
 	return w.chain(prefixFirewall+w.hash, &r)
-}
-
-// pickChain sends a connection to one of the targets, or to otherwise if there is none.
-func (w *portWriter) pickChain(prefix string, targets []plan.Target, otherwise string) {
-	var r rules
-	r.Grow(128 * len(targets))
-	if w.allow != "" {
-		r.add("-j ", w.allow)
-	}
-	protocol := protocolMatch(w.port.Protocol)
-	returning := "--update --seconds " + strconv.Itoa(int(w.service.Sticky.Seconds())) + " --reap"
-	for _, t := range w.service.Remembering(targets) {
-		r.add(protocol, w.clients(returning, t), w.sendTo(t))
-	}
-	total := 0
-	for _, t := range targets {
-		total += t.Weight
-	}
-	for _, t := range targets {
-		r.add(protocol, chance(t.Weight, total), w.clients("--set", t), w.sendTo(t))
-		total -= t.Weight
-		if t.Own {
-			w.ownAddressChain(t)
-		}
-	}
-	if len(targets) == 0 {
-		r.add("-j ", otherwise)
-	}
-	w.chain(prefix+w.hash, &r)
-}
-
-// clients acts on the list of a target's clients. It is empty without session affinity.
-func (w *portWriter) clients(action string, t plan.Target) string {
-	if t.Server == "" {
-		return ""
-	}
-	return recent(w.host.family, action, AffinityList(w.service.Name, t.Server))
 }
 
 func (w *portWriter) endpointName(t plan.Target) string {

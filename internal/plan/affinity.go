@@ -14,10 +14,10 @@ import (
 // affinity remembers clients under that name, so it outlasts a change of the ports.
 type Server string
 
-// Servers names the endpoints of a service. It is nil without session affinity.
-// A name is the address, with a suffix where several servers may listen there.
+// Servers names the endpoints of a service. It is nil without session affinity or
+// BalanceSource, which hashes the names. A name is the address, with a suffix where several servers may listen there.
 func Servers(s *services.Service) map[*services.Endpoint]Server {
-	if s.StickyFor() == 0 {
+	if s.StickyFor() == 0 && s.Balance != services.BalanceSource {
 		return nil
 	}
 	// These addresses serve one port at more than one number.

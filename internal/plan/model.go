@@ -15,6 +15,8 @@ type Service struct {
 	Ports []Port
 	// AllowFrom, unless nil, drops every client but those in it and the host itself.
 	AllowFrom *Sources
+	// Balance says how a client that is not remembered gets its target. See Choices.
+	Balance services.Balance
 	// Sticky is how long a client keeps its server, over all ports; zero without affinity.
 	Sticky time.Duration
 	// HealthPort is a TCP port of the host that the firewall must let in, or zero.
@@ -84,7 +86,7 @@ type Target struct {
 	// Mark, unless zero, is the packet mark that takes such an untranslated
 	// connection from one of the SeparateLANs to another.
 	Mark uint32
-	// Server is empty without session affinity.
+	// Server is empty without session affinity or BalanceSource.
 	Server Server
 }
 

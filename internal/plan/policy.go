@@ -14,6 +14,7 @@ func (p *Plan) Service(s *services.Service) *Service {
 		return nil
 	}
 	planned := &Service{Name: s.Name, Ports: make([]Port, 0, len(s.Ports)), Sticky: s.StickyFor(), HealthPort: s.HealthCheckNodePort}
+	planned.Balance = s.Balance
 	if len(s.AllowFrom) > 0 {
 		planned.AllowFrom = new(Sources(services.SortedRanges(p.Family.Ranges(s.AllowFrom))))
 	}
@@ -24,7 +25,7 @@ func (p *Plan) Service(s *services.Service) *Service {
 			planned.Ports = append(planned.Ports, port)
 		}
 	}
-	if servers != nil {
+	if planned.Sticky > 0 {
 		planned.countReach()
 	}
 	return planned

@@ -84,8 +84,9 @@ func (w portWriter) addFrontend(f plan.Frontend) {
 func (w portWriter) ordinary(f plan.Frontend) bool {
 	targets := w.port.Cluster
 	sticky := w.service.Sticky > 0 && len(targets) > 0
-	return w.port.Span == 0 && !sticky && w.service.AllowFrom == nil && f.Policy == services.PolicyCluster && !w.limited(f) &&
-		len(targets) <= slots && len(w.port.Frontends) <= maxFrontends &&
+	random := w.service.Balance == services.BalanceRandom || len(targets) < 2
+	return w.port.Span == 0 && random && !sticky && w.service.AllowFrom == nil && f.Policy == services.PolicyCluster &&
+		!w.limited(f) && len(targets) <= slots && len(w.port.Frontends) <= maxFrontends &&
 		!slices.ContainsFunc(targets, func(t plan.Target) bool { return t.Weight != targets[0].Weight })
 }
 
@@ -162,7 +163,12 @@ func (w portWriter) pick(job string, targets []plan.Target, otherwise rule) stri
 		for _, t := range w.service.Remembering(targets) {
 			w.add(name, key(w.source()).inSet(w.clients(t)), w.sendTo(t))
 		}
-		w.choose(name, targets, 0)
+		for _, c := range w.service.Choices(targets) {
+			w.add(name, w.passing(c.Tests), w.sendTo(c.Target))
+		}
+		if w.service.Balance == services.BalanceRandom {
+			w.choose(name, targets, 0)
+		}
 	})
 }
 
@@ -176,7 +182,7 @@ func (w portWriter) allow() string {
 	})
 }
 
-// choose picks by weight. Many targets are split by a hash of each, so that a
+// choose picks at random, by weight. Many targets are split by a hash of each, so that a
 // connection meets few rules and a change rewrites few chains.
 func (w portWriter) choose(name string, targets []plan.Target, depth int) {
 	groups := slices.Collect(slices.Chunk(targets, 1))
@@ -187,9 +193,9 @@ func (w portWriter) choose(name string, targets []plan.Target, depth int) {
 			groups[digit] = append(groups[digit], t)
 		}
 	}
-	left := weight(targets)
+	left := plan.Weight(targets)
 	for digit, group := range groups {
-		switch share := weight(group); {
+		switch share := plan.Weight(group); {
 		case len(group) == 1:
 			w.add(name, chance(share, left), w.sendTo(group[0]))
 		case len(group) > 1:
@@ -197,15 +203,8 @@ func (w portWriter) choose(name string, targets []plan.Target, depth int) {
 			below := w.once(fmt.Sprintf("%s.%x", name, digit), func(below string) { w.choose(below, group, depth+1) })
 			w.add(name, chance(share, left), goTo(below))
 		}
-		left -= weight(group)
+		left -= plan.Weight(group)
 	}
-}
-
-func weight(targets []plan.Target) (sum int) {
-	for _, t := range targets {
-		sum += t.Weight
-	}
-	return sum
 }
 
 // clients names the set of a target's clients, which all ports of the service share.

@@ -226,10 +226,8 @@ func chance(weight, total int) rule {
 	weight, total = weight/common, total/common
 	scale := 1 + total>>31
 	weight, total = weight/scale, total/scale
-	return part(fmt.Sprintf("numgen random mod %d < %d", total, weight),
-		&expr.Numgen{Register: 1, Modulus: uint32(total), Type: unix.NFT_NG_RANDOM},
-		&expr.Byteorder{SourceRegister: 1, DestRegister: 1, Op: expr.ByteorderHton, Len: 4, Size: 4},
-		compare(expr.CmpOpLt, be32(uint32(weight))))
+	return join(part(fmt.Sprint("numgen random mod ", total), &expr.Numgen{Register: 1, Modulus: uint32(total), Type: unix.NFT_NG_RANDOM}),
+		below(weight))
 }
 
 func (r rule) inSet(name string) rule {
