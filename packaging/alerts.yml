@@ -28,8 +28,9 @@ groups:
         annotations:
           summary: "{{ $labels.service }} cannot answer on {{ $value }} nodes ({{ $labels.reason }}): see stillproxy history {{ $labels.service }}"
       # Only addresses that a service uses have a series. Scrape every peer, or a holder goes uncounted.
+      # A routed address may have any number of holders but none.
       - alert: StillproxyFloatingAddressHolders
-        expr: sum by (job, address) (stillproxy_announced) != 1
+        expr: sum by (job, address) (stillproxy_announced) != 1 unless on (job, address) stillproxy_route_metric
         for: 1m
         labels: { severity: critical }
         annotations:

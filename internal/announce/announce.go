@@ -13,6 +13,8 @@
 // What a node can serve is a sum of faults (faults.go), from its services and routes
 // (uses.go), from probes, and from whether it hears the LAN (ear.go). Addresses that
 // must have one holder share their faults, and follow one node (together.go).
+//
+// In a routed network, kernel routes take the place of peers and ARP (routed.go).
 package announce
 
 import (
@@ -28,6 +30,7 @@ import (
 	"time"
 
 	"stillproxy/internal/config"
+	"stillproxy/internal/dataplane"
 	"stillproxy/internal/nudge"
 	"stillproxy/route"
 )
@@ -40,6 +43,9 @@ type Input struct {
 	Uses                 map[netip.Addr]Use
 	Gateways             [2]Gateway
 	Failing, Maintenance bool
+	// Host and Rules are those of the last sync. Host is nil until one has read it.
+	Host  *dataplane.Host
+	Rules dataplane.Serving
 }
 
 // Hooks are called from the announcer's goroutine, and must not wait.

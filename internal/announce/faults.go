@@ -84,7 +84,7 @@ func (n *node) judge(claims []*claim, connected map[netip.AddrPort]bool, now tim
 			failed, severed := 0, 0
 			for _, e := range p.sample {
 				fails := e.routeLost // Other protocols have no probe.
-				if p.tcp && len(n.peers) > 0 {
+				if p.tcp && (len(n.peers) > 0 || n.routed()) {
 					last := n.attemptOf(e.AddrPort)
 					kept[e.AddrPort] = last
 					unproven := doubted && last.ended.Before(a.doubtedAt)

@@ -55,6 +55,7 @@ type node struct {
 	sorted     []*address
 	bundles    map[netip.Addr]*bundle // by the lowest member
 	peers      map[netip.Addr]*peer
+	routes     routes
 	leaving    bool
 
 	pace                 pace
@@ -106,6 +107,17 @@ type peer struct {
 // step does all that is due, and returns what to show.
 func (n *node) step(in *Input, now time.Time) *View {
 	n.busy, n.handingOver, n.checking = false, false, false
+	view := n.stepRoutes(in, now)
+	if view == nil {
+		view = n.stepLAN(in, now)
+	}
+	if n.saved.Claims != nil || !slices.Equal(view.Floating, n.saved.Floating) {
+		n.remember(memory{Floating: view.Floating})
+	}
+	return view
+}
+
+func (n *node) stepLAN(in *Input, now time.Time) *View {
 	if in != n.in || n.linksStale {
 		n.configure(in, now)
 	}
@@ -138,12 +150,7 @@ func (n *node) step(in *Input, now time.Time) *View {
 	n.group.setClaim(*n.claim())
 	n.sendDue(news.answered, now)
 	n.stepped = now
-
-	view := n.view(now)
-	if n.saved.Claims != nil || !slices.Equal(view.Floating, n.saved.Floating) {
-		n.remember(memory{Floating: view.Floating})
-	}
-	return view
+	return n.view(now)
 }
 
 // configure follows the input and the host's links.

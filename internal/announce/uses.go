@@ -15,19 +15,22 @@ import (
 	"stillproxy/services"
 )
 
-// sampleSize is how many endpoints stand for a port.
-const sampleSize = 4
+// sampleSize is how many endpoints stand for a port. With routes it takes more, as
+// all nodes may find the same ones dead, and none would keep the address.
+const sampleSize, routedSampleSize = 4, 32
 
 // Use is what this node knows of its means to serve one address.
 type Use struct {
 	ports []port // none at an address that is only a source, or a gateway
 	// with is the lowest of the addresses that must have the same holder. It is not valid if none must.
-	with netip.Addr
+	with   netip.Addr
+	source bool // it is in a service's source_address
 	// doubts counts the signs that endpoints may be out of reach. Only probes can confirm them.
 	doubts int
 	// Blocked means that this node's rules stop what clients send to the address.
 	// Dropping means that real connections show that, so only a holder can have it.
-	Blocked, Dropping bool
+	// Shut means that those rules let nothing through.
+	Blocked, Dropping, Shut bool
 	// Stale means that only the rules of an earlier run serve it.
 	Stale bool
 }
@@ -35,6 +38,7 @@ type Use struct {
 // port is a service's port at an address.
 type port struct {
 	service   services.Name
+	unserved  bool // this node sends its connections to no endpoint
 	elsewhere bool // under a Local policy, only other nodes have endpoints for it
 	tcp       bool
 	sample    []endpoint
@@ -73,6 +77,10 @@ func (u *Users) Uses(
 	if host != nil {
 		here = &host.Locality
 	}
+	limit := sampleSize
+	if settings.RouteTable != 0 {
+		limit = routedSampleSize
+	}
 	for name, s := range u.users {
 		for _, p := range s.Ports {
 			for _, addr := range u.floating(s, p) {
@@ -80,12 +88,12 @@ func (u *Users) Uses(
 					return plan.Targets(s, p, services.FamilyOf(addr), policy, failing, here)
 				}
 				use, usable := uses[addr], targets(s.ExternalPolicy, failing[name])
-				out := port{service: name, tcp: p.Protocol == services.TCP}
+				out := port{service: name, unserved: len(usable) == 0, tcp: p.Protocol == services.TCP}
 				out.elsewhere = len(usable) == 0 && len(targets(services.PolicyCluster, failing[name])) > 0
 				if len(usable) == 0 && !out.elsewhere {
 					usable = targets(s.ExternalPolicy, nil) // They may fail their checks only from here.
 				}
-				for i, size := 0, min(len(usable), sampleSize); i < size; i++ {
+				for i, size := 0, min(len(usable), limit); i < size; i++ {
 					at := usable[i*len(usable)/size].Address
 					routes[at.Addr()] = u.wayTo(at.Addr(), host)
 					out.sample = append(out.sample, endpoint{at, routes[at.Addr()].lost})
@@ -114,6 +122,11 @@ func (u *Users) bundle(uses map[netip.Addr]Use, together [][]netip.Addr) {
 		if sources := u.sources(s); len(sources) > 0 {
 			sets.join(append(sources, u.floating(s, services.Port{})...)...)
 			used = append(used, sources[0])
+			for _, addr := range sources {
+				use := uses[addr]
+				use.source = true
+				uses[addr] = use
+			}
 		}
 	}
 	inUse := map[netip.Addr]bool{}

@@ -32,6 +32,10 @@ type FloatingAddress struct {
 	Holder  string     `json:"holder"` // a node's name; empty for nobody
 	// Bound means that it is some node's own address, so that nobody is meant to announce it.
 	Bound bool `json:"bound,omitempty"`
+	// With route_table, Holder is this node or nobody. Metric is that of its route, and Why
+	// says what the node does to have none, or not the best.
+	Metric uint32 `json:"metric,omitempty"`
+	Why    string `json:"why,omitempty"`
 }
 
 // Peer is another node that may hold floating addresses.

@@ -44,7 +44,12 @@ func printReport(out *screen.Screen, r *control.Report, limit int) {
 		return f.Holder == "", f.Holder == r.Node.Node
 	})
 	printSection(out, r.Floating, limit, "floating IP", func(f announce.FloatingAddress) []any {
-		if f.Holder == "" {
+		switch {
+		case f.Metric > 0:
+			return []any{f.Address, fmt.Sprintf("%s, by a route with metric %d", f.Holder, f.Metric)}
+		case f.Why != "":
+			return []any{f.Address, screen.Warn.Of("not this node, which " + f.Why)}
+		case f.Holder == "":
 			return []any{f.Address, screen.Bad.Of("nobody")}
 		}
 		return []any{f.Address, f.Holder}

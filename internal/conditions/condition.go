@@ -27,6 +27,8 @@ type Condition struct {
 	Fix string `json:"fix,omitempty"`
 	// At lists the addresses concerned, joined by ", ". It is empty for all of a service's.
 	At string `json:"-"`
+	// Shut lists those of them that no outside client reaches at any port.
+	Shut string `json:"-"`
 
 	// Since is set by the registry. It outlasts a change of the line or the message.
 	Since time.Time `json:"since,omitzero"`

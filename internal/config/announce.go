@@ -6,6 +6,8 @@ import (
 	"net/netip"
 	"slices"
 
+	"golang.org/x/sys/unix"
+
 	"stillproxy/internal/tomlvalue"
 	"stillproxy/services"
 )
@@ -60,6 +62,9 @@ func (r reader) setAnnounce(table tomlvalue.Value) {
 	case len(a.Addresses) == 0:
 	case outside >= 0:
 		table.Fail("together has %s, which may not be announced: add it to addresses under [announce]", members[outside])
+	case a.RouteTable >= unix.RT_TABLE_DEFAULT && a.RouteTable <= unix.RT_TABLE_LOCAL:
+		table.Fail("route_table cannot be %d, as 253 to 255 are the kernel's default, main and local tables: "+
+			"choose a free one, such as 115", a.RouteTable)
 	case a.RouteTable != 0:
 		r.Announce = a
 	case len(a.Peers) == 0:

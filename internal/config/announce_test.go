@@ -16,6 +16,8 @@ func TestAnnounceSettings(t *testing.T) {
 		{"7956 [[10.0.0.100 fd00::100]] 0}", addresses, peers, key, `together = [["10.0.0.100", "fd00::100"]]`},
 		{"is not a group", addresses, peers, key, `together = ["10.0.0.100"]`},
 		{"together has 10.1.0.100, which may not be announced", addresses, peers, key, `together = [["10.0.0.100", "10.1.0.100"]]`},
+		{"main and local tables", addresses, "route_table = 254"},
+		{"main and local tables", addresses, "route_table = 255"},
 		{"has no addresses", peers, key},
 		{"has no peers", addresses, key},
 		{"has no key_file", addresses, peers},

@@ -46,6 +46,7 @@ func (d *daemon) tellAnnouncer() {
 	in := announce.Input{
 		Settings: settings.Announce, Node: settings.NodeName, Uses: d.uses(catalog),
 		Failing: failing, Maintenance: d.stage.InMaintenance(),
+		Host: d.sync.host, Rules: d.syncer.Serving(),
 	}
 	if d.sync.host != nil && len(in.Uses) > 0 {
 		in.Gateways = announce.Gateways(d.sync.host.Net)
@@ -78,6 +79,7 @@ func (d *daemon) uses(catalog *services.Catalog) map[netip.Addr]announce.Use {
 				use.Dropping = true
 			default:
 				use.Blocked = true
+				use.Shut = use.Shut || slices.Contains(strings.Split(c.Shut, ", "), at)
 			}
 			uses[addr] = use
 		}

@@ -26,6 +26,10 @@ tests:
       - { series: 'stillproxy_announced{instance="b",address="10.0.0.101"}', values: 0x20 1x40 }
       - { series: 'stillproxy_announced{instance="a",address="10.0.0.102"}', values: 1x10 stale }
       - { series: 'stillproxy_announced{instance="b",address="10.0.0.102"}', values: 0x11 stale }
+      # .103 is routed by two nodes, as it should be.
+      - { series: 'stillproxy_announced{instance="a",address="10.0.0.103"}', values: 1x60 }
+      - { series: 'stillproxy_announced{instance="b",address="10.0.0.103"}', values: 1x60 }
+      - { series: 'stillproxy_route_metric{instance="a",address="10.0.0.103"}', values: 1x60 }
     promql_expr_test:
       - { expr: 'max_over_time(ALERTS{alertstate="firing"}[20m])', eval_time: 19m, exp_samples: [] }
     alert_rule_test:

@@ -102,7 +102,11 @@ func (out Scrape) Report(r *control.Report) {
 	}
 
 	announced := out.Gauge("announced", "1 while this node holds the floating address.", "address")
+	metric := out.Gauge("route_metric", "The metric of this node's route for the address, while it has one.", "address")
 	for _, f := range r.Floating {
+		if f.Metric > 0 {
+			metric(float64(f.Metric), f.Address.String())
+		}
 		if !f.Bound {
 			announced(OneIf(slices.Contains(r.Announced, f.Address)), f.Address.String())
 		}
