@@ -46,12 +46,14 @@ type legMaker struct {
 	classOf func(netip.AddrPort) [2]int
 	seen    map[any]bool
 	legs    []*leg
+	untried map[netip.Addr]bool
 }
 
 // legs returns those that this host has. Among many services, one stands for all
-// that no rule or route tells from it.
-func (e *exam) legs(family services.Family, rules *tracer.Ruleset) []*leg {
+// that no rule or route tells from it. The addresses of the others are added to untried.
+func (e *exam) legs(family services.Family, rules *tracer.Ruleset, untried map[netip.Addr]bool) []*leg {
 	m := &legMaker{exam: e, family: family, clients: e.clientsIn(family), classOf: rules.Classes(), seen: map[any]bool{}}
+	m.untried = untried
 	planned := slices.Collect(e.plans[family].Services())
 	// A jump that is missing altogether is the rules check's finding.
 	if rules.Hooked() {
@@ -142,6 +144,8 @@ func (m *legMaker) addService(s *plan.Service, inFull bool) {
 			}
 			if walk {
 				m.addFrontend(s.Name, s.Name.String(), f, m.clients.outsiders)
+			} else if len(port.Targets()) > 0 {
+				m.untried[f.Address] = true
 			}
 		}
 	}

@@ -27,6 +27,8 @@ type walked struct {
 	leaks []stop
 	// unjudged are the rules of native tables that might stop a leg.
 	unjudged []*tracer.Rule
+	// open has the addresses at which some outside client gets through, or may.
+	open map[netip.Addr]bool
 }
 
 // maxSteps bounds the work on a host with both many services and many other rules.
@@ -34,24 +36,33 @@ const maxSteps = 30_000_000
 
 // walkLegs reports only what is certain: a rule that cannot be judged raises no alarm.
 func (e *exam) walkLegs() (all walked) {
+	all.open = map[netip.Addr]bool{}
 	for _, family := range e.served {
 		rules := e.rules[family].Ruleset
 		if rules == nil || !e.speaks(family) {
 			continue
 		}
-		legs, steps := e.legs(family, rules), 0
+		legs, steps := e.legs(family, rules, all.open), 0
 		// The few that concern every service come before the limit can.
 		order := slices.SortedStableFunc(slices.Values(legs), func(a, b *leg) int { return int(b.kind) - int(a.kind) })
 		found := map[*leg][]stop{}
 		for i, l := range order {
 			if steps > maxSteps {
 				e.note("other programs have so many rules that only %d of %d ways to a service were tried against them", i, len(legs))
+				for _, untried := range order[i:] {
+					all.open[untried.To.Addr()] = true
+				}
 				break
 			}
 			ways := l.Follow(e.host, rules)
 			steps, all.unjudged = steps+l.Steps, append(all.unjudged, l.Doubts...)
 			for i := range ways {
-				switch s, stopped := e.stopOf(l, &ways[i]); {
+				s, stopped := e.stopOf(l, &ways[i])
+				passes := ways[i].Translated() && !stopped || !ways[i].Certain()
+				if passes && e.fromOutside(s) {
+					all.open[l.To.Addr()] = true
+				}
+				switch {
 				case ways[i].Outcome == tracer.Unknown:
 					all.unjudged = append(all.unjudged, ways[i].EndedBy)
 				case stopped && ways[i].Certain():

@@ -62,6 +62,7 @@ func Outages(
 	}
 	e := gather(ctx, host, subject)
 	e.watching = true
+	open := e.walked().open
 	certain := slices.DeleteFunc(e.walked().stops, func(s stop) bool { return !e.losesConnections(s) })
 	for _, check := range watched {
 		list, stops := &ofRoutes, []stop(nil)
@@ -77,6 +78,7 @@ func Outages(
 				c.Message, c.Fix = f.Cause+`: "stillproxy doctor" gives the fix`, f.Fix
 			}
 			c.At = e.dialled(stops)
+			c.Shut = e.dialled(slices.DeleteFunc(slices.Clone(stops), func(s stop) bool { return open[s.To.Addr()] }))
 			*list = append(*list, c)
 		}
 	}
