@@ -15,7 +15,6 @@ import (
 
 	"stillproxy/internal/conditions"
 	"stillproxy/internal/dataplane"
-	"stillproxy/internal/inspect/tracer"
 	"stillproxy/internal/netfilter"
 	"stillproxy/internal/plan"
 	"stillproxy/internal/screen"
@@ -77,8 +76,7 @@ func (e *exam) servedClients() map[netip.Addr][]netip.Addr {
 func LostReplies(
 	ctx context.Context, host *dataplane.Host, in dataplane.Input, held []netip.Addr, witnesses Witnesses,
 ) ([]conditions.Condition, map[Return]bool) {
-	e := &exam{Subject: Subject{Input: in}, ctx: ctx, host: tracer.NewHost(host)}
-	return e.lostReplies(held, witnesses)
+	return gather(ctx, host, Subject{Input: in}).lostReplies(held, witnesses)
 }
 
 func (e *exam) lostReplies(held []netip.Addr, witnesses Witnesses) (found []conditions.Condition, lost map[Return]bool) {
@@ -121,21 +119,20 @@ func (e *exam) returns(s *services.Service, held []netip.Addr) map[Return]netip.
 	if s.SourceAddress.IsNode() {
 		return nil
 	}
-	sources, all := s.SourceAddress.Pool, map[Return]netip.AddrPort{}
-	if s.SourceAddress.Client {
-		sources = []netip.Addr{{}}
-	}
-	for _, family := range services.Families() {
-		for _, port := range s.Ports {
-			if !e.getsClients(plan.Frontends(s, port, family), held) {
-				continue
+	all := map[Return]netip.AddrPort{}
+	for _, p := range e.plans {
+		planned := p.Service(s)
+		for i := 0; planned != nil && i < len(planned.Ports); i++ {
+			port := &planned.Ports[i]
+			targets := port.Cluster
+			if s.ExternalPolicy == services.PolicyLocal && port.Local != nil {
+				targets = port.Local.Targets
 			}
-			for _, t := range plan.Targets(s, port, family, s.ExternalPolicy, e.Failing[s.Name], &e.host.Locality) {
-				for _, source := range sources {
+			for _, source := range e.sourcesAt(port.Frontends, held) {
+				for _, t := range targets {
 					r := Return{t.Address.Addr(), source}
 					// For the other protocols, a reset from the TCP port of that number will do.
-					better := !all[r].IsValid() || port.Protocol == services.TCP
-					if better && !e.owns(r.Endpoint) && (!source.IsValid() || family.Has(source)) {
+					if !e.owns(r.Endpoint) && (!all[r].IsValid() || port.Protocol == services.TCP) {
 						all[r] = t.Address
 					}
 				}
@@ -145,21 +142,26 @@ func (e *exam) returns(s *services.Service, held []netip.Addr) map[Return]netip.
 	return all
 }
 
-// getsClients tells the node at which outside clients arrive from a standby, to which no reply should come.
-// It goes by the first external address, and by the node port only where there is none.
-func (e *exam) getsClients(frontends []plan.Frontend, held []netip.Addr) bool {
+// sourcesAt returns the sources that this node gives outside clients, with the zero address for their own.
+// A standby gives none, and no reply should come to it.
+func (e *exam) sourcesAt(frontends []plan.Frontend, held []netip.Addr) (sources []netip.Addr) {
 	for _, f := range frontends {
+		// An address that a router brings, and a node port, may be in use at any node but a standby.
+		here := len(e.Settings.Announce.Peers) == 0 || len(held) > 0
+		if slices.Contains(e.Floating, f.Address) {
+			here = slices.Contains(held, f.Address)
+		} else if f.Kind != plan.NodePort && e.host.LANOf(f.Address, e.Settings.Announce) != nil {
+			here = e.owns(f.Address)
+		}
 		switch {
-		case f.Kind == plan.ClusterIP:
-		case slices.Contains(e.Floating, f.Address):
-			return slices.Contains(held, f.Address)
-		case f.Kind != plan.NodePort && e.host.LANOf(f.Address, e.Settings.Announce) != nil:
-			return e.owns(f.Address)
-		default:
-			return len(e.Settings.Announce.Peers) == 0 || len(held) > 0
+		case !here || f.Source == nil:
+		case len(f.Source.Pool) > 0:
+			sources = append(sources, f.Source.Pool...)
+		case f.Source.Host: // Or else a list has no address for this node.
+			return []netip.Addr{{}}
 		}
 	}
-	return false
+	return sources
 }
 
 // bypass words the condition as "cause: fix".

@@ -2,6 +2,7 @@ package tracer
 
 import (
 	"cmp"
+	"math/bits"
 	"net/netip"
 	"os"
 	"slices"
@@ -11,6 +12,7 @@ import (
 	"time"
 
 	"stillproxy/internal/dataplane/iptables"
+	"stillproxy/internal/netfilter"
 	"stillproxy/render"
 )
 
@@ -164,9 +166,26 @@ func (r *Rule) matchOf(c clause, o option) match {
 			if o.negated {
 				chance = 1 - chance
 			}
-			r.skips = 1 - (1-r.skips)*chance
+			r.byChance(chance)
 		}
 		return nil
+	case "cluster":
+		if r.Foreign() {
+			break
+		}
+		if mask, of := number(o.value), number(c.get("--cluster-total-nodes")); o.name == "--cluster-local-nodemask" {
+			share := float64(bits.OnesCount32(mask)) / float64(of)
+			r.byHash(number(c.get("--cluster-hash-seed")), int(of), share, func(hash int) bool { return mask>>hash&1 == 1 })
+			if netfilter.RunningRelease().Before(4, 1) {
+				r.hashes = nil // Its hash may be an older one.
+			}
+		}
+		return nil
+	case "bpf":
+		if !r.Foreign() {
+			r.spreads = true
+			return nil
+		}
 	case "mark", "connmark":
 		value, mask := valueAndMask(o.value)
 		return markIs(c.name == "connmark", value, mask)

@@ -35,7 +35,8 @@ type operand struct {
 	ends    []field
 	size    int
 	mask    []byte
-	modulus uint32 // of a random number
+	modulus uint32 // of a random number, a counter or a hash
+	seed    uint32 // of a hash of the client's address alone
 }
 
 // compile returns the rule, or one rule for each entry of a verdict map that is written in it.
@@ -76,6 +77,14 @@ func (c *compiler) read(name string, data []byte) {
 		}
 	case "numgen":
 		c.operand = operand{modulus: number(unix.NFTA_NG_MODULUS)}
+	case "hash":
+		c.operand = operand{}
+		if c.ours {
+			c.modulus = number(unix.NFTA_HASH_MODULUS)
+		}
+		if number(unix.NFTA_HASH_LEN) == [...]uint32{4, 16}[c.packets] {
+			c.seed = number(unix.NFTA_HASH_SEED)
+		}
 	case "byteorder":
 		c.registers = nil
 	case "bitwise":
@@ -92,7 +101,9 @@ func (c *compiler) read(name string, data []byte) {
 		c.takeVerdict(r, netfilter.Get(data, unix.NFTA_IMMEDIATE_DATA))
 	case "masq", "nat":
 		address, port := number(unix.NFTA_NAT_REG_ADDR_MIN), number(unix.NFTA_NAT_REG_PROTO_MIN)
-		if name == "masq" || number(unix.NFTA_NAT_TYPE) == unix.NFT_NAT_SNAT {
+		if name == "masq" {
+			c.rewriteSource(0)
+		} else if number(unix.NFTA_NAT_TYPE) == unix.NFT_NAT_SNAT {
 			c.rewriteSource(address)
 		} else if number(unix.NFTA_NAT_REG_ADDR_MAX) == address && number(unix.NFTA_NAT_REG_PROTO_MAX) == port {
 			c.translate(address, port, false)
@@ -276,12 +287,20 @@ func (c *compiler) compare(op uint32, with []byte) {
 	case unix.NFT_CMP_LTE, unix.NFT_CMP_GT:
 		first = make([]byte, len(with))
 	}
-	if c.modulus != 0 && op == unix.NFT_CMP_LT {
-		chance := float64(binary.BigEndian.Uint32(padded(with, 4))) / float64(c.modulus)
-		c.rule.skips = 1 - (1-c.rule.skips)*min(1, chance)
-		return
+	// Only for "less than" is a number turned into network order.
+	limit, of := int(binary.BigEndian.Uint32(padded(with, 4))), float64(c.modulus)
+	switch {
+	case of > 0 && op == unix.NFT_CMP_LT && c.seed != 0:
+		c.rule.byHash(c.seed, int(of), float64(limit)/of, func(hash int) bool { return hash < limit })
+	case of > 0 && op == unix.NFT_CMP_LT:
+		c.rule.byChance(min(1, float64(limit)/of))
+	case of > 0 && op == unix.NFT_CMP_NEQ:
+		c.rule.byChance(1 - 1/of)
+	case of > 0 && op == unix.NFT_CMP_EQ:
+		c.rule.byChance(1 / of)
+	default:
+		c.require(c.within(c.rule, first, last).unless(op == unix.NFT_CMP_NEQ || op == unix.NFT_CMP_LT || op == unix.NFT_CMP_GT))
 	}
-	c.require(c.within(c.rule, first, last).unless(op == unix.NFT_CMP_NEQ || op == unix.NFT_CMP_LT || op == unix.NFT_CMP_GT))
 }
 
 // within returns the match of a rule for the operand being in a range.
@@ -438,7 +457,7 @@ func (c *compiler) rewriteSource(address uint32) {
 		c.onMatch(func(p *Packet) { p.settled = true })
 		return
 	}
-	c.rule.Action = Masquerade
+	c.rule.Action, c.rule.spreads = Masquerade, c.ours && c.rule.skips > 0
 	c.onMatch(func(p *Packet) {
 		var to netip.Addr
 		if address != 0 && registers != nil {

@@ -17,6 +17,7 @@ import (
 
 	"stillproxy/internal/dataplane/iptables"
 	"stillproxy/internal/netfilter"
+	"stillproxy/internal/plan"
 	"stillproxy/render"
 	"stillproxy/services"
 )
@@ -100,6 +101,10 @@ type Rule struct {
 	resolve func(*Packet) *Rule
 	matches []match
 	skips   float64 // the share of matching packets that chance lets by
+	// hashes stand for that chance, for one client: they test hashes of its address.
+	hashes []match
+	// spreads means that it takes an equal share with each of the rules that follow it.
+	spreads bool
 	// change sets a packet's marks, or the address for Translate and Masquerade.
 	change   func(*Packet)
 	affinity bool // it sends a client back to the endpoint that it had
@@ -125,6 +130,15 @@ func (r *Rule) Foreign() bool { return r != nil && r.Chain.Role == render.RoleFo
 
 // Unconditional reports whether the rule matches every packet.
 func (r *Rule) Unconditional() bool { return r.Text != "" && len(r.matches) == 0 && r.skips == 0 }
+
+// byChance lets the rule take only a share of what it would take.
+func (r *Rule) byChance(share float64) { r.skips = 1 - (1-r.skips)*share }
+
+// byHash lets the rule take the clients whose hash, from 0 to of-1, is one that passes.
+func (r *Rule) byHash(seed uint32, of int, share float64, passes func(hash int) bool) {
+	r.byChance(share)
+	r.hashes = append(r.hashes, when(func(p *Packet) bool { return passes(plan.SourceHash(p.Source, seed, of)) }))
+}
 
 // truth is three-valued: "and" is the least of two, and "or" the greatest.
 type truth int8

@@ -36,7 +36,7 @@ type Walk struct {
 	Client *Client
 	// Destinations, if set, makes the target stand for any address in it.
 	Destinations netip.Prefix
-	// Unbound walks as if session affinity did not know the client, and
+	// Unbound walks as if neither session affinity nor a hash knew the client, and
 	// WithoutOurs as if stillproxy had no rules. OneWay leaves out the reply.
 	Unbound, WithoutOurs, OneWay bool
 	// Direct says that the target is no service, so that nothing should translate it.
@@ -111,6 +111,7 @@ type Packet struct {
 	// from conntrack and ended its way.
 	DirectedBy, MasqueradedBy, ExemptedBy, EndedBy *Rule
 	Sticky                                         bool   // session affinity chose the endpoint
+	Hashed                                         bool   // a hash of the client did
 	Cause                                          string // of an outcome that no rule explains
 	Misroute                                       *Misroute
 
@@ -244,12 +245,20 @@ func (p *Packet) advance() *fork {
 		if r == nil || w.Unbound && r.affinity || w.WithoutOurs && r.Next != nil && r.Next.Role != render.RoleForeign {
 			continue
 		}
-		for i := 0; i < len(r.matches) && t != no; i++ {
-			t = min(t, r.matches[i](p))
+		if r.spreads {
+			r.skips = 1 - 1/float64(len(rules)-p.at.index+1)
+		}
+		matches, skips := r.matches, r.skips
+		if r.hashes != nil && !w.Unbound && !w.Client.Group.IsValid() {
+			matches, skips = slices.Concat(matches, r.hashes), 0
+			p.Hashed = p.Hashed || r.Action != Masquerade
+		}
+		for i := 0; i < len(matches) && t != no; i++ {
+			t = min(t, matches[i](p))
 		}
 		switch {
-		case t == no || r.skips == 1 || r.Action == Continue && r.change == nil:
-		case t == yes && r.skips == 0:
+		case t == no || skips == 1 || r.Action == Continue && r.change == nil:
+		case t == yes && skips == 0:
 			p.act(r)
 		default:
 			f := &fork{t, r, *p}
