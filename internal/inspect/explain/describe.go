@@ -105,7 +105,7 @@ func hooksOf(ways []tracer.Packet) []Hook {
 
 // pathOf leaves the share out. meant says that the address is a service's.
 func (w *walk) pathOf(p *tracer.Packet, meant bool) Path {
-	path := Path{Outcome: p.Outcome, Cause: cmp.Or(p.Cause, w.causeOf(p)), Affinity: p.Sticky}
+	path := Path{Outcome: p.Outcome, Cause: cmp.Or(p.Cause, w.causeOf(p)), Affinity: p.Sticky, Hashed: p.Hashed}
 	translated := p.Translated() || p.DirectedBy != nil && p.DirectedBy.Action == tracer.Translate
 	if translated {
 		path.Endpoint = p.To

@@ -89,7 +89,7 @@ func (e *Explainer) Explain(target tracer.Target) (*Flow, error) {
 		return nil, err
 	}
 	f, family := e.describe(w), services.FamilyOf(target.To.Addr())
-	if slices.ContainsFunc(w.ways, func(p tracer.Packet) bool { return p.Sticky }) {
+	if slices.ContainsFunc(w.ways, func(p tracer.Packet) bool { return p.Sticky || p.Hashed }) {
 		// A probe asks the endpoints of other clients too.
 		w, _ = e.follow(target, true)
 		f.endpoints = e.describe(w).endpoints

@@ -60,6 +60,7 @@ func (e *Explainer) compareWithFiles(f *Flow, at frontend, w *walk) {
 		usable = append(usable, netip.AddrPortFrom(t.Address.Addr(), t.Address.Port()+offset))
 	}
 	first := &w.ways[0]
+	bound := first.Sticky || first.Hashed
 	switch barred := first.Decision(); {
 	case picked == nil && len(f.endpoints) == 0:
 		f.endpoints = usable
@@ -69,7 +70,7 @@ func (e *Explainer) compareWithFiles(f *Flow, at frontend, w *walk) {
 		return
 	case picked == nil, barred != nil && barred.Chain.Role == render.RoleAllow:
 		return
-	case !first.Sticky && !slices.Equal(usable, f.endpoints):
+	case !bound && !slices.Equal(usable, f.endpoints):
 		f.warn(rulesDiffer, `the rules and the files differ in this service's endpoints: see "stillproxy diff"`)
 	}
 	for _, endpoint := range s.Endpoints {
@@ -77,7 +78,7 @@ func (e *Explainer) compareWithFiles(f *Flow, at frontend, w *walk) {
 		to := netip.AddrPortFrom(endpoint.Address, port+offset)
 		_, used := slices.BinarySearchFunc(f.endpoints, to, netip.AddrPort.Compare)
 		if serves && !used && family.Has(to.Addr()) {
-			f.Unused = append(f.Unused, Unused{to, e.whyUnused(s, &endpoint, local, first.Sticky)})
+			f.Unused = append(f.Unused, Unused{to, e.whyUnused(s, &endpoint, local, bound)})
 		}
 	}
 }
@@ -105,7 +106,7 @@ func (e *Explainer) whyUnserved(at frontend, w *walk) string {
 }
 
 // whyUnused says why an endpoint gets nothing. local means that a Local policy applies.
-func (e *Explainer) whyUnused(s *services.Service, endpoint *services.Endpoint, local, sticky bool) string {
+func (e *Explainer) whyUnused(s *services.Service, endpoint *services.Endpoint, local, bound bool) string {
 	fails := s.Fails(endpoint, e.in.Failing[s.Name])
 	switch {
 	case endpoint.State == services.Down:
@@ -122,7 +123,7 @@ func (e *Explainer) whyUnused(s *services.Service, endpoint *services.Endpoint, 
 		return "draining"
 	case endpoint.Backup:
 		return "a backup"
-	case sticky:
+	case bound:
 		return "for other clients"
 	case !local && endpoint.Hints != nil:
 		return "hinted for another node or zone"

@@ -81,6 +81,8 @@ type Path struct {
 	Endpoint netip.AddrPort `json:"endpoint,omitzero"`
 	// Affinity means that the client is bound to the endpoint.
 	Affinity bool `json:"affinity,omitempty"`
+	// Hashed means that balance = "source" gives this client the endpoint.
+	Hashed bool `json:"hashed,omitempty"`
 	// Interface is the one it leaves by: "lo" for this host.
 	Interface   string     `json:"interface,omitempty"`
 	Via         netip.Addr `json:"via,omitzero"`

@@ -54,6 +54,8 @@ func deliveredTo(paths []Path) string {
 		return fmt.Sprintf("sent to one of %d endpoints", len(paths))
 	case path.Affinity:
 		return "sent to " + path.Endpoint.String() + ", which session affinity binds this client to"
+	case path.Hashed:
+		return "sent to " + path.Endpoint.String() + `, which balance = "source" gives this client`
 	case path.Endpoint.IsValid():
 		return "sent to " + path.Endpoint.String()
 	case path.Interface == tracer.Loopback:
