@@ -152,7 +152,7 @@ func (n *node) decide(a *address, own *claim, o outcome, claims []*claim, now ti
 		n.release(a, rival.name+" answers for it too", now)
 		o.holder = nil
 	case n.hides(a) && rival != nil:
-		n.release(a, "this node has lost its link to the endpoints", now)
+		n.release(a, "this node has lost a link that it needs", now)
 		o.holder = nil
 	case o.holder == own && a.unchecked && a.rivalIsStranger():
 		n.release(a, "another machine already used it", now)

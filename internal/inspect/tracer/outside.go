@@ -14,13 +14,15 @@ import (
 // LANOf returns the link on which outside clients ask for an address. It is nil
 // for an address that only a router can bring here.
 func (h *Host) LANOf(addr netip.Addr, announce config.Announce) *route.Link {
-	if announce.Interface != "" && services.InRanges(announce.Addresses, addr) {
+	near := h.Find(func(l *route.Link) bool { return l.IsUplink() && services.InRanges(l.Addresses, addr) })
+	ownLink := near != nil && slices.Contains(slices.Concat(announce.Together...), addr)
+	if announce.Interface != "" && services.InRanges(announce.Addresses, addr) && !ownLink {
 		return h.Find(func(l *route.Link) bool { return l.Name == announce.Interface })
 	}
 	if link := h.Hop(addr).Link; link != nil && link.IsUplink() && services.InRanges(link.Addresses, addr) {
 		return link
 	}
-	return h.Find(func(l *route.Link) bool { return l.IsUplink() && services.InRanges(l.Addresses, addr) })
+	return near
 }
 
 // Outsider stands for any client in a subnet that comes in by a link. With no
