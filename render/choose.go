@@ -15,6 +15,9 @@ func (w *portWriter) pickChain(prefix string, targets []plan.Target, otherwise s
 	if w.allow != "" {
 		r.add("-j ", w.allow)
 	}
+	if w.port.OnlySYN {
+		r.add("-p tcp -m tcp --tcp-flags SYN NONE -j ", chainRefuse)
+	}
 	protocol := protocolMatch(w.port.Protocol)
 	returning := "--update --seconds " + strconv.Itoa(int(w.service.Sticky.Seconds())) + " --reap"
 	for _, t := range w.service.Remembering(targets) {

@@ -22,7 +22,7 @@ func TestPicksNameEveryChainAndRuleThatCounts(t *testing.T) {
 					t.Errorf("%s of %s is not in the %s rules", chain, s.Name, family)
 				}
 				for rule := range strings.Lines(nat[chain]) {
-					if strings.HasPrefix(rule, "-p ") && !targets[LastWord(rule)].IsValid() {
+					if strings.HasPrefix(rule, "-p ") && !strings.Contains(rule, chainRefuse) && !targets[LastWord(rule)].IsValid() {
 						t.Errorf("no target is known for %s", rule)
 					}
 				}

@@ -268,3 +268,16 @@ func TestSuspectIsPutBackWhenItAnswersAClient(t *testing.T) {
 		r.outAfter(4*time.Second, "")
 	})
 }
+
+func TestEndpointThatOptsOutIsNoSuspect(t *testing.T) {
+	withRig(t, func(t *testing.T, r *rig) {
+		r.set(unchecked())
+		r.fault(errSilent, first)
+		r.resend(alice, first)
+		r.outAfter(5*time.Second, first)
+		r.set(unchecked(func(s *services.Service) { s.Endpoints[0].HealthCheck = services.Off }))
+		r.outAfter(0, "")
+		r.resend(alice, first)
+		r.outAfter(5*time.Second, "")
+	})
+}

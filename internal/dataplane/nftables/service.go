@@ -86,7 +86,7 @@ func (w portWriter) ordinary(f plan.Frontend) bool {
 	sticky := w.service.Sticky > 0 && len(targets) > 0
 	random := w.service.Balance == services.BalanceRandom || len(targets) < 2
 	return w.port.Span == 0 && random && !sticky && w.service.AllowFrom == nil && f.Policy == services.PolicyCluster &&
-		!w.limited(f) && len(targets) <= slots && len(w.port.Frontends) <= maxFrontends &&
+		!w.limited(f) && !w.port.OnlySYN && len(targets) <= slots && len(w.port.Frontends) <= maxFrontends &&
 		!slices.ContainsFunc(targets, func(t plan.Target) bool { return t.Weight != targets[0].Weight })
 }
 
@@ -154,6 +154,9 @@ func (w portWriter) pick(job string, targets []plan.Target, otherwise rule) stri
 	return w.once(w.name(job), func(name string) {
 		if w.service.AllowFrom != nil {
 			w.add(name, jump(w.allow()))
+		}
+		if w.port.OnlySYN {
+			w.add(name, tcpFlags(syn, 0), goTo(chainRefuse))
 		}
 		if len(targets) == 0 {
 			w.add(name, otherwise)
