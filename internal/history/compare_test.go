@@ -39,7 +39,7 @@ func TestOldAndNewValuesOfAService(t *testing.T) {
 		{head + ends + "endpoints = [{ address = '10.1.0.1', ports = { a = 1, b = 2 } }]", "b = 2", "b = 3", "endpoint 10.1.0.1 ports a=1, b=2 → a=1, b=3"},
 		{web, two, two + "allow_from = ['10.0.0.0/8']\ninternal_traffic_policy = 'Local'", "allow_from none → 10.0.0.0/8; internal_traffic_policy Cluster → Local"},
 		{web + "health_check = { type = 'http', path = '/a' }", "/a'", "/b', fall = 9", "health_check.path /a → /b; health_check.fall 3 → 9"},
-		{web, two, two + "health_check = { type = 'tcp' }", "health_check none → { type = tcp, interval = 1s, timeout = 1s, fall = 3, rise = 2 }"},
+		{web, two, two + "health_check = { type = 'tcp' }", "health_check none → { type = tcp, interval = 1s, timeout = 1s, fall = 3, rise = 2, close_connections = false }"},
 		{web, web, "", "removed (address 10.0.0.1; ports 80/tcp; endpoints 10.1.0.1, 10.1.0.2)"},
 	} {
 		catalog := func(text string) *services.Catalog {
