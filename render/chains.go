@@ -20,6 +20,8 @@
 //	nat POSTROUTING
 //	└─ STILL-POSTROUTING
 //	   ├─ STILL-MATCH                    masquerades
+//	   │  └─ STILL-SOURCES, STILL-SOURCE-NODEPORTS ─ STILL-SA-*, STILL-SP-*
+//	   │     └─ STILL-SRC-*              source_address
 //	   └─ STILL-HAIRPIN ─ STILL-HP-*
 //	filter INPUT, FORWARD, OUTPUT
 //	├─ STILL-GUARD-* ─ STILL-MATCH       first: refuses or drops, in STILL-DENY
@@ -66,6 +68,8 @@ const (
 	chainMatch          = "STILL-MATCH"
 	chainMatchAddresses = "STILL-MATCH-ADDRESSES"
 	chainMatchPorts     = "STILL-MATCH-NODEPORTS"
+	chainSources        = "STILL-SOURCES"
+	chainSourcePorts    = "STILL-SOURCE-NODEPORTS"
 	chainMatched        = "STILL-MATCHED"
 
 	chainCluster = "STILL-CLUSTER"
@@ -93,6 +97,7 @@ const (
 	prefixExternal = "STILL-EXT-"
 	prefixFirewall = "STILL-FW-"
 	prefixAllow    = "STILL-ALW-"
+	prefixSource   = "STILL-SRC-"
 	prefixEndpoint = "STILL-SEP-"
 
 	prefixAddressTree  = "STILL-AT-"
@@ -101,8 +106,10 @@ const (
 	prefixOpenPortTree = "STILL-OP-"
 	prefixOpenOwnTree  = "STILL-OO-"
 
-	prefixMatchAddressTree = "STILL-MA-"
-	prefixMatchPortTree    = "STILL-MP-"
+	prefixSourceAddressTree = "STILL-SA-"
+	prefixSourcePortTree    = "STILL-SP-"
+	prefixMatchAddressTree  = "STILL-MA-"
+	prefixMatchPortTree     = "STILL-MP-"
 )
 
 // suffix is the hash that kube-proxy puts in its chain names.

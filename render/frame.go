@@ -21,7 +21,7 @@ func (h *host) natFrame() Chains {
 		chainPostrouting: h.postroutingChain(),
 		chainMatch:       h.matchChain(NAT),
 		// An overlay's outer packet inherits the mark.
-		chainMatched: lines(unmark, h.masquerade()),
+		chainMatched: lines(unmark, masquerade),
 	}
 	if h.DNSPort != 0 {
 		chains[chainDNS] = h.dnsChain()
@@ -41,21 +41,17 @@ func (h *host) postroutingChain() string {
 	// Our route gives the host's packets the bridge's address. Where another
 	// proxy translates one, it takes that for a pod's and does not masquerade.
 	for _, serviceRange := range h.ServiceRanges {
-		r.add("! -o lo ", dialledRange(serviceRange), fromHost, h.masquerade())
+		r.add("! -o lo ", dialledRange(serviceRange), fromHost, masquerade)
 	}
 	for _, subnet := range h.PrivateSubnets() {
-		r.add(from(subnet), "! -o ", h.PrivateNetworks[subnet], " -m connmark --mark ", h.bitSet(), " ", h.masquerade())
+		r.add(from(subnet), "! -o ", h.PrivateNetworks[subnet], " -m connmark --mark ", h.bitSet(), " ", masquerade)
 	}
 	r.add("-g ", chainHairpin)
 	return r.text()
 }
 
-func (h *host) masquerade() string {
-	if h.RandomFully {
-		return "-j MASQUERADE --random-fully"
-	}
-	return "-j MASQUERADE"
-}
+// masquerade keeps the client's port where it can: see plan.Source.
+const masquerade = "-j MASQUERADE"
 
 func (h *host) servicesChain() string {
 	var r rules

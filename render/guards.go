@@ -12,8 +12,8 @@ func (h *host) addGuards(chains Chains) {
 		// Such a packet would leave untranslated, and its answer reset the connection.
 		chains[chainGuardForward] += lines(from(pods) + "-p tcp -m conntrack --ctstate INVALID -j DROP")
 	}
-	if h.family == services.IPv6 && len(h.ServiceRanges)+len(h.Floating) > 0 {
-		// IPv6 has no sysctl for this, and a redirected pod loses the service.
+	if h.family == services.IPv6 && h.MustNotRedirect() {
+		// IPv6 has no sysctl for this.
 		chains[chainGuardOutput] += lines("-p ipv6-icmp -m icmp6 --icmpv6-type 137 -j DROP")
 	}
 	chains[chainMatched] += h.exemptions() + lines("-g "+chainDeny)

@@ -60,6 +60,9 @@ func (p *part) addOpenings(s *plan.Service) (added bool) {
 // client dialled a service.
 func (h *host) matchChain(table Table) string {
 	var r rules
+	if table == NAT {
+		r.add("-j ", chainSources)
+	}
 	for _, serviceRange := range h.ServiceRanges {
 		r.WriteString(dialledRange(serviceRange) + toMatched)
 	}
@@ -68,6 +71,8 @@ func (h *host) matchChain(table Table) string {
 	}
 	r.add("-j ", chainMatchAddresses)
 	if table == NAT {
+		// Only now is it known that the client dialled no service's address.
+		r.add("-j ", chainSourcePorts)
 		r.add("-g ", chainMatchPorts)
 		return r.text()
 	}

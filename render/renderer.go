@@ -14,6 +14,8 @@ const (
 	addressTree treeKind = iota
 	nodePortTree
 	hairpinTree
+	sourceAddressTree
+	sourcePortTree
 	// The trees of openings stand in the order of plan.OpeningKind.
 	matchAddressTree
 	matchPortTree
@@ -27,13 +29,15 @@ var trees = [treeCount]struct {
 	root, prefix string
 	matcher      matcher
 }{
-	addressTree:      {[]Table{NAT}, chainAddresses, prefixAddressTree, byDestination},
-	nodePortTree:     {[]Table{NAT}, chainNodePorts, prefixNodePortTree, byDestination},
-	hairpinTree:      {[]Table{NAT}, chainHairpin, prefixHairpinTree, byDestination},
-	matchAddressTree: {[]Table{Filter, NAT}, chainMatchAddresses, prefixMatchAddressTree, byDialled},
-	matchPortTree:    {[]Table{Filter, NAT}, chainMatchPorts, prefixMatchPortTree, byDialled},
-	openPortTree:     {[]Table{Filter}, chainOpenPorts, prefixOpenPortTree, byDestination},
-	openOwnTree:      {[]Table{Filter}, chainOpenOwn, prefixOpenOwnTree, byDestination},
+	addressTree:       {[]Table{NAT}, chainAddresses, prefixAddressTree, byDestination},
+	nodePortTree:      {[]Table{NAT}, chainNodePorts, prefixNodePortTree, byDestination},
+	hairpinTree:       {[]Table{NAT}, chainHairpin, prefixHairpinTree, byDestination},
+	sourceAddressTree: {[]Table{NAT}, chainSources, prefixSourceAddressTree, byDialled},
+	sourcePortTree:    {[]Table{NAT}, chainSourcePorts, prefixSourcePortTree, byDialled},
+	matchAddressTree:  {[]Table{Filter, NAT}, chainMatchAddresses, prefixMatchAddressTree, byDialled},
+	matchPortTree:     {[]Table{Filter, NAT}, chainMatchPorts, prefixMatchPortTree, byDialled},
+	openPortTree:      {[]Table{Filter}, chainOpenPorts, prefixOpenPortTree, byDestination},
+	openOwnTree:       {[]Table{Filter}, chainOpenOwn, prefixOpenOwnTree, byDestination},
 }
 
 // treeSet says which trees are meant.
@@ -43,8 +47,6 @@ var allTrees = treeSet(slices.Repeat([]bool{true}, int(treeCount)))
 
 // Options say which rules to spell, and for which programs.
 type Options struct {
-	// RandomFully means that MASQUERADE has --random-fully.
-	RandomFully bool
 	// OpeningsOnly leaves out all but what lets service traffic through the host's
 	// firewall. That is all that nftables mode needs of iptables.
 	OpeningsOnly bool

@@ -72,7 +72,7 @@ func TestRulesMatchTheGoldenFiles(t *testing.T) {
 }
 
 func rendererOf(family services.Family, catalog *services.Catalog, host plan.Host) *Renderer {
-	return New(plan.New(family, catalog, nil, host), Options{RandomFully: true})
+	return New(plan.New(family, catalog, nil, host), Options{})
 }
 
 // apply does to rules what a kernel would, and fails if the change does not start from them.

@@ -2,6 +2,7 @@ package render
 
 import (
 	"net/netip"
+	"slices"
 	"strings"
 
 	"stillproxy/internal/plan"
@@ -79,7 +80,7 @@ func (w *portWriter) write(port *plan.Port) {
 	w.pickChain(prefixService, port.Cluster, chainRefuse)
 	for _, addr := range port.Hairpins {
 		self := only(addr)
-		w.addLeaf(hairpinTree, socket{Address: addr}, lines(from(self)+to(self)+w.host.masquerade()))
+		w.addLeaf(hairpinTree, socket{Address: addr}, lines(from(self)+to(self)+masquerade))
 	}
 	var external, balancer string
 	if e := port.External; e != nil {
@@ -89,6 +90,9 @@ func (w *portWriter) write(port *plan.Port) {
 		}
 	}
 	for _, f := range port.Frontends {
+		if f.Source != nil {
+			w.addSource(f)
+		}
 		switch {
 		case f.Kind == plan.ClusterIP && f.Policy == services.PolicyLocal:
 			w.dispatch(f, prefixLocal+w.hash)
@@ -133,8 +137,13 @@ func (w *portWriter) externalChain(e *plan.External) string {
 		r.add("-g ", prefixService, w.hash)
 		return w.chain(prefixExternal+w.hash, &r)
 	}
-	r.add("-j ", chainKeep)
-	r.add(fromHost, "-j ", chainMasq)
+	if slices.ContainsFunc(w.port.Frontends, func(f plan.Frontend) bool { return f.Source != nil }) {
+		// The mark leads to STILL-SRC-*.
+		r.add("-j ", chainMasq)
+	} else {
+		r.add("-j ", chainKeep)
+		r.add(fromHost, "-j ", chainMasq)
+	}
 	r.add(fromHost, "-g ", prefixService, w.hash)
 	for _, pods := range e.Insiders {
 		r.add(from(pods), "-g ", prefixService, w.hash)

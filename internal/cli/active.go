@@ -133,7 +133,7 @@ func (a *app) active(ctx context.Context, s *served) (in active, known bool) {
 
 func inputOf(ctx context.Context, result *source.Result, facts control.Facts) (dataplane.Input, *resolve.Stage) {
 	in := dataplane.InputOf(result)
-	in.Failing, in.DNSPort, in.Floating = facts.Failing, facts.DNSPort, facts.Floating
+	in.Failing, in.DNSPort, in.Floating, in.Elsewhere = facts.Failing, facts.DNSPort, facts.Floating, facts.Elsewhere
 	in.LastFlannel.Networks, in.LastOverlays = facts.FlannelNetworks, facts.Overlays
 	stage := serve(ctx, &in, resolve.Input{Memory: facts.Memory()}, resolve.Recall(in.Settings.StateDir))
 	return in, stage

@@ -51,7 +51,7 @@ same host gives the same bytes.`,
 					a.say("# %s", routeComment(routes, r))
 				}
 			}
-			_, err = a.stdout.Write(dataplane.Text(cmd.Context(), in.Settings.ProxyMode, host.Plan(family, in)))
+			_, err = a.stdout.Write(dataplane.Text(in.Settings.ProxyMode, host.Plan(family, in)))
 			return err
 		},
 	}

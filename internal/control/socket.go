@@ -96,6 +96,7 @@ type Facts struct {
 	Failing    services.Failing        `json:"failing"`
 	DNSPort    uint16                  `json:"dns_port"`
 	Floating   []netip.Addr            `json:"floating,omitempty"`
+	Elsewhere  []netip.Addr            `json:"elsewhere,omitempty"`
 	Names      map[string][]netip.Addr `json:"names,omitempty"`
 	// Earlier holds the endpoints that services keep while their new host names do not resolve.
 	Earlier map[services.Name][]services.Endpoint `json:"earlier,omitempty"`

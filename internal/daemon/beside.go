@@ -50,7 +50,8 @@ type look struct {
 // outdated reports whether the configuration has changed since the look.
 func (l *look) outdated(shown *snapshot) bool {
 	was, now := &l.input, &shown.input
-	return was.Catalog != now.Catalog || was.Settings != now.Settings || !slices.Equal(was.Floating, now.Floating)
+	return was.Catalog != now.Catalog || was.Settings != now.Settings ||
+		!slices.Equal(was.Floating, now.Floating) || !slices.Equal(was.Elsewhere, now.Elsewhere)
 }
 
 // findingKey stays the same while the counts in a finding's message change.

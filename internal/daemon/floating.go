@@ -91,11 +91,23 @@ func (d *daemon) uses(catalog *services.Catalog) map[netip.Addr]announce.Use {
 func (d *daemon) followAnnouncer(ctx context.Context) {
 	d.announced = d.announcer.View()
 	d.conditions.Set("announce", d.announced.Conditions...)
-	if slices.Equal(d.floating(), d.sync.input.Floating) {
+	if in := d.sync.input; slices.Equal(d.floating(), in.Floating) && slices.Equal(d.elsewhere(in.Catalog), in.Elsewhere) {
 		d.publish()
 	} else {
 		d.reconcile(ctx, dataplane.Trust)
 	}
+}
+
+// elsewhere returns the floating source addresses that this node does not hold. It
+// leaves out the other floating addresses, as their moves change no rule.
+func (d *daemon) elsewhere(catalog *services.Catalog) []netip.Addr {
+	var pools []netip.Addr
+	for _, s := range catalog.Services() {
+		pools = append(pools, s.SourceAddress.Pool...)
+	}
+	return slices.DeleteFunc(d.floating(), func(addr netip.Addr) bool {
+		return slices.Contains(d.announced.Held, addr) || !slices.Contains(pools, addr)
+	})
 }
 
 // floating leaves out what an earlier run announced under other settings.

@@ -86,7 +86,7 @@ func (d *daemon) write(ctx context.Context, depth dataplane.Depth) (dataplane.Ou
 		Settings: in.Settings.DNS, Catalog: in.Catalog, Failing: in.Failing,
 		ServiceRanges: in.ServiceRanges, PodRanges: host.PodRanges, HostAddresses: host.Locality.Addresses,
 	}
-	in.DNSPort, in.Floating = d.startDNS(view), d.floating()
+	in.DNSPort, in.Floating, in.Elsewhere = d.startDNS(view), d.floating(), d.elsewhere(in.Catalog)
 	d.sync.input, d.sync.host = in, host
 	d.announcer.HandOver(d.uses(in.Catalog), d.stage.InMaintenance())
 

@@ -84,7 +84,7 @@ func (d *daemon) takeSnapshot() *snapshot {
 		answers: d.memory.Answers, lookingUp: d.stage.Pending(), maintenance: d.stage.Maintenance(),
 		facts: control.Facts{
 			RunDir: d.started.RunDir, ConfigPath: d.options.ConfigPath, Flags: d.options.Flags,
-			Failing: in.Failing, DNSPort: in.DNSPort, Floating: in.Floating,
+			Failing: in.Failing, DNSPort: in.DNSPort, Floating: in.Floating, Elsewhere: in.Elsewhere,
 			Names: d.memory.Answers.Addresses(), Earlier: d.memory.Earlier,
 		},
 		here: services.Locality{NodeName: result.Settings.NodeName},

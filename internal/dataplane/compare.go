@@ -12,12 +12,12 @@ import (
 	"stillproxy/services"
 )
 
-// Look returns what iptables holds of a family, and whether it has --random-fully.
-type Look func(services.Family) (dump iptables.Dump, randomFully bool, err error)
+// Look returns what iptables holds of a family.
+type Look func(services.Family) (iptables.Dump, error)
 
 // Look asks the kernel. In nftables mode it runs no program on a host with no firewall.
 func (in Input) Look(ctx context.Context) Look {
-	return func(family services.Family) (iptables.Dump, bool, error) {
+	return func(family services.Family) (iptables.Dump, error) {
 		return iptables.Look(ctx, family, in.Settings.ProxyMode != config.NFTables)
 	}
 }
@@ -26,7 +26,7 @@ func (in Input) Look(ctx context.Context) Look {
 // leave there. Both are nil for a family that a sync would leave alone.
 func (s *Host) Objects(look Look, family services.Family, in Input) (have, want []backend.Listing, err error) {
 	hasTable := nftables.Exists(family, nftables.TableName)
-	dump, randomFully, err := look(family)
+	dump, err := look(family)
 	switch {
 	case !in.Needs(family) && !hasTable && !dump.HasOurs():
 		return nil, nil, nil
@@ -36,7 +36,7 @@ func (s *Host) Objects(look Look, family services.Family, in Input) (have, want 
 	p := s.Plan(family, in)
 	haveWatch, wantWatch := dump.WatchListings(family, in.Settings.ProxyMode != config.NFTables)
 	if in.Settings.ProxyMode != config.NFTables {
-		have, want = dump.Listings(render.New(p, render.Options{RandomFully: randomFully}).Rules())
+		have, want = dump.Listings(render.New(p, render.Options{}).Rules())
 		if hasTable {
 			left := backend.Line{Text: "table " + nftables.TableName + " # left from nftables mode"}
 			have = append(have, backend.Listing{Table: "nftables", Lines: []backend.Line{left}})

@@ -27,6 +27,8 @@ type Input struct {
 	Failing  services.Failing
 	DNSPort  uint16
 	Floating []netip.Addr
+	// Elsewhere are the floating source addresses that this node does not hold.
+	Elsewhere []netip.Addr
 	// LastFlannel is used instead of flannel's file, which goes while flannel
 	// restarts. The pods stay where they are.
 	LastFlannel route.Flannel
@@ -144,6 +146,7 @@ func (s *Host) Conditions(in Input) []conditions.Condition {
 		if in.Settings.Bridge != route.NoBridge && len(family.Ranges(in.ServiceRanges)) == 0 && in.Catalog.Size().ClusterIPs[family] > 0 {
 			all = append(all, noServiceRange.New("no %s service range is known, so no route is set and unused addresses are not refused: set service_cidr", family))
 		}
+		all = append(all, sourceWarnings(s.Plan(family, in), in.Settings.Announce.Addresses)...)
 	}
 	return all
 }
@@ -168,6 +171,8 @@ func (s *Host) Plan(family services.Family, in Input) *plan.Plan {
 		DNSAddresses:    in.Settings.DNS.Addresses,
 		DNSPort:         in.DNSPort,
 		Floating:        in.Floating,
+		Elsewhere:       in.Elsewhere,
+		Subnets:         s.subnets(in.Catalog),
 	})
 }
 

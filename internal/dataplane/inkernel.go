@@ -17,7 +17,7 @@ import (
 func InKernel(ctx context.Context) []services.Name {
 	owners := map[services.Name]bool{}
 	for _, family := range services.Families() {
-		dump, _, err := iptables.Look(ctx, family, false)
+		dump, err := iptables.Look(ctx, family, false)
 		have, _ := dump.Listings(render.RuleSet{{}, {}})
 		if nftables.Exists(family, nftables.TableName) {
 			empty := plan.New(family, services.NewCatalog(nil, services.Cluster{}), nil, plan.Host{})

@@ -15,13 +15,11 @@ import (
 )
 
 // Text returns a plan as the mode's own program loads it.
-func Text(ctx context.Context, mode config.ProxyMode, p *plan.Plan) []byte {
+func Text(mode config.ProxyMode, p *plan.Plan) []byte {
 	if mode == config.NFTables {
 		return nftables.Text(p)
 	}
-	// Without iptables, the rules are those that every version takes.
-	tools, err := new(iptables.Runner).Open(ctx, p.Family)
-	rules := render.New(p, render.Options{RandomFully: err == nil && tools.RandomFully()}).Rules()
+	rules := render.New(p, render.Options{}).Rules()
 	return append(rules.Text(), render.WatchText(p.Family)...)
 }
 

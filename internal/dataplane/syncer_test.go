@@ -61,7 +61,7 @@ func expectFreshRender(t *testing.T, in Input) {
 		labtest.Check(t, err)
 		dump, err := tools.Save(t.Context())
 		labtest.Check(t, err)
-		want := render.New(host.Plan(family, in), render.Options{RandomFully: tools.RandomFully()}).Rules()
+		want := render.New(host.Plan(family, in), render.Options{}).Rules()
 		if !reflect.DeepEqual(dump.Ours(), want) || len(dump.JumpFaults()) > 0 {
 			t.Fatalf("the kernel has\n%s\nwhere a fresh render has\n%s\njump faults: %v", dump.Ours().Text(), want.Text(), dump.JumpFaults())
 		}

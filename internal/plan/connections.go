@@ -2,6 +2,7 @@ package plan
 
 import (
 	"net/netip"
+	"reflect"
 	"slices"
 	"sync"
 
@@ -136,7 +137,8 @@ func (x *Index) Stale(c services.Flow, was func(services.Flow) bool) bool {
 	if at, found := x.find(c); found {
 		// Another program's rule may have picked the right target, and a source that gets no answer.
 		foreign := c.Unanswered && c.Mark&h.Mark() == 0
-		return foreign || at.port.Span > 0 && c.Target.Port() != dialled.Port() || !at.keeps(at.target(c)) || !at.admits(h, c.Client.Addr())
+		return foreign || at.port.Span > 0 && c.Target.Port() != dialled.Port() || !at.keeps(at.target(c)) ||
+			!at.admits(h, c.Client.Addr()) || !at.shows(h, c)
 	}
 	if c.Target == dialled {
 		// It began before the range was ours.
@@ -230,7 +232,8 @@ func (c Change) movesConnections() bool {
 		lost := func(t netip.AddrPort) bool { return was.keeps(t) && !now.keeps(t) }
 		wasAllowed, wasBalancer := was.limits()
 		allowed, balancer := now.limits()
-		return was.Socket == now.Socket && wasAllowed.equal(allowed) && wasBalancer.equal(balancer) &&
+		return was.Socket == now.Socket && reflect.DeepEqual(was.Source, now.Source) &&
+			wasAllowed.equal(allowed) && wasBalancer.equal(balancer) &&
 			slices.Equal(was.port.Down, now.port.Down) && !slices.ContainsFunc(was.port.Draining, lost) &&
 			!slices.ContainsFunc(was.port.Targets(), func(t Target) bool { return lost(t.Address) })
 	})

@@ -24,6 +24,8 @@ type Source struct {
 	// on the paths in Except. Their replies might not come back through the host.
 	Host   bool
 	Except []Path
+	// Mark is the bit to clear in the packet mark.
+	Mark uint32
 }
 
 // Path is the connections from one range to another or, with Leaves, to anywhere else.
@@ -34,17 +36,17 @@ type Path struct {
 
 // Masquerades reports whether a connection gets the host's address after all.
 func (s *Source) Masquerades(h *Host, client, target netip.Addr) bool {
-	return s.Host && h.Owns(client) || len(s.Pool) == 0 && client == target ||
+	return s.Host && h.Owns(client) ||
 		slices.ContainsFunc(s.Except, func(p Path) bool { return p.From.Contains(client) && p.To.Contains(target) != p.Leaves })
 }
 
-// source returns nil for a frontend at which the traffic policy decides.
+// source returns nil where the traffic policy decides.
 func (p *Plan) source(s *services.Service, f Frontend) *Source {
 	if f.Kind == ClusterIP {
 		return nil
 	}
 	if s.SourceAddress.Client {
-		return p.Host.clientSource(s)
+		return p.clientSource(s)
 	}
 	h, pool := p.Host, addressesIn(p.Family, s.SourceAddress.Pool)
 	if len(pool) == 0 {
@@ -62,9 +64,9 @@ func (p *Plan) source(s *services.Service, f Frontend) *Source {
 		pool = slices.DeleteFunc(pool, func(addr netip.Addr) bool { return slices.Contains(h.Elsewhere, addr) })
 	}
 	if len(pool) == 0 {
-		return &Source{Except: []Path{{From: anywhere, To: anywhere}}}
+		return &Source{Mark: h.Mark(), Except: []Path{{From: anywhere, To: anywhere}}}
 	}
-	source := &Source{Pool: pool, Host: slices.ContainsFunc(pool, floats)}
+	source := &Source{Mark: h.Mark(), Pool: pool, Host: slices.ContainsFunc(pool, floats)}
 	source.ByClient = s.Balance == services.BalanceSource || s.StickyFor() > 0 ||
 		slices.ContainsFunc(s.Ports, func(port services.Port) bool { return port.Last() > port.Port })
 	if source.Host {
@@ -75,13 +77,23 @@ func (p *Plan) source(s *services.Service, f Frontend) *Source {
 	return source
 }
 
-func (h *Host) clientSource(s *services.Service) *Source {
-	source := &Source{Host: true}
+func (p *Plan) clientSource(s *services.Service) *Source {
+	h := p.Host
+	source := &Source{Mark: h.Mark(), Host: true}
 	for _, subnet := range h.Subnets {
 		if slices.ContainsFunc(s.Endpoints, func(e services.Endpoint) bool { return subnet.Contains(e.Address) }) {
 			source.Except = append(source.Except, Path{From: subnet, To: subnet})
 		}
 	}
+	for _, e := range s.Endpoints {
+		// Behind a router, all that is known of its subnet is the endpoint itself. Another node's pod never comes here.
+		addr := e.Address
+		if p.Family.Has(addr) && !services.InRanges(h.Subnets, addr) && (h.mayHost(&e) || !services.InRanges(h.PodRanges, addr)) {
+			self := netip.PrefixFrom(addr, addr.BitLen())
+			source.Except = append(source.Except, Path{From: self, To: self})
+		}
+	}
+	slices.SortFunc(source.Except, func(a, b Path) int { return a.From.Compare(b.From) })
 	// Only pods have a route to a pod.
 	for _, pods := range h.PodRanges {
 		if pods.Bits() > 0 {
@@ -89,6 +101,23 @@ func (h *Host) clientSource(s *services.Service) *Source {
 		}
 	}
 	return source
+}
+
+// shows reports whether a connection's target sees the source that a new one would get.
+func (at place) shows(h *Host, c services.Flow) bool {
+	client, target := c.Client.Addr(), c.Target.Addr()
+	switch s := at.Source; {
+	case at.Kind == ClusterIP || c.Target == c.Dialled || h.Owns(target) || !c.Source.IsValid():
+		return true
+	case s == nil:
+		return h.Owns(c.Source) || at.Policy == services.PolicyLocal && c.Source == client
+	case s.Masquerades(h, client, target):
+		return h.Owns(c.Source)
+	case len(s.Pool) == 0:
+		return c.Source == client
+	default:
+		return slices.Contains(s.Pool, c.Source)
+	}
 }
 
 // LeavesUnanswered reports whether neighbours would ask for an address by ARP or NDP,

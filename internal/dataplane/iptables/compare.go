@@ -15,11 +15,11 @@ import (
 
 // Look reads the kernel's rules of one family. Unless they are needed, it runs no
 // program on a host that has none.
-func Look(ctx context.Context, family services.Family, needed bool) (dump Dump, randomFully bool, err error) {
+func Look(ctx context.Context, family services.Family, needed bool) (Dump, error) {
 	return (&Runner{Rules: manyRules}).look(ctx, family, needed)
 }
 
-func (r *Runner) look(ctx context.Context, family services.Family, needed bool) (dump Dump, randomFully bool, err error) {
+func (r *Runner) look(ctx context.Context, family services.Family, needed bool) (Dump, error) {
 	maybe, sure := true, true
 	if !needed {
 		p := probe{family: family}
@@ -27,16 +27,15 @@ func (r *Runner) look(ctx context.Context, family services.Family, needed bool) 
 		maybe, sure = p.inUse()
 	}
 	if !maybe {
-		return nil, false, nil
+		return nil, nil
 	}
 	tools, err := r.Open(ctx, family)
 	if errors.Is(err, exec.ErrNotFound) && !sure {
-		return nil, false, nil
+		return nil, nil
 	} else if err != nil {
-		return nil, false, err
+		return nil, err
 	}
-	dump, err = tools.Save(ctx)
-	return dump, tools.RandomFully(), err
+	return tools.Save(ctx)
 }
 
 // HasOurs reports whether there is any chain of ours.

@@ -47,7 +47,7 @@ func New(family services.Family, hooks backend.Hooks) *backend.Engine {
 
 func (d *driver) Present(ctx context.Context) (bool, error) {
 	// The shortest time limit, as the other family waits meanwhile.
-	dump, _, err := new(Runner).look(ctx, d.family, !d.openingsOnly)
+	dump, err := new(Runner).look(ctx, d.family, !d.openingsOnly)
 	if errors.Is(err, exec.ErrNotFound) {
 		return false, nil
 	}
@@ -100,7 +100,7 @@ func (d *driver) Close() {
 }
 
 func (d *driver) render() {
-	d.renderer = render.New(d.delta.To, render.Options{RandomFully: d.tools.RandomFully(), OpeningsOnly: d.openingsOnly})
+	d.renderer = render.New(d.delta.To, render.Options{OpeningsOnly: d.openingsOnly})
 }
 
 func (d *driver) Compile(delta plan.Delta) backend.Update {

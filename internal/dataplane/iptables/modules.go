@@ -53,7 +53,7 @@ func providers(family services.Family, name string) []string {
 		return nil
 	case "tcp", "udp":
 		return []string{"xt_tcpudp"}
-	case "DNAT":
+	case "DNAT", "SNAT":
 		return []string{"xt_nat"}
 	case "MARK", "CONNMARK":
 		return []string{"xt_" + strings.ToLower(name)}

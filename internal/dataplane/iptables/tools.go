@@ -71,9 +71,6 @@ func (t *Tools) program(suffix string) string {
 // NFT reports whether the programs use the nftables back end.
 func (t *Tools) NFT() bool { return t.nft }
 
-// RandomFully reports whether MASQUERADE has --random-fully.
-func (t *Tools) RandomFully() bool { return t.ipt.HasRandomFully() }
-
 // refused reports whether a program ran, and ended with an error.
 func refused(err error) bool {
 	var exit *exec.ExitError

@@ -152,8 +152,8 @@ func (t *table) addFrame(h *plan.Host) {
 		// Such a packet would leave untranslated, and its answer reset the connection.
 		t.add("forward-guard", invalid, t.source().in(pods), speaks(services.TCP), drop).hook = &hook{nftables.ChainTypeFilter, unix.NF_INET_FORWARD, -1}
 	}
-	if t.family == services.IPv6 && len(h.ServiceRanges)+len(h.Floating) > 0 {
-		// IPv6 has no sysctl for this, and a redirected pod loses the service.
+	if t.family == services.IPv6 && h.MustNotRedirect() {
+		// IPv6 has no sysctl for this.
 		t.add("output-guard", icmpRedirect, drop).hook = &hook{nftables.ChainTypeFilter, unix.NF_INET_LOCAL_OUT, -1}
 	}
 }

@@ -58,6 +58,8 @@ func (w portWriter) addFrontend(f plan.Frontend) {
 		w.objects[elementKey(set, k)] = backend.Object{Text: data, Comment: comment, Owner: w.service.Name}
 	}
 	switch {
+	case f.Source != nil:
+		put(sp.sources(), w.sourceChain(f.Source), "")
 	case f.Kind == plan.ClusterIP && f.InRange:
 	case f.Kind == plan.ClusterIP:
 		put(sp.sources(), chainSNATCluster, "")

@@ -173,7 +173,7 @@ var (
 	back       = part("return", &expr.Verdict{Kind: expr.VerdictReturn})
 	drop       = part("drop", &expr.Verdict{Kind: expr.VerdictDrop})
 	reset      = part("reject with tcp reset", &expr.Reject{Type: unix.NFT_REJECT_TCP_RST})
-	masquerade = part("masquerade fully-random", &expr.Masq{FullyRandom: true})
+	masquerade = part("masquerade", &expr.Masq{}) // keeps the port where it can: see plan.Source
 )
 
 func icmp(text string, number, kind byte) rule {

@@ -15,6 +15,7 @@
 //	      to/*         an endpoint with affinity; all its ports share one @clients/*
 //	prerouting-unused, output-unused     behind other programs' NAT: look once more, then refuse the rest of the service range
 //	postrouting ─ source                 masquerades, by what the client dialled
+//	└─ snat/*                            source_address
 //	forward-guard, output-guard          drop what would break a connection
 //	stray-guard ─ stray                  drops replies that come before their connection is picked up
 //	watch-* ─ watch                      log samples of connections, within the limits in @watch-*

@@ -36,7 +36,7 @@ func read(ctx context.Context, family services.Family) (*Ruleset, error) {
 	// The kernel may hold a large rule set however small the catalog is.
 	tools, err := (&iptables.Runner{Rules: 100_000}).Open(ctx, family)
 	if err == nil {
-		s.NFT, s.randomFully = tools.NFT(), tools.RandomFully()
+		s.NFT = tools.NFT()
 		s.Dump, err = tools.Save(ctx)
 	}
 	s.Unread = err
@@ -65,12 +65,12 @@ func nftFamily(family services.Family) string { return [...]string{"ip", "ip6"}[
 func (k Kernel) Prefetch(family services.Family) { go func() { _, _ = k[family]() }() }
 
 // Look is a dataplane.Look that dumps no rules a second time.
-func (k Kernel) Look(family services.Family) (iptables.Dump, bool, error) {
+func (k Kernel) Look(family services.Family) (iptables.Dump, error) {
 	s, err := k[family]()
 	if err != nil {
-		return nil, false, err
+		return nil, err
 	}
-	return s.Dump, s.randomFully, nil
+	return s.Dump, nil
 }
 
 // Program names a family's iptables.

@@ -302,9 +302,9 @@ type Ruleset struct {
 	family services.Family
 	hooks  [postrouting + 1][]*Chain
 	// What one iptables variant holds.
-	Program          string
-	NFT, randomFully bool
-	Dump             iptables.Dump
+	Program string
+	NFT     bool
+	Dump    iptables.Dump
 	// Unread is why iptables could not be asked, on a host that may do without it.
 	Unread error
 	Tables Tables

@@ -3,7 +3,6 @@ package packets
 import (
 	"fmt"
 	"net/netip"
-	"strings"
 	"testing"
 
 	"stillproxy/internal/testing/lab"
@@ -92,18 +91,11 @@ func TestMarkIsOneBitAndGoesBeforeEncapsulation(t *testing.T) {
 		})
 
 		if c.NodeA.Backend == lab.Native {
-			c.expectText("the table", c.shell(c.NodeA, "nft list table ip stillproxy"), "ct mark | 0x00000020", "masquerade fully-random")
+			c.expectText("the table", c.shell(c.NodeA, "nft list table ip stillproxy"), "ct mark | 0x00000020")
 			return
 		}
-		canRandomise := strings.Contains(c.shell(c.NodeA, "iptables -j MASQUERADE --help"), "--random-fully")
 		rules := c.shell(c.NodeA, "iptables-save -t nat; ip6tables-save -t nat")
 		c.expectText("the nat table", rules, "0x20/0x20")
-		for rule := range strings.Lines(rules) {
-			ours := strings.HasPrefix(rule, "-A STILL-") && strings.Contains(rule, "-j MASQUERADE")
-			if ours && strings.Contains(rule, "--random-fully") != canRandomise {
-				t.Errorf("--random-fully should be %t in %s", canRandomise, rule)
-			}
-		}
 	})
 }
 
