@@ -24,6 +24,9 @@ const MaxNesting = tomlvalue.MaxNesting
 // rules to remember its clients and to know them again.
 const stickyRules = 4
 
+// BalanceSource takes further rules for each endpoint, and fewer of them the more endpoints there are.
+const hashRules, maxHashRules = 7, 600
+
 // Each port past the usual few counts several times. MaxRules has room for a
 // large cluster, and many ports are how a short file would fill it: in nftables
 // mode, a rule takes up to 6 kB while it is written.
@@ -38,6 +41,9 @@ func (s *Service) Rules() int {
 	endpoints := len(s.Endpoints)
 	if s.Affinity != AffinityNone {
 		endpoints *= stickyRules
+	}
+	if s.Balance == BalanceSource {
+		endpoints += min(hashRules*len(s.Endpoints), maxHashRules)
 	}
 	perPort := 1 + endpoints + len(s.ExternalIPs) + len(s.LoadBalancerIPs) + len(s.LoadBalancerSourceRanges)
 	ports := min(len(s.Ports), usualPorts) + furtherPortWeight*max(0, len(s.Ports)-usualPorts)

@@ -26,3 +26,12 @@ func TestLargeClustersFitAndShortFilesThatMultiplyDoNot(t *testing.T) {
 		}
 	}
 }
+
+func TestAHashOfTheSourceCountsItsRules(t *testing.T) {
+	for endpoints, want := range map[int]int{10: 81, 5000: 5601} {
+		s := &Service{Ports: make([]Port, 1), Endpoints: make([]Endpoint, endpoints), Balance: BalanceSource}
+		if got := s.Rules(); got != want {
+			t.Errorf("%d endpoints count as %d rules, want %d", endpoints, got, want)
+		}
+	}
+}

@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"stillproxy/internal/conditions"
 	"stillproxy/internal/dataplane/backend"
 	"stillproxy/internal/plan"
 	"stillproxy/services"
@@ -32,6 +33,7 @@ type familySyncer struct {
 	failed   bool       // the last write did
 	damaged  bool       // see Rules
 	sweeper  sweeper
+	noHash   []conditions.Condition // see write
 
 	ranges []netip.Prefix // the service ranges of inKernel
 }
@@ -40,7 +42,7 @@ func (f *familySyncer) use(b backend.Backend) {
 	if f.backend != nil {
 		f.backend.Close()
 	}
-	f.backend, f.fresh = b, true
+	f.backend, f.fresh, f.noHash = b, true, nil
 	if f.rules != inUse {
 		f.rules = searchDue
 	}
@@ -54,11 +56,9 @@ func (f *familySyncer) syncRules(ctx context.Context, host *Host, in Input, dept
 	if f.fresh {
 		from = nil
 	}
-	change := to.Since(from)
-	f.sweeper.coming.Store(to)
-	written, err := f.backend.Sync(ctx, change, depth == Check)
+	change, written, err := f.write(ctx, from, to, depth == Check)
 	if err == nil {
-		f.inKernel, f.fresh, f.ranges = to, false, f.family.Ranges(in.ServiceRanges)
+		f.inKernel, f.fresh, f.ranges = change.To, false, f.family.Ranges(in.ServiceRanges)
 		f.sweeper.written(change, written.Repaired > 0 || f.failed)
 	}
 	f.failed = err != nil

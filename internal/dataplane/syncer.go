@@ -159,7 +159,7 @@ func (s *Syncer) Sync(ctx context.Context, in Input, depth Depth) (Outcome, erro
 			served = append(served, family)
 		}
 		behind = behind || f.behind(in)
-		found = append(found, f.backend.Conditions()...)
+		found = slices.Concat(found, f.backend.Conditions(), f.noHash)
 	}
 	// While old rules stay, so do the routes that they need.
 	if !behind {

@@ -82,3 +82,15 @@ func turns(weight, total int) (tests []Test) {
 	}
 	return tests
 }
+
+// WithoutHash returns the plan for a kernel that cannot hash an address.
+func (p *Plan) WithoutHash() *Plan {
+	other, host := *p, *p.Host
+	other.Host, host.NoHash = &host, true
+	return &other
+}
+
+// Hashes reports whether any service has BalanceSource.
+func (p *Plan) Hashes() bool {
+	return slices.ContainsFunc(p.Catalog.Services(), func(s *services.Service) bool { return s.Balance == services.BalanceSource })
+}

@@ -26,6 +26,8 @@ type Host struct {
 
 	MasqueradeAll bool
 	MarkBit       uint8
+	// NoHash means that the kernel cannot hash an address, so BalanceSource picks at random.
+	NoHash bool
 
 	// OpenBridge names a bridge whose port-to-port traffic meets the firewall only
 	// for the sake of services, and so must be let through.

@@ -14,7 +14,9 @@ func (p *Plan) Service(s *services.Service) *Service {
 		return nil
 	}
 	planned := &Service{Name: s.Name, Ports: make([]Port, 0, len(s.Ports)), Sticky: s.StickyFor(), HealthPort: s.HealthCheckNodePort}
-	planned.Balance = s.Balance
+	if s.Balance != services.BalanceSource || !p.Host.NoHash {
+		planned.Balance = s.Balance
+	}
 	if len(s.AllowFrom) > 0 {
 		planned.AllowFrom = new(Sources(services.SortedRanges(p.Family.Ranges(s.AllowFrom))))
 	}

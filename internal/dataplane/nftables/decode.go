@@ -49,8 +49,10 @@ func (d *decoder) read(expression []byte) {
 		// All of these expressions number their attributes alike.
 		d.loaded, d.mask = cmp.Or(d.nameOf(loadOf{name, number(2), number(3)}), name), nil
 		if name == "numgen" {
-			d.loaded = fmt.Sprint("numgen random mod ", number(unix.NFTA_NG_MODULUS))
+			d.loaded = fmt.Sprint("numgen ", [...]string{"inc", "random"}[number(unix.NFTA_NG_TYPE)%2], " mod ", number(unix.NFTA_NG_MODULUS))
 		}
+	case "hash":
+		d.loaded = fmt.Sprintf("jhash %s mod %d seed %#x", d.loaded, number(unix.NFTA_HASH_MODULUS), number(unix.NFTA_HASH_SEED))
 	case "byteorder":
 	case "bitwise":
 		d.mask = netfilter.Get(data, unix.NFTA_BITWISE_MASK, unix.NFTA_DATA_VALUE)
@@ -107,7 +109,9 @@ func (d *decoder) compare(op uint32, data []byte) {
 	switch kind, _, _ := strings.Cut(d.loaded, " "); {
 	case d.loaded == "meta l4proto" && protocol >= 0:
 		with = services.Protocol(protocol)
-	case d.loaded == "meta l4proto", kind == "th", kind == "numgen":
+	case strings.HasPrefix(d.loaded, "numgen inc") && len(data) == 4:
+		with = binary.NativeEndian.Uint32(data)
+	case d.loaded == "meta l4proto", kind == "th", kind == "numgen", kind == "jhash":
 		with = new(big.Int).SetBytes(data)
 	case kind == "iifname", kind == "oifname":
 		with = unix.ByteSliceToString(data)

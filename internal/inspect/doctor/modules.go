@@ -90,6 +90,9 @@ func checkModules(e *exam) {
 		} else {
 			version := [...]string{"_ipv4", "_ipv6"}[family]
 			need("nf_tables", "nft_chain_nat", "nft_nat", "nft_masq", "nft_ct", "nft_numgen", "nft_fib"+version, "nft_reject"+version)
+			if p.Hashes() {
+				need("nft_hash")
+			}
 			if e.DNSPort != 0 {
 				need("nft_redir")
 			}
