@@ -21,6 +21,7 @@ const (
 	RolePick                  // picks one of all endpoints
 	RolePickLocal             // picks one of this node's endpoints
 	RoleAllow                 // allow_from
+	RoleSource                // source_address
 )
 
 var rolesByName = map[string]Role{
@@ -31,7 +32,7 @@ var rolesByName = map[string]Role{
 var rolesByPrefix = map[string]Role{
 	prefixAddressTree: RoleDispatch, prefixNodePortTree: RoleDispatch, prefixHairpinTree: RoleHairpin,
 	prefixFirewall: RoleFirewall, prefixExternal: RoleExternal, prefixService: RolePick, prefixLocal: RolePickLocal,
-	prefixAllow: RoleAllow, prefixEndpoint: RoleFrame,
+	prefixAllow: RoleAllow, prefixSource: RoleSource, prefixEndpoint: RoleFrame,
 }
 
 // RoleOf tells a chain's job by its name. The hash is what the name ends in, if

@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"math/rand/v2"
@@ -14,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"stillproxy/internal/conditions"
+	"stillproxy/internal/control"
 	"stillproxy/internal/dataplane"
 	"stillproxy/internal/netfilter"
 	"stillproxy/internal/plan"
@@ -35,21 +37,11 @@ type Return struct{ Endpoint, Source netip.Addr }
 // Witnesses returns the source addresses that must all go unanswered to prove a Return lost. With none, it is not probed.
 type Witnesses func(Return) []netip.Addr
 
-// checkReplies needs no client, as it sends from an address that is nobody's.
 func checkReplies(e *exam) {
-	if e.Daemon == nil {
-		return // Nothing tells which addresses this node should have.
-	}
-	found := slices.DeleteFunc(slices.Clone(e.Daemon.Problems), func(c conditions.Condition) bool { return c.Code != RepliesBypass })
+	daemon := cmp.Or(e.Daemon, &control.Report{})
+	found := slices.DeleteFunc(slices.Clone(daemon.Problems), func(c conditions.Condition) bool { return c.Code != RepliesBypass })
 	if len(found) == 0 {
-		served := sync.OnceValue(e.servedClients)
-		found, _ = e.lostReplies(e.Daemon.Announced, func(r Return) []netip.Addr {
-			if r.Source.IsValid() {
-				return []netip.Addr{r.Source}
-			}
-			// A server may route only its clients' networks through this node.
-			return append([]netip.Addr{route.FarAway[services.FamilyOf(r.Endpoint)]}, served()[r.Endpoint]...)
-		})
+		found, _ = e.lostReplies(daemon.Announced, StandIns(e.host.Host))
 	}
 	for _, c := range found {
 		var advice string
@@ -58,17 +50,26 @@ func checkReplies(e *exam) {
 	}
 }
 
-// servedClients returns, for each endpoint, one client that it has answered under the client's own address.
-func (e *exam) servedClients() map[netip.Addr][]netip.Addr {
-	clients := map[netip.Addr][]netip.Addr{}
-	for _, family := range e.served {
-		_ = netfilter.EachFlow(family, func(f services.Flow) {
-			if f.Accepted && f.Target != f.Dialled && f.Source == f.Client.Addr() && !e.owns(f.Source) {
-				clients[f.Target.Addr()] = []netip.Addr{f.Source}
-			}
-		})
+// StandIns returns witnesses that need no client to have failed. For a client, an address stands in that
+// is nobody's. As a server may route only its clients' networks to this node, one that it has served is tried next.
+func StandIns(host *dataplane.Host) Witnesses {
+	served := sync.OnceValue(func() map[netip.Addr][]netip.Addr {
+		clients := map[netip.Addr][]netip.Addr{}
+		for _, family := range services.Families() {
+			_ = netfilter.EachFlow(family, func(f services.Flow) {
+				if f.Accepted && f.Target != f.Dialled && f.Source == f.Client.Addr() && !slices.Contains(host.Locality.Addresses, f.Source) {
+					clients[f.Target.Addr()] = []netip.Addr{f.Source}
+				}
+			})
+		}
+		return clients
+	})
+	return func(r Return) []netip.Addr {
+		if r.Source.IsValid() {
+			return []netip.Addr{r.Source}
+		}
+		return append([]netip.Addr{route.FarAway[services.FamilyOf(r.Endpoint)]}, served()[r.Endpoint]...)
 	}
-	return clients
 }
 
 // LostReplies probes the ways back that have witnesses, and returns those that are lost, also as

@@ -166,11 +166,16 @@ func (w *walk) whySource(p *tracer.Packet) string {
 	by, decider := p.MasqueradedBy, p.Last(render.RoleCluster, render.RoleExternal)
 	external := decider != nil && decider.Chain.Role == render.RoleExternal
 	local := external && decider.Chain.KeepsLocal()
+	chosen := p.Last(render.RoleSource) != nil
 	switch {
 	case by.Foreign():
 		return "by another program's rule " + by.String()
 	case by == nil && p.Out == "" && !p.Looped:
 		return "the packet ends on this host"
+	case by == nil && chosen:
+		return `source_address is "client", so the endpoint's replies must come back through this node`
+	case chosen && p.SourceNamed:
+		return "source_address lists that address"
 	case by == nil && local:
 		return "external_traffic_policy is Local"
 	case by == nil && decider != nil && !external && w.Client.Forwarded() && w.host.IsPod(p.Source):
@@ -179,6 +184,8 @@ func (w *walk) whySource(p *tracer.Packet) string {
 		return "no rule masquerades it"
 	case by.Chain.Role == render.RoleHairpin && p.To.Addr() == w.Client.Source:
 		return "the endpoint is the client itself (hairpin)"
+	case chosen:
+		return "source_address does not apply to this client, as the reply might not come back through this node"
 	case decider == nil:
 		return "by the rule " + by.String()
 	case external && !local:

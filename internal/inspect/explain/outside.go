@@ -5,10 +5,13 @@ import (
 	"context"
 	"net/netip"
 	"slices"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
 	"stillproxy/internal/announce"
+	"stillproxy/internal/conditions"
+	"stillproxy/internal/inspect/doctor"
 	"stillproxy/internal/inspect/trace"
 	"stillproxy/internal/inspect/tracer"
 	"stillproxy/internal/plan"
@@ -22,8 +25,20 @@ import (
 // held lists the addresses that the daemon announces.
 func (e *Explainer) JudgeOutsiders(ctx context.Context, flows []*Flow, held []netip.Addr) error {
 	var whole [2]bool
+	lostReplies := sync.OnceValue(func() []conditions.Condition {
+		standIns := doctor.StandIns(e.host.Host)
+		found, _ := doctor.LostReplies(ctx, e.host.Host, e.in, held, func(r doctor.Return) []netip.Addr {
+			isEndpoint := func(at netip.AddrPort) bool { return at.Addr() == r.Endpoint }
+			if !slices.ContainsFunc(flows, func(f *Flow) bool { return slices.ContainsFunc(f.endpoints, isEndpoint) }) {
+				return nil
+			}
+			return standIns(r)
+		})
+		return found
+	})
 	for _, f := range flows {
-		if at := e.find(f.target); at.service == nil || at.Kind == plan.ClusterIP || f.Probe.Fault != "" {
+		at := e.find(f.target)
+		if at.service == nil || at.Kind == plan.ClusterIP || f.Probe.Fault != "" {
 			continue
 		}
 		family := services.FamilyOf(f.Destination.Addr())
@@ -38,6 +53,12 @@ func (e *Explainer) JudgeOutsiders(ctx context.Context, flows []*Flow, held []ne
 		fault, text, err := e.judgeOutsiders(f.target, rules, held)
 		if err != nil {
 			return err
+		}
+		if fault == "" && !at.service.SourceAddress.IsNode() {
+			lost := lostReplies()
+			if i := slices.IndexFunc(lost, func(c conditions.Condition) bool { return c.Service == f.Service }); i >= 0 {
+				fault, text = FaultPath, lost[i].Message
+			}
 		}
 		f.Probe.Outside = text
 		if fault != "" {
@@ -62,6 +83,7 @@ func (e *Explainer) judgeOutsiders(to tracer.Target, rules *tracer.Ruleset, held
 	family := services.FamilyOf(addr)
 	lan, out := e.host.LANOf(addr, e.in.Settings.Announce), e.host.Hop(route.FarAway[family]).Link
 	link := cmp.Or(lan, out)
+	elsewhere := "this host does not announce " + addr.String() + ": run this on the machine that does"
 	switch {
 	case link == nil:
 		return FaultPath, addr.String() + " is on no LAN of this host, which has no default route either", nil
@@ -72,7 +94,9 @@ func (e *Explainer) judgeOutsiders(to tracer.Target, rules *tracer.Ruleset, held
 		if len(silent) > 0 {
 			return FaultPath, "no machine on " + lan.Name + " answers ARP or neighbour discovery for " + addr.String(), err
 		}
-		return "", "this host does not announce " + addr.String() + ": run this on the machine that does", err
+		return "", elsewhere, err
+	case slices.Contains(e.in.Floating, addr) && !e.host.IsLocal(addr) && !slices.Contains(held, addr):
+		return "", elsewhere, nil
 	}
 	// The zero subnet is for a client behind the router.
 	subnets := slices.DeleteFunc(slices.Clone(family.Ranges(link.Addresses)), netip.Prefix.IsSingleIP)

@@ -2,6 +2,7 @@ package tracer
 
 import (
 	"cmp"
+	"fmt"
 	"math/bits"
 	"net/netip"
 	"os"
@@ -10,6 +11,8 @@ import (
 	"strings"
 	"sync"
 	"time"
+
+	"golang.org/x/net/bpf"
 
 	"stillproxy/internal/dataplane/iptables"
 	"stillproxy/internal/netfilter"
@@ -183,7 +186,7 @@ func (r *Rule) matchOf(c clause, o option) match {
 		return nil
 	case "bpf":
 		if !r.Foreign() {
-			r.spreads = true
+			r.spreads, r.hashes = true, programOfSource(o.value)
 			return nil
 		}
 	case "mark", "connmark":
@@ -231,6 +234,25 @@ func (r *Rule) matchOf(c clause, o option) match {
 		return nil
 	}
 	return always(unknown)
+}
+
+// programOfSource runs the bytecode of a bpf match. It returns nil for one that needs more than the source address.
+func programOfSource(bytecode string) []match {
+	var program []bpf.Instruction
+	for _, text := range strings.Split(bytecode, ",")[1:] {
+		var raw bpf.RawInstruction
+		_, _ = fmt.Sscan(text, &raw.Op, &raw.Jt, &raw.Jf, &raw.K)
+		program = append(program, raw.Disassemble())
+	}
+	vm, err := bpf.NewVM(program)
+	if err != nil || slices.Contains(program, bpf.Instruction(bpf.LoadIndirect{Size: 2})) {
+		return nil
+	}
+	return []match{when(func(p *Packet) bool {
+		header := append(make([]byte, [...]int{12, 8}[p.walk.rules.family]), p.Source.AsSlice()...)
+		verdict, _ := vm.Run(header)
+		return verdict > 0
+	})}
 }
 
 func physdev(o option, p *Packet) truth {

@@ -296,6 +296,9 @@ func (c *compiler) compare(op uint32, with []byte) {
 		c.rule.byChance(min(1, float64(limit)/of))
 	case of > 0 && op == unix.NFT_CMP_NEQ:
 		c.rule.byChance(1 - 1/of)
+	case of > 0 && op == unix.NFT_CMP_EQ && c.seed != 0:
+		place := int(binary.NativeEndian.Uint32(padded(with, 4)))
+		c.rule.byHash(c.seed, int(of), 1/of, func(hash int) bool { return hash == place })
 	case of > 0 && op == unix.NFT_CMP_EQ:
 		c.rule.byChance(1 / of)
 	default:

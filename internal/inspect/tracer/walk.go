@@ -113,6 +113,7 @@ type Packet struct {
 	Sticky                                         bool   // session affinity chose the endpoint
 	Hashed                                         bool   // a hash of the client did
 	Cause                                          string // of an outcome that no rule explains
+	SourceNamed                                    bool   // the rule that rewrote its source names the new one
 	Misroute                                       *Misroute
 
 	walk   *Walk
@@ -340,7 +341,8 @@ func (p *Packet) direct(r *Rule) {
 
 // masquerade rewrites the source, by default to the address that the kernel would pick.
 func (p *Packet) masquerade(to netip.Addr) {
-	if !to.IsValid() {
+	p.SourceNamed = to.IsValid()
+	if !p.SourceNamed {
 		to = p.walk.host.masqueradeAddress(p.out, cmp.Or(p.Via, p.To.Addr()), p.To.Addr())
 	}
 	p.Source = cmp.Or(to, p.Source)
