@@ -23,15 +23,22 @@ func (w *portWriter) pickChain(prefix string, targets []plan.Target, otherwise s
 	for _, t := range w.service.Remembering(targets) {
 		r.add(protocol, w.clients(returning, t), w.sendTo(t))
 	}
-	for _, c := range w.service.Choices(targets) {
-		r.add(protocol, passing(c.Tests), w.clients("--set", c.Target), w.sendTo(c.Target))
-	}
-	total := plan.Weight(targets)
-	for _, t := range targets {
-		if w.service.Balance == services.BalanceRandom {
-			r.add(protocol, chance(t.Weight, total), w.clients("--set", t), w.sendTo(t))
+	add := func(matches string, t plan.Target) { r.add(protocol, matches, w.clients("--set", t), w.sendTo(t)) }
+	switch balance := w.service.Balance; {
+	case balance == services.BalanceRoundRobin:
+		for _, c := range w.service.Choices(targets) {
+			add(inTurn(c.Tests), c.Target)
 		}
-		total -= t.Weight
+	case balance == services.BalanceSource && len(targets) > 1:
+		bySource(w.host.family, targets, add)
+	default:
+		total := plan.Weight(targets)
+		for _, t := range targets {
+			add(chance(t.Weight, total), t)
+			total -= t.Weight
+		}
+	}
+	for _, t := range targets {
 		if t.Own {
 			w.ownAddressChain(t)
 		}
@@ -42,19 +49,14 @@ func (w *portWriter) pickChain(prefix string, targets []plan.Target, otherwise s
 	w.chain(prefix+w.hash, &r)
 }
 
-// passing matches what passes all tests. Of iptables' ways to hash an address, only the
-// cluster match needs neither the packet mark nor a program that each write compiles anew.
-func passing(tests []plan.Test) (matches string) {
+// inTurn matches what passes all counters.
+func inTurn(tests []plan.Test) (matches string) {
 	for _, t := range tests {
-		switch {
-		case t.Seed != 0:
-			matches += fmt.Sprintf("-m cluster --cluster-local-nodemask 0x%08x --cluster-total-nodes %d --cluster-hash-seed 0x%08x ",
-				1<<t.N-1, t.Of, t.Seed)
-		case t.Not:
-			matches += fmt.Sprintf("-m statistic --mode nth ! --every %d --packet %d ", t.Of, t.N)
-		default:
-			matches += fmt.Sprintf("-m statistic --mode nth --every %d --packet %d ", t.Of, t.N)
+		not := ""
+		if t.Not {
+			not = "! "
 		}
+		matches += fmt.Sprintf("-m statistic --mode nth %s--every %d --packet %d ", not, t.Of, t.N)
 	}
 	return matches
 }

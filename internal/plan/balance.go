@@ -26,7 +26,7 @@ type Test struct {
 }
 
 // Choices returns the rules that pick among the targets. There are none for
-// BalanceRandom, which each proxy mode spells in a way of its own.
+// BalanceRandom, which each proxy mode spells in a way of its own, as iptables mode does BalanceSource.
 func (s *Service) Choices(targets []Target) []Choice {
 	switch {
 	case len(targets) == 0 || s.Balance == services.BalanceRandom:

@@ -65,15 +65,15 @@ func picks(targets []Target, clients []netip.Addr) (servers []Server) {
 
 // exactShares works out what part of all possible hashes each server gets.
 func exactShares(choices []Choice) map[Server]float64 {
-	shares, asked, left := map[Server]float64{}, map[uint32]float64{}, 1.0
+	shares, asked, left := map[Server]float64{}, map[Server]float64{}, 1.0
 	for _, c := range choices {
-		limit, seed := 1.0, uint32(0)
-		for _, test := range slices.Backward(c.Tests) {
-			limit, seed = limit*float64(test.N)/float64(test.Of), test.Seed
+		limit := 1.0
+		for _, test := range c.Tests {
+			limit = float64(test.N) / float64(test.Of)
 		}
-		taken := left * (limit - asked[seed]) / (1 - asked[seed])
+		taken := left * (limit - asked[c.Server]) / (1 - asked[c.Server])
 		shares[c.Server] += taken
-		left, asked[seed] = left-taken, limit
+		left, asked[c.Server] = left-taken, limit
 	}
 	return shares
 }
@@ -92,7 +92,7 @@ func TestSourceKeepsToAnyWeights(t *testing.T) {
 		shares := exactShares(bySource(targets))
 		for _, target := range targets {
 			off := math.Abs(shares[target.Server]*float64(Weight(targets))/float64(target.Weight) - 1)
-			if worst = max(worst, off); !(off < 0.15) {
+			if worst = max(worst, off); !(off < 0.01) {
 				t.Fatalf("%d weights %v: one of %d is off by %.2f", len(weights), weights[:min(20, len(weights))], target.Weight, off)
 			}
 		}
@@ -147,7 +147,7 @@ func TestSourceMovesFewOfTheOthersClients(t *testing.T) {
 
 func TestSourceIgnoresTheOrderAndTakesFewRules(t *testing.T) {
 	r := rand.New(rand.NewPCG(4, 4))
-	for n, most := range map[int]int{2: 24, 16: 8 * 16, 5000: 5000} {
+	for n, most := range map[int]int{2: 16, 16: 8 * 16, 5000: 5000} {
 		targets := weighted(r, someWeights(r, n)...)
 		want := bySource(targets)
 		r.Shuffle(n, reflect.Swapper(targets))
@@ -161,7 +161,7 @@ func TestSourceIgnoresTheOrderAndTakesFewRules(t *testing.T) {
 func TestSourceChoosesAsItAlwaysHas(t *testing.T) {
 	targets := []Target{{Weight: 1, Server: "a"}, {Weight: 2, Server: "b"}, {Weight: 1, Server: "c"}, {Weight: 5, Server: "d"}}
 	got := fmt.Sprint(picks(targets, slices.Concat(crowds(12)...)))
-	if want := "[d d c d d d d d d c a d b d d d c d a d c a d d d a d d d d d d b b a d a d b b d b a d c d d b]"; got != want {
+	if want := "[d d c d d d d d d c a d b d d d c d a d c a d d d a d d d d d d b b a d a d b b d b a d d d d b]"; got != want {
 		t.Errorf("got %s", got)
 	}
 }

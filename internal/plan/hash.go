@@ -10,7 +10,8 @@ import (
 	"slices"
 )
 
-// BalanceSource is rendezvous hashing, in rules that can only compare a hash with a constant.
+// BalanceSource is rendezvous hashing. This file has it for nftables mode, whose rules can
+// only compare a hash with a constant; render has it for iptables mode.
 //
 // Picture a race. Each target hashes the client, with a seed of its own, to a number
 // from 0 to 1, and finishes at a time that follows from that number and its weight.
@@ -30,113 +31,63 @@ const (
 	raceLead = 1.4
 	// Among more targets the race is cut short, down to none. The last round alone then moves few clients.
 	fullRace = 48
-
-	// nextSeed times a seed gives another. Seeds that are close give related hashes.
-	nextSeed = 0x9e3779b1
-	// iptables' cluster match divides a hash into at most maxBuckets. Its program
-	// takes no mask above 32, so a test can pass only the lowest maxPassed of them.
-	maxBuckets, maxPassed = 32, 5
-	// surest is the highest limit that one hash can be held to.
-	surest = maxPassed / (maxPassed + 1.0)
+	// hashRange is the number of values that a hash can have.
+	hashRange = 1_000_000_000
 )
+
+// Seed is what a server's hash of a client starts from. It is odd, and so never zero.
+func (s Server) Seed() uint32 {
+	sum := sha256.Sum256([]byte(s))
+	return binary.BigEndian.Uint32(sum[:]) | 1
+}
+
+// HeaviestFirst orders targets in the same way for every port and node. Where each takes its
+// share of what is left, the loss of an early one moves the fewest of the others' clients.
+func HeaviestFirst(targets []Target) []Target {
+	return slices.SortedFunc(slices.Values(targets), func(a, b Target) int {
+		return cmp.Or(cmp.Compare(b.Weight, a.Weight), cmp.Compare(a.Server, b.Server))
+	})
+}
 
 // runner is a target in the race.
 type runner struct {
 	Target
-	seed  uint32
 	asked float64 // clients with a lower hash are taken
-	span  float64 // the part of all clients that its earlier seeds have left to this one
 	owed  float64 // the part of all clients that it has yet to get
 }
 
-type race struct {
-	choices []Choice
-	left    float64 // the part of all clients that no rule has taken
+// question asks whether a runner has finished by a time.
+type question struct {
+	*runner
+	time float64
 }
 
-func bySource(targets []Target) []Choice {
-	type question struct {
-		*runner
-		time float64
-	}
-	var (
-		runners   []*runner
-		questions []question
-	)
+func bySource(targets []Target) (choices []Choice) {
+	var questions, lastRound []question
 	total, crowd := float64(Weight(targets)), min(1, fullRace/float64(len(targets)))
-	for _, t := range targets {
-		// A seed of zero would have nftables draw one at random.
-		sum := sha256.Sum256([]byte(t.Server))
-		r := &runner{Target: t, seed: binary.BigEndian.Uint32(sum[:]) | 1, span: 1, owed: float64(t.Weight) / total}
-		runners = append(runners, r)
+	for _, t := range HeaviestFirst(targets) {
+		r := &runner{Target: t, owed: float64(t.Weight) / total}
+		lastRound = append(lastRound, question{r, math.Inf(1)})
 		// Scaled by the total, the times are the same whichever other targets there are.
-		for time := total * math.Pow(raceStep, float64(r.seed)/(1<<32)-40); time < raceEnd*crowd*crowd; time *= raceStep {
+		for time := total * math.Pow(raceStep, float64(t.Server.Seed())/(1<<32)-40); time < raceEnd*crowd*crowd; time *= raceStep {
 			if time >= raceStart {
 				questions = append(questions, question{r, time})
 			}
 		}
 	}
-	slices.SortFunc(questions, func(a, b question) int { return cmp.Or(cmp.Compare(a.time, b.time), cmp.Compare(a.Server, b.Server)) })
-	race := race{left: 1}
-	for _, q := range questions {
-		race.ask(q.runner, -math.Expm1(-raceLead*q.time*float64(q.Weight)/total))
-	}
-	// The heaviest comes first, as the loss of an early target moves the fewest of the others' clients.
-	slices.SortFunc(runners, func(a, b *runner) int {
-		return cmp.Or(cmp.Compare(b.Weight, a.Weight), cmp.Compare(a.Server, b.Server))
-	})
-	// What rounding has cost or gained is shared among the runners that follow.
-	owedFrom := make([]float64, len(runners)+1)
-	for i, r := range slices.Backward(runners) {
-		owedFrom[i] = owedFrom[i+1] + max(r.owed, 0)
-	}
-	for i, r := range runners {
-		if owedFrom[i+1] == 0 {
-			return append(race.choices, Choice{Target: r.Target})
-		}
-		r.owed *= race.left / owedFrom[i]
-		race.ask(r, 1-1e-7)
-	}
-	return nil
-}
-
-// ask adds rules that take the clients whose hash is below limit, but no more than the runner is owed.
-func (race *race) ask(r *runner, limit float64) {
-	limit = min(limit, r.asked+(1-r.asked)*r.owed/race.left)
-	// What is left of a rounding error is not worth a rule.
-	for limit > r.asked+1e-12 {
-		tests, passed := below(r.seed, min(surest, 1-(1-limit)/r.span))
-		reached := 1 - (1-passed)*r.span
-		if reached <= r.asked {
-			return
-		}
-		taken := race.left * (reached - r.asked) / (1 - r.asked)
-		race.left, r.owed, r.asked = race.left-taken, r.owed-taken, reached
-		race.choices = append(race.choices, Choice{r.Target, tests})
-		if passed < surest {
-			return
-		}
-		// This hash can give no more, and another goes on from there.
-		r.seed, r.span = r.seed*nextSeed, 1-reached
-	}
-}
-
-// below returns the tests for a hash below about limit, and the limit that they come to.
-// Further hashes divide the lowest bucket, so a higher limit passes all that a lower one does.
-func below(seed uint32, limit float64) (tests []Test, exact float64) {
-	scale := 1.0
-	for ; limit*maxBuckets < scale*(1+surest)/2; scale /= maxBuckets {
-		tests = append(tests, Test{Seed: seed, Of: maxBuckets, N: 1})
-		seed *= nextSeed
-	}
-	var nearest Test
-	for of := 2.0; of <= maxBuckets; of++ {
-		n := min(math.Round(limit/scale*of), of-1, maxPassed)
-		if near := scale * n / of; math.Abs(near-limit) < math.Abs(exact-limit) {
-			exact, nearest = near, Test{Seed: seed, Of: int(of), N: int(n)}
+	slices.SortStableFunc(questions, func(a, b question) int { return cmp.Compare(a.time, b.time) })
+	left := 1.0 // the part of all clients that no rule has taken
+	for _, q := range append(questions, lastRound...) {
+		finished := -math.Expm1(-raceLead * q.time * float64(q.Weight) / total)
+		taken := min(q.owed, left*(finished-q.asked)/(1-q.asked))
+		if taken > 0 {
+			q.asked += (1 - q.asked) * taken / left
+			q.owed, left = q.owed-taken, left-taken
+			choices = append(choices, Choice{q.Target, []Test{{Seed: q.Server.Seed(), Of: hashRange, N: int(q.asked * hashRange)}}})
 		}
 	}
-	return append(tests, nearest), exact
+	choices[len(choices)-1].Tests = nil
+	return choices
 }
 
 // Pick returns the target that the choices of BalanceSource give a client.
@@ -150,7 +101,7 @@ func Pick(choices []Choice, client netip.Addr) Target {
 	return Target{}
 }
 
-// SourceHash returns the number from 0 to of-1 that both proxy modes make of a client's
+// SourceHash returns the number from 0 to of-1 that nftables makes of a client's
 // address on a little-endian machine. It is Bob Jenkins' lookup3, the kernel's jhash.
 func SourceHash(client netip.Addr, seed uint32, of int) int {
 	data := client.AsSlice()
