@@ -53,6 +53,8 @@ type Hooks struct {
 	Changed func() // View has news
 	Moved   func(Move)
 	Save    func([]byte) // the new content of File; nil removes it
+	// LastAnswer returns when an endpoint last accepted a real client.
+	LastAnswer func(netip.AddrPort) time.Time
 }
 
 // Move is an address changing hands, as this node saw it.

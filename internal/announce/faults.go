@@ -89,13 +89,17 @@ func (n *node) judge(claims []*claim, connected map[netip.AddrPort]bool, now tim
 					kept[e.AddrPort] = last
 					unproven := doubted && last.ended.Before(a.doubtedAt)
 					fails = last.failed || unproven && !held
+					if fails && n.routed() {
+						// Perhaps only the node's own connections fail, and then every node would withdraw.
+						fails = !n.LastAnswer(e.AddrPort).After(a.doubtedAt)
+					}
 					running := last.began != last.ended
 					n.busy = n.busy || running
 					if !running && (unproven || last.failed && now.Sub(last.began) >= connectWait) {
 						due[e.AddrPort] = true
 					}
 				}
-				if fails {
+				if fails || p.unserved && n.routed() {
 					failed++
 				}
 				if fails && e.routeLost {

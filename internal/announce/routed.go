@@ -95,7 +95,7 @@ func (n *node) configureRoutes(in *Input, starting bool, now time.Time) {
 				a.settled, a.settledAt, a.doubtedAt = deaf, now, now
 			}
 		}
-		use.ports = slices.DeleteFunc(slices.Clone(use.ports), func(p port) bool { return p.unserved })
+		use.ports = slices.DeleteFunc(slices.Clone(use.ports), func(p port) bool { return len(p.sample) == 0 })
 		n.in.Uses[addr], n.addresses[addr], n.sorted = use, a, append(n.sorted, a)
 	}
 }
@@ -130,7 +130,7 @@ func (n *node) rateAll(in *Input, now time.Time) (list []FloatingAddress) {
 	return list
 }
 
-const unreachable = "reaches no endpoint"
+const unreachable = "reaches no healthy endpoint"
 
 // rate returns an address's metric, and why that is not the best.
 func (n *node) rate(a *address, use Use, now time.Time) (metric uint32, why string) {

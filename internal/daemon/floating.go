@@ -28,7 +28,9 @@ func (d *daemon) startAnnouncer() {
 		go d.history.Add(history.Moved, m.Reason, services.Difference{Key: "floating address " + m.Address.String(), Old: from, New: to})
 		d.log.Info("floating address moved", "address", m.Address, "from", from, "to", to, "reason", m.Reason)
 	}
-	d.announcer = announce.Start(d.started.RunDir, announce.Hooks{Changed: d.announcerChanged.Send, Moved: moved, Save: save})
+	d.announcer = announce.Start(d.started.RunDir, announce.Hooks{
+		Changed: d.announcerChanged.Send, Moved: moved, Save: save, LastAnswer: d.traffic.LastAnswer,
+	})
 	d.announced = d.announcer.View()
 	d.traffic.Subscribe(func(e traffic.Event) { d.announcer.Suspect(e.Dialled.Addr()) })
 }

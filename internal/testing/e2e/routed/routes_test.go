@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"strings"
 	"testing"
+	"time"
 
 	"stillproxy/internal/testing/lab"
 	"stillproxy/internal/testing/lab/labtest"
@@ -225,6 +226,20 @@ func TestARouteGoesOnlyWhenNothingCanBeServed(t *testing.T) {
 			}
 		})
 	})
+}
+
+func TestClientsThatAreAnsweredOutweighProbes(t *testing.T) {
+	t.Parallel()
+	l, daemon := start(t, lab.NFT, routed, web+`health_check = { type = "tcp", interval = "100ms", timeout = "100ms" }`)
+	awaitRoutes(t, l.NodeA, 115, both)
+	stream := l.Outside.StartTraffic(lab.TCP(vip+":80"), 20*time.Millisecond)
+	defer stream.Stop()
+	// The node's own connections fail in both families, and only IPv4 has clients.
+	labtest.Shell(t, l.NodeA, "for tool in iptables ip6tables; do $tool -I OUTPUT -p tcp --dport 8080 -j DROP; done")
+	awaitStatus(t, l.NodeA, "has withdrawn its route")
+	if got := routesIn(t, l.NodeA, 115); got != vip+":1" || strings.Contains(daemon.Log(), "address="+vip+" from=node-a") {
+		t.Errorf("the table has %q, and should have kept the address that is served", got)
+	}
 }
 
 func TestASourceAddressIsRoutedWithItsService(t *testing.T) {
