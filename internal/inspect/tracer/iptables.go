@@ -3,7 +3,6 @@ package tracer
 import (
 	"cmp"
 	"fmt"
-	"math/bits"
 	"net/netip"
 	"os"
 	"slices"
@@ -15,7 +14,6 @@ import (
 	"golang.org/x/net/bpf"
 
 	"stillproxy/internal/dataplane/iptables"
-	"stillproxy/internal/netfilter"
 	"stillproxy/render"
 )
 
@@ -172,21 +170,9 @@ func (r *Rule) matchOf(c clause, o option) match {
 			r.byChance(chance)
 		}
 		return nil
-	case "cluster":
-		if r.Foreign() {
-			break
-		}
-		if mask, of := number(o.value), number(c.get("--cluster-total-nodes")); o.name == "--cluster-local-nodemask" {
-			share := float64(bits.OnesCount32(mask)) / float64(of)
-			r.byHash(number(c.get("--cluster-hash-seed")), int(of), share, func(hash int) bool { return mask>>hash&1 == 1 })
-			if netfilter.RunningRelease().Before(4, 1) {
-				r.hashes = nil // Its hash may be an older one.
-			}
-		}
-		return nil
 	case "bpf":
 		if !r.Foreign() {
-			r.spreads, r.hashes = true, programOfSource(o.value)
+			r.spreads, r.hashes = true, append(r.hashes, programOfSource(o.value)...)
 			return nil
 		}
 	case "mark", "connmark":
