@@ -18,7 +18,7 @@ func (d *daemon) watchReplies(ctx context.Context) {
 	const period = 2 * time.Second
 	failures := make(chan traffic.Event, 256)
 	d.traffic.Subscribe(func(e traffic.Event) {
-		if e.Kind == traffic.Unanswered && e.Source.IsValid() {
+		if e.Kind == traffic.Unanswered {
 			select {
 			case failures <- e:
 			default:

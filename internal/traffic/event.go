@@ -33,7 +33,7 @@ type Event struct {
 	Client, Dialled netip.AddrPort
 	// Endpoint is missing if the SYN was Untracked, or was Dropped on its way to one of several.
 	Endpoint netip.AddrPort
-	// Source is the client as the endpoint sees it. It is missing if that is this node, or is not known.
+	// Source is the client as the endpoint sees it. Only an Unanswered event is sure to have it.
 	Source netip.Addr
 	// Link is the index of the link that leads to the endpoint, or zero if that is not known.
 	Link int

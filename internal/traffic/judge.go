@@ -146,11 +146,7 @@ func (j *judge) lookUp(p *packet) {
 func (j *judge) reportFlow(kind Kind, p *packet, flow services.Flow) {
 	served, _ := j.served(p)
 	if served != nil && (flow.Mark&served.Host.Mark() != 0 || services.InRanges(served.Host.ServiceRanges, flow.Dialled.Addr())) {
-		e := Event{Kind: kind, Time: p.seen, Client: flow.Client, Dialled: flow.Dialled, Endpoint: flow.Target}
-		if !served.Host.Owns(flow.Source) {
-			e.Source = flow.Source
-		}
-		j.report(e)
+		j.report(Event{Kind: kind, Time: p.seen, Client: flow.Client, Dialled: flow.Dialled, Endpoint: flow.Target, Source: flow.Source})
 	}
 }
 
