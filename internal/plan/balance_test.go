@@ -55,10 +55,21 @@ func crowds(n int) [][]netip.Addr {
 	}
 }
 
+// pick returns the target that the choices of BalanceSource give a client.
+func pick(choices []Choice, client netip.Addr) Target {
+	fails := func(t Test) bool { return SourceHash(client, t.Seed, t.Of) >= t.N }
+	for _, c := range choices {
+		if !slices.ContainsFunc(c.Tests, fails) {
+			return c.Target
+		}
+	}
+	return Target{}
+}
+
 func picks(targets []Target, clients []netip.Addr) (servers []Server) {
 	choices := bySource(targets)
 	for _, client := range clients {
-		servers = append(servers, Pick(choices, client).Server)
+		servers = append(servers, pick(choices, client).Server)
 	}
 	return servers
 }

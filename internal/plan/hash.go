@@ -90,17 +90,6 @@ func bySource(targets []Target) (choices []Choice) {
 	return choices
 }
 
-// Pick returns the target that the choices of BalanceSource give a client.
-func Pick(choices []Choice, client netip.Addr) Target {
-	fails := func(t Test) bool { return SourceHash(client, t.Seed, t.Of) >= t.N }
-	for _, c := range choices {
-		if !slices.ContainsFunc(c.Tests, fails) {
-			return c.Target
-		}
-	}
-	return Target{}
-}
-
 // SourceHash returns the number from 0 to of-1 that nftables makes of a client's
 // address on a little-endian machine. It is Bob Jenkins' lookup3, the kernel's jhash.
 func SourceHash(client netip.Addr, seed uint32, of int) int {
