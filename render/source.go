@@ -9,6 +9,9 @@ import (
 	"stillproxy/internal/plan"
 )
 
+// poolSeed is fixed, so that all nodes give a connection the same address of a pool.
+const poolSeed = 0x2c1b3c6d
+
 // addSource leads the connections of a frontend with source_address to the chain that carries it out.
 func (w *portWriter) addSource(f plan.Frontend) {
 	// A service's frontends differ only in how much of the pool they use.
@@ -47,33 +50,16 @@ func (h *host) sourceRules(s *plan.Source) *rules {
 	return &r
 }
 
-// hashesTo matches the connections that get the address at a place of the pool. Of
-// the plainer matches, cluster sees no port, HMARK overwrites the packet mark, and
-// CentOS 9 has no u32.
+// hashesTo matches the connections that get the address at a place of the pool, or an earlier one.
 func (h *host) hashesTo(s *plan.Source, place int) string {
 	if place == len(s.Pool)-1 {
 		return ""
 	}
-	// X holds the hash. It starts as zero, or as the port that follows the IP header.
-	program := []bpf.Instruction{bpf.LoadConstant{Dst: bpf.RegX}}
+	hash := clientHash(h.family)
 	if !s.ByClient {
+		// The client's port follows the IP header.
 		headerSize := [...]bpf.Instruction{bpf.LoadMemShift{}, bpf.LoadConstant{Dst: bpf.RegX, Val: 40}}[h.family]
-		program = []bpf.Instruction{headerSize, bpf.LoadIndirect{Size: 2}, bpf.TAX{}}
+		hash = append(hash, headerSize, bpf.LoadIndirect{Size: 2}, bpf.TAX{}, bpf.LoadScratch{}, bpf.ALUOpX{Op: bpf.ALUOpAdd}, bpf.StoreScratch{})
 	}
-	// Each word of the source address is mixed in.
-	for _, offset := range [...][]uint32{{12}, {8, 12, 16, 20}}[h.family] {
-		program = append(program, bpf.LoadAbsolute{Off: offset, Size: 4}, bpf.ALUOpX{Op: bpf.ALUOpAdd},
-			bpf.ALUOpConstant{Op: bpf.ALUOpMul, Val: 0x2c1b3c6d}, bpf.TAX{})
-	}
-	program = append(program,
-		bpf.ALUOpConstant{Op: bpf.ALUOpShiftRight, Val: 16},
-		bpf.ALUOpConstant{Op: bpf.ALUOpMod, Val: uint32(len(s.Pool))},
-		bpf.JumpIf{Val: uint32(place), SkipFalse: 1}, bpf.RetConstant{Val: 1}, bpf.RetConstant{})
-	text := fmt.Sprint(len(program))
-	// All of these instructions are valid.
-	code, _ := bpf.Assemble(program)
-	for _, c := range code {
-		text += fmt.Sprint(",", c.Op, c.Jt, c.Jf, c.K)
-	}
-	return `-m bpf --bytecode "` + text + `" `
+	return program(hash, among(poolSeed, place+1, len(s.Pool)))
 }

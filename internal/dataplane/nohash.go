@@ -31,7 +31,7 @@ func (f *familySyncer) write(ctx context.Context, from, to *plan.Plan, verify bo
 	if !lacking || f.noHash != nil || !to.Hashes() {
 		return change, written, err
 	}
-	f.noHash = []conditions.Condition{noSourceHash.New(`balance = "source" picks at random in %s: `+
+	f.noHash = []conditions.Condition{noSourceHash.New(`in %s, balance = "source" picks at random, and source_address uses one address of a list: `+
 		"install the module xt_bpf, or in nftables mode nft_hash, and restart the daemon: %v", f.family, err)}
 	change, written, err = f.write(ctx, from, to, verify)
 	if err != nil {

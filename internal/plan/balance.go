@@ -90,7 +90,9 @@ func (p *Plan) WithoutHash() *Plan {
 	return &other
 }
 
-// Hashes reports whether any service has BalanceSource.
+// Hashes reports whether any service has BalanceSource, or several source addresses.
 func (p *Plan) Hashes() bool {
-	return slices.ContainsFunc(p.Catalog.Services(), func(s *services.Service) bool { return s.Balance == services.BalanceSource })
+	return slices.ContainsFunc(p.Catalog.Services(), func(s *services.Service) bool {
+		return s.Balance == services.BalanceSource || len(addressesIn(p.Family, s.SourceAddress.Pool)) > 1
+	})
 }

@@ -26,7 +26,8 @@ type Host struct {
 
 	MasqueradeAll bool
 	MarkBit       uint8
-	// NoHash means that the kernel cannot hash an address, so BalanceSource picks at random.
+	// NoHash means that the kernel cannot hash an address, so BalanceSource picks at random,
+	// and only the first address of a pool is used.
 	NoHash bool
 
 	// OpenBridge names a bridge whose port-to-port traffic meets the firewall only

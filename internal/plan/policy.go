@@ -30,6 +30,9 @@ func (p *Plan) Service(s *services.Service) *Service {
 	if planned.Sticky > 0 {
 		planned.countReach()
 	}
+	if !s.SourceAddress.IsNode() {
+		p.addSources(s, planned)
+	}
 	return planned
 }
 
@@ -38,7 +41,6 @@ func (p *Plan) port(s *services.Service, port services.Port, label string, serve
 	out := Port{Label: label, Protocol: port.Protocol, Span: port.Last() - port.Port, Frontends: Frontends(s, port, p.Family)}
 	for i, f := range out.Frontends {
 		out.Frontends[i].InRange = services.InRanges(h.ServiceRanges, f.Address)
-		out.Frontends[i].Source = p.source(s, f)
 	}
 	all := Targets(s, port, p.Family, services.PolicyCluster, failing, &h.Locality)
 	out.Cluster = p.targets(s, port, all, servers)
@@ -51,8 +53,8 @@ func (p *Plan) port(s *services.Service, port services.Port, label string, serve
 		}
 	}
 	for _, t := range all {
-		// With a Local policy or the client as the source, even an endpoint elsewhere keeps its own.
-		if (externalLocal || s.SourceAddress.Client) && out.External != nil || h.mayHost(t.Endpoint) {
+		// With a Local policy even a pod of another node keeps its source.
+		if externalLocal && out.External != nil || h.mayHost(t.Endpoint) {
 			out.Hairpins = append(out.Hairpins, t.Address.Addr())
 		}
 	}

@@ -40,11 +40,21 @@ func (s *Source) Masquerades(h *Host, client, target netip.Addr) bool {
 		slices.ContainsFunc(s.Except, func(p Path) bool { return p.From.Contains(client) && p.To.Contains(target) != p.Leaves })
 }
 
-// source returns nil where the traffic policy decides.
-func (p *Plan) source(s *services.Service, f Frontend) *Source {
-	if f.Kind == ClusterIP {
-		return nil
+func (p *Plan) addSources(s *services.Service, planned *Service) {
+	atFloating, atOthers := p.source(s, true), p.source(s, false)
+	for _, at := range planned.places() {
+		switch {
+		case at.Kind == ClusterIP:
+		case slices.Contains(p.Host.Floating, at.Address):
+			at.Source = atFloating
+		default:
+			at.Source = atOthers
+		}
 	}
+}
+
+// source returns nil where the traffic policy decides.
+func (p *Plan) source(s *services.Service, atFloating bool) *Source {
 	if s.SourceAddress.Client {
 		return p.clientSource(s)
 	}
@@ -60,11 +70,14 @@ func (p *Plan) source(s *services.Service, f Frontend) *Source {
 	}
 	// Outsiders reach a floating address only at its holder, which holds the pool too.
 	// So those rules stand ready on every node, and a fail-over need not wait for them.
-	if !floats(f.Address) {
+	if !atFloating {
 		pool = slices.DeleteFunc(pool, func(addr netip.Addr) bool { return slices.Contains(h.Elsewhere, addr) })
 	}
 	if len(pool) == 0 {
 		return &Source{Mark: h.Mark(), Except: []Path{{From: anywhere, To: anywhere}}}
+	}
+	if h.NoHash {
+		pool = pool[:1]
 	}
 	source := &Source{Mark: h.Mark(), Pool: pool, Host: slices.ContainsFunc(pool, floats)}
 	source.ByClient = s.Balance == services.BalanceSource || s.StickyFor() > 0 ||

@@ -72,7 +72,7 @@ func (d *decoder) read(expression []byte) {
 			d.target = append(d.target, 0, 0)
 		}
 		if to := parseTarget(append(d.target, 0, 0)); to.IsValid() {
-			name = "dnat to " + strings.TrimSuffix(to.String(), ":0")
+			name = [...]string{"snat to ", "dnat to "}[number(unix.NFTA_NAT_TYPE)%2] + strings.TrimSuffix(to.String(), ":0")
 		}
 		d.say(name)
 	default:

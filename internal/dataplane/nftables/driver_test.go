@@ -56,6 +56,7 @@ func hosts() []plan.Host {
 	other.MasqueradeAll, other.MarkBit, other.ProtectedPorts, other.NodePortRanges = true, 31, []uint16{22}, prefixes("10.62.66.0/24", "10.0.0.1/32")
 	other.DNSAddresses, other.DNSPort = []netip.Addr{netip.MustParseAddr("172.21.0.10"), netip.MustParseAddr("fd00:21::a")}, 10053
 	other.Floating = []netip.Addr{netip.MustParseAddr("10.62.66.100"), netip.MustParseAddr("fd00:62::100")}
+	usual.Subnets = usual.BridgeSubnets
 	return []plan.Host{usual, other, {}}
 }
 

@@ -209,3 +209,30 @@ func TestClientsPortIsKept(t *testing.T) {
 		}
 	})
 }
+
+func TestAKernelThatCannotHashUsesOneAddressOfTheList(t *testing.T) {
+	labtest.EachVariant(t, func(t *testing.T, backend lab.Backend) {
+		f := gatewayLab(t, backend, oneServer(`"node"`))
+		// iptables looks for a match that does not exist, and fails as it does without the module.
+		labtest.Check(t, f.NodeA.ReplaceTool("iptables-restore", `sed 's/-m bpf/-m bpfx/' | "$REAL" "$@"`),
+			f.NodeA.WriteSource("web.toml", oneServer(sourcePool)), f.NodeA.Daemon().WaitLog("xt_bpf, or in nftables mode"))
+		expectSeen(t, f.Outside, "10.70.0.201", sameFlow(lab.TCP("192.0.2.10:80")))
+	})
+}
+
+// The node knows no subnet behind a router, and a router on the servers' own link invites a redirect.
+func TestClientAndServerBehindOneLink(t *testing.T) {
+	labtest.EachBackend(t, func(t *testing.T, backend lab.Backend) {
+		f := gatewayLab(t, backend, oneServer(`"client"`))
+		labtest.Shell(t, f.S1, "ip address add 10.80.0.50/32 dev eth0")
+		labtest.Shell(t, f.Rack, "ip address add 10.90.0.1/32 dev eth0; ip address add fd00:90::1/128 dev eth0 nodad")
+		labtest.Shell(t, f.NodeA, "ip route add 10.80.0.0/24 via 10.70.0.50; ip route add 10.90.0.0/24 via 10.70.0.1; ip route add fd00:90::/64 via fd00:70::1")
+		labtest.Expect(t, f.Rack, lab.TCP("192.0.2.10:80").From(netip.MustParseAddr("10.90.0.1")), "s1:8080/kept")
+		labtest.Expect(t, f.Rack, lab.TCP("[fd00:99::10]:80").From(netip.MustParseAddr("fd00:90::1")), "s1:8080/kept")
+
+		labtest.Check(t, f.NodeA.WriteSource("web.toml", strings.Replace(oneServer(`"client"`), "10.70.0.50", "10.80.0.50", 1)))
+		labtest.Stillproxy(t, f.NodeA, "reload")
+		labtest.Expect(t, f.Outside, lab.TCP("192.0.2.10:80"), "s1:8080/kept")
+		labtest.Expect(t, f.S1, lab.TCP("192.0.2.10:80").From(netip.MustParseAddr("10.80.0.50")), "s1:8080/rewritten")
+	})
+}
