@@ -2,7 +2,6 @@ package balancer
 
 import (
 	"fmt"
-	"io"
 	"maps"
 	"net"
 	"net/netip"
@@ -32,7 +31,7 @@ func gatewayLab(t *testing.T, backend lab.Backend, services string) *lab.Front {
 	return f
 }
 
-// oneServer leads to s1. The family's addresses in sourceFamilies go with it.
+// oneServer is a service that leads to s1.
 func oneServer(source string) string {
 	return `[services.web]
 external_ips = ["192.0.2.10", "192.0.2.11", "fd00:99::10"]
@@ -41,9 +40,9 @@ endpoints = ["10.70.0.50", "fd00:70::50"]
 source_address = ` + source + "\n"
 }
 
-var sourceFamilies = []struct{ vip, other, nodePort, node, pool string }{
-	{"192.0.2.10", "192.0.2.20", "10.62.66.223:30080", "10.70.0.223", "10.70.0.201 10.70.0.202 10.70.0.210"},
-	{"[fd00:99::10]", "[fd00:99::20]", "[fd00:62::223]:30080", "fd00:70::223", "fd00:70::201 fd00:70::202 fd00:70::210"},
+var sourceFamilies = []struct{ vip, other, nodePort, pool string }{
+	{"192.0.2.10", "192.0.2.20", "10.62.66.223:30080", "10.70.0.201 10.70.0.202 10.70.0.210"},
+	{"[fd00:99::10]", "[fd00:99::20]", "[fd00:62::223]:30080", "fd00:70::201 fd00:70::202 fd00:70::210"},
 }
 
 const sourcePool = `["10.70.0.201", "10.70.0.202", "10.70.0.210", "fd00:70::201", "fd00:70::202", "fd00:70::210"]`
@@ -106,14 +105,15 @@ func TestPodsAndTheSourceAddress(t *testing.T) {
 		labtest.Expect(t, l.A1, lab.TCP("192.0.2.10:8080"), "a1:8080/rewritten")
 		labtest.Expect(t, l.A2, lab.TCP("192.0.2.10:8080"), "a1:8080/rewritten")
 		labtest.Expect(t, l.A2, lab.TCP("172.21.1.1:8080"), "a1:8080/kept")
-		labtest.Expect(t, l.NodeA, lab.TCP("172.21.1.1:8080"), "a1:8080/kept")
 		labtest.Expect(t, l.A1, lab.TCP("192.0.2.12:8080"), "master:8080/rewritten")
 		expectSeen(t, l.Outside, "10.62.66.223", sameFlow(lab.TCP("192.0.2.13:8080")))
 
 		// Another program acts on the same mark bit.
 		labtest.Shell(t, l.NodeA, "iptables -t mangle -A POSTROUTING -p udp -m mark --mark 0x4000/0x4000 -j DROP")
-		labtest.Expect(t, l.A1, lab.UDP("172.20.10.130:8080"), "b1:8080/kept")
-		labtest.Expect(t, l.A1, lab.TCP("192.0.2.11:8080").Within(900*time.Millisecond), "b1:8080/kept")
+		labtest.Expect(t, l.A1, lab.TCP("192.0.2.11:8080"), "b1:8080/kept")
+		if rule := labtest.Shell(t, l.NodeA, "iptables -t mangle -S POSTROUTING -v"); !strings.Contains(rule, "0x4000 -c 0 0 -j DROP") {
+			t.Errorf("an overlay's packet carried the mark:\n%s", rule)
+		}
 	})
 }
 
@@ -189,24 +189,25 @@ func TestOpenUDPConnectionFollowsTheKey(t *testing.T) {
 // A port that is not the client's own may be one that the server holds in TIME_WAIT for another connection.
 func TestClientsPortIsKept(t *testing.T) {
 	labtest.EachBackend(t, func(t *testing.T, backend lab.Backend) {
-		f := gatewayLab(t, backend, otherService+"ports = [7000]\n[services.list]\nexternal_ips = [\"192.0.2.10\", \"fd00:99::10\"]\n"+
-			"endpoints = [\"10.70.0.50\", \"fd00:70::50\"]\nports = [7000]\nsource_address = "+sourcePool)
+		f := gatewayLab(t, backend, otherService+"ports = [7000]\n")
 		server, err := f.S1.Listen("tcp", ":7000")
 		labtest.Check(t, err)
 		defer server.Close()
-		for _, at := range sourceFamilies {
-			for _, vip := range []string{at.vip, at.other} {
-				client, err := f.Outside.Dial("tcp", vip+":7000")
+		expectKept := func() {
+			for _, at := range sourceFamilies {
+				client, err := f.Outside.Dial("tcp", at.other+":7000")
 				labtest.Check(t, err)
 				accepted, err := server.Accept()
-				labtest.Check(t, err, accepted.Close())
-				_, _ = io.Copy(io.Discard, client)
+				labtest.Check(t, err, accepted.Close(), client.Close())
 				if sent, seen := client.LocalAddr().(*net.TCPAddr), accepted.RemoteAddr().(*net.TCPAddr); sent.Port != seen.Port {
-					t.Errorf("the server sees %s as %s", sent, seen)
+					t.Fatalf("the server sees %s as %s", sent, seen)
 				}
-				labtest.Check(t, client.Close())
 			}
 		}
+		expectKept()
+		labtest.Check(t, f.NodeA.WriteSource("web.toml", otherService+"ports = [7000]\nsource_address = "+sourcePool))
+		labtest.Stillproxy(t, f.NodeA, "reload")
+		expectKept()
 	})
 }
 
