@@ -175,7 +175,7 @@ func TestAnyRunOfChangesAndFailuresAddsUpToTheWholePlan(t *testing.T) {
 			}
 			r.save(func(next *source.Result) { next.Catalog = services.NewCatalog(list, services.Cluster{}) })
 			want := map[services.Name]*plan.Service{}
-			for s := range plan.New(services.IPv4, r.Latest().Catalog, nil, plan.Host{}).Services() {
+			for s := range plan.New(services.IPv4, r.Latest().Catalog, nil, plan.Host{MarkBit: r.Latest().Settings.MasqueradeBit}).Services() {
 				want[s.Name] = s
 			}
 			r.with(func() {
