@@ -77,14 +77,16 @@ func (n *node) mayTake(a *address, claims []*claim, now time.Time) bool {
 	})
 	holder := n.peers[a.holder]
 	switch {
-	case len(claims) <= len(n.peers) && !n.ears[a.link.Index].isSure():
-		return false // A missing peer may hold it, unheard.
+	case len(claims) <= len(n.peers) && !n.ears[a.link.Index].isSure() && !a.bundle.held:
+		return false // A missing peer may hold it, unheard. One link that shows otherwise will do for a bundle.
 	case a.severed && holder != nil && holder.claim == nil && holder.misses < probesToTake:
 		return false // The holder may be hiding, from a fault that this node has too.
 	case a.occupant != nil, a.bundle.contested != nil, a.pending(now), spreading, !now.After(n.gatherUntil):
 		return false
 	case a.failed(now):
-		return true
+		// A new bundle waits until all of it has been asked for.
+		unasked := func(m *address) bool { return m.free() && m.misses < probesToTake }
+		return a.holder.IsValid() || a.bundle.held || waited > checkWait || !slices.ContainsFunc(a.bundle.members, unasked)
 	case a.holder.IsValid():
 		return waited > recheckWait
 	}
@@ -137,7 +139,7 @@ func (n *node) decide(a *address, own *claim, o outcome, claims []*claim, now ti
 	}
 	if a.next && o.holder == nil && !a.holder.IsValid() {
 		// A node takes its share of new addresses in order, or the others' shares would change.
-		take = take && !n.checking
+		take = take && (!n.checking || a.bundle.held)
 		n.checking = n.checking || !take && a.misses > 0
 	}
 

@@ -172,3 +172,25 @@ func TestFromAnyStateAGroupEndsUpWithOneNode(t *testing.T) {
 		}
 	}
 }
+
+func TestAGroupIsTakenAtOnce(t *testing.T) {
+	gateway := netip.MustParseAddr("10.70.0.100")
+	for _, silent := range [][]netip.Addr{nil, {netip.MustParseAddr("10.70.0.9")}} {
+		simulate(t, 2, 3, func(s *simulation) {
+			h, all := s.hosts[0], append(s.addrs, gateway)
+			servers := *h.links.Links[0]
+			servers.Index, servers.Name = 2, "eth1"
+			servers.AllAddresses = []netip.Prefix{netip.MustParsePrefix("10.70.0.1/24")}
+			h.links.Links = append(h.links.Links, &servers)
+			h.serve(all)
+			h.tie(all...)
+			h.running, h.known = true, silent
+			s.run(20 * time.Second)
+			h.holds(all...)
+			times := slices.SortedFunc(maps.Values(h.firsts), time.Time.Compare)
+			if spread := times[len(times)-1].Sub(times[0]); spread > 2*tick {
+				t.Errorf("with the silent neighbours %v, the last member came %v after the first", silent, spread)
+			}
+		})
+	}
+}
