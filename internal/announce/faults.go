@@ -1,10 +1,13 @@
 package announce
 
 import (
+	"errors"
 	"maps"
 	"net/netip"
 	"slices"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"stillproxy/services"
 )
@@ -44,10 +47,13 @@ type standing struct {
 	settledAt      time.Time
 	// severed means that some port has lost its route to all endpoints.
 	severed, takenSevered bool
+	// silent means that all that speaks against some endpoint is that it does not answer this node's own probes.
+	silent bool
 
 	doubts      int
 	holderFound faults
 	droppedAt   time.Time
+	suspectedAt time.Time // a client's connection failed, and probes have not cleared the doubt
 	doubtedAt   time.Time // only later probes count
 	servedAt    time.Time // since then, neither the holder nor this node has had endpoints for every Local service
 }
@@ -56,6 +62,7 @@ type standing struct {
 type attempt struct {
 	began, ended time.Time // ended is when the last finished one began
 	failed       bool
+	refused      bool // it failed by a reset
 }
 
 // judge works out this node's standing at each address.
@@ -63,10 +70,10 @@ type attempt struct {
 // Endpoints are probed only on a doubt: a lost route, failed connections, or a fault of
 // the holder, as a standby has no traffic to go by. One that fails is probed until it
 // answers, so a node that gave an address up does not take silence for a repair.
-func (n *node) judge(claims []*claim, connected map[netip.AddrPort]bool, now time.Time) {
-	for to, ok := range connected {
+func (n *node) judge(claims []*claim, connected map[netip.AddrPort]error, now time.Time) {
+	for to, err := range connected {
 		if last := n.attempts[to]; last != nil {
-			last.ended, last.failed = last.began, !ok
+			last.ended, last.failed, last.refused = last.began, err != nil, errors.Is(err, unix.ECONNREFUSED)
 		}
 	}
 	for family, g := range n.in.Gateways {
@@ -79,7 +86,7 @@ func (n *node) judge(claims []*claim, connected map[netip.AddrPort]bool, now tim
 		a.followDoubts(use, suspected && held, claims, now)
 		doubted := a.doubts > 0 || a.holderFound > 0 || now.Sub(a.doubtedAt) <= doubtLife
 		found := n.hostFaults(a, now)
-		a.severed = false
+		a.severed, a.silent = false, false
 		for _, p := range use.ports {
 			failed, severed := 0, 0
 			for _, e := range p.sample {
@@ -92,6 +99,7 @@ func (n *node) judge(claims []*claim, connected map[netip.AddrPort]bool, now tim
 					if fails && n.routed() {
 						// Perhaps only the node's own connections fail, and then every node would withdraw.
 						fails = !n.LastAnswer(e.AddrPort).After(a.doubtedAt)
+						a.silent = a.silent || fails && last.failed && !last.refused && !e.routeLost && !p.unserved
 					}
 					running := last.began != last.ended
 					n.busy = n.busy || running
@@ -146,6 +154,11 @@ func (a *address) followDoubts(use Use, suspected bool, claims []*claim, now tim
 	}
 	if use.doubts > a.doubts || holderFound > a.holderFound || suspected && now.Sub(a.doubtedAt) > doubtLife {
 		a.doubtedAt = now
+	}
+	if suspected {
+		a.suspectedAt = now
+	} else if a.found < lostPort && now.Sub(a.suspectedAt) > doubtLife {
+		a.suspectedAt = time.Time{}
 	}
 	a.doubts, a.holderFound = use.doubts, holderFound
 }

@@ -37,11 +37,11 @@ type news struct {
 	heard     bool                      // any other machine
 	answered  bool                      // this node has answered a question
 	speakers  map[int][]speaker         // by link: the witness, and a few other machines
-	connected map[netip.AddrPort]bool   // how probes have ended
+	connected map[netip.AddrPort]error  // how probes have ended
 }
 
 func newNews() news {
-	return news{seen: map[netip.Addr][]sighting{}, speakers: map[int][]speaker{}, connected: map[netip.AddrPort]bool{}}
+	return news{seen: map[netip.Addr][]sighting{}, speakers: map[int][]speaker{}, connected: map[netip.AddrPort]error{}}
 }
 
 type speaker struct {
@@ -174,7 +174,7 @@ func (n *lan) connect(to netip.AddrPort) {
 		}
 		n.mu.Lock()
 		defer n.mu.Unlock()
-		n.latest.connected[to] = err == nil
+		n.latest.connected[to] = err
 	}()
 }
 

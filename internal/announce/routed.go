@@ -154,6 +154,9 @@ func (n *node) rate(a *address, use Use, now time.Time) (metric uint32, why stri
 		return withdrawn, "drops its clients' packets"
 	case served == 0 && len(use.ports) > 0:
 		return withdrawn, "has no usable endpoint"
+	case served > 0 && lost >= served && a.silent && now.Sub(a.suspectedAt) > dropMemory:
+		// A firewall may stop the probes alone, and on every node.
+		return somePackets, "gets no answer to its own probes"
 	case served > 0 && lost >= served:
 		return withdrawn, unreachable
 	case a.settled >= blocked, now.Sub(a.droppedAt) < dropMemory:

@@ -206,7 +206,10 @@ func (h *host) answerFor(held map[netip.Addr]*link, hiddenFrom map[netip.Addr][]
 
 func (h *host) connect(to netip.AddrPort) {
 	h.connects++
-	h.latest.connected[to] = !h.unreachable
+	h.latest.connected[to] = nil
+	if h.unreachable {
+		h.latest.connected[to] = unix.ETIMEDOUT
+	}
 }
 
 func (h *host) neighbours(*link) []netip.Addr                                          { return slices.Clone(h.known) }

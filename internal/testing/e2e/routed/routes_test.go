@@ -233,13 +233,24 @@ func TestClientsThatAreAnsweredOutweighProbes(t *testing.T) {
 	l, daemon := start(t, lab.NFT, routed, web+`health_check = { type = "tcp", interval = "100ms", timeout = "100ms" }`)
 	awaitRoutes(t, l.NodeA, 115, both)
 	stream := l.Outside.StartTraffic(lab.TCP(vip+":80"), 20*time.Millisecond)
-	defer stream.Stop()
 	// The node's own connections fail in both families, and only IPv4 has clients.
 	labtest.Shell(t, l.NodeA, "for tool in iptables ip6tables; do $tool -I OUTPUT -p tcp --dport 8080 -j DROP; done")
-	awaitStatus(t, l.NodeA, "has withdrawn its route")
-	if got := routesIn(t, l.NodeA, 115); got != vip+":1" || strings.Contains(daemon.Log(), "address="+vip+" from=node-a") {
-		t.Errorf("the table has %q, and should have kept the address that is served", got)
+	awaitRoutes(t, l.NodeA, 115, vip+":1 "+vip6+":5")
+	awaitStatus(t, l.NodeA, "gets no answer to its own probes")
+	if strings.Contains(daemon.Log(), "route was withdrawn") {
+		t.Error("a route was withdrawn, though its address could be served")
 	}
+
+	// Now clients fail too.
+	stream.Stop()
+	labtest.Shell(t, l.Master, "iptables -I INPUT -p tcp --dport 8080 -j DROP")
+	labtest.Eventually(t, func() error {
+		l.Outside.Ask(lab.TCP(vip + ":80").Within(1500 * time.Millisecond))
+		if got := routesIn(t, l.NodeA, 115); got != vip6+":5" {
+			return fmt.Errorf("the table has %q", got)
+		}
+		return nil
+	})
 }
 
 func TestASourceAddressIsRoutedWithItsService(t *testing.T) {
