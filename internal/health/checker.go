@@ -72,8 +72,8 @@ func New(clients *Clients, onChange func()) *Checker {
 	return c
 }
 
-// Set makes the checker follow the catalog. Failing reflects it on return. Where a check expects a reply
-// and no endpoint is known to give it, Set waits briefly for one, so that a restart refuses nobody.
+// Set makes the checker follow the catalog. Failing reflects it on return. Where a check expects a reply,
+// Set waits briefly for the first ones, so that a restart refuses and moves nobody.
 func (c *Checker) Set(catalog *services.Catalog) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -109,7 +109,7 @@ func (c *Checker) Set(catalog *services.Catalog) {
 		c.review(change.Name)
 	}
 	c.settle()
-	for slices.ContainsFunc(made, (*roster).undecided) && time.Since(now) < firstReplies {
+	for slices.ContainsFunc(made, (*roster).awaitsReplies) && time.Since(now) < firstReplies {
 		c.mu.Unlock()
 		time.Sleep(settleDelay)
 		c.mu.Lock()

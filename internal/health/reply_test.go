@@ -2,6 +2,7 @@ package health
 
 import (
 	"bytes"
+	"context"
 	"fmt"
 	"strings"
 	"testing"
@@ -37,6 +38,21 @@ func TestReplicaIsNeverUsedBeforeItsFirstProbe(t *testing.T) {
 		next.uses(longEnough, db, one)
 		next.fault(errReply, one)
 		next.uses(longEnough, db)
+	})
+}
+
+// Rules without it, even for a moment, would move its UDP and sticky clients for good.
+func TestRestartKeepsTheSlowerOfTwoGoodEndpoints(t *testing.T) {
+	withRig(t, func(t *testing.T, r *rig) {
+		r.probe = func(ctx context.Context, p plan, port *sourcePort) error {
+			if p.address.Addr().String() == two {
+				time.Sleep(50 * time.Millisecond)
+			}
+			return r.answer(ctx, p, port)
+		}
+		db := redis(one, two)
+		r.set(db)
+		r.uses(0, db, one, two)
 	})
 }
 

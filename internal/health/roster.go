@@ -142,6 +142,11 @@ func (r *roster) undecided() bool {
 	return slices.ContainsFunc(r.members, member.unproven) && !r.has(Up)
 }
 
+// awaitsReplies reports whether rules written now would refuse clients, or move those of an endpoint that was in use.
+func (r *roster) awaitsReplies() bool {
+	return r.undecided() || slices.ContainsFunc(r.members, func(m member) bool { return m.unproven() && !m.added })
+}
+
 func (r *roster) has(state State) bool {
 	return slices.ContainsFunc(r.members, func(m member) bool { return m.State == state })
 }
