@@ -75,6 +75,7 @@ keepalive-timeout, discovery-srv, discovery-srv-name and insecure-discovery.`,
 				Log: systemd.Logger(false), Compress: !a.isSource(exporter.File),
 				Serve: func([]byte) {}, Status: systemd.Status, Alive: systemd.FeedWatchdog,
 			}
+			outlets.Public = outlets.Compress && listen().Listen == ""
 			if o := listen(); o.Listen != "" {
 				server, err := fleetserve.Start(o, outlets.Log)
 				// A busy port or a missing file, which have a cause, may pass. Wrong options do not.

@@ -134,6 +134,14 @@ func Open(text []byte) (File, error) {
 	return file, nil
 }
 
+// Guard takes other users' rights out of a file's mode, if a check in it sends what may be a password.
+func Guard(mode os.FileMode, text []byte) os.FileMode {
+	if bytes.Contains(text, []byte(", send = ")) {
+		return mode &^ 0o007
+	}
+	return mode
+}
+
 // Replace writes a file in one step. The draft is a dot file, which the daemon
 // skips, and has one name, so that killed writers leave no more than one.
 func Replace(path string, text []byte, mode os.FileMode, modified time.Time) error {

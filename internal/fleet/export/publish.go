@@ -43,6 +43,7 @@ type update struct {
 type Outlets struct {
 	Log      *slog.Logger
 	Compress bool         // keep a copy for nginx's gzip_static
+	Public   bool         // a web server must be able to read the file
 	Serve    func([]byte) // is given each file
 	Status   func(string)
 	Alive    func() // is called several times a second, unless the publisher is stuck
@@ -221,6 +222,9 @@ func (p *publisher) write() error {
 	// nginx's ETag has only the size and the second, so nodes download a file of the last two
 	// seconds again. An older time saves them that, if no earlier file has had its second.
 	modified, mode := time.Now(), p.mode(0o644)
+	if !p.Public {
+		mode = published.Guard(mode, text)
+	}
 	earlier := modified.Add(-2 * time.Second)
 	if old, err := os.Stat(p.File); p.Compress && (err != nil || old.ModTime().Unix() < earlier.Unix()) {
 		modified = earlier

@@ -354,3 +354,18 @@ func TestURLsMayBeJoinedByCommasAsEtcdctlsAre(t *testing.T) {
 		t.Errorf("the servers are %s", got)
 	}
 }
+
+func TestACheckPasswordIsKeptFromOtherUsers(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		m := &master{}
+		m.publish(10)
+		n := startNode(t, scratch(t), m)
+		n.expect(time.Second, 10)
+		const check = "[80]\nhealth_check = { type = \"tcp\", send = \"AUTH hunter2\" }\n"
+		m.change(func() { m.modified = time.Now(); m.text = strings.Replace(text(11, m.modified), "[80]\n", check, 1) })
+		n.expect(2*time.Second, 11)
+		if info, err := os.Stat(n.path); err != nil || info.Mode() != 0o640 {
+			t.Errorf("got %v, %v", info, err)
+		}
+	})
+}

@@ -101,6 +101,7 @@ func (t *target) update(served []*edition) error {
 	if err == nil {
 		mode = now.Mode().Perm()
 	}
+	mode = published.Guard(mode, best.Text)
 	if err := published.Replace(t.path, best.Text, mode, time.Now().Add(-time.Since(best.renewed))); err != nil {
 		return err
 	}

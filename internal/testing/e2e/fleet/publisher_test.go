@@ -71,3 +71,21 @@ esac
 		t.Errorf("want the failure once:\n%s", log)
 	}
 }
+
+func TestACheckPasswordIsPublicOnlyForAWebServer(t *testing.T) {
+	t.Parallel()
+	for listen, want := range map[string]os.FileMode{"": 0o644, "127.0.0.1:8008": 0o640} {
+		f := newFleet(t, labtest.NewHost(t, lab.NFT))
+		m := f.masters[0]
+		f.write(`put /stillproxy/db.toml "[services.db]\ncluster_ip = '172.21.1.1'\nports = [6379]\n` +
+			`health_check = { type = 'tcp', send = 'AUTH hunter2' }"`)
+		startPublisher(t, m, "STILLPROXY_PUBLISH_LISTEN="+listen)
+		for _, path := range []string{m.published(), m.published() + ".gz"} {
+			awaitText(t, m.published(), "hunter2")
+			labtest.Eventually(t, func() error { _, err := os.Stat(path); return err })
+			if info, err := os.Stat(path); err != nil || info.Mode() != want {
+				t.Errorf("listening at %q, want mode %v: %v, %v", listen, want, info, err)
+			}
+		}
+	}
+}
