@@ -45,7 +45,7 @@ func (n *node) stepRoutes(in *Input, now time.Time) *View {
 	r, starting, on := &n.routes, n.routes.host == nil, in.Settings.RouteTable != 0
 	if in.Host != r.host {
 		// It may predate our last write, but that write causes another reading.
-		r.host, r.has = in.Host, maps.Clone(in.Host.Net.Announced)
+		r.host, r.has = in.Host, maps.Clone(in.Host.Announced)
 	}
 	if on != n.routed() {
 		n.configure(&Input{}, now)
@@ -54,7 +54,7 @@ func (n *node) stepRoutes(in *Input, now time.Time) *View {
 	}
 	switch {
 	case !on && len(r.has) > 0:
-		_ = r.host.Net.Announce(r.has, nil) // The next step tries again.
+		_ = r.host.Announce(r.has, nil) // The next step tries again.
 		return nil
 	case !on:
 		return nil
@@ -73,7 +73,7 @@ func (n *node) stepRoutes(in *Input, now time.Time) *View {
 		}
 		v.Addresses = append(v.Addresses, shown)
 	}
-	if err := r.host.Net.Announce(r.has, want); err != nil {
+	if err := r.host.Announce(r.has, want); err != nil {
 		v.add(unannounced, "%v", err)
 	}
 	n.describeRoutes(v, in, now)
