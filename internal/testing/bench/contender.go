@@ -34,6 +34,10 @@ var ourColumns = []column{onLegacy, onNFT, native}
 
 func (c column) isKubeProxy() bool { return c == kubeProxy || c == kubeProxyNFT }
 
+func (c column) backend() lab.Backend {
+	return cmp.Or(map[column]lab.Backend{onNFT: lab.NFT, native: lab.Native}[c], lab.Legacy)
+}
+
 // contender is one proxy on a node of its own.
 type contender struct {
 	*node
@@ -47,7 +51,7 @@ type contender struct {
 
 // newContender prepares a node and its input: a snapshot, if one is named, or else TOML files.
 func newContender(s *network, col column, w workload, cl *cluster, snapshot string) (*contender, error) {
-	n, err := s.newNode(cmp.Or(map[column]lab.Backend{onNFT: lab.NFT, native: lab.Native}[col], lab.Legacy))
+	n, err := s.newNode(col.backend())
 	if err != nil {
 		return nil, err
 	}

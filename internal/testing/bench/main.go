@@ -8,6 +8,7 @@ import (
 	"flag"
 	"fmt"
 	"log"
+	"maps"
 	"os"
 	"os/signal"
 	"path/filepath"
@@ -27,9 +28,17 @@ type options struct {
 	kube          string // the directory of Kubernetes' programs; empty without them
 	nft           string // the directory of an nft of version 1.1 or later; empty without one
 	chart         string
+	shapes        []string // nil for all
+	backends      []column // for the shapes
+	limit         time.Duration
+	inputs        string
 }
 
 func (o options) wants(part string) bool { return slices.Contains(o.parts, part) }
+
+func (o options) wantsShape(s shape) bool {
+	return o.shapes == nil || slices.Contains(o.shapes, s.name)
+}
 
 func main() {
 	log.SetFlags(log.Ltime)
@@ -44,7 +53,7 @@ func main() {
 
 func parseOptions() (o options, err error) {
 	sizes := flag.String("sizes", "1000,10000", "numbers of services")
-	parts := flag.String("parts", "start,snapshot,change,etcd,connect,idle,repair,silent,extras,shapes,huge,kube-nftables", "what to measure")
+	parts := flag.String("parts", "start,snapshot,change,etcd,connect,idle,repair,silent,extras,layouts,shapes,huge,kube-nftables", "what to measure")
 	flag.IntVar(&o.runs, "runs", 5, "starts for each figure; there are three times as many changes")
 	flag.DurationVar(&o.idle, "idle", 54*time.Second, "time for which idle daemons are watched")
 	flag.StringVar(&o.binary, "binary", "bin/stillproxy", "the stillproxy to measure")
@@ -52,7 +61,23 @@ func parseOptions() (o options, err error) {
 	flag.StringVar(&o.kube, "kube", ".cache/kube/bin", "directory of kube-proxy and kube-apiserver")
 	flag.StringVar(&o.nft, "nft", ".cache/nft-1.1", "directory of an nft 1.1 or later, for kube-proxy's nftables mode")
 	flag.StringVar(&o.chart, "chart", ".cache/bench/performance.svg", "where the chart goes")
+	var names []string
+	for _, s := range shapes {
+		names = append(names, s.name)
+	}
+	flag.Func("shape", "only these shapes beside the plain one: "+strings.Join(names, ","), func(list string) (err error) {
+		o.shapes, err = choose(list, names)
+		return err
+	})
+	backends := flag.String("backends", "legacy,nft,nftables", "where the shapes are measured")
+	flag.DurationVar(&o.limit, "limit", time.Minute, "how long one step of a shape may take")
+	flag.StringVar(&o.inputs, "inputs", "", "measure nothing, but write the shapes' files into this directory")
 	flag.Parse()
+	chosen, err := choose(*backends, slices.Sorted(maps.Values(backendNames)))
+	if err != nil {
+		return o, fmt.Errorf("-backends: %w", err)
+	}
+	o.backends = slices.DeleteFunc(slices.Clone(ourColumns), func(c column) bool { return !slices.Contains(chosen, backendNames[c]) })
 	for size := range strings.SplitSeq(*sizes, ",") {
 		n, err := strconv.Atoi(size)
 		if err != nil || n < servicesPerFile || n > maxServices {
@@ -82,7 +107,35 @@ func parseOptions() (o options, err error) {
 	return o, os.MkdirAll(o.cache, 0o755)
 }
 
+// choose splits a list with commas, of which every word must be known.
+func choose(list string, known []string) ([]string, error) {
+	chosen := strings.Split(list, ",")
+	for _, word := range chosen {
+		if !slices.Contains(known, word) {
+			return nil, fmt.Errorf("%q is none of %s", word, strings.Join(known, ", "))
+		}
+	}
+	return chosen, nil
+}
+
+func measureAll(o options, all *results, shaped *shapeResults) (err error) {
+	if !slices.Equal(o.parts, []string{"shapes"}) {
+		for _, size := range o.sizes {
+			if failure := measureSize(o, size, all); failure != nil {
+				err = errors.Join(err, fmt.Errorf("%d services: %w", size, failure))
+			}
+		}
+	}
+	if o.wants("shapes") {
+		err = errors.Join(err, measureShapes(o, shaped))
+	}
+	return err
+}
+
 func run(o options) error {
+	if o.inputs != "" {
+		return writeInputs(o)
+	}
 	// Namespaces and children end with this process. Only files need removing.
 	scratch, err := os.MkdirTemp("", "stillproxy-bench-")
 	if err != nil {
@@ -95,24 +148,17 @@ func run(o options) error {
 	interrupt, done := make(chan os.Signal, 1), make(chan error, 1)
 	signal.Notify(interrupt, os.Interrupt, syscall.SIGTERM)
 	var all results
-	go func() {
-		for _, size := range o.sizes {
-			if err := measureSize(o, size, &all); err != nil {
-				done <- fmt.Errorf("%d services: %w", size, err)
-				return
-			}
-		}
-		done <- nil
-	}()
+	var shaped shapeResults
+	go func() { done <- measureAll(o, &all, &shaped) }()
 	select {
 	case <-interrupt:
 		return errors.New("interrupted")
 	case err = <-done:
 	}
-	fmt.Print(all.table())
-	if err != nil {
+	fmt.Print(all.table(), shaped.tables())
+	if all.sizes == nil {
 		return err
 	}
 	log.Printf("The chart is %s", o.chart)
-	return os.WriteFile(o.chart, all.chart(o.sizes[len(o.sizes)-1]), 0o644)
+	return errors.Join(err, os.WriteFile(o.chart, all.chart(o.sizes[len(o.sizes)-1]), 0o644))
 }

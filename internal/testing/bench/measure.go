@@ -60,7 +60,7 @@ func measureSize(o options, size int, all *results) (err error) {
 	}{
 		{o.wants("snapshot") && o.kube != "", r.snapshotChanges},
 		{o.wants("etcd") && o.kube != "", r.followEtcd},
-		{o.wants("shapes"), r.otherShapes},
+		{o.wants("layouts"), r.layouts},
 		{o.wants("huge"), r.hugeChanges},
 		{o.wants("kube-nftables") && o.kube != "" && o.nft != "", r.kubeProxyOnNFTables},
 	} {
@@ -311,8 +311,8 @@ const (
 	manyNodePorts = 2000
 )
 
-// otherShapes measures stillproxy alone, on inputs that stress one part each.
-func (r *round) otherShapes() error {
+// layouts measures stillproxy alone, on inputs that stress one part each.
+func (r *round) layouts() error {
 	oneFile, nodePorts := r.workload, r.workload
 	oneFile.perFile, nodePorts.nodePorts = oneFile.services, min(manyNodePorts, nodePorts.services)
 	for _, shape := range []struct {

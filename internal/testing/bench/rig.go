@@ -35,8 +35,9 @@ func newNetwork(binary string) (s *network, err error) {
 		s.old.Run("ip", "route", "add", "local", oldEndpoints.String(), "dev", "lo"),
 		// A packet that nobody translated is refused at once, so probes never wait.
 		s.old.Run("ip", "route", "add", "local", lab.ServiceRange.String(), "dev", "lo"),
+		s.old.Run("ip", "route", "add", "local", externalRange.String(), "dev", "lo"),
 		s.new.Run("ip", "route", "add", "local", newEndpoints.String(), "dev", "lo"),
-		s.old.Echo.Serve(targetPort), s.new.Echo.Serve(targetPort),
+		s.old.Echo.Serve(servedPorts...), s.new.Echo.Serve(targetPort),
 	)
 }
 
@@ -45,8 +46,9 @@ func (s *network) close() { _, _ = s.old.Close(), s.new.Close() }
 // node is a host with an empty kernel, and the pod that is the client.
 type node struct {
 	*lab.Host
-	pod     *lab.Host
-	address netip.Addr
+	pod      *lab.Host
+	address  netip.Addr
+	patience time.Duration // how long await waits
 }
 
 func (s *network) newNode(backend lab.Backend) (n *node, err error) {
@@ -55,7 +57,7 @@ func (s *network) newNode(backend lab.Backend) (n *node, err error) {
 	// Each node has a subnet of its own, as several run side by side.
 	gateway, client := nth(nodeSubnet, 4*s.nodes+1), nth(nodeSubnet, 4*s.nodes+2)
 	subnet := netip.PrefixFrom(gateway, 30)
-	n = &node{address: address.Addr()}
+	n = &node{address: address.Addr(), patience: patience}
 	options := lab.Options{Backend: backend, Binary: lab.Prebuilt(s.binary)}
 	if n.Host, err = lab.NewHost(fmt.Sprint("node", s.nodes), options); err != nil {
 		return nil, err
@@ -86,7 +88,7 @@ const patience = 3 * time.Minute
 // for a hundredth of the time so far, which takes little of a core from the proxy.
 func (n *node) await(flow lab.Flow, backend string, burst int) error {
 	var last lab.Answer
-	for began := time.Now(); time.Since(began) < patience; pause(time.Since(began) / 100) {
+	for began := time.Now(); time.Since(began) < n.patience; pause(time.Since(began) / 100) {
 		for range burst {
 			if last = n.pod.Ask(flow.Within(200 * time.Millisecond)); last.Backend == backend {
 				return nil
