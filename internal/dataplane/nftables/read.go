@@ -177,7 +177,7 @@ func (s syntax) fits(want *set, found []byte) bool {
 	has := func(flag uint32) bool { return flags&flag != 0 }
 	size := netfilter.Uint32(found, unix.NFTA_SET_DESC, unix.NFTA_SET_DESC_SIZE)
 	return netfilter.Uint32(found, unix.NFTA_SET_KEY_TYPE) == key.GetNFTMagic() && has(unix.NFT_SET_MAP) == (want.data != nil) &&
-		has(unix.NFT_SET_INTERVAL) == want.interval && has(unix.NFT_SET_TIMEOUT) == want.dynamic && (size != 0) == want.dynamic
+		has(unix.NFT_SET_INTERVAL) == want.interval && has(unix.NFT_SET_TIMEOUT) == want.dynamic && (size != 0 || !want.dynamic)
 }
 
 // matches reports whether a rule of the kernel's is the wanted one.
