@@ -21,6 +21,10 @@ func AffinityLists(s *services.Service) (lists []string) {
 }
 
 // AffinityList names one of those lists.
+//
+// The kernel finds a list by walking all of them, for each rule that it adds or removes, so a write
+// takes time in the square of the sticky endpoints. That time goes to cache misses, and shorter names
+// save none. Fewer lists would, but each holds a fixed number of clients.
 func AffinityList(service services.Name, server plan.Server) string {
 	return prefixEndpoint + suffix(service.String()+"@"+string(server))
 }

@@ -14,8 +14,8 @@
 //	      both trees lead to the chains of one service port:
 //	      STILL-FW-*    load balancer source ranges
 //	      STILL-EXT-*   traffic policy for external addresses and node ports
-//	      STILL-SVC-*   picks an endpoint; STILL-SVL-* picks a local one
-//	      STILL-ALW-*   allow_from
+//	      STILL-SVC-*   picks an endpoint; STILL-SVL-* picks a local one. Among many, further STILL-SVC-* or STILL-SVL-* follow
+//	      STILL-ALW-*   allow_from; a long list is in STILL-FROM-*, once for all services that have it
 //	      STILL-SEP-*   an endpoint whose address is the service's own
 //	nat POSTROUTING
 //	└─ STILL-POSTROUTING
@@ -25,7 +25,7 @@
 //	   └─ STILL-HAIRPIN ─ STILL-HP-*
 //	filter INPUT, FORWARD, OUTPUT
 //	├─ STILL-GUARD-* ─ STILL-MATCH       first: refuses or drops, in STILL-DENY
-//	│  ├─ STILL-STRAY                    drops replies that come before their connection is picked up
+//	│  ├─ STILL-STRAY ─ STILL-ST-*       drops replies that come before their connection is picked up
 //	│  └─ STILL-LAN ─ STILL-LAN-TO       drops what is only passing from one LAN to another
 //	├─ STILL-DOCKER ─ STILL-DOCKER-TO    ahead of Docker's isolation: on to STILL-FORWARD
 //	└─ STILL-INPUT, STILL-FORWARD        last: accepts
@@ -82,6 +82,7 @@ const (
 	chainGuardInput   = "STILL-GUARD-INPUT"
 	chainGuardForward = "STILL-GUARD-FORWARD"
 	chainGuardOutput  = "STILL-GUARD-OUTPUT"
+	chainStray        = "STILL-STRAY"
 	chainDeny         = "STILL-DENY"
 	chainInput        = "STILL-INPUT"
 	chainForward      = "STILL-FORWARD"
@@ -97,12 +98,14 @@ const (
 	prefixExternal = "STILL-EXT-"
 	prefixFirewall = "STILL-FW-"
 	prefixAllow    = "STILL-ALW-"
+	prefixRanges   = "STILL-FROM-"
 	prefixSource   = "STILL-SRC-"
 	prefixEndpoint = "STILL-SEP-"
 
 	prefixAddressTree  = "STILL-AT-"
 	prefixNodePortTree = "STILL-NP-"
 	prefixHairpinTree  = "STILL-HP-"
+	prefixStrayTree    = "STILL-ST-"
 	prefixOpenPortTree = "STILL-OP-"
 	prefixOpenOwnTree  = "STILL-OO-"
 

@@ -11,7 +11,7 @@ import (
 // pickChain sends a connection to one of the targets, or to otherwise if there is none.
 func (w *portWriter) pickChain(prefix string, targets []plan.Target, otherwise string) {
 	var r rules
-	r.Grow(128 * len(targets))
+	r.Grow(128 * min(len(targets), maxInRow))
 	if w.allow != "" {
 		r.add("-j ", w.allow)
 	}
@@ -23,7 +23,36 @@ func (w *portWriter) pickChain(prefix string, targets []plan.Target, otherwise s
 	for _, t := range w.service.Remembering(targets) {
 		r.add(protocol, w.clients(returning, t), w.sendTo(t))
 	}
-	add := func(matches string, t plan.Target) { r.add(protocol, matches, w.clients("--set", t), w.sendTo(t)) }
+	if len(targets) > maxInRow {
+		w.addBranches(&r, prefix, targets)
+	}
+	if len(targets) <= maxInRow || w.service.Balance == services.BalanceSource && len(targets) < allBranched {
+		w.addTargets(&r, targets)
+	}
+	for _, t := range targets {
+		if t.Own {
+			w.ownAddressChain(t)
+		}
+	}
+	if len(targets) == 0 {
+		r.add("-j ", otherwise)
+	}
+	w.chain(prefix+w.hash, &r)
+}
+
+// addTargets adds the rules that pick among the targets, one after another.
+func (w *portWriter) addTargets(r *rules, targets []plan.Target) {
+	protocol := protocolMatch(w.port.Protocol)
+	w.choose(targets, func(matches string, t plan.Target) {
+		r.add(protocol, matches, w.clients("--set", t), w.sendTo(t))
+	})
+}
+
+// adder takes a rule that picks a target.
+type adder = func(matches string, t plan.Target)
+
+// choose spells the service's balance.
+func (w *portWriter) choose(targets []plan.Target, add adder) {
 	switch balance := w.service.Balance; {
 	case balance == services.BalanceRoundRobin:
 		for _, c := range w.service.Choices(targets) {
@@ -38,15 +67,6 @@ func (w *portWriter) pickChain(prefix string, targets []plan.Target, otherwise s
 			total -= t.Weight
 		}
 	}
-	for _, t := range targets {
-		if t.Own {
-			w.ownAddressChain(t)
-		}
-	}
-	if len(targets) == 0 {
-		r.add("-j ", otherwise)
-	}
-	w.chain(prefix+w.hash, &r)
 }
 
 // inTurn matches what passes all counters.

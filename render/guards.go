@@ -3,11 +3,14 @@ package render
 import "stillproxy/services"
 
 // addGuards adds the filter chains that refuse and drop.
-func (h *host) addGuards(chains Chains) {
+func (h *host) addGuards(chains Chains, strays bool) {
 	// Only a connection's very first packet: later ones belong to a connection that was let by.
 	guard := lines("-m connmark --mark " + h.bitSet() +
 		" -m conntrack --ctstate NEW -m conntrack ! --ctstate DNAT ! --ctstatus CONFIRMED -j " + chainMatch)
-	chains[chainGuardInput], chains[chainGuardForward], chains[chainGuardOutput] = guard, guard+h.dropStrays(chains), guard
+	chains[chainGuardInput], chains[chainGuardForward], chains[chainGuardOutput] = guard, guard, guard
+	if strays {
+		chains[chainGuardForward] += toStrays
+	}
 	for _, pods := range h.PodRanges {
 		// Such a packet would leave untranslated, and its answer reset the connection.
 		chains[chainGuardForward] += lines(from(pods) + "-p tcp -m conntrack --ctstate INVALID -j DROP")

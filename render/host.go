@@ -12,7 +12,6 @@ type host struct {
 	*plan.Host
 	Options
 	family services.Family
-	strays []socket
 	// protocols says which ones any service address uses.
 	protocols [services.SCTP + 1]bool
 }

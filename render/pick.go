@@ -8,7 +8,8 @@ import (
 
 // Picks returns the nat chains that pick an endpoint for a service, which may be nil.
 // For each it gives a rule's target by the rule's LastWord. The nat table sees only
-// a connection's first packet, so these rules count connections.
+// a connection's first packet, so these rules count connections. A rule that only leads on
+// to another of these chains has no target.
 func Picks(s *plan.Service) map[string]map[string]netip.AddrPort {
 	if s == nil {
 		return nil
@@ -20,9 +21,15 @@ func Picks(s *plan.Service) map[string]map[string]netip.AddrPort {
 		for _, t := range port.Targets() {
 			targets[LastWord(w.sendTo(t))] = t.Address
 		}
-		picks[prefixService+w.hash] = targets
+		add := func(prefix string, among []plan.Target) {
+			picks[prefix+w.hash] = targets
+			for branch := range branchesOf(s.Balance, among) {
+				picks[w.branchChain(prefix, branch)] = targets
+			}
+		}
+		add(prefixService, port.Cluster)
 		if port.Local != nil {
-			picks[prefixLocal+w.hash] = targets
+			add(prefixLocal, port.Local.Targets)
 		}
 	}
 	return picks

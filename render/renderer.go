@@ -21,6 +21,9 @@ const (
 	matchPortTree
 	openPortTree
 	openOwnTree
+	// These two are shared like the others, but are not made of the services' leaves.
+	strayTree
+	rangeLists
 	treeCount
 )
 
@@ -38,6 +41,8 @@ var trees = [treeCount]struct {
 	matchPortTree:     {[]Table{Filter, NAT}, chainMatchPorts, prefixMatchPortTree, byDialled},
 	openPortTree:      {[]Table{Filter}, chainOpenPorts, prefixOpenPortTree, byDestination},
 	openOwnTree:       {[]Table{Filter}, chainOpenOwn, prefixOpenOwnTree, byDestination},
+	strayTree:         {tables: []Table{Filter}},
+	rangeLists:        {tables: []Table{NAT}},
 }
 
 // treeSet says which trees are meant.
@@ -63,11 +68,11 @@ type Renderer struct {
 
 // New renders a whole plan.
 func New(p *plan.Plan, options Options) *Renderer {
-	r := &Renderer{host: host{Host: p.Host, Options: options, family: p.Family, strays: p.Strays()}, parts: map[services.Name]part{}}
+	r := &Renderer{host: host{Host: p.Host, Options: options, family: p.Family}, parts: map[services.Name]part{}}
 	for s := range p.Services() {
 		r.renderService(s)
 	}
-	r.renderShared(allTrees)
+	r.renderShared(p, allTrees)
 	return r
 }
 
@@ -84,9 +89,9 @@ func (r *Renderer) Rules() RuleSet {
 // Apply follows a delta that starts at the renderer's plan. The result holds
 // every chain that differs, and may hold a few that do not.
 func (r *Renderer) Apply(delta plan.Delta) Change {
-	r.host.Host, r.host.strays = delta.To.Host, delta.To.Strays()
+	r.host.Host = delta.To.Host
 	c := Change{RuleSet{{}, {}}, RuleSet{{}, {}}}
-	var changed treeSet
+	changed := treeSet{strayTree: delta.StraysChanged()}
 	for _, service := range delta.Services {
 		before := r.parts[service.Name]
 		delete(r.parts, service.Name)
@@ -94,19 +99,20 @@ func (r *Renderer) Apply(delta plan.Delta) Change {
 		after := r.parts[service.Name]
 		before.addTo(c.Before)
 		after.addTo(c.After)
-		for kind := range changed {
+		changed[rangeLists] = changed[rangeLists] || before.ranges != after.ranges
+		for kind := range strayTree {
 			changed[kind] = changed[kind] || !slices.Equal(before.leaves[kind], after.leaves[kind])
 		}
 	}
 	r.addShared(c.Before, changed)
-	r.renderShared(changed)
+	r.renderShared(delta.To, changed)
 	r.addShared(c.After, changed)
 	return c
 }
 
 // renderShared renders the frame and the given trees again.
-func (r *Renderer) renderShared(which treeSet) {
-	for kind, t := range trees {
+func (r *Renderer) renderShared(p *plan.Plan, which treeSet) {
+	for kind, t := range trees[:strayTree] {
 		if !which[kind] {
 			continue
 		}
@@ -123,10 +129,21 @@ func (r *Renderer) renderShared(which treeSet) {
 		r.trees[kind] = tree(t.root, t.prefix, t.matcher, leaves)
 	}
 	r.frame = RuleSet{Filter: r.host.acceptChains()}
-	if !r.host.OpeningsOnly {
-		r.host.addGuards(r.frame[Filter])
-		r.frame[NAT] = r.host.natFrame()
+	if r.host.OpeningsOnly {
+		return
 	}
+	if which[strayTree] {
+		r.trees[strayTree] = strayChains(p)
+	}
+	if which[rangeLists] {
+		r.trees[rangeLists] = Chains{}
+		for _, part := range r.parts {
+			r.trees[rangeLists][part.ranges.name] = part.ranges.rules
+		}
+		delete(r.trees[rangeLists], "")
+	}
+	r.host.addGuards(r.frame[Filter], r.trees[strayTree] != nil)
+	r.frame[NAT] = r.host.natFrame()
 }
 
 // addShared adds the frame and the given trees to rules.

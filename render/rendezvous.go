@@ -31,19 +31,14 @@ const (
 )
 
 // bySource adds the rules that pick among the targets, of which there is at least one.
-func bySource(family services.Family, targets []plan.Target, add func(matches string, t plan.Target)) {
-	targets = plan.HeaviestFirst(targets)
-	hash, left := clientHash(family), plan.Weight(targets)
+func bySource(family services.Family, targets []plan.Target, add adder) {
 	if crowd := len(targets) - fewTargets; crowd > 0 {
-		for _, t := range targets {
-			checks := slices.Concat(among(golden, crowd, manyTargets-fewTargets), among(t.Server.Seed(), t.Weight, left))
-			add(program(hash, checks), t)
-			left -= t.Weight
-		}
+		byShares(family, targets, among(golden, crowd, manyTargets-fewTargets), add)
 	}
 	if len(targets) >= manyTargets {
 		return
 	}
+	targets, hash := plan.HeaviestFirst(targets), clientHash(family)
 	var scores [][]bpf.Instruction
 	for i, divisor := range divisors(targets) {
 		scores = append(scores, append(hashTimes(targets[i].Server.Seed()), bpf.ALUOpConstant{Op: bpf.ALUOpDiv, Val: divisor}))
@@ -59,6 +54,15 @@ func bySource(family services.Family, targets []plan.Target, add func(matches st
 			matches += program(own, checks)
 		}
 		add(matches, t)
+	}
+}
+
+// byShares has each target take its share of what is left, among the clients that pass the checks.
+func byShares(family services.Family, targets []plan.Target, checks []bpf.Instruction, add adder) {
+	hash, left := clientHash(family), plan.Weight(targets)
+	for _, t := range plan.HeaviestFirst(targets) {
+		add(program(hash, slices.Concat(checks, among(t.Server.Seed(), t.Weight, left))), t)
+		left -= t.Weight
 	}
 }
 

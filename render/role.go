@@ -44,6 +44,9 @@ func RoleOf(chain string) (role Role, hash string) {
 	if role, known := rolesByName[chain]; known {
 		return role, ""
 	}
+	if strings.HasPrefix(chain, prefixRanges) {
+		return RoleAllow, "" // It belongs to no one service.
+	}
 	cut := strings.LastIndexByte(chain, '-') + 1
 	if role, known := rolesByPrefix[chain[:cut]]; known {
 		return role, chain[cut:]

@@ -12,7 +12,8 @@ import (
 // part is all that one service adds to one family's rules.
 type part struct {
 	chains []namedChain
-	leaves [treeCount][]leaf
+	leaves [strayTree][]leaf
+	ranges namedChain // a long allow_from, which other services may have too
 }
 
 type namedChain struct{ name, rules string }
@@ -120,13 +121,21 @@ func (w *portWriter) dispatch(f plan.Frontend, chain string) {
 	w.addLeaf(kind, f.Socket, rule)
 }
 
+// allowChain names a long list after its rules, so that the kernel holds it once. The service
+// keeps a chain of its own, so that a new list does not reset the counters of those that lead there.
 func (w *portWriter) allowChain(allowed plan.Sources) string {
+	const short = 8
 	var r rules
 	for _, clients := range allowed {
 		r.add(from(clients), "-j RETURN")
 	}
 	r.add(fromHost, "-j RETURN")
 	r.add("-j ", chainDrop)
+	if len(allowed) > short {
+		w.ranges = namedChain{prefixRanges + suffix(r.String()), r.text()}
+		r.Reset()
+		r.add("-g ", w.ranges.name)
+	}
 	return w.chain(prefixAllow+suffix(w.service.Name.String()), &r)
 }
 

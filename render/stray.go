@@ -1,25 +1,35 @@
 package render
 
-import "strings"
+import (
+	"strings"
 
-const chainStray = "STILL-STRAY"
+	"stillproxy/internal/plan"
+)
 
 // midStream matches a TCP packet that opens no connection.
 const midStream = "-p tcp -m tcp --tcp-flags ACK ACK "
 
-// dropStrays adds the chain that plan.Strays asks for, if it has any rule. It
-// returns the jump to it, which only packets of unknown connections take.
-func (h *host) dropStrays(chains Chains) (jump string) {
-	var r rules
-	for _, addr := range h.Floating {
-		r.add(to(only(addr)), "-j DROP")
+// toStrays is a rule that only packets of unknown connections take.
+const toStrays = midStream + "-m conntrack --ctstate INVALID,NEW -j " + chainStray + "\n"
+
+func origin(s socket) string {
+	return from(only(s.Address)) + strings.Replace(portMatch(s.Protocol, s.First, s.Last), "--dport", "--sport", 1)
+}
+
+// strayChains returns the tree that plan.Strays asks for, or nil if it has no rule.
+func strayChains(p *plan.Plan) Chains {
+	var floating string
+	for _, addr := range p.Host.Floating {
+		floating += lines(to(only(addr)) + "-j DROP")
 	}
-	for _, at := range h.strays {
-		r.add(from(only(at.Address)), strings.Replace(portMatch(at.Protocol, at.First, at.Last), "--dport", "--sport", 1), "-j DROP")
+	var leaves []leaf
+	for _, at := range p.Strays() {
+		leaves = append(leaves, leaf{at, lines(origin(at) + "-j DROP")})
 	}
-	if r.Len() == 0 {
-		return ""
+	if floating == "" && leaves == nil {
+		return nil
 	}
-	chains[chainStray] = r.text()
-	return lines(midStream + "-m conntrack --ctstate INVALID,NEW -j " + chainStray)
+	chains := tree(chainStray, prefixStrayTree, matcher{from, origin}, leaves)
+	chains[chainStray] = floating + chains[chainStray]
+	return chains
 }

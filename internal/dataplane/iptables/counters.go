@@ -15,6 +15,8 @@ import (
 const (
 	// A write that names more chains is about speed, and their counters start again.
 	maxCarried = 200
+	// That does not hold for a change of so few services: one of many endpoints has many chains.
+	fewServices = 16
 	// Beyond this many chains, one dump is quicker than a call for each.
 	maxListed = 16
 )
@@ -32,7 +34,9 @@ func isPick(chain string) bool {
 func (c counters) addTo(counts backend.Counts, s *plan.Service) {
 	for chain, targets := range render.Picks(s) {
 		for word, n := range c[chain] {
-			counts.Add(s.Name, targets[word], n)
+			if target, picks := targets[word]; picks {
+				counts.Add(s.Name, target, n)
+			}
 		}
 	}
 }

@@ -205,8 +205,9 @@ func (d *driver) Commit(ctx context.Context, u backend.Update) (w backend.Writte
 	}
 	// The restore that resets a chain's counters lists it first, which costs no further call.
 	var list []string
+	small := w.Chains <= maxCarried || len(d.delta.Services) <= fewServices
 	for chain := range first.Before[render.NAT] {
-		if counted && w.Chains <= maxCarried && isPick(chain) {
+		if counted && small && isPick(chain) {
 			list = append(list, chain)
 		}
 	}

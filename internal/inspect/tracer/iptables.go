@@ -172,7 +172,7 @@ func (r *Rule) matchOf(c clause, o option) match {
 		return nil
 	case "bpf":
 		if !r.Foreign() {
-			r.spreads, r.hashes = true, append(r.hashes, programOfSource(o.value)...)
+			r.byProgram(o.value)
 			return nil
 		}
 	case "mark", "connmark":
@@ -222,23 +222,31 @@ func (r *Rule) matchOf(c clause, o option) match {
 	return always(unknown)
 }
 
-// programOfSource runs the bytecode of a bpf match. It returns nil for one that needs more than the source address.
-func programOfSource(bytecode string) []match {
+// byProgram lets the rule take the clients that pass a bpf match of ours.
+func (r *Rule) byProgram(bytecode string) {
 	var program []bpf.Instruction
+	// A pick that compares hashes only with constants says its own share.
+	r.spreads = r.Chain.Role == render.RoleSource
 	for _, text := range strings.Split(bytecode, ",")[1:] {
 		var raw bpf.RawInstruction
 		_, _ = fmt.Sscan(text, &raw.Op, &raw.Jt, &raw.Jf, &raw.K)
 		program = append(program, raw.Disassemble())
+		switch i := raw.Disassemble().(type) {
+		case bpf.JumpIf:
+			r.byChance(float64(i.Val) / (1 << 32))
+		case bpf.JumpIfX:
+			r.spreads = true
+		}
 	}
 	vm, err := bpf.NewVM(program)
 	if err != nil || slices.Contains(program, bpf.Instruction(bpf.LoadIndirect{Size: 2})) {
-		return nil
+		return // It needs more than the source address.
 	}
-	return []match{when(func(p *Packet) bool {
+	r.hashes = append(r.hashes, when(func(p *Packet) bool {
 		header := append(make([]byte, [...]int{12, 8}[p.walk.rules.family]), p.Source.AsSlice()...)
 		verdict, _ := vm.Run(header)
 		return verdict > 0
-	})}
+	}))
 }
 
 func physdev(o option, p *Packet) truth {

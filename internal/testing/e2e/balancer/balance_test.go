@@ -9,6 +9,7 @@ import (
 	"strings"
 	"testing"
 
+	"stillproxy/internal/control"
 	"stillproxy/internal/testing/lab"
 	"stillproxy/internal/testing/lab/labtest"
 )
@@ -216,29 +217,50 @@ func TestRoundRobinTakesTurnsByWeight(t *testing.T) {
 
 func TestThousandsOfEndpointsAreBalanced(t *testing.T) {
 	labtest.EachBackend(t, func(t *testing.T, backend lab.Backend) {
-		f, text := newFarm(t, backend), ""
+		f := newFarm(t, backend)
 		// One server answers for them all.
 		labtest.Shell(t, f.S1, "ip route add local 10.80.0.0/16 dev lo")
 		labtest.Shell(t, f.NodeA, "ip route add 10.80.0.0/16 via 10.70.0.50")
 		var endpoints []string
-		for i := range 5000 {
+		for i := range 5500 {
 			endpoints = append(endpoints, fmt.Sprintf(`"10.80.%d.%d"`, i/250, 1+i%250))
 		}
 		// 71 endpoints make the longest rules.
-		for i, balance := range []string{"source", "round_robin", "source"} {
-			text += fmt.Sprintf("[services.s%d]\nexternal_ips = [\"192.0.2.%d\"]\nports = [8080]\nbalance = %q\nendpoints = [%s]\n",
-				i, i+1, balance, strings.Join(endpoints[:[...]int{5000, 5000, 71}[i]], ", "))
+		sizes := []int{5000, 5000, 71, 5000, 280}
+		write := func() {
+			text := ""
+			for i, balance := range []string{"source", "round_robin", "source", "random", "source"} {
+				text += fmt.Sprintf("[services.s%d]\nexternal_ips = [\"192.0.2.%d\"]\nports = [8080]\nbalance = %q\nendpoints = [%s]\n",
+					i, i+1, balance, strings.Join(endpoints[:sizes[i]], ", "))
+			}
+			labtest.Check(t, f.NodeA.WriteSource("large.toml", text))
 		}
-		labtest.Check(t, f.NodeA.WriteSource("large.toml", text))
+		write()
 		labtest.Start(t, f.NodeA)
-		for to, least := range map[string]int{"192.0.2.1": 45, "192.0.2.2": 50, "192.0.2.3": 28} {
+		met := make([][]string, len(sizes))
+		for i, least := range []int{45, 50, 28, 45, 38} {
+			to := fmt.Sprint("192.0.2.", i+1)
 			f.ask(lab.TCP(to+":8080"), 50, 50)
-			met := labtest.Shell(t, f.NodeA, "conntrack -L -d "+to+" 2>/dev/null | grep -o 'src=10.80[0-9.]*' | sort -u")
-			if n := strings.Count(met, "\n"); n < least {
+			met[i] = strings.Fields(labtest.Shell(t, f.NodeA, "conntrack -L -d "+to+" 2>/dev/null | grep -o '10\\.80\\.[0-9.]*' | sort"))
+			if n := len(slices.Compact(slices.Clone(met[i]))); n < least {
 				t.Errorf("50 clients of %s met %d endpoints", to, n)
 			}
 		}
 		labtest.Stillproxy(t, f.NodeA, "diff")
+
+		// With a tenth of the endpoints new, nearly every rule is written again. No count is lost.
+		sizes = []int{5500, 5500, 72, 5500, 330}
+		write()
+		labtest.Stillproxy(t, f.NodeA, "reload")
+		for i, want := range met {
+			var report control.Report
+			labtest.Check(t, json.Unmarshal([]byte(labtest.Stillproxy(t, f.NodeA, "status", fmt.Sprint("s", i), "--json")), &report))
+			var got []string
+			for _, e := range report.Services[0].Endpoints {
+				got = append(got, slices.Repeat([]string{e.IP.String()}, int(*e.TotalConnections))...)
+			}
+			expectServers(t, fmt.Sprint("the counts of s", i), slices.Sorted(slices.Values(got)), slices.Sorted(slices.Values(want)))
+		}
 	})
 }
 
