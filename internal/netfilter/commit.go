@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"encoding/binary"
 	"errors"
+	"slices"
 
 	"github.com/google/nftables"
 	"github.com/mdlayher/netlink"
@@ -13,36 +14,45 @@ import (
 // A transaction is one datagram. The buffer takes memory only as it fills.
 const sendRoom = 1<<30 - 1
 
-// Commit sends what was queued in batch as one transaction, and empties it.
+// Take empties a batch, and returns its messages without those that begin and end a transaction.
 //
 // The library only encodes. Its own socket code calls select, which panics on a
 // descriptor above 1023, so no Conn may be flushed or asked a question elsewhere.
-func (s Socket) Commit(batch *nftables.Conn) error {
-	var queued []netlink.Message
+func Take(batch *nftables.Conn) (queued []netlink.Message, _ error) {
 	// This is the library's one way to hand its messages over.
 	batch.TestDial = func(messages []netlink.Message) ([]netlink.Message, error) {
-		queued = append(queued, messages...)
+		if len(messages) > 0 {
+			queued = messages[1 : len(messages)-1]
+		}
 		return nil, nil
 	}
-	if err := batch.Flush(); err != nil || queued == nil {
-		return err
-	}
-	return s.Send(queued...)
+	err := batch.Flush()
+	return queued, err
 }
 
-// Send writes a transaction, from its begin message to its end, and returns the kernel's first error.
-func (s Socket) Send(messages ...netlink.Message) error {
-	var datagram []byte
-	for _, m := range messages {
-		// The library asks for an echo of every rule, and the kernel would hold 8 kB for each.
-		m.Header.Flags &^= netlink.Echo
-		m.Header.Length = uint32(unix.NLMSG_HDRLEN + len(m.Data))
-		encoded, err := m.MarshalBinary()
-		if err != nil {
-			return err
-		}
-		datagram = append(datagram, encoded...)
+// Commit sends some messages and then a batch as one transaction.
+func (s Socket) Commit(batch *nftables.Conn, first ...netlink.Message) error {
+	rest, err := Take(batch)
+	if err != nil || len(first)+len(rest) == 0 {
+		return err
 	}
+	return s.Send(slices.Concat(first, rest)...)
+}
+
+// Send writes messages as one transaction, and returns the kernel's first error.
+func (s Socket) Send(messages ...netlink.Message) error {
+	mark := func(kind netlink.HeaderType) []netlink.Message {
+		return []netlink.Message{{Header: netlink.Header{Type: kind}, Data: []byte{0, 0, 0, unix.NFNL_SUBSYS_NFTABLES}}}
+	}
+	var parts [][]byte
+	for _, m := range slices.Concat(mark(unix.NFNL_MSG_BATCH_BEGIN), messages, mark(unix.NFNL_MSG_BATCH_END)) {
+		// The library asks for an echo of every rule, and the kernel would hold 8 kB for each.
+		m.Header.Flags = m.Header.Flags&^netlink.Echo | netlink.Request
+		m.Header.Length = uint32(unix.NLMSG_HDRLEN + len(m.Data))
+		header, _ := binary.Append(nil, binary.NativeEndian, m.Header)
+		parts = append(parts, header, m.Data)
+	}
+	datagram := slices.Concat(parts...)
 	s.Socket.Lock()
 	defer s.Socket.Unlock()
 	fd := s.Socket.GetFd()

@@ -2,7 +2,7 @@
 // nftables, receives its events and traces, and reads and deletes conntrack
 // entries. It also runs the firewall's programs, and reads its ICMP errors.
 //
-// Attributes are read in place. The netlink libraries allocate for each one,
+// Attributes are read and written in place. The netlink libraries allocate for each one,
 // which is most of the cost of reading a conntrack table.
 package netfilter
 
@@ -25,6 +25,19 @@ func All(data []byte) iter.Seq2[uint16, []byte] {
 			data = data[min(len(data), (size+3)&^3):]
 		}
 	}
+}
+
+// Append adds an attribute. With a path, each attribute holds the next, and the last one the value.
+func Append[T string | []byte](data []byte, value T, path ...uint16) []byte {
+	padding := -len(value) & 3
+	for i, kind := range path {
+		size := unix.SizeofNlAttr*(len(path)-i) + len(value)
+		if i < len(path)-1 {
+			size, kind = size+padding, kind|unix.NLA_F_NESTED
+		}
+		data = binary.NativeEndian.AppendUint16(binary.NativeEndian.AppendUint16(data, uint16(size)), kind)
+	}
+	return append(append(data, value...), make([]byte, padding)...)
 }
 
 // Get returns the value at a path of nested attributes, or nil.

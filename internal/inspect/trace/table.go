@@ -78,20 +78,10 @@ func openTable(flags uint32) (*table, error) {
 
 // createTable spells out the request, as the library sends no flags.
 func createTable(socket netfilter.Socket, flags uint32) error {
-	attributes, err := netlink.MarshalAttributes([]netlink.Attribute{
-		{Type: unix.NFTA_TABLE_NAME, Data: []byte(TableName + "\x00")},
-		{Type: unix.NFTA_TABLE_FLAGS, Data: binary.BigEndian.AppendUint32(nil, flags)},
-	})
-	if err != nil {
-		return err
-	}
-	batch := []byte{unix.AF_UNSPEC, unix.NFNETLINK_V0, 0, unix.NFNL_SUBSYS_NFTABLES}
-	create := netlink.Header{Type: unix.NFNL_SUBSYS_NFTABLES<<8 | unix.NFT_MSG_NEWTABLE, Flags: netlink.Request | netlink.Create | netlink.Excl}
-	return socket.Send(
-		netlink.Message{Header: netlink.Header{Type: unix.NFNL_MSG_BATCH_BEGIN, Flags: netlink.Request}, Data: batch},
-		netlink.Message{Header: create, Data: append([]byte{unix.NFPROTO_INET, unix.NFNETLINK_V0, 0, 0}, attributes...)},
-		netlink.Message{Header: netlink.Header{Type: unix.NFNL_MSG_BATCH_END, Flags: netlink.Request}, Data: batch},
-	)
+	data := netfilter.Append([]byte{unix.NFPROTO_INET, unix.NFNETLINK_V0, 0, 0}, TableName+"\x00", unix.NFTA_TABLE_NAME)
+	data = netfilter.Append(data, binary.BigEndian.AppendUint32(nil, flags), unix.NFTA_TABLE_FLAGS)
+	create := netlink.Header{Type: unix.NFNL_SUBSYS_NFTABLES<<8 | unix.NFT_MSG_NEWTABLE, Flags: netlink.Create | netlink.Excl}
+	return socket.Send(netlink.Message{Header: create, Data: data})
 }
 
 // expire empties a set ahead of its time-out.
