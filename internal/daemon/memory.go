@@ -42,6 +42,7 @@ func (k *heapKeeper) tidy(now time.Time) {
 	if heapSize() > k.tidySize+spareHeap {
 		debug.FreeOSMemory()
 		k.tidySize = heapSize()
+		releaseStartPages()
 	}
 }
 
