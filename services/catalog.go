@@ -107,6 +107,7 @@ func (c *Catalog) With(set []*Service, remove []Name) *Catalog {
 	next := &Catalog{cluster: c.Cluster(), size: c.Size(), madeFrom: weak.Make(c)}
 	rest := c.orEmpty().entries
 	next.entries = make([]*entry, 0, len(rest)+len(set))
+	next.changes = slices.Grow(next.changes, max(0, len(set)-len(rest)))
 	for _, name := range slices.SortedFunc(maps.Keys(edits), Name.Compare) {
 		i, found := search(rest, name)
 		next.entries = append(next.entries, rest[:i]...)

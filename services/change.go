@@ -22,6 +22,7 @@ func (c *Catalog) ChangesSince(earlier *Catalog) (changes []Change) {
 	if c != nil && earlier != nil && c.madeFrom == weak.Make(earlier) {
 		return slices.Clip(c.changes)
 	}
+	changes = slices.Grow(changes, max(0, c.Size().Services-earlier.Size().Services))
 	c.compare(earlier, func(name Name, before, after *entry) { changes = appendChange(changes, name, before, after) })
 	return changes
 }

@@ -3,6 +3,7 @@ package services
 import (
 	"cmp"
 	"iter"
+	"maps"
 	"net/netip"
 	"slices"
 
@@ -23,13 +24,23 @@ func (c *Claims) Draft() *Claims { return &Claims{base: c} }
 
 // Commit moves a draft's changes into the claims that it was made from.
 func (c *Claims) Commit() {
-	for name, holder := range c.names {
-		c.base.setName(name, holder)
-	}
-	for key, held := range c.ports {
-		c.base.setPorts(key, held)
-	}
+	c.base.names = Overlay(c.base.names, c.names, func(holder *Service) bool { return holder == nil })
+	c.base.ports = Overlay(c.base.ports, c.ports, func(held []claim) bool { return len(held) == 0 })
 	c.names, c.ports = nil, nil
+}
+
+// Overlay returns base with the changes made to it. It uses both maps up.
+func Overlay[K comparable, V any](base, changes map[K]V, isRemoval func(V) bool) map[K]V {
+	if len(base) == 0 {
+		maps.DeleteFunc(changes, func(_ K, v V) bool { return isRemoval(v) })
+		return changes
+	}
+	for k, v := range changes {
+		if base[k] = v; isRemoval(v) {
+			delete(base, k)
+		}
+	}
+	return base
 }
 
 func (c *Claims) holderOf(name Name) *Service {

@@ -24,6 +24,19 @@ func (f Fields) Keys() (keys []string) {
 	return keys
 }
 
+// find returns the fields from the key on, or nil.
+func (f Fields) find(key string) Fields {
+	for ; len(f) > 0; f = f[2:] {
+		if f[0].(string) == key {
+			return f
+		}
+	}
+	return nil
+}
+
+// onStack is how many values of a table or list are read with no allocation.
+const onStack = 8
+
 // Advice words the errors of one kind of table.
 type Advice struct {
 	// Aliases gives the known key for other programs' words, which are written
@@ -60,11 +73,13 @@ func (g Given) Failed(keys ...string) bool {
 func (v Value) Read(advice *Advice, fields Fields) (given Given) {
 	if !v.IsTable() {
 		v.Fail("%s: %s is not a table: write %s", v.Key, v, advice.Example)
+		return nil
 	}
 	var suggested []string
-	for _, field := range v.Entries() {
+	given = make(Given, 0, min(len(v.node.children), len(fields)/2))
+	for _, field := range v.appendChildren(make([]Value, 0, onStack)) {
 		key := strings.ToLower(field.Key)
-		if !slices.Contains(fields, any(key)) {
+		if fields.find(key) == nil {
 			key = field.unknown(advice, fields)
 			if key == "" || !advice.Guess || slices.Contains(suggested, key) {
 				continue
@@ -78,10 +93,12 @@ func (v Value) Read(advice *Advice, fields Fields) (given Given) {
 			field.Fail("%s is given twice: keep one", key)
 			continue
 		}
-		field.Key = key
+		// The file's own text would stay in memory for each service.
+		pair := fields.find(key)
+		field.Key = pair[0].(string)
 		before := v.file.failures
-		readerOf(fields[slices.Index(fields, any(key))+1])(field)
-		given = append(given, GivenKey{key, field.Line, v.file.failures > before})
+		readerOf(pair[1])(field)
+		given = append(given, GivenKey{field.Key, field.Line, v.file.failures > before})
 	}
 	return given
 }
@@ -118,7 +135,7 @@ func One[T any](target *T, convert func(Value) (T, error)) Reader {
 // Where none of them can, target stays as it is.
 func List[T any](target *[]T, convert func(Value) (T, error)) Reader {
 	return func(v Value) {
-		items := v.Items()
+		items := v.appendItems(make([]Value, 0, onStack))
 		list := slices.Grow([]T(nil), len(items))
 		for _, item := range items {
 			if converted, err := convert(item); item.check(err) {

@@ -15,11 +15,11 @@ type node struct {
 	text     string // of a single value
 	children []*node
 	line     int
-	depth    int
 	// kind is Table for an inline table too, and ArrayTable for a list made by [[headers]].
 	kind unstable.Kind
 	// defined is false for a table that only its children have named so far.
 	defined bool
+	depth   uint8
 }
 
 type childKey struct {
@@ -32,8 +32,9 @@ type childKey struct {
 // between versions; a test compares the result with another library's.
 type builder struct {
 	data   []byte
-	byKey  map[childKey]*node
-	header []string // the last one that was read
+	byKey  map[childKey]*node // the children of each table, but for its first few
+	spare  []node             // allocated together
+	header []string           // the last one that was read
 
 	offset, line int
 	err          error
@@ -105,13 +106,27 @@ func (b *builder) find(n *node, keys unstable.Iterator) *node {
 		} else if n.kind != unstable.Table {
 			b.define(n, true)
 		}
-		place := childKey{n, string(keys.Node().Data)}
-		if n = b.byKey[place]; n == nil {
-			n = b.add(place.parent, place.key)
-			b.byKey[place] = n
-		}
+		n = b.child(n, keys.Node().Data)
 	}
 	return n
+}
+
+// child returns a table's child, which it adds if need be.
+func (b *builder) child(table *node, key []byte) *node {
+	const few = 8
+	for _, n := range table.children[:min(few, len(table.children))] {
+		if n.key == string(key) {
+			return n
+		}
+	}
+	place := childKey{table, string(key)}
+	if len(table.children) < few {
+		return b.add(table, place.key)
+	}
+	if b.byKey[place] == nil {
+		b.byKey[place] = b.add(table, place.key)
+	}
+	return b.byKey[place]
 }
 
 // define refuses a second definition. Only a header may follow its table's children.
@@ -124,12 +139,19 @@ func (b *builder) define(n *node, isValue bool) {
 
 func (b *builder) add(parent *node, key string) *node {
 	switch {
-	case parent.depth == MaxNesting:
+	case parent.depth >= MaxNesting:
 		b.err = errTooDeep
 	case len(key) > maxKeyLength:
 		b.err = fmt.Errorf("a key is longer than the limit of %d bytes: shorten it", maxKeyLength)
 	}
-	n := &node{key: key, line: b.line, depth: parent.depth + 1, kind: unstable.Table}
+	if len(b.spare) == 0 {
+		b.spare = make([]node, 64)
+	}
+	n := &b.spare[0]
+	*n, b.spare = node{key: key, line: b.line, depth: parent.depth + 1, kind: unstable.Table}, b.spare[1:]
+	if parent.children == nil {
+		parent.children = make([]*node, 0, 8)
+	}
 	parent.children = append(parent.children, n)
 	return n
 }

@@ -94,15 +94,30 @@ func (v Value) Entries() []Value {
 	if !v.IsTable() {
 		return nil
 	}
-	entries := slices.Repeat([]Value{v}, len(v.node.children))
-	for i, n := range v.node.children {
-		entries[i].node, entries[i].Key, entries[i].Line = n, n.key, n.line
+	return v.appendChildren(nil)
+}
+
+// appendChildren appends the values of a table, or the items of a list.
+func (v Value) appendChildren(list []Value) []Value {
+	list = slices.Grow(list, len(v.node.children))
+	for _, n := range v.node.children {
+		child := v
+		child.node = n
+		if v.IsTable() {
+			child.Key = n.key
+		}
+		if v.IsTable() || child.IsTable() {
+			child.Line = n.line
+		}
+		list = append(list, child)
 	}
-	return entries
+	return list
 }
 
 // Items returns a list's items. Any other value is a list of one.
-func (v Value) Items() (items []Value) {
+func (v Value) Items() []Value { return v.appendItems(nil) }
+
+func (v Value) appendItems(items []Value) []Value {
 	if v.node.kind == commaList {
 		for text := range strings.FieldsFuncSeq(v.node.text, func(r rune) bool { return r == ',' }) {
 			items = append(items, v.withText(unstable.String, text))
@@ -110,16 +125,9 @@ func (v Value) Items() (items []Value) {
 		return items
 	}
 	if !v.isList() {
-		return []Value{v}
+		return append(items, v)
 	}
-	items = slices.Repeat([]Value{v}, len(v.node.children))
-	for i, n := range v.node.children {
-		items[i].node = n
-		if n.kind == unstable.Table {
-			items[i].Line = n.line
-		}
-	}
-	return items
+	return v.appendChildren(items)
 }
 
 // SplitAtCommas makes a list of a text such as "a,b", as on the command line.

@@ -131,12 +131,7 @@ func Decide(s *State, in Input) *Decision {
 
 // Commit makes a decision the state's. Other decisions from that state are then void.
 func (s *State) Commit(d *Decision) *Outcome {
-	for name, next := range d.changes {
-		s.active[name] = next
-		if next == nil {
-			delete(s.active, name)
-		}
-	}
+	s.active = services.Overlay(s.active, d.changes, func(next *definition) bool { return next == nil })
 	d.claims.Commit()
 	s.Outcome = d.Outcome
 	return s.Outcome

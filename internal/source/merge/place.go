@@ -38,12 +38,14 @@ type placement struct {
 
 // differences returns what there is to settle, in the order of the files.
 func (d *Decision) differences() (offered []candidate, displaced []*definition) {
-	saving := map[string]bool{}
+	saving, most := map[string]bool{}, 0
 	for _, f := range d.Files {
 		if d.justGone(f) {
 			saving[f.Path] = true
 		}
+		most += len(f.offer.definitions)
 	}
+	offered = make([]candidate, 0, max(0, most-len(d.from.active)))
 	active := d.from.active
 	for _, f := range d.Files {
 		if f.offer == f.before.offer {
