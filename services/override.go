@@ -3,7 +3,6 @@ package services
 import (
 	"cmp"
 	"fmt"
-	"path"
 	"slices"
 	"strings"
 )
@@ -31,18 +30,57 @@ func ParsePattern(text string) (string, error) {
 	return text, nil
 }
 
-// covers reports whether the override is for the named service.
-func (o *Override) covers(name Name) bool {
-	namespace, rest, _ := strings.Cut(o.Pattern, "/")
-	return matches(namespace, name.Namespace) && matches(rest, name.Name)
+// Overrides finds those that match a name, in a time that does not grow with
+// the number of the others. It is a trie of the patterns' characters, whose
+// nodes are numbered from the root, 0.
+type Overrides struct {
+	next   map[edge]int
+	ending map[int][]*Override
 }
 
-func matches(pattern, text string) bool {
-	if !strings.Contains(pattern, "*") {
-		return pattern == text
+type edge struct {
+	from int
+	char byte
+}
+
+// IndexOverrides keeps the list, which must not change afterwards.
+func IndexOverrides(list []Override) Overrides {
+	all := Overrides{map[edge]int{}, map[int][]*Override{}}
+	for i := range list {
+		node := 0
+		for _, char := range []byte(list[i].Pattern) {
+			e := edge{node, char}
+			node = cmp.Or(all.next[e], len(all.next)+1)
+			all.next[e] = node
+		}
+		all.ending[node] = append(all.ending[node], &list[i])
 	}
-	matched, _ := path.Match(pattern, text)
-	return matched
+	return all
+}
+
+// matching needs no rule that keeps a * from the slash, as a name and a pattern have one each.
+func (all Overrides) matching(name Name) (found []*Override) {
+	if len(all.next) == 0 {
+		return nil
+	}
+	// A * is first reached with the longest rest of the name, so a second visit would find nothing new.
+	visited := map[int]bool{}
+	var walk func(node int, rest string)
+	walk = func(node int, rest string) {
+		if star := all.next[edge{node, '*'}]; star != 0 && !visited[star] {
+			visited[star] = true
+			for i := range len(rest) + 1 {
+				walk(star, rest[i:])
+			}
+		}
+		if rest == "" {
+			found = append(found, all.ending[node]...)
+		} else if next := all.next[edge{node, rest[0]}]; next != 0 {
+			walk(next, rest[1:])
+		}
+	}
+	walk(0, name.String())
+	return found
 }
 
 func (o *Override) isPattern() bool { return strings.Contains(o.Pattern, "*") }
@@ -58,13 +96,8 @@ func (o *Override) strength() int {
 
 // WithOverrides returns the service with the matching overrides laid over it
 // key by key, or s itself when none matches. The result needs validating.
-func (s *Service) WithOverrides(overrides []Override) *Service {
-	var matching []*Override
-	for i := range overrides {
-		if overrides[i].covers(s.Name) {
-			matching = append(matching, &overrides[i])
-		}
-	}
+func (s *Service) WithOverrides(overrides Overrides) *Service {
+	matching := overrides.matching(s.Name)
 	if len(matching) == 0 {
 		return s
 	}

@@ -227,7 +227,7 @@ probed = { cluster_ip = "10.0.0.2", ports = 80 }`), nil)
 	if len(problems) > 0 {
 		t.Fatal(problems)
 	}
-	plain, probed := document.Services[0].WithOverrides(s.Overrides), document.Services[1].WithOverrides(s.Overrides)
+	plain, probed := document.Services[0].WithOverrides(services.IndexOverrides(s.Overrides)), document.Services[1].WithOverrides(services.IndexOverrides(s.Overrides))
 	if plain.HealthCheck != nil || plain.AllowFrom != nil || probed.HealthCheck.Type != services.ProbeHTTP || len(probed.AllowFrom) != 1 {
 		t.Errorf("got %+v and %+v", plain, probed)
 	}

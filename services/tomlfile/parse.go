@@ -30,7 +30,7 @@ func Parse(file string, data []byte) (*services.Document, []conditions.Condition
 	return document, f.Problems()
 }
 
-// maxOverrides is low, as every override is matched against every service.
+// maxOverrides is low, as all of them may match every service.
 const maxOverrides = 10_000
 
 // Decode reads the services, cluster and overrides of a settings file, and its

@@ -2,9 +2,9 @@ package merge
 
 import (
 	"cmp"
-	"maps"
 	"math"
 	"slices"
+	"strings"
 	"time"
 
 	"stillproxy/internal/conditions"
@@ -186,10 +186,13 @@ func (d *Decision) note(path string, list ...conditions.Condition) {
 
 // checkOverrides warns of names that may be misspelt.
 func (d *Decision) checkOverrides() {
-	for _, pattern := range slices.Sorted(maps.Keys(d.rules.exact)) {
-		if name, err := services.ParseName(pattern); err == nil && d.find(name) == nil {
-			at := d.rules.exact[pattern].Values.Origin
-			c := services.Suspicious.In(at.File, "the override for %s matches no service: check the name and namespace, or remove it", pattern)
+	for _, o := range d.rules.overrides {
+		if strings.Contains(o.Pattern, "*") {
+			continue
+		}
+		if name, err := services.ParseName(o.Pattern); err == nil && d.find(name) == nil {
+			at := o.Values.Origin
+			c := services.Suspicious.In(at.File, "the override for %s matches no service: check the name and namespace, or remove it", o.Pattern)
 			c.Line = at.Line
 			d.Conditions = append(d.Conditions, c)
 		}

@@ -4,7 +4,6 @@ import (
 	"net/netip"
 	"reflect"
 	"slices"
-	"strings"
 
 	"stillproxy/internal/conditions"
 	"stillproxy/services"
@@ -15,14 +14,14 @@ import (
 type rules struct {
 	ranges    []netip.Prefix
 	protected []uint16
-	patterns  []services.Override
-	exact     map[string]services.Override
+	overrides []services.Override
+	index     services.Overrides // of those
 }
 
 // rulesFor returns the earlier rules if the settings and the cluster come to the
 // same. Ranges that the cluster has added count even beside service_cidr.
 func (d *Decision) rulesFor(cluster services.Cluster, earlier *rules) *rules {
-	r := &rules{ranges: d.Settings.ServiceCIDRs, protected: d.Settings.ProtectedPorts, exact: map[string]services.Override{}}
+	r := &rules{ranges: d.Settings.ServiceCIDRs, protected: d.Settings.ProtectedPorts}
 	if len(r.ranges) == 0 {
 		r.ranges = cluster.ServiceCIDRs
 	}
@@ -31,18 +30,14 @@ func (d *Decision) rulesFor(cluster services.Cluster, earlier *rules) *rules {
 			r.ranges = append(slices.Clip(r.ranges), cidr)
 		}
 	}
-	for _, o := range d.Settings.Overrides {
-		switch {
-		case d.from.options.NoOverrides:
-		case strings.Contains(o.Pattern, "*"):
-			r.patterns = append(r.patterns, o)
-		default:
-			r.exact[o.Pattern] = o
-		}
+	if !d.from.options.NoOverrides {
+		r.overrides = d.Settings.Overrides
 	}
-	if reflect.DeepEqual(r, earlier) {
+	if earlier != nil && slices.Equal(r.ranges, earlier.ranges) && slices.Equal(r.protected, earlier.protected) &&
+		reflect.DeepEqual(r.overrides, earlier.overrides) {
 		return earlier
 	}
+	r.index = services.IndexOverrides(r.overrides)
 	return r
 }
 
@@ -77,13 +72,7 @@ func (r *rules) trim(s *services.Service) (*services.Service, []conditions.Condi
 
 // apply lays the overrides over a service that is valid by itself, and checks the outcome.
 func (r *rules) apply(base *services.Service) (s *services.Service, problems, warnings []conditions.Condition) {
-	overrides := r.patterns
-	if len(r.exact) > 0 {
-		if o, ok := r.exact[base.Name.String()]; ok {
-			overrides = append(slices.Clip(overrides), o)
-		}
-	}
-	s = base.WithOverrides(overrides)
+	s = base.WithOverrides(r.index)
 	if s != base {
 		problems, warnings = s.Validate()
 		if len(warnings) > 0 {
