@@ -3,6 +3,7 @@ package resolve
 import (
 	"net/netip"
 	"slices"
+	"strings"
 
 	"stillproxy/internal/config"
 	"stillproxy/services"
@@ -67,13 +68,65 @@ func (t Target) Has(e *services.Endpoint) bool {
 // Covers reports whether an address is known to be the machine's.
 func (t Target) Covers(addr netip.Addr) bool { return services.InRanges(t.ranges, addr) }
 
-func (t Target) inService(s *services.Service) bool {
-	for i := range s.Endpoints {
-		if t.Has(&s.Endpoints[i]) {
-			return true
+// index narrows the entries of maintenance to the few that may mean a name or an address.
+type index struct {
+	byLabel map[string][]int
+	byRange map[netip.Prefix][]int
+	lengths []int // of those ranges
+}
+
+// firstLabel is what all names of one node have in common.
+func firstLabel(name string) string {
+	label, _, _ := strings.Cut(name, ".")
+	return strings.ToLower(label)
+}
+
+func (x *index) addRange(entry int, r netip.Prefix) {
+	x.byRange[r.Masked()] = append(x.byRange[r.Masked()], entry)
+	if !slices.Contains(x.lengths, r.Bits()) {
+		x.lengths = append(x.lengths, r.Bits())
+	}
+}
+
+// candidates may name an entry twice.
+func (x *index) candidates(name string, addr netip.Addr) []int {
+	entries := slices.Clip(x.byLabel[firstLabel(name)])
+	for _, bits := range x.lengths {
+		if r, err := addr.Prefix(bits); err == nil {
+			entries = append(entries, x.byRange[r]...)
 		}
 	}
-	return false
+	return entries
+}
+
+// targetsOf is TargetOf for many machines, and reads the cluster's nodes once.
+func targetsOf(machines []config.Machine, cluster services.Cluster, here *services.Locality) (targets []Target, x index) {
+	if len(machines) == 0 {
+		return nil, x
+	}
+	x = index{byLabel: map[string][]int{}, byRange: map[netip.Prefix][]int{}}
+	for i, m := range machines {
+		if m.Name == "" {
+			x.addRange(i, m.Range)
+		} else {
+			x.byLabel[firstLabel(m.Name)] = append(x.byLabel[firstLabel(m.Name)], i)
+		}
+	}
+	nodes := make([][]services.Node, len(machines))
+	for _, n := range cluster.Nodes {
+		for _, i := range append(x.candidates(n.Name, n.Address), x.candidates("", n.SecondAddress)...) {
+			nodes[i] = append(nodes[i], n)
+		}
+	}
+	for i, m := range machines {
+		targets = append(targets, TargetOf(m, services.Cluster{Nodes: nodes[i]}, here))
+		if m.Name != "" {
+			for _, r := range targets[i].ranges {
+				x.addRange(i, r)
+			}
+		}
+	}
+	return targets, x
 }
 
 // Within reports whether an entry of maintenance covers the whole target.

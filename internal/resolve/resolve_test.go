@@ -5,6 +5,7 @@ import (
 	"math/rand/v2"
 	"net/netip"
 	"reflect"
+	"slices"
 	"strings"
 	"testing"
 
@@ -111,6 +112,43 @@ func TestAStageThatFollowsChangesEqualsAFreshOne(t *testing.T) {
 		}
 		if touched := served.TouchedSince(before); step > 0 && in.Catalog != defined && len(touched) > 1 || stage.Update(in) != served {
 			t.Fatalf("step %d touched %v", step, touched)
+		}
+	}
+}
+
+func TestAnEndpointIsComparedWithItsOwnEntriesOfMaintenanceAlone(t *testing.T) {
+	var machines []config.Machine
+	var cluster services.Cluster
+	at := func(net, i int) netip.Addr { return netip.AddrFrom4([4]byte{10, byte(net), byte(i), 1}) }
+	for i := range 200 {
+		name := fmt.Sprint("node-", i)
+		cluster.Nodes = append(cluster.Nodes, services.Node{Name: strings.ToUpper(name) + ".lan", SecondAddress: at(1, i)})
+		machines = append(machines, config.Machine{Name: name},
+			config.Machine{Range: netip.PrefixFrom(at(1, i), 32)}, config.Machine{Range: netip.PrefixFrom(at(2, i), 24+i%8).Masked()})
+	}
+	here := &services.Locality{NodeName: "node-7", BridgeSubnets: []netip.Prefix{netip.PrefixFrom(at(3, 7), 24)}}
+	var stage Stage
+	stage.Update(Input{Catalog: services.NewCatalog(nil, cluster), Maintenance: machines, Here: here})
+	for i, m := range machines {
+		if want := TargetOf(m, cluster, here); !reflect.DeepEqual(stage.targets[i], want) {
+			t.Fatalf("%s: %#v, want %#v", m, stage.targets[i], want)
+		}
+	}
+	for _, e := range []services.Endpoint{
+		{Address: at(1, 5)}, {Address: at(1, 5), Node: "other"}, {Address: at(2, 9)}, {Address: at(3, 7)}, {Address: at(4, 1)},
+		{Address: at(4, 1), Node: "Node-3.lan."}, {Host: "node-4.example.org"},
+	} {
+		var want []int
+		for i, target := range stage.targets {
+			if target.Has(&e) {
+				want = append(want, i)
+			}
+		}
+		if got := slices.Sorted(slices.Values(stage.entriesOf(&e))); !slices.Equal(got, want) {
+			t.Errorf("%+v is on %v, want %v", e, got, want)
+		}
+		if n := len(stage.index.candidates(e.Node, e.Address)); n > 2 {
+			t.Errorf("%+v is compared with %d entries", e, n)
 		}
 	}
 }

@@ -40,6 +40,7 @@ type Input struct {
 type Stage struct {
 	in      Input
 	targets []Target
+	index   index // of those
 	served  *services.Catalog
 	altered map[services.Name]*altered
 	// addedRules is what all host names add to the rules of the definitions.
@@ -114,21 +115,28 @@ func (st *Stage) Update(in Input) *services.Catalog {
 // followMaintenance looks up the machines of that setting, and reports whether they have changed.
 func (st *Stage) followMaintenance() bool {
 	before := st.targets
-	st.targets = nil
-	for _, m := range st.in.Maintenance {
-		t := TargetOf(m, st.in.Catalog.Cluster(), st.in.Here)
-		if i := slices.IndexFunc(before, func(t Target) bool { return t.Machine == m }); i >= 0 {
-			t.Seen, t.SeenAsNode = before[i].Seen, before[i].SeenAsNode
-		}
-		st.targets = append(st.targets, t)
+	known := map[config.Machine]Target{}
+	for _, t := range before {
+		known[t.Machine] = t
+	}
+	st.targets, st.index = targetsOf(st.in.Maintenance, st.in.Catalog.Cluster(), st.in.Here)
+	for i, t := range st.targets {
+		st.targets[i].Seen, st.targets[i].SeenAsNode = slices.Clip(known[t.Machine].Seen), known[t.Machine].SeenAsNode
 	}
 	return !slices.EqualFunc(before, st.targets, Target.equal)
+}
+
+// entriesOf returns the entries of maintenance that an endpoint is on.
+func (st *Stage) entriesOf(e *services.Endpoint) []int {
+	entries := slices.Concat(st.index.candidates(e.Node, e.Address), st.index.byLabel[firstLabel(e.Host)])
+	return slices.DeleteFunc(entries, func(i int) bool { return !st.targets[i].Has(e) })
 }
 
 // alter returns a service as it is served, and records it if that is not as it is defined.
 func (st *Stage) alter(s *services.Service, earlier []services.Endpoint) *services.Service {
 	hosts := hostsOf(s.Endpoints)
-	if len(hosts) == 0 && !slices.ContainsFunc(st.targets, func(t Target) bool { return t.inService(s) }) {
+	marked := func(e services.Endpoint) bool { return len(st.entriesOf(&e)) > 0 }
+	if len(hosts) == 0 && (len(st.targets) == 0 || !slices.ContainsFunc(s.Endpoints, marked)) {
 		return s
 	}
 	a := &altered{Service: new(*s), hosts: hosts}
@@ -139,14 +147,13 @@ func (st *Stage) alter(s *services.Service, earlier []services.Endpoint) *servic
 	for i := range a.Endpoints {
 		e := &a.Endpoints[i]
 		e.Maintenance = false
-		for j, t := range st.targets {
-			if t.Has(e) {
-				e.Maintenance = true
-				a.matched = append(a.matched, j)
-				st.targets[j].SeenAsNode = t.SeenAsNode || t.named(e.Node)
-				if t.Name != "" && e.Address.IsValid() && !slices.Contains(t.Seen, e.Address) {
-					st.targets[j].Seen = append(t.Seen, e.Address)
-				}
+		for _, j := range st.entriesOf(e) {
+			t := &st.targets[j]
+			e.Maintenance = true
+			a.matched = append(a.matched, j)
+			t.SeenAsNode = t.SeenAsNode || t.named(e.Node)
+			if t.Name != "" && e.Address.IsValid() && !slices.Contains(t.Seen, e.Address) {
+				t.Seen = append(t.Seen, e.Address)
 			}
 		}
 	}
