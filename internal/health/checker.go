@@ -48,7 +48,7 @@ type Checker struct {
 	probes, failures uint64
 
 	suspects map[services.Name]map[netip.AddrPort]*suspect
-	listing  map[netip.Addr][]*services.Service // by endpoint; nil until a connection fails
+	listing  *services.Listing // nil until a connection fails
 	takenOut uint64
 }
 
@@ -84,7 +84,6 @@ func (c *Checker) Set(catalog *services.Catalog) {
 	var made, replaced []*roster
 	changes := catalog.ChangesSince(c.catalog)
 	for _, change := range changes {
-		c.relist(change.Before, change.After)
 		old := c.rosters[change.Name]
 		delete(c.rosters, change.Name)
 		if old != nil {
@@ -105,6 +104,9 @@ func (c *Checker) Set(catalog *services.Catalog) {
 	}
 	c.begin(made, now)
 	c.catalog = catalog
+	if c.listing != nil {
+		c.listing.Follow(catalog)
+	}
 	for _, change := range changes {
 		c.review(change.Name)
 	}

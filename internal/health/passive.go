@@ -41,14 +41,12 @@ func (c *Checker) Suspect(failure traffic.Event, here services.Locality) {
 		return
 	}
 	if c.listing == nil {
-		c.listing = map[netip.Addr][]*services.Service{}
-		for _, s := range c.catalog.Services() {
-			c.relist(nil, s)
-		}
+		c.listing = new(services.Listing)
+		c.listing.Follow(c.catalog)
 	}
-	for _, s := range c.listing[failure.Endpoint.Addr()] {
+	for _, s := range c.listing.Candidates(failure.Dialled, failure.Endpoint) {
 		for _, port := range s.Ports {
-			if port.Protocol != services.TCP || !answersAt(s, port, failure.Dialled) {
+			if s.PassiveCheck == services.Off || port.Protocol != services.TCP || !answersAt(s, port, failure.Dialled) {
 				continue
 			}
 			switch e, target := targetAt(s, port, failure.Endpoint); {
@@ -101,28 +99,6 @@ func (c *Checker) suspectOf(name services.Name, port services.Port, target netip
 	}
 	s.here = here
 	return s
-}
-
-// relist keeps the listing up with a change, once it has been built. It needs mu.
-func (c *Checker) relist(before, after *services.Service) {
-	if c.listing == nil {
-		return
-	}
-	for i := 0; before != nil && i < len(before.Endpoints); i++ {
-		address := before.Endpoints[i].Address
-		c.listing[address] = slices.DeleteFunc(c.listing[address], func(s *services.Service) bool { return s.Name == before.Name })
-		if len(c.listing[address]) == 0 {
-			delete(c.listing, address)
-		}
-	}
-	if after == nil || after.PassiveCheck == services.Off {
-		return
-	}
-	for _, e := range after.Endpoints {
-		if list := c.listing[e.Address]; len(list) == 0 || list[len(list)-1] != after {
-			c.listing[e.Address] = append(list, after)
-		}
-	}
 }
 
 // siblings returns the targets that would take over a suspect's connections. There are none

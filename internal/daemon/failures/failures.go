@@ -38,7 +38,7 @@ type Streak struct {
 
 	first, last time.Time
 	gap         time.Duration   // between the last two
-	owners      []services.Name // nil until they are looked up
+	owners      []services.Name // the services that led the way at the last review
 }
 
 // Port is a service port at which connections fail.
@@ -55,7 +55,8 @@ type Ledger struct {
 	mu     sync.Mutex
 	events []traffic.Event
 
-	streaks map[Way]*Streak
+	streaks  map[Way]*Streak
+	listings [2]services.Listing // by family
 }
 
 // Add notes a failure. Any goroutine may call it, and it never waits for Review.
@@ -99,14 +100,17 @@ func (l *Ledger) takeEvents() {
 // the plans no longer have, as to an endpoint that was taken out, is forgotten.
 func (l *Ledger) Review(now time.Time, plans []*plan.Plan, lastAnswer func(netip.AddrPort) time.Time) (ports []Port) {
 	l.takeEvents()
-	l.findOwners(plans)
 	byService := map[services.Name][]*Streak{}
 	for _, s := range l.streaks {
 		quiet := now.Sub(s.last)
 		if quiet < memory && (quiet < lasting || !lastAnswer(s.Endpoint).After(s.last)) {
-			for _, name := range s.owners {
+			if s.owners == nil {
+				s.owners = l.candidates(s.Way, plans)
+			}
+			for _, name := range slices.Compact(s.owners) {
 				byService[name] = append(byService[name], s)
 			}
+			s.owners = nil
 		}
 	}
 	clear(l.streaks)
@@ -122,7 +126,7 @@ func (l *Ledger) Review(now time.Time, plans []*plan.Plan, lastAnswer func(netip
 					if !s.through(p, port.Port) {
 						continue
 					}
-					l.streaks[s.Way] = s
+					l.streaks[s.Way], s.owners = s, append(s.owners, name)
 					if now.Sub(s.last) < max(hold, 2*s.gap) {
 						port.Streaks = append(port.Streaks, *s)
 					}
@@ -138,43 +142,18 @@ func (l *Ledger) Review(now time.Time, plans []*plan.Plan, lastAnswer func(netip
 	return ports
 }
 
-// findOwners reads the plans once for all new streaks.
-func (l *Ledger) findOwners(plans []*plan.Plan) {
-	fresh := map[netip.Addr][]*Streak{}
-	for _, s := range l.streaks {
-		if s.owners == nil {
-			addr := cmp.Or(s.Endpoint, s.Dialled).Addr()
-			s.owners, fresh[addr] = []services.Name{}, append(fresh[addr], s)
-		}
-	}
-	if len(fresh) == 0 {
-		return
-	}
+// candidates names the services that may lead a new way.
+func (l *Ledger) candidates(way Way, plans []*plan.Plan) (names []services.Name) {
 	for _, p := range plans {
-		var atNodePorts []*Streak
-		for _, addr := range p.Host.Addresses {
-			atNodePorts = append(atNodePorts, fresh[addr]...)
-		}
-		for service := range p.Services() {
-			for i := range service.Ports {
-				port := &service.Ports[i]
-				claim := func(streaks []*Streak) {
-					for _, s := range streaks {
-						if !slices.Contains(s.owners, service.Name) && s.through(p, port) {
-							s.owners = append(s.owners, service.Name)
-						}
-					}
-				}
-				claim(atNodePorts)
-				for _, f := range port.Frontends {
-					claim(fresh[f.Address])
-				}
-				for _, t := range port.Targets() {
-					claim(fresh[t.Address.Addr()])
-				}
+		if p.Family.Has(cmp.Or(way.Endpoint, way.Dialled).Addr()) {
+			listing := &l.listings[p.Family]
+			listing.Follow(p.Catalog)
+			for _, s := range listing.Candidates(way.Dialled, way.Endpoint) {
+				names = append(names, s.Name)
 			}
 		}
 	}
+	return names
 }
 
 // through reports whether the port still leads the way.

@@ -1,6 +1,7 @@
 package failures
 
 import (
+	"fmt"
 	"net/netip"
 	"testing"
 	"time"
@@ -56,5 +57,36 @@ func TestWhenAPortIsDark(t *testing.T) {
 		if dark := len(ports) == 1 && ports[0].Dark; dark != c.dark {
 			t.Errorf("%s: dark is %t", c.name, dark)
 		}
+	}
+}
+
+func TestANewWayCostsTheSameInAnyCatalog(t *testing.T) {
+	shared, node := netip.MustParseAddrPort("10.1.0.1:8080"), netip.MustParseAddr("192.0.2.1")
+	allocations := func(size int) float64 {
+		var list []*services.Service
+		for i := range size {
+			list = append(list, &services.Service{
+				Name:       services.Name{Namespace: "shop", Name: fmt.Sprint("web", i)},
+				ClusterIPs: []netip.Addr{netip.AddrFrom4([4]byte{10, 0, byte(i >> 8), byte(i)})},
+				Ports:      []services.Port{{Port: 80, TargetPort: 8080, NodePort: uint16(30000 + i)}},
+				Endpoints:  []services.Endpoint{{Address: shared.Addr()}},
+			})
+		}
+		catalog := services.NewCatalog(list, services.Cluster{})
+		plans := []*plan.Plan{plan.New(services.IPv4, catalog, nil, plan.Host{Locality: services.Locality{Addresses: []netip.Addr{node}}})}
+		var ledger Ledger
+		now := time.Unix(1000, 0)
+		return testing.AllocsPerRun(5, func() {
+			clear(ledger.streaks)
+			ledger.Add(traffic.Event{Time: now, Dialled: netip.MustParseAddrPort("10.0.0.3:80"), Endpoint: shared})
+			ledger.Add(traffic.Event{Time: now, Dialled: netip.AddrPortFrom(node, 30004)})
+			ports := ledger.Review(now, plans, func(netip.AddrPort) time.Time { return time.Time{} })
+			if len(ports) != 2 || ports[0].Service.Name != "web3" || ports[1].Service.Name != "web4" {
+				t.Fatalf("failing: %v", ports)
+			}
+		})
+	}
+	if small, large := allocations(10), allocations(1000); large > 2*small {
+		t.Errorf("%v allocations among 1,000 services, and %v among 10", large, small)
 	}
 }
