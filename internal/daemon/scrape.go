@@ -9,10 +9,6 @@ import (
 	"stillproxy/internal/daemon/metrics"
 )
 
-// maxSeries bounds each metric that names what is broken, so that an outage of
-// everything does not take Prometheus down too.
-const maxSeries = 200
-
 // collect says how things stand at the moment of a scrape.
 func (d *daemon) collect(ctx context.Context, out metrics.Scrape) {
 	shown := d.shown.Load()
@@ -24,8 +20,8 @@ func (d *daemon) collect(ctx context.Context, out metrics.Scrape) {
 
 	omitted := out.Gauge("series_omitted", "Series that the metric's cap leaves out.", "metric")
 	capped := func(name string, series int) int {
-		omitted(float64(max(0, series-maxSeries)), name)
-		return min(series, maxSeries)
+		omitted(float64(max(0, series-metrics.MaxSeries)), name)
+		return min(series, metrics.MaxSeries)
 	}
 	list := d.unavailable()
 	unavailable := out.Gauge("service_unavailable", "1 while the service cannot answer on this node.", "service", "reason")

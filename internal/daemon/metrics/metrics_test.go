@@ -1,6 +1,7 @@
 package metrics
 
 import (
+	"fmt"
 	"net/http"
 	"net/http/httptest"
 	"strconv"
@@ -124,5 +125,18 @@ func TestScrapeShowsStateAndHistory(t *testing.T) {
 		if got[series] < least {
 			t.Errorf("%s: got %v, want at least %v", series, got[series], least)
 		}
+	}
+}
+
+func TestOfManyFilesTheExportsAndTheRejectedKeepTheirSeries(t *testing.T) {
+	var files []control.Source
+	for i := range 10_000 {
+		files = append(files, control.Source{Path: fmt.Sprint(i), Format: "toml", Services: 1, Rejected: i == 9000})
+	}
+	files[9500].Services = 2
+	files = append(files, control.Source{Path: "export.json", Format: "etcd v3 dump"})
+	got := notable(files)
+	if len(got) != MaxSeries+1 || got[0].Path != "export.json" || got[1].Path != "9500" || got[MaxSeries].Path != "9000" {
+		t.Errorf("%d files: %v … %v", len(got), got[:2], got[len(got)-1])
 	}
 }

@@ -1,6 +1,7 @@
 package metrics
 
 import (
+	"cmp"
 	"slices"
 	"strconv"
 	"time"
@@ -12,6 +13,10 @@ import (
 	"stillproxy/internal/control"
 	"stillproxy/internal/health"
 )
+
+// MaxSeries bounds each metric that names what is broken, so that an outage of
+// everything does not take Prometheus down too.
+const MaxSeries = 200
 
 // Collector says how things stand at the moment of a scrape.
 type Collector func(Scrape)
@@ -119,11 +124,23 @@ func (out Scrape) Report(r *control.Report) {
 	rejected := out.Gauge("source_rejected", "1 while the file's content is rejected.", "file")
 	defined := out.Gauge("source_services", "Services that the file defines.", "file")
 	age := out.Gauge("source_age_seconds", "Time since the file was last written.", "file", "format")
-	for _, source := range r.Sources {
+	for _, source := range notable(r.Sources) {
 		rejected(OneIf(source.Rejected), source.Path)
 		defined(float64(source.Services), source.Path)
 		if !source.Modified.IsZero() {
 			age(time.Since(source.Modified).Seconds(), source.Path, source.Format)
 		}
 	}
+}
+
+// notable returns the files that get series. Of very many, those are the exports and the
+// largest, whose age an alert may watch, and as many again of the rejected ones.
+func notable(all []control.Source) []control.Source {
+	list := slices.Clone(all)
+	slices.SortStableFunc(list, func(a, b control.Source) int {
+		return cmp.Or(cmp.Compare(OneIf(b.IsExport()), OneIf(a.IsExport())), b.Services-a.Services)
+	})
+	first := min(len(list), MaxSeries)
+	rejected := slices.DeleteFunc(list[first:], func(s control.Source) bool { return !s.Rejected })
+	return list[:first+min(len(rejected), MaxSeries)]
 }
