@@ -35,7 +35,7 @@ const (
 	toOtherNode           // the overlay's own packets
 )
 
-// walkedInFull is how many services are walked even if an earlier one stands for them.
+// walkedInFull is how many services, and frontends of each, are walked even if an earlier one stands for them.
 const walkedInFull = 100
 
 // legMaker makes the legs of one family.
@@ -132,19 +132,26 @@ func (m *legMaker) addService(s *plan.Service, inFull bool) {
 		services.Protocol
 		services.Policy
 		traits [3]bool
+		// In a service that is walked in full, no address stands for another.
+		address netip.Addr
 	}
+	frontends := 0
 	for _, port := range s.Ports {
 		for _, f := range port.Frontends {
 			k := kind{frontend: m.class(netip.AddrPortFrom(f.Address, f.First)), Kind: f.Kind, Protocol: f.Protocol, Policy: f.Policy}
 			k.traits = [...]bool{m.owns(f.Address), s.AllowFrom != nil, port.External != nil && port.External.Balancer != nil}
+			if inFull {
+				k.address = f.Address
+			}
+			frontends++
 			walk := false
 			for _, t := range port.Targets() {
 				k.endpoint = m.class(t.Address)
-				walk = m.isNew(k) || inFull || walk
+				walk = m.isNew(k) || inFull && frontends <= walkedInFull || walk
 			}
 			if walk {
 				m.addFrontend(s.Name, s.Name.String(), f, m.clients.outsiders)
-			} else if len(port.Targets()) > 0 {
+			} else if len(port.Targets()) > 0 && !inFull {
 				m.untried[f.Address] = true
 			}
 		}
@@ -178,6 +185,7 @@ func (m *legMaker) addFrontend(service services.Name, name string, f plan.Fronte
 		}
 		to := tracer.Target{To: netip.AddrPortFrom(addr, f.First), Protocol: f.Protocol}
 		l := m.add(toService, from, to, "traffic from "+from.name+" to "+name)
+		l.ClassOf = func(endpoint netip.AddrPort) any { return m.class(endpoint) }
 		// Only a machine with a route for the service range can dial a cluster IP.
 		l.service, l.pass, l.optional = service, []tracer.Traffic{{Mark: 1 << m.Settings.MasqueradeBit}}, l.optional || outside && f.Kind == plan.ClusterIP
 	}

@@ -4,10 +4,7 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
-
-	"stillproxy/internal/netfilter"
 )
 
 // askedExactly is how many look-ups are made before one address stands for all that are routed alike.
@@ -16,15 +13,9 @@ const askedExactly = 1000
 // routingEdges returns, in order, each address at which the range of a route or routing rule
 // begins or has ended. All addresses from one edge to the next are routed alike.
 func (h *Host) routingEdges() (edges []netip.Addr) {
-	add := func(r netip.Prefix) { edges = append(edges, r.Masked().Addr(), lastIn(r).Next()) }
+	edges, _ = routingRuleEdges()
 	for _, r := range h.ReadTable(unix.RT_TABLE_UNSPEC) {
-		add(r.Range)
-	}
-	rules, _ := netlink.RuleList(netlink.FAMILY_ALL)
-	for _, rule := range rules {
-		if rule.Dst != nil {
-			add(netfilter.Prefix(rule.Dst))
-		}
+		edges = append(edges, r.Range.Masked().Addr(), lastIn(r.Range).Next())
 	}
 	edges = append(edges, netip.IPv6Unspecified())
 	slices.SortFunc(edges, netip.Addr.Compare)
@@ -34,7 +25,7 @@ func (h *Host) routingEdges() (edges []netip.Addr) {
 // standIn returns the first address asked about that is routed like this one. That
 // spares the kernel a look-up for each of a large catalog's addresses.
 func (h *Host) standIn(addr netip.Addr) netip.Addr {
-	if len(h.hops) < askedExactly {
+	if len(h.hops) < askedExactly || !addr.IsGlobalUnicast() {
 		return addr
 	}
 	if h.edges == nil {

@@ -15,7 +15,8 @@ func TestManyAddressesTakeFewLookUpsAndTheKernelAgrees(t *testing.T) {
 	host := labtest.NewHost(t, lab.NFT)
 	labtest.Shell(t, host, `ip link add eth0 up type veth peer name far; ip link set far up; ip address add 10.1.20.7/24 dev eth0
 		ip route add 10.1.0.0/19 via 10.1.20.1; ip route add 10.1.9.64/26 via 10.1.20.2; ip route add blackhole 10.1.10.5
-		ip route add 10.1.12.0/22 via 10.1.20.3 table 7; ip rule add to 10.1.13.128/25 lookup 7`)
+		ip route add 10.1.12.0/22 via 10.1.20.3 table 7; ip rule add to 10.1.13.128/25 lookup 7
+		sysctl -w net.ipv4.ip_forward=1; ip rule add from 10.1.30.64/27 prohibit`)
 	labtest.Check(t, host.Do(func() error {
 		net, err := route.Inspect(route.Wanted{Bridge: route.AutoBridge})
 		if err != nil {
@@ -26,6 +27,11 @@ func TestManyAddressesTakeFewLookUpsAndTheKernelAgrees(t *testing.T) {
 			got, want := h.Hop(addr), h.LookUp(route.Query{To: addr})
 			if got.Link != want.Link || got.Via != want.Via || got.Kind != want.Kind {
 				t.Errorf("%s: got %+v, want %+v", addr, got, want)
+				break
+			}
+			reply := route.Query{To: netip.MustParseAddr("10.1.20.9"), From: addr, In: "eth0"}
+			if got, want := h.lookUp(reply), h.LookUp(reply); got != want {
+				t.Errorf("from %s: got %+v, want %+v", addr, got, want)
 				break
 			}
 		}

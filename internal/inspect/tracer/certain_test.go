@@ -1,7 +1,9 @@
 package tracer
 
 import (
+	"fmt"
 	"net/netip"
+	"strings"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -86,5 +88,28 @@ func TestRuleThatMayLeaveAChainHidesNoLaterAccept(t *testing.T) {
 		if isStopped(t, "", c.nat, c.filter) != c.stopped {
 			t.Errorf("stopped should be %t by:\n%s%s", c.stopped, c.nat, c.filter)
 		}
+	}
+}
+
+func TestOfManyEndpointsEachClassIsFollowedButNotAllOfIt(t *testing.T) {
+	const count = 1000
+	var rules strings.Builder
+	for i := range count {
+		fmt.Fprintf(&rules, "-A OUTPUT -p tcp -m statistic --mode random --probability %f -j DNAT --to-destination 172.20.1.2:%d\n",
+			1/float64(count-i), 1+i)
+	}
+	dump, err := iptables.ParseDump([]byte("*nat\n:OUTPUT ACCEPT\n" + rules.String() + "COMMIT\n"))
+	if err != nil {
+		t.Fatal(err)
+	}
+	h, set := NewHost(&dataplane.Host{Net: &route.Host{}}), &Ruleset{}
+	set.attachIPTables(dump, "iptables", false)
+	w := &Walk{
+		Client: &Client{Source: netip.MustParseAddr("172.20.0.2")}, Target: Target{netip.MustParseAddrPort("172.21.0.1:80"), services.TCP},
+		ClassOf: func(endpoint netip.AddrPort) any { return endpoint.Port() == count },
+	}
+	ways := w.Follow(h, set)
+	if last := ways[len(ways)-1]; len(ways) != followedAlike+1 || last.To.Port() != count {
+		t.Errorf("%d ways, the last to %s", len(ways), last.To)
 	}
 }

@@ -35,6 +35,7 @@ type alternative struct {
 // judged is passed by, and added to Doubts if that could be wrong.
 func (w *Walk) Follow(h *Host, rules *Ruleset) (ways []Packet) {
 	w.host, w.rules, w.calls, w.futures = h, rules, map[position]*position{}, map[state]future{}
+	w.followed = map[any]int{}
 	c := w.Client
 	start := Packet{state: state{Source: c.Source, To: w.To, in: c.Link, offBridge: c.offBridge, Outcome: c.outcome}, Share: 1, Cause: c.cause, walk: w}
 	if start.reach(prerouting); !c.Forwarded() {
@@ -61,6 +62,7 @@ func (w *Walk) Follow(h *Host, rules *Ruleset) (ways []Packet) {
 				w.weigh(f, &p)
 			}
 			switch {
+			case p.Outcome == leftOut:
 			case f == nil:
 				ways = append(ways, p)
 			case len(waiting) > maxWays:
@@ -108,6 +110,7 @@ func (p *Packet) Certain() bool {
 // future remembers its answers, since the two sides of a fork mostly meet again.
 func (w *Walk) future(p Packet) future {
 	start := p.state
+	p.supposed = true
 	if p.Outcome != "" {
 		return future{p.ending(): true}
 	} else if known, asked := w.futures[start]; asked || len(w.futures) >= maxFutures {

@@ -39,7 +39,14 @@ type Host struct {
 
 // NewHost returns a Host that has asked nothing yet.
 func NewHost(host *dataplane.Host) *Host {
-	h := &Host{Host: new(*host), isOff: route.IsOff, hops: map[route.Query]route.Hop{}}
+	h := &Host{Host: new(*host), hops: map[route.Query]route.Hop{}}
+	off := map[string]bool{}
+	h.isOff = func(sysctl string) bool {
+		if _, known := off[sysctl]; !known {
+			off[sysctl] = route.IsOff(sysctl)
+		}
+		return off[sysctl]
+	}
 	h.Net = h.WithSocket()
 	h.MainRoutes = sync.OnceValue(func() []route.Route { return h.ReadTable(unix.RT_TABLE_MAIN) })
 	h.Neighbours = sync.OnceValue(h.ReadNeighbours)
@@ -50,14 +57,19 @@ func NewHost(host *dataplane.Host) *Host {
 }
 
 func (h *Host) lookUp(q route.Query) route.Hop {
-	if _, known := h.hops[q]; !known {
-		h.hops[q] = h.LookUp(q)
+	from := q.From
+	q.To, q.From = h.standIn(q.To), h.standIn(q.From)
+	hop, known := h.hops[q]
+	if !known {
+		hop = h.LookUp(q)
+		h.hops[q] = hop
 	}
-	return h.hops[q]
+	hop.Source = cmp.Or(from, hop.Source)
+	return hop
 }
 
 // Hop returns the way of this host's own packets to an address.
-func (h *Host) Hop(to netip.Addr) route.Hop { return h.lookUp(route.Query{To: h.standIn(to)}) }
+func (h *Host) Hop(to netip.Addr) route.Hop { return h.lookUp(route.Query{To: to}) }
 
 var addressTypes = map[uint8]string{unix.RTN_LOCAL: "LOCAL", unix.RTN_BROADCAST: "BROADCAST", unix.RTN_MULTICAST: "MULTICAST"}
 

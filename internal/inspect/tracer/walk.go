@@ -24,6 +24,11 @@ const (
 	Unknown      Outcome = "unknown"      // it meets a target that cannot be judged
 )
 
+// leftOut ends a way that Follow does not return: see Walk.ClassOf.
+const leftOut Outcome = "left out"
+
+const followedAlike = 100
+
 // Target is where a packet is sent. Port 0 stands for any port.
 type Target struct {
 	To       netip.AddrPort
@@ -43,17 +48,21 @@ type Walk struct {
 	Direct bool
 	// Carrier, if set, is the IP protocol of a tunnel with no ports, in place of the target's.
 	Carrier uint8
+	// ClassOf, if set, tells which endpoints meet the same rules and routes. Follow
+	// then leaves out the ways to all but the first followedAlike of each class.
+	ClassOf func(netip.AddrPort) any
 
 	// Doubts are the rules that Follow could not judge, and that matter.
 	Doubts []*Rule
 	// Steps counts the rules that it looked at.
 	Steps int
 
-	rules   *Ruleset
-	host    *Host
-	calls   map[position]*position
-	futures map[state]future
-	copied  int // endings, into futures
+	rules    *Ruleset
+	host     *Host
+	calls    map[position]*position
+	futures  map[state]future
+	copied   int         // endings, into futures
+	followed map[any]int // by class
 }
 
 // groupOf returns the addresses that one stands for, if it is not exact.
@@ -118,6 +127,8 @@ type Packet struct {
 
 	walk   *Walk
 	others *alternative
+	// supposed marks a copy that only shows what might be. It is never left out.
+	supposed bool
 }
 
 // Step is a chain entered. Packets that part share the steps before that.
@@ -310,6 +321,13 @@ func (p *Packet) act(r *Rule) {
 	case Accept, Translate:
 		p.direct(r)
 		p.settled = p.settled || r.Action == Translate
+		if w := p.walk; r.Action == Translate && w.ClassOf != nil && !p.supposed {
+			class := w.ClassOf(p.To)
+			w.followed[class]++
+			if w.followed[class] > followedAlike {
+				p.Outcome = leftOut
+			}
+		}
 	case Masquerade:
 		p.Masqueraded, p.MasqueradedBy, p.settled, p.at = true, r, true, position{}
 	case Untrack:
