@@ -1,5 +1,6 @@
 // Package version holds the release that this binary was built from.
 package version
 
-// Version is set by the linker; a plain "go build" leaves the default.
-var Version = "0.0.0+dev"
+// Version is the one place that names the release: packaging/version.sh reads this line for the RPM.
+// It must start with a digit and have no hyphen, as RPM needs. "make VERSION=..." overrides it.
+var Version = "0.3.0"
