@@ -46,7 +46,7 @@ export SOURCE_DATE_EPOCH
 cp packaging/stillproxy.toml.5 "$sources/man"
 gzip -9n "$sources"/man/*
 
-find . -maxdepth 1 \( -name README.md -o -name docs \) -exec cp -rt "$sources/doc" {} +
+find . -maxdepth 1 \( -name README.md -o -name CHANGELOG.md -o -name docs \) -exec cp -rt "$sources/doc" {} +
 find examples -mindepth 1 -maxdepth 1 ! -name demo ! -name '*.go' -exec cp -rt "$sources/doc/examples" {} +
 
 # Every module that is linked in, and Go's own library, brings its licence texts.

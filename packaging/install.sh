@@ -41,10 +41,11 @@ for file in packaging/stillproxy*; do
 	esac
 done
 put 644 packaging/alerts.yml "$prefix/share/stillproxy/alerts.yml"
+put 644 packaging/dashboard.json "$prefix/share/stillproxy/dashboard.json"
 bin/stillproxy manual "$destdir$prefix/share/man/man8"
 bin/stillproxy completion bash >"$work/completion"
 put 644 "$work/completion" "$prefix/share/bash-completion/completions/stillproxy"
-find README.md docs examples -type f ! -path 'examples/demo/*' ! -name '*.go' | while read -r file; do
+find README.md CHANGELOG.md docs examples -type f ! -path 'examples/demo/*' ! -name '*.go' | while read -r file; do
 	put 644 "$file" "$prefix/share/doc/stillproxy/$file"
 done
 

@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"stillproxy/internal/testing/lab/labtest"
+	"stillproxy/internal/version"
 )
 
 // run returns all that a command prints, which must succeed.
@@ -59,6 +60,7 @@ func TestRPM(t *testing.T) {
 		"holds its files":                    holdsItsFiles,
 		"suits rpm 4.11":                     suitsOldRPM,
 		"has a static binary of its version": hasStaticBinary,
+		"upgrades the release before":        upgradesEarlierRelease,
 		"has each linked module's licence":   hasLicences,
 		"has valid settings":                 hasValidSettings,
 		"has sound man pages":                hasSoundManPages,
@@ -90,6 +92,8 @@ func holdsItsFiles(t *testing.T, b built) {
 		"-rw-r--r-- root /usr/lib/firewalld/services/stillproxy.xml ",
 		"-rw-r--r-- root /usr/lib/firewalld/services/stillproxy-publish.xml ",
 		"-rw-r--r-- root /usr/share/stillproxy/alerts.yml ",
+		"-rw-r--r-- root /usr/share/stillproxy/dashboard.json ",
+		"-rw-r--r-- root /usr/share/doc/stillproxy/CHANGELOG.md d",
 		"-rw-r--r-- root /usr/share/bash-completion/completions/stillproxy ",
 		"-rw-r--r-- root /usr/share/man/man8/stillproxy.8.gz d",
 		"-rw-r--r-- root /usr/share/man/man8/stillproxy-run.8.gz d",
@@ -134,8 +138,26 @@ func hasStaticBinary(t *testing.T, b built) {
 	if slices.ContainsFunc(file.Progs, func(p *elf.Prog) bool { return p.Type == elf.PT_INTERP }) {
 		t.Error("the binary needs a dynamic loader")
 	}
-	if got, want := run(t, b.binary(), "version"), b.query(t, "%{VERSION}"); !strings.Contains(got, want) {
+	if got, want := run(t, b.binary(), "version"), b.query(t, "%{VERSION}"); got != "stillproxy "+want+"\n" {
 		t.Errorf("package %s holds %s", want, got)
+	}
+}
+
+func upgradesEarlierRelease(t *testing.T, b built) {
+	const earlier = "0.0.0+310.ge2cb9a1"
+	now := b.query(t, "%{VERSION}")
+	if order := run(t, "rpm", "--eval", "%{lua:print(rpm.vercmp('"+now+"', '"+earlier+"'))}"); order != "1\n" {
+		t.Errorf("rpm does not take %s for newer than %s", now, earlier)
+	}
+}
+
+// This test's own binary is a plain build, with no version from the linker.
+func TestVersionHasOnePlace(t *testing.T) {
+	if got := run(t, "./version.sh"); got != version.Version+"\n" {
+		t.Errorf("version.sh prints %q, and a plain build has %q", got, version.Version)
+	}
+	if !strings.Contains(read(t, "../CHANGELOG.md"), "\n## "+version.Version+"\n") {
+		t.Errorf("the change log has no heading for %s", version.Version)
 	}
 }
 
@@ -154,7 +176,8 @@ func hasLicences(t *testing.T, b built) {
 func hasValidSettings(t *testing.T, b built) {
 	settings := filepath.Join(b.root, "etc/stillproxy/stillproxy.toml")
 	run(t, b.binary(), "check", "--config", settings)
-	uncommented := regexp.MustCompile(`(?m)^#(\w)`).ReplaceAllString(read(t, settings), "$1")
+	uncommented := regexp.MustCompile(`(?m)^#([\w\[])`).ReplaceAllString(read(t, settings), "$1")
+	labtest.Check(t, os.WriteFile(filepath.Join(filepath.Dir(settings), "announce.key"), []byte("the same secret on each peer"), 0o600))
 	labtest.Check(t, os.WriteFile(settings, []byte(uncommented), 0o644))
 	run(t, b.binary(), "check", "--config", settings)
 }

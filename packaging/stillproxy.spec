@@ -54,6 +54,7 @@ put 644 modprobe.conf             /usr/lib/modprobe.d/stillproxy.conf
 put 644 firewalld-service.xml     /usr/lib/firewalld/services/stillproxy.xml
 put 644 firewalld-publish.xml     /usr/lib/firewalld/services/stillproxy-publish.xml
 put 644 alerts.yml                /usr/share/stillproxy/alerts.yml
+put 644 dashboard.json            /usr/share/stillproxy/dashboard.json
 put 644 completion.bash           /usr/share/bash-completion/completions/stillproxy
 for page in man/*.gz; do
 	name=${page#man/}

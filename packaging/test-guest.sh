@@ -2,6 +2,13 @@
 # Takes the package through its whole life under real systemd, in a qemu guest of
 # each Debian release in GUESTS. The guests have no network.
 # It needs Debian on x86_64, and root. The steps are in guest/run.sh.
+#
+#   guest  Linux  nft    iptables  systemd  firewalld
+#   11     5.10   0.9.8  1.8.7     247      0.9.3
+#   12     6.1    1.0.6  1.8.9     252      1.3.3
+#   13     6.12   1.1.3  1.8.11    257      2.3
+#
+# Under emulation a guest takes 10 to 12 minutes.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 PATH=$PATH:/usr/sbin:/sbin

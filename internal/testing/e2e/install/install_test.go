@@ -10,6 +10,7 @@ import (
 	"testing"
 
 	"stillproxy/internal/testing/lab/labtest"
+	"stillproxy/internal/version"
 )
 
 func sh(t *testing.T, dir, script string, args ...string) string {
@@ -42,13 +43,14 @@ func TestMakeInstall(t *testing.T) {
 			sh(t, source, install, root)
 
 			settings := root + "/etc/stillproxy/stillproxy.toml"
-			sh(t, root, `"$1" version; "$1" check --config "$2"`, root+c.prefix+"/bin/stillproxy", settings)
+			sh(t, root, `"$1" version | grep -Fx "stillproxy $3"; "$1" check --config "$2"`,
+				root+c.prefix+"/bin/stillproxy", settings, version.Version)
 			sh(t, root, `PATH=/usr/bin:/bin "$1" --help | grep -e --publish`, root+c.prefix+"/libexec/stillproxy/stillproxy-export")
 			for _, path := range []string{
 				c.prefix + "/share/man/man8/stillproxy-run.8", c.prefix + "/share/man/man5/stillproxy.toml.5",
 				c.prefix + "/share/bash-completion/completions/stillproxy", c.prefix + "/share/doc/stillproxy/examples/tour/stillproxy.toml",
 				c.prefix + "/lib/systemd/system/stillproxy-export.timer", "/etc/stillproxy/services.d", c.prefix + "/share/stillproxy/alerts.yml",
-				c.prefix + "/lib/systemd/system-generators/stillproxy-generator", "/var/www/stillproxy",
+				c.prefix + "/lib/systemd/system-generators/stillproxy-generator", "/var/www/stillproxy", c.prefix + "/share/stillproxy/dashboard.json",
 				c.system + "/modules-load.d/stillproxy.conf", c.system + "/modprobe.d/stillproxy.conf", c.system + "/firewalld/services/stillproxy.xml",
 				c.system + "/firewalld/services/stillproxy-publish.xml",
 			} {
