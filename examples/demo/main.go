@@ -1,6 +1,7 @@
-// The demo shows a service address that times out under plain DNAT rules, and then stillproxy
-// serving it through an edit and a typo. It runs on a cluster of private network namespaces, and
-// leaves nothing behind. Start it as root with "make demo".
+// The demo has two parts. In a cluster, a service address times out under plain DNAT rules, and then
+// stillproxy serves it through an edit and a typo. Then three servers with no Kubernetes share one address,
+// and two of them die. It runs in private network namespaces, and leaves nothing behind.
+// Start it as root with "make demo".
 package main
 
 import (
@@ -45,8 +46,12 @@ func run(ctx context.Context, binary, example string) (err error) {
 	}
 	defer func() { err = cmp.Or(l.Close(), err) }() // A failed clean-up matters more than an interrupt.
 
-	s := &story{screen: screen{ctx: ctx}, Lab: l, example: example}
-	for _, scene := range []func(){s.introduce, s.timeOut, s.start, s.edit, s.typo, s.leave} {
+	s := &screen{ctx: ctx}
+	cluster, three := &story{screen: s, Lab: l, example: example}, &servers{screen: s, Lab: l}
+	for _, scene := range []func(){
+		cluster.introduce, cluster.timeOut, cluster.start, cluster.edit, cluster.typo, cluster.leave,
+		three.start, three.loseEndpoint, three.loseHolder,
+	} {
 		if scene(); s.stopped() {
 			break
 		}

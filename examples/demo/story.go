@@ -13,9 +13,9 @@ import (
 
 var service = lab.TCP("172.21.145.28:5000")
 
-// A story is the demo's scenes. Each checks what it claims.
+// A story is the scenes in the cluster. Each checks what it claims.
 type story struct {
-	screen
+	*screen
 	*lab.Lab
 	example string
 
@@ -24,7 +24,7 @@ type story struct {
 }
 
 func (s *story) introduce() {
-	fmt.Printf(`A flannel cluster in private network namespaces, on iptables-%s:
+	fmt.Printf(`WITH A CLUSTER: flannel, in private network namespaces, on iptables-%s
 
    node-a  10.62.66.223   pods a1 172.20.10.66,  a2 172.20.10.67
    node-b  10.62.66.224   pods b1 172.20.10.130, b2 172.20.10.131
@@ -58,9 +58,8 @@ func (s *story) start() {
 	s.do(s.findFile)
 	s.shell(s.NodeA, "grep -v '^#' "+s.file+" | grep .")
 	s.say("every node# stillproxy run &")
-	s.do(func() error { s.output(s.NodeA, s.log()); return nil })
-	s.shell(s.NodeA, "ip route get 172.21.145.28 | head -1")
 	s.connectEverywhere("b1")
+	s.say("For Kubernetes, the file is an export that follows the cluster's etcd.")
 }
 
 func (s *story) edit() {
@@ -88,7 +87,6 @@ func (s *story) typo() {
 	s.shell(s.NodeA, "sed -i s/^endpoints/endponts/ "+s.file)
 	s.showLogSince(before, "endponts")
 	s.do(func() error { _, err := s.NodeA.Daemons()[0].WaitState("degraded"); return err })
-	s.stillproxy(s.NodeA, "status", 1)
 	s.connectEverywhere("a2")
 	s.awaitAnswers(100)
 	s.do(func() error {
@@ -114,8 +112,6 @@ func (s *story) leave() {
 		}
 		return err
 	})
-	s.say("")
-	s.connect(s.NodeB, service, "")
 }
 
 func (s *story) findFile() error {
@@ -139,10 +135,17 @@ func (s *story) onEveryNode(script string) {
 }
 
 func (s *story) connectEverywhere(backend string) {
-	s.say("")
+	var names []string
 	for _, client := range append(s.Nodes(), s.A1, s.B1) {
-		s.connect(client, service, backend)
+		names = append(names, client.Name)
+		s.do(func() error {
+			if answer := client.Ask(service); answer.Backend != backend {
+				return fmt.Errorf("%s to %s: %s is not what should happen", client.Name, service, answer)
+			}
+			return nil
+		})
 	}
+	s.say("%s -> %s  all answered by %s", strings.Join(names, ", "), service.To, backend)
 }
 
 func (s *story) awaitAnswers(more int) {
