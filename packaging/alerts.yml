@@ -54,10 +54,10 @@ groups:
         annotations:
           summary: "Clients of {{ $labels.instance }} dial an address or port that nothing serves: see stillproxy status"
       - alert: StillproxyExportIsOld
-        expr: stillproxy_source_age_seconds{file=~".*/export.json"} > 120
+        expr: (stillproxy_source_age_seconds{file=~".*/export.json"} or stillproxy_source_age_seconds{format="published TOML"}) > 120
         labels: { severity: warning }
         annotations:
-          summary: "Exports fail on {{ $labels.instance }}: see journalctl -u stillproxy-export"
+          summary: "{{ $labels.file }} is not renewed on {{ $labels.instance }}: see the journal of stillproxy-export, -publish or -pull"
       # Nodes are scraped at different moments, so under steady change they always seem to differ. A difference
       # counts only if some node has lately kept one revision for 3 minutes: nodes that agree would have shown it.
       # With a scrape or evaluation interval above 1 minute, multiply all the times here.

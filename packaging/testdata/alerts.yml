@@ -15,6 +15,8 @@ tests:
       - { series: 'stillproxy_refused_total{instance="a",family="IPv4"}', values: 0+5x20 100+600x40 }
       - { series: 'stillproxy_source_age_seconds{instance="a",file="/s/export.json"}', values: 10x20 70+60x40 }
       - { series: 'stillproxy_source_age_seconds{instance="a",file="/s/web.toml"}', values: 9000x60 }
+      - { series: 'stillproxy_source_age_seconds{instance="b",file="/s/services.toml",format="published TOML"}', values: 10x20 70+60x40 }
+      - { series: 'stillproxy_source_age_seconds{instance="c",file="/s/services.toml",format="published TOML"}', values: 10x60 }
       - { series: 'stillproxy_revision_info{instance="a",revision="1"}', values: 1x60 }
       - { series: 'stillproxy_revision_info{instance="b",revision="2"}', values: _x20 1x40 }
       - { series: 'stillproxy_dns_upstream_up{instance="a",server="10.0.0.53:53"}', values: 1x20 0x40 }
@@ -79,7 +81,9 @@ tests:
         eval_time: 50m
         exp_alerts:
           - exp_labels: { severity: warning, instance: a, file: /s/export.json }
-            exp_annotations: { summary: "Exports fail on a: see journalctl -u stillproxy-export" }
+            exp_annotations: { summary: "/s/export.json is not renewed on a: see the journal of stillproxy-export, -publish or -pull" }
+          - exp_labels: { severity: warning, instance: b, file: /s/services.toml, format: published TOML }
+            exp_annotations: { summary: "/s/services.toml is not renewed on b: see the journal of stillproxy-export, -publish or -pull" }
       - alertname: StillproxyNodesDisagree
         eval_time: 50m
         exp_alerts:
