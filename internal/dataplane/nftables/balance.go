@@ -2,6 +2,7 @@ package nftables
 
 import (
 	"fmt"
+	"strconv"
 
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
@@ -27,8 +28,9 @@ func (s syntax) passing(tests []plan.Test) (r rule) {
 	return r
 }
 
+var toNetworkOrder = part("", &expr.Byteorder{SourceRegister: 1, DestRegister: 1, Op: expr.ByteorderHton, Len: 4, Size: 4})
+
 // below compares the number that has just been made.
 func below(n int) rule {
-	return part(fmt.Sprint("< ", n), &expr.Byteorder{SourceRegister: 1, DestRegister: 1, Op: expr.ByteorderHton, Len: 4, Size: 4},
-		compare(expr.CmpOpLt, be32(uint32(n))))
+	return join(toNetworkOrder, part("< "+strconv.Itoa(n), compare(expr.CmpOpLt, be32(uint32(n)))))
 }

@@ -36,9 +36,6 @@ func BenchmarkTable(b *testing.B) {
 		"affinity": func(s *services.Service) { s.Affinity = services.AffinityClientIP },
 	} {
 		for _, n := range []int{1000, 10_000} {
-			if kind == "affinity" {
-				n /= 10 // The kernel takes quadratic time over their sets.
-			}
 			p := plan.New(services.IPv4, manyServices(n, edit), nil, hosts()[0])
 			var kernel *backend.Engine
 			start := func() {

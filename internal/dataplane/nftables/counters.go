@@ -131,8 +131,8 @@ func FullAffinity(p *plan.Plan) (warnings []conditions.Condition) {
 	})
 	for _, name := range slices.SortedFunc(maps.Keys(full), services.Name.Compare) {
 		warnings = append(warnings, p.Catalog.Find(name).Condition(backend.AffinityFull, services.KeyAffinity,
-			"a session affinity set is full: the kernel remembers %d clients for each endpoint, and further ones connect without affinity; "+
-				"add endpoints, or shorten session_affinity_timeout", maxClients))
+			"a session affinity set is full: the kernel remembers %d new clients for each endpoint within the timeout, and further ones "+
+				"connect without affinity; add endpoints, or shorten session_affinity_timeout", maxClients))
 	}
 	return warnings
 }

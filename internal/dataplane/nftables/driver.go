@@ -3,10 +3,7 @@ package nftables
 import (
 	"context"
 	"slices"
-	"strings"
 	"time"
-
-	"github.com/google/nftables"
 
 	"stillproxy/internal/conditions"
 	"stillproxy/internal/dataplane/backend"
@@ -27,16 +24,16 @@ type driver struct {
 	reader
 	backend.Watcher // nil until the first sync
 
-	plan     *plan.Plan
-	hairpins hairpins
-	scope    backend.Scope // of the read that the next commit follows, if any
+	plan   *plan.Plan
+	shared map[backend.Key]int // see table.shared
+	scope  backend.Scope       // of the read that the next commit follows, if any
 
 	unwatched error // why the kernel refused the rules that log samples
 }
 
 // New returns the back end for our table. It opens no socket until it is first used.
 func New(family services.Family, hooks backend.Hooks) *backend.Engine {
-	e := backend.NewEngine(&driver{reader: reader{family: family}}, hooks)
+	e := backend.NewEngine(&driver{reader: reader{family: family}, shared: map[backend.Key]int{}}, hooks)
 	// The kernel's list of a set may skip elements while the set changes.
 	e.WaitsForReads = true
 	e.Patience = 5 * time.Minute
@@ -73,30 +70,32 @@ func (d *driver) Close() {
 // Compile costs as much as the change.
 func (d *driver) Compile(delta plan.Delta) backend.Update {
 	d.plan = delta.To
-	before, after, more := newTable(d.family), newTable(d.family), hairpins{}
+	before, after := newTable(d.family), newTable(d.family)
 	if delta.From != nil && delta.HostChanged() {
 		before.addFrame(delta.From.Host)
 		after.addFrame(delta.To.Host)
 	}
-	if delta.From != nil {
+	if delta.From != nil && delta.StraysChanged() {
 		before.addStrays(delta.From)
 		after.addStrays(delta.To)
 	}
 	for _, c := range delta.Services {
 		before.addService(c.Before)
 		after.addService(c.After)
-		more.add(c.Before, -1)
-		more.add(c.After, 1)
 	}
-	for addr, n := range more {
-		if d.hairpins[addr] > 0 {
-			before.addHairpin(addr)
+	// A shared object is written for its first use, and deleted after its last.
+	for k, n := range after.shared {
+		if d.shared[k] > 0 {
+			before.objects[k] = after.objects[k]
 		}
-		d.hairpins[addr] += n
-		if d.hairpins[addr] > 0 {
-			after.addHairpin(addr)
+		d.shared[k] += n
+	}
+	for k, n := range before.shared {
+		d.shared[k] -= n
+		if d.shared[k] > 0 {
+			after.objects[k] = before.objects[k]
 		} else {
-			delete(d.hairpins, addr)
+			delete(d.shared, k)
 		}
 	}
 	return backend.Update{Before: before.done(), After: after.done()}
@@ -110,7 +109,7 @@ func (d *driver) Read(scope backend.Scope) func(context.Context) error {
 
 func (d *driver) Compare() (backend.Update, error) {
 	u := backend.Update{Before: backend.Objects{}}
-	u.After, d.hairpins = wholeTable(d.plan)
+	u.After, d.shared = wholeTable(d.plan)
 	remembers := func(set string) bool { return frameSets[set] == nil && !IsWatch(set) }
 	// After lost events, a new table would be written without events, and leave the same doubt.
 	if len(u.After) > maxRead && !slices.ContainsFunc(namesOf(u.After, setKind), remembers) && d.scope != backend.Unseen {
@@ -155,44 +154,19 @@ func (d *driver) commit(u backend.Update) (w backend.Written, reset backend.Coun
 	if size == 0 {
 		return w, nil, nil
 	}
-	clients, err := d.clientsToRenew(u)
+	clients, err := d.changeClients(u)
 	if err != nil {
 		return w, nil, err
 	}
-	for _, list := range clients {
+	for _, list := range clients.forget {
+		size += len(list)
+	}
+	for _, list := range clients.add {
 		size += len(list)
 	}
 	removed := tally{u.Before, backend.Counts{}}
 	own := backend.OwnWrite{Scope: backend.Anything, Commits: 1, Large: size > maxWatched, Visit: removed.addEvent}
 	return w, removed.counts, d.Write(own, func() error { return d.writer(TableName).write(u, clients) })
-}
-
-// clientsToRenew returns, by affinity set, the clients whose rule an update rewrites.
-// One would keep its first timeout, and once it has longer left than that, the kernel
-// refuses to load the saved ruleset.
-func (r reader) clientsToRenew(u backend.Update) (map[string][]nftables.SetElement, error) {
-	clients, read := map[string][]nftables.SetElement{}, map[string]bool{}
-	for _, name := range namesOf(u.After, chainKind) {
-		c := chainIn(u.After, name)
-		if c.clients == "" {
-			continue
-		}
-		// A release that kept a set for each port named it after the chain.
-		ofPort := "clients/" + strings.TrimPrefix(name, "to/")
-		for from, exists := range map[string]bool{c.clients: !u.After.Has(setKey(c.clients)), ofPort: u.Before.Has(setKey(ofPort))} {
-			if !exists || read[from] {
-				continue
-			}
-			read[from] = true
-			err := r.eachElement(from, func(k backend.Key, _ backend.Object, _ []byte) {
-				clients[c.clients] = append(clients[c.clients], nftables.SetElement{Key: []byte(k.Element), Timeout: c.sticky})
-			})
-			if err != nil {
-				return nil, err
-			}
-		}
-	}
-	return clients, nil
 }
 
 func (d *driver) Refused() (uint64, error) {

@@ -193,6 +193,15 @@ func TestEndpointsAreNotRepeatedForEachOfManyAddresses(t *testing.T) {
 	}
 }
 
+// The kernel loads sets in quadratic time.
+func TestSetsDoNotGrowWithTheServices(t *testing.T) {
+	catalog := manyServices(1000, func(s *services.Service) { s.Affinity = services.AffinityClientIP })
+	part := partOf(plan.New(services.IPv4, catalog, nil, plan.Host{}), catalog.Services())
+	if n := len(namesOf(part, setKind)); n == 0 || n > 200 {
+		t.Errorf("5,000 endpoints with affinity have %d sets", n)
+	}
+}
+
 func TestLargeWriteMakesNoEventsForTheOtherFamily(t *testing.T) {
 	inside(t, func(t *testing.T) {
 		other, err := netfilter.Subscribe()

@@ -2,6 +2,7 @@ package nftables
 
 import (
 	"encoding/binary"
+	"fmt"
 	"net/netip"
 	"slices"
 	"strconv"
@@ -20,6 +21,7 @@ const (
 	addressField field = iota
 	protocolField
 	portField
+	markField
 	verdictField
 )
 
@@ -27,7 +29,7 @@ func (s syntax) datatype(fields []field) nftables.SetDatatype {
 	var types []nftables.SetDatatype
 	for _, f := range fields {
 		address := [...]nftables.SetDatatype{nftables.TypeIPAddr, nftables.TypeIP6Addr}[s.family]
-		types = append(types, [...]nftables.SetDatatype{address, nftables.TypeInetProto, nftables.TypeInetService, nftables.TypeVerdict}[f])
+		types = append(types, [...]nftables.SetDatatype{address, nftables.TypeInetProto, nftables.TypeInetService, nftables.TypeMark, nftables.TypeVerdict}[f])
 	}
 	if len(types) == 1 {
 		return types[0]
@@ -88,6 +90,8 @@ func (s syntax) fieldsText(fields []field, data string) string {
 			words = append(words, parseProtocol(data[0]).String())
 		case portField:
 			words = append(words, strconv.Itoa(int(data[0])<<8|int(data[1])))
+		case markField:
+			words = append(words, fmt.Sprintf("%#x", wordIn(data)))
 		case verdictField:
 			return "goto " + data
 		}

@@ -29,9 +29,14 @@ const (
 	chainSNATHost    = "snat-host"
 
 	setHairpins = "hairpins"
+	setStrays   = "strays"
 	// No rule uses setHealthPorts. It lists the health check node ports, for an operator to see.
 	setHealthPorts = "health-check-nodeports"
-	// setFull holds what was dialled by clients for whom an affinity set had no room.
+	// No rule uses setServers. It has the id and the timeout of each server with affinity, for the next start to see.
+	setServers = "affinity-servers"
+	// setAdmitted limits the new clients of each service with affinity.
+	setAdmitted = "affinity-admitted"
+	// setFull holds what was dialled by clients that were not admitted.
 	setFull = "affinity-full"
 )
 
@@ -98,7 +103,10 @@ var frameSets = func() map[string]*set {
 	sets := map[string]*set{
 		setHairpins:    {key: []field{addressField, addressField}},
 		setHealthPorts: {key: nodePortSpace.fields()},
-		setFull:        {key: addressSpace.fields(), dynamic: true},
+		setFull:        {key: addressSpace.fields(), dynamic: true, size: 1 << 16},
+		setServers:     {key: []field{markField, markField}, data: []field{markField, markField}},
+		setAdmitted:    {key: []field{markField}, dynamic: true, size: 1 << 20},
+		setStrays:      {key: []field{addressField, portField}},
 	}
 	for _, sp := range spaces {
 		jumps := &set{key: sp.fields(), data: []field{verdictField}, interval: sp.isRange()}

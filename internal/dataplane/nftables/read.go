@@ -8,7 +8,6 @@ import (
 	"slices"
 
 	"github.com/google/nftables"
-	"github.com/google/nftables/expr"
 	"github.com/google/nftables/userdata"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
@@ -147,7 +146,7 @@ func (s syntax) spell(raw []byte, wanted []rule, place int) rule {
 	const near = 16 // keeps the time for a long chain linear
 	for distance := range near {
 		for _, i := range [...]int{place - distance, place + distance} {
-			if i >= 0 && i < len(wanted) && s.matches(wanted[i], raw) {
+			if i >= 0 && i < len(wanted) && matches(wanted[i], raw) {
 				return wanted[i]
 			}
 		}
@@ -181,19 +180,19 @@ func (s syntax) fits(want *set, found []byte) bool {
 }
 
 // matches reports whether a rule of the kernel's is the wanted one.
-func (s syntax) matches(want rule, raw []byte) bool {
+func matches(want rule, raw []byte) bool {
 	code := want.code
 	for _, found := range netfilter.All(netfilter.Get(raw, unix.NFTA_RULE_EXPRESSIONS)) {
 		if len(code) == 0 {
 			return false
 		}
-		wanted, err := expr.Marshal(netfilter.Family(s.family), code[0])
+		wanted := netfilter.Get(code, unix.NFTA_LIST_ELEM)
 		name := netfilter.Text(wanted, unix.NFTA_EXPR_NAME)
-		if err != nil || netfilter.Text(found, unix.NFTA_EXPR_NAME) != name ||
+		if netfilter.Text(found, unix.NFTA_EXPR_NAME) != name ||
 			!sameAttributes(name, netfilter.Get(wanted, unix.NFTA_EXPR_DATA), netfilter.Get(found, unix.NFTA_EXPR_DATA)) {
 			return false
 		}
-		code = code[1:]
+		code = code[unix.SizeofNlAttr+len(wanted):]
 	}
 	return len(code) == 0
 }

@@ -6,7 +6,6 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
-	"time"
 
 	"stillproxy/internal/dataplane/backend"
 	"stillproxy/internal/plan"
@@ -14,11 +13,6 @@ import (
 )
 
 const (
-	// maxClients is the size of each affinity set. The kernel takes the low 16 bits
-	// as the room to start with, so a multiple of 65,536 starts small.
-	maxClients = 1 << 16
-	// fullMemory is how long a client that found no room is reported.
-	fullMemory = time.Minute
 	// maxComment is nft's limit.
 	maxComment = 128
 	// A chain picks among this many endpoints. More are split over further chains.
@@ -26,9 +20,6 @@ const (
 	// Each frontend of an ordinary port repeats its endpoints. More share a chain.
 	maxFrontends = 8
 )
-
-// clientSet defines each affinity set.
-var clientSet = &set{key: []field{addressField}, dynamic: true}
 
 // portWriter adds one port of a service to a table.
 type portWriter struct {
@@ -49,6 +40,7 @@ func (t *table) addService(s *plan.Service) {
 		for _, f := range w.port.Frontends {
 			w.addFrontend(f)
 		}
+		w.addHairpins()
 	}
 }
 
@@ -165,16 +157,25 @@ func (w portWriter) pick(job string, targets []plan.Target, otherwise rule) stri
 			return
 		}
 		w.add(name, jump(chainClaim))
-		for _, t := range w.service.Remembering(targets) {
-			w.add(name, key(w.source()).inSet(w.clients(t)), w.sendTo(t))
+		if w.service.Sticky > 0 {
+			w.addAffinity(name, targets)
 		}
-		for _, c := range w.service.Choices(targets) {
-			w.add(name, w.passing(c.Tests), w.sendTo(c.Target))
-		}
-		if w.service.Balance == services.BalanceRandom {
-			w.choose(name, targets, 0)
-		}
+		w.balance(name, targets, w.sendTo)
 	})
+}
+
+// balance adds the rules that pick a target, each of which ends as send says.
+func (w portWriter) balance(name string, targets []plan.Target, send func(plan.Target) rule) {
+	if w.service.Balance == services.BalanceRandom {
+		w.choose(name, targets, send, 0)
+	}
+	sends := map[plan.Target]rule{}
+	for _, c := range w.service.Choices(targets) {
+		if sends[c.Target].code == nil {
+			sends[c.Target] = send(c.Target)
+		}
+		w.add(name, w.passing(c.Tests), sends[c.Target])
+	}
 }
 
 func (w portWriter) allow() string {
@@ -189,7 +190,7 @@ func (w portWriter) allow() string {
 
 // choose picks at random, by weight. Many targets are split by a hash of each, so that a
 // connection meets few rules and a change rewrites few chains.
-func (w portWriter) choose(name string, targets []plan.Target, depth int) {
+func (w portWriter) choose(name string, targets []plan.Target, send func(plan.Target) rule, depth int) {
 	groups := slices.Collect(slices.Chunk(targets, 1))
 	if len(targets) > maxChoices && depth < 6 {
 		groups = make([][]plan.Target, 16)
@@ -202,51 +203,26 @@ func (w portWriter) choose(name string, targets []plan.Target, depth int) {
 	for digit, group := range groups {
 		switch share := plan.Weight(group); {
 		case len(group) == 1:
-			w.add(name, chance(share, left), w.sendTo(group[0]))
+			w.add(name, chance(share, left), send(group[0]))
 		case len(group) > 1:
 			// No port's name has a dot.
-			below := w.once(fmt.Sprintf("%s.%x", name, digit), func(below string) { w.choose(below, group, depth+1) })
+			below := w.once(fmt.Sprintf("%s.%x", name, digit), func(below string) { w.choose(below, group, send, depth+1) })
 			w.add(name, chance(share, left), goTo(below))
 		}
 		left -= plan.Weight(group)
 	}
 }
 
-// clients names the set of a target's clients, which all ports of the service share.
-func (w portWriter) clients(t plan.Target) string {
-	return "clients/" + w.service.Name.String() + "/" + strings.ReplaceAll(string(t.Server), ":", "-")
-}
-
 func (w portWriter) sendTo(t plan.Target) rule {
-	send := join(speaks(w.port.Protocol), count, w.translate(t.Address, w.port.Span > 0))
-	if w.service.Sticky == 0 {
-		return send
-	}
-	to := fmt.Sprintf("%s/%s_%d", w.name("to"), strings.ReplaceAll(t.Address.Addr().String(), ":", "-"), t.Address.Port())
-	return goTo(w.once(to, func(name string) {
-		clients := w.clients(t)
-		w.chains[name].clients, w.chains[name].sticky = clients, w.service.Sticky
-		w.objects[setKey(clients)] = backend.Object{Detail: clientSet}
-		w.add(name, remember(key(w.source()), clients, w.service.Sticky), send)
-		w.add(name, remember(addressSpace.key(w.destination(), port), setFull, fullMemory))
-		w.add(name, send)
-	}))
+	return join(speaks(w.port.Protocol), count, w.translate(t.Address, w.port.Span > 0))
 }
 
-// hairpins counts the ports that need each address, as services share endpoints.
-type hairpins map[netip.Addr]int
-
-func (h hairpins) add(s *plan.Service, times int) {
-	if s == nil {
-		return
-	}
-	for i := range s.Ports {
-		port := &s.Ports[i]
-		targets, only := onlyTargets(port)
-		for _, addr := range port.Hairpins {
-			if _, found := slices.BinarySearchFunc(targets, addr, func(t plan.Target, a netip.Addr) int { return t.Address.Addr().Compare(a) }); found || !only {
-				h[addr] += times
-			}
+func (w portWriter) addHairpins() {
+	targets, only := onlyTargets(w.port)
+	for _, addr := range w.port.Hairpins {
+		_, found := slices.BinarySearchFunc(targets, addr, func(t plan.Target, a netip.Addr) int { return t.Address.Addr().Compare(a) })
+		if found || !only {
+			w.share(elementKey(setHairpins, strings.Repeat(string(addr.AsSlice()), 2)))
 		}
 	}
 }
@@ -261,8 +237,4 @@ func onlyTargets(port *plan.Port) (targets []plan.Target, only bool) {
 		return port.Local.Targets, true
 	}
 	return nil, false
-}
-
-func (t *table) addHairpin(addr netip.Addr) {
-	t.objects[elementKey(setHairpins, strings.Repeat(string(addr.AsSlice()), 2))] = backend.Object{}
 }

@@ -2,8 +2,6 @@ package nftables
 
 import (
 	"fmt"
-	"net/netip"
-	"strings"
 
 	"github.com/google/nftables/expr"
 
@@ -62,11 +60,4 @@ func (s syntax) snat(to any, load expr.Any) rule {
 	nat := s.dnat()
 	nat.Type = expr.NATTypeSourceNAT
 	return part(fmt.Sprint("snat to ", to), load, nat)
-}
-
-// notIn needs a range of at least one bit.
-func (v value) notIn(r netip.Prefix) rule {
-	in := v.in(r)
-	in.code[len(in.code)-1].(*expr.Cmp).Op = expr.CmpOpNeq
-	return part(strings.Replace(in.text, v.text, v.text+" !=", 1), in.code...)
 }

@@ -2,11 +2,13 @@ package nftables
 
 import (
 	"fmt"
+	"net/netip"
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
+	"stillproxy/internal/dataplane/backend"
 	"stillproxy/internal/plan"
 	"stillproxy/services"
 )
@@ -25,14 +27,17 @@ func (t *table) addStrays(p *plan.Plan) {
 		t.add(chainStray, t.destination().is(addr, addr.AsSlice()), drop)
 	}
 	for _, at := range p.Strays() {
-		ports := sourcePort.is(at.First, be16(at.First))
-		if at.Last > at.First {
-			ports = part(fmt.Sprintf("th sport %d-%d", at.First, at.Last),
-				sourcePort.Load(1), compare(expr.CmpOpGte, be16(at.First)), compare(expr.CmpOpLte, be16(at.Last)))
+		if at.Last == at.First {
+			t.objects[elementKey(setStrays, targetData(netip.AddrPortFrom(at.Address, at.First)))] = backend.Object{}
+			t.add(chainStray)
+			continue
 		}
+		ports := part(fmt.Sprintf("th sport %d-%d", at.First, at.Last),
+			sourcePort.Load(1), compare(expr.CmpOpGte, be16(at.First)), compare(expr.CmpOpLte, be16(at.Last)))
 		t.add(chainStray, t.source().is(at.Address, at.Address.AsSlice()), ports, drop)
 	}
 	if t.chains[chainStray] != nil {
+		t.add(chainStray, key(t.source(), sourcePort).inSet(setStrays), drop)
 		unknown := ct("ct state", expr.CtKeySTATE, 4).hasBit("invalid,new", expr.CtStateBitINVALID|expr.CtStateBitNEW)
 		t.add("stray-guard", unknown, tcpFlags(ack, ack), goTo(chainStray)).hook = &hook{nftables.ChainTypeFilter, unix.NF_INET_FORWARD, -1}
 	}

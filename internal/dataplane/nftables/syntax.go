@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"slices"
 	"strings"
 	"time"
 
@@ -19,21 +20,26 @@ import (
 // would compile that. A table that was saved and loaded again thus equals ours.
 type rule struct {
 	text string
-	code []expr.Any
+	code []byte // the list of expressions, as the kernel takes it
 }
 
-func part(text string, code ...expr.Any) rule { return rule{text, code} }
+func part(text string, code ...expr.Any) rule {
+	encoded := make([]byte, 0, 256)
+	for _, e := range code {
+		encoded = encode(encoded, e)
+	}
+	return rule{text, slices.Clone(encoded)}
+}
 
-func join(parts ...rule) (r rule) {
-	var words []string
+func join(parts ...rule) rule {
+	words, code := make([]string, 0, 8), make([][]byte, 0, 8)
 	for _, p := range parts {
-		r.code = append(r.code, p.code...)
+		code = append(code, p.code)
 		if p.text != "" {
 			words = append(words, p.text)
 		}
 	}
-	r.text = strings.Join(words, " ")
-	return r
+	return rule{strings.Join(words, " "), slices.Concat(code...)}
 }
 
 // syntax spells what differs between the families.
@@ -92,7 +98,7 @@ func key(values ...value) rule {
 	for i, v := range values {
 		text, fields[i] = text+" . "+v.text, v.Field
 	}
-	return rule{text[len(" . "):], netfilter.Load(fields...)}
+	return part(text[len(" . "):], netfilter.Load(fields...)...)
 }
 
 var compare, bitwise = netfilter.Compare, netfilter.Bitwise
@@ -105,25 +111,37 @@ func (v value) hasBit(text string, bit uint32) rule {
 	return part(v.text+" "+text, v.Load(1), bitwise(native(bit), native(0)), compare(expr.CmpOpNeq, native(0)))
 }
 
-func (v value) in(r netip.Prefix) rule {
+func (v value) in(r netip.Prefix) rule { return v.against(r, " ", expr.CmpOpEq) }
+
+// notIn needs a range of at least one bit.
+func (v value) notIn(r netip.Prefix) rule { return v.against(r, " != ", expr.CmpOpNeq) }
+
+func (v value) against(r netip.Prefix, sign string, op expr.CmpOp) rule {
 	address, whole := r.Addr().AsSlice(), uint32(r.Bits()/8)
 	switch load := v.Load(1); {
 	case r.Bits() == 0:
 		return rule{}
 	case r.IsSingleIP():
-		return v.is(r.Addr(), address)
+		return part(v.text+sign+r.Addr().String(), load, compare(op, address))
 	case r.Bits()%8 == 0:
 		if header, loaded := load.(*expr.Payload); loaded {
 			header.Len = whole
 		}
-		return part(v.text+" "+r.String(), load, compare(expr.CmpOpEq, address[:whole]))
+		return part(v.text+sign+r.String(), load, compare(op, address[:whole]))
 	default:
 		mask := net.CIDRMask(r.Bits(), r.Addr().BitLen())
-		return part(v.text+" "+r.String(), load, bitwise(mask, make([]byte, len(mask))), compare(expr.CmpOpEq, address))
+		return part(v.text+sign+r.String(), load, bitwise(mask, make([]byte, len(mask))), compare(op, address))
 	}
 }
 
-func speaks(p services.Protocol) rule { return protocol.is(p, []byte{protocolNumbers[p]}) }
+var spoken = func() (rules []rule) {
+	for p, number := range protocolNumbers {
+		rules = append(rules, protocol.is(services.Protocol(p), []byte{number}))
+	}
+	return rules
+}()
+
+func speaks(p services.Protocol) rule { return spoken[p] }
 
 func toPort(n uint16) rule { return port.is(n, be16(n)) }
 
@@ -238,10 +256,19 @@ func (r rule) through(verdictMap string) rule {
 	return join(r, part("vmap @"+verdictMap, &expr.Lookup{SourceRegister: 1, SetName: verdictMap, IsDestRegSet: true}))
 }
 
-// remember ends its rule without a match when the set is full.
-func remember(k rule, set string, timeout time.Duration) rule {
-	return join(part("update @"+set+" {"), k, part(fmt.Sprintf("timeout %ds }", timeout/time.Second),
-		&expr.Dynset{SrcRegKey: 1, SetName: set, Operation: unix.NFT_DYNSET_OP_UPDATE, Timeout: timeout}))
+// remember ends its rule without a match when the set is full, or the key is over its limit.
+func remember(k rule, set string, timeout time.Duration, limits ...*expr.Limit) rule {
+	text := fmt.Sprintf("timeout %ds", timeout/time.Second)
+	update := &expr.Dynset{SrcRegKey: 1, SetName: set, Operation: unix.NFT_DYNSET_OP_UPDATE, Timeout: timeout}
+	for _, l := range limits {
+		text, update.Exprs = text+" "+limitText(l), []expr.Any{l}
+	}
+	return join(part("update @"+set+" {"), k, part(text+" }", update))
+}
+
+func limitText(l *expr.Limit) string {
+	unit := map[expr.LimitTime]string{expr.LimitTimeSecond: "second", expr.LimitTimeHour: "hour"}[l.Unit]
+	return fmt.Sprintf("limit rate %d/%s burst %d packets", l.Rate, unit, l.Burst)
 }
 
 func (s syntax) dnat() *expr.NAT {

@@ -12,7 +12,7 @@
 //	      external/*   a Local policy for external addresses and node ports
 //	      pick/*       picks an endpoint; local/* picks a local one
 //	      allow/*      allow_from
-//	      to/*         an endpoint with affinity; all its ports share one @clients/*
+//	      pick/*.new   picks for a client that affinity does not know yet, and adds it to @clients/*
 //	prerouting-unused, output-unused     behind other programs' NAT: look once more, then refuse the rest of the service range
 //	postrouting ─ source                 masquerades, by what the client dialled
 //	└─ snat/*                            source_address
@@ -25,15 +25,14 @@
 // empty slot passes it on. That is even for any n, and a change to such a port
 // touches no rule and no jump, so the kernel need not validate the table again.
 //
-// The names never change: a new release takes over the table of the old one under
-// running traffic, with the clients that it remembers.
+// A new release takes over the table of the old one under running traffic, with the
+// clients that it remembers.
 package nftables
 
 import (
 	"cmp"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/google/nftables"
 
@@ -71,6 +70,8 @@ type table struct {
 	// objects lacks the chains until done is called.
 	objects backend.Objects
 	chains  map[string]*chain
+	// shared counts the uses of each object that several services may need.
+	shared map[backend.Key]int
 }
 
 type set struct {
@@ -79,7 +80,7 @@ type set struct {
 	counted   bool
 	// dynamic means that packets add the elements, which are then no part of a table.
 	dynamic bool
-	size    int // of a dynamic set, if not maxClients
+	size    int // of a dynamic set
 }
 
 type chain struct {
@@ -88,9 +89,6 @@ type chain struct {
 	owner services.Name
 	// rangePort is the first port of a range, which a rule that translates leaves out.
 	rangePort uint16
-	// clients is the affinity set that the chain adds to, if any, and sticky its timeout.
-	clients string
-	sticky  time.Duration
 }
 
 type hook struct {
@@ -100,7 +98,13 @@ type hook struct {
 }
 
 func newTable(family services.Family) *table {
-	return &table{syntax{family}, backend.Objects{}, map[string]*chain{}}
+	return &table{syntax{family}, backend.Objects{}, map[string]*chain{}, map[backend.Key]int{}}
+}
+
+// share adds a hairpin or a set of clients.
+func (t *table) share(k backend.Key) {
+	t.shared[k]++
+	t.objects[k] = backend.Object{Detail: clientSet}
 }
 
 // done returns the table's objects.
@@ -116,9 +120,9 @@ func (t *table) done() backend.Objects {
 	return t.objects
 }
 
-// wholeTable returns the objects of a plan, and how often each hairpin occurs in it.
-func wholeTable(p *plan.Plan) (backend.Objects, hairpins) {
-	t, uses, size := newTable(p.Family), hairpins{}, p.Catalog.Size()
+// wholeTable returns the objects of a plan, and the uses of those that are shared.
+func wholeTable(p *plan.Plan) (backend.Objects, map[backend.Key]int) {
+	t, size := newTable(p.Family), p.Catalog.Size()
 	t.objects = make(backend.Objects, (size.Ports+size.Endpoints)*size.Proxied[p.Family]/max(1, size.Services))
 	t.objects[tableKey] = backend.Object{}
 	t.addFrame(p.Host)
@@ -126,12 +130,8 @@ func wholeTable(p *plan.Plan) (backend.Objects, hairpins) {
 	t.addStrays(p)
 	for s := range p.Services() {
 		t.addService(s)
-		uses.add(s, 1)
 	}
-	for addr := range uses {
-		t.addHairpin(addr)
-	}
-	return t.done(), uses
+	return t.done(), t.shared
 }
 
 // namesOf lists the objects of one kind.

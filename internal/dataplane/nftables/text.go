@@ -2,7 +2,6 @@ package nftables
 
 import (
 	"bytes"
-	"cmp"
 	"fmt"
 	"slices"
 	"strconv"
@@ -27,7 +26,7 @@ func Text(p *plan.Plan) []byte {
 		}
 		switch {
 		case s.dynamic:
-			lines = append(lines, "size "+strconv.Itoa(cmp.Or(s.size, maxClients)), "flags dynamic,timeout")
+			lines = append(lines, "size "+strconv.Itoa(s.size), "flags dynamic,timeout")
 		case s.interval:
 			lines = append(lines, "flags interval")
 		case s.counted:

@@ -117,10 +117,9 @@ func (t *table) addWatch() {
 // limits also adds the sets that they need.
 func (t *table) limits(sample plan.Sample) (all rule) {
 	for i, l := range sample.Limits() {
-		limit := part(fmt.Sprintf("limit rate %d/second burst %[1]d packets", l.PerSecond),
-			&expr.Limit{Rate: uint64(l.PerSecond), Unit: expr.LimitTimeSecond, Burst: uint32(l.PerSecond)})
+		limit := &expr.Limit{Rate: uint64(l.PerSecond), Unit: expr.LimitTimeSecond, Burst: uint32(l.PerSecond)}
 		if !l.Keyed() {
-			all = join(all, limit)
+			all = join(all, part(limitText(limit), limit))
 			continue
 		}
 		// The kernel walks all of a set's room every second, so that is small. A full set logs no new key.
@@ -134,8 +133,7 @@ func (t *table) limits(sample plan.Sample) (all rule) {
 		}
 		name := fmt.Sprint(watchPrefix, "-", sample, "-", i)
 		t.objects[setKey(name)] = backend.Object{Detail: definition}
-		update := &expr.Dynset{SrcRegKey: 1, SetName: name, Operation: unix.NFT_DYNSET_OP_UPDATE, Timeout: time.Second, Exprs: limit.code}
-		all = join(all, part("update @"+name+" {"), key(values...), part("timeout 1s "+limit.text+" }", update))
+		all = join(all, remember(key(values...), name, time.Second, limit))
 	}
 	return all
 }

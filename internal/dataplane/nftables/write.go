@@ -1,12 +1,12 @@
 package nftables
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"slices"
 
 	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
 	"github.com/google/nftables/userdata"
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
@@ -43,9 +43,9 @@ func (w *writer) commit(first ...netlink.Message) error {
 	return nil
 }
 
-// write commits an update, and fills some affinity sets anew. One that writes the
+// write commits an update, and the changes to clients that it needs. One that writes the
 // table itself starts from no table at all.
-func (w *writer) write(u backend.Update, clients map[string][]nftables.SetElement) error {
+func (w *writer) write(u backend.Update, clients clientChanges) error {
 	if u.After.Has(tableKey) {
 		w.DelTable(w.AddTable(w.table))
 		w.AddTable(w.table)
@@ -72,15 +72,19 @@ func (w *writer) write(u backend.Update, clients map[string][]nftables.SetElemen
 		}
 		errs = append(errs, w.AddSet(s, nil))
 	}
-	for name, list := range clients {
+	for name, list := range clients.forget {
+		// To delete a client that has just expired would fail, so each is added first.
 		s := w.set(name, clientSet)
-		w.FlushSet(s)
-		errs = append(errs, w.SetAddElements(s, list))
+		errs = append(errs, w.SetAddElements(s, list), w.SetDeleteElements(s, list))
+	}
+	for name, list := range clients.add {
+		errs = append(errs, w.SetAddElements(w.set(name, clientSet), list))
 	}
 	first, err := netfilter.Take(&w.Conn)
+	messages := slices.Concat(first, deletions, additions)
 	for _, name := range chains {
 		for _, r := range chainIn(u.After, name).rules {
-			w.AddRule(&nftables.Rule{Table: w.table, Chain: w.chain(name, nil), Exprs: r.code})
+			messages = append(messages, w.message(unix.NFT_MSG_NEWRULE, unix.NFTA_RULE_CHAIN, name, unix.NFTA_RULE_EXPRESSIONS, r.code))
 		}
 	}
 	for _, name := range namesOf(u.Before, setKind) {
@@ -94,7 +98,17 @@ func (w *writer) write(u backend.Update, clients map[string][]nftables.SetElemen
 	if err := errors.Join(append(errs, err)...); err != nil {
 		return err
 	}
-	return w.commit(slices.Concat(first, deletions, additions)...)
+	return w.commit(messages...)
+}
+
+// message adds a list to a chain or a set, or deletes it there. The kinds are those of the attributes.
+func (w *writer) message(kind netlink.HeaderType, nameKind uint16, name string, listKind uint16, list []byte) netlink.Message {
+	data := append(make([]byte, 0, 40+len(name)+len(list)), byte(w.table.Family), 0, 0, 0)
+	data = netfilter.Append(data, w.table.Name+"\x00", tableAttribute)
+	data = netfilter.Append(data, name+"\x00", nameKind)
+	data = netfilter.Append(data, list, listKind|unix.NLA_F_NESTED)
+	header := netlink.Header{Type: unix.NFNL_SUBSYS_NFTABLES<<8 | kind, Flags: netlink.Create | netlink.Append}
+	return netlink.Message{Header: header, Data: data}
 }
 
 func (w *writer) chain(name string, h *hook) *nftables.Chain {
@@ -106,14 +120,11 @@ func (w *writer) chain(name string, h *hook) *nftables.Chain {
 
 func (w *writer) set(name string, definition *set) *nftables.Set {
 	out := &nftables.Set{
-		Table: w.table, Name: name, KeyType: w.datatype(definition.key), Counter: definition.counted,
+		Table: w.table, Name: name, KeyType: w.datatype(definition.key), Counter: definition.counted, Size: uint32(definition.size),
 		Interval: definition.interval, Concatenation: definition.interval, Dynamic: definition.dynamic, HasTimeout: definition.dynamic,
 	}
 	if definition.data != nil {
 		out.IsMap, out.DataType = true, w.datatype(definition.data)
-	}
-	if definition.dynamic {
-		out.Size = uint32(cmp.Or(definition.size, maxClients))
 	}
 	return out
 }
@@ -125,11 +136,8 @@ func (w *writer) elements(kind netlink.HeaderType, objects backend.Objects) (mes
 	const enough = 32 << 10
 	lists, counts := map[string][]byte{}, map[string]uint32{}
 	flush := func(set string) {
-		data := netfilter.Append([]byte{byte(w.table.Family), 0, 0, 0}, w.table.Name+"\x00", tableAttribute)
-		data = netfilter.Append(data, set+"\x00", unix.NFTA_SET_ELEM_LIST_SET)
-		data = netfilter.Append(data, lists[set], unix.NFTA_SET_ELEM_LIST_ELEMENTS|unix.NLA_F_NESTED)
-		header := netlink.Header{Type: unix.NFNL_SUBSYS_NFTABLES<<8 | kind, Flags: netlink.Create}
-		messages, lists[set] = append(messages, netlink.Message{Header: header, Data: data}), lists[set][:0]
+		messages = append(messages, w.message(kind, unix.NFTA_SET_ELEM_LIST_SET, set, unix.NFTA_SET_ELEM_LIST_ELEMENTS, lists[set]))
+		lists[set] = lists[set][:0]
 	}
 	var item []byte
 	for k, o := range objects {
@@ -161,9 +169,7 @@ func (s *set) appendElement(item []byte, key string, o backend.Object) []byte {
 	switch {
 	case o.Text == "":
 	case slices.Contains(s.data, verdictField):
-		verdict := netfilter.Append(nil, be32(1<<32+unix.NFT_GOTO), unix.NFTA_VERDICT_CODE)
-		verdict = netfilter.Append(verdict, o.Text+"\x00", unix.NFTA_VERDICT_CHAIN)
-		item = netfilter.Append(item, verdict, unix.NFTA_SET_ELEM_DATA, unix.NFTA_DATA_VERDICT|unix.NLA_F_NESTED)
+		item = appendVerdict(item, unix.NFTA_SET_ELEM_DATA, &expr.Verdict{Kind: expr.VerdictGoto, Chain: o.Text})
 	default:
 		item = netfilter.Append(item, o.Text, unix.NFTA_SET_ELEM_DATA, unix.NFTA_DATA_VALUE)
 	}

@@ -88,7 +88,12 @@ func (c *compiler) read(name string, data []byte) {
 	case "byteorder":
 		c.registers = nil
 	case "bitwise":
-		c.bitwise(value(unix.NFTA_BITWISE_MASK), value(unix.NFTA_BITWISE_XOR))
+		mask, xor := value(unix.NFTA_BITWISE_MASK), value(unix.NFTA_BITWISE_XOR)
+		if bytes.Equal(mask, make([]byte, 4)) { // a constant, such as a server's id
+			c.store(number(unix.NFTA_BITWISE_DREG), operand{registers: func(*Packet) []byte { return xor }})
+		} else {
+			c.bitwise(mask, xor)
+		}
 	case "cmp":
 		c.compare(number(unix.NFTA_CMP_OP), value(unix.NFTA_CMP_DATA))
 	case "range":

@@ -38,16 +38,11 @@ func TestFullAffinitySetIsFound(t *testing.T) {
 	labtest.NeedTools(t, "nft")
 	l := served(t, lab.Native)
 	h := l.NodeA
-	sticky := extra(t, h, "ports = 8080\nsession_affinity = \"ClientIP\"\nendpoints = [\"172.20.10.67\"]")
+	sticky := extra(t, h, "ports = [8080, '8080/udp']\nsession_affinity = \"ClientIP\"\nendpoints = [\"172.20.10.67\"]")
 	expectAnswer(t, l.A1, sticky)
 	expectSound(t, h)
 
-	clients := make([]string, 1<<16-1)
-	for i := range clients {
-		clients[i] = fmt.Sprintf("10.9.%d.%d", i/256, i%256)
-	}
-	set := strings.TrimSpace(labtest.Shell(t, h, `nft list table ip stillproxy | grep -o -m1 'clients/[^ ]*'`))
-	labtest.Check(t, h.Feed("add element ip stillproxy "+set+" { "+strings.Join(clients, ", ")+" }\n", "nft", "-f", "-"))
+	labtest.ManyClients(t, l.A1, "172.21.2.1:8080", 75_000)
 	expectAnswer(t, h, sticky)
 	if f := expectFinding(t, h, "affinity", "default/extra: a session affinity set is full"); strings.Contains(fmt.Sprint(f), "xt_recent") {
 		t.Errorf("the finding is %+v", f)

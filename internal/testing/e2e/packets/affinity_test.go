@@ -71,6 +71,18 @@ func TestAffinityOutlastsAChangeOfPorts(t *testing.T) {
 	})
 }
 
+func TestEndpointThatComesBackDoesNotTakeItsClientsBack(t *testing.T) {
+	eachCluster(t, func(t *testing.T, c cluster) {
+		const sticky = "session_affinity = 'ClientIP'"
+		c.serve(c.NodeA, plain(1, "$b1")+sticky)
+		c.expect(path{c.A1, "$1:8080", "b1"})
+		c.change(c.NodeA, plain(1, "$b2")+sticky)
+		c.expect(path{c.A1, "$1:8080", "b2"})
+		c.change(c.NodeA, plain(1, "$b1{weight = 1000}, $b2")+sticky)
+		c.expect(path{c.A1, "$1:8080", "b2"})
+	})
+}
+
 func TestPortThatItsEndpointLacksDoesNotMoveAClient(t *testing.T) {
 	eachCluster(t, func(t *testing.T, c cluster) {
 		c.serve(c.NodeA, stickyServices(`ports = [{ name = "a", port = 8080 }, { name = "b", port = 8443 }, { name = "c", port = 9000 }]
@@ -135,16 +147,21 @@ func TestClientsOfListsForEachPortAreTakenOver(t *testing.T) {
 	eachCluster(t, func(t *testing.T, c cluster) {
 		const affinity, to = "session_affinity = 'ClientIP'\n", "172.21.1.1:8080"
 		c.serve(c.NodeA, plain(1, "$b1")+affinity).Kill()
-		if table, err := c.NodeA.Output("nft", "list", "table", "ip", "stillproxy"); err == nil {
-			table = strings.ReplaceAll(table, "clients/default/s1/172.20.10.130", "clients/default/s1/tcp/172.20.10.130_8080")
-			labtest.Check(t, c.NodeA.Feed("delete table ip stillproxy\n"+table, "nft", "-f", "-"))
+		if _, err := c.NodeA.Output("nft", "list", "table", "ip", "stillproxy"); err == nil {
+			labtest.Check(t, c.NodeA.Feed(`delete table ip stillproxy
+				table ip stillproxy {
+					set clients/default/s1/tcp/172.20.10.130_8080 {
+						type ipv4_addr; size 65536; flags dynamic,timeout; timeout 3h; elements = { 172.20.10.66 }
+					}
+				}
+				`, "nft", "-f", "-"))
 		} else {
 			target := plan.Target{Address: netip.AddrPortFrom(c.B1.IP, 8080)}
 			old := render.PortAffinityList(services.Name{Namespace: "default", Name: "s1"}, &plan.Port{}, target)
 			rules := regexp.MustCompile(`--name \S+`).ReplaceAllString(c.shell(c.NodeA, "iptables-save -t nat"), "--name "+old)
 			labtest.Check(t, c.NodeA.Feed(rules, "iptables-restore"))
+			c.expect(path{c.A1, to, "b1"})
 		}
-		c.expect(path{c.A1, to, "b1"})
 		c.serve(c.NodeA, plain(1, "$b1, $b2{weight = 1000}")+affinity)
 		c.expect(path{c.A1, to, "b1"})
 	})

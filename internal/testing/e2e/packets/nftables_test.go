@@ -2,7 +2,7 @@ package packets
 
 import (
 	"fmt"
-	"net/netip"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -10,35 +10,29 @@ import (
 	"stillproxy/internal/testing/lab/labtest"
 )
 
-func TestAffinityHoldsManyClientsAndAFullSetStillConnects(t *testing.T) {
+func TestAffinityHoldsManyClientsAndAFloodEndsOnlyThatOfNewOnes(t *testing.T) {
 	nftablesCluster(t, func(t *testing.T, c cluster) {
-		const sticky, set = "session_affinity = 'ClientIP'\n", "ip stillproxy clients/default/s1/172.20.10.130"
-		fill := func(from, to int) {
-			var script strings.Builder
-			for i := from; i < to; i++ {
-				fmt.Fprintf(&script, "%s timeout 1h,", netip.AddrFrom4([4]byte{100, 64, byte(i >> 8), byte(i)}))
-			}
-			labtest.Check(t, c.NodeA.WriteSource(".clients", "add element "+set+" { "+script.String()+" }\n"))
-			c.shell(c.NodeA, "nft -f "+c.NodeA.SourceDir()+"/.clients")
+		sticky := func(n int, endpoints string) string {
+			return strings.Replace(plain(n, endpoints), "[8080]", `[8080, "53/udp"]`, 1) + "session_affinity = 'ClientIP'\n"
 		}
-		daemon := c.serve(c.NodeA, plain(1, "$b1")+sticky)
-		c.expect(path{c.A1, "$1:8080", "b1"})
-		fill(1, 1<<16)
-		daemon.Kill()
-		c.write(c.NodeA, plain(1, "$b1, $b2{weight = 1000}")+sticky)
-		labtest.Start(t, c.NodeA)
+		daemon := c.serve(c.NodeA, sticky(1, "$b1")+sticky(2, "$b1"))
+		labtest.ManyClients(t, c.A2, "172.21.1.1:53", 65_000)
 		c.expect(path{c.A1, "$1:8080", "b1"})
 		if status := labtest.Stillproxy(t, c.NodeA, "status"); strings.Contains(status, "is full") {
 			t.Errorf("with room for every client the status is\n%s", status)
 		}
-		c.change(c.NodeA, plain(1, "$b1")+sticky+"session_affinity_timeout = '2h'")
-		c.expect(path{c.A2, "$1:8080", "b1"})
+		labtest.ManyClients(t, c.A2, "172.21.1.1:53", 75_000)
+		c.expect(path{c.A2, "$1:8080", "b1"}, path{c.A2, "$2:8080", "b1"})
 		labtest.Eventually(t, func() error {
-			if status := c.NodeA.Stillproxy("status").Stdout; !strings.Contains(status, "service default/s1: a session affinity set is full") {
+			status := c.NodeA.Stillproxy("status").Stdout
+			if !strings.Contains(status, "service default/s1: a session affinity set is full") || strings.Contains(status, "s2: a session") {
 				return fmt.Errorf("the status is\n%s", status)
 			}
 			return nil
 		})
+		daemon.Kill()
+		c.serve(c.NodeA, sticky(1, "$b1, $b2{weight = 1000}")+sticky(2, "$b1, $b2{weight = 1000}"))
+		c.expect(path{c.A1, "$1:8080", "b1"}, path{c.A2, "$2:8080", "b1"})
 	})
 }
 
@@ -76,7 +70,10 @@ func TestRulesetLoadsAgainAfterTheAffinityTimeoutChanges(t *testing.T) {
 		const sticky = "session_affinity = 'ClientIP'\nsession_affinity_timeout = "
 		expectKept := func(timeout string) {
 			c.expect(path{c.A1, "$1:8080", "b1"})
-			c.expectText("the ruleset", c.shell(c.NodeA, "nft list ruleset"), "172.20.10.66 timeout "+timeout+" ", "::66 timeout "+timeout+" ")
+			ruleset := c.shell(c.NodeA, "nft list ruleset")
+			if found := regexp.MustCompile(`66 \. 0x\w+ timeout `+timeout+" ").FindAllString(ruleset, -1); len(found) != 2 {
+				t.Errorf("with a timeout of %s the client is in %q of\n%s", timeout, found, ruleset)
+			}
 			c.shell(c.NodeA, "nft list ruleset | unshare --net nft -f -")
 		}
 		daemon := c.serve(c.NodeA, plain(1, "$b1")+sticky+"'10m'")
