@@ -154,6 +154,11 @@ func (c *catalog) writeServices(dir string) error {
 	return err
 }
 
+func (c *catalog) writeTo(dir string) error {
+	return errors.Join(c.writeServices(filepath.Join(dir, "services.d")),
+		os.WriteFile(filepath.Join(dir, "stillproxy.toml"), []byte(c.settingsFile()), 0o644))
+}
+
 // writeInputs leaves each chosen shape's files in a directory of their own, for profiling.
 func writeInputs(o options) (err error) {
 	for _, shape := range shapes {
@@ -161,10 +166,9 @@ func writeInputs(o options) (err error) {
 			continue
 		}
 		for _, n := range []int{shape.large / 10, shape.large} {
-			c, dir := newCatalog(), filepath.Join(o.inputs, fmt.Sprintf("%s-%d", shape.name, n))
+			c := newCatalog()
 			shape.build(c, n)
-			err = errors.Join(err, c.writeServices(filepath.Join(dir, "services.d")),
-				os.WriteFile(filepath.Join(dir, "stillproxy.toml"), []byte(c.settingsFile()), 0o644))
+			err = errors.Join(err, c.writeTo(filepath.Join(o.inputs, fmt.Sprintf("%s-%d", shape.name, n))))
 		}
 	}
 	return err

@@ -10,6 +10,7 @@ import (
 	"log"
 	"maps"
 	"os"
+	"os/exec"
 	"os/signal"
 	"path/filepath"
 	"slices"
@@ -19,6 +20,11 @@ import (
 	"time"
 )
 
+const (
+	usualParts = "start,snapshot,change,etcd,connect,idle,repair,silent,extras,layouts,huge,shapes"
+	slowPart   = "kube-nftables"
+)
+
 type options struct {
 	sizes         []int
 	runs          int
@@ -26,7 +32,7 @@ type options struct {
 	parts         []string
 	binary, cache string
 	kube          string // the directory of Kubernetes' programs; empty without them
-	nft           string // the directory of an nft of version 1.1 or later; empty without one
+	nft           string // the directory of an nft of version 1.1 or later
 	chart         string
 	shapes        []string // nil for all
 	backends      []column // for the shapes
@@ -40,6 +46,11 @@ func (o options) wantsShape(s shape) bool {
 	return o.shapes == nil || slices.Contains(o.shapes, s.name)
 }
 
+// compares tells whether any part is wanted but the shapes, which need no cluster.
+func (o options) compares() bool { return !slices.Equal(o.parts, []string{"shapes"}) }
+
+func (o options) changeRuns() int { return 2*o.runs + 1 }
+
 func main() {
 	log.SetFlags(log.Ltime)
 	o, err := parseOptions()
@@ -52,10 +63,10 @@ func main() {
 }
 
 func parseOptions() (o options, err error) {
-	sizes := flag.String("sizes", "1000,10000", "numbers of services")
-	parts := flag.String("parts", "start,snapshot,change,etcd,connect,idle,repair,silent,extras,layouts,shapes,huge,kube-nftables", "what to measure")
-	flag.IntVar(&o.runs, "runs", 5, "starts for each figure; there are three times as many changes")
-	flag.DurationVar(&o.idle, "idle", 54*time.Second, "time for which idle daemons are watched")
+	sizes := flag.String("sizes", "10000", "numbers of services")
+	parts := flag.String("parts", usualParts, "what to measure; there is also "+slowPart)
+	flag.IntVar(&o.runs, "runs", 5, "starts for each figure; there are twice as many changes, and one more")
+	flag.DurationVar(&o.idle, "idle", 30*time.Second, "time for which idle daemons are watched; best a multiple of sync_period")
 	flag.StringVar(&o.binary, "binary", "bin/stillproxy", "the stillproxy to measure")
 	flag.StringVar(&o.cache, "cache", ".cache/bench", "where the clusters' snapshots are kept between runs")
 	flag.StringVar(&o.kube, "kube", ".cache/kube/bin", "directory of kube-proxy and kube-apiserver")
@@ -86,25 +97,26 @@ func parseOptions() (o options, err error) {
 		o.sizes = append(o.sizes, n)
 	}
 	slices.Sort(o.sizes)
-	o.parts = strings.Split(*parts, ",")
+	if o.parts, err = choose(*parts, strings.Split(usualParts+","+slowPart, ",")); err != nil {
+		return o, fmt.Errorf("-parts: %w", err)
+	}
 	for _, path := range []*string{&o.binary, &o.cache, &o.kube, &o.nft} {
 		if *path, err = filepath.Abs(*path); err != nil {
 			return o, err
 		}
 	}
-	if missing := missingKube(o.kube); missing != nil {
+	if missing := missingKube(o.kube); missing != nil && o.compares() {
 		log.Printf("Measuring stillproxy alone: %v. To compare with kube-proxy, install etcd and etcdctl, and run\n"+
 			"  micromamba create -y -p .cache/kube -c conda-forge kubernetes-server=1.34.3 kubernetes-node=1.34.3", missing)
 		o.kube = ""
 	}
-	if _, err := os.Stat(filepath.Join(o.nft, "nft")); err != nil {
-		log.Printf("Leaving out kube-proxy's nftables mode: %v", err)
-		o.nft = ""
+	if _, err := os.Stat(filepath.Join(o.nft, "nft")); err != nil && o.wants(slowPart) {
+		return o, fmt.Errorf("kube-proxy's nftables mode needs an nft of version 1.1 or later in -nft: %w", err)
 	}
 	if os.Geteuid() != 0 {
 		return o, errors.New("the benchmark makes network namespaces, and needs root")
 	}
-	return o, os.MkdirAll(o.cache, 0o755)
+	return o, errors.Join(os.MkdirAll(o.cache, 0o755), os.MkdirAll(filepath.Dir(o.chart), 0o755))
 }
 
 // choose splits a list with commas, of which every word must be known.
@@ -119,7 +131,7 @@ func choose(list string, known []string) ([]string, error) {
 }
 
 func measureAll(o options, all *results, shaped *shapeResults) (err error) {
-	if !slices.Equal(o.parts, []string{"shapes"}) {
+	if o.compares() {
 		for _, size := range o.sizes {
 			if failure := measureSize(o, size, all); failure != nil {
 				err = errors.Join(err, fmt.Errorf("%d services: %w", size, failure))
@@ -130,6 +142,13 @@ func measureAll(o options, all *results, shaped *shapeResults) (err error) {
 		err = errors.Join(err, measureShapes(o, shaped))
 	}
 	return err
+}
+
+// describeMachine says what the figures were taken on.
+func describeMachine(o options) string {
+	const script = `sed -n '/^model name/{s/.*: //p;q}' /proc/cpuinfo; echo "$(nproc) cores"; uname -sr; iptables --version; "$0" version`
+	facts, _ := exec.Command("sh", "-c", script, o.binary).Output()
+	return strings.ReplaceAll(strings.TrimSpace(string(facts)), "\n", ", ") + "\n"
 }
 
 func run(o options) error {
@@ -155,7 +174,7 @@ func run(o options) error {
 		return errors.New("interrupted")
 	case err = <-done:
 	}
-	fmt.Print(all.table(), shaped.tables())
+	fmt.Print(describeMachine(o), all.table(), all.headline(), shaped.tables())
 	if all.sizes == nil {
 		return err
 	}

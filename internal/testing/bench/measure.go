@@ -41,7 +41,7 @@ func measureSize(o options, size int, all *results) (err error) {
 		}
 		columns = append(columns, kubeProxy)
 		if o.wants("snapshot") {
-			if err := r.starts(startFromSnapshot, r.workload, r.cluster.snapshot, o.runs, ourColumns...); err != nil {
+			if err := r.starts(startFromSnapshot, r.workload, r.cluster.snapshot, max(o.runs-1, 1), ourColumns...); err != nil {
 				return err
 			}
 		}
@@ -62,7 +62,7 @@ func measureSize(o options, size int, all *results) (err error) {
 		{o.wants("etcd") && o.kube != "", r.followEtcd},
 		{o.wants("layouts"), r.layouts},
 		{o.wants("huge"), r.hugeChanges},
-		{o.wants("kube-nftables") && o.kube != "" && o.nft != "", r.kubeProxyOnNFTables},
+		{o.wants(slowPart) && o.kube != "", r.kubeProxyOnNFTables},
 	} {
 		if part.wanted {
 			err = errors.Join(err, part.do())
@@ -85,13 +85,13 @@ func (r *round) changes(started, changed measure, w workload, snapshot string, r
 func (r *round) snapshotChanges() (err error) {
 	now := r.network.old.Path("now.db")
 	for _, col := range ourColumns {
-		err = errors.Join(err, r.cluster.save(now), r.changes(startFromSnapshot, changeSnapshot, r.workload, now, r.runs, col))
+		err = errors.Join(err, r.cluster.save(now), r.changes(startFromSnapshot, changeSnapshot, r.workload, now, min(r.runs, 3), col))
 	}
 	return err
 }
 
 func (r *round) hugeChanges() error {
-	return r.changes(startHuge, changeHuge, usual(hugeServices), "", 3*r.runs, native)
+	return r.changes(startHuge, changeHuge, usual(hugeServices), "", r.changeRuns(), native)
 }
 
 func (r *round) kubeProxyOnNFTables() error {
@@ -181,7 +181,7 @@ func (r *round) whileRunning(columns []column) error {
 	running, end, err := r.started(start, r.workload, "", columns...)
 	defer end()
 	if err == nil && r.wants("change") {
-		err = r.inTurn(change, 3*r.runs, running, moveOne)
+		err = r.inTurn(change, r.changeRuns(), running, moveOne)
 	}
 	if err == nil && r.wants("idle") {
 		err = r.watchIdle(running)

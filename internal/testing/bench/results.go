@@ -134,39 +134,82 @@ func (r *results) text(c cell) string {
 	if _, plain, _, ok := r.spread(cell{c.measure, c.size, oneRule}); ok {
 		return text + fmt.Sprintf(", %s× one rule", digits(median/plain))
 	}
-	if _, theirs, _, ok := r.spread(cell{c.measure, c.size, kubeProxy}); ok && c.column != kubeProxy {
-		switch c.measure.unit {
-		case seconds:
-			text += fmt.Sprintf(", %s× as fast", digits(theirs/median))
-		case byteCount:
-			text += fmt.Sprintf(", %s× less", digits(theirs/median))
-		case shareOfCore, connections:
+	if ratio, ok := r.advantage(c); ok {
+		text += ", " + ratio
+	}
+	return text
+}
+
+// advantage is how many times kube-proxy's time or memory, on iptables-legacy, is that of the cell.
+func (r *results) advantage(c cell) (ratio string, ok bool) {
+	_, ours, _, _ := r.spread(c)
+	_, theirs, _, ok := r.spread(cell{c.measure, c.size, kubeProxy})
+	timeOrMemory := c.measure.unit == seconds || c.measure.unit == byteCount
+	return digits(theirs/ours) + "×", ok && timeOrMemory && !c.column.isKubeProxy()
+}
+
+// table gives Markdown, the largest size first.
+func (r *results) table() (text string) {
+	for _, size := range slices.Backward(r.sizes) {
+		text += r.tableOf(size, rows, r.text)
+	}
+	return text
+}
+
+// headline gives the README's table, and the ratios that it stands for.
+func (r *results) headline() string {
+	if r.sizes == nil {
+		return ""
+	}
+	size := slices.Max(r.sizes)
+	medians := r.tableOf(size, []measure{start, change, connect, memory}, func(c cell) string {
+		_, median, _, ok := r.spread(c)
+		if !ok {
+			return ""
+		}
+		return c.measure.unit.format(median)
+	})
+	var ratios string
+	for _, m := range []measure{start, change, memory} {
+		var parts []string
+		for _, col := range ourColumns {
+			if ratio, ok := r.advantage(cell{m, size, col}); ok {
+				parts = append(parts, ratio+" on "+backendNames[col])
+			}
+		}
+		if parts != nil {
+			ratios += fmt.Sprintf("- %s, against %s: %s\n", m.name, columnNames[kubeProxy], strings.Join(parts, ", "))
+		}
+	}
+	return medians + "\n" + ratios
+}
+
+// tableOf leaves out the rows and columns that were not measured.
+func (r *results) tableOf(size int, measures []measure, format func(cell) string) string {
+	columns := slices.DeleteFunc([]column{kubeProxy, kubeProxyNFT, onLegacy, onNFT, native}, func(col column) bool {
+		return r.values[cell{start, size, col}] == nil
+	})
+	names := []string{humanize(size) + " services"}
+	for _, col := range columns {
+		names = append(names, columnNames[col])
+	}
+	text := "\n" + head(names...)
+	for _, m := range measures {
+		cells := []string{m.name}
+		for _, col := range columns {
+			cells = append(cells, format(cell{m, size, col}))
+		}
+		if r.values[cell{m, size, native}] != nil {
+			text += row(cells...)
 		}
 	}
 	return text
 }
 
-// shown lists the columns of the tables.
-var shown = []column{kubeProxy, kubeProxyNFT, onLegacy, onNFT, native}
-
-// table gives Markdown, the largest size first.
-func (r *results) table() string {
-	var b strings.Builder
-	for _, size := range slices.Backward(r.sizes) {
-		head := fmt.Sprintf("%d services", size)
-		for _, col := range shown {
-			head += " | " + columnNames[col]
-		}
-		fmt.Fprintf(&b, "\n| %s |\n|---%s|\n", head, strings.Repeat("|---", len(shown)))
-		for _, m := range rows {
-			line := m.name
-			for _, col := range shown {
-				line += " | " + r.text(cell{m, size, col})
-			}
-			if r.values[cell{m, size, native}] != nil {
-				fmt.Fprintf(&b, "| %s |\n", line)
-			}
-		}
+// humanize groups the digits of a number below a million.
+func humanize(n int) string {
+	if n < 1000 {
+		return fmt.Sprint(n)
 	}
-	return b.String()
+	return fmt.Sprintf("%d,%03d", n/1000, n%1000)
 }

@@ -15,8 +15,15 @@ func (r *round) besideSilence(running []*contender) error {
 	if _, err := r.network.old.Shell("iptables -w -t raw -A " + rule); err != nil {
 		return err
 	}
-	for _, c := range running {
-		r.note(besideSilent, c.column, float64(c.failedConnections(service)))
+	// This counts and does not time, so the contenders need not take turns.
+	failed := make([]int32, len(running))
+	var all sync.WaitGroup
+	for i, c := range running {
+		all.Go(func() { failed[i] = c.failedConnections(service) })
+	}
+	all.Wait()
+	for i, c := range running {
+		r.note(besideSilent, c.column, float64(failed[i]))
 	}
 	_, err := r.network.old.Shell("iptables -w -t raw -D " + rule)
 	return err

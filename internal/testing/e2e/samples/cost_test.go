@@ -75,7 +75,7 @@ func useSink(bulk []byte) (float64, error) {
 	})
 }
 
-// BenchmarkCost gives the figures of docs/performance.md.
+// BenchmarkCost measures what the rules that watch connections cost.
 func BenchmarkCost(b *testing.B) {
 	if *baseline == "" {
 		b.Skip("needs -baseline")
