@@ -3,10 +3,7 @@ package cli
 import (
 	"context"
 	"errors"
-	"os"
 	"os/signal"
-	"path/filepath"
-	"slices"
 	"syscall"
 
 	"github.com/spf13/cobra"
@@ -72,10 +69,9 @@ keepalive-timeout, discovery-srv, discovery-srv-name and insecure-discovery.`,
 				return exporter.Once(ctx, a.checkExport)
 			}
 			outlets := export.Outlets{
-				Log: systemd.Logger(false), Compress: !a.isSource(exporter.File),
+				Log: systemd.Logger(false), Sources: a.settings().Sources,
 				Serve: func([]byte) {}, Status: systemd.Status, Alive: systemd.FeedWatchdog,
 			}
-			outlets.Public = outlets.Compress && listen().Listen == ""
 			if o := listen(); o.Listen != "" {
 				server, err := fleetserve.Start(o, outlets.Log)
 				// A busy port or a missing file, which have a cause, may pass. Wrong options do not.
@@ -85,7 +81,7 @@ keepalive-timeout, discovery-srv, discovery-srv-name and insecure-discovery.`,
 					return usageError("%w", err)
 				}
 				defer server.Close()
-				outlets.Serve = server.Set
+				outlets.Serve, outlets.Listens = server.Set, true
 			}
 			// A boot does not wait for etcd.
 			systemd.Ready("connecting")
@@ -108,13 +104,4 @@ func (a *app) checkExport(ctx context.Context, path string) error {
 	}
 	a.say("%s", report.summary())
 	return nil
-}
-
-// isSource reports whether the file stands in one of this host's source directories.
-func (a *app) isSource(file string) bool {
-	directory, _ := os.Stat(filepath.Dir(file))
-	return slices.ContainsFunc(a.settings().Sources, func(source string) bool {
-		info, _ := os.Stat(source)
-		return os.SameFile(info, directory)
-	})
 }

@@ -10,6 +10,7 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"sync"
 	"time"
 
@@ -41,17 +42,20 @@ type update struct {
 
 // Outlets are where a publisher's results go, beside the file.
 type Outlets struct {
-	Log      *slog.Logger
-	Compress bool         // keep a copy for nginx's gzip_static
-	Public   bool         // a web server must be able to read the file
-	Serve    func([]byte) // is given each file
-	Status   func(string)
-	Alive    func() // is called several times a second, unless the publisher is stuck
+	Log     *slog.Logger
+	Sources []string     // this host's own
+	Listens bool         // Serve hands the file to the nodes
+	Serve   func([]byte) // is given each file
+	Status  func(string)
+	Alive   func() // is called several times a second, unless the publisher is stuck
 }
 
 type publisher struct {
 	*Exporter
 	Outlets
+	// forWeb means that the file is in no source directory. It then has a copy for nginx's gzip_static.
+	forWeb bool
+
 	origin   string
 	store    *kube.Store   // nil with a command
 	fetched  *kube.Objects // the command's
@@ -81,6 +85,7 @@ func (e *Exporter) Publish(ctx context.Context, outlets Outlets) error {
 	}
 	defer unlock()
 	p := &publisher{Exporter: e, Outlets: outlets, troubles: map[string]bool{}, compress: make(chan func(), 1), save: make(chan func(), 1)}
+	p.forWeb = !p.inSourceDirectory()
 	p.resume()
 
 	updates := make(chan update, backlog)
@@ -111,6 +116,15 @@ func (e *Exporter) Publish(ctx context.Context, outlets Outlets) error {
 			p.report(p.publish(ctx))
 		}
 	}
+}
+
+// inSourceDirectory needs the file's directory to exist.
+func (p *publisher) inSourceDirectory() bool {
+	directory, _ := os.Stat(filepath.Dir(p.File))
+	return slices.ContainsFunc(p.Sources, func(source string) bool {
+		info, _ := os.Stat(source)
+		return os.SameFile(info, directory)
+	})
 }
 
 // read keeps the source going.
@@ -222,14 +236,15 @@ func (p *publisher) write() error {
 	// nginx's ETag has only the size and the second, so nodes download a file of the last two
 	// seconds again. An older time saves them that, if no earlier file has had its second.
 	modified, mode := time.Now(), p.mode(0o644)
-	if !p.Public {
+	if !p.forWeb || p.Listens {
+		// No web server has to read it.
 		mode = published.Guard(mode, text)
 	}
 	earlier := modified.Add(-2 * time.Second)
-	if old, err := os.Stat(p.File); p.Compress && (err != nil || old.ModTime().Unix() < earlier.Unix()) {
+	if old, err := os.Stat(p.File); p.forWeb && (err != nil || old.ModTime().Unix() < earlier.Unix()) {
 		modified = earlier
 	}
-	if err := published.Replace(p.File, text, mode, modified); err != nil || !p.Compress {
+	if err := published.Replace(p.File, text, mode, modified); err != nil || !p.forWeb {
 		return err
 	}
 	offer(p.compress, func() {

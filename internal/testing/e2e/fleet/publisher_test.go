@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 
@@ -87,5 +88,27 @@ func TestACheckPasswordIsPublicOnlyForAWebServer(t *testing.T) {
 				t.Errorf("listening at %q, want mode %v: %v, %v", listen, want, info, err)
 			}
 		}
+	}
+}
+
+func TestASourceDirectoryThatThePublisherMakesIsNotForAWebServer(t *testing.T) {
+	t.Parallel()
+	f := newFleet(t, labtest.NewHost(t, lab.NFT))
+	m := f.masters[0]
+	f.write(`put /stillproxy/db.toml "[services.db]\ncluster_ip = '172.21.1.1'\nports = [6379]\n` +
+		`health_check = { type = 'tcp', send = 'AUTH hunter2' }"`)
+	labtest.Check(t, os.Remove(m.SourceDir()))
+	file := filepath.Join(m.SourceDir(), "cluster.toml")
+	start(t, m.Host, "publisher", m.Command("env", "STILLPROXY_PUBLISH_STATE_DIR="+m.Path("publish"),
+		labtest.Binary(t), "export", "--config", m.Config(), "--publish", "--to", file))
+	awaitText(t, file, "hunter2")
+	// By the second file, a compressed copy of the first would be there.
+	f.write(`put /stillproxy/web.toml "[services.web]\ncluster_ip = '172.21.1.2'\nports = [80]"`)
+	awaitText(t, file, "172.21.1.2")
+	if info, err := os.Stat(file); err != nil || info.Mode() != 0o640 {
+		t.Errorf("want the password kept from other users: %v, %v", info.Mode(), err)
+	}
+	if _, err := os.Stat(file + ".gz"); err == nil {
+		t.Error("the source directory has a compressed copy")
 	}
 }
