@@ -35,6 +35,4 @@ type Event struct {
 	Endpoint netip.AddrPort
 	// Source is the client as the endpoint sees it. Only an Unanswered event is sure to have it.
 	Source netip.Addr
-	// Link is the index of the link that leads to the endpoint, or zero if that is not known.
-	Link int
 }

@@ -20,17 +20,13 @@ const (
 	memory = 2 * time.Second
 )
 
-// kernel is what a judge asks of the machine.
-type kernel interface {
-	// find returns the connection of a packet, or unix.ENOENT.
-	find(*packet) (services.Flow, error)
-	linkTo(netip.Addr) int
-}
+// finder returns the connection of a packet, or unix.ENOENT.
+type finder func(from, to netip.AddrPort) (services.Flow, error)
 
 // judge turns samples into events. It is for one goroutine.
 type judge struct {
 	*Watcher
-	kernel kernel
+	find finder
 
 	fresh, waiting []*packet // of this round, and of the last
 	checked        bool      // fresh holds a SYN-ACK, whose entry must be found
@@ -41,8 +37,7 @@ type judge struct {
 	reset map[netip.AddrPort]time.Time
 	// blind is when a missing entry last proved nothing, as when samples of resets were left out.
 	blind  time.Time
-	resets int                // since the last tidying
-	links  map[netip.Addr]int // likewise
+	resets int // since the last tidying
 	tidied time.Time
 	// first holds recent SYNs by sequence number, to tell what a refused client dialled.
 	first map[uint32]*packet
@@ -51,10 +46,10 @@ type judge struct {
 	restUntil time.Time // no index is built before then
 }
 
-func newJudge(w *Watcher, k kernel) *judge {
+func newJudge(w *Watcher, find finder) *judge {
 	return &judge{
-		Watcher: w, kernel: k,
-		links: map[netip.Addr]int{}, reset: map[netip.AddrPort]time.Time{}, first: map[uint32]*packet{},
+		Watcher: w, find: find,
+		reset: map[netip.AddrPort]time.Time{}, first: map[uint32]*packet{},
 	}
 }
 
@@ -105,7 +100,6 @@ func (j *judge) endRound(now time.Time) {
 		j.tidied, j.resets = now, 0
 		maps.DeleteFunc(j.reset, func(_ netip.AddrPort, at time.Time) bool { return now.Sub(at) > 2*memory })
 		maps.DeleteFunc(j.first, func(_ uint32, p *packet) bool { return now.Sub(p.seen) > memory })
-		clear(j.links)
 		j.forgetAnswers(now)
 	}
 }
@@ -116,7 +110,7 @@ func (j *judge) lookUp(p *packet) {
 		j.lost = append(j.lost, p)
 		return
 	}
-	flow, err := j.kernel.find(p)
+	flow, err := j.find(p.from, p.to)
 	gone := errors.Is(err, unix.ENOENT)
 	switch {
 	case gone && p.sample == plan.SampleFirst:
@@ -127,7 +121,7 @@ func (j *judge) lookUp(p *packet) {
 		if first := j.first[p.sequence]; first != nil {
 			e.Client, e.Dialled = first.from, first.to
 		}
-		j.report(e)
+		j.publish(e)
 	case gone && p.sample == plan.SampleAccepted:
 		// It has an entry, so that is in a conntrack zone of another program's, where we do not look.
 		j.blind = p.seen
@@ -146,17 +140,8 @@ func (j *judge) lookUp(p *packet) {
 func (j *judge) reportFlow(kind Kind, p *packet, flow services.Flow) {
 	served, _ := j.served(p)
 	if served != nil && (flow.Mark&served.Host.Mark() != 0 || services.InRanges(served.Host.ServiceRanges, flow.Dialled.Addr())) {
-		j.report(Event{Kind: kind, Time: p.seen, Client: flow.Client, Dialled: flow.Dialled, Endpoint: flow.Target, Source: flow.Source})
+		j.publish(Event{Kind: kind, Time: p.seen, Client: flow.Client, Dialled: flow.Dialled, Endpoint: flow.Target, Source: flow.Source})
 	}
-}
-
-func (j *judge) report(e Event) {
-	addr := e.Endpoint.Addr()
-	if _, known := j.links[addr]; !known && addr.IsValid() {
-		j.links[addr] = j.kernel.linkTo(addr)
-	}
-	e.Link = j.links[addr]
-	j.publish(e)
 }
 
 // judgeLost reports a SYN without an entry, if it should have reached an endpoint.
@@ -175,7 +160,7 @@ func (j *judge) judgeLost(p *packet) {
 	case len(targets) == 1:
 		e.Endpoint = targets[0]
 	}
-	j.report(e)
+	j.publish(e)
 }
 
 // targetsOf returns where the rules may have sent a SYN, or nothing if that is not certain.

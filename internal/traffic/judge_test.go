@@ -12,8 +12,7 @@ import (
 // oneFlow is a kernel with a single connection.
 type oneFlow services.Flow
 
-func (k oneFlow) find(*packet) (services.Flow, error) { return services.Flow(k), nil }
-func (oneFlow) linkTo(netip.Addr) int                 { return 0 }
+func (k oneFlow) find(_, _ netip.AddrPort) (services.Flow, error) { return services.Flow(k), nil }
 
 // Another program's mangle chain may accept replies ahead of ours.
 func TestAnswersAreKnownWithoutTheirSamples(t *testing.T) {
@@ -28,7 +27,7 @@ func TestAnswersAreKnownWithoutTheirSamples(t *testing.T) {
 		"waiting":         {flow: oneFlow{Dialled: dialled, Target: endpoint, Unanswered: true}},
 		"without service": {flow: oneFlow{Dialled: endpoint, Target: endpoint, Accepted: true}},
 	} {
-		j := newJudge(new(Watcher), c.flow)
+		j := newJudge(new(Watcher), c.flow.find)
 		j.take(&packet{sample: plan.SampleFirst, seen: now, to: c.flow.Dialled})
 		j.endRound(now)
 		j.noteAnswer(endpoint, c.before)

@@ -4,16 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net/netip"
 	"time"
 
-	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
 	"stillproxy/internal/conditions"
 	"stillproxy/internal/netfilter"
 	"stillproxy/internal/plan"
-	"stillproxy/services"
 )
 
 // NotWatched is the code for a host that cannot log samples, or whose samples cannot be read.
@@ -44,18 +41,14 @@ func (w *Watcher) read(ctx context.Context, report func(...conditions.Condition)
 		return fmt.Errorf("cannot read NFLOG, which needs the module nfnetlink_log: %w", err)
 	}
 	defer log.Close()
-	var k linux
-	if k.conntrack, err = netfilter.Open(); err != nil {
+	conntrack, err := netfilter.Open()
+	if err != nil {
 		return err
 	}
-	defer k.conntrack.Close()
-	if k.routes, err = netlink.NewHandle(unix.NETLINK_ROUTE); err != nil {
-		return err
-	}
-	defer k.routes.Close()
+	defer conntrack.Close()
 	report()
 
-	j := newJudge(w, k)
+	j := newJudge(w, conntrack.FindTCP)
 	for ctx.Err() == nil {
 		if j.idle() {
 			log.Await()
@@ -76,21 +69,4 @@ func (w *Watcher) read(ctx context.Context, report func(...conditions.Condition)
 		time.Sleep(round)
 	}
 	return nil
-}
-
-// linux is this process's network namespace.
-type linux struct {
-	conntrack netfilter.Socket
-	routes    *netlink.Handle
-}
-
-func (k linux) find(p *packet) (services.Flow, error) {
-	return k.conntrack.FindTCP(p.from, p.to)
-}
-
-func (k linux) linkTo(addr netip.Addr) int {
-	if routes, _ := k.routes.RouteGet(addr.AsSlice()); len(routes) > 0 {
-		return routes[0].LinkIndex
-	}
-	return 0
 }

@@ -170,17 +170,13 @@ func TestEachFailureGivesItsEventAndNothingElseDoes(t *testing.T) {
 				t.Errorf("%s last answered at %v", endpoint, at)
 			}
 		}
-		labtest.Check(t, s.NodeA.Do(func() error {
-			overlay, err := net.InterfaceByName(lab.Overlay)
-			s.mu.Lock()
-			defer s.mu.Unlock()
-			for _, e := range s.events {
-				if err == nil && e.Endpoint.Addr() == s.B1.IP && (e.Link != overlay.Index || e.Client.Addr() != s.A1.IP) {
-					return fmt.Errorf("wrong link or client: %+v", e)
-				}
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		for _, e := range s.events {
+			if e.Endpoint.Addr() == s.B1.IP && e.Client.Addr() != s.A1.IP {
+				t.Errorf("wrong client: %+v", e)
 			}
-			return err
-		}))
+		}
 	})
 }
 
