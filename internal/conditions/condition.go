@@ -54,12 +54,12 @@ var kinds = map[Code]ProblemKind{"stale-export": StaleExport, "blocked": HeldCha
 func (c Condition) Error() string {
 	var parts []string
 	if c.File != "" {
-		parts = append(parts, Place(oneLine(c.File), c.Line))
+		parts = append(parts, Place(OneLine(c.File), c.Line))
 	}
 	if c.Service != "" {
-		parts = append(parts, "service "+oneLine(c.Service))
+		parts = append(parts, "service "+OneLine(c.Service))
 	}
-	return strings.Join(append(parts, oneLine(c.Message)), ": ")
+	return strings.Join(append(parts, OneLine(c.Message)), ": ")
 }
 
 // Place gives "file:line", or only the file for line zero.
@@ -70,7 +70,8 @@ func Place(file string, line int) string {
 	return fmt.Sprintf("%s:%d", file, line)
 }
 
-func oneLine(text string) string {
+// OneLine quotes text that could start a new line or steer a terminal.
+func OneLine(text string) string {
 	if !utf8.ValidString(text) || strings.ContainsFunc(text, func(r rune) bool { return !strconv.IsGraphic(r) }) {
 		return strconv.QuoteToGraphic(text)
 	}

@@ -13,6 +13,7 @@ import (
 	"stillproxy/internal/daemon/systemd"
 	"stillproxy/internal/dataplane"
 	"stillproxy/internal/history"
+	"stillproxy/internal/screen"
 	"stillproxy/internal/source"
 	"stillproxy/services"
 )
@@ -78,11 +79,8 @@ func (d *daemon) logSync(ctx context.Context, out dataplane.Outcome, took time.D
 
 // oneLine words the changes of one service, as many as suit a line of the log.
 func oneLine(changes []services.Difference) string {
-	var words []string
 	const shown = 8
-	for _, c := range changes[:min(len(changes), shown)] {
-		words = append(words, c.String())
-	}
+	words := screen.Texts(changes[:min(len(changes), shown)])
 	if len(changes) > shown {
 		words = append(words, fmt.Sprintf("and %d more", len(changes)-shown))
 	}

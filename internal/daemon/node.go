@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"stillproxy/internal/control"
+	"stillproxy/internal/screen"
 	"stillproxy/internal/version"
 )
 
@@ -32,11 +33,8 @@ func (d *daemon) node() control.Node {
 	return node
 }
 
-func sortedList[T fmt.Stringer](items []T) string {
-	var texts []string
-	for _, item := range items {
-		texts = append(texts, item.String())
-	}
+func sortedList[T any](items []T) string {
+	texts := screen.Texts(items)
 	slices.Sort(texts)
 	return cmp.Or(strings.Join(texts, ","), "none")
 }

@@ -71,15 +71,7 @@ func (o *others) poll() {
 }
 
 func isOthers(e netfilter.Event) bool {
-	var chain string
-	switch e.Kind {
-	case unix.NFT_MSG_NEWGEN:
-		return false
-	case unix.NFT_MSG_NEWRULE, unix.NFT_MSG_DELRULE:
-		chain = netfilter.Text(e.Attributes, unix.NFTA_RULE_CHAIN)
-	case unix.NFT_MSG_NEWCHAIN, unix.NFT_MSG_DELCHAIN:
-		chain = netfilter.Text(e.Attributes, unix.NFTA_CHAIN_NAME)
-	}
-	table := netfilter.Text(e.Attributes, unix.NFTA_TABLE_NAME)
-	return table != nftables.TableName && table != netfilter.TraceTable && !strings.HasPrefix(chain, render.ChainPrefix)
+	table := e.Table()
+	ours := table == nftables.TableName || table == netfilter.TraceTable || strings.HasPrefix(e.Chain(), render.ChainPrefix)
+	return e.Kind != unix.NFT_MSG_NEWGEN && !ours
 }

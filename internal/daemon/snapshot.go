@@ -97,9 +97,7 @@ func (d *daemon) takeSnapshot() *snapshot {
 		s.facts.FlannelNetworks, s.facts.Overlays, s.here = s.host.Flannel.Networks, s.host.Overlays, s.host.Locality
 	}
 	r := &s.report
-	for _, route := range d.sync.outcome.Routes {
-		r.Routes = append(r.Routes, route.String())
-	}
+	r.Routes = append(r.Routes, screen.Texts(d.sync.outcome.Routes)...)
 	if v := d.announced; len(result.Settings.Announce.Addresses) > 0 {
 		r.Announced, r.Floating, r.Peers = append([]netip.Addr{}, v.Held...), v.Addresses, v.Peers
 	}

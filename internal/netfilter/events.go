@@ -53,8 +53,21 @@ type Event struct {
 	Kind       int // such as unix.NFT_MSG_NEWRULE
 	Family     uint8
 	Group      uint16 // of NFLOG
-	Sender     uint32 // the port of the socket that committed
 	Attributes []byte // valid until the next event
+}
+
+// Table names the table of a changed object. Every kind has it in the same attribute.
+func (e Event) Table() string { return Text(e.Attributes, unix.NFTA_TABLE_NAME) }
+
+// Chain names a changed chain, or that of a changed rule. It is empty for anything else.
+func (e Event) Chain() string {
+	switch e.Kind {
+	case unix.NFT_MSG_NEWRULE, unix.NFT_MSG_DELRULE:
+		return Text(e.Attributes, unix.NFTA_RULE_CHAIN)
+	case unix.NFT_MSG_NEWCHAIN, unix.NFT_MSG_DELCHAIN:
+		return Text(e.Attributes, unix.NFTA_CHAIN_NAME)
+	}
+	return ""
 }
 
 // eventRoom holds about 200,000 events, and takes memory only as they queue.
@@ -124,7 +137,7 @@ func (e *Events) Receive(visit func(Event), done func(idle bool) bool) (lost boo
 		for _, m := range messages {
 			if len(m.Data) >= nl.SizeofNfgenmsg {
 				group := binary.BigEndian.Uint16(m.Data[2:])
-				visit(Event{int(m.Header.Type & 0xff), m.Data[0], group, m.Header.Pid, m.Data[nl.SizeofNfgenmsg:]})
+				visit(Event{int(m.Header.Type & 0xff), m.Data[0], group, m.Data[nl.SizeofNfgenmsg:]})
 			}
 		}
 		if done(idle) {

@@ -14,12 +14,17 @@ func Count(n int, noun string) string {
 	return fmt.Sprintf("%d %ss", n, noun)
 }
 
+// Texts gives each item as fmt prints it.
+func Texts[T any](items []T) (texts []string) {
+	for _, item := range items {
+		texts = append(texts, fmt.Sprint(item))
+	}
+	return texts
+}
+
 // Some lists the first few items, and says how many more there are.
 func Some[T any](items []T, shown int) string {
-	var words []string
-	for _, item := range items[:min(len(items), shown)] {
-		words = append(words, fmt.Sprint(item))
-	}
+	words := Texts(items[:min(len(items), shown)])
 	if len(items) > shown {
 		return fmt.Sprintf("%s and %d more", strings.Join(words, ", "), len(items)-shown)
 	}

@@ -108,6 +108,18 @@ func Lineage(text []byte, revision int64) (l kube.Lineage) {
 	return l
 }
 
+// Head reads the start of a file, and checks nothing else. It also returns what follows
+// the source revision, which is nil in a file that another program wrote.
+func Head(text []byte) (file File, content []byte) {
+	file.Text = text
+	if m := start.FindSubmatch(text); m != nil {
+		file.Checked, _ = time.Parse(time.RFC3339, string(m[1]))
+		file.Revision, _ = strconv.ParseInt(string(m[2]), 10, 64)
+		content = text[len(m[0]):]
+	}
+	return file, content
+}
+
 // Open checks a published file. It decodes only what differs from the last valid one.
 func Open(text []byte) (File, error) {
 	if err := CheckEnd(text); err != nil {
@@ -115,13 +127,9 @@ func Open(text []byte) (File, error) {
 	}
 	lastValid.Lock()
 	defer lastValid.Unlock()
-	file, content := File{Text: text}, []byte(nil)
-	if m := start.FindSubmatch(text); m != nil {
-		file.Checked, _ = time.Parse(time.RFC3339, string(m[1]))
-		file.Revision, _ = strconv.ParseInt(string(m[2]), 10, 64)
-		if content = text[len(m[0]):]; bytes.Equal(content, lastValid.content) {
-			return file, nil
-		}
+	file, content := Head(text)
+	if content != nil && bytes.Equal(content, lastValid.content) {
+		return file, nil
 	}
 	document, tables, problems := tomlfile.Reparse("", text, lastValid.parsed)
 	switch file.Revision = document.Cluster.SourceRevision; {

@@ -6,9 +6,9 @@ import (
 	"log/slog"
 	"os"
 	"slices"
-	"strconv"
 	"strings"
-	"unicode/utf8"
+
+	"stillproxy/internal/conditions"
 
 	"github.com/coreos/go-systemd/v22/journal"
 	"golang.org/x/sys/unix"
@@ -43,14 +43,6 @@ func stderrIsJournal() bool {
 func Field(key, value string) slog.Attr { return slog.Any(key, fieldOnly(value)) }
 
 type fieldOnly string
-
-// oneLine quotes text that could start a new line or steer a terminal.
-func oneLine(text string) string {
-	if !utf8.ValidString(text) || strings.ContainsFunc(text, func(r rune) bool { return !strconv.IsGraphic(r) }) {
-		return strconv.QuoteToGraphic(text)
-	}
-	return text
-}
 
 // fieldName has a prefix so that no attribute can stand for MESSAGE or PRIORITY.
 func fieldName(key string) string {
@@ -98,7 +90,7 @@ func (h handler) Handle(ctx context.Context, r slog.Record) error {
 	var attrs strings.Builder
 	speller := slog.NewTextHandler(&attrs, &slog.HandlerOptions{ReplaceAttr: toField})
 	_ = speller.WithAttrs(h.attrs).Handle(ctx, r) // a Builder takes everything
-	line := strings.TrimSpace(oneLine(r.Message) + " " + attrs.String())
+	line := strings.TrimSpace(conditions.OneLine(r.Message) + " " + attrs.String())
 	if h.journal != nil && h.journal(line, priorities[r.Level], fields) == nil {
 		return nil
 	}

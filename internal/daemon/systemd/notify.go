@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"time"
 
+	"stillproxy/internal/conditions"
+
 	"github.com/coreos/go-systemd/v22/daemon"
 )
 
@@ -33,7 +35,9 @@ func FeedWatchdog() { notify(daemon.SdNotifyWatchdog) }
 
 // statusLine keeps the text short, since systemd drops a whole notice of more
 // than 4 KiB, and READY=1 with it.
-func statusLine(status string) string { return fmt.Sprintf("STATUS=%.500s", oneLine(status)) }
+func statusLine(status string) string {
+	return fmt.Sprintf("STATUS=%.500s", conditions.OneLine(status))
+}
 
 // notify has no use for an error: systemd's own time limits deal with a lost notice.
 func notify(state string) { _, _ = daemon.SdNotify(false, state) }

@@ -104,15 +104,7 @@ func (w *eventWatcher) drain(visit func(netfilter.Event)) {
 		if e.Family != w.family {
 			return
 		}
-		var chain string
-		switch e.Kind {
-		case unix.NFT_MSG_NEWRULE, unix.NFT_MSG_DELRULE:
-			chain = netfilter.Text(e.Attributes, unix.NFTA_RULE_CHAIN)
-		case unix.NFT_MSG_NEWCHAIN, unix.NFT_MSG_DELCHAIN:
-			chain = netfilter.Text(e.Attributes, unix.NFTA_CHAIN_NAME)
-		}
-		// Every kind of message names its table in the same attribute.
-		scope := w.scopeOf(netfilter.Text(e.Attributes, unix.NFTA_TABLE_NAME), chain)
+		scope := w.scopeOf(e.Table(), e.Chain())
 		w.current = max(w.current, scope)
 		if scope != Unchanged && visit != nil {
 			visit(e)

@@ -1,11 +1,10 @@
 package serve
 
 import (
-	"bytes"
 	"crypto/sha256"
 	"fmt"
-	"regexp"
-	"time"
+
+	"stillproxy/services/published"
 )
 
 // Tag is what the server's ETag says of a file. A node that has the file from
@@ -19,19 +18,13 @@ type Tag struct {
 // The tag is weak, since it also stands for the compressed file.
 const tagFormat = `W/"%d-%d-%x"`
 
-var checkedAt = regexp.MustCompile(`checked at (\S+)\.`)
-
-func tagOf(text []byte) (t Tag) {
-	head, rest, _ := bytes.Cut(text, []byte("\nsource_revision = "))
-	revision, content, _ := bytes.Cut(rest, []byte("\n"))
-	_, _ = fmt.Sscan(string(revision), &t.Revision) // every published file has one
-	if m := checkedAt.FindSubmatch(head); m != nil {
-		checked, _ := time.Parse(time.RFC3339, string(m[1]))
-		t.Checked = checked.Unix()
+func tagOf(text []byte) Tag {
+	file, content := published.Head(text)
+	if content == nil {
+		content = text
 	}
 	sum := sha256.Sum256(content)
-	t.Content = sum[:12]
-	return t
+	return Tag{file.Revision, max(file.Checked.Unix(), 0), sum[:12]}
 }
 
 func (t Tag) String() string { return fmt.Sprintf(tagFormat, t.Revision, t.Checked, t.Content) }

@@ -105,14 +105,11 @@ func compareRules(wanted *services.Catalog, served func() *services.Catalog, lis
 }
 
 // edits tells in the files' words how a service has changed.
-func edits(change services.Change) (words []string) {
+func edits(change services.Change) []string {
 	if change.Before == nil && change.After == nil || change.Before == change.After {
 		return nil
 	}
-	for _, c := range change.Differences() {
-		words = append(words, c.String())
-	}
-	return words
+	return screen.Texts(change.Differences())
 }
 
 func change(action Action, subject string, details ...string) Change {

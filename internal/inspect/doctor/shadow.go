@@ -8,11 +8,11 @@ import (
 	"path/filepath"
 	"regexp"
 	"slices"
-	"strconv"
 	"strings"
 
 	"stillproxy/internal/inspect/tracer"
 	"stillproxy/internal/plan"
+	"stillproxy/internal/screen"
 	"stillproxy/route"
 	"stillproxy/services"
 )
@@ -173,11 +173,8 @@ func (e *exam) leadsHere(s *services.Service, port services.Port, number uint16)
 }
 
 func (e *exam) protect(ports []uint16) fix {
-	var words []string
-	for _, number := range ports {
-		words = append(words, strconv.Itoa(int(number)))
-	}
-	return e.set("protected_ports", "["+strings.Join(words, ", ")+"]").and("That gives the port back to the program. If the service should have it, stop the program instead.")
+	return e.set("protected_ports", "["+screen.Some(ports, len(ports))+"]").
+		and("That gives the port back to the program. If the service should have it, stop the program instead.")
 }
 
 // takenPorts returns the numbers that a new node port cannot have.

@@ -7,6 +7,7 @@ import (
 
 	"stillproxy/internal/conditions"
 	"stillproxy/internal/inspect/tracer"
+	"stillproxy/internal/screen"
 	"stillproxy/render"
 	"stillproxy/services"
 )
@@ -58,9 +59,7 @@ func (e *Explainer) describe(w *walk) *Flow {
 	if inFiles {
 		e.compareWithFiles(f, at, w)
 	}
-	for _, r := range w.Doubts {
-		f.Unjudged = append(f.Unjudged, r.String())
-	}
+	f.Unjudged = append(f.Unjudged, screen.Texts(w.Doubts)...)
 	f.Summary = f.summary()
 	return f
 }

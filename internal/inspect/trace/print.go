@@ -169,8 +169,5 @@ func (c *Connection) Cause() string {
 			parts = append(parts, cmp.Or(rule.Text, rule.String()))
 		}
 	}
-	for _, counter := range d.Counters {
-		parts = append(parts, counter.String())
-	}
-	return strings.Join(parts, ": ")
+	return strings.Join(append(parts, screen.Texts(d.Counters)...), ": ")
 }

@@ -10,6 +10,8 @@ import (
 	"syscall"
 	"time"
 
+	"stillproxy/internal/nudge"
+
 	"github.com/fsnotify/fsnotify"
 )
 
@@ -21,7 +23,7 @@ type OpenWatcher func(size uint) (*fsnotify.Watcher, error)
 type notifier struct {
 	opener    OpenWatcher
 	watcher   *fsnotify.Watcher
-	overflows chan struct{} // tells that events were lost
+	overflows nudge.Chan // tells that events were lost
 	// dirs holds the watched directories, by paths that are free of links.
 	dirs, earlier map[string]*interest
 	outdated      bool  // the watcher has a watch that is not wanted, or not where it says
@@ -36,7 +38,7 @@ type interest struct {
 }
 
 func newNotifier(open OpenWatcher) (*notifier, error) {
-	n := &notifier{opener: open, overflows: make(chan struct{}, 1)}
+	n := &notifier{opener: open, overflows: nudge.New()}
 	if err := n.open(); err != nil {
 		return nil, err
 	}
@@ -54,10 +56,7 @@ func (n *notifier) open() error {
 	go func() {
 		for err := range watcher.Errors {
 			if errors.Is(err, fsnotify.ErrEventOverflow) {
-				select {
-				case n.overflows <- struct{}{}:
-				default:
-				}
+				n.overflows.Send()
 			}
 		}
 	}()
