@@ -14,6 +14,9 @@ import (
 // sweeper deletes one family's conntrack entries that lead to the wrong place.
 // That can take seconds, so it runs beside the writes, and many changes share
 // one pass.
+//
+// Without it, a UDP or SCTP client, or an unanswered TCP handshake, would stay with
+// a removed endpoint, or with another program's translation, for as long as it keeps sending.
 type sweeper struct {
 	remove func(stale func(services.Flow) bool) (int, error)
 	report func(moved int)

@@ -4,6 +4,12 @@
 // Reading boils each object down to the few fields that matter, on all cores.
 // Joining is a step of its own, because a Service and its endpoints may stand
 // in different files.
+//
+// Like kube-proxy, it reads what Kubernetes has decided, and not what that was made
+// from: slices, not selector or publishNotReadyAddresses; hints, not trafficDistribution;
+// cluster IPs and node ports, not ipFamilies, ipFamilyPolicy or allocateLoadBalancerNodePorts;
+// the status's ingress with all of the service's ports, not loadBalancerIP or
+// loadBalancerClass. appProtocol has no effect on packets.
 package kube
 
 import (

@@ -13,7 +13,8 @@ import (
 type Driver interface {
 	// Present reports whether an earlier run left rules.
 	Present(context.Context) (bool, error)
-	// Open comes first in each sync, with the plan that is to be written.
+	// Open comes first in each sync, with the plan that is to be written. So a new
+	// port is open in the host's firewall before it is served.
 	Open(context.Context, *plan.Plan) error
 	// Compile follows a delta, and returns the objects that it may concern. For the
 	// first, which starts at no plan, it need return none.

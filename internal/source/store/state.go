@@ -2,8 +2,12 @@
 // The state directory and the receipt in run_dir have one format: state.go has
 // it, save.go writes it and recall.go reads it. [Writer] saves in the background.
 //
-// The format is described in docs/reloads.md. Each version of it must open in
-// every later release.
+// index.json is an [Index]. It names files of content/ by their SHA-256: the bytes of
+// a settings or service file, or an export's objects as JSON. Content is synced before
+// the index that names it, so a crash leaves the old state or the new.
+//
+// Each version of the format must open in every later release. The tests hold it
+// to the samples in internal/source/testdata; docs/reloads.md lists the other files.
 package store
 
 import (
