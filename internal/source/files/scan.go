@@ -17,7 +17,7 @@ type Depth int
 const (
 	OnEvent  Depth = iota // looks only at the files that events named, if that is enough
 	Relist                // reads what has another stamp, and gives an error time to pass
-	OnPoll                // also compares the bytes of small files, and tries large invalid ones again in time
+	OnPoll                // also compares the bytes of small files (see comparedPerPoll), and tries large invalid ones again in time
 	OnDemand              // tries those again, and reports errors, at once
 )
 
@@ -33,6 +33,7 @@ type Scanner struct {
 	dirty      map[string]bool // the files that events have named since the last scan
 	relist     bool            // an event may have changed which files there are
 
+	polls int // so far
 	files map[string]*tracked
 	// current lists the sources of the active settings, next those of the
 	// settings file as it is now.
@@ -77,6 +78,9 @@ func (s *Scanner) track(path string) *tracked {
 func (s *Scanner) Scan(ctx context.Context, active *config.Settings, d Depth, at time.Time) {
 	defer s.timed(time.Now())
 	at = Earliest(s.pace.take(), at)
+	if d == OnPoll {
+		s.polls++
+	}
 	if named, enough := s.named(); d == OnEvent && enough {
 		s.readChanged(ctx, named, d, at)
 	} else {

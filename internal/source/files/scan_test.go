@@ -2,6 +2,7 @@ package files
 
 import (
 	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
@@ -107,4 +108,31 @@ func TestAnEventForAKnownFileLooksAtNoOther(t *testing.T) {
 	expect(web, "# 22# 1")
 	s.write(added, "# 1")
 	expect(added, "# 22# 22")
+}
+
+func TestManyFilesTakeTurnsAtBeingCompared(t *testing.T) {
+	const turns = 3
+	s := newHost(t)
+	for i := range turns*comparedPerPoll - 1 {
+		s.write(fmt.Sprintf("services.d/%d.toml", i), "# empty")
+	}
+	time.Sleep(2 * clockTick) // for the stamps to settle
+	scanner, settings := s.scanned()
+	// As if each had been written with no change to its stamp.
+	stale := &Reading{Content: &Content{Identity: "other bytes"}}
+	for _, file := range scanner.current.files {
+		file.reading = stale
+	}
+	for poll := range turns {
+		scanner.Scan(t.Context(), settings, OnPoll, time.Now())
+		read := 0
+		for _, file := range scanner.current.files {
+			if file.reading != stale {
+				read++
+			}
+		}
+		if most := (poll + 1) * comparedPerPoll; read > most || read < most-1 {
+			t.Fatalf("%d files are read after %d polls", read, poll+1)
+		}
+	}
 }

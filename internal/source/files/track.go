@@ -14,6 +14,8 @@ const (
 	MoveTime = 300 * time.Millisecond
 	// writerPatience is how long a file may be open for writing before that is a problem.
 	writerPatience = 2 * time.Second
+	// comparedPerPoll bounds the files that a poll reads although their stamps are the same. More take turns.
+	comparedPerPoll = 250
 )
 
 // fileState is where a file stands between two readings.
@@ -55,7 +57,8 @@ func (t *tracked) markDirty(at time.Time) {
 // readChanged reads those of the files that need a new reading.
 func (s *Scanner) readChanged(ctx context.Context, files []listed, d Depth, at time.Time) {
 	var wanted []*tracked
-	for _, file := range files {
+	turns := len(files)/comparedPerPoll + 1
+	for i, file := range files {
 		t := file.tracked
 		t.urgent = t.urgent || d == OnDemand
 		unchanged := file.found == t.stamp && t.stamp != stamp{}
@@ -66,6 +69,7 @@ func (s *Scanner) readChanged(ctx context.Context, files []listed, d Depth, at t
 			}
 		case unchanged && (d < OnPoll || t.large && (t.reading.Valid() != nil || d == OnPoll && time.Now().Before(t.restUntil))):
 			t.urgent = false
+		case unchanged && d == OnPoll && !t.large && (s.polls+i)%turns != 0:
 		case file.unreachable != nil:
 			t.markDirty(at)
 			t.urgent = t.urgent || errors.Is(file.unreachable, errHangs) // a retry would hang
