@@ -172,3 +172,9 @@ func shortName(name string) string {
 func InRanges(ranges []netip.Prefix, addr netip.Addr) bool {
 	return slices.ContainsFunc(ranges, func(r netip.Prefix) bool { return r.Contains(addr) })
 }
+
+// InSorted reports whether a sorted list has the address.
+func InSorted(list []netip.Addr, addr netip.Addr) bool {
+	_, found := slices.BinarySearchFunc(list, addr, netip.Addr.Compare)
+	return found
+}

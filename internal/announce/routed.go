@@ -90,7 +90,7 @@ func (n *node) configureRoutes(in *Input, starting bool, now time.Time) {
 		a, use := was[addr], in.Uses[addr]
 		if a == nil {
 			a = &address{addr: addr, bundle: &bundle{held: held[addr]}}
-			if starting && !held[addr] && slices.Contains(n.saved.Floating, addr) {
+			if starting && !held[addr] && services.InSorted(n.saved.Floating, addr) {
 				// The last run had withdrawn it, and the reason takes a moment to find again.
 				a.settled, a.settledAt, a.doubtedAt = deaf, now, now
 			}
@@ -137,7 +137,7 @@ func (n *node) rate(a *address, use Use, now time.Time) (metric uint32, why stri
 	ruled, damaged := false, false
 	for _, rules := range n.in.Rules {
 		if rules.Family == services.FamilyOf(a.addr) {
-			ruled, damaged = slices.Contains(rules.Host.Floating, a.addr), rules.Damaged
+			ruled, damaged = services.InSorted(rules.Host.Floating, a.addr), rules.Damaged
 		}
 	}
 	served, lost := len(n.in.Uses[a.addr].ports), int(a.settled%blocked/lostPort)

@@ -51,9 +51,9 @@ type endpoint struct {
 
 // Users follows the services that have floating addresses. The zero value is ready.
 type Users struct {
-	ranges  []netip.Prefix
-	catalog *services.Catalog
-	users   map[services.Name]*services.Service
+	settings config.Announce
+	catalog  *services.Catalog
+	users    map[services.Name]*services.Service
 
 	host   *dataplane.Host
 	routes map[netip.Addr]way // to the sampled endpoints, on that host
@@ -72,7 +72,7 @@ func (u *Users) Uses(
 		*u = Users{}
 		return uses
 	}
-	u.follow(settings.Addresses, catalog)
+	u.follow(settings, catalog)
 	here, routes := &services.Locality{}, map[netip.Addr]way{}
 	if host != nil {
 		here = &host.Locality
@@ -95,7 +95,9 @@ func (u *Users) Uses(
 				}
 				for i, size := 0, min(len(usable), limit); i < size; i++ {
 					at := usable[i*len(usable)/size].Address
-					routes[at.Addr()] = u.wayTo(at.Addr(), host)
+					if _, known := routes[at.Addr()]; !known {
+						routes[at.Addr()] = u.wayTo(at.Addr(), host)
+					}
 					out.sample = append(out.sample, endpoint{at, routes[at.Addr()].lost})
 					if routes[at.Addr()].lost {
 						use.doubts++
@@ -142,9 +144,9 @@ func (u *Users) bundle(uses map[netip.Addr]Use, together [][]netip.Addr) {
 	}
 }
 
-func (u *Users) follow(ranges []netip.Prefix, catalog *services.Catalog) {
-	if !slices.Equal(ranges, u.ranges) {
-		u.ranges, u.catalog, u.users = ranges, nil, map[services.Name]*services.Service{}
+func (u *Users) follow(settings config.Announce, catalog *services.Catalog) {
+	if !slices.Equal(settings.Addresses, u.settings.Addresses) {
+		u.settings, u.catalog, u.users = settings, nil, map[services.Name]*services.Service{}
 	}
 	for _, change := range catalog.ChangesSince(u.catalog) {
 		delete(u.users, change.Name)
@@ -167,7 +169,7 @@ func (u *Users) sources(s *services.Service) []netip.Addr {
 
 func (u *Users) inRanges(s *services.Service, addrs []netip.Addr) []netip.Addr {
 	return slices.DeleteFunc(addrs, func(addr netip.Addr) bool {
-		return !s.ProxiedIn(services.FamilyOf(addr)) || !services.InRanges(u.ranges, addr)
+		return !s.ProxiedIn(services.FamilyOf(addr)) || !u.settings.Covers(addr)
 	})
 }
 

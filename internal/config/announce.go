@@ -14,7 +14,7 @@ import (
 
 // Announce are the settings of floating addresses.
 type Announce struct {
-	Addresses []netip.Prefix // none: off
+	Addresses []netip.Prefix // sorted, and none within another; none: off
 	Peers     []netip.Addr
 	KeyFile   string // absolute; may be empty with a single peer
 	Interface string // empty: the one whose subnet holds the address
@@ -23,6 +23,12 @@ type Announce struct {
 	Together [][]netip.Addr
 	// RouteTable, unless zero, is the kernel table that gets a route for each address, in place of ARP and peers.
 	RouteTable uint32
+}
+
+// Covers reports whether an address may be announced.
+func (a Announce) Covers(addr netip.Addr) bool {
+	i, starts := slices.BinarySearchFunc(a.Addresses, addr, func(r netip.Prefix, addr netip.Addr) int { return r.Addr().Compare(addr) })
+	return starts || i > 0 && a.Addresses[i-1].Contains(addr)
 }
 
 const (
@@ -52,8 +58,15 @@ func (r reader) setAnnounce(table tomlvalue.Value) {
 		"together", a.setTogether,
 		"route_table", tomlvalue.One(&a.RouteTable, tomlvalue.Between[uint32](0, math.MaxInt32)),
 	})
+	listed := services.SortedRanges(a.Addresses)
+	a.Addresses = nil
+	for _, r := range listed {
+		if !a.Covers(r.Addr()) {
+			a.Addresses = append(a.Addresses, r)
+		}
+	}
 	members := slices.Concat(a.Together...)
-	outside := slices.IndexFunc(members, func(addr netip.Addr) bool { return !services.InRanges(a.Addresses, addr) })
+	outside := slices.IndexFunc(members, func(addr netip.Addr) bool { return !a.Covers(addr) })
 	switch {
 	case given.Failed():
 		// With a part of the settings, this node would work against its peers.

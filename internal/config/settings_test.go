@@ -272,3 +272,20 @@ func FuzzParse(f *testing.F) {
 		}
 	})
 }
+
+func TestAnnouncedRangesMayOverlapAndStandInAnyOrder(t *testing.T) {
+	s, _, problems := Parse("a.toml", []byte(`[announce]
+		route_table = 115
+		addresses = ["fd00::/64", "10.0.1.9", "10.0.1.0/25", "10.0.1.0/24", "10.0.1.64/26", "10.0.0.5"]`), nil)
+	if len(problems) > 0 {
+		t.Fatal(problems)
+	}
+	for text, want := range map[string]bool{
+		"10.0.0.4": false, "10.0.0.5": true, "10.0.0.6": false, "10.0.1.0": true, "10.0.1.10": true, "10.0.1.255": true,
+		"10.0.2.0": false, "fd00::7": true, "fd01::": false,
+	} {
+		if s.Announce.Covers(netip.MustParseAddr(text)) != want {
+			t.Errorf("%s: want %t", text, want)
+		}
+	}
+}

@@ -71,6 +71,7 @@ func (d *daemon) uses(catalog *services.Catalog) map[netip.Addr]announce.Use {
 		if c.Code.Effect() != conditions.LosesTraffic || c.Service != "" {
 			continue
 		}
+		shut := slices.Sorted(strings.SplitSeq(c.Shut, ", "))
 		for at := range strings.SplitSeq(c.At, ", ") {
 			addr, _ := netip.ParseAddr(at)
 			use, floats := uses[addr]
@@ -80,8 +81,8 @@ func (d *daemon) uses(catalog *services.Catalog) map[netip.Addr]announce.Use {
 			case c.Code == doctor.ConnectionsDropped:
 				use.Dropping = true
 			default:
-				use.Blocked = true
-				use.Shut = use.Shut || slices.Contains(strings.Split(c.Shut, ", "), at)
+				_, isShut := slices.BinarySearch(shut, at)
+				use.Blocked, use.Shut = true, use.Shut || isShut
 			}
 			uses[addr] = use
 		}
@@ -107,14 +108,15 @@ func (d *daemon) elsewhere(catalog *services.Catalog) []netip.Addr {
 	for _, s := range catalog.Services() {
 		pools = append(pools, s.SourceAddress.Pool...)
 	}
+	slices.SortFunc(pools, netip.Addr.Compare)
 	return slices.DeleteFunc(d.floating(), func(addr netip.Addr) bool {
-		return slices.Contains(d.announced.Held, addr) || !slices.Contains(pools, addr)
+		return services.InSorted(d.announced.Held, addr) || !services.InSorted(pools, addr)
 	})
 }
 
 // floating leaves out what an earlier run announced under other settings.
 func (d *daemon) floating() []netip.Addr {
 	return slices.DeleteFunc(slices.Clone(d.announced.Floating), func(addr netip.Addr) bool {
-		return !services.InRanges(d.result.Settings.Announce.Addresses, addr)
+		return !d.result.Settings.Announce.Covers(addr)
 	})
 }

@@ -66,6 +66,8 @@ func (h Host) in(family services.Family) *Host {
 	}
 	h.Addresses, h.DNSAddresses = addressesIn(family, h.Addresses), addressesIn(family, h.DNSAddresses)
 	h.Floating, h.Elsewhere = addressesIn(family, h.Floating), addressesIn(family, h.Elsewhere)
+	slices.SortFunc(h.Floating, netip.Addr.Compare)
+	slices.SortFunc(h.Elsewhere, netip.Addr.Compare)
 	h.PrivateNetworks = maps.Clone(h.PrivateNetworks)
 	maps.DeleteFunc(h.PrivateNetworks, func(subnet netip.Prefix, _ string) bool { return !family.Has(subnet.Addr()) })
 	h.ProtectedPorts = slices.Compact(slices.Sorted(slices.Values(h.ProtectedPorts)))

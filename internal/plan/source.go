@@ -45,7 +45,7 @@ func (p *Plan) addSources(s *services.Service, planned *Service) {
 	for _, at := range planned.places() {
 		switch {
 		case at.Kind == ClusterIP:
-		case slices.Contains(p.Host.Floating, at.Address):
+		case services.InSorted(p.Host.Floating, at.Address):
 			at.Source = atFloating
 		default:
 			at.Source = atOthers
@@ -63,7 +63,7 @@ func (p *Plan) source(s *services.Service, atFloating bool) *Source {
 		return nil
 	}
 	anywhere := netip.PrefixFrom(pool[0], 0).Masked()
-	floats := func(addr netip.Addr) bool { return slices.Contains(h.Floating, addr) }
+	floats := func(addr netip.Addr) bool { return services.InSorted(h.Floating, addr) }
 	// A list may name addresses of several nodes. One that answers for none may still be their router.
 	if slices.ContainsFunc(pool, h.Owns) || slices.ContainsFunc(pool, floats) {
 		pool = slices.DeleteFunc(pool, h.LeavesUnanswered)
@@ -71,7 +71,7 @@ func (p *Plan) source(s *services.Service, atFloating bool) *Source {
 	// Outsiders reach a floating address only at its holder, which holds the pool too.
 	// So those rules stand ready on every node, and a fail-over need not wait for them.
 	if !atFloating {
-		pool = slices.DeleteFunc(pool, func(addr netip.Addr) bool { return slices.Contains(h.Elsewhere, addr) })
+		pool = slices.DeleteFunc(pool, func(addr netip.Addr) bool { return services.InSorted(h.Elsewhere, addr) })
 	}
 	if len(pool) == 0 {
 		return &Source{Mark: h.Mark(), Except: []Path{{From: anywhere, To: anywhere}}}
@@ -136,5 +136,5 @@ func (at place) shows(h *Host, c services.Flow) bool {
 // LeavesUnanswered reports whether neighbours would ask for an address by ARP or NDP,
 // and get no answer from this host.
 func (h *Host) LeavesUnanswered(addr netip.Addr) bool {
-	return services.InRanges(h.Subnets, addr) && !h.Owns(addr) && !slices.Contains(h.Floating, addr)
+	return services.InRanges(h.Subnets, addr) && !h.Owns(addr) && !services.InSorted(h.Floating, addr)
 }

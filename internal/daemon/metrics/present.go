@@ -12,6 +12,7 @@ import (
 	"stillproxy/internal/conditions"
 	"stillproxy/internal/control"
 	"stillproxy/internal/health"
+	"stillproxy/services"
 )
 
 // MaxSeries bounds each metric that names what is broken, so that an outage of
@@ -113,7 +114,7 @@ func (out Scrape) Report(r *control.Report) {
 			metric(float64(f.Metric), f.Address.String())
 		}
 		if !f.Bound {
-			announced(OneIf(slices.Contains(r.Announced, f.Address)), f.Address.String())
+			announced(OneIf(services.InSorted(r.Announced, f.Address)), f.Address.String())
 		}
 	}
 	peerUp := out.Gauge("announce_peer_up", "1 while the peer is in touch, or restarting.", "peer")

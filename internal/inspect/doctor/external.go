@@ -17,7 +17,7 @@ func checkExternalIPs(e *exam) {
 	}
 	// A host does not hear its own answers.
 	silent, err := announce.Unanswered(slices.DeleteFunc(addrs, func(addr netip.Addr) bool {
-		return e.Daemon != nil && slices.Contains(e.Daemon.Announced, addr)
+		return e.Daemon != nil && services.InSorted(e.Daemon.Announced, addr)
 	}))
 	if err != nil {
 		e.blind(err)
@@ -26,7 +26,7 @@ func checkExternalIPs(e *exam) {
 		return
 	}
 	fix := byHand("add it to addresses under [announce] in the settings file, or have keepalived or one machine hold it")
-	if services.InRanges(e.Settings.Announce.Addresses, silent[0]) {
+	if e.Settings.Announce.Covers(silent[0]) {
 		fix = byHand(`run "stillproxy status" on the peers under [announce]: one of them must be running, and have the service`)
 	}
 	e.found(fix, "no machine on the LAN answers for the external IP %s, so clients there cannot reach it", screen.Some(silent, 3))

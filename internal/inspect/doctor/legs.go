@@ -87,7 +87,7 @@ func (e *exam) legs(family services.Family, rules *tracer.Ruleset, untried map[n
 
 func (e *exam) floats(s *plan.Service) bool {
 	for _, port := range s.Ports {
-		if slices.ContainsFunc(port.Frontends, func(f plan.Frontend) bool { return slices.Contains(e.Floating, f.Address) }) {
+		if slices.ContainsFunc(port.Frontends, func(f plan.Frontend) bool { return services.InSorted(e.Floating, f.Address) }) {
 			return true
 		}
 	}

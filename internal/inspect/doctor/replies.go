@@ -149,7 +149,7 @@ func (e *exam) sourcesAt(frontends []plan.Frontend, held []netip.Addr) (sources 
 	for _, f := range frontends {
 		// An address that a router brings, and a node port, may be in use at any node but a standby.
 		here := len(e.Settings.Announce.Peers) == 0 || len(held) > 0
-		if slices.Contains(e.Floating, f.Address) {
+		if services.InSorted(e.Floating, f.Address) {
 			here = slices.Contains(held, f.Address)
 		} else if f.Kind != plan.NodePort && e.host.LANOf(f.Address, e.Settings.Announce) != nil {
 			here = e.owns(f.Address)

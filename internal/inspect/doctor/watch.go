@@ -96,7 +96,7 @@ func (e *exam) losesConnections(s stop) bool {
 	case s.kind != toService:
 		// Of the rest, only the overlay's own packets are sure to be sent.
 		return s.kind == toLocalPod || s.OneWay
-	case !e.fromOutside(s) || slices.Contains(e.Floating, s.To.Addr()):
+	case !e.fromOutside(s) || services.InSorted(e.Floating, s.To.Addr()):
 		return true
 	}
 	// A firewall may well keep outsiders from a port, and a second LAN may have no clients.
@@ -142,7 +142,7 @@ func (e *exam) dialled(stops []stop) string {
 		if s.OneWay {
 			return "" // The overlay carries them all.
 		}
-		if !slices.Contains(e.Floating, s.To.Addr()) || e.fromOutside(s) {
+		if !services.InSorted(e.Floating, s.To.Addr()) || e.fromOutside(s) {
 			words = append(words, s.To.Addr().String())
 		}
 	}
