@@ -63,7 +63,7 @@ func (s *servers) loseEndpoint() {
 	s.unplug(dead)
 	s.connectMany()
 	s.say("Those that were first sent to %s waited, and went on to another server.\n"+
-		"A server that refuses cannot be waited for: its clients fail for about a second.", dead.Name)
+		"A server that refuses cannot be waited for: its clients fail for up to 1.5 s.", dead.Name)
 	s.do(func() error { return s.holder.Daemon().WaitLog("endpoint is down") })
 	s.stillproxy(s.holder, "status web", 0)
 }
