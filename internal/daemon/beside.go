@@ -112,10 +112,11 @@ func (x *examiner) look(ctx context.Context, options source.Options, shown *snap
 	now := look{at: time.Now(), trueUntil: time.Now(), input: in}
 	ofRoutes, ofRules, unread := doctor.Outages(ctx, host, in, options, withRules)
 	now.cost = cpuTime() - before
+	if now.cost > leastRulesCost/4 {
+		debug.FreeOSMemory()
+		releasePages()
+	}
 	if withRules {
-		if now.cost > leastRulesCost {
-			debug.FreeOSMemory()
-		}
 		x.rules, x.rules.found = now, ofRules
 		if unread != nil {
 			x.rules.input.Catalog = nil // As an outdated look, it is made again.

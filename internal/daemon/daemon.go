@@ -115,7 +115,6 @@ func Run(ctx context.Context, log *slog.Logger, options source.Options, hangups 
 	slog.SetDefault(log)
 
 	d := newDaemon(log, options)
-	releaseStartPages()
 	d.gcPercent = debug.SetGCPercent(startGCPercent)
 	hostChanged := func() {
 		d.hostChanged.Send()

@@ -15,7 +15,7 @@ const (
 	// startGCPercent spares the collector while the heap grows from nothing.
 	startGCPercent = 200
 	// spareHeap is how much of the heap may lie idle before it is given back.
-	spareHeap = 6 << 20
+	spareHeap = 2 << 20
 	// settleTime keeps a collection out of the way of a run of changes.
 	settleTime = 3 * time.Second
 )
@@ -42,13 +42,13 @@ func (k *heapKeeper) tidy(now time.Time) {
 	if heapSize() > k.tidySize+spareHeap {
 		debug.FreeOSMemory()
 		k.tidySize = heapSize()
-		releaseStartPages()
 	}
+	releasePages()
 }
 
-// releaseStartPages unmaps the pages of the program that have been read so far. Many served only to
-// set up libraries of other commands, such as etcd's client. Those that are needed come back when used.
-func releaseStartPages() {
+// releasePages unmaps the pages of the program that have been read so far. Many served only for one
+// piece of work, or to set up libraries of other commands. Those that are needed come back when used.
+func releasePages() {
 	maps, _ := os.ReadFile("/proc/self/smaps")
 	// A file's read-only mapping, unless the loader has changed pages in it.
 	unchanged := regexp.MustCompile(`(?m)^(\w+)-(\w+) r-.p .* /.*\n(?:[A-Z].*\n)+?Anonymous: +0 kB`)
