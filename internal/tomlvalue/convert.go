@@ -19,13 +19,13 @@ func Text(v Value) (string, error) {
 	case strings.ContainsRune(v.Peek(), utf8.RuneError):
 		return "", errors.New(notUTF8)
 	}
-	return v.Peek(), nil
+	return strings.Clone(v.Peek()), nil
 }
 
 // Verbatim reads a string, and keeps the white space at its ends.
 func Verbatim(v Value) (string, error) {
 	_, err := Text(v)
-	return v.node.text, err
+	return strings.Clone(v.node.text), err
 }
 
 // Bool reads true or false.

@@ -12,6 +12,7 @@ import (
 	"maps"
 	"regexp"
 	"slices"
+	"unicode/utf8"
 
 	"github.com/pelletier/go-toml/v2/unstable"
 	"golang.org/x/text/encoding/unicode"
@@ -68,8 +69,10 @@ func Parse(name string, data []byte) *File {
 		f.Fault = &Fault{Message: fmt.Sprintf("the file is larger than the limit of %d MiB for TOML: split it into several files", MaxSize>>20)}
 		return f
 	}
-	// The decoders never fail: they replace what they cannot read.
-	data, _, _ = transform.Bytes(unicode.BOMOverride(unicode.UTF8.NewDecoder()), data)
+	if !utf8.Valid(data) || bytes.HasPrefix(data, []byte("\ufeff")) {
+		// The decoders never fail: they replace what they cannot read.
+		data, _, _ = transform.Bytes(unicode.BOMOverride(unicode.UTF8.NewDecoder()), data)
+	}
 	signs := 0
 	for _, sign := range []byte(",.=[") {
 		signs += bytes.Count(data, []byte{sign})

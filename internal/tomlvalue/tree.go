@@ -5,11 +5,13 @@ import (
 	"errors"
 	"fmt"
 	"strconv"
+	"strings"
 
 	"github.com/pelletier/go-toml/v2/unstable"
 )
 
-// node is a table, a list or a single value. It shares no memory with the file.
+// node is a table, a list or a single value. The texts of all nodes share
+// blocks of memory, so one that is kept for long had better be cloned.
 type node struct {
 	key      string // empty for an item of a list
 	text     string // of a single value
@@ -34,7 +36,8 @@ type builder struct {
 	data   []byte
 	byKey  map[childKey]*node // the children of each table, but for its first few
 	spare  []node             // allocated together
-	header []string           // the last one that was read
+	texts  strings.Builder
+	header []string // the last one that was read
 
 	offset, line int
 	err          error
@@ -66,6 +69,11 @@ func build(data []byte) (*node, *Fault) {
 	return root, nil
 }
 
+func (b *builder) text(data []byte) string {
+	b.texts.Write(data)
+	return b.texts.String()[b.texts.Len()-len(data):]
+}
+
 // advance moves on to a place, which is never before the last one.
 func (b *builder) advance(to unstable.Range) {
 	offset := max(b.offset, int(to.Offset))
@@ -77,7 +85,7 @@ func (b *builder) advance(to unstable.Range) {
 func (b *builder) open(root *node, header *unstable.Node) *node {
 	b.header = b.header[:0]
 	for keys := header.Key(); keys.Next() && len(b.header) < 2; {
-		b.header = append(b.header, string(keys.Node().Data))
+		b.header = append(b.header, b.text(keys.Node().Data))
 	}
 	n := b.find(root, header.Key())
 	if header.Kind == unstable.Table {
@@ -119,7 +127,7 @@ func (b *builder) child(table *node, key []byte) *node {
 			return n
 		}
 	}
-	place := childKey{table, string(key)}
+	place := childKey{table, b.text(key)}
 	if len(table.children) < few {
 		return b.add(table, place.key)
 	}
@@ -157,13 +165,13 @@ func (b *builder) add(parent *node, key string) *node {
 }
 
 func (b *builder) fill(n *node, value *unstable.Node) {
-	n.kind, n.text = value.Kind, string(value.Data)
+	n.kind, n.text = value.Kind, b.text(value.Data)
 	children := value.Children()
 	switch value.Kind {
 	case unstable.String, unstable.Bool:
 	case unstable.Integer:
 		if number, err := strconv.ParseInt(n.text, 0, 64); err == nil {
-			n.text = strconv.FormatInt(number, 10)
+			n.text = b.text(strconv.AppendInt(make([]byte, 0, 20), number, 10))
 		}
 	case unstable.Float:
 		if number, err := strconv.ParseFloat(n.text, 64); err == nil {

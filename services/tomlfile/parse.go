@@ -37,6 +37,7 @@ const maxOverrides = 10_000
 // settings. Without those, f is a service file. Problems are reported to f.
 func Decode(f *tomlvalue.File, settings tomlvalue.Fields) (*services.Document, []services.Override) {
 	d := decoder{file: f, document: &services.Document{}, lines: map[[2]string]int{}}
+	d.draftFields = serviceFields(&d.draft)
 	fields := tomlvalue.Fields{
 		"services", eachTable(services.MaxServices, `[services."shop/web"]`, d.alone(d.service)),
 		"cluster", d.cluster,
@@ -71,6 +72,10 @@ type decoder struct {
 	lines     map[[2]string]int // where each service and override was defined
 	endpoints int
 	published bool
+
+	// Each service is read into the same draft, as to list its fields costs as much as to read it.
+	draft       services.Service
+	draftFields tomlvalue.Fields
 }
 
 // alone returns a reader whose problems are only warnings, in a published file that is valid so far.
@@ -137,7 +142,7 @@ func (d *decoder) checkName(v tomlvalue.Value, invalid error, repeated string) {
 
 func (d *decoder) service(v tomlvalue.Value) {
 	before := d.file.Count()
-	name, err := services.ParseName(strings.TrimSpace(v.Key))
+	name, err := services.ParseName(strings.Clone(strings.TrimSpace(v.Key)))
 	v.Service = name.String()
 	d.checkName(v, err, "it is also defined on line %d: remove one, or rename it")
 	if d.published && v.Has("invalid") {
@@ -145,7 +150,7 @@ func (d *decoder) service(v tomlvalue.Value) {
 		v.Fail("it was invalid when it was published: %.500s", v.Entries()[0].Peek())
 		return
 	}
-	s, given := readService(d.file.Name, v)
+	s, given := d.readService(v)
 	s.Name = name
 	if err != nil {
 		s.Name = services.Name{Namespace: services.DefaultNamespace, Name: "invalid"}
@@ -199,7 +204,7 @@ func (d *decoder) override(v tomlvalue.Value) {
 	pattern, err := services.ParsePattern(strings.TrimSpace(v.Key))
 	v.Service = pattern
 	d.checkName(v, err, "it also has an override on line %d: join the two")
-	values, given := readService(d.file.Name, v)
+	values, given := d.readService(v)
 	if d.file.Count() > before {
 		return
 	}

@@ -22,7 +22,7 @@ func serviceFields(s *services.Service) tomlvalue.Fields {
 			}
 			return tomlvalue.Address(v)
 		}),
-		"ports", tomlvalue.List(&s.Ports, readPort),
+		"ports", tomlvalue.List(&s.Ports, portReader()),
 		"endpoints", tomlvalue.List(&s.Endpoints, readEndpoint),
 		"external_name", &s.ExternalName,
 		"external_ips", &s.ExternalIPs,
@@ -64,9 +64,10 @@ func readSourceAddress(v tomlvalue.Value) (a services.SourceAddress, err error) 
 }
 
 // readService reads the table of a service or an override.
-func readService(file string, table tomlvalue.Value) (*services.Service, tomlvalue.Given) {
-	s := &services.Service{Origin: services.Origin{File: file, Line: table.Line}}
-	given := table.Read(&serviceAdvice, serviceFields(s))
+func (d *decoder) readService(table tomlvalue.Value) (*services.Service, tomlvalue.Given) {
+	d.draft = services.Service{Origin: services.Origin{File: d.file.Name, Line: table.Line}}
+	given := table.Read(&serviceAdvice, d.draftFields)
+	s := new(d.draft)
 	s.Origin.Keys = make([]services.KeyLine, len(given))
 	for i, k := range given {
 		s.Origin.Keys[i] = services.KeyLine{Key: services.Key(k.Key), Line: k.Line}
@@ -82,14 +83,12 @@ func affinityTimeout(v tomlvalue.Value) (time.Duration, error) {
 	return d, err
 }
 
-func readPort(item tomlvalue.Value) (p services.Port, err error) {
-	if !item.IsTable() {
-		return shortPort(item)
-	}
-	var short services.Port
+// portReader lists a port's fields once, for all the ports that it reads.
+func portReader() func(tomlvalue.Value) (services.Port, error) {
+	var p, short services.Port
 	var shortHasProtocol bool
 	var notAt []netip.Addr
-	given := item.Read(&portAdvice, tomlvalue.Fields{
+	fields := tomlvalue.Fields{
 		"name", &p.Name,
 		"protocol", tomlvalue.Word(&p.Protocol, services.ParseProtocol),
 		"port", tomlvalue.One(&short, func(v tomlvalue.Value) (services.Port, error) {
@@ -99,19 +98,26 @@ func readPort(item tomlvalue.Value) (p services.Port, err error) {
 		"target_port", &p.TargetPort,
 		"node_port", &p.NodePort,
 		"not_at", &notAt,
-	})
-	p.Port, p.EndPort, p.NotAt = short.Port, short.EndPort, services.NewAddressSet(notAt...)
-	switch {
-	case !given.Has("port"):
-		err = errors.New("an entry has no port: add one, such as port = 80")
-	case given.Failed():
-		err = tomlvalue.ErrSkip
-	case !given.Has("protocol"):
-		p.Protocol = short.Protocol
-	case shortHasProtocol && short.Protocol != p.Protocol:
-		err = fmt.Errorf("port %s also has protocol %s: keep one of the two", short, p.Protocol)
 	}
-	return p, err
+	return func(item tomlvalue.Value) (_ services.Port, err error) {
+		if !item.IsTable() {
+			return shortPort(item)
+		}
+		p, short, notAt = services.Port{}, services.Port{}, nil
+		given := item.Read(&portAdvice, fields)
+		p.Port, p.EndPort, p.NotAt = short.Port, short.EndPort, services.NewAddressSet(notAt...)
+		switch {
+		case !given.Has("port"):
+			err = errors.New("an entry has no port: add one, such as port = 80")
+		case given.Failed():
+			err = tomlvalue.ErrSkip
+		case !given.Has("protocol"):
+			p.Protocol = short.Protocol
+		case shortHasProtocol && short.Protocol != p.Protocol:
+			err = fmt.Errorf("port %s also has protocol %s: keep one of the two", short, p.Protocol)
+		}
+		return p, err
+	}
 }
 
 // shortPort reads 80, "53/udp" or "10000-10100/udp".
