@@ -107,7 +107,7 @@ func sum(weights []int) (total int) {
 }
 
 func TestManyEndpointsKeepTheirWeightsAndMeetFewRules(t *testing.T) {
-	const most = 100
+	const most = 45
 	for _, weights := range [][]int{
 		slices.Repeat([]int{1}, maxInRow+1),
 		slices.Repeat([]int{100}, 4999),
@@ -151,7 +151,7 @@ func TestSourceAmongManyKeepsWeightsAndMovesFewClients(t *testing.T) {
 				heavy++
 			}
 		}
-		if math.Abs(3*float64(heavy)/float64(len(clients))-1) > 0.15 || n >= allBranched && k.met > 100*len(clients) {
+		if math.Abs(3*float64(heavy)/float64(len(clients))-1) > 0.15 || n >= allBranched && k.met > 45*len(clients) {
 			t.Errorf("of %d endpoints, a third of the weight has %d clients, and each meets %d rules", n, heavy, k.met/len(clients))
 		}
 		for _, gone := range []int{0, 7} {
@@ -173,7 +173,7 @@ func TestSourceAmongManyKeepsWeightsAndMovesFewClients(t *testing.T) {
 	}
 }
 
-func TestOneOfManyEndpointsChangesTwoChains(t *testing.T) {
+func TestOneOfManyEndpointsChangesFewRules(t *testing.T) {
 	weights := slices.Repeat([]int{1}, 2000)
 	_, before := crowded(t, "random", weights)
 	weights[1000] = 0
@@ -184,7 +184,7 @@ func TestOneOfManyEndpointsChangesTwoChains(t *testing.T) {
 			rules += strings.Count(body, "\n")
 		}
 	}
-	if rules == 0 || rules > 3*branchCount {
+	if rules == 0 || rules > 80 {
 		t.Errorf("%d rules are written", rules)
 	}
 }

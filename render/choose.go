@@ -23,12 +23,7 @@ func (w *portWriter) pickChain(prefix string, targets []plan.Target, otherwise s
 	for _, t := range w.service.Remembering(targets) {
 		r.add(protocol, w.clients(returning, t), w.sendTo(t))
 	}
-	if len(targets) > maxInRow {
-		w.addBranches(&r, prefix, targets)
-	}
-	if len(targets) <= maxInRow || w.service.Balance == services.BalanceSource && len(targets) < allBranched {
-		w.addTargets(&r, targets)
-	}
+	w.addPicks(&r, prefix, "", targets)
 	for _, t := range targets {
 		if t.Own {
 			w.ownAddressChain(t)
@@ -38,14 +33,6 @@ func (w *portWriter) pickChain(prefix string, targets []plan.Target, otherwise s
 		r.add("-j ", otherwise)
 	}
 	w.chain(prefix+w.hash, &r)
-}
-
-// addTargets adds the rules that pick among the targets, one after another.
-func (w *portWriter) addTargets(r *rules, targets []plan.Target) {
-	protocol := protocolMatch(w.port.Protocol)
-	w.choose(targets, func(matches string, t plan.Target) {
-		r.add(protocol, matches, w.clients("--set", t), w.sendTo(t))
-	})
 }
 
 // adder takes a rule that picks a target.

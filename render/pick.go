@@ -21,15 +21,16 @@ func Picks(s *plan.Service) map[string]map[string]netip.AddrPort {
 		for _, t := range port.Targets() {
 			targets[LastWord(w.sendTo(t))] = t.Address
 		}
-		add := func(prefix string, among []plan.Target) {
-			picks[prefix+w.hash] = targets
-			for branch := range branchesOf(s.Balance, among) {
-				picks[w.branchChain(prefix, branch)] = targets
+		var add func(prefix string, branch plan.Server, among []plan.Target)
+		add = func(prefix string, branch plan.Server, among []plan.Target) {
+			picks[w.branchChain(prefix, branch)] = targets
+			for name, some := range branchesOf(s.Balance, branch, among) {
+				add(prefix, name, some)
 			}
 		}
-		add(prefixService, port.Cluster)
+		add(prefixService, "", port.Cluster)
 		if port.Local != nil {
-			add(prefixLocal, port.Local.Targets)
+			add(prefixLocal, "", port.Local.Targets)
 		}
 	}
 	return picks
