@@ -23,7 +23,7 @@ const (
 	openOwnTree
 	// These two are shared like the others, but are not made of the services' leaves.
 	strayTree
-	rangeLists
+	sharedChains
 	treeCount
 )
 
@@ -42,7 +42,7 @@ var trees = [treeCount]struct {
 	openPortTree:      {[]Table{Filter}, chainOpenPorts, prefixOpenPortTree, byDestination},
 	openOwnTree:       {[]Table{Filter}, chainOpenOwn, prefixOpenOwnTree, byDestination},
 	strayTree:         {tables: []Table{Filter}},
-	rangeLists:        {tables: []Table{NAT}},
+	sharedChains:      {tables: []Table{NAT}},
 }
 
 // treeSet says which trees are meant.
@@ -99,7 +99,7 @@ func (r *Renderer) Apply(delta plan.Delta) Change {
 		after := r.parts[service.Name]
 		before.addTo(c.Before)
 		after.addTo(c.After)
-		changed[rangeLists] = changed[rangeLists] || before.ranges != after.ranges
+		changed[sharedChains] = changed[sharedChains] || !slices.Equal(before.shared, after.shared)
 		for kind := range strayTree {
 			changed[kind] = changed[kind] || !slices.Equal(before.leaves[kind], after.leaves[kind])
 		}
@@ -135,12 +135,13 @@ func (r *Renderer) renderShared(p *plan.Plan, which treeSet) {
 	if which[strayTree] {
 		r.trees[strayTree] = strayChains(p)
 	}
-	if which[rangeLists] {
-		r.trees[rangeLists] = Chains{}
+	if which[sharedChains] {
+		r.trees[sharedChains] = Chains{}
 		for _, part := range r.parts {
-			r.trees[rangeLists][part.ranges.name] = part.ranges.rules
+			for _, c := range part.shared {
+				r.trees[sharedChains][c.name] = c.rules
+			}
 		}
-		delete(r.trees[rangeLists], "")
 	}
 	r.host.addGuards(r.frame[Filter], r.trees[strayTree] != nil)
 	r.frame[NAT] = r.host.natFrame()

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"math"
 	"slices"
+	"strconv"
 
 	"golang.org/x/net/bpf"
 
@@ -106,7 +107,9 @@ func program(start, checks []bpf.Instruction) string {
 		case 0x3d: // jge x
 			c.Jf = toFailure
 		}
-		text = fmt.Appendf(text, ",%d %d %d %d", c.Op, c.Jt, c.Jf, c.K)
+		for j, field := range [...]uint32{uint32(c.Op), uint32(c.Jt), uint32(c.Jf), c.K} {
+			text = strconv.AppendUint(append(text, ",   "[j]), uint64(field), 10)
+		}
 	}
 	return string(text) + `" `
 }
@@ -115,6 +118,9 @@ func program(start, checks []bpf.Instruction) string {
 // its weight says. The weights alone would give too much to the heaviest, which comes first.
 func divisors(targets []plan.Target) (list []uint32) {
 	const rounds, steps, smallest = 12, 32, 64
+	if targets[0].Weight == targets[len(targets)-1].Weight {
+		return slices.Repeat([]uint32{smallest}, len(targets))
+	}
 	speeds := make([]float64, len(targets))
 	for i, t := range targets {
 		speeds[i] = float64(t.Weight)

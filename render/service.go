@@ -13,7 +13,7 @@ import (
 type part struct {
 	chains []namedChain
 	leaves [strayTree][]leaf
-	ranges namedChain // a long allow_from, which other services may have too
+	shared []namedChain // those that other services may have too
 }
 
 type namedChain struct{ name, rules string }
@@ -64,6 +64,15 @@ type portWriter struct {
 func (w *portWriter) chain(name string, r *rules) string {
 	w.chains = append(w.chains, namedChain{name, r.text()})
 	return name
+}
+
+// share names a chain after its rules, so that the kernel holds it once for all services.
+func (w *portWriter) share(prefix string, r *rules) string {
+	c := namedChain{prefix + suffix(r.String()), r.text()}
+	if !slices.Contains(w.shared, c) {
+		w.shared = append(w.shared, c)
+	}
+	return c.name
 }
 
 func (w *portWriter) turnTo(port *plan.Port) {
@@ -121,8 +130,8 @@ func (w *portWriter) dispatch(f plan.Frontend, chain string) {
 	w.addLeaf(kind, f.Socket, rule)
 }
 
-// allowChain names a long list after its rules, so that the kernel holds it once. The service
-// keeps a chain of its own, so that a new list does not reset the counters of those that lead there.
+// allowChain shares a long list. The service keeps a chain of its own, so
+// that a new list does not reset the counters of those that lead there.
 func (w *portWriter) allowChain(allowed plan.Sources) string {
 	const short = 8
 	var r rules
@@ -132,9 +141,9 @@ func (w *portWriter) allowChain(allowed plan.Sources) string {
 	r.add(fromHost, "-j RETURN")
 	r.add("-j ", chainDrop)
 	if len(allowed) > short {
-		w.ranges = namedChain{prefixRanges + suffix(r.String()), r.text()}
+		list := w.share(prefixRanges, &r)
 		r.Reset()
-		r.add("-g ", w.ranges.name)
+		r.add("-g ", list)
 	}
 	return w.chain(prefixAllow+suffix(w.service.Name.String()), &r)
 }

@@ -1,9 +1,6 @@
 package render
 
 import (
-	"fmt"
-	"slices"
-
 	"golang.org/x/net/bpf"
 
 	"stillproxy/internal/plan"
@@ -14,11 +11,7 @@ const poolSeed = 0x2c1b3c6d
 
 // addSource leads the connections of a frontend with source_address to the chain that carries it out.
 func (w *portWriter) addSource(f plan.Frontend) {
-	// A service's frontends differ only in how much of the pool they use.
-	name := prefixSource + suffix(fmt.Sprint(w.service.Name, " ", len(f.Source.Pool)))
-	if !slices.ContainsFunc(w.chains, func(c namedChain) bool { return c.name == name }) {
-		w.chain(name, w.host.sourceRules(f.Source))
-	}
+	name := w.share(prefixSource, w.host.sourceRules(f.Source))
 	kind := sourceAddressTree
 	if f.Kind == plan.NodePort {
 		kind = sourcePortTree
