@@ -55,7 +55,7 @@ func (c *cluster) gap() time.Duration {
 	return time.Since(began)
 }
 
-// startKeepalived sets the nodes up as docs/floating.md does.
+// startKeepalived has keepalived move the address between the nodes.
 func (c *cluster) startKeepalived() {
 	for i, h := range c.nodes {
 		labtest.Check(c.t, h.WriteSettings(lab.Ranges), os.WriteFile(h.Path("keepalived.conf"), fmt.Appendf(nil, `vrrp_instance web {
