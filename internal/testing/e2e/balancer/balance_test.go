@@ -233,20 +233,36 @@ func TestThousandsOfEndpointsAreBalanced(t *testing.T) {
 				text += fmt.Sprintf("[services.s%d]\nexternal_ips = [\"192.0.2.%d\"]\nports = [8080]\nbalance = %q\nendpoints = [%s]\n",
 					i, i+1, balance, strings.Join(endpoints[:sizes[i]], ", "))
 			}
+			text += fmt.Sprintf("[services.sticky]\nexternal_ips = \"192.0.2.9\"\nports = 8080\nsession_affinity = \"ClientIP\"\nendpoints = [%s]",
+				strings.Join(endpoints[:300], ", "))
 			labtest.Check(t, f.NodeA.WriteSource("large.toml", text))
 		}
 		write()
 		labtest.Start(t, f.NodeA)
+		// Conntrack tells where connections went, and would forget one ten seconds after its reset.
+		labtest.Shell(t, f.NodeA, "echo 600 > /proc/sys/net/netfilter/nf_conntrack_tcp_timeout_close")
+		reached := func(to string) []string {
+			return strings.Fields(labtest.Shell(t, f.NodeA, "conntrack -L -d "+to+` 2>/dev/null | grep -o '10\.80\.[0-9.]*' | sort`))
+		}
+		f.ask(lab.TCP("192.0.2.9:8080"), 1, 5)
+		if got := reached("192.0.2.9"); len(got) != 5 || got[0] != got[4] {
+			t.Errorf("a client with affinity met %v", got)
+		}
 		met := make([][]string, len(sizes))
 		for i, least := range []int{45, 50, 28, 45, 38} {
 			to := fmt.Sprint("192.0.2.", i+1)
 			f.ask(lab.TCP(to+":8080"), 50, 50)
-			met[i] = strings.Fields(labtest.Shell(t, f.NodeA, "conntrack -L -d "+to+" 2>/dev/null | grep -o '10\\.80\\.[0-9.]*' | sort"))
+			met[i] = reached(to)
 			if n := len(slices.Compact(slices.Clone(met[i]))); n < least {
 				t.Errorf("50 clients of %s met %d endpoints", to, n)
 			}
 		}
 		labtest.Stillproxy(t, f.NodeA, "diff")
+		client := lab.TCP("192.0.2.1:8080").FromClient(1).Source.Addr().String()
+		told := f.NodeA.Stillproxy("explain", "192.0.2.1:8080", "--from", client).Stdout
+		if got := reached("192.0.2.1 -s " + client); len(got) != 1 || !strings.Contains(told, "sent to "+got[0]+":8080, which balance") {
+			t.Errorf("%s met %v, and explain says\n%.1000s", client, got, told)
+		}
 
 		// With a tenth of the endpoints new, nearly every rule is written again. No count is lost.
 		sizes = []int{5500, 5500, 72, 5500, 330}
