@@ -4,7 +4,6 @@ import (
 	"crypto/sha256"
 	"encoding/binary"
 	"fmt"
-	"strings"
 	"time"
 
 	"github.com/google/nftables"
@@ -61,7 +60,7 @@ func (w portWriter) addAffinity(name string, targets []plan.Target) {
 		// The first release kept a set for each port of an endpoint.
 		at := elementKey(setServers, string(s))
 		former, _ := w.objects[at].Detail.([]string)
-		former = append(former, fmt.Sprintf("%s/%s_%d", w.name("clients"), strings.ReplaceAll(t.Address.Addr().String(), ":", "-"), t.Address.Port()))
+		former = append(former, w.name("clients")+"/"+nameOfTarget(t))
 		w.objects[at] = backend.Object{Text: string(native(id)) + string(native(seconds)), Comment: w.service.Name.String(), Detail: former}
 		w.share(setKey(s.clients()))
 

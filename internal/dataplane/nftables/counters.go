@@ -7,7 +7,6 @@ import (
 	"maps"
 	"slices"
 
-	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
 	"stillproxy/internal/conditions"
@@ -17,7 +16,7 @@ import (
 	"stillproxy/services"
 )
 
-// Beyond this many services, listing everything is quicker than asking for each.
+// Beyond this many services, listing every slot is quicker than asking for each.
 const maxAsked = 16
 
 // tally sums up the counters of some objects, as the kernel reports them.
@@ -85,12 +84,14 @@ func (d *driver) Count(_ context.Context, list []*plan.Service) (backend.Counts,
 		part.addService(s)
 	}
 	t := tally{part.done(), backend.Counts{}}
-	countRules := func(chain ...*nl.RtAttr) error {
-		rules, err := r.list(unix.NFT_MSG_GETRULE, TableName, chain...)
+	for name := range part.chains {
+		rules, err := r.rules(name)
+		if err != nil {
+			return nil, err
+		}
 		for _, raw := range rules {
 			t.addRule(raw)
 		}
-		return err
 	}
 	if len(list) > maxAsked {
 		for name, s := range frameSets {
@@ -98,19 +99,14 @@ func (d *driver) Count(_ context.Context, list []*plan.Service) (backend.Counts,
 				err = errors.Join(err, r.eachElement(name, t.addElement))
 			}
 		}
-		return t.counts, errors.Join(err, countRules())
+		return t.counts, err
 	}
 	for k := range t.objects {
-		if k.Kind == chainKind {
-			err = countRules(netfilter.Name(unix.NFTA_RULE_CHAIN, k.Name))
-		} else if k.Kind == elementKind && frameSets[k.Name].counted {
-			err = r.lookUp(k.Name, []byte(k.Element), t.addElement)
-		}
-		if err != nil {
-			return nil, err
+		if k.Kind == elementKind && frameSets[k.Name].counted {
+			err = errors.Join(err, r.lookUp(k.Name, []byte(k.Element), t.addElement))
 		}
 	}
-	return t.counts, nil
+	return t.counts, err
 }
 
 // FullAffinity warns of each service that had no room for a client in the last minute.

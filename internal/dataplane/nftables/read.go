@@ -2,6 +2,7 @@ package nftables
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -44,6 +45,11 @@ func (r reader) list(kind int, table string, more ...*nl.RtAttr) ([][]byte, erro
 	replies, err := r.Dump(kind, netfilter.Family(r.family), append(more, netfilter.Name(tableAttribute, table))...)
 	// The kernel lists the chains of all tables.
 	return slices.DeleteFunc(replies, func(reply []byte) bool { return netfilter.Text(reply, tableAttribute) != table }), ignoreMissing(err)
+}
+
+// rules lists one chain. The kernel would list those of a whole table in quadratic time.
+func (r reader) rules(chain string) ([][]byte, error) {
+	return r.list(unix.NFT_MSG_GETRULE, TableName, netfilter.Name(unix.NFTA_RULE_CHAIN, chain))
 }
 
 func ignoreMissing(err error) error {
@@ -97,9 +103,8 @@ func (r reader) read(want backend.Objects) (backend.Objects, error) {
 		return nil, err
 	}
 	chains, chainsErr := r.list(unix.NFT_MSG_GETCHAIN, TableName)
-	rules, rulesErr := r.list(unix.NFT_MSG_GETRULE, TableName)
 	sets, setsErr := r.list(unix.NFT_MSG_GETSET, TableName)
-	err = errors.Join(chainsErr, rulesErr, setsErr)
+	err = errors.Join(chainsErr, setsErr)
 
 	have, misfits := newTable(r.family), ""
 	have.objects = make(backend.Objects, len(want))
@@ -108,15 +113,15 @@ func (r reader) read(want backend.Objects) (backend.Objects, error) {
 	}
 	for _, raw := range chains {
 		name := netfilter.Text(raw, unix.NFTA_CHAIN_NAME)
-		have.add(name)
+		c := have.add(name)
 		if want.Has(chainKey(name)) && !chainIn(want, name).hook.matches(raw) {
 			misfits += "the chain " + name + " has another hook, priority or policy\n"
 		}
-	}
-	for _, raw := range rules {
-		name := netfilter.Text(raw, unix.NFTA_RULE_CHAIN)
-		c := have.add(name)
-		c.rules = append(c.rules, have.spell(raw, chainIn(want, name).rules, len(c.rules)))
+		rules, rulesErr := r.rules(name)
+		err = cmp.Or(err, rulesErr)
+		for place, raw := range rules {
+			c.rules = append(c.rules, have.spell(raw, chainIn(want, name).rules, place))
+		}
 	}
 	for _, raw := range sets {
 		// An anonymous set goes with its rule.

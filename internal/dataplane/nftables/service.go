@@ -169,13 +169,20 @@ func (w portWriter) balance(name string, targets []plan.Target, send func(plan.T
 	if w.service.Balance == services.BalanceRandom {
 		w.choose(name, targets, send, 0)
 	}
-	sends := map[plan.Target]rule{}
-	for _, c := range w.service.Choices(targets) {
-		if sends[c.Target].code == nil {
-			sends[c.Target] = send(c.Target)
+	choices := w.service.Choices(targets)
+	for _, c := range choices {
+		if len(choices) <= len(targets) {
+			w.add(name, w.passing(c.Tests), send(c.Target))
+			continue
 		}
-		w.add(name, w.passing(c.Tests), sends[c.Target])
+		// The rules of one target share its translation, as the kernel's time goes by the expressions.
+		own := w.once(name+"."+nameOfTarget(c.Target), func(own string) { w.add(own, send(c.Target)) })
+		w.add(name, w.passing(c.Tests), goTo(own))
 	}
+}
+
+func nameOfTarget(t plan.Target) string {
+	return fmt.Sprint(strings.ReplaceAll(t.Address.Addr().String(), ":", "-"), "_", t.Address.Port())
 }
 
 func (w portWriter) allow() string {

@@ -33,6 +33,15 @@ func TestAffinityHoldsManyClientsAndAFloodEndsOnlyThatOfNewOnes(t *testing.T) {
 		daemon.Kill()
 		c.serve(c.NodeA, sticky(1, "$b1, $b2{weight = 1000}")+sticky(2, "$b1, $b2{weight = 1000}"))
 		c.expect(path{c.A1, "$1:8080", "b1"}, path{c.A2, "$2:8080", "b1"})
+
+		// All of these clients are written again for another timeout, and are deleted when their endpoint comes back.
+		const longer = "session_affinity_timeout = '4h'"
+		c.change(c.NodeA, sticky(1, "$b1, $b2{weight = 1000}")+longer)
+		c.expect(path{c.A1, "$1:8080", "b1"})
+		c.change(c.NodeA, sticky(1, "$b2")+longer)
+		c.expect(path{c.A1, "$1:8080", "b2"})
+		c.change(c.NodeA, sticky(1, "$b1{weight = 1000}, $b2")+longer)
+		c.expect(path{c.A1, "$1:8080", "b2"})
 	})
 }
 
