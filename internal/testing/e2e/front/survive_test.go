@@ -197,7 +197,7 @@ func TestOpenConnectionsOutliveTheirNode(t *testing.T) {
 				labtest.Check(t, s.NodeB.SystemIs("running"))
 				_, err := labtest.Start(t, s.NodeB).WaitState("ok")
 				labtest.Check(t, err)
-				labtest.Stillproxy(t, s.NodeA, "diff")
+				labtest.Eventually(t, func() error { return s.NodeA.Stillproxy("diff").Err })
 				s.kill(s.NodeA)
 				s.awaitHolder(s.NodeB, addrs...)
 				s.replyFirst("after a fail-over", idle)
