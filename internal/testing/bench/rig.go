@@ -69,7 +69,9 @@ func (s *network) newNode(backend lab.Backend) (n *node, err error) {
 	return n, errors.Join(
 		s.old.Plug(n.Host, "lan", 1500, address),
 		s.old.AddRoute(subnet.Masked(), n.address), s.new.AddRoute(subnet.Masked(), n.address),
-		n.AddRoute(everywhere, onLAN(1).Addr()), n.AddRoute(newEndpoints, onLAN(2).Addr()),
+		n.AddRoute(everywhere, onLAN(1).Addr()),
+		// Without a route of their own the daemon takes pods for lost, and is never idle.
+		n.AddRoute(oldEndpoints, onLAN(1).Addr()), n.AddRoute(newEndpoints, onLAN(2).Addr()),
 		n.AddBridge(lab.Bridge, subnet),
 		n.Plug(n.pod, lab.Bridge, 1500, netip.PrefixFrom(client, 30)),
 		n.pod.AddRoute(everywhere, gateway),

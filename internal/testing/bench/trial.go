@@ -102,7 +102,6 @@ func (t *trial) prepare(network *network) error {
 		t.Run("ip", "link", "set", "veth-pod", "type", "bridge_slave", "hairpin", "on"),
 		t.AddAddress(lab.Bridge, netip.MustParsePrefix("fd00:20:ffff::1/64")),
 		t.Run("ip", "route", "add", lab.PodRange6.String(), "dev", lab.Uplink),
-		t.AddRoute(oldEndpoints, onLAN(1).Addr()),
 		// The endpoints reply to clients and to sourceRange through this node.
 		network.old.Run("ip", "route", "replace", "default", "via", t.address.String()),
 	)
