@@ -243,16 +243,18 @@ func (e *exam) deadLinkTo(addr netip.Addr, podRoutes []route.Route) string {
 		return "the link " + link.Name + " is down"
 	}
 	name := e.host.Overlays[e.host.PodRangeOf(netip.PrefixFrom(addr, addr.BitLen()))]
-	overlay := e.host.Named(name)
-	switch {
-	case name == "" || slices.ContainsFunc(podRoutes, func(r route.Route) bool { return r.Link == overlay || r.Range.Contains(addr) }):
+	if name == "" {
+		return ""
+	}
+	switch overlay := e.host.Named(name); {
+	case slices.ContainsFunc(podRoutes, func(r route.Route) bool { return r.Link == overlay || r.Range.Contains(addr) }):
 		return ""
 	case overlay.Index == 0:
 		return "the overlay " + name + " has been deleted"
 	case overlay.Up:
-		return "the overlay " + overlay.Name + " has no routes"
+		return "the overlay " + name + " has no routes"
 	}
-	return "the overlay " + overlay.Name + " is down"
+	return "the overlay " + name + " is down"
 }
 
 // routesPods reports whether an address is a pod for which this host should have a route
