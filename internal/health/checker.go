@@ -43,6 +43,7 @@ type Checker struct {
 	memory           memory
 	passed           passedQuestions
 	failing          services.Failing
+	ownsFailing      bool             // nobody else has that map, so it may be changed in place
 	unsettled        map[*roster]bool // their part of failing may be out of date
 	unsaved          bool             // since onChange was called, an endpoint died or a check first passed
 	probes, failures uint64
@@ -124,6 +125,7 @@ func (c *Checker) Set(catalog *services.Catalog) {
 func (c *Checker) Failing() services.Failing {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	c.ownsFailing = false
 	return c.failing
 }
 
@@ -197,20 +199,24 @@ func (c *Checker) settle() (differs bool) {
 		name := r.service.Name
 		c.unsaved = r.notePassed() || c.unsaved
 		set := c.rosters[name].failing()
-		if maps.Equal(set, c.failing[name]) {
-			continue
-		}
-		if !differs {
-			// The old map has been handed on.
-			next := make(services.Failing, len(c.failing)+1)
-			maps.Copy(next, c.failing)
-			c.failing, differs = next, true
-		}
-		c.failing[name] = set
-		if set == nil {
-			delete(c.failing, name)
+		if !maps.Equal(set, c.failing[name]) {
+			c.setFailing(name, set)
+			differs = true
 		}
 	}
 	clear(c.unsettled)
 	return differs
+}
+
+// setFailing copies the map only once for all changes between two calls of Failing. It needs mu.
+func (c *Checker) setFailing(name services.Name, set services.ProbeSet) {
+	if !c.ownsFailing {
+		next := make(services.Failing, len(c.failing)+1)
+		maps.Copy(next, c.failing)
+		c.failing, c.ownsFailing = next, true
+	}
+	c.failing[name] = set
+	if len(set) == 0 {
+		delete(c.failing, name)
+	}
 }

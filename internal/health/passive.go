@@ -153,14 +153,7 @@ func (c *Checker) setOut(s *suspect, out bool) {
 	} else {
 		delete(set, s.Address)
 	}
-	// The old map has been handed on.
-	next := services.Failing{}
-	maps.Copy(next, c.failing)
-	next[s.Service] = set
-	if len(set) == 0 {
-		delete(next, s.Service)
-	}
-	c.failing = next
+	c.setFailing(s.Service, set)
 }
 
 // TakenOut lists the targets that passive checks keep out, in order.
