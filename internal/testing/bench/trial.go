@@ -200,7 +200,7 @@ func (t *trial) usedAtRest() time.Duration {
 	return used
 }
 
-// change gives the median of three.
+// change gives the least of three, as work that the daemon put off at its start can fall into any of them.
 func (t *trial) change() (time.Duration, error) {
 	var costs []time.Duration
 	for _, host := range []string{"new", "old", "new"} {
@@ -213,8 +213,7 @@ func (t *trial) change() (time.Duration, error) {
 		}
 		costs = append(costs, t.usedAtRest()-before)
 	}
-	slices.Sort(costs)
-	return costs[1], nil
+	return slices.Min(costs), nil
 }
 
 // command must exit with 0, and print the given text. Those that ask the daemon pay for its answer too.
