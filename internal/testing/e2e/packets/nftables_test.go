@@ -35,7 +35,13 @@ func TestAffinityHoldsManyClientsAndAFloodEndsOnlyThatOfNewOnes(t *testing.T) {
 		c.expect(path{c.A1, "$1:8080", "b1"}, path{c.A2, "$2:8080", "b1"})
 
 		// All of these clients are written again for another timeout, and are deleted when their endpoint comes back.
-		const longer = "session_affinity_timeout = '4h'"
+		// A crowd keeps every set of clients in use meanwhile.
+		longer := "session_affinity_timeout = '4h'\n"
+		longer += "[services.crowd]\ncluster_ip = '172.21.9.9'\nports = 80\nsession_affinity = 'ClientIP'\nendpoints = ["
+		for port := range 1000 {
+			longer += fmt.Sprintf("'172.20.10.131:%d', ", 1+port)
+		}
+		longer += "]"
 		c.change(c.NodeA, sticky(1, "$b1, $b2{weight = 1000}")+longer)
 		c.expect(path{c.A1, "$1:8080", "b1"})
 		c.change(c.NodeA, sticky(1, "$b2")+longer)
