@@ -147,6 +147,8 @@ func (e *Echo) accept(listener net.Listener, port uint16) {
 		if err != nil {
 			return
 		}
+		// A test's connection is idle unless the test speaks.
+		_ = conn.(*net.TCPConn).SetKeepAlive(false)
 		go e.answerLines(conn, port)
 	}
 }
