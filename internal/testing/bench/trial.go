@@ -186,11 +186,11 @@ func (t *trial) used() (cpu time.Duration) {
 	return cpu
 }
 
-// usedAtRest waits until the daemon takes less than a twentieth of a core, or for 3 s.
+// usedAtRest waits until the daemon takes less than a twentieth of a core, or patience ends.
 func (t *trial) usedAtRest() time.Duration {
 	const look = 60 * time.Millisecond
 	used := t.used()
-	for range 50 {
+	for range t.patience / look {
 		before := used
 		time.Sleep(look)
 		if used = t.used(); used-before < look/20 {
