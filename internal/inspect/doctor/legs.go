@@ -43,7 +43,7 @@ type legMaker struct {
 	*exam
 	family  services.Family
 	clients clients
-	classOf func(netip.AddrPort) [2]int
+	classOf func(netip.AddrPort) tracer.Class
 	seen    map[any]bool
 	legs    []*leg
 	untried map[netip.Addr]bool
@@ -52,7 +52,7 @@ type legMaker struct {
 // legs returns those that this host has. Among many services, one stands for all
 // that no rule or route tells from it. The addresses of the others are added to untried.
 func (e *exam) legs(family services.Family, rules *tracer.Ruleset, untried map[netip.Addr]bool) []*leg {
-	m := &legMaker{exam: e, family: family, clients: e.clientsIn(family), classOf: rules.Classes(), seen: map[any]bool{}}
+	m := &legMaker{exam: e, family: family, clients: e.clientsIn(family), classOf: rules.Classes(e.host), seen: map[any]bool{}}
 	m.untried = untried
 	planned := slices.Collect(e.plans[family].Services())
 	// A jump that is missing altogether is the rules check's finding.
@@ -109,7 +109,7 @@ func (m *legMaker) add(kind legKind, from client, to tracer.Target, what string)
 
 // class is all that rules and routes can tell of an address and port.
 type class struct {
-	ranges [2]int
+	ranges tracer.Class
 	link   string
 	via    netip.Addr
 }

@@ -13,7 +13,7 @@ const askedExactly = 1000
 // routingEdges returns, in order, each address at which the range of a route or routing rule
 // begins or has ended. All addresses from one edge to the next are routed alike.
 func (h *Host) routingEdges() (edges []netip.Addr) {
-	edges, _ = routingRuleEdges()
+	edges, _, _ = routingRuleEdges()
 	for _, r := range h.ReadTable(unix.RT_TABLE_UNSPEC) {
 		edges = append(edges, r.Range.Masked().Addr(), lastIn(r.Range).Next())
 	}

@@ -41,3 +41,27 @@ func TestManyAddressesTakeFewLookUpsAndTheKernelAgrees(t *testing.T) {
 		return nil
 	}))
 }
+
+// Only forwarded packets meet table 7, so the host's own look-ups show no difference.
+func TestOtherTablesAndPodRangesTellAddressesApart(t *testing.T) {
+	labtest.NeedTools(t, "ip")
+	host := labtest.NewHost(t, lab.NFT)
+	labtest.Shell(t, host, `ip link add eth0 up type veth peer name far; ip link set far up; ip address add 10.2.0.7/24 dev eth0
+		ip route add 10.1.0.0/16 via 10.2.0.1; ip route add blackhole 10.1.9.0/24 table 7; ip rule add iif eth0 lookup 7
+		ip route add blackhole 10.1.4.0/24 table 8`)
+	labtest.Check(t, host.Do(func() error {
+		net, err := route.Inspect(route.Wanted{Bridge: route.AutoBridge})
+		if err != nil {
+			return err
+		}
+		net.SetPodRanges([]netip.Prefix{netip.MustParsePrefix("10.1.2.0/24")})
+		classOf := new(Ruleset).Classes(NewHost(&dataplane.Host{Net: net}))
+		first := classOf(netip.MustParseAddrPort("10.1.0.1:80"))
+		for other, alike := range map[string]bool{"10.1.8.255:80": true, "10.1.9.0:80": false, "10.1.2.1:80": false} {
+			if got := classOf(netip.MustParseAddrPort(other)) == first; got != alike {
+				t.Errorf("%s is alike: %t", other, got)
+			}
+		}
+		return nil
+	}))
+}

@@ -39,9 +39,11 @@ func (h *Host) noRoute(to netip.Addr) string {
 	return "this host has no route to " + to.String()
 }
 
-func routingRuleEdges() (edges []netip.Addr, ports []int) {
+func routingRuleEdges() (edges []netip.Addr, ports []int, tables map[int]bool) {
 	rules, _ := netlink.RuleList(netlink.FAMILY_ALL)
+	tables = map[int]bool{}
 	for _, r := range rules {
+		tables[r.Table] = true
 		for _, p := range []netip.Prefix{netfilter.Prefix(r.Src), netfilter.Prefix(r.Dst)} {
 			edges = append(edges, p.Addr(), lastIn(p).Next())
 		}
@@ -51,7 +53,7 @@ func routingRuleEdges() (edges []netip.Addr, ports []int) {
 			}
 		}
 	}
-	return edges, ports
+	return edges, ports, tables
 }
 
 // detour says how a routing rule keeps a lookup from the main table's own route

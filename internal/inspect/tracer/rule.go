@@ -333,18 +333,30 @@ func foreignRules(chains ...*Chain) (rules []*Rule) {
 	return rules
 }
 
-// Classes returns a function that gives two addresses and ports the same value
-// if no rule of another program, and no routing rule, tells them apart.
-func (s *Ruleset) Classes() func(netip.AddrPort) [2]int {
-	addresses, ports := routingRuleEdges()
+// Class is the same for two addresses and ports that no rule of another program, no
+// routing rule or table that one leads to, and no pod range tells apart.
+type Class struct {
+	address, port int
+	pod           bool
+}
+
+// Classes returns a function that gives the Class.
+func (s *Ruleset) Classes(h *Host) func(netip.AddrPort) Class {
+	addresses, ports, tables := routingRuleEdges()
+	for _, r := range h.ReadTable(unix.RT_TABLE_UNSPEC) {
+		if tables[r.Table] && r.Table != unix.RT_TABLE_MAIN && r.Table != unix.RT_TABLE_LOCAL {
+			addresses = append(addresses, r.Range.Masked().Addr(), lastIn(r.Range).Next())
+		}
+	}
 	for _, r := range foreignRules(slices.Concat(s.hooks[:]...)...) {
 		addresses, ports = append(addresses, r.addresses...), append(ports, r.ports...)
 	}
 	slices.SortFunc(addresses, netip.Addr.Compare)
 	slices.Sort(ports)
-	return func(at netip.AddrPort) (class [2]int) {
-		class[0], _ = slices.BinarySearchFunc(addresses, at.Addr().Next(), netip.Addr.Compare)
-		class[1], _ = slices.BinarySearch(ports, int(at.Port())+1)
+	return func(at netip.AddrPort) (class Class) {
+		class.address, _ = slices.BinarySearchFunc(addresses, at.Addr().Next(), netip.Addr.Compare)
+		class.port, _ = slices.BinarySearch(ports, int(at.Port())+1)
+		class.pod = h.IsPod(at.Addr())
 		return class
 	}
 }
