@@ -4,6 +4,7 @@ import (
 	"crypto/sha256"
 	"encoding/binary"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/google/nftables"
@@ -99,7 +100,14 @@ func (r reader) changeClients(u backend.Update) (c clientChanges, err error) {
 				known[of] = append(known[of], client)
 			})
 		}
-		return known[[2]string{set, id}]
+		// The kernel lists some twice while others arrive, and refuses to delete one twice.
+		return slices.Compact(slices.Sorted(slices.Values(known[[2]string{set, id}])))
+	}
+	servers, anew := u.Before, u.After.Has(tableKey)
+	if anew {
+		// A table that is made anew keeps the clients of the old one's servers.
+		servers = backend.Objects{}
+		err = r.eachElement(setServers, func(k backend.Key, o backend.Object, _ []byte) { servers[k] = o })
 	}
 	for k, after := range u.After {
 		if k.Name != setServers || k.Kind != elementKind {
@@ -111,13 +119,10 @@ func (r reader) changeClients(u backend.Update) (c clientChanges, err error) {
 				into[set] = append(into[set], nftables.SetElement{Key: []byte(client + id), Timeout: timeout})
 			}
 		}
-		if u.After.Has(tableKey) {
-			// A table that is made anew keeps the clients of the old one.
-			put(c.add, clientsOf(set, id))
-		} else {
+		if !anew {
 			put(c.forget, clientsOf(set, id))
 		}
-		if before, stays := u.Before[k]; stays {
+		if before, stays := servers[k]; stays {
 			put(c.add, clientsOf(set, before.Text[:min(4, len(before.Text))]))
 		}
 		for _, former := range after.Detail.([]string) {
