@@ -47,8 +47,8 @@ type Size struct {
 	Proxied [2]int
 	// ClusterIPs counts those of them that have a cluster IP.
 	ClusterIPs [2]int
-	// Portable counts the services for which Service.Portable holds.
-	Portable int
+	// Sourced counts the services that set source_address, and Portable those for which Service.Portable holds.
+	Sourced, Portable int
 }
 
 // Portable reports whether every node translates a connection alike, so that one
@@ -60,6 +60,9 @@ func (n *Size) add(s *Service, times int) {
 	n.Ports += times * len(s.Ports)
 	n.Endpoints += times * len(s.Endpoints)
 	n.Rules += times * s.Rules()
+	if !s.SourceAddress.IsNode() {
+		n.Sourced += times
+	}
 	if s.Portable() {
 		n.Portable += times
 	}

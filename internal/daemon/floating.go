@@ -104,6 +104,9 @@ func (d *daemon) followAnnouncer(ctx context.Context) {
 // elsewhere returns the floating source addresses that this node does not hold. It
 // leaves out the other floating addresses, as their moves change no rule.
 func (d *daemon) elsewhere(catalog *services.Catalog) []netip.Addr {
+	if catalog.Size().Sourced == 0 {
+		return nil
+	}
 	var pools []netip.Addr
 	for _, s := range catalog.Services() {
 		pools = append(pools, s.SourceAddress.Pool...)

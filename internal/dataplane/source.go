@@ -13,7 +13,7 @@ var sourceAddress = conditions.Define("source-address", conditions.Note)
 
 // subnets returns plan.Host.Subnets.
 func (s *Host) subnets(catalog *services.Catalog) (subnets []netip.Prefix) {
-	if !slices.ContainsFunc(catalog.Services(), func(s *services.Service) bool { return !s.SourceAddress.IsNode() }) {
+	if catalog.Size().Sourced == 0 {
 		return nil
 	}
 	for _, link := range s.Links {
@@ -27,6 +27,9 @@ func (s *Host) subnets(catalog *services.Catalog) (subnets []netip.Prefix) {
 
 // sourceWarnings returns what keeps lists in source_address from working as they are written.
 func sourceWarnings(p *plan.Plan, announced []netip.Prefix) (all []conditions.Condition) {
+	if p.Catalog.Size().Sourced == 0 {
+		return nil
+	}
 	unanswered := func(a netip.Addr) bool { return p.Host.LeavesUnanswered(a) && !services.InRanges(announced, a) }
 	for _, s := range p.Catalog.Services() {
 		pool := s.SourceAddress.Pool
