@@ -32,11 +32,14 @@ func TestRuleWrittenWithNFTInOurTablesHoldsNothingUp(t *testing.T) {
 			return
 		}
 		labtest.Check(t, s.daemon.Stop())
+		// Other nodes must still reach a2, which is an endpoint, or the state is rightly degraded.
 		labtest.Shell(t, s.node, `
 			nft flush table ip nat
 			nft add rule ip nat PREROUTING meta skuid 4 ip ttl 4 ct mark set 1
 			nft flush chain ip filter FORWARD
 			nft 'add rule ip filter FORWARD ip saddr { 192.0.2.1, 192.0.2.9 } ct label set 1 drop'
+			nft add rule ip filter FORWARD ip daddr 172.20.10.67 accept
+			nft add rule ip filter FORWARD ip saddr 172.20.10.67 accept
 			nft add rule ip filter FORWARD drop`)
 		s.daemon = labtest.Start(t, s.node)
 		s.move(s.B2)
