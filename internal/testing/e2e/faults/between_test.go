@@ -12,8 +12,9 @@ import (
 	"stillproxy/internal/testing/lab/labtest"
 )
 
-// rejectTheRest gives the node a firewall that lets in only replies and the overlay.
+// rejectTheRest gives the node a firewall that lets in only replies, the overlay and connections to a2.
 func (s *scene) rejectTheRest() {
+	s.admitLocalEndpoint()
 	labtest.Shell(s.t, s.node, `
 		iptables -w -I INPUT -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT
 		iptables -w -I INPUT -p udp --dport 8472 -j ACCEPT

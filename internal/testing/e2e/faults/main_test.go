@@ -120,6 +120,11 @@ func (s *scene) awaitRules(want string) {
 	})
 }
 
+// admitLocalEndpoint lets other nodes reach a2. Behind a firewall that stops them, the state is rightly degraded.
+func (s *scene) admitLocalEndpoint() {
+	labtest.Shell(s.t, s.node, "iptables -w -A FORWARD -d 172.20.10.67 -j ACCEPT; iptables -w -A FORWARD -s 172.20.10.67 -j ACCEPT")
+}
+
 func (s *scene) awaitState(state string) lab.Status {
 	s.t.Helper()
 	status, err := s.daemon.WaitState(state)

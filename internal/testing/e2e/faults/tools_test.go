@@ -89,6 +89,7 @@ func TestFaultInOneFamilyDoesNotHoldUpTheOther(t *testing.T) {
 
 func TestWriteThatStopsBetweenTablesBreaksNothing(t *testing.T) {
 	eachIPTablesScene(t, rarelySync, func(t *testing.T, s *scene) {
+		s.admitLocalEndpoint()
 		labtest.Shell(t, s.node, "iptables -w -P FORWARD DROP")
 		labtest.Check(t, s.node.ReplaceTool("iptables-restore", `sed '/^\*nat/,$d' | "$REAL" "$@"; exit 1`))
 		expectNoLoss := s.traffic()
