@@ -1,6 +1,7 @@
 package outages
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -157,13 +158,30 @@ func usePortsUp(s *scene) {
 		}
 		defer handle.Close()
 		node, endpoint := net.IP(s.NodeA.IP.AsSlice()), net.IP(s.Master.IP.AsSlice())
-		for port := 1024; port <= 65535; port++ {
-			// A port that a real connection has taken gives an error.
-			_ = handle.ConntrackCreate(netlink.ConntrackTable, unix.AF_INET, &netlink.ConntrackFlow{
+		take := func(port int) error {
+			return handle.ConntrackCreate(netlink.ConntrackTable, unix.AF_INET, &netlink.ConntrackFlow{
 				FamilyType: unix.AF_INET, TimeOut: 600, ProtoInfo: &netlink.ProtoInfoTCP{State: nl.TCP_CONNTRACK_ESTABLISHED},
 				Forward: netlink.IPTuple{Protocol: unix.IPPROTO_TCP, SrcIP: node, SrcPort: uint16(port), DstIP: endpoint, DstPort: 8080},
 				Reverse: netlink.IPTuple{Protocol: unix.IPPROTO_TCP, SrcIP: endpoint, SrcPort: 8080, DstIP: node, DstPort: uint16(port)},
 			})
+		}
+		var inUse []int
+		for port := 1024; port <= 65535; port++ {
+			if take(port) != nil {
+				inUse = append(inUse, port)
+			}
+		}
+		// On a busy machine, real connections take so many ports meanwhile that all later ones would find one.
+		var dialled netlink.ConntrackFilter
+		if err := errors.Join(dialled.AddProtocol(unix.IPPROTO_TCP), dialled.AddPort(netlink.ConntrackOrigDstPort, 30084)); err != nil {
+			return err
+		}
+		_, err = handle.ConntrackDeleteFilters(netlink.ConntrackTable, unix.AF_INET, &dialled)
+		if err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) {
+			return err
+		}
+		for _, port := range inUse {
+			_ = take(port) // A real connection may have it again.
 		}
 		return nil
 	}))
